@@ -1,0 +1,1 @@
+"""What crosses a process boundary: messages, cache layouts, the handoff and its transports."""

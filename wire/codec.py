@@ -1,0 +1,42 @@
+"""Messages to bytes and back."""
+
+from typing import Annotated
+
+import msgpack
+from pydantic import Field, TypeAdapter, ValidationError
+
+from wire.messages import PROTOCOL_VERSION, Message
+
+MAX_FRAME_BYTES = 64 * 2**20
+
+_MESSAGE: TypeAdapter[Message] = TypeAdapter(Annotated[Message, Field(discriminator="type")])
+
+
+class BadFrame(Exception):
+    pass
+
+
+class WrongVersion(BadFrame):
+    def __init__(self, theirs: int) -> None:
+        super().__init__(f"protocol version {theirs} was spoken to a peer that speaks {PROTOCOL_VERSION}")
+
+
+def encode(message: Message) -> bytes:
+    return msgpack.packb({"version": PROTOCOL_VERSION, **message.model_dump()})
+
+
+def decode(frame: bytes) -> Message:
+    try:
+        fields = msgpack.unpackb(frame)
+    except (ValueError, msgpack.UnpackException) as error:
+        raise BadFrame(f"not msgpack: {type(error).__name__}") from error
+    if not isinstance(fields, dict) or not isinstance(version := fields.pop("version", None), int):
+        raise BadFrame("not a map with a version")
+    if version != PROTOCOL_VERSION and fields.get("type") != "refused":
+        raise WrongVersion(version)
+
+    try:
+        return _MESSAGE.validate_python(fields)
+    except ValidationError as error:
+        first = error.errors(include_input=False)[0]
+        raise BadFrame(ascii(f"{'.'.join(map(str, first['loc']))}: {first['msg']}"[:200])) from error

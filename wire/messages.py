@@ -1,0 +1,287 @@
+"""Every control message. docs/protocol.md says when each is sent."""
+
+from enum import StrEnum
+from typing import Annotated, Literal, NamedTuple
+
+from pydantic import Field, NonNegativeInt, PositiveInt
+
+from wire.layout import Frozen, Layout
+from wire.plan import RankPair
+
+PROTOCOL_VERSION = 1
+MAX_TOP_LOGPROBS = 20
+
+Role = Literal["prefill", "decode"]
+Finish = Literal["stop", "length"]
+Uint64 = Annotated[int, Field(ge=0, lt=2**64)]
+TokenIds = tuple[NonNegativeInt, ...]
+
+
+class AttemptId(NamedTuple):
+    request: str
+    number: int
+
+
+class Ticket(NamedTuple):
+    """Names one tenancy for all time."""
+
+    incarnation: str
+    slot: int
+    generation: int
+
+
+class Claim(NamedTuple):
+    """Names one writer of a tenancy: a pair of ranks, and the link that its bytes travel on."""
+
+    ticket: Ticket
+    ranks: RankPair
+    link: str
+
+
+class Endpoint(Frozen):
+    """Where a transport listens. Only a writer that presents the key is given a link."""
+
+    transport: str
+    rank: NonNegativeInt = 0
+    address: str
+    key: str
+
+
+class Target(Frozen):
+    """All that a prefill node needs to reach a decode node."""
+
+    control: str
+    endpoints: tuple[Endpoint, ...]
+    layout: Layout
+
+
+class Sampling(Frozen):
+    seed: Uint64
+    choice: Uint64 = 0
+    temperature: float = Field(default=1.0, ge=0, allow_inf_nan=False)
+    top_k: NonNegativeInt = 0
+    top_p: float = Field(default=1.0, gt=0, le=1)
+    top_logprobs: int = Field(default=0, ge=0, le=MAX_TOP_LOGPROBS)
+    max_tokens: PositiveInt
+    stop_tokens: TokenIds = ()
+
+
+class Token(Frozen):
+    """Logprobs are the model's own, before temperature, top-k and top-p."""
+
+    id: NonNegativeInt
+    logprob: float
+    top: tuple[tuple[NonNegativeInt, float], ...] = ()
+
+
+class Output(Frozen):
+    attempt: AttemptId
+    first_index: NonNegativeInt
+    tokens: tuple[Token, ...] = Field(min_length=1)
+    finish: Finish | None = None
+
+
+class Load(Frozen):
+    requests: int = 0
+    pages_held: int = 0
+    waiting: int = 0  # sequences that wait for pages: on a decode node, the preempted
+    preemptions: int = 0
+    prompt_tokens_computed: int = 0
+    tokens_generated: int = 0
+    kv_bytes_received: int = 0
+
+
+class Reason(StrEnum):
+    BUSY = "busy"
+    CANCELLING = "cancelling"
+    TOO_LONG = "too_long"
+    DUPLICATE_RANK = "duplicate_rank"
+    STALE = "stale"
+    INCOMPATIBLE = "incompatible"
+
+    @property
+    def is_final(self) -> bool:
+        return self not in (Reason.BUSY, Reason.CANCELLING)
+
+
+# From a node to a router.
+
+
+class Hello(Frozen):
+    type: Literal["hello"] = "hello"
+    layout_version: int
+    role: Role
+    node: str
+    incarnation: str
+    config_digest: str
+    fingerprint: str
+    arithmetic_id: str
+    profile: str
+    engine: str
+    capabilities: dict[str, bool]
+    layout: Layout
+    pages_total: PositiveInt
+    max_requests: PositiveInt
+    transports: tuple[str, ...]
+    target: Target | None  # on a decode node
+    host: str
+    pid: int
+    url: str
+
+
+class Heartbeat(Frozen):
+    type: Literal["heartbeat"] = "heartbeat"
+    load: Load
+    attempts: tuple[AttemptId, ...]
+    prefixes_added: tuple[bytes, ...] = ()
+    prefixes_evicted: tuple[bytes, ...] = ()
+
+
+class Reserved(Frozen):
+    type: Literal["reserved"] = "reserved"
+    attempt: AttemptId
+    ticket: Ticket
+    cached_tokens: NonNegativeInt
+    needs_transfer: bool
+
+
+class Declined(Frozen):
+    type: Literal["declined"] = "declined"
+    attempt: AttemptId
+    reason: Reason
+    detail: str
+
+
+class Prefilled(Frozen):
+    type: Literal["prefilled"] = "prefilled"
+    attempt: AttemptId
+
+
+class Tokens(Frozen):
+    type: Literal["tokens"] = "tokens"
+    outputs: tuple[Output, ...]
+
+
+class Failed(Frozen):
+    type: Literal["failed"] = "failed"
+    attempt: AttemptId
+    detail: str
+    retry: bool  # whether a new attempt could fare better
+
+
+# From a router to a node.
+
+
+class Welcome(Frozen):
+    type: Literal["welcome"] = "welcome"
+
+
+class Refused(Frozen):
+    """The one message that every protocol version reads."""
+
+    type: Literal["refused"] = "refused"
+    detail: str
+
+
+class Stranger(Frozen):
+    """The router does not know this node, which should say Hello again."""
+
+    type: Literal["stranger"] = "stranger"
+
+
+class Roster(Frozen):
+    """The router's heartbeat."""
+
+    type: Literal["roster"] = "roster"
+    attempts: tuple[AttemptId, ...]
+
+
+class Reserve(Frozen):
+    type: Literal["reserve"] = "reserve"
+    attempt: AttemptId
+    prompt: TokenIds = Field(min_length=1)
+    generated: TokenIds = ()
+    sampling: Sampling
+    local_below: NonNegativeInt
+
+
+class Prefill(Frozen):
+    type: Literal["prefill"] = "prefill"
+    attempt: AttemptId
+    tokens: TokenIds = Field(min_length=1)
+    ticket: Ticket
+    target: Target
+
+
+class Release(Frozen):
+    type: Literal["release"] = "release"
+    attempt: AttemptId
+
+
+# From a writer to a decode node.
+
+
+class Admit(Frozen):
+    type: Literal["admit"] = "admit"
+    claim: Claim
+    fingerprint: str
+    layout: Layout
+    end_token: PositiveInt
+
+
+class Written(Frozen):
+    type: Literal["written"] = "written"
+    claim: Claim
+    start: NonNegativeInt
+    end: PositiveInt
+    checksum: Uint64
+
+
+class Done(Frozen):
+    """The last span has been written, and the writer will touch nothing more."""
+
+    type: Literal["done"] = "done"
+    claim: Claim
+    start: NonNegativeInt
+    end: PositiveInt
+    checksum: Uint64
+
+
+class Stopped(Frozen):
+    type: Literal["stopped"] = "stopped"
+    claim: Claim
+
+
+# From a decode node to a writer.
+
+
+class Accepted(Frozen):
+    type: Literal["accepted"] = "accepted"
+    claim: Claim
+    first_token: NonNegativeInt
+    pages: tuple[NonNegativeInt, ...]
+    state_offset: NonNegativeInt = 0
+
+
+class Rejected(Frozen):
+    type: Literal["rejected"] = "rejected"
+    claim: Claim
+    reason: Reason
+    detail: str
+
+
+class Received(Frozen):
+    type: Literal["received"] = "received"
+    claim: Claim
+
+
+class Cancel(Frozen):
+    type: Literal["cancel"] = "cancel"
+    claim: Claim
+
+
+FromNode = Hello | Heartbeat | Reserved | Declined | Prefilled | Tokens | Failed
+FromRouter = Welcome | Refused | Stranger | Roster | Reserve | Prefill | Release
+FromWriter = Admit | Written | Done | Stopped
+ToWriter = Accepted | Rejected | Received | Cancel
+Message = FromNode | FromRouter | FromWriter | ToWriter

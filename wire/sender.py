@@ -1,0 +1,163 @@
+"""The writer's side of the handoff: get admitted, write each span as it is computed, and stop cleanly.
+
+This is a state machine without I/O or clock. Each event appends to `effects` what the node must then do.
+"""
+
+import random
+from collections import deque
+from dataclasses import dataclass
+from enum import Enum, auto
+
+from wire.messages import Accepted, Admit, Cancel, Done, FromWriter, Received, Rejected, Stopped, ToWriter, Written
+from wire.plan import PageTable, Span
+
+ADMISSION_TRIES = 5
+FIRST_BACKOFF_S = 0.2
+JITTER = 0.25
+REPLY_WAIT_S = 2.0
+WINDOW_S = 10.0
+"""The longest wait for admission, and for the answer to Done."""
+
+
+class Phase(Enum):
+    LINKING = auto()
+    ADMITTING = auto()
+    BACKING_OFF = auto()
+    WRITING = auto()
+    FINISHING = auto()
+    STOPPING = auto()  # A copy is in flight, and nothing will follow it.
+    ENDED = auto()
+
+
+@dataclass(frozen=True)
+class Send:
+    message: FromWriter
+
+
+@dataclass(frozen=True)
+class Write:
+    """Copy this span to these pages, and report through `written` or `write_failed`."""
+
+    target: PageTable
+    span: Span
+
+
+@dataclass(frozen=True)
+class Ended:
+    """No copy reads the source pages any more."""
+
+    error: str | None
+
+
+Effect = Send | Write | Ended
+
+
+class Sender:
+    def __init__(self, admit: Admit, jitter: random.Random, now: float) -> None:
+        self.effects: deque[Effect] = deque()
+        self.phase = Phase.LINKING
+        self.claim = admit.claim
+
+        self._admit = admit
+        self._jitter = jitter
+        self._tries = 0
+        self._give_up_at = now + WINDOW_S
+        self._repeat_at = now
+        self._target = PageTable(())
+        self._computed = 0
+        self._sent = 0
+        self._in_flight: Span | None = None
+        self._done: Done | None = None
+        self._error = ""
+
+    def link_ready(self, now: float) -> None:
+        if self.phase is Phase.LINKING:
+            self._ask(now)
+
+    def computed(self, tokens: int) -> None:
+        """The source pool now holds the sequence's first `tokens` tokens."""
+        self._computed = tokens
+        self._write_next()
+
+    def receive(self, message: ToWriter, now: float) -> None:
+        match message:
+            case Accepted() if self.phase in (Phase.ADMITTING, Phase.BACKING_OFF):
+                self.phase = Phase.WRITING
+                self._target = PageTable(message.pages, message.first_token, message.state_offset)
+                self._sent = message.first_token
+                self._write_next()
+            case Rejected() if message.reason.is_final:
+                self.stop(f"the decode node said {message.reason}: {message.detail}")
+            case Rejected() if self.phase is Phase.ADMITTING:
+                self._back_off(message, now)
+            case Received() if self.phase is Phase.FINISHING:
+                self._end(None)
+            case Cancel():
+                self.stop("the decode node cancelled the transfer")
+
+    def written(self, checksum: int, now: float) -> None:
+        span, self._in_flight = self._in_flight, None
+        assert span is not None
+        if self.phase is Phase.STOPPING:
+            self.stop(self._error)
+        elif span.last:
+            self.phase = Phase.FINISHING
+            self._done = Done(claim=self.claim, start=span.start, end=span.end, checksum=checksum)
+            self._give_up_at = now + WINDOW_S
+            self._send_awaiting_reply(self._done, now)
+        else:
+            self.effects.append(Send(Written(claim=self.claim, start=span.start, end=span.end, checksum=checksum)))
+            self._write_next()
+
+    def write_failed(self, error: str) -> None:
+        self._in_flight = None
+        self.stop(error)
+
+    def stop(self, error: str) -> None:
+        """Stopped is a promise to write no more, so it waits for the copy in flight."""
+        if self.phase is Phase.ENDED:
+            return
+        self._error = self._error or error
+        if self._in_flight is not None:
+            self.phase = Phase.STOPPING
+        else:
+            self.effects.append(Send(Stopped(claim=self.claim)))
+            self._end(self._error)
+
+    def tick(self, now: float) -> None:
+        if self.phase in (Phase.WRITING, Phase.STOPPING, Phase.ENDED):
+            return
+        if now >= self._give_up_at:
+            awaited = "answer Done" if self._done else "admit the writer"
+            self.stop(f"the decode node did not {awaited} within {WINDOW_S:g} s")
+        elif now >= self._repeat_at and self._done is not None:
+            self._send_awaiting_reply(self._done, now)
+        elif now >= self._repeat_at and self.phase is not Phase.LINKING:
+            self._ask(now)
+
+    def _ask(self, now: float) -> None:
+        self.phase = Phase.ADMITTING
+        self._send_awaiting_reply(self._admit, now)
+
+    def _send_awaiting_reply(self, message: Admit | Done, now: float) -> None:
+        self._repeat_at = now + REPLY_WAIT_S
+        self.effects.append(Send(message))
+
+    def _back_off(self, rejection: Rejected, now: float) -> None:
+        self._tries += 1
+        if self._tries >= ADMISSION_TRIES:
+            self.stop(f"the decode node said {rejection.reason} {self._tries} times: {rejection.detail}")
+            return
+        self.phase = Phase.BACKING_OFF
+        wait_s = FIRST_BACKOFF_S * 2 ** (self._tries - 1)
+        self._repeat_at = now + wait_s * self._jitter.uniform(1 - JITTER, 1 + JITTER)
+
+    def _write_next(self) -> None:
+        if self.phase is Phase.WRITING and self._in_flight is None and self._sent < self._computed:
+            self._in_flight = Span(self._sent, self._computed, last=self._computed == self._admit.end_token)
+            self._sent = self._computed
+            self.effects.append(Write(self._target, self._in_flight))
+
+    def _end(self, error: str | None) -> None:
+        self.phase = Phase.ENDED
+        self.effects.append(Ended(error))

@@ -1,0 +1,1 @@
+"""Ways to move bytes from one node's pool into another's."""

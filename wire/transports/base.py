@@ -1,0 +1,67 @@
+"""What every transport offers. A transport moves bytes between offsets of two pools, and knows no model."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from wire.memory import PoolMemory
+from wire.messages import Endpoint, Ticket
+from wire.plan import Copies, Ranges
+
+
+class LinkError(Exception):
+    """The link is of no more use."""
+
+
+@dataclass(frozen=True)
+class LinkEvents:
+    """Both are called on a transport's thread, once for each link. After `down` the link writes no byte."""
+
+    up: Callable[[str], None]
+    down: Callable[[str], None]
+
+
+class Link(ABC):
+    """A writer's way into one receiver's pool. One thread at a time may use it."""
+
+    @abstractmethod
+    def write(self, ticket: Ticket, copies: Copies) -> None:
+        """Returns once the bytes are in the receiver's pool."""
+
+    @abstractmethod
+    def is_open(self) -> bool:
+        """False once the receiver has died or fenced the link."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Tells the receiver that nothing more will be written."""
+
+
+class Listener(ABC):
+    """A receiver's end of all its links. A method that names another listener's link does nothing."""
+
+    endpoint: Endpoint
+
+    @abstractmethod
+    def allow(self, link: str, ticket: Ticket, extent: Ranges) -> None:
+        """Lets the link write inside these ranges, where the transport can tell."""
+
+    @abstractmethod
+    def revoke(self, ticket: Ticket) -> None: ...
+
+    @abstractmethod
+    def fence(self, link: str) -> None:
+        """Starts to end the link. Its `down` event says when that holds."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+
+@dataclass(frozen=True)
+class Transport:
+    is_available: Callable[[], bool]
+    listen: Callable[[PoolMemory, str, LinkEvents], Listener]
+    """Takes the pool and the host to listen on."""
+
+    connect: Callable[[PoolMemory, Endpoint, str], Link]
+    """Takes the source pool and the new link's name, which is 32 characters long."""

@@ -1,0 +1,88 @@
+"""Between processes of one Linux host: the writer maps the receiver's pool and copies straight into it.
+
+The pool's descriptor is passed over a Unix socket in the abstract namespace, so there is no file to leave
+behind. Nothing can stop a writer from outside. The socket's end of file says that it has unmapped the pool
+or died, and only that ends a link.
+"""
+
+import mmap
+import os
+import secrets
+import socket
+import struct
+import sys
+
+import numpy as np
+
+from wire.memory import PoolMemory
+from wire.messages import Endpoint, Ticket
+from wire.plan import Copies, Ranges
+from wire.transports.base import Link, LinkError, LinkEvents, Transport
+from wire.transports.sockets import OK, SocketLink, SocketListener, as_link_error
+
+_CREDENTIALS = struct.Struct("iII")  # process, user, group
+
+
+class ShmLink(SocketLink):
+    def __init__(self, source: PoolMemory, endpoint: Endpoint, name: str) -> None:
+        self._source = source.bytes
+        super().__init__(socket.AF_UNIX, f"\0{endpoint.address}", endpoint.key, name)
+
+    def _finish_greeting(self) -> None:
+        _, descriptors, _, _ = socket.recv_fds(self._socket, len(OK), 1)
+        if not descriptors:
+            raise ConnectionError("the receiver passed no memory")
+        try:
+            self._target = np.frombuffer(mmap.mmap(descriptors[0], 0), np.uint8)
+        finally:
+            os.close(descriptors[0])
+
+    def write(self, ticket: Ticket, copies: Copies) -> None:
+        if not self.is_open():
+            raise LinkError("the shm link has ended")
+        with as_link_error("writing over shm"):
+            for source, target in zip(copies.source.slices(), copies.target.slices(), strict=True):
+                self._target[target] = self._source[source]  # numpy releases the GIL.
+
+    def close(self) -> None:
+        self._target = np.empty(0, np.uint8)
+        super().close()
+
+
+class ShmListener(SocketListener):
+    def __init__(self, pool: PoolMemory, host: str, events: LinkEvents) -> None:
+        assert pool.descriptor is not None
+        self._descriptor = pool.descriptor
+        address = f"pd-{secrets.token_hex(16)}"
+        server = socket.socket(socket.AF_UNIX)
+        server.bind(f"\0{address}")
+        server.listen()
+        super().__init__(server, "shm", address, events)
+
+    def _serve(self, connection: socket.socket, link: str) -> None:
+        credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+        _, user, _ = _CREDENTIALS.unpack(credentials)
+        if user != os.geteuid():
+            raise LinkError(f"the writer runs as user {user}, and this node as {os.geteuid()}")
+
+        socket.send_fds(connection, [OK], [self._descriptor])
+        while connection.recv(1):
+            pass
+
+    def allow(self, link: str, ticket: Ticket, extent: Ranges) -> None:
+        """A writer that has the mapping can write anywhere."""
+
+    def revoke(self, ticket: Ticket) -> None:
+        """Likewise."""
+
+    def fence(self, link: str) -> None:
+        """Asks the writer to close the link."""
+        self._shut_down(link, socket.SHUT_WR)
+
+
+def _connect(source: PoolMemory, endpoint: Endpoint, name: str) -> Link:
+    with as_link_error("connecting over shm"):
+        return ShmLink(source, endpoint, name)
+
+
+SHM = Transport(lambda: sys.platform == "linux" and hasattr(os, "memfd_create"), ShmListener, _connect)
