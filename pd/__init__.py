@@ -1,0 +1,1 @@
+"""The engine, and what the services share."""

@@ -1,0 +1,1 @@
+"""One set of operations, implemented once for each kind of device."""

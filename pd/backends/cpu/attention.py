@@ -1,0 +1,200 @@
+"""Paged causal attention, with one formula for prefill and decode.
+
+Keys are taken in blocks of 64 whose borders are absolute positions, with a running softmax. A masked key
+adds an exact zero. So a query's result does not depend on the queries that share its task.
+
+A task is one KV head and a run of one sequence's tokens. All query heads of the group read each block once.
+"""
+
+import math
+from typing import NamedTuple
+
+from pd.backends.cpu.jit import Floats, Ints, Pointer, inline
+from pd.backends.cpu.tiles import TILE_COLUMNS, TILE_ROWS, Panels, multiply, transpose
+from pd.backends.cpu.vectors import (
+    LANES,
+    exp,
+    fma,
+    lane_numbers,
+    larger,
+    largest,
+    load,
+    prefetch,
+    splat,
+    store,
+    total,
+    where_less,
+)
+
+BLOCK_KEYS = TILE_COLUMNS
+KEYS_AT_ONCE = 8
+"""How many keys are transposed together. They must lie in one page."""
+
+_TASK_QUERIES = 192
+
+
+class Attend(NamedTuple):
+    queries: Floats
+    query_stride: int
+    keys: Floats
+    values: Floats
+    page_stride: int
+    page_tokens: int
+    head_size: int
+    padded_size: int  # the head size, rounded up to whole tiles
+    group: int  # query heads for each KV head
+    task_tokens: int
+    positions: Ints
+    owners: Ints
+    starts: Ints
+    tables: Ints
+    table_stride: int
+    target: Floats
+    target_stride: int
+
+
+class _Work(NamedTuple):
+    """A task's scratch memory. A query is one head of one token."""
+
+    keys: Floats  # [4 panels, head size, 16]
+    values: Floats  # [64, padded size]
+    scores: Floats  # [TILE_ROWS, 64]
+    queries: Floats  # [queries, padded size], scaled
+    sums: Floats  # [queries, padded size], the weighted values so far
+    masses: Floats  # [queries, 16], the weights so far, by lane
+    peaks: Floats  # [queries, 16], the highest score so far, in every lane
+
+
+def task_tokens(group: int) -> int:
+    return max(1, _TASK_QUERIES // group)
+
+
+def scratch_floats(group: int, padded_size: int) -> int:
+    queries = task_tokens(group) * group
+    return (2 * padded_size + TILE_ROWS) * BLOCK_KEYS + 2 * queries * (padded_size + LANES)
+
+
+@inline
+def _divide(call: Attend, scratch: Floats, queries: int) -> _Work:
+    values = scratch + BLOCK_KEYS * call.padded_size
+    scores = values + BLOCK_KEYS * call.padded_size
+    scaled = scores + TILE_ROWS * BLOCK_KEYS
+    sums = scaled + queries * call.padded_size
+    masses = sums + queries * call.padded_size
+    return _Work(scratch, values, scores, scaled, sums, masses, masses + queries * LANES)
+
+
+@inline
+def _begin(call: Attend, work: _Work, query: int, source: Floats) -> None:
+    scale = splat(1 / math.sqrt(call.head_size))
+    for index in range(0, call.head_size, LANES):
+        store(work.queries + (query * call.padded_size + index), load(source + index) * scale)
+    for index in range(0, call.padded_size, LANES):
+        store(work.sums + (query * call.padded_size + index), splat(0.0))
+    store(work.masses + query * LANES, splat(0.0))
+    store(work.peaks + query * LANES, splat(-math.inf))
+
+
+@inline
+def _offset(call: Attend, table: Ints, head: int, position: int) -> int:
+    page_index, within = divmod(position, call.page_tokens)
+    return table[page_index] * call.page_stride + (head * call.page_tokens + within) * call.head_size
+
+
+@inline
+def _read_block(call: Attend, work: _Work, table: Ints, head: int, start: int, length: int) -> None:
+    """Widens a block into panels. What lies past the sequence's end comes along, and is never used."""
+    for key in range(0, min(BLOCK_KEYS, length - start), KEYS_AT_ONCE):
+        offset = _offset(call, table, head, start + key)
+        ahead = _offset(call, table, head, min(start + key + BLOCK_KEYS, length - 1))
+        for index in range(0, KEYS_AT_ONCE * call.head_size, LANES):
+            prefetch(call.keys + (ahead + index))
+            prefetch(call.values + (ahead + index))
+
+        panel, column = divmod(key, LANES)
+        for index in range(0, call.head_size, LANES):
+            lines = work.keys + ((panel * call.head_size + index) * LANES + column)
+            transpose(call.keys + (offset + index), call.head_size, lines)
+            for row in range(KEYS_AT_ONCE):
+                value = load(call.values + (offset + row * call.head_size + index))
+                store(work.values + ((key + row) * call.padded_size + index), value)
+
+
+@inline
+def _soften(call: Attend, work: _Work, query: int, scores: Floats, visible: int) -> None:
+    """Turns a query's scores into weights, and rescales its sums to the new peak."""
+    if visible < BLOCK_KEYS:
+        for key in range(0, BLOCK_KEYS, LANES):
+            seen = where_less(lane_numbers(), splat(visible - key), load(scores + key), splat(-math.inf))
+            store(scores + key, seen)
+
+    old_peak = load(work.peaks + query * LANES)
+    peak = old_peak
+    for key in range(0, BLOCK_KEYS, LANES):
+        peak = larger(peak, load(scores + key))
+    peak = splat(largest(peak))
+    store(work.peaks + query * LANES, peak)
+
+    mass = splat(0.0)
+    for key in range(0, BLOCK_KEYS, LANES):
+        weights = exp(load(scores + key) - peak)
+        store(scores + key, weights)
+        mass = mass + weights
+
+    shrink = exp(old_peak - peak)
+    store(work.masses + query * LANES, fma(load(work.masses + query * LANES), shrink, mass))
+    for index in range(0, call.head_size, LANES):
+        cell = work.sums + (query * call.padded_size + index)
+        store(cell, load(cell) * shrink)
+
+
+@inline
+def _absorb_block(call: Attend, work: _Work, queries: int, first_visible: int) -> None:
+    """`first_visible` is how many keys the first token sees, counted from this block's start."""
+    size = call.padded_size
+    keys = Panels(work.keys, call.head_size, LANES, call.head_size * LANES)
+
+    for first in range(0, queries, TILE_ROWS):
+        count = min(TILE_ROWS, queries - first)
+        visible = min(BLOCK_KEYS, first_visible + (first + count - 1) // call.group)
+        if visible <= 0:
+            continue
+
+        multiply(count, work.queries + first * size, size, keys, work.scores, BLOCK_KEYS, False)
+        for row in range(count):
+            seen = first_visible + (first + row) // call.group
+            _soften(call, work, first + row, work.scores + row * BLOCK_KEYS, seen)
+        for column in range(0, size, TILE_COLUMNS):
+            values = Panels(work.values + column, visible, size, LANES)
+            multiply(count, work.scores, BLOCK_KEYS, values, work.sums + (first * size + column), size, True)
+
+
+def attend(arguments: Pointer[Attend], first: int, end: int, head: int, scratch: Floats) -> None:
+    """Called for each row. The row that opens a run does the whole run."""
+    call = arguments[0]
+    owner = call.owners[first]
+    if (first - call.starts[owner]) % call.task_tokens != 0:
+        return
+
+    tokens = min(call.task_tokens, call.starts[owner + 1] - first)
+    queries = tokens * call.group
+    position = call.positions[first]
+    table = call.tables + owner * call.table_stride
+    work = _divide(call, scratch, queries)
+
+    for query in range(queries):
+        token, member = divmod(query, call.group)
+        column = (head * call.group + member) * call.head_size
+        _begin(call, work, query, call.queries + ((first + token) * call.query_stride + column))
+
+    for start in range(0, position + tokens, BLOCK_KEYS):
+        _read_block(call, work, table, head, start, position + tokens)
+        _absorb_block(call, work, queries, position + 1 - start)
+
+    for query in range(queries):
+        token, member = divmod(query, call.group)
+        column = (head * call.group + member) * call.head_size
+        target = call.target + ((first + token) * call.target_stride + column)
+        mass = splat(total(load(work.masses + query * LANES)))
+        for index in range(0, call.head_size, LANES):
+            store(target + index, load(work.sums + (query * call.padded_size + index)) / mass)

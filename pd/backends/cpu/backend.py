@@ -1,0 +1,233 @@
+"""Turns operations into kernel calls: run at once, or recorded into a program."""
+
+import platform
+import weakref
+from collections import defaultdict
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pd.backends.base import Backend, Batch, Matrix
+from pd.backends.cpu import attention, linear, rowwise, sampling
+from pd.backends.cpu.isa import Isa, has_bfloat16_dot
+from pd.backends.cpu.jit import Kernel, Pointer, source_digest
+from pd.backends.cpu.packing import load_packed, padded
+from pd.backends.cpu.program import Call, Program, Team, aligned_zeros
+from pd.backends.cpu.tiles import TILE_COLUMNS
+from pd.backends.cpu.vectors import LANES
+from pd.core.sampling import Draw
+from pd.errors import StartupError
+from wire.messages import Token
+
+_ELEMENTS: dict[torch.dtype, np.dtype[Any]] = {
+    torch.float32: np.dtype(np.float32),
+    torch.bfloat16: np.dtype(np.uint16),
+    torch.int32: np.dtype(np.int32),
+}
+
+
+def pointer(tensor: Tensor) -> Pointer[Any]:
+    assert tensor.stride(-1) == 1
+    return Pointer(tensor.data_ptr(), _ELEMENTS[tensor.dtype])
+
+
+class _Recording:
+    """Calls, and their activations' memory. A dead activation's memory serves a later one, as in any run."""
+
+    def __init__(self) -> None:
+        self.calls: list[Call] = []
+        self.memory: list[object] = []
+        self._free: defaultdict[int, list[Any]] = defaultdict(list)
+
+    def allocate(self, floats: int) -> Tensor:
+        free = self._free[floats]
+        if not free:
+            free.append(aligned_zeros(1, floats))
+            self.memory.append(free[-1])
+
+        buffer = free.pop()
+        lent = buffer[0, :floats]
+        weakref.finalize(lent, free.append, buffer)
+        return torch.from_numpy(lent)
+
+
+class CpuBackend(Backend):
+    exact = True
+
+    def __init__(self, dtype: torch.dtype, isa: Isa, threads: int, cache: Path, weights_folder: Path) -> None:
+        self._dtype = dtype
+        self._narrow_inputs = isa is Isa.AVX512_BF16 and dtype is torch.bfloat16
+        self._team = Team(threads, cache)
+        self._weights_folder = weights_folder
+        self._recording: _Recording | None = None
+
+        unit = f"{platform.machine()}-{Isa.PORTABLE}"
+        if self._narrow_inputs:
+            unit = isa if has_bfloat16_dot() else f"{isa}-emulated"
+        self.arithmetic_id = f"cpu-{source_digest()}-{unit}-{str(dtype).removeprefix('torch.')}"
+
+    def matrix(self, name: str, outputs: int, inputs: int, read: Callable[[], Tensor]) -> Matrix:
+        _require_whole_vectors(f"the input of {name}", inputs)
+        return Matrix(load_packed(self._weights_folder, name, outputs, inputs, self._dtype, read), outputs, inputs)
+
+    def record(self, function: Callable[[int], Tensor], max_rows: int) -> Callable[[int], Tensor]:
+        recording = self._recording = _Recording()
+        try:
+            result = function(max_rows)
+        finally:
+            self._recording = None
+        program = Program(recording.calls, self._team.cache, keep=(function, recording.memory))
+
+        def replay(rows: int) -> Tensor:
+            assert rows <= max_rows
+            self._team.run(program, rows)
+            return result[:rows]
+
+        return replay
+
+    def embed(self, tokens: Tensor, table: Matrix) -> Tensor:
+        rows, width = len(tokens), table.inputs
+        target = self._empty(rows, width)
+        gathered = self._empty(rows, width, self._dtype)
+        arguments = rowwise.Embed(
+            pointer(tokens), pointer(table.data), table.data.shape[-1], pointer(target), width, pointer(gathered)
+        )
+        self._launch(Call(rowwise.embed, arguments, rowwise.TASK_ROWS), rows)
+        return target
+
+    def rms_norm(self, source: Tensor, gain: Tensor, epsilon: float) -> Tensor:
+        return self._map_rows(rowwise.rms_norm, source, gain, self._empty(*source.shape), epsilon)
+
+    def linear(self, source: Tensor, matrix: Matrix, residual: Tensor | None = None) -> Tensor:
+        product = self._multiply(linear.linear, source, matrix, matrix)
+        return product if residual is None else self._map_rows(rowwise.add, product, residual, product)
+
+    def gated_linear(self, source: Tensor, gate: Matrix, up: Matrix) -> Tensor:
+        return self._multiply(linear.gated_linear, source, gate, up)
+
+    def rotation(self, positions: Tensor, frequencies: Tensor) -> Tensor:
+        target = self._empty(len(positions), 2 * len(frequencies))
+        arguments = rowwise.Rotation(pointer(positions), pointer(frequencies), len(frequencies), pointer(target))
+        self._launch(Call(rowwise.rotation, arguments, rowwise.TASK_ROWS), len(positions))
+        return target
+
+    def rotate(self, heads: Tensor, rotation: Tensor) -> Tensor:
+        return self._map_rows(rowwise.rotate, heads, rotation, self._empty(*heads.shape))
+
+    def store(self, heads: Tensor, cache: Tensor, batch: Batch) -> None:
+        _, head_count, page_tokens, head_size = cache.shape
+        _require_whole_vectors("an attention head", head_size)
+        arguments = rowwise.Store(
+            source=pointer(heads),
+            source_stride=heads.stride(0),
+            cache=pointer(cache),
+            page_stride=cache.stride(0),
+            heads=head_count,
+            page_tokens=page_tokens,
+            head_size=head_size,
+            positions=pointer(batch.positions),
+            owners=pointer(batch.owners),
+            tables=pointer(batch.tables),
+            table_stride=batch.tables.stride(0),
+        )
+        self._launch(Call(rowwise.store_heads, arguments, rowwise.TASK_ROWS), len(heads))
+
+    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, batch: Batch) -> Tensor:
+        _, kv_heads, page_tokens, head_size = keys.shape
+        assert page_tokens % attention.KEYS_AT_ONCE == 0 and keys.stride() == values.stride()
+        group = queries.shape[1] // (kv_heads * head_size)
+        target = self._empty(*queries.shape)
+        arguments = attention.Attend(
+            queries=pointer(queries),
+            query_stride=queries.stride(0),
+            keys=pointer(keys),
+            values=pointer(values),
+            page_stride=keys.stride(0),
+            page_tokens=page_tokens,
+            head_size=head_size,
+            padded_size=padded(head_size),
+            group=group,
+            task_tokens=attention.task_tokens(group),
+            positions=pointer(batch.positions),
+            owners=pointer(batch.owners),
+            starts=pointer(batch.starts),
+            tables=pointer(batch.tables),
+            table_stride=batch.tables.stride(0),
+            target=pointer(target),
+            target_stride=target.stride(0),
+        )
+        scratch = attention.scratch_floats(group, padded(head_size))
+        self._launch(Call(attention.attend, arguments, 1, kv_heads, scratch), len(queries))
+        return target
+
+    def sample(self, logits: Tensor, draws: list[Draw]) -> list[Token | None]:
+        rows, vocabulary = logits.shape
+        counts = [min(draw.top_logprobs, vocabulary) for draw in draws]
+        settings = np.array(
+            [
+                (draw.temperature, min(draw.top_k, vocabulary), draw.top_p, draw.uniform, count)
+                for draw, count in zip(draws, counts, strict=True)
+            ],
+            np.float64,
+        )
+        tokens = np.empty((rows, sampling.RESULTS), np.int32)
+        logprobs = np.empty((rows, sampling.RESULTS), np.float32)
+
+        arrays = [Pointer[Any](array.ctypes.data, array.dtype) for array in (settings, tokens, logprobs)]
+        arguments = sampling.Sample(pointer(logits), logits.stride(0), vocabulary, *arrays)
+        self._launch(Call(sampling.sample, arguments, 1, 1, sampling.scratch_floats(vocabulary)), rows)
+
+        results: list[Token | None] = []
+        for ids, values, count in zip(tokens.tolist(), logprobs.tolist(), counts, strict=True):
+            top = tuple(zip(ids[1 : 1 + count], values[1:], strict=False))
+            results.append(None if ids[0] == sampling.NO_TOKEN else Token(id=ids[0], logprob=values[0], top=top))
+        return results
+
+    def _multiply(self, kernel: Kernel, source: Tensor, matrix: Matrix, up: Matrix) -> Tensor:
+        if self._narrow_inputs:
+            narrow = self._empty(len(source), matrix.inputs, torch.bfloat16)
+            source = self._map_rows(rowwise.convert, source, source, narrow)
+
+        target = self._empty(len(source), padded(matrix.outputs))
+        arguments = linear.Linear(
+            source=pointer(source),
+            source_stride=source.stride(0),
+            weights=pointer(matrix.data),
+            lines=matrix.data.shape[1],
+            line_size=matrix.data.stride(1),
+            up_weights=pointer(up.data),
+            target=pointer(target),
+            target_stride=target.stride(0),
+        )
+        parts = target.shape[1] // TILE_COLUMNS
+        self._launch(Call(kernel, arguments, linear.TASK_ROWS, parts, linear.SCRATCH_FLOATS), len(source))
+        return target[:, : matrix.outputs]
+
+    def _map_rows(self, kernel: Kernel, source: Tensor, other: Tensor, target: Tensor, epsilon: float = 0.0) -> Tensor:
+        rows, width = source.shape
+        _require_whole_vectors("a layer", width)
+        operands = [value for tensor in (source, other, target) for value in (pointer(tensor), tensor.stride(0))]
+        self._launch(Call(kernel, rowwise.Rows._make([*operands, width, epsilon]), rowwise.TASK_ROWS), rows)
+        return target
+
+    def _empty(self, rows: int, width: int, dtype: torch.dtype = torch.float32) -> Tensor:
+        if self._recording is None:
+            return torch.empty(rows, width, dtype=dtype)
+        return self._recording.allocate(rows * width * dtype.itemsize // 4).view(dtype).view(rows, width)
+
+    def _launch(self, call: Call, rows: int) -> None:
+        if self._recording is None:
+            self._team.run(Program([call], self._team.cache), rows)
+        else:
+            self._recording.calls.append(call)
+
+
+def _require_whole_vectors(what: str, width: int) -> None:
+    if width % LANES != 0:
+        raise StartupError(
+            f"{what} is {width} wide, and the cpu back end needs a multiple of {LANES}; try --backend reference"
+        )

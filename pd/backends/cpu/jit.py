@@ -1,0 +1,123 @@
+"""How kernels are declared, compiled and cached.
+
+A kernel is a function `(arguments, first, end, part, scratch)` that does one task: rows `first` to `end`,
+and one `part` of each row's work. Its arguments are a named tuple of pointers, ints and floats. It is
+compiled once for each combination of pointer types, so one source serves float32 and bfloat16.
+"""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Generic, TypeVar, cast
+
+import numba
+import numpy as np
+from filelock import FileLock
+from numba import types
+from numba.extending import intrinsic, lower_builtin, type_callable
+
+T = TypeVar("T")
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+COMPILE_WAIT_S = 600
+_OPTIONS = {"error_model": "numpy", "_nrt": False}  # Kernels neither raise nor allocate.
+
+
+@dataclass(frozen=True)
+class Pointer(Generic[T]):
+    """An address, which kernels index and add to as in C. bfloat16 is spelled uint16."""
+
+    address: int
+    element: np.dtype[Any]
+
+    if TYPE_CHECKING:
+
+        def __getitem__(self, index: int) -> T: ...
+        def __setitem__(self, index: int, value: T) -> None: ...
+        def __add__(self, offset: int) -> Pointer[T]: ...
+
+
+Floats = Pointer[float]
+Ints = Pointer[int]
+Kernel = Callable[[Pointer[Any], int, int, int, Floats], None]
+
+
+def inline(function: Function) -> Function:
+    """A helper that is compiled into each of its callers."""
+    return cast(Function, _helper(function, forceinline=True))
+
+
+def routine(function: Function) -> Function:
+    """A helper too large to repeat."""
+    return cast(Function, _helper(function, forceinline=False))
+
+
+def _helper(function: Callable[..., Any], forceinline: bool) -> Any:
+    wrappers = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+    return numba.njit(function, forceinline=forceinline, **wrappers, **_OPTIONS)
+
+
+def primitive(define: Callable[..., Any]) -> Callable[..., Any]:
+    """An operation in LLVM IR. From the arguments' types, `define` returns a signature and an emitter."""
+    return cast(Callable[..., Any], intrinsic(define))
+
+
+def define_operator(symbol: Any, operands: tuple[Any, Any], emit: Callable[..., Any]) -> None:
+    """Teaches numba a binary operator whose result has the type of its left operand."""
+
+    def typer(left: Any, right: Any) -> Any:
+        return left if isinstance(left, operands[0]) and isinstance(right, operands[1]) else None
+
+    type_callable(symbol)(lambda context: typer)
+    lower_builtin(symbol, *operands)(lambda context, builder, signature, values: emit(builder, *values))
+
+
+define_operator(operator.add, (types.CPointer, types.Integer), lambda builder, at, by: builder.gep(at, [by]))
+
+
+@functools.cache
+def source_digest() -> str:
+    """Changes with any kernel. numba alone would miss a change to a helper in another file."""
+    sources = sorted(Path(__file__).parent.glob("*.py"))
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:12]
+
+
+def encode(arguments: tuple[Any, ...]) -> np.ndarray[Any, np.dtype[np.int64]]:
+    """The arguments as a kernel reads them: eight bytes each."""
+    words = np.empty(len(arguments), np.int64)
+    for index, value in enumerate(arguments):
+        if isinstance(value, float):
+            words.view(np.float64)[index] = value
+        else:
+            words[index] = value.address if isinstance(value, Pointer) else value
+    return words
+
+
+def _numba_type(value: object) -> Any:
+    if isinstance(value, Pointer):
+        return types.CPointer(numba.from_dtype(value.element))
+    return types.float64 if isinstance(value, float) else types.int64
+
+
+def compile_kernel(kernel: Kernel, arguments: tuple[Any, ...], cache: Path) -> Any:
+    fields = types.BaseTuple.from_types([_numba_type(value) for value in arguments], type(arguments))
+    index = types.int64
+    signature = types.void(types.CPointer(fields), index, index, index, types.CPointer(types.float32))
+    return compile_function(kernel, signature, cache)
+
+
+@functools.cache
+def compile_function(function: Callable[..., None], signature: Any, cache: Path) -> Any:
+    """A C function, with an `address` and a `ctypes` form."""
+    folder = cache / "kernels" / f"{source_digest()}-{numba.__version__}"
+    folder.mkdir(parents=True, exist_ok=True)
+
+    # numba's cache index is not safe for two writers, and a second node need only wait for the first.
+    with FileLock(folder / "lock", timeout=COMPILE_WAIT_S):
+        numba.config.CACHE_DIR = str(folder)
+        return numba.cfunc(signature, cache=True, **_OPTIONS)(function)

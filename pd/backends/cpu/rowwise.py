@@ -1,0 +1,140 @@
+"""The kernels that treat each row by itself: embedding, norm, RoPE, sums and cache writes."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from pd.backends.cpu.jit import Floats, Ints, Pointer
+from pd.backends.cpu.vectors import LANES, fma, load, splat, store, total
+
+TASK_ROWS = 16
+
+
+class Embed(NamedTuple):
+    tokens: Ints
+    table: Floats  # packed in panels: a model with tied weights keeps one copy
+    per_line: int  # of a column's numbers, how many each line holds
+    target: Floats
+    width: int
+    gathered: Floats  # [rows, width] in the table's dtype
+
+
+def embed(arguments: Pointer[Embed], first: int, end: int, part: int, scratch: Floats) -> None:
+    call = arguments[0]
+    for row in range(first, end):
+        panel, column = divmod(call.tokens[row], LANES)
+        source = call.table + (panel * LANES * call.width + column * call.per_line)
+        gathered = call.gathered + row * call.width
+        for index in range(0, call.width, call.per_line):
+            for within in range(call.per_line):
+                gathered[index + within] = source[index * LANES + within]
+
+        for index in range(0, call.width, LANES):
+            store(call.target + (row * call.width + index), load(gathered + index))
+
+
+class Rows(NamedTuple):
+    """The arguments of a kernel that maps one or two rows to a row of the same width."""
+
+    source: Floats
+    source_stride: int
+    other: Floats
+    other_stride: int
+    target: Floats
+    target_stride: int
+    width: int
+    epsilon: float = 0.0
+
+
+def convert(arguments: Pointer[Rows], first: int, end: int, part: int, scratch: Floats) -> None:
+    call = arguments[0]
+    for row in range(first, end):
+        for index in range(0, call.width, LANES):
+            value = load(call.source + (row * call.source_stride + index))
+            store(call.target + (row * call.target_stride + index), value)
+
+
+def add(arguments: Pointer[Rows], first: int, end: int, part: int, scratch: Floats) -> None:
+    call = arguments[0]
+    for row in range(first, end):
+        for index in range(0, call.width, LANES):
+            value = load(call.source + (row * call.source_stride + index))
+            other = load(call.other + (row * call.other_stride + index))
+            store(call.target + (row * call.target_stride + index), value + other)
+
+
+def rms_norm(arguments: Pointer[Rows], first: int, end: int, part: int, scratch: Floats) -> None:
+    """`other` is the gain."""
+    call = arguments[0]
+    for row in range(first, end):
+        source = call.source + row * call.source_stride
+        squares = splat(0.0)
+        for index in range(0, call.width, LANES):
+            value = load(source + index)
+            squares = fma(value, value, squares)
+
+        scale = splat(1 / math.sqrt(total(squares) / call.width + call.epsilon))
+        for index in range(0, call.width, LANES):
+            value = load(source + index) * scale * load(call.other + index)
+            store(call.target + (row * call.target_stride + index), value)
+
+
+def rotate(arguments: Pointer[Rows], first: int, end: int, part: int, scratch: Floats) -> None:
+    """`other` is the rotation, whose stride is the head size."""
+    call = arguments[0]
+    half = call.other_stride // 2
+    for row in range(first, end):
+        rotation = call.other + row * call.other_stride
+        for head in range(0, call.width, 2 * half):
+            source = call.source + (row * call.source_stride + head)
+            target = call.target + (row * call.target_stride + head)
+            for index in range(half):
+                cosine, sine = rotation[index], rotation[half + index]
+                low, high = source[index], source[half + index]
+                target[index] = low * cosine - high * sine
+                target[half + index] = high * cosine + low * sine
+
+
+class Rotation(NamedTuple):
+    positions: Ints
+    frequencies: Floats
+    half: int
+    target: Floats
+
+
+def rotation(arguments: Pointer[Rotation], first: int, end: int, part: int, scratch: Floats) -> None:
+    call = arguments[0]
+    for row in range(first, end):
+        target = call.target + row * 2 * call.half
+        for index in range(call.half):
+            # Models are trained with the angle rounded to float32.
+            angle = np.float64(np.float32(call.positions[row]) * call.frequencies[index])
+            target[index] = math.cos(angle)
+            target[call.half + index] = math.sin(angle)
+
+
+class Store(NamedTuple):
+    source: Floats
+    source_stride: int
+    cache: Floats
+    page_stride: int
+    heads: int
+    page_tokens: int
+    head_size: int
+    positions: Ints
+    owners: Ints
+    tables: Ints
+    table_stride: int
+
+
+def store_heads(arguments: Pointer[Store], first: int, end: int, part: int, scratch: Floats) -> None:
+    call = arguments[0]
+    for row in range(first, end):
+        page_index, within = divmod(call.positions[row], call.page_tokens)
+        page = call.cache + call.tables[call.owners[row] * call.table_stride + page_index] * call.page_stride
+        for head in range(call.heads):
+            source = call.source + (row * call.source_stride + head * call.head_size)
+            target = page + (head * call.page_tokens + within) * call.head_size
+            for index in range(0, call.head_size, LANES):
+                store(target + index, load(source + index))

@@ -1,0 +1,147 @@
+"""Sampling without a sort: top-k and top-p find their lowest logit by bisection."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from pd.backends.cpu.jit import Floats, Ints, Pointer, inline, routine
+from pd.backends.cpu.vectors import LANES, exp, larger, largest, load, splat, store, total, where_less
+from wire.messages import MAX_TOP_LOGPROBS
+
+RESULTS = 1 + MAX_TOP_LOGPROBS
+NO_TOKEN = -1
+
+
+class Sample(NamedTuple):
+    logits: Floats
+    logit_stride: int
+    vocabulary: int
+    draws: Floats  # [rows, 5]: temperature, top-k, top-p, uniform, top logprobs
+    tokens: Ints  # [rows, RESULTS]: the pick, and then the likeliest tokens
+    logprobs: Floats  # [rows, RESULTS]
+
+
+def scratch_floats(vocabulary: int) -> int:
+    return 3 * (vocabulary + LANES)
+
+
+@routine
+def _weigh(logits: Floats, size: int, peak: float, temperature: float, weights: Floats) -> float:
+    mass = 0.0
+    for index in range(0, size, LANES):
+        lanes = exp((load(logits + index) - splat(peak)) * splat(1 / temperature))
+        store(weights + index, lanes)
+        mass += total(lanes)
+    return mass
+
+
+@routine
+def _amount_from(logits: Floats, size: int, amounts: Floats, threshold: float) -> float:
+    """The sum of the amounts of the tokens whose logit is at least the threshold."""
+    lanes = splat(0.0)
+    for index in range(0, size, LANES):
+        lanes = lanes + where_less(load(logits + index), splat(threshold), splat(0.0), load(amounts + index))
+    return float(total(lanes))
+
+
+@routine
+def _keep_best(logits: Floats, size: int, peak: float, amounts: Floats, goal: float, weights: Floats) -> None:
+    """Keeps the fewest likeliest tokens whose amounts reach the goal, and zeroes the others' weights."""
+    low = np.float32(peak)
+    for token in range(size):
+        if weights[token] > 0 and logits[token] < low:
+            low = np.float32(logits[token])
+
+    # Tokens from `high` up fall short of the goal. When the two are neighbours, `low` is the last logit kept.
+    high = np.float32(peak + max(1.0, abs(peak)))
+    middle = np.float32(low / 2 + high / 2)
+    while low < middle < high:
+        if _amount_from(logits, size, amounts, float(middle)) >= goal:
+            low = middle
+        else:
+            high = middle
+        middle = np.float32(low / 2 + high / 2)
+
+    kept = _amount_from(logits, size, amounts, float(high))
+    for token in range(size):
+        if logits[token] == low and kept < goal:
+            kept += amounts[token]
+        elif logits[token] <= low:
+            weights[token] = 0.0
+
+
+@inline
+def _pick(weights: Floats, size: int, uniform: float) -> int:
+    mass = 0.0
+    for token in range(size):
+        mass += weights[token]
+
+    passed = 0.0
+    for token in range(size):
+        passed += weights[token]
+        if passed > uniform * mass:
+            return token
+    return NO_TOKEN
+
+
+@inline
+def _rank(logits: Floats, size: int, count: int, best: Ints) -> None:
+    """Writes the `count` likeliest tokens in order."""
+    found = 0
+    for start in range(0, size, LANES):
+        if found == count and largest(load(logits + start)) <= logits[best[count - 1]]:
+            continue
+        for token in range(start, start + LANES):
+            place = found
+            while place > 0 and logits[token] > logits[best[place - 1]]:
+                if place < count:
+                    best[place] = best[place - 1]
+                place -= 1
+            if place < count:
+                best[place] = token
+                found = min(found + 1, count)
+
+
+@inline
+def _draw(logits: Floats, size: int, peak: float, draw: Floats, weights: Floats) -> int:
+    temperature, top_k, top_p, uniform = draw[0], draw[1], draw[2], draw[3]
+    _weigh(logits, size, peak, temperature, weights)
+
+    if top_k > 0:
+        ones = weights + size
+        for index in range(0, size, LANES):
+            store(ones + index, splat(1.0))
+        _keep_best(logits, size, peak, ones, top_k, weights)
+    if top_p < 1:
+        goal = top_p * _amount_from(logits, size, weights, -math.inf)
+        _keep_best(logits, size, peak, weights, goal, weights)
+    return _pick(weights, size, uniform)
+
+
+def sample(arguments: Pointer[Sample], row: int, end: int, part: int, scratch: Floats) -> None:
+    call = arguments[0]
+    size = (call.vocabulary + LANES - 1) // LANES * LANES
+    logits, weights = scratch, scratch + size
+    for token in range(call.vocabulary):
+        logits[token] = call.logits[row * call.logit_stride + token]
+    for token in range(call.vocabulary, size):
+        logits[token] = -math.inf
+
+    peaks = splat(-math.inf)
+    for index in range(0, size, LANES):
+        peaks = larger(load(logits + index), peaks)
+    peak = np.float64(largest(peaks))
+    log_mass = math.log(_weigh(logits, size, peak, 1.0, weights))
+
+    draw = call.draws + row * 5
+    tokens = call.tokens + row * RESULTS
+    if math.isnan(log_mass):
+        tokens[0] = NO_TOKEN
+        return
+
+    count = int(draw[4])
+    _rank(logits, size, max(count, 1), tokens + 1)
+    tokens[0] = tokens[1] if draw[0] == 0 else _draw(logits, size, peak, draw, weights)
+    for index in range(1 + count):
+        call.logprobs[row * RESULTS + index] = logits[tokens[index]] - peak - log_mass

@@ -1,0 +1,188 @@
+"""The register tiles that linear layers and attention are built from, written in LLVM IR.
+
+The right operand of a product lies in *panels* of 16 columns. A panel is a series of *lines* of 64 bytes:
+one float32 for each column, or two bfloat16 that follow each other in the sum. Every output is one chain of
+multiply-adds in that order, so it is the same in a tile of any shape.
+"""
+
+from typing import Any, NamedTuple
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+
+from pd.backends.cpu.isa import accumulator_budget, has_bfloat16_dot
+from pd.backends.cpu.jit import Floats, primitive, routine
+from pd.backends.cpu.vectors import (
+    FLOATS,
+    LANES,
+    WORD,
+    WORDS,
+    emit_call,
+    emit_fma,
+    emit_half,
+    emit_load,
+    emit_prefetch,
+    emit_shuffle,
+    emit_splat,
+    emit_store,
+    lowered,
+)
+
+TILE_ROWS = 6
+TILE_PANELS = 4
+TILE_COLUMNS = TILE_PANELS * LANES
+
+_INDEX = ir.IntType(64)
+
+
+class Panels(NamedTuple):
+    """Four panels. Strides count elements."""
+
+    data: Floats
+    lines: int
+    line_stride: int
+    panel_stride: int
+
+
+class _Bfloat16(ir.Type):  # type: ignore[misc]
+    def _to_string(self) -> str:
+        return "bfloat"
+
+
+def _emit_dot(builder: Any, left: Any, right: Any, addend: Any) -> Any:
+    """AVX512-BF16's dot product of pairs. Elsewhere it is spelled out, so that any host can test this path."""
+    if has_bfloat16_dot():
+        pairs = ir.VectorType(_Bfloat16(), 2 * LANES)
+        operands = builder.bitcast(left, pairs), builder.bitcast(right, pairs)
+        return emit_call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", FLOATS, addend, *operands)
+
+    for half in (1, 0):
+        addend = emit_fma(builder, emit_half(builder, left, half), emit_half(builder, right, half), addend)
+    return addend
+
+
+class _Product:
+    """Emits target[rows, 64] (+)= source[rows, :] @ panels."""
+
+    def __init__(self, builder: Any, values: tuple[Any, ...]) -> None:
+        self.builder = builder
+        self.source, self.source_stride, panels, self.target, self.target_stride, self.accumulate = values
+        self.panels = Panels(*cgutils.unpack_tuple(builder, panels))
+
+    def at(self, base: Any, *terms: tuple[Any, Any]) -> Any:
+        for count, stride in terms:
+            factors = [_INDEX(factor) if isinstance(factor, int) else factor for factor in (count, stride)]
+            base = self.builder.gep(base, [self.builder.mul(*factors)])
+        return base
+
+    def emit(self, rows: int, step: Any) -> None:
+        """Covers the four panels in as few passes as the registers allow."""
+        fits = [width for width in (2, 4) if rows * width <= accumulator_budget() or rows == 1]
+        width = max(fits, default=1)
+        with cgutils.for_range_slice(self.builder, _INDEX(0), _INDEX(TILE_PANELS), _INDEX(width)) as (first, _):
+            self.emit_pass(rows, [self.builder.add(first, _INDEX(index)) for index in range(width)], step)
+
+    def emit_pass(self, rows: int, panels: list[Any], step: Any) -> None:
+        builder = self.builder
+        cells = [(row, panel) for row in range(rows) for panel in panels]
+        targets = [self.at(self.target, (row, self.target_stride), (panel, LANES)) for row, panel in cells]
+        sums = [cgutils.alloca_once_value(builder, FLOATS([0.0] * LANES)) for _ in cells]
+        with builder.if_then(self.accumulate):
+            for target, cell in zip(targets, sums, strict=True):
+                builder.store(emit_load(builder, target, FLOATS), cell)
+
+        sources = [self.at(self.source, (row, self.source_stride)) for row in range(rows)]
+        starts = [self.at(self.panels.data, (panel, self.panels.panel_stride)) for panel in panels]
+        with cgutils.for_range(builder, self.panels.lines) as loop:
+            lines = [self.at(start, (loop.index, self.panels.line_stride)) for start in starts]
+            for line in lines:
+                emit_prefetch(builder, self.at(line, (len(panels), self.panels.panel_stride)))
+            step(self, sources, loop.index, lines, sums)
+
+        for target, cell in zip(targets, sums, strict=True):
+            emit_store(builder, target, builder.load(cell))
+
+    def update(self, sums: list[Any], scalars: list[Any], vectors: list[Any], multiply_add: Any) -> None:
+        """Adds the outer product of the scalars at these addresses and the vectors."""
+        cells = iter(sums)
+        for address in scalars:
+            scalar = emit_splat(self.builder, emit_load(self.builder, address, vectors[0].type.element))
+            for vector, cell in zip(vectors, cells, strict=False):
+                self.builder.store(multiply_add(self.builder, scalar, vector, self.builder.load(cell)), cell)
+
+    def step_floats(self, sources: list[Any], index: Any, lines: list[Any], sums: list[Any]) -> None:
+        vectors = [emit_load(self.builder, line, FLOATS) for line in lines]
+        self.update(sums, [self.at(source, (index, 1)) for source in sources], vectors, emit_fma)
+
+    def step_widened(self, sources: list[Any], index: Any, lines: list[Any], sums: list[Any]) -> None:
+        for half in (0, 1):
+            vectors = [emit_half(self.builder, emit_load(self.builder, line, WORDS), half) for line in lines]
+            self.update(sums, [self.at(source, (index, 2), (half, 1)) for source in sources], vectors, emit_fma)
+
+    def step_pairs(self, sources: list[Any], index: Any, lines: list[Any], sums: list[Any]) -> None:
+        vectors = [emit_load(self.builder, line, WORDS) for line in lines]
+        self.update(sums, [self.at(source, (index, 2)) for source in sources], vectors, _emit_dot)
+
+
+@primitive
+def _multiply(
+    typing: Any, rows: Any, source: Any, source_stride: Any, panels: Any, target: Any, stride: Any, add: Any
+) -> Any:
+    step = {
+        (types.float32, types.float32): _Product.step_floats,
+        (types.float32, types.uint16): _Product.step_widened,
+        (types.uint16, types.uint16): _Product.step_pairs,
+    }[source.dtype, panels[0].dtype]
+
+    def emit(builder: Any, row_count: Any, *values: Any) -> None:
+        product = _Product(builder, values)
+        for count in range(1, TILE_ROWS + 1):
+            with builder.if_then(builder.icmp_signed("==", row_count, _INDEX(count))):
+                product.emit(count, step)
+
+    index = types.int64
+    return lowered(types.void(index, source, index, panels, target, index, types.boolean), emit)
+
+
+@routine
+def multiply(
+    rows: int, source: Floats, source_stride: int, panels: Panels, target: Floats, target_stride: int, add: bool
+) -> None:
+    """Writes, or adds, source @ panels to the target's first 64 columns, for up to TILE_ROWS rows."""
+    _multiply(rows, source, source_stride, panels, target, target_stride, add)
+
+
+def _emit_transpose(builder: Any, rows: list[Any]) -> list[Any]:
+    """Eight vectors of eight words, in three rounds of shuffles that each cost one instruction."""
+    rounds = (
+        (1, [0, 8, 2, 10, 4, 12, 6, 14], [1, 9, 3, 11, 5, 13, 7, 15]),
+        (2, [0, 1, 8, 9, 4, 5, 12, 13], [2, 3, 10, 11, 6, 7, 14, 15]),
+        (4, [0, 1, 2, 3, 8, 9, 10, 11], [4, 5, 6, 7, 12, 13, 14, 15]),
+    )
+    for distance, low, high in rounds:
+        rows = [
+            emit_shuffle(builder, rows[index & ~distance], rows[index | distance], high if index & distance else low)
+            for index in range(8)
+        ]
+    return rows
+
+
+@primitive
+def transpose(typing: Any, source: Any, source_stride: Any, target: Any) -> Any:
+    """Turns 8 rows of 16 numbers into 8 columns of 16 float32 lines of a panel."""
+    words = ir.VectorType(WORD, 8)
+
+    def emit(builder: Any, start: Any, stride: Any, panel: Any) -> None:
+        def columns(first: int) -> list[Any]:
+            offsets = [builder.add(builder.mul(stride, _INDEX(row)), _INDEX(first)) for row in range(8)]
+            return _emit_transpose(builder, [emit_load(builder, builder.gep(start, [at]), words) for at in offsets])
+
+        if source.dtype == types.float32:
+            lines = columns(0) + columns(8)
+        else:
+            lines = [emit_half(builder, pairs, half) for pairs in columns(0) for half in (0, 1)]
+        for index, line in enumerate(lines):
+            emit_store(builder, builder.gep(panel, [_INDEX(index * LANES)]), line)
+
+    return lowered(types.void(source, types.int64, target), emit)

@@ -1,0 +1,219 @@
+"""A vector of 16 float32 lanes for numba, which LLVM maps to one, two or four registers.
+
+The width is the same on every processor, so the order of each sum is too. Kernels never let the compiler
+reorder or fuse arithmetic: each fused multiply-add is written out.
+"""
+
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import models, register_model
+
+from pd.backends.cpu.jit import define_operator, inline, primitive
+
+LANES = 16
+LOG2_E = 1 / math.log(2)
+
+Vector = Any
+"""For annotations: vectors exist only in compiled code."""
+
+WORD = ir.IntType(32)
+FLOATS = ir.VectorType(ir.FloatType(), LANES)
+WORDS = ir.VectorType(WORD, LANES)
+_HALVES = ir.VectorType(ir.IntType(16), LANES)
+
+
+class _VectorType(types.Type):  # type: ignore[misc]
+    pass
+
+
+_VECTOR = _VectorType("float32x16")
+register_model(_VectorType)(lambda manager, kind: models.PrimitiveModel(manager, kind, FLOATS))
+define_operator(operator.add, (_VectorType, _VectorType), ir.IRBuilder.fadd)
+define_operator(operator.sub, (_VectorType, _VectorType), ir.IRBuilder.fsub)
+define_operator(operator.mul, (_VectorType, _VectorType), ir.IRBuilder.fmul)
+define_operator(operator.truediv, (_VectorType, _VectorType), ir.IRBuilder.fdiv)
+
+
+# Pieces of IR, shared with the tiles.
+
+
+def emit_load(builder: Any, address: Any, kind: Any) -> Any:
+    return builder.load(builder.bitcast(address, kind.as_pointer()), align=1)
+
+
+def emit_store(builder: Any, address: Any, value: Any) -> None:
+    builder.store(value, builder.bitcast(address, value.type.as_pointer()), align=1)
+
+
+def emit_shuffle(builder: Any, left: Any, right: Any, order: list[int]) -> Any:
+    return builder.shuffle_vector(left, right, ir.VectorType(WORD, len(order))(order))
+
+
+def emit_splat(builder: Any, scalar: Any) -> Any:
+    single = builder.insert_element(ir.VectorType(scalar.type, LANES)(ir.Undefined), scalar, WORD(0))
+    return emit_shuffle(builder, single, single, [0] * LANES)
+
+
+def emit_call(builder: Any, name: str, result: Any, *values: Any) -> Any:
+    kind = ir.FunctionType(result, [value.type for value in values])
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), values)
+
+
+def emit_fma(builder: Any, left: Any, right: Any, addend: Any) -> Any:
+    return emit_call(builder, "llvm.fma.v16f32", FLOATS, left, right, addend)
+
+
+def emit_prefetch(builder: Any, address: Any) -> None:
+    """Asks for a line that will be read soon. A wild address does no harm."""
+    line = builder.bitcast(address, cgutils.voidptr_t)
+    read, second_level, data = WORD(0), WORD(2), WORD(1)
+    emit_call(builder, "llvm.prefetch.p0", ir.VoidType(), line, read, second_level, data)
+
+
+def emit_half(builder: Any, pairs: Any, half: int) -> Any:
+    """The first or second bfloat16 of each 32-bit word, as float32."""
+    count = pairs.type.count
+    if half == 0:
+        bits = builder.shl(pairs, pairs.type([16] * count))
+    else:
+        bits = builder.and_(pairs, pairs.type([0xFFFF0000] * count))
+    return builder.bitcast(bits, ir.VectorType(ir.FloatType(), count))
+
+
+def _words(value: int) -> Any:
+    return WORDS([value] * LANES)
+
+
+def _emit_narrow(builder: Any, vector: Any) -> Any:
+    """Rounds to the nearest bfloat16, ties to even."""
+    bits = builder.bitcast(vector, WORDS)
+    odd = builder.and_(builder.lshr(bits, _words(16)), _words(1))
+    rounded = builder.lshr(builder.add(bits, builder.add(odd, _words(0x7FFF))), _words(16))
+    is_nan = builder.fcmp_unordered("uno", vector, vector)
+    return builder.trunc(builder.select(is_nan, _words(0x7FC0), rounded), _HALVES)
+
+
+def _emit_larger(builder: Any, left: Any, right: Any) -> Any:
+    return builder.select(builder.fcmp_ordered(">", left, right), left, right)
+
+
+def _emit_fold(builder: Any, vector: Any, combine: Callable[..., Any]) -> Any:
+    while (half := vector.type.count // 2) > 0:
+        low = emit_shuffle(builder, vector, vector, list(range(half)))
+        high = emit_shuffle(builder, vector, vector, list(range(half, 2 * half)))
+        vector = combine(builder, low, high)
+    return builder.extract_element(vector, WORD(0))
+
+
+def lowered(signature: Any, emit: Callable[..., Any]) -> tuple[Any, Callable[..., Any]]:
+    """A primitive's definition, from a function of the IR builder and the arguments' values."""
+
+    def generate(context: Any, builder: Any, _: Any, values: Any) -> Any:
+        result = emit(builder, *values)
+        return context.get_dummy_value() if signature.return_type == types.void else result
+
+    return signature, generate
+
+
+# What kernels call.
+
+
+@primitive
+def load(typing: Any, source: Any) -> Any:
+    """16 numbers from float32 or bfloat16 memory."""
+
+    def emit(builder: Any, address: Any) -> Any:
+        if source.dtype == types.float32:
+            return emit_load(builder, address, FLOATS)
+        return emit_half(builder, builder.zext(emit_load(builder, address, _HALVES), WORDS), 0)
+
+    return lowered(_VECTOR(source), emit)
+
+
+@primitive
+def store(typing: Any, target: Any, vector: Any) -> Any:
+    """16 numbers to float32 or bfloat16 memory."""
+
+    def emit(builder: Any, address: Any, value: Any) -> None:
+        emit_store(builder, address, value if target.dtype == types.float32 else _emit_narrow(builder, value))
+
+    return lowered(types.void(target, _VECTOR), emit)
+
+
+@primitive
+def prefetch(typing: Any, source: Any) -> Any:
+    return lowered(types.void(source), emit_prefetch)
+
+
+@primitive
+def splat(typing: Any, scalar: Any) -> Any:
+    return lowered(_VECTOR(types.float32), emit_splat)
+
+
+@primitive
+def lane_numbers(typing: Any) -> Any:
+    return lowered(_VECTOR(), lambda builder: FLOATS([float(lane) for lane in range(LANES)]))
+
+
+@primitive
+def fma(typing: Any, left: Any, right: Any, addend: Any) -> Any:
+    return lowered(_VECTOR(_VECTOR, _VECTOR, _VECTOR), emit_fma)
+
+
+@primitive
+def larger(typing: Any, left: Any, right: Any) -> Any:
+    """In each lane; `right` where either is not a number."""
+    return lowered(_VECTOR(_VECTOR, _VECTOR), _emit_larger)
+
+
+@primitive
+def where_less(typing: Any, left: Any, right: Any, then: Any, otherwise: Any) -> Any:
+    def emit(builder: Any, left: Any, right: Any, then: Any, otherwise: Any) -> Any:
+        return builder.select(builder.fcmp_ordered("<", left, right), then, otherwise)
+
+    return lowered(_VECTOR(_VECTOR, _VECTOR, _VECTOR, _VECTOR), emit)
+
+
+@primitive
+def total(typing: Any, vector: Any) -> Any:
+    return lowered(types.float32(_VECTOR), lambda builder, lanes: _emit_fold(builder, lanes, ir.IRBuilder.fadd))
+
+
+@primitive
+def largest(typing: Any, vector: Any) -> Any:
+    return lowered(types.float32(_VECTOR), lambda builder, lanes: _emit_fold(builder, lanes, _emit_larger))
+
+
+@primitive
+def _low_bits_as_exponent(typing: Any, vector: Any) -> Any:
+    def emit(builder: Any, lanes: Any) -> Any:
+        return builder.bitcast(builder.shl(builder.bitcast(lanes, WORDS), _words(23)), FLOATS)
+
+    return lowered(_VECTOR(_VECTOR), emit)
+
+
+@inline
+def exp(power: Vector) -> Vector:
+    """Within 3e-7. Exactly 1 at 0, and exactly 0 below -80, which keeps slow subnormals out of the sums."""
+    bounded = where_less(splat(88.0), power, splat(88.0), power)
+
+    # Adding 2**23 rounds to a whole number and leaves it, with float32's bias, in the low bits.
+    rounder = splat(2.0**23 + 127)
+    biased = fma(bounded, splat(LOG2_E), rounder)
+    twos = biased - rounder
+    rest = fma(twos, splat(-0.693359375), bounded)  # ln 2 in two parts, the first with few bits
+    rest = fma(twos, splat(2.12194440e-4), rest)
+
+    series = fma(splat(1 / 720), rest, splat(1 / 120))
+    series = fma(series, rest, splat(1 / 24))
+    series = fma(series, rest, splat(1 / 6))
+    series = fma(series, rest, splat(1 / 2))
+    series = fma(series, rest, splat(1.0))
+    series = fma(series, rest, splat(1.0))
+    return where_less(power, splat(-80.0), splat(0.0), series * _low_bits_as_exponent(biased))

@@ -1,0 +1,120 @@
+"""Finds a model's files, in a folder or on the Hugging Face Hub. What is in the cache needs no network."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import constants, errors, hf_hub_download, try_to_load_from_cache
+
+from pd.errors import StartupError
+from pd.folders import is_writable
+from pd.textfiles import read_json
+
+_OPTIONAL = ("generation_config.json", "tokenizer_config.json", "chat_template.jinja")
+_WEIGHTS = "model.safetensors"
+_INDEX = "model.safetensors.index.json"
+
+
+class ModelFiles:
+    """Each method fetches only what it returns, so a router never holds weights."""
+
+    def __init__(self, model: str, cache: Path) -> None:
+        self.model = model
+        self._fallback_cache = cache / "hub"
+        self._hub_cache: Path | None = None
+
+        if Path(model).expanduser().is_dir():
+            self.folder = Path(model).expanduser().absolute()
+        elif model.startswith((".", "/", "~")) or Path(model).exists():
+            raise StartupError(f"the model {model} is not a folder")
+        else:
+            self.folder = self._cached_snapshot() or self._fetch_snapshot()
+
+    def config(self) -> dict[str, Any]:
+        return read_json(self._require("config.json"))
+
+    def tokenizer(self) -> Path:
+        # The tokenizer comes last, so that having it proves that the optional files were looked for.
+        if not (self.folder / "tokenizer.json").exists():
+            for name in _OPTIONAL:
+                self._find(name)
+        return self._require("tokenizer.json")
+
+    def optional_json(self, name: str) -> dict[str, Any]:
+        return read_json(self.folder / name) if (self.folder / name).exists() else {}
+
+    def weights(self) -> list[Path]:
+        if (self.folder / _WEIGHTS).exists():
+            return [self.folder / _WEIGHTS]
+        index = self._find(_INDEX)
+        if index is None:
+            return [self._require(_WEIGHTS)]
+
+        shards = read_json(index).get("weight_map")
+        if not isinstance(shards, dict) or not shards or not all(_is_plain_name(name) for name in shards.values()):
+            raise StartupError(f"{index} needs a weight_map from tensors to the names of files beside it")
+        return [self._require(name) for name in sorted(set(shards.values()))]
+
+    def _require(self, name: str) -> Path:
+        path = self._find(name)
+        if path is None:
+            raise StartupError(f"the model {self.model} has no {name}")
+        return path
+
+    def _find(self, name: str) -> Path | None:
+        if (self.folder / name).exists():
+            return self.folder / name
+        if self._hub_cache is None:
+            return None
+        if not is_writable(self._hub_cache):
+            raise StartupError(f"{name} of {self.model} is not in {self._hub_cache}, which cannot be written")
+        return self._download(name, revision=self.folder.name)
+
+    def _cached_snapshot(self) -> Path | None:
+        for hub_cache in (Path(constants.HF_HUB_CACHE), self._fallback_cache):
+            try:
+                found = try_to_load_from_cache(self.model, "config.json", cache_dir=hub_cache)
+            except (OSError, errors.HFValidationError):
+                continue
+            if isinstance(found, str):
+                self._hub_cache = hub_cache
+                return Path(found).parent
+        return None
+
+    def _fetch_snapshot(self) -> Path:
+        usual = Path(constants.HF_HUB_CACHE)
+        self._hub_cache = usual if usual.is_absolute() and is_writable(usual) else self._fallback_cache
+        config = self._download("config.json", revision=None)
+        if config is None:
+            raise StartupError(f"the model {self.model} has no config.json")
+        return config.parent
+
+    def _download(self, name: str, revision: str | None) -> Path | None:
+        with _explained(self.model, name):
+            try:
+                return Path(hf_hub_download(self.model, name, revision=revision, cache_dir=self._hub_cache))
+            except errors.RemoteEntryNotFoundError:
+                return None
+
+
+@contextmanager
+def _explained(model: str, name: str) -> Iterator[None]:
+    try:
+        yield
+    except errors.GatedRepoError as error:
+        advice = f"ask for access at https://huggingface.co/{model}, then run `hf auth login` or set HF_TOKEN"
+        raise StartupError(f"the model {model} is gated: {advice}") from error
+    except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
+        raise StartupError(
+            f"the model {model} is neither a folder nor on the Hugging Face Hub; if it is private, set HF_TOKEN"
+        ) from error
+    except Exception as error:  # The Hub's client lets its HTTP library's errors through.
+        cause = str(error.__cause__ or error).strip().partition("\n")[0] or type(error).__name__
+        raise StartupError(
+            f"{name} of the model {model} is not cached, and the Hugging Face Hub did not give it: {cause}"
+        ) from error
+
+
+def _is_plain_name(name: object) -> bool:
+    return isinstance(name, str) and name == Path(name).name and name not in ("", "..")

@@ -1,0 +1,1 @@
+"""Sequences, pages, prefixes and scheduling, in integers only."""

@@ -1,0 +1,86 @@
+"""Reference-counted pages. One that nobody holds stays in the prefix cache until its memory is needed."""
+
+from collections import OrderedDict
+from collections.abc import Iterable
+
+
+def pages_for(tokens: int, page_tokens: int) -> int:
+    return -(-tokens // page_tokens)
+
+
+class PagePool:
+    def __init__(self, pages: int, page_tokens: int) -> None:
+        self.total = pages
+        self.page_tokens = page_tokens
+        self.cached: dict[bytes, int] = {}
+
+        self._holders = [0] * pages
+        self._blank = list(reversed(range(pages)))
+        self._idle: OrderedDict[int, None] = OrderedDict()  # cached and unheld, least recently used first
+        self._keys: dict[int, bytes] = {}
+        self._changes: dict[bytes, bool] = {}
+
+    @property
+    def available(self) -> int:
+        return len(self._blank) + len(self._idle)
+
+    @property
+    def held(self) -> int:
+        return self.total - self.available
+
+    def acquire(self, keys: Iterable[bytes], count: int) -> tuple[list[int], int] | None:
+        """`count` pages that start with the longest cached run of `keys`, and that run's length."""
+        found = []
+        for key in keys:
+            if key not in self.cached:
+                break
+            found.append(self.cached[key])
+
+        if count - len(found) > self.available - sum(page in self._idle for page in found):
+            return None
+        for page in found:
+            self._idle.pop(page, None)
+            self._holders[page] += 1
+        return found + [self.allocate() for _ in range(count - len(found))], len(found)
+
+    def allocate(self) -> int:
+        page = self._blank.pop() if self._blank else self._evict()
+        self._holders[page] = 1
+        return page
+
+    def release(self, pages: list[int]) -> None:
+        """Last page first, so that a prefix outlives what follows it."""
+        for page in reversed(pages):
+            assert self._holders[page] > 0
+            self._holders[page] -= 1
+            if self._holders[page] > 0:
+                continue
+            if page in self._keys:
+                self._idle[page] = None
+            else:
+                self._blank.append(page)
+
+    def publish(self, page: int, key: bytes) -> None:
+        """Offers a full page to the cache. It must never be written again."""
+        if key not in self.cached:
+            self.cached[key] = page
+            self._keys[page] = key
+            self._note(key, added=True)
+
+    def take_changes(self) -> tuple[tuple[bytes, ...], tuple[bytes, ...]]:
+        """The keys added and the keys evicted since the last call."""
+        changes, self._changes = self._changes, {}
+        added = tuple(key for key, is_new in changes.items() if is_new)
+        return added, tuple(key for key, is_new in changes.items() if not is_new)
+
+    def _evict(self) -> int:
+        page, _ = self._idle.popitem(last=False)
+        key = self._keys.pop(page)
+        del self.cached[key]
+        self._note(key, added=False)
+        return page
+
+    def _note(self, key: bytes, added: bool) -> None:
+        """A change that undoes an unreported one cancels it, which bounds the log by the pool's size."""
+        if self._changes.pop(key, None) is None:
+            self._changes[key] = added

@@ -1,0 +1,144 @@
+"""Decides which tokens each step computes, and which sequences hold pages.
+
+There are no phases: a sequence has tokens, and some are not computed yet. Sequences rank by age. When pages
+run out a sequence may take them from a younger one, so the oldest always advances.
+"""
+
+from dataclasses import dataclass
+
+from pd.core.pool import PagePool, pages_for
+from pd.core.prefix import extend_keys
+from pd.core.sequence import Sequence
+
+
+@dataclass(frozen=True)
+class Budget:
+    chunk_tokens: int
+    """Prompt tokens in a step."""
+
+    shared_chunk_tokens: int
+    """Prompt tokens in a step that running streams wait for."""
+
+
+@dataclass(frozen=True)
+class Chunk:
+    sequence: Sequence
+    start: int
+    end: int
+
+    @property
+    def samples(self) -> bool:
+        return self.sequence.sampling is not None and self.end == len(self.sequence.tokens)
+
+
+class Scheduler:
+    def __init__(self, pool: PagePool, budget: Budget) -> None:
+        self.pool = pool
+        self.preemptions = 0
+        self._budget = budget
+        self._sequences: list[Sequence] = []  # oldest first
+        self._in_flight: set[Sequence] = set()
+        self._abandoned: list[Sequence] = []
+
+    @property
+    def waiting(self) -> int:
+        """How many submitted sequences have no pages."""
+        return sum(not sequence.pages for sequence in self._sequences)
+
+    def place(self, sequence: Sequence) -> bool:
+        """Pins the cached prefix, and takes pages for the other tokens. False if they do not fit."""
+        size = self.pool.page_tokens
+        length = len(sequence.tokens)
+
+        # A token is sampled from the last one's logits, so that one is always computed.
+        reusable = length if sequence.sampling is None else length - 1
+        keys = extend_keys(sequence.keys, sequence.tokens, reusable, size)
+        acquired = self.pool.acquire(keys[: reusable // size], pages_for(length, size))
+        if acquired is None:
+            return False
+
+        sequence.pages, sequence.published = acquired
+        sequence.computed = sequence.published * size
+        return True
+
+    def submit(self, sequence: Sequence) -> None:
+        """Lets a sequence run. One that has no pages is placed when its turn comes."""
+        self._sequences.append(sequence)
+        self._publish(sequence)
+
+    def abort(self, sequence: Sequence) -> None:
+        """Gives back a sequence's pages, as soon as no step can touch them."""
+        if sequence in self._sequences:
+            self._sequences.remove(sequence)
+        if sequence in self._in_flight:
+            self._abandoned.append(sequence)
+        else:
+            self._release(sequence)
+
+    def schedule(self) -> list[Chunk]:
+        assert not self._in_flight
+        streams = [sequence for sequence in self._sequences if self._is_stream(sequence)]
+        chunks = [self._chunk(stream, 1) for stream in streams if stream.pages and self._grow(stream)]
+
+        left = self._budget.shared_chunk_tokens if chunks else self._budget.chunk_tokens
+        left = min(left, self._budget.chunk_tokens)
+        may_place = True
+        for sequence in self._sequences:
+            if left == 0:
+                break
+            if sequence.pages and self._is_stream(sequence):
+                continue
+            # Nothing overtakes a sequence that waits for pages, or a long one would starve.
+            if not sequence.pages and not (may_place := may_place and self.place(sequence)):
+                continue
+            if count := min(left, sequence.uncomputed):
+                chunks.append(self._chunk(sequence, count))
+                left -= count
+
+        self._in_flight = {chunk.sequence for chunk in chunks}
+        return chunks
+
+    def commit(self, chunks: list[Chunk], *, computed: bool) -> list[Chunk]:
+        """Ends the step in flight. Returns its chunks, less those of sequences that were aborted meanwhile."""
+        for chunk in chunks if computed else ():
+            chunk.sequence.computed = chunk.end
+            self._publish(chunk.sequence)
+
+        abandoned, self._abandoned, self._in_flight = self._abandoned, [], set()
+        for sequence in abandoned:
+            self._release(sequence)
+        return [chunk for chunk in chunks if chunk.sequence not in abandoned]
+
+    @staticmethod
+    def _is_stream(sequence: Sequence) -> bool:
+        return sequence.sampling is not None and sequence.uncomputed == 1
+
+    @staticmethod
+    def _chunk(sequence: Sequence, count: int) -> Chunk:
+        return Chunk(sequence, sequence.computed, sequence.computed + count)
+
+    def _grow(self, sequence: Sequence) -> bool:
+        """Makes room for the sequence's newest token. False: it must sit this step out."""
+        if len(sequence.tokens) <= len(sequence.pages) * self.pool.page_tokens:
+            return True
+
+        while self.pool.available == 0:
+            youngest = next(other for other in reversed(self._sequences) if other.pages)
+            if youngest is sequence:
+                return False
+            self._release(youngest)
+            self.preemptions += 1
+        sequence.pages.append(self.pool.allocate())
+        return True
+
+    def _publish(self, sequence: Sequence) -> None:
+        size = self.pool.page_tokens
+        extend_keys(sequence.keys, sequence.tokens, sequence.computed, size)
+        for index in range(sequence.published, sequence.computed // size):
+            self.pool.publish(sequence.pages[index], sequence.keys[index])
+        sequence.published = sequence.computed // size
+
+    def _release(self, sequence: Sequence) -> None:
+        self.pool.release(sequence.pages)
+        sequence.pages = []
+        sequence.computed = sequence.published = 0

@@ -1,0 +1,72 @@
+"""Runs a model on a step's work: packs the ragged batch, replays the model, and samples."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pd.backends.base import Backend, Batch
+from pd.core.pool import pages_for
+from pd.engine import Work
+from pd.models.base import Model, ModelConfig
+from wire.layout import Layout
+from wire.memory import PoolMemory
+from wire.messages import Token
+
+
+class ModelRunner:
+    def __init__(
+        self,
+        model: Model,
+        config: ModelConfig,
+        ops: Backend,
+        memory: PoolMemory,
+        layout: Layout,
+        chunk_tokens: int,
+        max_sequences: int,
+    ) -> None:
+        self._ops = ops
+        self._layout = layout
+        self._pool = torch.from_numpy(memory.bytes).view(-1, layout.page_bytes)
+
+        max_rows = chunk_tokens + max_sequences
+        max_pages = min(len(self._pool), pages_for(config.max_position_embeddings, layout.page_tokens))
+        shapes = [(max_rows,), (max_rows,), (max_rows,), (max_sequences + 1,), (max_sequences, max_pages)]
+        self._inputs = [np.zeros(shape, np.int32) for shape in shapes]
+        batch = Batch(*map(torch.from_numpy, self._inputs))
+        self._last_rows = np.zeros((max_sequences, config.hidden_size), np.float32)
+        last_rows = torch.from_numpy(self._last_rows)
+
+        self._forward = ops.record(lambda rows: model.forward(batch.first(rows), self._cache), max_rows)
+        self._logits = ops.record(lambda rows: model.logits(last_rows[:rows]), max_sequences)
+
+    def __call__(self, work: list[Work]) -> list[Token | None]:
+        ends = self._pack(work)
+        hidden = self._forward(ends[-1])
+
+        draws = [piece.draw for piece in work if piece.draw]
+        if not draws:
+            return []
+        rows = [end - 1 for piece, end in zip(work, ends, strict=True) if piece.draw]
+        self._last_rows[: len(rows)] = hidden.numpy()[rows]
+        return self._ops.sample(self._logits(len(rows)), draws)
+
+    def _pack(self, work: list[Work]) -> list[int]:
+        """Fills the batch, and returns the row at which each piece ends."""
+        tokens, positions, owners, starts, tables = self._inputs
+        ends = [0]
+        for owner, piece in enumerate(work):
+            rows = slice(ends[-1], ends[-1] + len(piece.tokens))
+            tokens[rows] = piece.tokens
+            positions[rows] = range(piece.start, piece.start + len(piece.tokens))
+            owners[rows] = owner
+            tables[owner, : len(piece.pages)] = piece.pages
+            ends.append(rows.stop)
+        starts[: len(ends)] = ends
+        return ends[1:]
+
+    def _cache(self, name: str, layer: int) -> Tensor:
+        layout = self._layout
+        plane = next(plane for plane in layout.planes if plane.name == name)
+        start = layout.plane_offset(plane) + plane.layers.index(layer) * layout.layer_stride(plane)
+        numbers = self._pool[:, start : start + layout.layer_stride(plane)].view(getattr(torch, plane.dtype))
+        return numbers.view(len(self._pool), plane.heads, layout.page_tokens, -1)
