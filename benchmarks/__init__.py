@@ -1,0 +1,1 @@
+"""Measurements, each beside the machine's own limit."""

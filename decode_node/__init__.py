@@ -1,0 +1,1 @@
+"""A decode node: the engine behind tenancies."""

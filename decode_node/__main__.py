@@ -1,0 +1,11 @@
+"""Runs a decode node with the settings in its environment."""
+
+from functools import partial
+
+from decode_node.role import DecodeRole
+from pd.config import NodeSettings
+from pd.node.startup import run_node
+from pd.process import run_service
+
+if __name__ == "__main__":
+    run_service("decode", NodeSettings, partial(run_node, "decode", DecodeRole))

@@ -1,0 +1,72 @@
+"""The I/O around the tenancies: writers' control messages, the transports' listeners, and checksums."""
+
+import asyncio
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
+from pd.config import CLUSTER_HOST
+from pd.node.role import Parts, Shell
+from wire.control import ControlServer
+from wire.messages import FromWriter, Target, Ticket
+from wire.plan import checksum, extent
+from wire.tenancy import Allow, Check, Fence, Reply, Tenancies
+from wire.transports.base import LinkEvents
+from wire.transports.choice import TRANSPORTS
+
+
+class Receiver:
+    """Feeds events to the tenancies on the node's own thread, and calls `settle` after each."""
+
+    def __init__(self, parts: Parts, shell: Shell, tenancies: Tenancies, settle: Callable[[], None]) -> None:
+        self.bytes_received = 0
+        self._parts = parts
+        self._now = shell.now
+        self._tenancies = tenancies
+        self._settle = settle
+        self._loop = asyncio.get_running_loop()
+        self._checker = ThreadPoolExecutor(1, thread_name_prefix="checksum")
+        self._server = ControlServer(CLUSTER_HOST, 0)
+
+        events = LinkEvents(
+            up=lambda link: self._post(lambda: tenancies.link_up(link)),
+            down=lambda link: self._post(lambda: tenancies.link_down(link, self._now())),
+        )
+        self._listeners = [TRANSPORTS[name].listen(parts.memory, CLUSTER_HOST, events) for name in shell.transports]
+        endpoints = tuple(listener.endpoint for listener in self._listeners)
+        self.target = Target(control=self._server.address, endpoints=endpoints, layout=parts.layout)
+
+    async def serve(self) -> None:
+        async for peer, message in self._server.receive():
+            if isinstance(message, FromWriter):
+                self._tenancies.receive(peer, message, self._now())
+                self._settle()
+
+    def perform(self, effect: Reply | Allow | Check | Fence) -> None:
+        match effect:
+            case Reply():
+                self._server.send(effect.peer, effect.message)
+            case Allow():
+                ranges = extent(self._parts.layout, effect.tenancy.table)
+                for listener in self._listeners:
+                    listener.allow(effect.link, effect.tenancy.ticket, ranges)
+            case Check():
+                self.bytes_received += int(effect.ranges.lengths.sum())
+                self._checker.submit(self._check, effect)
+            case Fence():
+                for listener in self._listeners:
+                    listener.fence(effect.link)
+
+    def revoke(self, ticket: Ticket) -> None:
+        for listener in self._listeners:
+            listener.revoke(ticket)
+
+    def _check(self, check: Check) -> None:
+        agrees = checksum(self._parts.memory.bytes, check.ranges) == check.checksum
+        self._post(lambda: self._tenancies.checked(check.ticket, agrees, self._now()))
+
+    def _post(self, event: Callable[[], None]) -> None:
+        def apply() -> None:
+            event()
+            self._settle()
+
+        self._loop.call_soon_threadsafe(apply)

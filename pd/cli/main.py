@@ -1,0 +1,101 @@
+"""Parses the command line. Flags are made from the settings' own declarations."""
+
+import argparse
+import os
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any, Literal, NoReturn, get_args, get_origin
+
+from pd.cli.children import command_for
+from pd.cli.serve import serve
+from pd.cli.status import show_status
+from pd.config import (
+    NodeSettings,
+    RouterSettings,
+    ServeSettings,
+    Settings,
+    StatusSettings,
+    as_variables,
+    flag,
+    load_settings,
+    variable,
+)
+from pd.errors import StartupError
+from pd.process import print_error
+
+
+@dataclass(frozen=True)
+class Command:
+    summary: str
+    settings: type[Settings]
+    positional: str
+    run: Callable[[Any], None]
+
+
+def become(package: str, settings: Settings) -> NoReturn:
+    """The service takes over this process, so signals and the process id are its own."""
+    environment = os.environ | as_variables(type(settings), settings.model_dump())
+    os.execve(sys.executable, command_for(package), environment)
+
+
+COMMANDS = {
+    "serve": Command("Run a whole cluster on this host.", ServeSettings, "model", serve),
+    "router": Command("Run a router.", RouterSettings, "model", partial(become, "router")),
+    "prefill": Command("Run a prefill node.", NodeSettings, "model", partial(become, "prefill_node")),
+    "decode": Command("Run a decode node.", NodeSettings, "model", partial(become, "decode_node")),
+    "status": Command("Show a cluster's nodes.", StatusSettings, "url", show_status),
+}
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        print_error(f"{message}; see `{self.prog} --help`")
+        sys.exit(2)
+
+
+def build_parser() -> Parser:
+    parser = Parser(prog="pd", description="Serve a language model from a prefill pool and a decode pool.")
+    parser.add_argument("--version", action="version", version=f"pd {version('pd-serve')}")
+    subparsers = parser.add_subparsers(dest="command", metavar="COMMAND")
+
+    for name, command in COMMANDS.items():
+        sub = subparsers.add_parser(name, help=command.summary, description=command.summary, allow_abbrev=False)
+        positional = command.positional
+        sub.add_argument("positional", nargs="?", metavar=positional.upper(), help=f"Short for {flag(positional)}.")
+        sub.add_argument("--config", metavar="FILE", help=f"A TOML file of settings. [{variable('config')}]")
+        for setting, field in command.settings.model_fields.items():
+            choices = get_args(field.annotation) if get_origin(field.annotation) is Literal else ()
+            default = "" if field.default is None else f"default: {field.default}; "
+            sub.add_argument(
+                flag(setting),
+                metavar="|".join(choices) or setting.rpartition("_")[2].upper(),
+                help=f"{field.description} [{default}{variable(setting)}]",
+            )
+    return parser
+
+
+def main() -> None:
+    parser = build_parser()
+    given = {name: value for name, value in vars(parser.parse_args()).items() if value is not None}
+    if "command" not in given:
+        parser.print_help()
+        sys.exit(2)
+
+    command = COMMANDS[given.pop("command")]
+    if "positional" in given:
+        if command.positional in given:
+            parser.error(f"the {command.positional} is given twice")
+        given[command.positional] = given.pop("positional")
+    file = given.pop("config", None) or os.environ.get(variable("config"))
+
+    try:
+        command.run(load_settings(command.settings, given, Path(file) if file else None))
+    except StartupError as error:
+        print_error(str(error))
+        sys.exit(1)
+    except KeyboardInterrupt:
+        sys.exit(130)

@@ -1,0 +1,183 @@
+"""Every setting, declared once. Each is a flag, a PD_* variable and a TOML key, in that order of precedence."""
+
+import difflib
+import tomllib
+from pathlib import Path
+from typing import Annotated, Any, Literal, TypeVar
+
+from pydantic import AfterValidator, Field, ValidationError
+from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsConfigDict
+
+from pd.errors import StartupError
+from pd.textfiles import read_text
+
+ENV_PREFIX = "PD_"
+CLUSTER_HOST = "127.0.0.1"
+"""Control messages and KV are not authenticated, so they stay on loopback."""
+
+Port = Annotated[int, Field(ge=0, le=65535)]
+
+
+def _check_addresses(text: str) -> str:
+    for address in text.split(","):
+        host, _, port = address.strip().rpartition(":")
+        if not host or "/" in host or not port.isdecimal() or not 0 < int(port) <= 65535:
+            raise ValueError("it should be HOST:PORT, or several with commas between them")
+    return text
+
+
+class Settings(BaseSettings):
+    model_config = SettingsConfigDict(
+        env_prefix=ENV_PREFIX, env_ignore_empty=True, frozen=True, use_attribute_docstrings=True, allow_inf_nan=False
+    )
+
+
+class ProcessSettings(Settings):
+    model: str = Field(default="HuggingFaceTB/SmolLM2-360M-Instruct", min_length=1)
+    """A Hugging Face name or a folder."""
+
+    host: str = Field(default="127.0.0.1", min_length=1)
+    """The address that HTTP listens on."""
+
+    cache_dir: Path | None = None
+    """Where compiled kernels and packed weights are kept. Unset: the user's cache folder."""
+
+    log_level: Literal["debug", "info", "warning", "error"] = "info"
+    """The least severe messages to log."""
+
+
+class RoutingSettings(ProcessSettings):
+    port: Port = 8000
+    """The port of the OpenAI API. 0: any free one."""
+
+    queue_timeout: float = Field(default=30.0, ge=0)
+    """Seconds that a request may wait for room in the pools, before a 429."""
+
+    max_queue: int = Field(default=1024, ge=0)
+    """How many requests may wait. One more gets a 429."""
+
+    local_prefill_below: int = Field(default=16, ge=0, le=2**31)
+    """The decode node prefills an uncached suffix shorter than this. 0: never for its length."""
+
+
+class EngineSettings(ProcessSettings):
+    transport: Literal["auto", "shm", "tcp"] = "auto"
+    """How KV travels. auto: shm where it connects, else tcp."""
+
+    device: Literal["auto", "cpu"] = "auto"
+    """What runs the model."""
+
+    backend: Literal["cpu", "reference"] = "cpu"
+    """cpu: compiled kernels. reference: plain torch, slow and not exact."""
+
+    kernels: Literal["auto", "avx512bf16", "portable"] = "auto"
+    """The cpu back end's instructions. auto: the best that this processor has."""
+
+    dtype: Literal["auto", "bfloat16", "float32"] = "auto"
+    """Of weights and KV. auto: float32 for a float32 checkpoint, else bfloat16."""
+
+    kv_tokens: int | None = Field(default=None, ge=16)
+    """The size of each node's pool. Unset: from the memory that is free."""
+
+    threads: int | None = Field(default=None, ge=1, le=1024)
+    """Each node's threads. Unset: its share of the cores."""
+
+    chunk_tokens: int = Field(default=256, ge=1, le=16384)
+    """Prompt tokens in a step."""
+
+    shared_chunk_tokens: int = Field(default=16, ge=1, le=16384)
+    """Prompt tokens in a step of a decode node that has streams running."""
+
+    max_sequences: int = Field(default=64, ge=1, le=4096)
+    """How many requests a decode node holds at once."""
+
+    prefill_queue: int = Field(default=8, ge=1, le=4096)
+    """How many requests a prefill node holds at once."""
+
+
+class RouterSettings(RoutingSettings):
+    control_port: Port = 8001
+    """The loopback port that nodes dial. 0: any free one."""
+
+
+class NodeSettings(EngineSettings):
+    port: Port = 0
+    """The port of the node's status routes. 0: any free one."""
+
+    router: Annotated[str, AfterValidator(_check_addresses)] = "127.0.0.1:8001"
+    """The router's control address, or several with commas between them."""
+
+    node_id: str | None = Field(default=None, pattern=r"^[A-Za-z0-9_.-]{1,64}$")
+    """The node's name. Unset: its role and process id."""
+
+    host_nodes: int = Field(default=1, ge=1, le=1024)
+    """How many nodes share this host's cores and memory."""
+
+
+class ServeSettings(EngineSettings, RoutingSettings):
+    prefill: int = Field(default=1, ge=0, le=256)
+    """How many prefill nodes to start. 0: decode nodes read their own prompts."""
+
+    decode: int = Field(default=1, ge=1, le=256)
+    """How many decode nodes to start."""
+
+
+class StatusSettings(Settings):
+    url: str = "http://127.0.0.1:8000"
+    """The router's URL."""
+
+
+Kind = TypeVar("Kind", bound=Settings)
+
+ALL_NAMES = sorted(
+    {name for kind in (ServeSettings, RouterSettings, NodeSettings, StatusSettings) for name in kind.model_fields}
+)
+
+
+def flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
+def variable(name: str) -> str:
+    return f"{ENV_PREFIX}{name.upper()}"
+
+
+def load_settings(kind: type[Kind], flags: dict[str, Any], file: Path | None = None) -> Kind:
+    stored = {name: value for name, value in _read_file(file).items() if name in kind.model_fields}
+    environment = EnvSettingsSource(kind)()
+    try:
+        return kind(**stored | environment | flags)
+    except ValidationError as error:
+        first = error.errors()[0]
+        name = str(first["loc"][0])
+        source = flag(name) if name in flags else variable(name) if name in environment else f"{name} in {file}"
+        cause = first["msg"].removeprefix("Value error, ").replace("Input", "it")
+        raise StartupError(f"{source} is {first['input']!r:.80}, but {cause}") from error
+
+
+def as_variables(kind: type[Settings], values: dict[str, Any]) -> dict[str, str]:
+    """The environment that gives a child process exactly these settings. An empty variable is unset."""
+    return {variable(name): "" if values.get(name) is None else str(values[name]) for name in kind.model_fields}
+
+
+def _read_file(file: Path | None) -> dict[str, Any]:
+    """One file may serve several commands, so any command's key is valid."""
+    if file is None:
+        return {}
+    try:
+        table = tomllib.loads(read_text(file))
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise StartupError(f"{file} is not valid TOML: {error}") from error
+
+    values: dict[str, Any] = {}
+    for key, value in table.items():
+        name = key.replace("-", "_")
+        if name not in ALL_NAMES:
+            nearest = difflib.get_close_matches(name.lower(), ALL_NAMES, n=1, cutoff=0)[0]
+            raise StartupError(f"{file} has the unknown key {key!r}; the nearest is {nearest!r}")
+        if name in values:
+            raise StartupError(f"{file} sets {name} twice")
+        if isinstance(value, bool | dict | list):
+            raise StartupError(f"{name} in {file} is {value!r:.80}, but it should be a number or a string")
+        values[name] = value
+    return values

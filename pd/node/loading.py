@@ -1,0 +1,77 @@
+"""Builds a warm engine from a checkpoint. This is where a node first imports torch."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+
+from pd.backends.base import Backend
+from pd.backends.cpu.backend import CpuBackend
+from pd.backends.cpu.isa import Isa, best_isa
+from pd.backends.reference import ReferenceBackend
+from pd.checkpoint.weights import Weights
+from pd.config import EngineSettings
+from pd.core.pool import PagePool
+from pd.core.sampling import draw_at
+from pd.core.scheduler import Budget, Scheduler
+from pd.engine import Engine, Work
+from pd.errors import StartupError
+from pd.models.base import ModelConfig
+from pd.models.loader import Loader
+from pd.node.role import Parts
+from pd.node.sizing import Size
+from pd.runner import ModelRunner
+from wire.memory import PoolMemory
+from wire.messages import Role, Sampling
+
+
+def load_parts(
+    role: Role,
+    settings: EngineSettings,
+    config: ModelConfig,
+    paths: list[Path],
+    size: Size,
+    cache: Path,
+    report: Callable[[str], None],
+) -> Parts:
+    report("loading weights")
+    weights = Weights(paths)
+    ops = _backend(settings, size, cache, weights)
+    model = config.build(Loader(weights, ops))
+
+    report("loading kernels (they are compiled on the first start)")
+    try:
+        memory = PoolMemory(size.pool_bytes, shareable=role == "decode")
+    except OSError as error:
+        raise StartupError(f"too little memory for the pool: {error.strerror}; lower --kv-tokens") from error
+    max_requests = settings.max_sequences if role == "decode" else settings.prefill_queue
+    runner = ModelRunner(model, config, ops, memory, size.layout, settings.chunk_tokens, max_requests)
+
+    # Page 0 is free, so what the trial leaves there is never read.
+    if runner([Work([0], 0, [0], draw_at(Sampling(seed=0, max_tokens=1), 1))]) == [None]:
+        raise StartupError("the model's logits are not numbers; its weights are damaged")
+
+    budget = Budget(settings.chunk_tokens, settings.shared_chunk_tokens)
+    return Parts(
+        engine=Engine(Scheduler(PagePool(size.pages, size.layout.page_tokens), budget), runner),
+        memory=memory,
+        layout=size.layout,
+        fingerprint=weights.fingerprint(config.digest(), size.dtype),
+        arithmetic_id=ops.arithmetic_id,
+        exact=ops.exact,
+        vocabulary=config.vocab_size,
+        max_length=min(config.max_position_embeddings, size.kv_tokens),
+        max_requests=max_requests,
+    )
+
+
+def _backend(settings: EngineSettings, size: Size, cache: Path, weights: Weights) -> Backend:
+    dtype: torch.dtype = getattr(torch, size.dtype)
+    torch.set_num_threads(size.threads)
+    if settings.backend == "reference":
+        return ReferenceBackend(dtype)
+
+    isa = best_isa() if settings.kernels == "auto" else Isa(settings.kernels)
+    if isa not in (best_isa(), Isa.PORTABLE):
+        raise StartupError(f"this processor lacks {isa}; use --kernels portable")
+    return CpuBackend(dtype, isa, size.threads, cache, weights.derived_folder(cache))

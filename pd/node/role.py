@@ -1,0 +1,81 @@
+"""The border between a node's logic, which does no I/O, and the process around it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from pd.engine import Engine, Progress
+from wire.layout import Layout
+from wire.memory import PoolMemory
+from wire.messages import AttemptId, FromNode, Load, Prefill, Reason, Reserve, Target
+
+
+@dataclass(frozen=True)
+class Parts:
+    """What start-up made."""
+
+    engine: Engine
+    memory: PoolMemory
+    layout: Layout
+    fingerprint: str
+    arithmetic_id: str
+    exact: bool
+    vocabulary: int
+    max_length: int  # of a sequence: the model's context, or the pool if that is smaller
+    max_requests: int
+
+    def objection(self, tokens: tuple[int, ...], length: int) -> tuple[Reason, str] | None:
+        """Kernels check no bounds, so a node checks for itself whatever a router sends."""
+        if length > self.max_length:
+            return Reason.TOO_LONG, f"the request needs {length:,} tokens; this node takes {self.max_length:,}"
+        if (highest := max(tokens)) >= self.vocabulary:
+            return Reason.INCOMPATIBLE, f"token id {highest} is outside the vocabulary of {self.vocabulary:,}"
+        return None
+
+
+@dataclass(frozen=True)
+class Shell:
+    """What the process does for its role. Routers are known by their addresses."""
+
+    incarnation: str
+    transports: tuple[str, ...]
+    now: Callable[[], float]
+    to_router: Callable[[str, FromNode], None]
+    changed: Callable[[], None]
+    """The load has changed: there may be a step to run, and routers should hear of it."""
+
+
+class NodeRole(ABC):
+    target: Target | None = None
+
+    @abstractmethod
+    async def serve(self) -> None:
+        """Runs the role's own sockets, for as long as the node lives."""
+
+    @abstractmethod
+    def take(self, router: str, order: Reserve | Prefill) -> None: ...
+
+    @abstractmethod
+    def renew(self, attempt: AttemptId) -> None: ...
+
+    @abstractmethod
+    def release(self, attempt: AttemptId) -> None: ...
+
+    @abstractmethod
+    def stepped(self, progress: list[Progress]) -> None:
+        """Called after each commit, and with no progress after each scheduling, which may place sequences."""
+
+    @abstractmethod
+    def tick(self) -> None: ...
+
+    @abstractmethod
+    def attempts(self, router: str) -> tuple[AttemptId, ...]:
+        """The router's attempts that are alive here."""
+
+    @abstractmethod
+    def load(self) -> Load: ...
+
+    def routes(self) -> dict[str, Callable[[], Any]]:
+        """The role's own status routes."""
+        return {}

@@ -1,0 +1,87 @@
+"""The life of a service's process, by itself or as a child of `pd serve`.
+
+A child holds one end of a socket. It reports its start-up there, and exits when the other end closes, which
+the kernel sees to even if the parent is killed.
+"""
+
+import asyncio
+import contextlib
+import json
+import logging
+import os
+import signal
+import socket
+import sys
+import threading
+from collections.abc import Awaitable, Callable
+from dataclasses import asdict, dataclass
+from typing import Literal, NoReturn, TypeVar
+
+from pd.config import ProcessSettings, load_settings
+from pd.errors import StartupError
+
+PARENT_VARIABLE = "_PD_PARENT_SOCKET"
+
+Kind = TypeVar("Kind", bound=ProcessSettings)
+
+
+@dataclass(frozen=True)
+class Report:
+    kind: Literal["progress", "ready", "failed"]
+    text: str
+    url: str = ""
+    control: str = ""
+
+
+Reporter = Callable[[Report], None]
+
+
+def run_service(name: str, kind: type[Kind], main: Callable[[Kind, Reporter], Awaitable[None]]) -> NoReturn:
+    # A service owns nothing that outlives it, so a signal may end it at any point.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    report = _reporter(name)
+
+    async def run() -> NoReturn:
+        try:
+            settings = load_settings(kind, {})
+            configure_logging(name, settings.log_level)
+            await main(settings, report)
+        except* StartupError as errors:
+            report(Report("failed", str(errors.exceptions[0])))
+        except* Exception:
+            logging.exception("the %s process crashed", name)
+        sys.stderr.flush()
+        os._exit(1)  # A thread may be deep in a kernel or a download.
+
+    asyncio.run(run())
+
+
+def configure_logging(name: str, level: str) -> None:
+    logging.basicConfig(format=f"%(asctime)s {name} %(levelname)s %(message)s", datefmt="%H:%M:%S")
+    for package in ("wire", "pd", "router", "prefill_node", "decode_node"):
+        logging.getLogger(package).setLevel(level.upper())
+    logging.getLogger("huggingface_hub").setLevel(logging.DEBUG if level == "debug" else logging.ERROR)
+
+
+def print_error(text: str) -> None:
+    print(f"pd: error: {' '.join(text.split())}", file=sys.stderr, flush=True)
+
+
+def _reporter(name: str) -> Reporter:
+    def to_terminal(report: Report) -> None:
+        if report.kind == "failed":
+            print_error(report.text)
+        else:
+            print(f"{name}: {report.text}", file=sys.stderr, flush=True)
+
+    if PARENT_VARIABLE not in os.environ:
+        return to_terminal
+    parent = socket.socket(fileno=int(os.environ.pop(PARENT_VARIABLE)))
+
+    def exit_with_parent() -> None:
+        with contextlib.suppress(OSError):
+            parent.recv(1)
+        os._exit(0)
+
+    threading.Thread(target=exit_with_parent, name="parent", daemon=True).start()
+    return lambda report: parent.sendall(json.dumps(asdict(report)).encode() + b"\n")

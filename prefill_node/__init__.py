@@ -1,0 +1,1 @@
+"""A prefill node: the engine behind a sender."""

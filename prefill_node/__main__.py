@@ -1,0 +1,11 @@
+"""Runs a prefill node with the settings in its environment."""
+
+from functools import partial
+
+from pd.config import NodeSettings
+from pd.node.startup import run_node
+from pd.process import run_service
+from prefill_node.role import PrefillRole
+
+if __name__ == "__main__":
+    run_service("prefill", NodeSettings, partial(run_node, "prefill", PrefillRole))

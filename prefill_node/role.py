@@ -1,0 +1,187 @@
+"""A prefill node's logic: computes each prompt, and sends every chunk while the next one computes."""
+
+import random
+from dataclasses import dataclass
+from functools import partial
+
+from pd.core.sequence import Sequence
+from pd.engine import Progress
+from pd.node.role import NodeRole, Parts, Shell
+from prefill_node.peer import Peer
+from wire.messages import (
+    Admit,
+    AttemptId,
+    Cancel,
+    Claim,
+    Declined,
+    Failed,
+    Load,
+    Prefill,
+    Prefilled,
+    Reason,
+    Reserve,
+    Stopped,
+    ToWriter,
+)
+from wire.plan import PageTable, RankPair, Route, plan_copies
+from wire.sender import Ended, Send, Sender, Write
+from wire.tenancy import LEASE_TTL_S
+from wire.tombstones import Tombstones
+
+
+@dataclass
+class Job:
+    router: str
+    sequence: Sequence
+    route: Route
+    peer: Peer
+    sender: Sender
+    renewed_at: float
+    retry: bool = True
+
+
+class PrefillRole(NodeRole):
+    def __init__(self, parts: Parts, shell: Shell) -> None:
+        self._parts = parts
+        self._engine = parts.engine
+        self._shell = shell
+        self._jobs: dict[AttemptId, Job] = {}
+        self._peers: dict[str, Peer] = {}  # by the decode node's incarnation
+        self._broken_peers: list[Peer] = []  # closed once their last job has ended
+        self._tombstones = Tombstones()
+        self._jitter = random.Random(shell.incarnation)
+
+    async def serve(self) -> None:
+        """Each peer runs its own socket."""
+
+    def take(self, router: str, order: Reserve | Prefill) -> None:
+        if not isinstance(order, Prefill) or order.attempt in self._jobs:
+            return
+        if objection := self._objection(order):
+            self._shell.to_router(router, Declined(attempt=order.attempt, reason=objection[0], detail=objection[1]))
+            return
+
+        now, peer = self._shell.now(), self._peer(order)
+        route = Route(self._parts.layout, order.target.layout, RankPair(0, 0))
+        admit = Admit(
+            claim=Claim(order.ticket, route.ranks, peer.link_name),
+            fingerprint=self._parts.fingerprint,
+            layout=self._parts.layout,
+            end_token=len(order.tokens),
+        )
+        sequence = Sequence(order.attempt, list(order.tokens), len(order.tokens), sampling=None)
+        job = self._jobs[order.attempt] = Job(router, sequence, route, peer, Sender(admit, self._jitter, now), now)
+
+        self._engine.submit(sequence)
+        if peer.is_linked:
+            job.sender.link_ready(now)
+        self._settle()
+        self._shell.changed()
+
+    def renew(self, attempt: AttemptId) -> None:
+        if job := self._jobs.get(attempt):
+            job.renewed_at = self._shell.now()
+
+    def release(self, attempt: AttemptId) -> None:
+        self._tombstones.add(attempt, self._shell.now())
+        if job := self._jobs.get(attempt):
+            job.sender.stop("the router released the attempt")
+            self._settle()
+
+    def stepped(self, progress: list[Progress]) -> None:
+        for item in progress:
+            if item.error is not None:
+                job = self._jobs[item.sequence.attempt]
+                job.retry = False
+                job.sender.stop(item.error)
+        for job in self._jobs.values():
+            job.sender.computed(job.sequence.computed)
+        self._settle()
+
+    def tick(self) -> None:
+        now = self._shell.now()
+        self._tombstones.expire(now)
+        for peer in self._peers.values():
+            peer.probe()
+        for job in self._jobs.values():
+            job.sender.tick(now)
+            if now - job.renewed_at >= LEASE_TTL_S:
+                job.sender.stop("its lease expired")
+        self._settle()
+
+    def attempts(self, router: str) -> tuple[AttemptId, ...]:
+        return tuple(attempt for attempt, job in self._jobs.items() if job.router == router)
+
+    def load(self) -> Load:
+        return self._engine.metrics().model_copy(update={"requests": len(self._jobs)})
+
+    def _objection(self, order: Prefill) -> tuple[Reason, str] | None:
+        if order.attempt in self._tombstones:
+            return Reason.STALE, "the attempt has ended"
+        if order.target.layout.planes != self._parts.layout.planes or order.target.layout.ranks != 1:
+            return Reason.INCOMPATIBLE, "this node cannot write the decode node's layout"
+        if objection := self._parts.objection(order.tokens, len(order.tokens)):
+            return objection
+        return (Reason.BUSY, "the queue is full") if len(self._jobs) >= self._parts.max_requests else None
+
+    def _peer(self, order: Prefill) -> Peer:
+        incarnation = order.ticket.incarnation
+        if incarnation in self._peers:
+            self._peers[incarnation].probe()
+            self._settle()
+        if incarnation not in self._peers:
+            memory, transports = self._parts.memory, self._shell.transports
+            self._peers[incarnation] = Peer(order.target, memory, transports, self._linked, self._heard)
+        return self._peers[incarnation]
+
+    def _linked(self, peer: Peer) -> None:
+        for job in self._jobs.values():
+            if job.peer is peer and peer.is_linked:
+                job.sender.link_ready(self._shell.now())
+        self._settle()
+
+    def _heard(self, peer: Peer, message: ToWriter) -> None:
+        job = next((job for job in self._jobs.values() if job.sender.claim == message.claim), None)
+        if job is not None:
+            job.sender.receive(message, self._shell.now())
+            self._settle()
+        elif isinstance(message, Cancel):
+            peer.send(Stopped(claim=message.claim))
+
+    def _wrote(self, job: Job, checksum: int | None) -> None:
+        if checksum is None:
+            job.sender.write_failed(job.peer.error or "the write failed")
+        else:
+            job.sender.written(checksum, self._shell.now())
+        self._settle()
+
+    def _settle(self) -> None:
+        for job in list(self._jobs.values()):
+            if job.peer.error is not None:
+                job.sender.stop(job.peer.error)
+            while job.sender.effects:
+                self._perform(job, job.sender.effects.popleft())
+
+        for incarnation in [incarnation for incarnation, peer in self._peers.items() if peer.error is not None]:
+            self._broken_peers.append(self._peers.pop(incarnation))
+        for peer in [peer for peer in self._broken_peers if all(job.peer is not peer for job in self._jobs.values())]:
+            self._broken_peers.remove(peer)
+            peer.close()
+
+    def _perform(self, job: Job, effect: Send | Write | Ended) -> None:
+        attempt = job.sequence.attempt
+        match effect:
+            case Send(message):
+                job.peer.send(message)
+            case Write(target, span):
+                copies = plan_copies(job.route, PageTable(tuple(job.sequence.pages)), target, span)
+                job.peer.write(job.sender.claim.ticket, copies, partial(self._wrote, job))
+            case Ended(error):
+                del self._jobs[attempt]
+                self._tombstones.add(attempt, self._shell.now())
+                self._engine.abort(job.sequence)
+                if error is None:
+                    self._shell.to_router(job.router, Prefilled(attempt=attempt))
+                else:
+                    self._shell.to_router(job.router, Failed(attempt=attempt, detail=error, retry=job.retry))
+                self._shell.changed()

@@ -1,0 +1,1 @@
+"""The router: the OpenAI API in front, leases and attempts behind."""

@@ -1,0 +1,25 @@
+"""The ways that a request can fail, whatever API it came through."""
+
+
+class RequestError(Exception):
+    def __init__(self, status: int, message: str, *, code: str | None = None, param: str | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+        self.message = message
+        self.code = code
+        self.param = param
+
+
+def invalid(param: str | None, message: str) -> RequestError:
+    return RequestError(400, message, param=param)
+
+
+def unavailable(param: str, capability: str) -> RequestError:
+    message = f"`{param}` needs the capability `{capability}`, which this cluster does not have"
+    return RequestError(501, message, code="capability_unavailable", param=param)
+
+
+def too_long(limit: int, prompt_tokens: int, max_tokens: int | None, why: str = "") -> RequestError:
+    reply = "and a reply needs at least one more" if max_tokens is None else f"and max_tokens is {max_tokens}"
+    message = f"This model's maximum context length is {limit} tokens{why}. The prompt has {prompt_tokens}, {reply}."
+    return RequestError(400, message, code="context_length_exceeded")

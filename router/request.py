@@ -1,0 +1,39 @@
+"""A request as the cluster sees it: token ids in, and events out."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from router.errors import RequestError
+from wire.messages import Finish, Sampling, Token
+
+
+@dataclass(frozen=True)
+class Leased:
+    """The request has room, so its reply may begin."""
+
+
+@dataclass(frozen=True)
+class Generated:
+    tokens: tuple[Token, ...]
+    finish: Finish | None
+
+
+Event = Leased | Generated | RequestError
+"""A request's last event is an error, or has a finish."""
+
+
+@dataclass(eq=False)
+class Request:
+    id: str
+    prompt: tuple[int, ...]
+    sampling: Sampling
+    open_ended: bool
+    """The client set no limit, so `max_tokens` may shrink to what a pool holds."""
+
+    emit: Callable[[Event], None]
+    generated: list[int] = field(default_factory=list)
+    keys: dict[int, list[bytes]] = field(default_factory=dict)  # of the prompt's pages, by page size
+
+    @property
+    def length(self) -> int:
+        return len(self.prompt) + len(self.generated)

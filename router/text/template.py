@@ -1,0 +1,39 @@
+"""A checkpoint's chat template, rendered in a sandbox with what transformers gives such templates."""
+
+import json
+from datetime import datetime
+from typing import Any, NoReturn
+
+from jinja2 import TemplateError
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from pd.errors import StartupError
+from router.errors import invalid
+
+
+class ChatTemplate:
+    def __init__(self, source: str, special_tokens: dict[str, str]) -> None:
+        environment = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+        )
+        environment.filters["tojson"] = _to_json
+        helpers = {"raise_exception": _raise, "strftime_now": lambda form: datetime.now().strftime(form)}
+        try:
+            self._template = environment.from_string(source, globals=special_tokens | helpers)
+        except TemplateError as error:
+            raise StartupError(f"the model's chat template does not parse: {error}") from error
+
+    def render(self, messages: list[dict[str, str]]) -> str:
+        try:
+            return self._template.render(messages=messages, add_generation_prompt=True, tools=None, documents=None)
+        except (TemplateError, TypeError, ValueError, LookupError) as error:
+            raise invalid("messages", f"the model's chat template refused the messages: {error}") from error
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+    """Jinja's own filter escapes HTML, which a prompt must not have."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+
+
+def _raise(message: str) -> NoReturn:
+    raise TemplateError(message)

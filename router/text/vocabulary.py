@@ -1,0 +1,77 @@
+"""Each token's bytes, and from them text that is never cut inside a character."""
+
+import codecs
+import json
+import re
+from collections.abc import Callable
+from typing import Any
+
+from tokenizers import Tokenizer
+
+from pd.errors import StartupError
+
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
+
+
+class Vocabulary:
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        to_bytes = _spelling(tokenizer)
+        self._bytes = {token: to_bytes(piece) for piece, token in tokenizer.get_vocab(False).items()}
+        self.special: set[int] = set()
+        for token, added in tokenizer.get_added_tokens_decoder().items():
+            self._bytes[token] = added.content.encode()
+            if added.special:
+                self.special.add(token)
+        self.longest_token = max(map(len, self._bytes.values()))
+
+    def token_bytes(self, token: int) -> bytes:
+        """Models pad their vocabulary with ids that have no text."""
+        return self._bytes.get(token, b"")
+
+
+class Detokenizer:
+    """Holds back an unfinished character. The pieces join to the same text however tokens are grouped."""
+
+    def __init__(self, vocabulary: Vocabulary, stop_tokens: tuple[int, ...]) -> None:
+        self._vocabulary = vocabulary
+        self._stop_tokens = stop_tokens
+        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+
+    def add(self, token: int) -> str:
+        if token in self._vocabulary.special or token in self._stop_tokens:
+            return ""
+        return self._decoder.decode(self._vocabulary.token_bytes(token))
+
+    def finish(self) -> str:
+        return self._decoder.decode(b"", final=True)
+
+
+def _spelling(tokenizer: Tokenizer) -> Callable[[str], bytes]:
+    decoder: Any = tokenizer.decoder
+    description = json.loads(decoder.__getstate__()) if decoder is not None else {"type": "none"}
+    kinds = {step["type"] for step in description.get("decoders", [description])}
+    if "ByteLevel" in kinds:
+        return _byte_level()
+    if kinds & {"ByteFallback", "Metaspace"}:
+        return _sentence_piece
+    raise StartupError(f"the tokenizer's decoder ({', '.join(sorted(kinds))}) is neither byte-level nor SentencePiece")
+
+
+def _byte_level() -> Callable[[str], bytes]:
+    """A printable byte stands for itself, and the others are numbered from U+0100."""
+    hidden = [byte for byte in range(256) if byte <= 0x20 or 0x7F <= byte <= 0xA0 or byte == 0xAD]
+    table = {0x100 + index: byte for index, byte in enumerate(hidden)}
+
+    def to_bytes(piece: str) -> bytes:
+        try:
+            return piece.translate(table).encode("latin-1")
+        except UnicodeEncodeError:
+            return piece.encode()
+
+    return to_bytes
+
+
+def _sentence_piece(piece: str) -> bytes:
+    if match := _BYTE_TOKEN.fullmatch(piece):
+        return bytes.fromhex(match[1])
+    return piece.replace("\u2581", " ").encode()
