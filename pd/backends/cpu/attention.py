@@ -42,6 +42,7 @@ class Attend(NamedTuple):
     page_tokens: int
     head_size: int
     padded_size: int  # the head size, rounded up to whole tiles
+    line_size: int  # how many of the cache's numbers fill a cache line
     group: int  # query heads for each KV head
     task_tokens: int
     positions: Ints
@@ -56,9 +57,8 @@ class Attend(NamedTuple):
 class _Work(NamedTuple):
     """A task's scratch memory. A query is one head of one token."""
 
-    keys: Floats  # [4 panels, head size, 16]
-    values: Floats  # [64, padded size]
-    scores: Floats  # [TILE_ROWS, 64]
+    block: Floats  # keys as [4 panels, head size, 16] and then values as [64, padded size]: both would not fit in L1
+    scores: Floats  # [queries, 64]
     queries: Floats  # [queries, padded size], scaled
     sums: Floats  # [queries, padded size], the weighted values so far
     masses: Floats  # [queries, 16], the weights so far, by lane
@@ -71,17 +71,16 @@ def task_tokens(group: int) -> int:
 
 def scratch_floats(group: int, padded_size: int) -> int:
     queries = task_tokens(group) * group
-    return (2 * padded_size + TILE_ROWS) * BLOCK_KEYS + 2 * queries * (padded_size + LANES)
+    return (padded_size + queries) * BLOCK_KEYS + 2 * queries * (padded_size + LANES)
 
 
 @inline
 def _divide(call: Attend, scratch: Floats, queries: int) -> _Work:
-    values = scratch + BLOCK_KEYS * call.padded_size
-    scores = values + BLOCK_KEYS * call.padded_size
-    scaled = scores + TILE_ROWS * BLOCK_KEYS
+    scores = scratch + BLOCK_KEYS * call.padded_size
+    scaled = scores + queries * BLOCK_KEYS
     sums = scaled + queries * call.padded_size
     masses = sums + queries * call.padded_size
-    return _Work(scratch, values, scores, scaled, sums, masses, masses + queries * LANES)
+    return _Work(scratch, scores, scaled, sums, masses, masses + queries * LANES)
 
 
 @inline
@@ -102,22 +101,35 @@ def _offset(call: Attend, table: Ints, head: int, position: int) -> int:
 
 
 @inline
-def _read_block(call: Attend, work: _Work, table: Ints, head: int, start: int, length: int) -> None:
-    """Widens a block into panels. What lies past the sequence's end comes along, and is never used."""
+def _prefetch_rows(call: Attend, rows: Floats) -> None:
+    for index in range(0, KEYS_AT_ONCE * call.head_size, call.line_size):
+        prefetch(rows + index)
+
+
+@inline
+def _read_keys(call: Attend, work: _Work, table: Ints, head: int, start: int, length: int) -> None:
+    """Widens a block's keys into panels. What lies past the sequence's end comes along, and is masked."""
     for key in range(0, min(BLOCK_KEYS, length - start), KEYS_AT_ONCE):
         offset = _offset(call, table, head, start + key)
-        ahead = _offset(call, table, head, min(start + key + BLOCK_KEYS, length - 1))
-        for index in range(0, KEYS_AT_ONCE * call.head_size, LANES):
-            prefetch(call.keys + (ahead + index))
-            prefetch(call.values + (ahead + index))
+        _prefetch_rows(call, call.values + offset)
 
         panel, column = divmod(key, LANES)
         for index in range(0, call.head_size, LANES):
-            lines = work.keys + ((panel * call.head_size + index) * LANES + column)
+            lines = work.block + ((panel * call.head_size + index) * LANES + column)
             transpose(call.keys + (offset + index), call.head_size, lines)
+
+
+@inline
+def _read_values(call: Attend, work: _Work, table: Ints, head: int, start: int, length: int) -> None:
+    for key in range(0, min(BLOCK_KEYS, length - start), KEYS_AT_ONCE):
+        offset = _offset(call, table, head, start + key)
+        if start + key + BLOCK_KEYS < length:
+            _prefetch_rows(call, call.keys + _offset(call, table, head, start + key + BLOCK_KEYS))
+
+        for index in range(0, call.head_size, LANES):
             for row in range(KEYS_AT_ONCE):
                 value = load(call.values + (offset + row * call.head_size + index))
-                store(work.values + ((key + row) * call.padded_size + index), value)
+                store(work.block + ((key + row) * call.padded_size + index), value)
 
 
 @inline
@@ -149,24 +161,32 @@ def _soften(call: Attend, work: _Work, query: int, scores: Floats, visible: int)
 
 
 @inline
-def _absorb_block(call: Attend, work: _Work, queries: int, first_visible: int) -> None:
+def _weigh_keys(call: Attend, work: _Work, queries: int, first_visible: int) -> None:
     """`first_visible` is how many keys the first token sees, counted from this block's start."""
     size = call.padded_size
-    keys = Panels(work.keys, call.head_size, LANES, call.head_size * LANES)
+    keys = Panels(work.block, call.head_size, LANES, call.head_size * LANES)
+    blind = max(0, 1 - first_visible) * call.group
 
-    for first in range(0, queries, TILE_ROWS):
+    for first in range(blind, queries, TILE_ROWS):
+        count = min(TILE_ROWS, queries - first)
+        multiply(count, work.queries + first * size, size, keys, work.scores + first * BLOCK_KEYS, BLOCK_KEYS, False)
+        for query in range(first, first + count):
+            visible = BLOCK_KEYS if first_visible >= BLOCK_KEYS else first_visible + query // call.group
+            _soften(call, work, query, work.scores + query * BLOCK_KEYS, visible)
+
+
+@inline
+def _add_values(call: Attend, work: _Work, queries: int, first_visible: int) -> None:
+    size = call.padded_size
+    blind = max(0, 1 - first_visible) * call.group
+
+    for first in range(blind, queries, TILE_ROWS):
         count = min(TILE_ROWS, queries - first)
         visible = min(BLOCK_KEYS, first_visible + (first + count - 1) // call.group)
-        if visible <= 0:
-            continue
-
-        multiply(count, work.queries + first * size, size, keys, work.scores, BLOCK_KEYS, False)
-        for row in range(count):
-            seen = first_visible + (first + row) // call.group
-            _soften(call, work, first + row, work.scores + row * BLOCK_KEYS, seen)
+        weights = work.scores + first * BLOCK_KEYS
         for column in range(0, size, TILE_COLUMNS):
-            values = Panels(work.values + column, visible, size, LANES)
-            multiply(count, work.scores, BLOCK_KEYS, values, work.sums + (first * size + column), size, True)
+            values = Panels(work.block + column, visible, size, LANES)
+            multiply(count, weights, BLOCK_KEYS, values, work.sums + (first * size + column), size, True)
 
 
 def attend(arguments: Pointer[Attend], first: int, end: int, head: int, scratch: Floats) -> None:
@@ -188,8 +208,10 @@ def attend(arguments: Pointer[Attend], first: int, end: int, head: int, scratch:
         _begin(call, work, query, call.queries + ((first + token) * call.query_stride + column))
 
     for start in range(0, position + tokens, BLOCK_KEYS):
-        _read_block(call, work, table, head, start, position + tokens)
-        _absorb_block(call, work, queries, position + 1 - start)
+        _read_keys(call, work, table, head, start, position + tokens)
+        _weigh_keys(call, work, queries, position + 1 - start)
+        _read_values(call, work, table, head, start, position + tokens)
+        _add_values(call, work, queries, position + 1 - start)
 
     for query in range(queries):
         token, member = divmod(query, call.group)

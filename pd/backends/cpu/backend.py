@@ -94,7 +94,13 @@ class CpuBackend(Backend):
         target = self._empty(rows, width)
         gathered = self._empty(rows, width, self._dtype)
         arguments = rowwise.Embed(
-            pointer(tokens), pointer(table.data), table.data.shape[-1], pointer(target), width, pointer(gathered)
+            tokens=pointer(tokens),
+            table=pointer(table.data),
+            panel_stride=table.data.stride(0),
+            per_line=table.data.shape[-1],
+            target=pointer(target),
+            width=width,
+            gathered=pointer(gathered),
         )
         self._launch(Call(rowwise.embed, arguments, rowwise.TASK_ROWS), rows)
         return target
@@ -150,6 +156,7 @@ class CpuBackend(Backend):
             page_tokens=page_tokens,
             head_size=head_size,
             padded_size=padded(head_size),
+            line_size=64 // keys.itemsize,
             group=group,
             task_tokens=attention.task_tokens(group),
             positions=pointer(batch.positions),
@@ -197,8 +204,9 @@ class CpuBackend(Backend):
             source=pointer(source),
             source_stride=source.stride(0),
             weights=pointer(matrix.data),
-            lines=matrix.data.shape[1],
-            line_size=matrix.data.stride(1),
+            panel_stride=matrix.data.stride(0),
+            lines=matrix.data.shape[2],
+            line_size=matrix.data.stride(2),
             up_weights=pointer(up.data),
             target=pointer(target),
             target_stride=target.stride(0),

@@ -25,12 +25,15 @@ def has_bfloat16_dot() -> bool:
     return "avx512bf16" in _features()
 
 
+def streams_past_cache() -> bool:
+    """Whether data that is read once should bypass the caches. That gains a tenth on AMD's Zen 2."""
+    return "sse4a" in _features()  # Only AMD has it.
+
+
 def best_isa() -> Isa:
     return Isa.AVX512_BF16 if has_bfloat16_dot() else Isa.PORTABLE
 
 
-def accumulator_budget() -> int:
-    """How many 16-lane sums fit in registers, beside a tile's operands."""
-    if "avx512f" in _features():
-        return 24  # of 32 registers with 16 lanes
-    return 6  # AVX2 has 16 registers with 8 lanes, and NEON has 32 with 4
+def vector_registers() -> int:
+    """How many vectors of 16 lanes fit in registers. AVX2 has 16 registers of 8 lanes, and NEON 32 of 4."""
+    return 32 if "avx512f" in _features() else 8

@@ -98,14 +98,17 @@ def encode(arguments: tuple[Any, ...]) -> np.ndarray[Any, np.dtype[np.int64]]:
     return words
 
 
-def _numba_type(value: object) -> Any:
-    if isinstance(value, Pointer):
-        return types.CPointer(numba.from_dtype(value.element))
-    return types.float64 if isinstance(value, float) else types.int64
-
-
 def compile_kernel(kernel: Kernel, arguments: tuple[Any, ...], cache: Path) -> Any:
-    fields = types.BaseTuple.from_types([_numba_type(value) for value in arguments], type(arguments))
+    kinds = tuple(value.element if isinstance(value, Pointer) else isinstance(value, float) for value in arguments)
+    return _specialize(kernel, type(arguments), kinds, cache)
+
+
+@functools.cache
+def _specialize(kernel: Kernel, record: type, kinds: tuple[np.dtype[Any] | bool, ...], cache: Path) -> Any:
+    """Each of `kinds` is a pointer's element, or whether a number is a float."""
+    numbers = {True: types.float64, False: types.int64}
+    members = [numbers[kind] if isinstance(kind, bool) else types.CPointer(numba.from_dtype(kind)) for kind in kinds]
+    fields = types.BaseTuple.from_types(members, record)
     index = types.int64
     signature = types.void(types.CPointer(fields), index, index, index, types.CPointer(types.float32))
     return compile_function(kernel, signature, cache)

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from pd.backends.cpu.jit import Floats, Pointer, inline
-from pd.backends.cpu.tiles import TILE_COLUMNS, TILE_PANELS, TILE_ROWS, Panels, multiply
+from pd.backends.cpu.tiles import TILE_COLUMNS, TILE_ROWS, Panels, multiply
 from pd.backends.cpu.vectors import LANES, exp, load, splat, store
 
 TASK_ROWS = 22 * TILE_ROWS
@@ -13,7 +13,8 @@ SCRATCH_FLOATS = TILE_ROWS * TILE_COLUMNS
 class Linear(NamedTuple):
     source: Floats
     source_stride: int
-    weights: Floats  # [panels, lines, line size]
+    weights: Floats  # [4 panels, parts, lines, line size]
+    panel_stride: int
     lines: int
     line_size: int
     up_weights: Floats  # read by gated_linear alone, whose `weights` are the gate's
@@ -23,8 +24,7 @@ class Linear(NamedTuple):
 
 @inline
 def _panels(call: Linear, weights: Floats, part: int) -> Panels:
-    panel_size = call.lines * call.line_size
-    return Panels(weights + part * TILE_PANELS * panel_size, call.lines, call.line_size, panel_size)
+    return Panels(weights + part * call.lines * call.line_size, call.lines, call.line_size, call.panel_stride)
 
 
 def linear(arguments: Pointer[Linear], first: int, end: int, part: int, scratch: Floats) -> None:

@@ -10,7 +10,7 @@ import torch
 from filelock import FileLock
 from torch import Tensor
 
-from pd.backends.cpu.tiles import TILE_COLUMNS
+from pd.backends.cpu.tiles import TILE_COLUMNS, TILE_PANELS
 from pd.backends.cpu.vectors import LANES
 from pd.errors import StartupError
 
@@ -22,18 +22,21 @@ def padded(columns: int) -> int:
     return math.ceil(columns / TILE_COLUMNS) * TILE_COLUMNS
 
 
-def packed_shape(outputs: int, inputs: int, dtype: torch.dtype) -> tuple[int, int, int, int]:
-    """[panels, lines, 16 columns, numbers of a column in a line]"""
+def packed_shape(outputs: int, inputs: int, dtype: torch.dtype) -> tuple[int, ...]:
+    """[a tile's 4 panels, tiles, lines, 16 columns, a column's numbers in a line]
+
+    A thread that goes from tile to tile then reads four unbroken streams, which is faster than one.
+    """
     per_line = 4 // dtype.itemsize
-    return padded(outputs) // LANES, inputs // per_line, LANES, per_line
+    return TILE_PANELS, padded(outputs) // TILE_COLUMNS, inputs // per_line, LANES, per_line
 
 
 def pack(weights: Tensor, dtype: torch.dtype) -> Tensor:
     outputs, inputs = weights.shape
-    panels, lines, _, per_line = packed_shape(outputs, inputs, dtype)
-    whole = torch.zeros(panels * LANES, inputs, dtype=dtype)
+    panels, tiles, lines, _, per_line = packed_shape(outputs, inputs, dtype)
+    whole = torch.zeros(padded(outputs), inputs, dtype=dtype)
     whole[:outputs] = weights
-    return whole.view(panels, LANES, lines, per_line).transpose(1, 2).contiguous()
+    return whole.view(tiles, panels, LANES, lines, per_line).permute(1, 0, 3, 2, 4).contiguous()
 
 
 def load_packed(

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pd.backends.cpu.jit import Floats, Ints, Pointer
+from pd.backends.cpu.tiles import TILE_COLUMNS
 from pd.backends.cpu.vectors import LANES, fma, load, splat, store, total
 
 TASK_ROWS = 16
@@ -14,6 +15,7 @@ TASK_ROWS = 16
 class Embed(NamedTuple):
     tokens: Ints
     table: Floats  # packed in panels: a model with tied weights keeps one copy
+    panel_stride: int
     per_line: int  # of a column's numbers, how many each line holds
     target: Floats
     width: int
@@ -23,8 +25,9 @@ class Embed(NamedTuple):
 def embed(arguments: Pointer[Embed], first: int, end: int, part: int, scratch: Floats) -> None:
     call = arguments[0]
     for row in range(first, end):
-        panel, column = divmod(call.tokens[row], LANES)
-        source = call.table + (panel * LANES * call.width + column * call.per_line)
+        tile, within_tile = divmod(call.tokens[row], TILE_COLUMNS)
+        panel, column = divmod(within_tile, LANES)
+        source = call.table + (panel * call.panel_stride + tile * LANES * call.width + column * call.per_line)
         gathered = call.gathered + row * call.width
         for index in range(0, call.width, call.per_line):
             for within in range(call.per_line):

@@ -11,7 +11,7 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from pd.backends.cpu.isa import accumulator_budget, has_bfloat16_dot
+from pd.backends.cpu.isa import has_bfloat16_dot, streams_past_cache, vector_registers
 from pd.backends.cpu.jit import Floats, primitive, routine
 from pd.backends.cpu.vectors import (
     FLOATS,
@@ -34,6 +34,7 @@ TILE_PANELS = 4
 TILE_COLUMNS = TILE_PANELS * LANES
 
 _INDEX = ir.IntType(64)
+_PREFETCH_LINES = 6
 
 
 class Panels(NamedTuple):
@@ -50,7 +51,7 @@ class _Bfloat16(ir.Type):  # type: ignore[misc]
         return "bfloat"
 
 
-def _emit_dot(builder: Any, left: Any, right: Any, addend: Any) -> Any:
+def emit_dot(builder: Any, left: Any, right: Any, addend: Any) -> Any:
     """AVX512-BF16's dot product of pairs. Elsewhere it is spelled out, so that any host can test this path."""
     if has_bfloat16_dot():
         pairs = ir.VectorType(_Bfloat16(), 2 * LANES)
@@ -78,7 +79,8 @@ class _Product:
 
     def emit(self, rows: int, step: Any) -> None:
         """Covers the four panels in as few passes as the registers allow."""
-        fits = [width for width in (2, 4) if rows * width <= accumulator_budget() or rows == 1]
+        # A pass holds a sum for each row and panel, and a line of each panel unless one row uses it at once.
+        fits = [width for width in (2, 4) if (rows + 1) * width <= vector_registers() - 1 or rows == 1]
         width = max(fits, default=1)
         with cgutils.for_range_slice(self.builder, _INDEX(0), _INDEX(TILE_PANELS), _INDEX(width)) as (first, _):
             self.emit_pass(rows, [self.builder.add(first, _INDEX(index)) for index in range(width)], step)
@@ -94,10 +96,14 @@ class _Product:
 
         sources = [self.at(self.source, (row, self.source_stride)) for row in range(rows)]
         starts = [self.at(self.panels.data, (panel, self.panels.panel_stride)) for panel in panels]
+
+        # Several streams keep memory busy by themselves. A lone one computes for longer, so it looks a panel ahead.
+        ahead = (_PREFETCH_LINES if len(panels) > 1 else self.panels.lines, self.panels.line_stride)
+        last_use = len(panels) > 1 and rows < TILE_ROWS and streams_past_cache()
         with cgutils.for_range(builder, self.panels.lines) as loop:
             lines = [self.at(start, (loop.index, self.panels.line_stride)) for start in starts]
             for line in lines:
-                emit_prefetch(builder, self.at(line, (len(panels), self.panels.panel_stride)))
+                emit_prefetch(builder, self.at(line, ahead), last_use)
             step(self, sources, loop.index, lines, sums)
 
         for target, cell in zip(targets, sums, strict=True):
@@ -105,11 +111,11 @@ class _Product:
 
     def update(self, sums: list[Any], scalars: list[Any], vectors: list[Any], multiply_add: Any) -> None:
         """Adds the outer product of the scalars at these addresses and the vectors."""
-        cells = iter(sums)
-        for address in scalars:
-            scalar = emit_splat(self.builder, emit_load(self.builder, address, vectors[0].type.element))
-            for vector, cell in zip(vectors, cells, strict=False):
-                self.builder.store(multiply_add(self.builder, scalar, vector, self.builder.load(cell)), cell)
+        builder = self.builder
+        splats = [emit_splat(builder, emit_load(builder, address, vectors[0].type.element)) for address in scalars]
+        for column, vector in enumerate(vectors):
+            for splat, cell in zip(splats, sums[column :: len(vectors)], strict=True):
+                builder.store(multiply_add(builder, splat, vector, builder.load(cell)), cell)
 
     def step_floats(self, sources: list[Any], index: Any, lines: list[Any], sums: list[Any]) -> None:
         vectors = [emit_load(self.builder, line, FLOATS) for line in lines]
@@ -122,7 +128,7 @@ class _Product:
 
     def step_pairs(self, sources: list[Any], index: Any, lines: list[Any], sums: list[Any]) -> None:
         vectors = [emit_load(self.builder, line, WORDS) for line in lines]
-        self.update(sums, [self.at(source, (index, 2)) for source in sources], vectors, _emit_dot)
+        self.update(sums, [self.at(source, (index, 2)) for source in sources], vectors, emit_dot)
 
 
 @primitive

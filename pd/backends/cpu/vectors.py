@@ -69,11 +69,11 @@ def emit_fma(builder: Any, left: Any, right: Any, addend: Any) -> Any:
     return emit_call(builder, "llvm.fma.v16f32", FLOATS, left, right, addend)
 
 
-def emit_prefetch(builder: Any, address: Any) -> None:
+def emit_prefetch(builder: Any, address: Any, last_use: bool = False) -> None:
     """Asks for a line that will be read soon. A wild address does no harm."""
     line = builder.bitcast(address, cgutils.voidptr_t)
-    read, second_level, data = WORD(0), WORD(2), WORD(1)
-    emit_call(builder, "llvm.prefetch.p0", ir.VoidType(), line, read, second_level, data)
+    read, locality, data = WORD(0), WORD(0 if last_use else 2), WORD(1)
+    emit_call(builder, "llvm.prefetch.p0", ir.VoidType(), line, read, locality, data)
 
 
 def emit_half(builder: Any, pairs: Any, half: int) -> Any:

@@ -1,0 +1,89 @@
+"""Whole engine steps on one core, each timed in turns with the machine's own limit."""
+
+import os
+import random
+from statistics import median
+
+from benchmarks.limits import fastest_read, peak_multiply, seconds
+from benchmarks.report import MODEL, print_machine, print_result
+from pd.backends.cpu.isa import best_isa
+from pd.checkpoint.files import ModelFiles
+from pd.config import NodeSettings
+from pd.core.sequence import Sequence
+from pd.engine import Engine
+from pd.folders import cache_folder
+from pd.models.llama import LlamaConfig
+from pd.node.loading import load_parts
+from pd.node.resources import available_bytes
+from pd.node.sizing import size_node
+from wire.messages import AttemptId, Sampling
+
+PREFILL_TOKENS = 512
+PREFILL_ROUNDS = 7
+DECODE_ROUNDS = 8
+STEPS_IN_A_ROUND = 8
+
+
+def start(engine: Engine, prompt_tokens: int, rng: random.Random) -> Sequence:
+    """Runs a new prompt up to its first token."""
+    prompt = [rng.randrange(100, 40_000) for _ in range(prompt_tokens)]
+    sequence = Sequence(AttemptId("benchmark", 0), prompt, prompt_tokens, Sampling(seed=0, max_tokens=1000))
+    engine.submit(sequence)
+    while sequence.generated == 0:
+        engine.step()
+    return sequence
+
+
+def prefill_flop(config: LlamaConfig, tokens: int) -> int:
+    """The layers' matrices for each token, causal attention, and the output layer once."""
+    table = config.vocab_size * config.hidden_size
+    layers = config.parameter_count() - table * (1 if config.tie_word_embeddings else 2)
+    attention = 2 * config.num_hidden_layers * config.num_attention_heads * config.head_dim
+    return 2 * (layers * tokens + attention * tokens * (tokens + 1) // 2 + table)
+
+
+def measure_decode(engine: Engine, config: LlamaConfig, rng: random.Random) -> None:
+    read = fastest_read(2 * config.parameter_count())
+    for prompt_tokens in (32, 512, 2048):
+        sequence = start(engine, prompt_tokens, rng)
+        reads, steps = [], []
+        for _ in range(DECODE_ROUNDS):
+            reads += [seconds(read) for _ in range(STEPS_IN_A_ROUND)]
+            steps += [seconds(engine.step) for _ in range(STEPS_IN_A_ROUND)]
+        engine.abort(sequence)
+
+        ratio = median(steps) / median(reads)
+        figures = f"{median(steps) * 1e3:.1f} ms; reading the weights {median(reads) * 1e3:.1f} ms; {ratio:.2f}x"
+        print_result(f"decode step after a prompt of {prompt_tokens}", figures, "1.3x", ratio <= 1.3)
+
+
+def measure_prefill(engine: Engine, config: LlamaConfig, rng: random.Random) -> None:
+    multiply, multiply_flop = peak_multiply(best_isa())
+    peaks, prefills = [], []
+    for _ in range(PREFILL_ROUNDS):
+        peaks.append(multiply_flop / seconds(multiply))
+        prefills.append(seconds(lambda: engine.abort(start(engine, PREFILL_TOKENS, rng))))
+
+    rate = prefill_flop(config, PREFILL_TOKENS) / median(prefills)
+    share = rate / max(peaks)
+    figures = f"{median(prefills) * 1e3:.0f} ms; {rate / 1e9:.0f} of {max(peaks) / 1e9:.0f} GFLOP/s; {share:.0%}"
+    print_result(f"prefill of {PREFILL_TOKENS} tokens", figures, "60%", share >= 0.6)
+
+
+def main() -> None:
+    os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
+    settings = NodeSettings(model=MODEL, dtype="bfloat16", threads=1, kv_tokens=8192)
+    files = ModelFiles(MODEL, cache_folder())
+    config = LlamaConfig.model_validate(files.config())
+    size = size_node(settings, config, nodes=1, cores=1, memory=available_bytes())
+    parts = load_parts("decode", settings, config, files.weights(), size, cache_folder(), lambda text: None)
+
+    print_machine()
+    print(parts.arithmetic_id)
+    rng = random.Random(0)
+    measure_decode(parts.engine, config, rng)
+    measure_prefill(parts.engine, config, rng)
+
+
+if __name__ == "__main__":
+    main()
