@@ -1,0 +1,22 @@
+import pytest
+import torch
+
+from pd.backends.cpu.backend import CpuBackend
+from pd.backends.cpu.isa import Isa
+
+VARIANTS = {
+    "portable-float32": (torch.float32, Isa.PORTABLE),
+    "portable-bfloat16": (torch.bfloat16, Isa.PORTABLE),
+    "avx512-bfloat16": (torch.bfloat16, Isa.AVX512_BF16),  # with its one instruction spelled out, on other hosts
+}
+
+
+@pytest.fixture(params=VARIANTS.values(), ids=VARIANTS)
+def variant(request):
+    return request.param
+
+
+@pytest.fixture
+def cpu(variant, cache, tmp_path):
+    torch.manual_seed(0)
+    return CpuBackend(*variant, threads=3, cache=cache, weights_folder=tmp_path)

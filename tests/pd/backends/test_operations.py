@@ -1,0 +1,150 @@
+"""Each operation of the cpu back end against the reference, on every instruction set."""
+
+import itertools
+import math
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from pd.backends.base import Batch
+from pd.backends.reference import ReferenceBackend
+from pd.errors import StartupError
+
+PAGE = 16
+
+
+@pytest.fixture
+def reference(variant):
+    return ReferenceBackend(variant[0])
+
+
+def both(cpu, reference, name, weights):
+    return [ops.matrix(name, *weights.shape, lambda: weights) for ops in (cpu, reference)]
+
+
+def activations(rows, width):
+    """Numbers that bfloat16 holds exactly, so that every instruction set multiplies the same ones."""
+    return torch.randn(rows, width).bfloat16().float()
+
+
+def ragged(*spans):
+    """A batch of sequences, each given as its first and its last position plus one, on shuffled pages."""
+    lengths = [end - start for start, end in spans]
+    pages = math.ceil(max(end for _, end in spans) / PAGE)
+    columns = (
+        [0] * sum(lengths),
+        [position for span in spans for position in range(*span)],
+        [owner for owner, length in enumerate(lengths) for _ in range(length)],
+        [0, *itertools.accumulate(lengths)],
+        torch.randperm(len(spans) * pages).view(len(spans), pages).tolist(),
+    )
+    return Batch(*(torch.tensor(column, dtype=torch.int32) for column in columns))
+
+
+def caches(batch, heads, head_size, dtype):
+    """Keys and values, interleaved as in a pool, with NaN wherever no token has been stored."""
+    pool = torch.full((batch.tables.numel(), 2, heads, PAGE, head_size), math.nan, dtype=dtype)
+    for owner, table in enumerate(batch.tables):
+        for position in range(int(batch.positions[batch.owners == owner].max()) + 1):
+            pool[table[position // PAGE], :, :, position % PAGE] = torch.randn(2, heads, head_size).to(dtype)
+    return pool[:, 0], pool[:, 1]
+
+
+@pytest.mark.parametrize("rows", [1, 2, 3, 4, 5, 6, 7, 140])
+@pytest.mark.parametrize(("outputs", "inputs"), [(64, 16), (208, 592)])
+def test_linear_layers(cpu, reference, rows, outputs, inputs):
+    source, residual = activations(rows, inputs), torch.randn(rows, outputs)
+    gates = both(cpu, reference, "gate", torch.randn(outputs, inputs) / math.sqrt(inputs) * 4)
+    ups = both(cpu, reference, "up", torch.randn(outputs, inputs) / math.sqrt(inputs))
+    close = {"atol": 1e-4, "rtol": 1e-4}
+
+    assert_close(cpu.linear(source, ups[0]), reference.linear(source, ups[1]), **close)
+    assert_close(cpu.linear(source, ups[0], residual), reference.linear(source, ups[1], residual), **close)
+    assert_close(cpu.gated_linear(source, gates[0], ups[0]), reference.gated_linear(source, gates[1], ups[1]), **close)
+
+
+def test_a_gate_far_from_zero_does_not_overflow(cpu, reference):
+    source = torch.tensor([[-1024.0], [-96.0], [0.0], [96.0], [1024.0]]).repeat(1, 16)
+    ours, theirs = both(cpu, reference, "identity", torch.eye(16))
+    assert_close(cpu.gated_linear(source, ours, ours), reference.gated_linear(source, theirs, theirs))
+
+
+def test_a_linear_row_does_not_depend_on_its_neighbours(cpu, reference):
+    source = torch.randn(150, 96)
+    matrix, _ = both(cpu, reference, "matrix", torch.randn(130, 96))
+    together = cpu.linear(source, matrix)
+    for count in range(1, 8):
+        assert torch.equal(cpu.linear(source[140 : 140 + count], matrix), together[140 : 140 + count])
+
+
+def test_embedding(cpu, reference):
+    ours, theirs = both(cpu, reference, "table", torch.randn(150, 48))
+    tokens = torch.randperm(150, dtype=torch.int32)
+    assert torch.equal(cpu.embed(tokens, ours), reference.embed(tokens, theirs))
+
+
+@pytest.mark.parametrize("scale", [1e-4, 1, 1e4])
+def test_norm(cpu, reference, scale):
+    source, gain = torch.randn(19, 208)[:, :96] * scale, torch.randn(96)
+    assert_close(cpu.rms_norm(source, gain, 1e-5), reference.rms_norm(source, gain, 1e-5))
+
+
+def test_rope(cpu, reference):
+    positions = torch.tensor([0, 1, 17, 4095, 131_071], dtype=torch.int32)
+    frequencies, heads = 10_000 ** -torch.linspace(0, 1, 24), torch.randn(5, 200)[:, 8 : 8 + 3 * 48]
+    ours, theirs = (ops.rotate(heads, ops.rotation(positions, frequencies)) for ops in (cpu, reference))
+    assert_close(ours, theirs)
+
+
+def test_store_rounds_as_torch_does_and_touches_only_its_rows(cpu, reference, variant):
+    batch = ragged((0, 17), (30, 31), (15, 50))
+    heads = torch.randn(len(batch.positions), 96)
+    heads[0, :4] = torch.tensor([1 + 2**-8, 1 + 3 * 2**-8, math.inf, math.nan])  # two ties, and two that stay
+    ours, theirs = torch.ones(2, batch.tables.numel(), 2, 3, PAGE, 32, dtype=variant[0])
+    cpu.store(heads, ours[:, 1], batch)
+    reference.store(heads, theirs[:, 1], batch)
+    assert_close(ours, theirs, atol=0, rtol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize(("kv_heads", "group", "head_size"), [(3, 3, 64), (2, 1, 16), (1, 8, 128), (2, 5, 80)])
+def test_attention(cpu, reference, variant, kv_heads, group, head_size):
+    batch = ragged((0, 1), (63, 64), (64, 65), (0, 65), (17, 230), (200, 201), (127, 129))
+    keys, values = caches(batch, kv_heads, head_size, variant[0])
+    queries = torch.randn(len(batch.positions), kv_heads * group * head_size) * 3
+    ours, theirs = (ops.attend(queries, keys, values, batch) for ops in (cpu, reference))
+    assert_close(ours, theirs, atol=2e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize(("group", "head_size"), [(3, 64), (1, 80), (4, 128)])
+def test_prefill_and_decode_attend_alike_bit_for_bit(cpu, variant, group, head_size):
+    whole = ragged((0, 200))
+    keys, values = caches(whole, 2, head_size, variant[0])
+    queries = torch.randn(200, 2 * group * head_size) * 3
+    together = cpu.attend(queries, keys, values, whole)
+
+    for start, end in [*((position, position + 1) for position in range(200)), (60, 70), (63, 65), (1, 199)]:
+        part = ragged((start, end))
+        part = Batch(part.tokens, part.positions, part.owners, part.starts, whole.tables)
+        assert torch.equal(cpu.attend(queries[start:end], keys, values, part), together[start:end])
+
+
+def test_a_replay_equals_a_direct_run_for_any_count_of_rows(cpu, reference):
+    matrix, _ = both(cpu, reference, "square", torch.randn(64, 64) / 8)
+    source, gain = torch.zeros(40, 64), torch.randn(64)
+
+    def layers(rows):
+        first = hidden = cpu.linear(source[:rows], matrix)
+        for _ in range(4):
+            hidden = cpu.linear(cpu.rms_norm(hidden, gain, 1e-5), matrix, residual=hidden)
+        return cpu.linear(hidden, matrix, residual=first)
+
+    replay = cpu.record(layers, 40)
+    for rows in (40, 1, 17):
+        source.normal_()
+        assert torch.equal(replay(rows), layers(rows))
+
+
+def test_a_width_that_the_kernels_cannot_take_is_named(cpu):
+    with pytest.raises(StartupError, match=r"the input of odd is 24 wide.*--backend reference"):
+        cpu.matrix("odd", 16, 24, lambda: torch.zeros(16, 24))

@@ -1,0 +1,88 @@
+import itertools
+import math
+from collections import Counter
+
+import pytest
+import torch
+
+from pd.backends.cpu.backend import CpuBackend
+from pd.backends.cpu.isa import best_isa
+from pd.backends.reference import ReferenceBackend
+from pd.core.sampling import Draw, draw_at
+from wire.messages import Sampling
+
+SHARES = [0.1, 0.4, 0.05, 0.25, 0.2]
+
+
+@pytest.fixture(params=["cpu", "reference"])
+def ops(request, cache, tmp_path):
+    if request.param == "reference":
+        return ReferenceBackend(torch.float32)
+    return CpuBackend(torch.float32, best_isa(), 2, cache, tmp_path)
+
+
+def frequencies(ops, logits, temperature=1.0, top_k=0, top_p=1.0, count=1000):
+    """Over evenly spread noise, so that each share is exact to one draw."""
+    draws = [Draw(temperature, top_k, top_p, (index + 0.5) / count, 0) for index in range(count)]
+    picks = Counter(token.id for token in ops.sample(torch.tensor([logits]).repeat(count, 1), draws))
+    return [picks[token] / count for token in range(len(logits))]
+
+
+@pytest.mark.parametrize(
+    ("options", "weights"),
+    [
+        ({}, SHARES),
+        ({"temperature": 0.5}, [share**2 for share in SHARES]),
+        ({"temperature": 0.0}, [0, 1, 0, 0, 0]),
+        ({"top_k": 2}, [0, 0.4, 0, 0.25, 0]),
+        ({"top_k": 99}, SHARES),
+        ({"top_p": 0.7}, [0, 0.4, 0, 0.25, 0.2]),
+        ({"top_p": 1e-9}, [0, 1, 0, 0, 0]),
+        ({"top_k": 3, "top_p": 0.7}, [0, 0.4, 0, 0.25, 0]),  # 0.65 of the 0.85 that top-k leaves
+        ({"temperature": 0.5, "top_p": 0.7}, [0, 0.4**2, 0, 0.25**2, 0]),
+    ],
+)
+def test_tokens_are_picked_in_proportion(ops, options, weights):
+    observed = frequencies(ops, [math.log(share) + 7 for share in SHARES], **options)
+    assert observed == pytest.approx([weight / sum(weights) for weight in weights], abs=0.0011)
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({"temperature": 0.0}, [0, 1, 0, 0, 0]),
+        ({"top_k": 2}, [0, 0.5, 0.5, 0, 0]),
+        ({"top_p": 0.45}, [0, 0.5, 0.5, 0, 0]),
+    ],
+)
+def test_ties_go_to_the_lower_id(ops, options, expected):
+    assert frequencies(ops, [-math.inf, 0.0, 0.0, 0.0, 0.0], **options) == expected
+
+
+def test_logprobs_are_the_models_own_and_the_best_come_first(ops):
+    [token] = ops.sample(torch.tensor([SHARES]).log(), [Draw(0.3, 2, 0.9, 0.0, 20)])
+    assert (token.id, token.logprob) == (1, pytest.approx(math.log(0.4)))
+    assert token.top == tuple((other, pytest.approx(math.log(SHARES[other]))) for other in (1, 3, 4, 0, 2))
+
+
+@pytest.mark.parametrize("poison", [math.nan, math.inf])
+def test_logits_that_are_not_numbers_fail_their_row_alone(ops, poison):
+    tokens = ops.sample(torch.tensor([[0.0, poison, 1.0], [0.0, 2.0, 1.0]]), 2 * [Draw(0.0, 0, 1.0, 0.5, 2)])
+    assert (tokens[0], tokens[1].id) == (None, 1)
+
+
+def test_the_kernel_follows_the_reference_on_a_large_vocabulary(cpu):
+    cases = itertools.product((0.0, 0.7, 2.0), (0, 1, 50), (1.0, 0.9, 0.3), (0.01, 0.6))
+    draws = [Draw(*case, 20) for case in cases]
+    logits = torch.randn(len(draws), 5003) * 4
+    for ours, theirs in zip(*(ops.sample(logits, draws) for ops in (cpu, ReferenceBackend(torch.float32))), strict=True):
+        assert (ours.id, ours.logprob) == (theirs.id, pytest.approx(theirs.logprob, abs=1e-5))
+        assert ours.top == tuple((token, pytest.approx(logprob, abs=1e-5)) for token, logprob in theirs.top)
+
+
+def test_noise_is_uniform_and_follows_seed_choice_and_position():
+    cases = itertools.product(range(20), range(5), range(100))
+    noise = [draw_at(Sampling(seed=seed, choice=choice, max_tokens=1), at).uniform for seed, choice, at in cases]
+    assert len(set(noise)) == 10_000
+    tenths = Counter(int(value * 10) for value in noise)
+    assert sum((tenths[tenth] - 1000) ** 2 / 1000 for tenth in range(10)) < 27.9  # chi-squared, 9 degrees, p = 0.001

@@ -1,0 +1,54 @@
+import hashlib
+
+from pd.core.pool import PagePool
+from pd.core.prefix import extend_keys
+
+
+def cached(pool, *keys):
+    pages, _ = pool.acquire([], len(keys))
+    for page, key in zip(pages, keys, strict=True):
+        pool.publish(page, key)
+    pool.release(pages)
+    return pages
+
+
+def test_a_key_is_the_documented_hash_of_its_parent_and_its_page():
+    first = hashlib.sha256(b"\1\0\0\0\2\0\0\0").digest()[:16]
+    second = hashlib.sha256(first + b"\3\0\0\0\0\1\0\0").digest()[:16]
+    assert extend_keys([], [1, 2, 3, 256, 5], 5, page_tokens=2) == [first, second]
+
+
+def test_a_shared_page_is_held_until_its_last_holder_lets_go():
+    pool = PagePool(4, 4)
+    pages = cached(pool, b"a")
+    first, second = pool.acquire([b"a"], 2), pool.acquire([b"a"], 2)
+    assert (first[0][0], second[0][0], first[1], pool.held) == (pages[0], pages[0], 1, 3)
+    pool.release(first[0])
+    assert pool.held == 2
+    pool.release(second[0])
+    assert pool.held == 0
+
+
+def test_eviction_takes_the_oldest_prefix_from_its_end():
+    pool = PagePool(4, 4)
+    cached(pool, b"a", b"ab")
+    cached(pool, b"x", b"xy")
+    pool.allocate()
+    assert set(pool.cached) == {b"a", b"x", b"xy"}
+
+
+def test_what_does_not_fit_takes_nothing():
+    pool = PagePool(3, 4)
+    cached(pool, b"a", b"ab")
+    assert pool.acquire([b"a", b"ab"], 4) is None
+    assert (pool.held, len(pool.cached)) == (0, 2)
+
+
+def test_changes_are_reported_once_and_net():
+    pool = PagePool(1, 4)
+    cached(pool, b"a")
+    assert pool.take_changes() == ((b"a",), ())
+    cached(pool, b"b")
+    cached(pool, b"c")
+    assert pool.take_changes() == ((b"c",), (b"a",))
+    assert pool.take_changes() == ((), ())

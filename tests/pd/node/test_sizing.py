@@ -1,0 +1,84 @@
+import os
+
+import pytest
+
+from pd.config import NodeSettings
+from pd.errors import StartupError
+from pd.models.families import parse_config
+from pd.node.resources import available_bytes, usable_cores
+from pd.node.sizing import size_node
+
+MIB, GIB = 2**20, 2**30
+SMOLLM2_135M = parse_config(
+    {
+        "model_type": "llama",
+        "vocab_size": 49_152,
+        "hidden_size": 576,
+        "intermediate_size": 1536,
+        "num_hidden_layers": 30,
+        "num_attention_heads": 9,
+        "num_key_value_heads": 3,
+        "max_position_embeddings": 8192,
+        "tie_word_embeddings": True,
+    }
+)
+TOKEN_BYTES = 30 * 2 * 3 * 64 * 2
+WEIGHT_BYTES = 134_515_008 * 2
+
+VERSION_2 = {
+    "proc/self/cgroup": "0::/pod/box\n",
+    "sys/fs/cgroup/pod/box/cpu.max": "max 100000",
+    "sys/fs/cgroup/pod/box/memory.max": "max",
+    "sys/fs/cgroup/pod/box/memory.current": "1",
+    "sys/fs/cgroup/pod/cpu.max": "350000 100000",
+    "sys/fs/cgroup/pod/memory.max": str(500 * MIB),
+    "sys/fs/cgroup/pod/memory.current": str(300 * MIB),
+    "sys/fs/cgroup/pod/memory.stat": f"anon 5\nactive_file {10 * MIB}\ninactive_file {90 * MIB}\n",
+}
+VERSION_1_IN_A_CONTAINER = {
+    "proc/self/cgroup": "4:memory:/docker/abc\n2:cpu,cpuacct:/docker/abc\n",
+    "sys/fs/cgroup/cpu/cpu.cfs_quota_us": "300000",
+    "sys/fs/cgroup/cpu/cpu.cfs_period_us": "100000",
+    "sys/fs/cgroup/memory/memory.limit_in_bytes": str(500 * MIB),
+    "sys/fs/cgroup/memory/memory.usage_in_bytes": str(300 * MIB),
+    "sys/fs/cgroup/memory/memory.stat": f"inactive_file 0\ntotal_inactive_file {100 * MIB}\n",
+}
+
+
+@pytest.fixture
+def sixteen_cores(monkeypatch):
+    monkeypatch.setattr("psutil.cpu_count", lambda logical: 16)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(32)), raising=False)
+
+
+@pytest.mark.parametrize("files", [VERSION_2, VERSION_1_IN_A_CONTAINER])
+def test_cgroup_limits_bound_cores_and_memory(tmp_path, files, sixteen_cores):
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert (usable_cores(tmp_path), available_bytes(tmp_path)) == (3, 300 * MIB)
+
+
+def test_affinity_and_physical_cores_bound_the_threads(tmp_path, sixteen_cores, monkeypatch):
+    assert usable_cores(tmp_path) == 16
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: {4, 5})
+    assert usable_cores(tmp_path) == 2
+
+
+def test_nodes_share_the_cores_and_half_of_the_spare_memory():
+    size = size_node(NodeSettings(), SMOLLM2_135M, nodes=4, cores=9, memory=8 * GIB)
+    spare = 8 * GIB - WEIGHT_BYTES - 4 * 500 * MIB
+    assert size.threads == 2
+    assert size.kv_tokens == pytest.approx(spare / 2 / 4 / TOKEN_BYTES, abs=16)
+
+
+def test_a_pool_is_no_larger_than_its_sequences_can_fill():
+    assert size_node(NodeSettings(max_sequences=2), SMOLLM2_135M, 1, 1, memory=1000 * GIB).kv_tokens == 2 * 8192
+
+
+@pytest.mark.parametrize(
+    ("settings", "remedy"), [({}, "smaller model or fewer nodes"), ({"kv_tokens": 10**6}, "lower --kv-tokens")]
+)
+def test_too_little_memory_is_named_with_its_remedy(settings, remedy):
+    with pytest.raises(StartupError, match=f"too little memory: .* GiB is free.*{remedy}"):
+        size_node(NodeSettings(**settings), SMOLLM2_135M, 2, 2, memory=(2 if settings else 1) * GIB)

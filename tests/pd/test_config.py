@@ -1,0 +1,68 @@
+import re
+from pathlib import Path
+
+import pytest
+
+from pd.config import ALL_NAMES, NodeSettings, ServeSettings, as_variables, flag, load_settings
+from pd.errors import StartupError
+
+FILE = 'model = "some/model"\nport = 9000\nkv_tokens = 4096\nqueue-timeout = 2.5\nrouter = "localhost:1"\n'
+
+
+@pytest.fixture
+def file(tmp_path):
+    return tmp_path / "pd.toml"
+
+
+def test_a_flag_beats_a_variable_which_beats_the_file(file, monkeypatch):
+    file.write_text("prefill = 1\ndecode = 1\nthreads = 1")
+    monkeypatch.setenv("PD_PREFILL", "2")
+    monkeypatch.setenv("PD_DECODE", "2")
+    settings = load_settings(ServeSettings, {"prefill": "3"}, file)
+    assert (settings.prefill, settings.decode, settings.threads, settings.port) == (3, 2, 1, 8000)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+def test_a_file_reads_the_same_however_it_was_saved(file, encoding, newline):
+    file.write_text(FILE, encoding, newline=newline)
+    settings = load_settings(ServeSettings, {}, file)
+    assert (settings.model, settings.port, settings.kv_tokens, settings.queue_timeout) == ("some/model", 9000, 4096, 2.5)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("kv_token = 1", "unknown key 'kv_token'; the nearest is 'kv_tokens'"),
+        ("port = 70000", r"port in .*pd.toml is 70000, but .* 65535"),
+        ("threads = true", "threads in .* is True"),
+        ("queue_timeout = nan", "queue_timeout in .* finite"),
+        ("kv_tokens = 32\nkv-tokens = 64", "sets kv_tokens twice"),
+        ("port = ", "not valid TOML.*"),
+    ],
+)
+def test_a_bad_file_is_named_with_its_key(file, text, message):
+    file.write_text(text)
+    with pytest.raises(StartupError, match=message):
+        load_settings(ServeSettings, {}, file)
+
+
+def test_a_bad_value_is_named_by_where_it_came_from(monkeypatch):
+    with pytest.raises(StartupError, match="--router is 'nowhere', but it should be HOST:PORT"):
+        load_settings(NodeSettings, {"router": "nowhere"})
+    monkeypatch.setenv("PD_DTYPE", "half")
+    with pytest.raises(StartupError, match=r"PD_DTYPE is 'half', but .*'bfloat16'"):
+        load_settings(NodeSettings, {})
+
+
+def test_a_child_gets_exactly_its_parents_settings(monkeypatch):
+    settings = NodeSettings(model="a folder/with 'quotes'", kv_tokens=64)
+    monkeypatch.setenv("PD_THREADS", "9")
+    for name, value in as_variables(NodeSettings, settings.model_dump()).items():
+        monkeypatch.setenv(name, value)
+    assert load_settings(NodeSettings, {}) == settings
+
+
+def test_the_settings_page_lists_every_flag():
+    page = Path(__file__).parents[2].joinpath("docs/settings.md").read_text()
+    assert set(re.findall(r"^\| `(--[\w-]+)` \|", page, re.MULTILINE)) == set(map(flag, ALL_NAMES))

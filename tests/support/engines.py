@@ -1,0 +1,79 @@
+"""Engines to step by hand: with a real model, or with a cheap one that reads every byte of its cache."""
+
+import hashlib
+import itertools
+
+from pd.checkpoint.files import ModelFiles
+from pd.config import NodeSettings
+from pd.core.pool import PagePool
+from pd.core.scheduler import Budget, Scheduler
+from pd.core.sequence import Sequence
+from pd.engine import Engine
+from pd.folders import cache_folder
+from pd.models.families import parse_config
+from pd.node.loading import load_parts
+from pd.node.sizing import size_node
+from wire.messages import AttemptId, Sampling, Token
+
+PAGE = 4
+_numbers = itertools.count()
+
+
+def _next_token(cells):
+    return hashlib.sha256(repr(cells).encode()).digest()[0]
+
+
+def cheap_answer(prompt, count):
+    """What the cheap model should say, worked out with no cache."""
+    tokens = list(prompt)
+    for _ in range(count):
+        tokens.append(_next_token(list(enumerate(tokens))))
+    return tokens[len(prompt) :]
+
+
+class CheapRunner:
+    def __init__(self):
+        self.cells = {}
+
+    def __call__(self, work):
+        for piece in work:
+            for position, token in enumerate(piece.tokens, piece.start):
+                self.cells[piece.pages[position // PAGE], position % PAGE] = (position, token)
+        return [Token(id=_next_token(self._read(piece)), logprob=0.0) for piece in work if piece.draw]
+
+    def _read(self, piece):
+        positions = range(piece.start + len(piece.tokens))
+        return [self.cells[piece.pages[position // PAGE], position % PAGE] for position in positions]
+
+
+def cheap_engine(pages, chunk=8, shared_chunk=8, runner=None):
+    return Engine(Scheduler(PagePool(pages, PAGE), Budget(chunk, shared_chunk)), runner or CheapRunner())
+
+
+def load_model(model, **changes):
+    settings = NodeSettings(**{"model": str(model), "threads": 1, "kv_tokens": 4096} | changes)
+    cache = cache_folder(settings.cache_dir)
+    files = ModelFiles(settings.model, cache)
+    config = parse_config(files.config())
+    size = size_node(settings, config, nodes=1, cores=1, memory=2**40)
+    return load_parts("decode", settings, config, files.weights(), size, cache, lambda text: None)
+
+
+def sequence(prompt, max_tokens=8, seed=0, **sampling):
+    sampling = Sampling(seed=seed, max_tokens=max_tokens, **sampling)
+    return Sequence(AttemptId("test", next(_numbers)), list(prompt), len(prompt), sampling)
+
+
+def run(engine, sequences, max_steps=20_000):
+    """Submits the sequences, steps until all have finished, and returns each one's tokens."""
+    tokens = {each: [] for each in sequences}
+    for each in sequences:
+        engine.submit(each)
+    for _ in range(max_steps):
+        if all(each.finish for each in sequences):
+            return list(tokens.values())
+        for progress in engine.step():
+            assert progress.error is None
+            if progress.token and progress.sequence in tokens:
+                tokens[progress.sequence].append(progress.token)
+    raise AssertionError("the sequences did not finish")

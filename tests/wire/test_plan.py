@@ -1,0 +1,105 @@
+import itertools
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from wire.layout import Layout, Plane
+from wire.plan import PageTable, RankPair, Route, Span, checksum, extent, landing, plan_copies, writer_pairs
+
+PLAIN = (
+    Plane(name="keys", layers=(0, 1, 2), dtype="bfloat16", heads=4, head_bytes=6),
+    Plane(name="values", layers=(0, 1, 2), dtype="bfloat16", heads=4, head_bytes=4),
+)
+LATENT_WITH_INDEXER = (
+    Plane(name="latent", layers=(0, 1, 2), dtype="bfloat16", heads=1, head_bytes=18),
+    Plane(name="indexer", layers=(1,), dtype="fp8", heads=1, head_bytes=5),
+)
+RECURRENT = (
+    Plane(name="state", layers=(0, 2), dtype="float32", heads=8, head_bytes=12, per="sequence"),
+    Plane(name="keys", layers=(1,), dtype="bfloat16", heads=2, head_bytes=6),
+)
+
+
+def lay_out(layout, rank, table, tokens):
+    """Labels each byte of a pool with what belongs there, by walking it in the documented order."""
+
+    def cells(per, slots):
+        for plane in (plane for plane in layout.planes if plane.per == per):
+            first = rank * plane.heads // layout.ranks
+            heads = range(first, first + max(1, plane.heads // layout.ranks))
+            yield from itertools.product([plane.name], plane.layers, heads, slots, range(plane.head_bytes))
+
+    labels = {}
+    for index, page in enumerate(table.pages):
+        start = table.first_token + index * layout.page_tokens
+        labelled = list(cells("token", range(start, start + layout.page_tokens)))
+        labels |= {at: cell for at, cell in enumerate(labelled, page * len(labelled)) if cell[3] in tokens}
+    return labels | dict(enumerate(cells("sequence", [None]), table.state_offset))
+
+
+def offsets(ranges):
+    return [at for piece in ranges.slices() for at in range(piece.start, piece.stop)]
+
+
+@settings(max_examples=60)
+@given(st.data())
+def test_each_byte_that_a_rank_needs_reaches_it_once(data):
+    planes = data.draw(st.sampled_from([PLAIN, LATENT_WITH_INDEXER, RECURRENT]))
+    shapes = st.builds(
+        Layout, planes=st.just(planes), page_tokens=st.sampled_from([2, 3, 8]), ranks=st.sampled_from([1, 2, 4, 8])
+    )
+    source, target = data.draw(shapes), data.draw(shapes)
+    first = target.page_tokens * data.draw(st.integers(0, 1))
+    borders = sorted({first, *data.draw(st.sets(st.integers(first + 1, 20), min_size=1, max_size=3))})
+    source_table = PageTable(tuple(data.draw(st.permutations(range(10)))), 0, 50_000)
+    target_table = PageTable(tuple(data.draw(st.permutations(range(10)))), first, 60_000)
+    tokens = range(first, borders[-1])
+
+    landed = [{} for _ in range(target.ranks)]
+    for pair in writer_pairs(source, target):
+        route, held = Route(source, target, pair), lay_out(source, pair.source, source_table, tokens)
+        for start, end in itertools.pairwise(borders):
+            span = Span(start, end, last=end == borders[-1])
+            copies = plan_copies(route, source_table, target_table, span)
+            assert offsets(landing(route, target_table, span)) == offsets(copies.target)
+            for read, written in zip(offsets(copies.source), offsets(copies.target), strict=True):
+                assert written not in landed[pair.target]
+                landed[pair.target][written] = held[read]
+
+    for rank in range(target.ranks):
+        assert landed[rank] == lay_out(target, rank, target_table, tokens)
+        assert landed[rank].keys() <= set(offsets(extent(target, target_table)))
+
+
+def test_whole_pages_that_follow_each_other_are_one_copy():
+    layout = Layout(planes=PLAIN, page_tokens=4)
+    copies = plan_copies(
+        Route(layout, layout, RankPair(0, 0)), PageTable((2, 3, 9)), PageTable((5, 6, 7)), Span(0, 12, True)
+    )
+    page = 3 * 4 * 4 * (6 + 4)
+    assert list(copies.source.slices()) == [slice(2 * page, 4 * page), slice(9 * page, 10 * page)]
+    assert list(copies.target.slices()) == [slice(5 * page, 7 * page), slice(7 * page, 8 * page)]
+
+
+def test_ranks_that_hold_the_same_head_share_the_sending():
+    layout = Layout(planes=LATENT_WITH_INDEXER, page_tokens=4, ranks=2)
+    assert writer_pairs(layout, layout.model_copy(update={"ranks": 4})) == {(0, 0), (1, 1), (0, 2), (1, 3)}
+
+
+def test_a_checksum_covers_its_ranges_and_nothing_else():
+    layout = Layout(planes=PLAIN, page_tokens=4)
+    ranges = extent(layout, PageTable((1,)))
+    pool = np.zeros(3 * layout.page_bytes, np.uint8)
+    clean = checksum(pool, ranges)
+
+    pool[[layout.page_bytes - 1, 2 * layout.page_bytes]] = 1
+    assert checksum(pool, ranges) == clean
+    pool[2 * layout.page_bytes - 1] = 1
+    assert checksum(pool, ranges) != clean
+
+
+def test_heads_must_divide_over_ranks():
+    with pytest.raises(ValueError, match="4 heads of keys do not divide over 3 ranks"):
+        Layout(planes=PLAIN, page_tokens=4, ranks=3)

@@ -1,0 +1,118 @@
+import itertools
+import random
+
+import pytest
+
+from wire.layout import Layout, Plane
+from wire.messages import Accepted, Admit, Cancel, Claim, Done, Reason, Received, Rejected, Stopped, Ticket, Written
+from wire.plan import PageTable, RankPair, Span
+from wire.sender import Ended, Send, Sender, Write
+
+LAYOUT = Layout(planes=(Plane(name="keys", layers=(0,), dtype="bfloat16", heads=1, head_bytes=8),), page_tokens=4)
+CLAIM = Claim(Ticket("life", 0, 1), RankPair(0, 0), "link")
+ADMIT = Admit(claim=CLAIM, fingerprint="print", layout=LAYOUT, end_token=10)
+ACCEPTED = Accepted(claim=CLAIM, first_token=4, pages=(7, 9))
+TABLE = PageTable((7, 9), first_token=4)
+STOPPED = Send(Stopped(claim=CLAIM))
+
+
+def take(sender):
+    effects = list(sender.effects)
+    sender.effects.clear()
+    return effects
+
+
+@pytest.fixture
+def sender():
+    sender = Sender(ADMIT, random.Random(0), now=0)
+    sender.link_ready(now=0)
+    return sender
+
+
+def writing(sender):
+    sender.receive(ACCEPTED, now=0)
+    sender.computed(8)
+    assert take(sender)[-1] == Write(TABLE, Span(4, 8, False))
+
+
+def test_nothing_is_written_before_admission_and_then_only_what_is_lacking(sender):
+    sender.computed(10)
+    assert take(sender) == [Send(ADMIT)]
+    sender.receive(ACCEPTED, now=0)
+    assert take(sender) == [Write(TABLE, Span(4, 10, True))]
+
+
+def test_spans_go_one_at_a_time_and_the_last_is_done(sender):
+    writing(sender)
+    sender.computed(10)
+    sender.receive(ACCEPTED, now=0)
+    assert take(sender) == []
+
+    sender.written(11, now=0)
+    assert take(sender) == [Send(Written(claim=CLAIM, start=4, end=8, checksum=11)), Write(TABLE, Span(8, 10, True))]
+    sender.written(22, now=0)
+    sender.tick(2)
+    assert take(sender) == 2 * [Send(Done(claim=CLAIM, start=8, end=10, checksum=22))]
+    sender.receive(Received(claim=CLAIM), now=2)
+    assert take(sender) == [Ended(None)]
+
+
+@pytest.mark.parametrize("reason", [Reason.BUSY, Reason.CANCELLING])
+def test_a_passing_rejection_is_tried_five_times_with_doubling_waits(sender, reason):
+    asked_at, effects = [], []
+    for now in (step / 1000 for step in range(10_000)):
+        sender.tick(now)
+        for effect in take(sender):
+            effects.append(effect)
+            if effect == Send(ADMIT):
+                asked_at.append(now)
+                sender.receive(Rejected(claim=CLAIM, reason=reason, detail=""), now)
+
+    waits = [later - earlier for earlier, later in itertools.pairwise(asked_at)]
+    assert waits == pytest.approx([0.2, 0.4, 0.8, 1.6], rel=0.26)
+    assert waits != pytest.approx([0.2, 0.4, 0.8, 1.6], rel=0.02), "there should be jitter"
+    assert f"said {reason} 5 times" in effects[-1].error
+
+
+def test_backing_off_gets_past_a_busy_node(sender):
+    sender.computed(10)
+    sender.receive(Rejected(claim=CLAIM, reason=Reason.BUSY, detail=""), now=0)
+    sender.tick(0.3)
+    sender.receive(ACCEPTED, now=0.3)
+    assert take(sender) == [Send(ADMIT), Send(ADMIT), Write(TABLE, Span(4, 10, True))]
+
+
+@pytest.mark.parametrize("reason", ["too_long", "duplicate_rank", "stale", "incompatible"])
+def test_a_final_rejection_ends_at_once(sender, reason):
+    sender.receive(Rejected(claim=CLAIM, reason=reason, detail="because"), now=0)
+    assert take(sender)[-1] == Ended(f"the decode node said {reason}: because")
+
+
+def test_silence_ends_with_the_admission_window(sender):
+    for now in range(11):
+        sender.tick(now)
+    assert take(sender) == [*5 * [Send(ADMIT)], STOPPED, Ended("the decode node did not admit the writer within 10 s")]
+
+
+def test_stopped_waits_for_the_copy_in_flight(sender):
+    writing(sender)
+    sender.receive(Cancel(claim=CLAIM), now=0)
+    sender.computed(10)
+    sender.tick(1000)
+    assert take(sender) == []
+    sender.written(11, now=1000)
+    assert take(sender) == [STOPPED, Ended("the decode node cancelled the transfer")]
+
+
+def test_a_late_acceptance_does_not_revive_a_stopped_sender(sender):
+    sender.computed(10)
+    sender.stop("released")
+    take(sender)
+    sender.receive(ACCEPTED, now=0)
+    assert take(sender) == []
+
+
+def test_a_failed_write_ends_with_its_cause(sender):
+    writing(sender)
+    sender.write_failed("broken pipe")
+    assert take(sender) == [STOPPED, Ended("broken pipe")]

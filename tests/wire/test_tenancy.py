@@ -1,0 +1,215 @@
+import pytest
+
+from wire.layout import Layout, Plane
+from wire.messages import Accepted, Admit, AttemptId, Cancel, Claim, Done, Reason, Received, Stopped, Written
+from wire.plan import PageTable, RankPair
+from wire.tenancy import Allow, Broken, Check, Completed, Fence, Freed, Reply, State, Tenancies
+
+LAYOUT = Layout(planes=(Plane(name="keys", layers=(0,), dtype="bfloat16", heads=2, head_bytes=8),), page_tokens=4)
+TWO_RANKS = LAYOUT.model_copy(update={"ranks": 2})
+FIRST, SECOND = AttemptId("request", 1), AttemptId("request", 2)
+
+
+class Story:
+    """A receiver whose tenancies have one cached page, and wait for tokens 4 to 10."""
+
+    def __init__(self, slots=2, max_writers=4):
+        self.table = Tenancies("life", "print", LAYOUT, slots, max_writers)
+        self.table.link_up("a")
+        self.table.link_up("b")
+
+    def effects(self):
+        effects = list(self.table.effects)
+        self.table.effects.clear()
+        return effects
+
+    def kinds(self):
+        return [type(effect.message if isinstance(effect, Reply) else effect) for effect in self.effects()]
+
+    def reserve(self, attempt=FIRST):
+        return self.table.reserve(attempt, PageTable((7, 9), first_token=4), 10, now=0)
+
+    def admit(self, ticket, link="a", rank=0, **changes):
+        fields = {"fingerprint": "print", "layout": LAYOUT, "end_token": 10} | changes
+        self.table.receive(b"peer", Admit(claim=Claim(ticket, RankPair(rank, 0), link), **fields), now=0)
+        self.last = self.effects()
+        return self.last[-1].message
+
+    def say(self, kind, claim, *span):
+        fields = {"start": span[0], "end": span[1], "checksum": 1} if span else {}
+        self.table.receive(b"peer", kind(claim=claim, **fields), now=0)
+
+    def transferring(self, attempt=FIRST):
+        tenancy = self.reserve(attempt)
+        return tenancy, self.admit(tenancy.ticket).claim
+
+
+@pytest.fixture
+def story():
+    return Story()
+
+
+def test_a_transfer_completes_only_when_every_span_has_been_checked(story):
+    tenancy = story.reserve()
+    accepted = story.admit(tenancy.ticket)
+    assert (accepted.first_token, accepted.pages) == (4, (7, 9))
+    assert story.last[0] == Allow(tenancy, "a")
+
+    story.say(Written, accepted.claim, 4, 8)
+    story.say(Done, accepted.claim, 8, 10)
+    assert story.kinds() == [Check, Received, Check]
+    story.table.checked(tenancy.ticket, True, now=0)
+    assert tenancy.state is State.TRANSFERRING
+    story.table.checked(tenancy.ticket, True, now=0)
+    assert story.effects() == [Completed(tenancy)]
+
+
+def test_a_tenancy_with_nothing_to_transfer_is_complete_and_admits_nobody(story):
+    tenancy = story.table.reserve(FIRST, PageTable((), first_token=4), 4, now=0)
+    assert story.effects() == [Completed(tenancy)]
+    assert story.admit(tenancy.ticket).reason is Reason.STALE
+
+
+def test_all_expected_ranks_must_finish(story):
+    tenancy = story.reserve()
+    for rank, link in enumerate("ab"):
+        assert tenancy.state is not State.COMPLETE
+        story.say(Done, story.admit(tenancy.ticket, link, rank, layout=TWO_RANKS).claim, 4, 10)
+        story.table.checked(tenancy.ticket, True, now=0)
+    assert tenancy.state is State.COMPLETE
+
+
+def test_repeated_messages_get_the_same_reply_and_count_once(story):
+    tenancy = story.reserve()
+    accepted = story.admit(tenancy.ticket)
+    assert story.admit(tenancy.ticket) == accepted
+
+    for kind, *span in [(Written, 4, 8), (Written, 4, 8), (Done, 8, 10), (Done, 8, 10)]:
+        story.say(kind, accepted.claim, *span)
+    assert story.kinds() == [Check, Received, Check, Received]
+
+
+@pytest.mark.parametrize(
+    ("changes", "reason"),
+    [
+        ({"end_token": 11}, Reason.TOO_LONG),
+        ({"end_token": 9}, Reason.INCOMPATIBLE),
+        ({"fingerprint": "other"}, Reason.INCOMPATIBLE),
+        ({"rank": 1}, Reason.INCOMPATIBLE),
+        ({"layout": Layout(planes=(LAYOUT.planes[0].model_copy(update={"dtype": "x"}),), page_tokens=4)}, "incompatible"),
+        ({"link": "not up"}, Reason.BUSY),
+    ],
+)
+def test_a_rejected_writer_changes_nothing(story, changes, reason):
+    tenancy = story.reserve()
+    assert story.admit(tenancy.ticket, **changes).reason == reason
+    assert (tenancy.state, tenancy.writers, len(story.last)) == (State.RESERVED, {}, 1)
+
+
+def test_another_process_can_neither_claim_nor_stop_a_rank(story):
+    tenancy, claim = story.transferring()
+    assert story.admit(tenancy.ticket, link="b").reason is Reason.DUPLICATE_RANK
+    story.say(Stopped, claim._replace(link="b"))
+    assert len(tenancy.live_writers) == 1
+
+
+def test_the_limit_of_writers_makes_a_node_busy_for_a_while():
+    story = Story(max_writers=1)
+    _, claim = story.transferring()
+    waiting = story.reserve(SECOND)
+    assert story.admit(waiting.ticket).reason is Reason.BUSY
+    story.say(Done, claim, 4, 10)
+    assert isinstance(story.admit(waiting.ticket), Accepted)
+
+
+def test_an_old_generation_or_incarnation_changes_nothing():
+    story = Story(slots=1)
+    _, old = story.transferring()
+    story.say(Stopped, old)
+    tenancy, _ = story.transferring(SECOND)
+    assert (tenancy.ticket.slot, tenancy.ticket.generation) == (old.ticket.slot, old.ticket.generation + 1)
+
+    assert story.admit(old.ticket).reason is Reason.STALE
+    assert story.admit(tenancy.ticket._replace(incarnation="earlier")).reason is Reason.STALE
+    story.say(Done, old, 4, 10)
+    story.say(Stopped, old)
+    story.table.checked(old.ticket, False, now=0)
+    assert (tenancy.state, len(tenancy.live_writers)) == (State.TRANSFERRING, 1)
+
+
+@pytest.mark.parametrize("ending", ["stopped", "done", "dead"])
+def test_released_pages_are_held_until_their_writer_has_ended(story, ending):
+    tenancy, claim = story.transferring()
+    story.table.release(FIRST, now=0)
+    assert (tenancy.state, story.kinds()) == (State.CANCELLING, [Cancel])
+    assert story.admit(tenancy.ticket).reason is Reason.STALE
+
+    match ending:
+        case "stopped":
+            story.say(Stopped, claim)
+        case "done":
+            story.say(Done, claim, 4, 10)
+        case "dead":
+            story.table.link_down("a", now=0)
+    assert story.effects()[-1] == Freed(tenancy)
+
+
+def test_time_alone_never_frees_a_page(story):
+    tenancy, _ = story.transferring()
+    for now in range(1000):
+        story.table.tick(now)
+    effects = story.effects()
+    assert tenancy.state is State.CANCELLING
+    assert [effect for effect in effects if not isinstance(effect, Reply)] == [
+        Broken(tenancy, "its lease expired"),
+        Fence("a"),
+    ]
+    assert story.admit(story.reserve(SECOND).ticket).reason is Reason.CANCELLING
+
+
+def test_a_lease_lasts_while_it_is_renewed(story):
+    tenancy = story.reserve()
+    story.table.renew(FIRST, now=10)
+    story.table.tick(24)
+    assert tenancy.state is State.RESERVED
+    story.table.tick(25)
+    assert story.kinds() == [Broken, Freed]
+
+
+def test_release_frees_only_the_attempt_that_it_names(story):
+    first, second = story.reserve(FIRST), story.reserve(SECOND)
+    story.table.release(FIRST, now=0)
+    assert (story.effects(), second.state) == ([Freed(first)], State.RESERVED)
+
+
+def test_release_leaves_a_tombstone_for_two_minutes_even_for_an_unknown_attempt(story):
+    story.table.release(FIRST, now=0)
+    story.table.tick(119)
+    assert FIRST in story.table.tombstones
+    story.table.tick(120)
+    assert FIRST not in story.table.tombstones
+
+
+def test_a_bad_checksum_breaks_the_tenancy(story):
+    tenancy, claim = story.transferring()
+    story.say(Done, claim, 4, 10)
+    story.table.checked(tenancy.ticket, False, now=0)
+    assert story.kinds()[-2:] == [Broken, Freed]
+
+
+@pytest.mark.parametrize("message", [(Done, 8, 10), (Done, 4, 8), (Written, 4, 10), (Written, 4, 12), (Written, 5, 8)])
+def test_spans_that_do_not_add_up_break_the_tenancy(story, message):
+    _, claim = story.transferring()
+    story.say(message[0], claim, *message[1:])
+    kinds = story.kinds()
+    assert Broken in kinds
+    assert Check not in kinds
+
+
+def test_losing_one_writer_cancels_the_others(story):
+    tenancy = story.reserve()
+    story.admit(tenancy.ticket, "a", 0, layout=TWO_RANKS)
+    other = story.admit(tenancy.ticket, "b", 1, layout=TWO_RANKS).claim
+    story.table.link_down("a", now=0)
+    assert story.effects()[1:] == [Reply(b"peer", Cancel(claim=other))]
+    assert tenancy.state is State.CANCELLING
