@@ -124,6 +124,9 @@ class Dispatcher:
                 self._take_lease(entry, attempt, message, now)
             case Prefilled():
                 _drop_prefill(attempt)
+            case Declined(reason=Reason.BUSY) if node is attempt.prefill:
+                node.others_requests = node.hello.max_requests  # It is full for everyone, until its next heartbeat.
+                self._requeue(entry)
             case Declined(reason=Reason.BUSY):
                 entry.lessons.declined[node] = node.heartbeats
                 self._requeue(entry)
@@ -181,7 +184,7 @@ class Dispatcher:
     def _take_lease(self, entry: Entry, attempt: Attempt, lease: Reserved, now: float) -> None:
         request = entry.request
         if lease.needs_transfer:
-            attempt.prefill = attempt.prefill or choose_prefill(self._pools, request, entry.lessons, attempt.decode)
+            attempt.prefill = attempt.prefill or choose_prefill(self._pools, request, attempt.decode)
             if attempt.prefill is None:
                 entry.lessons.needs_prefill = True
                 self._requeue(entry)

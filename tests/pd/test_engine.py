@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pd.core.sequence import Sequence
-from tests.support.engines import PAGE, CheapRunner, cheap_answer, cheap_engine, run, sequence
+from tests.support.engines import PAGE, CheapRunner, cheap_answer, cheap_engine, run, sequence, step_until
 from wire.messages import AttemptId
 
 PROMPT = list(range(100, 122))  # chunks of 8, 8 and 6, of which the last gives the first token
@@ -37,9 +37,7 @@ def test_an_abort_at_any_stage_gives_every_page_back(position, moment, exhausted
     engine.step()
     engine.submit(target)
     assert engine.place(target)
-    while target.computed < position:
-        engine.step()
-    assert target.computed == position
+    step_until(engine, lambda: target.computed == position)
 
     step = engine.schedule() if moment == "in the step" else None
     taken = take_every_free_page(engine) if exhausted else []
@@ -54,25 +52,22 @@ def test_an_abort_at_any_stage_gives_every_page_back(position, moment, exhausted
 
     assert ids(run(engine, [latecomer])[0]) == cheap_answer(range(7), 5)
     engine.pool.release(taken)
-    while not neighbour.finish:
-        engine.step()
+    step_until(engine, lambda: neighbour.finish)
     assert neighbour.tokens[3:] == cheap_answer([1, 2, 3], 40)
     assert engine.pool.held == 0
     assert engine.schedule() is None
 
 
 def test_a_preempted_sequence_can_be_aborted():
-    engine = cheap_engine(pages=4)
+    engine = cheap_engine(pages=4, chunk=16, shared_chunk=16)
     older, younger = sequence(range(8), 8), sequence(range(50, 57), 8)
     engine.submit(older)
     engine.submit(younger)
-    while not engine.metrics().preemptions:
-        engine.step()
+    step_until(engine, lambda: engine.metrics().preemptions)
     assert (younger.pages, engine.metrics().waiting) == ([], 1)
 
     engine.abort(younger)
-    while not older.finish:
-        engine.step()
+    step_until(engine, lambda: older.finish)
     assert (engine.pool.held, engine.metrics().waiting, engine.schedule()) == (0, 0, None)
 
 
@@ -85,8 +80,7 @@ def test_a_sequence_waits_for_pages_that_cannot_be_preempted():
     assert engine.schedule() is None
 
     engine.pool.release(taken)
-    while not stream.finish:
-        engine.step()
+    step_until(engine, lambda: stream.finish)
     assert stream.tokens[4:] == cheap_answer(range(4), 6)
 
 

@@ -64,6 +64,14 @@ def sequence(prompt, max_tokens=8, seed=0, **sampling):
     return Sequence(AttemptId("test", next(_numbers)), list(prompt), len(prompt), sampling)
 
 
+def step_until(engine, condition, max_steps=1000):
+    for _ in range(max_steps):
+        if condition():
+            return
+        engine.step()
+    raise AssertionError("the condition did not come true")
+
+
 def run(engine, sequences, max_steps=20_000):
     """Submits the sequences, steps until all have finished, and returns each one's tokens."""
     tokens = {each: [] for each in sequences}

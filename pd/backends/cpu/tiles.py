@@ -51,11 +51,13 @@ class _Bfloat16(ir.Type):  # type: ignore[misc]
         return "bfloat"
 
 
+_PAIRS = ir.VectorType(_Bfloat16(), 2 * LANES)  # made once, since llvmlite compares such a type by identity
+
+
 def emit_dot(builder: Any, left: Any, right: Any, addend: Any) -> Any:
     """AVX512-BF16's dot product of pairs. Elsewhere it is spelled out, so that any host can test this path."""
     if has_bfloat16_dot():
-        pairs = ir.VectorType(_Bfloat16(), 2 * LANES)
-        operands = builder.bitcast(left, pairs), builder.bitcast(right, pairs)
+        operands = builder.bitcast(left, _PAIRS), builder.bitcast(right, _PAIRS)
         return emit_call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", FLOATS, addend, *operands)
 
     for half in (1, 0):

@@ -1,0 +1,107 @@
+import json
+
+import pytest
+from openai.types.chat.completion_create_params import CompletionCreateParamsBase as ChatParams
+from openai.types.completion_create_params import CompletionCreateParamsBase as CompletionParams
+
+from router.errors import RequestError
+from router.generation import Chat
+from router.openai.bodies import ChatBody, CompletionBody, parse
+
+REQUIRED = {ChatBody: {"messages": [{"role": "user", "content": "Hi"}]}, CompletionBody: {"prompt": "Hi"}}
+
+
+def read(kind=ChatBody, **fields):
+    """The query and the unknown fields."""
+    body = parse(kind, json.dumps(REQUIRED[kind] | fields).encode())
+    return body.query(), list(body.unknown())
+
+
+def refusal(kind=ChatBody, **fields):
+    with pytest.raises(RequestError) as caught:
+        read(kind, **fields)
+    return caught.value.status, caught.value.param
+
+
+@pytest.mark.parametrize(
+    "raw",
+    [b"", b"{", b"[]", b"\xff", b'{"prompt": NaN}', b'{"prompt": "\\ud800"}', b"[" * 100_000],
+    ids=lambda raw: repr(raw[:20]),
+)
+def test_what_is_no_json_object_is_a_400(raw):
+    with pytest.raises(RequestError, match="JSON") as caught:
+        parse(CompletionBody, raw)
+    assert caught.value.status == 400
+
+
+@pytest.mark.parametrize(
+    ("fields", "param"),
+    [
+        ({"messages": []}, "messages"),
+        ({"messages": None}, "messages"),
+        ({"messages": ["Hi"]}, "messages[0]"),
+        ({"messages": [{"role": "robot", "content": "Hi"}]}, "messages[0].role"),
+        ({"messages": [{"role": "user", "content": 5}]}, "messages[0].content"),
+        ({"messages": [{"role": "user"}]}, "messages[0].content"),
+        ({"max_tokens": "5"}, "max_tokens"),
+        ({"max_tokens": True}, "max_tokens"),
+        ({"max_tokens": 0}, "max_tokens"),
+        ({"temperature": -1}, "temperature"),
+        ({"top_p": 1.5}, "top_p"),
+        ({"seed": 2**64}, "seed"),
+        ({"stream": "yes"}, "stream"),
+        ({"logprobs": True, "top_logprobs": 21}, "top_logprobs"),
+        ({"top_logprobs": 2}, "top_logprobs"),
+    ],
+)
+def test_a_wrong_type_or_value_is_a_400_that_names_its_field(fields, param):
+    assert refusal(**fields) == (400, param)
+
+
+@pytest.mark.parametrize("prompt", [5, [1.5], [True], [1, "a"], {"text": "a"}])
+def test_a_prompt_is_text_or_token_ids(prompt):
+    assert refusal(CompletionBody, prompt=prompt) == (400, "prompt")
+
+
+@pytest.mark.parametrize(
+    ("name", "neutral", "asking"),
+    [
+        ("n", 1, 2),
+        ("stop", [], ["\n"]),
+        ("frequency_penalty", 0.0, 0.5),
+        ("repetition_penalty", 1.0, 1.1),
+        ("logit_bias", {}, {"5": 1}),
+        ("tools", [], [{"type": "function"}]),
+        ("response_format", {"type": "text"}, {"type": "json_object"}),
+    ],
+)
+def test_a_field_that_is_not_built_is_refused_by_name_unless_neutral(name, neutral, asking):
+    assert read(**{name: neutral}) == read(**{name: None}) == read()
+    assert refusal(**{name: asking}) == (501, name)
+
+
+def test_images_and_lists_of_prompts_are_refused():
+    content = [{"type": "image_url", "image_url": {"url": "data:,"}}]
+    assert refusal(messages=[{"role": "user", "content": content}]) == (501, "messages[0].content[0].image_url")
+    assert refusal(CompletionBody, prompt=["a", "b"]) == (501, "prompt")
+
+
+@pytest.mark.parametrize(("kind", "params"), [(ChatBody, ChatParams), (CompletionBody, CompletionParams)])
+def test_no_field_of_the_openai_client_is_dropped_in_silence(kind, params):
+    for name in params.__annotations__.keys() - kind.model_fields.keys():
+        try:
+            assert read(kind, **{name: "something"})[1] == [name]
+        except RequestError as error:
+            assert (error.status, error.param) == (501, name)
+
+
+def test_unknown_fields_are_accepted_and_named():
+    messages = [{"role": "user", "content": "Hi", "mood": "fine"}]
+    assert read(messages=messages, flavour=1) == (read()[0], ["flavour", "messages[0].mood"])
+
+
+def test_parts_roles_and_limits_are_read_as_openai_does():
+    parts = [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]
+    query, _ = read(messages=[{"role": "developer", "content": parts}], max_tokens=5, max_completion_tokens=7)
+    assert (query.prompt, query.max_tokens) == (Chat([{"role": "system", "content": "a\nb"}]), 7)
+    assert (read()[0].max_tokens, read(CompletionBody)[0].max_tokens) == (None, 16)

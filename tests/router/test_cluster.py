@@ -1,0 +1,84 @@
+"""Who may join a router, and when a node counts as lost."""
+
+import pytest
+
+from tests.support.routers import Story, layout
+from wire.messages import Refused, Stranger, Welcome
+
+
+@pytest.fixture
+def story():
+    story = Story()
+    assert story.join("decode") == Welcome()
+    return story
+
+
+def states(story):
+    return {node["id"]: node["state"] for node in story.cluster.pools.describe()}
+
+
+@pytest.mark.parametrize(
+    ("changes", "values"),
+    [
+        ({"layout_version": 77}, ["77", "1"]),
+        ({"config_digest": "theirs"}, ["theirs", "config"]),
+        ({"fingerprint": "theirs"}, ["theirs", "weights"]),
+        ({"layout": layout("float32")}, ["float32", "bfloat16"]),
+    ],
+)
+def test_a_node_that_does_not_fit_is_refused_with_both_values(story, changes, values):
+    answer = story.join("prefill", **changes)
+    assert isinstance(answer, Refused)
+    assert all(value in answer.detail for value in values)
+    assert states(story) == {"decode": "ready"}
+
+
+def test_a_repeated_hello_gets_the_same_reply_and_a_stranger_is_told_so(story):
+    assert story.join("decode") == Welcome()
+    story.beat("prefill")
+    assert story.mail("prefill") == [Stranger()]
+    assert states(story) == {"decode": "ready"}
+
+
+def test_capabilities_are_what_every_decode_node_has_and_exact_needs_one_arithmetic(story):
+    assert story.cluster.pools.capabilities() == {"seed", "exact"}
+    story.join("prefill", arithmetic_id="other")
+    assert story.cluster.pools.capabilities() == {"seed"}
+    story.join("decode-1", capabilities={"seed": False, "top_k": True})
+    assert story.cluster.pools.capabilities() == set()
+
+
+def test_a_silent_node_is_lost_after_ten_seconds_and_may_join_again(story):
+    story.wait(9.9)
+    assert states(story) == {"decode": "ready"}
+    story.wait(0.2)
+    assert states(story) == {"decode": "lost"}
+    assert story.join("decode") == Welcome()
+    assert states(story) == {"decode": "ready"}
+
+
+def test_a_closed_connection_moves_its_requests_with_their_tokens(story):
+    story.submit("a")
+    [reserve] = story.mail("decode")
+    story.grant("decode", reserve)
+    story.generate("decode", reserve.attempt, 0, 70)
+    story.join("decode-1")
+
+    story.disconnected.add("decode")
+    story.wait(0.5)
+    assert states(story) == {"decode": "lost", "decode-1": "ready"}
+    assert [(reserve.attempt, reserve.generated) for reserve in story.mail("decode-1")] == [(("a", 2), (70,))]
+
+
+def test_rosters_renew_attempts_and_one_that_the_node_never_got_is_tried_again(story):
+    story.submit("heard")
+    story.submit("dropped")
+    heard, dropped = (reserve.attempt for reserve in story.mail("decode"))
+    story.wait(5)
+    assert story.mail("decode", rosters=True)[0].attempts == (heard, dropped)
+
+    story.beat("decode", heard)
+    assert [(message.type, message.attempt) for message in story.mail("decode")] == [
+        ("release", ("dropped", 1)),
+        ("reserve", ("dropped", 2)),
+    ]

@@ -1,0 +1,109 @@
+"""A router's logic, with a clock and nodes that the test plays."""
+
+from collections import defaultdict
+
+from pd.config import RoutingSettings
+from router.cluster import Cluster
+from router.errors import RequestError
+from router.request import Request
+from wire.control import Delivery
+from wire.layout import LAYOUT_VERSION, Layout, Plane
+from wire.messages import (
+    Heartbeat,
+    Hello,
+    Load,
+    Output,
+    Reserved,
+    Roster,
+    Sampling,
+    Target,
+    Ticket,
+    Token,
+    Tokens,
+)
+
+PAGE = 4
+TICKET = Ticket("incarnation", 0, 1)
+
+
+def layout(dtype="bfloat16"):
+    return Layout(planes=(Plane(name="keys", layers=(0,), dtype=dtype, heads=1, head_bytes=2),), page_tokens=PAGE)
+
+
+def hello(name, **changes):
+    """The name starts with the role."""
+    role = name.partition("-")[0]
+    target = Target(control=f"{name}:1", endpoints=(), layout=layout()) if role == "decode" else None
+    fields = {
+        "layout_version": LAYOUT_VERSION,
+        "role": role,
+        "node": name,
+        "incarnation": name,
+        "config_digest": "config",
+        "fingerprint": "weights",
+        "arithmetic_id": "arithmetic",
+        "profile": "llama",
+        "engine": "pd",
+        "capabilities": {"seed": True, "exact": True},
+        "layout": layout(),
+        "pages_total": 100,
+        "max_requests": 16,
+        "transports": ("tcp",),
+        "target": target,
+        "host": "host",
+        "pid": 1,
+        "url": "",
+    }
+    return Hello(**fields | changes)
+
+
+class Story:
+    def __init__(self, **settings):
+        self.now = 0.0
+        self.events = defaultdict(list)
+        self.disconnected = set()
+        self._mail = defaultdict(list)
+        self.cluster = Cluster(RoutingSettings(**{"local_prefill_below": 0} | settings), "config", self._send)
+
+    def _send(self, peer, message):
+        self._mail[peer.decode()].append(message)
+        return Delivery.DISCONNECTED if peer.decode() in self.disconnected else Delivery.QUEUED
+
+    def mail(self, name, rosters=False):
+        """What the router has sent the node since the last look."""
+        return [message for message in self._mail.pop(name, []) if isinstance(message, Roster) == rosters]
+
+    def say(self, name, message):
+        self.cluster.receive(name.encode(), message, self.now)
+
+    def join(self, name, **changes):
+        self.say(name, hello(name, **changes))
+        [answer] = self.mail(name)[:1]
+        return answer
+
+    def beat(self, name, *attempts, prefixes=(), **load):
+        load = Load(**{"requests": len(attempts)} | load)
+        self.say(name, Heartbeat(load=load, attempts=attempts, prefixes_added=tuple(prefixes)))
+
+    def wait(self, seconds):
+        self.now += seconds
+        self.cluster.tick(self.now)
+
+    def submit(self, name, prompt_tokens=10, max_tokens=4, open_ended=False):
+        sampling = Sampling(seed=0, max_tokens=max_tokens)
+        request = Request(name, tuple(range(prompt_tokens)), sampling, open_ended, self.events[name].append)
+        self.cluster.dispatcher.submit(request, self.now)
+        return request
+
+    def grant(self, name, reserve, needs_transfer=False):
+        self.say(name, Reserved(attempt=reserve.attempt, ticket=TICKET, cached_tokens=0, needs_transfer=needs_transfer))
+
+    def generate(self, name, attempt, index, token, finish=None):
+        output = Output(attempt=attempt, first_index=index, tokens=(Token(id=token, logprob=0),), finish=finish)
+        self.say(name, Tokens(outputs=(output,)))
+
+    def tokens(self, request):
+        return [token.id for event in self.events[request] for token in getattr(event, "tokens", ())]
+
+    def errors(self, request):
+        return [(event.status, event.code) for event in self.events[request] if isinstance(event, RequestError)]
