@@ -47,7 +47,7 @@ def run_service(name: str, kind: type[Kind], main: Callable[[Kind, Reporter], Aw
             configure_logging(name, settings.log_level)
             await main(settings, report)
         except* StartupError as errors:
-            report(Report("failed", str(errors.exceptions[0])))
+            report(Report("failed", str(_first(errors))))
         except* Exception:
             logging.exception("the %s process crashed", name)
         sys.stderr.flush()
@@ -65,6 +65,11 @@ def configure_logging(name: str, level: str) -> None:
 
 def print_error(text: str) -> None:
     print(f"pd: error: {' '.join(text.split())}", file=sys.stderr, flush=True)
+
+
+def _first(error: BaseException) -> BaseException:
+    """Each task group that an error leaves wraps it once more."""
+    return _first(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error
 
 
 def _reporter(name: str) -> Reporter:

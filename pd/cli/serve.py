@@ -13,7 +13,7 @@ from pd.config import NodeSettings, RouterSettings, ServeSettings, as_variables
 from pd.folders import cache_folder
 from pd.models.families import parse_config
 from pd.node.resources import available_bytes, usable_cores
-from pd.node.sizing import Size, gibibytes, size_node
+from pd.node.sizing import Size, readable, size_node
 from pd.process import Report, configure_logging
 
 
@@ -63,7 +63,7 @@ def serve(settings: ServeSettings) -> None:
 
 def _describe(size: Size) -> str:
     threads = "1 thread" if size.threads == 1 else f"{size.threads} threads"
-    return f"each with {threads} and up to {gibibytes(size.pool_bytes)} of {size.dtype} KV"
+    return f"each with {threads} and up to {readable(size.pool_bytes)} of {size.dtype} KV"
 
 
 def _curl_line(url: str, model: str) -> str:

@@ -52,11 +52,11 @@ def size_node(settings: EngineSettings, config: ModelConfig, nodes: int, cores: 
     if fixed + pools > memory:
         remedy = "lower --kv-tokens" if settings.kv_tokens and fixed < memory else "use a smaller model or fewer nodes"
         raise StartupError(
-            f"too little memory: {gibibytes(memory)} is free, and this needs {gibibytes(fixed + pools)} "
-            f"(weights {gibibytes(weights)}, KV {gibibytes(pools)}, processes {gibibytes(fixed - weights)}); {remedy}"
+            f"too little memory: {readable(memory)} is free, and this needs {readable(fixed + pools)} "
+            f"(weights {readable(weights)}, KV {readable(pools)}, processes {readable(fixed - weights)}); {remedy}"
         )
     return Size(dtype, layout, pages, settings.threads or max(1, cores // nodes))
 
 
-def gibibytes(count: int) -> str:
-    return f"{count / 2**30:,.2f} GiB"
+def readable(count: int) -> str:
+    return f"{count / 2**30:,.2f} GiB" if count >= 2**30 else f"{count / 2**20:,.1f} MiB"

@@ -60,7 +60,11 @@ def test_the_fingerprint_follows_weights_config_and_dtype_but_not_sharding(tiny,
     assert load_model(save_tiny_llama(tmp_path / "whole", shard_size="1GB")).fingerprint == usual
 
     edit_config(copy, rms_norm_eps=1e-3)
-    others = [load_model(save_tiny_llama(tmp_path / "other", seed=1)), load_model(copy), load_model(tiny, dtype="float32")]
+    others = [
+        load_model(save_tiny_llama(tmp_path / "other", seed=1)),
+        load_model(copy),
+        load_model(tiny, dtype="float32"),
+    ]
     assert usual not in [parts.fingerprint for parts in others]
 
 

@@ -27,7 +27,12 @@ def test_a_flag_beats_a_variable_which_beats_the_file(file, monkeypatch):
 def test_a_file_reads_the_same_however_it_was_saved(file, encoding, newline):
     file.write_text(FILE, encoding, newline=newline)
     settings = load_settings(ServeSettings, {}, file)
-    assert (settings.model, settings.port, settings.kv_tokens, settings.queue_timeout) == ("some/model", 9000, 4096, 2.5)
+    assert (settings.model, settings.port, settings.kv_tokens, settings.queue_timeout) == (
+        "some/model",
+        9000,
+        4096,
+        2.5,
+    )
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,6 @@
 """Whole models in one process: against transformers, and against themselves under every disturbance."""
 
 import json
-import random
 import statistics
 
 import pytest
@@ -9,7 +8,7 @@ from transformers import AutoTokenizer
 
 from pd.backends.cpu.isa import Isa
 from pd.models.families import parse_config
-from tests.support.checkpoints import LLAMA3_ROPE, SMOL, STORY, TINY_VOCABULARY, logprob_errors, save_tiny_llama
+from tests.support.checkpoints import LLAMA3_ROPE, SMOL, STORY, logprob_errors, random_prompt, save_tiny_llama
 from tests.support.engines import load_model, run, sequence
 
 KERNELS = {
@@ -22,10 +21,6 @@ KERNELS = {
 @pytest.fixture(autouse=True)
 def any_host_may_run_avx512(monkeypatch):
     monkeypatch.setattr("pd.node.loading.best_isa", lambda: Isa.AVX512_BF16)
-
-
-def random_prompt(length):
-    return random.Random(length).choices(range(TINY_VOCABULARY), k=length)
 
 
 def errors(model, prompts, **settings):
@@ -84,7 +79,8 @@ def test_one_answer_whatever_the_batch_chunk_threads_cache_or_preemption(tiny, k
 
     def requests():
         return [
-            sequence(random_prompt(length), 40, seed=length, top_logprobs=5, **options[length % 3]) for length in lengths
+            sequence(random_prompt(length), 40, seed=length, top_logprobs=5, **options[length % 3])
+            for length in lengths
         ]
 
     def engine(**settings):

@@ -1,6 +1,7 @@
 """Checkpoints to serve, and transformers as the oracle for them."""
 
 import functools
+import random
 from pathlib import Path
 
 import torch
@@ -82,3 +83,8 @@ def logprob_errors(model, prompt, tokens):
         for row, token in zip(expected, tokens, strict=True)
         for other, logprob in dict([(token.id, token.logprob), *token.top]).items()
     ]
+
+
+def random_prompt(length, seed=0):
+    """For the tiny model. No two share a page."""
+    return random.Random(f"{length} {seed}").choices(range(TINY_VOCABULARY), k=length)

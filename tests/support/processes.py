@@ -1,8 +1,11 @@
 """Real processes, started through the `pd` command."""
 
 import contextlib
+import http.client
 import json
+import os
 import re
+import signal
 import socket
 import subprocess
 import sys
@@ -140,3 +143,20 @@ def router(model, **settings):
 
 def node(role, model, control, **settings):
     return Process([PD, role, model, *flags({"router": control, "kv_tokens": 8192, "threads": 1} | settings)])
+
+
+@contextlib.contextmanager
+def paused(pid):
+    os.kill(pid, signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        os.kill(pid, signal.SIGCONT)
+
+
+@contextlib.contextmanager
+def open_request(cluster, **body):
+    """A completion whose client hangs up when the context ends."""
+    with contextlib.closing(http.client.HTTPConnection(cluster.url.removeprefix("http://"), timeout=120)) as connection:
+        connection.request("POST", "/v1/completions", json.dumps({"ignore_eos": True} | body))
+        yield connection

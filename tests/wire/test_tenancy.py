@@ -96,7 +96,10 @@ def test_repeated_messages_get_the_same_reply_and_count_once(story):
         ({"end_token": 9}, Reason.INCOMPATIBLE),
         ({"fingerprint": "other"}, Reason.INCOMPATIBLE),
         ({"rank": 1}, Reason.INCOMPATIBLE),
-        ({"layout": Layout(planes=(LAYOUT.planes[0].model_copy(update={"dtype": "x"}),), page_tokens=4)}, "incompatible"),
+        (
+            {"layout": Layout(planes=(LAYOUT.planes[0].model_copy(update={"dtype": "x"}),), page_tokens=4)},
+            "incompatible",
+        ),
         ({"link": "not up"}, Reason.BUSY),
     ],
 )

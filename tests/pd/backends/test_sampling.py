@@ -75,7 +75,9 @@ def test_the_kernel_follows_the_reference_on_a_large_vocabulary(cpu):
     cases = itertools.product((0.0, 0.7, 2.0), (0, 1, 50), (1.0, 0.9, 0.3), (0.01, 0.6))
     draws = [Draw(*case, 20) for case in cases]
     logits = torch.randn(len(draws), 5003) * 4
-    for ours, theirs in zip(*(ops.sample(logits, draws) for ops in (cpu, ReferenceBackend(torch.float32))), strict=True):
+    for ours, theirs in zip(
+        *(ops.sample(logits, draws) for ops in (cpu, ReferenceBackend(torch.float32))), strict=True
+    ):
         assert (ours.id, ours.logprob) == (theirs.id, pytest.approx(theirs.logprob, abs=1e-5))
         assert ours.top == tuple((token, pytest.approx(logprob, abs=1e-5)) for token, logprob in theirs.top)
 

@@ -16,7 +16,7 @@ from router.text.model import TextModel
 from router.text.vocabulary import Detokenizer, Vocabulary
 from tests.support.checkpoints import SMOL
 
-TEXT = "Naïve 漢字 and 🧑‍🚀,\n\tтест ok"
+TEXT = "Naïve 漢字 and 🧑‍🚀,\n\tшлюз ok"
 CHAT = [
     {"role": "user", "content": TEXT},
     {"role": "assistant", "content": "{{ 1 + 1 }} <b>"},
