@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
@@ -87,15 +88,19 @@ class ModelFiles:
         self._hub_cache = usual if usual.is_absolute() and is_writable(usual) else self._fallback_cache
         config = self._download("config.json", revision=None)
         if config is None:
-            raise StartupError(f"the model {self.model} has no config.json")
+            raise _unknown(self.model)
         return config.parent
 
     def _download(self, name: str, revision: str | None) -> Path | None:
         with _explained(self.model, name):
             try:
                 return Path(hf_hub_download(self.model, name, revision=revision, cache_dir=self._hub_cache))
-            except errors.RemoteEntryNotFoundError:
-                return None
+            except errors.EntryNotFoundError as error:
+                # A mirror's bare 404 comes wrapped, just as a network's failure does.
+                answer = error if isinstance(error, errors.HfHubHTTPError) else error.__cause__
+                if isinstance(answer, errors.HfHubHTTPError) and answer.response.status_code == HTTPStatus.NOT_FOUND:
+                    return None
+                raise
 
 
 @contextmanager
@@ -106,14 +111,17 @@ def _explained(model: str, name: str) -> Iterator[None]:
         advice = f"ask for access at https://huggingface.co/{model}, then run `hf auth login` or set HF_TOKEN"
         raise StartupError(f"the model {model} is gated: {advice}") from error
     except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
-        raise StartupError(
-            f"the model {model} is neither a folder nor on the Hugging Face Hub; if it is private, set HF_TOKEN"
-        ) from error
+        raise _unknown(model) from error
     except Exception as error:  # The Hub's client lets its HTTP library's errors through.
         cause = str(error.__cause__ or error).strip().partition("\n")[0] or type(error).__name__
         raise StartupError(
             f"{name} of the model {model} is not cached, and the Hugging Face Hub did not give it: {cause}"
         ) from error
+
+
+def _unknown(model: str) -> StartupError:
+    where = "neither a folder nor on the Hugging Face Hub with a config.json"
+    return StartupError(f"the model {model} is {where}; if it is private, set HF_TOKEN")
 
 
 def _is_plain_name(name: object) -> bool:

@@ -57,6 +57,15 @@ def test_a_router_fetches_no_weights_and_a_cached_model_needs_no_hub(mock_hub):
     assert mock_hub.asked == []
 
 
+@pytest.mark.parametrize("is_mirror", [False, True], ids=["hub", "mirror with bare 404s"])
+def test_an_optional_file_may_be_missing_and_a_model_may_not(mock_hub, copy, is_mirror):
+    (copy / "generation_config.json").unlink()
+    mock_hub.folder, mock_hub.is_mirror = copy, is_mirror
+    with Process([PD, "router", "test/tiny", "--port", 0, "--control-port", 0], env=mock_hub.variables) as process:
+        process.expect("listening on")
+    assert "test/unknown is neither a folder nor on" in error_line("serve", "test/unknown", env=mock_hub.variables)
+
+
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL], ids=["Ctrl-C", "kill -9"])
 def test_start_up_ends_with_a_curl_line_and_stopping_leaves_nothing(tiny, stop):
     shared_memory = set(Path("/dev/shm").glob("*"))
@@ -89,7 +98,7 @@ def test_parts_start_in_any_order_and_a_node_with_other_weights_is_refused(tiny,
 
 @pytest.mark.parametrize(
     ("model", "words"),
-    [("test/unknown", "neither a folder nor on"), ("test/gated", "is gated"), ("./nowhere", "not a folder")],
+    [("test/gated", "is gated"), ("./nowhere", "not a folder")],
 )
 def test_a_model_that_cannot_be_had_is_one_line(mock_hub, model, words):
     line = error_line("serve", model, env=mock_hub.variables)

@@ -23,6 +23,8 @@ class Handler(BaseHTTPRequestHandler):
             data = path.read_bytes()
             status, headers = 200, {"ETag": f'"{hashlib.sha256(data).hexdigest()}"'}
 
+        if status == 404 and self.server.is_mirror:
+            headers = {}
         self.send_response(status)
         for name, value in (headers | {"X-Repo-Commit": "a" * 40, "Content-Length": len(data)}).items():
             self.send_header(name, value)
@@ -40,7 +42,7 @@ class Handler(BaseHTTPRequestHandler):
 def hub(folder, home):
     """`asked` lists the paths that were requested. `variables` point a process here, with its cache in `home`."""
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.folder, server.asked = folder, []
+        server.folder, server.asked, server.is_mirror = folder, [], False
         server.variables = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
         server.variables |= {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HOME": str(home)}
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
