@@ -1,0 +1,142 @@
+"""Whole clusters on two cores, measured from a client. Each node has a core, and the router has the decode node's."""
+
+import asyncio
+import json
+import os
+import random
+import subprocess
+import sys
+import time
+from collections.abc import AsyncIterator, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import pairwise
+from pathlib import Path
+from statistics import median, quantiles
+
+import aiohttp
+import psutil
+
+from benchmarks.report import MODEL, print_machine, print_result
+
+LONG_PROMPT_TOKENS = 2048
+HANDOFF_ROUNDS = 5
+STREAMS = 4
+STREAM_TOKENS = 600
+IDLE_S = 20.0
+
+
+@dataclass(frozen=True)
+class Cluster:
+    url: str
+    process: psutil.Process
+    start_s: float
+
+    @property
+    def processes(self) -> list[psutil.Process]:
+        return [self.process, *self.process.children()]
+
+    def pin(self, prefill_core: int, other_core: int) -> None:
+        for process in self.processes:
+            core = prefill_core if "prefill_node" in process.cmdline() else other_core
+            for thread in process.threads():
+                os.sched_setaffinity(thread.id, {core})
+
+
+@contextmanager
+def serve(*flags: str) -> Iterator[Cluster]:
+    command = [str(Path(sys.executable).with_name("pd")), "serve", MODEL, "--port", "0", "--threads", "1", *flags]
+    started = time.perf_counter()
+    with subprocess.Popen([*command, "--log-level", "warning"], stdout=subprocess.PIPE, text=True) as process:
+        assert process.stdout is not None
+        try:
+            ready = next(line for line in process.stdout if "ready at" in line)
+            url = ready.split()[-2].removesuffix(".")
+            yield Cluster(url, psutil.Process(process.pid), time.perf_counter() - started)
+        finally:
+            process.terminate()
+
+
+async def token_times(cluster: Cluster, prompt_tokens: int, max_tokens: int) -> AsyncIterator[float]:
+    """When each token of the reply to a new prompt arrives."""
+    prompt = random.choices(range(100, 40_000), k=prompt_tokens)
+    body = {"prompt": prompt, "max_tokens": max_tokens, "ignore_eos": True, "stream": True}
+    async with aiohttp.request("POST", f"{cluster.url}/completions", json=body, raise_for_status=True) as response:
+        async for line in response.content:
+            if line.startswith(b"data: {"):
+                assert "error" not in json.loads(line.removeprefix(b"data: ")), line
+                yield time.perf_counter()
+
+
+async def first_token_s(cluster: Cluster) -> float:
+    started = time.perf_counter()
+    [arrived] = [moment async for moment in token_times(cluster, LONG_PROMPT_TOKENS, 1)]
+    return arrived - started
+
+
+async def p99_gap_s(cluster: Cluster, disturbed: bool) -> float:
+    """Between the tokens of streams that were running before any long prompt came."""
+    running = asyncio.Barrier(STREAMS + 1)
+
+    async def stream() -> list[float]:
+        times = token_times(cluster, 32, STREAM_TOKENS)
+        await anext(times)
+        await running.wait()
+        return [later - earlier for earlier, later in pairwise([moment async for moment in times])]
+
+    async def disturb() -> None:
+        await running.wait()
+        while disturbed:
+            await first_token_s(cluster)
+
+    disturbing = asyncio.create_task(disturb())
+    gaps = await asyncio.gather(*(stream() for _ in range(STREAMS)))
+    disturbing.cancel()
+    return quantiles([gap for each in gaps for gap in each], n=100)[-1]
+
+
+def measure_idle(cluster: Cluster) -> None:
+    def busy_s() -> float:
+        threads = [thread for process in cluster.processes for thread in Path(f"/proc/{process.pid}/task").iterdir()]
+        return sum(int((thread / "schedstat").read_text().split()[0]) for thread in threads) / 1e9
+
+    before = busy_s()
+    time.sleep(IDLE_S)
+    share = (busy_s() - before) / IDLE_S
+    print_result("idle, all four processes", f"{share:.2%} of a core", "1%", share < 0.01)
+
+
+def measure_handoff(split: Cluster, whole: Cluster, transport: str) -> None:
+    rounds = [[asyncio.run(first_token_s(cluster)) for cluster in (split, whole)] for _ in range(HANDOFF_ROUNDS)]
+    remote, local = map(median, zip(*rounds, strict=True))
+    added = median(first / second for first, second in rounds) - 1
+    figures = f"{remote * 1e3:.0f} ms; with --prefill 0 {local * 1e3:.0f} ms; {added:+.1%}"
+    print_result(f"first token of {LONG_PROMPT_TOKENS}, over {transport}", figures, "+5%", added < 0.05)
+
+
+def measure_gaps(cluster: Cluster, name: str, target: str) -> None:
+    calm, disturbed = (asyncio.run(p99_gap_s(cluster, disturbed)) for disturbed in (False, True))
+    figures = f"{disturbed * 1e3:.1f} ms; undisturbed {calm * 1e3:.1f} ms; {disturbed / calm:.2f}x"
+    print_result(f"p99 gap of {STREAMS} streams, {name}", figures, target, disturbed <= 2 * calm)
+
+
+def main() -> None:
+    print_machine()
+    random.seed(0)
+    first_core, *_, last_core = sorted(os.sched_getaffinity(0))
+
+    with serve("--prefill", "0") as whole, serve() as split, serve("--transport", "tcp") as over_tcp:
+        print_result("ready, with caches warm", f"{split.start_s:.1f} s", "15 s", split.start_s < 15)
+        measure_idle(split)
+
+        os.sched_setaffinity(0, {last_core})
+        whole.pin(first_core, first_core)
+        for cluster, transport in ((split, "shm"), (over_tcp, "tcp")):
+            cluster.pin(first_core, last_core)
+            measure_handoff(cluster, whole, transport)
+        measure_gaps(split, "a core for each node", "2x")
+        measure_gaps(whole, "--prefill 0 on one core", "")
+
+
+if __name__ == "__main__":
+    main()
