@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 from typing import TYPE_CHECKING, Any, Literal, Self
 
-from pydantic import PositiveFloat, PositiveInt, model_validator
+from pydantic import PositiveFloat, PositiveInt, TypeAdapter, ValidationError, model_validator
 
 from pd.models.base import DTYPE_BYTES, Cache, Dtype, ModelConfig
 from pd.models.rope import Rope, gather_rope
@@ -15,6 +16,8 @@ if TYPE_CHECKING:
 
     from pd.backends.base import Batch
     from pd.models.loader import Loader
+
+_COUNT = TypeAdapter(PositiveInt)
 
 
 class LlamaConfig(ModelConfig):
@@ -35,8 +38,8 @@ class LlamaConfig(ModelConfig):
     def _fill_in(cls, fields: dict[str, Any]) -> dict[str, Any]:
         hidden, heads = fields.get("hidden_size"), fields.get("num_attention_heads")
         implied = {"num_key_value_heads": heads}
-        if isinstance(hidden, int) and isinstance(heads, int) and heads > 0:
-            implied["head_dim"] = hidden // heads
+        with contextlib.suppress(ValidationError):  # The field's own check names it.
+            implied["head_dim"] = _COUNT.validate_python(hidden) // _COUNT.validate_python(heads)
         given = {name: value for name, value in fields.items() if value is not None}
         return implied | given | {"rope": gather_rope(fields)}
 

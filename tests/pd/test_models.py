@@ -50,6 +50,12 @@ def test_the_older_spelling_of_a_config_means_the_same(tiny):
     assert parse_config(older) == parse_config(fields)
 
 
+@pytest.mark.parametrize("spell", [float, str])
+def test_the_head_size_follows_from_numbers_however_they_are_spelled(tiny, spell):
+    fields = json.loads((tiny / "config.json").read_text()) | {"head_dim": None}
+    assert parse_config(fields | {"hidden_size": spell(96), "num_attention_heads": spell(6)}).head_dim == 16
+
+
 def test_the_parameter_count_is_the_published_one():
     llama_3_8b = {
         "model_type": "llama",
