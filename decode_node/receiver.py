@@ -1,6 +1,7 @@
 """The I/O around the tenancies: writers' control messages, the transports' listeners, and checksums."""
 
 import asyncio
+import secrets
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,7 +12,6 @@ from wire.messages import FromWriter, Target, Ticket
 from wire.plan import checksum, extent
 from wire.tenancy import Allow, Check, Fence, Reply, Tenancies
 from wire.transports.base import LinkEvents
-from wire.transports.choice import TRANSPORTS
 
 
 class Receiver:
@@ -31,9 +31,10 @@ class Receiver:
             up=lambda link: self._post(lambda: tenancies.link_up(link)),
             down=lambda link: self._post(lambda: tenancies.link_down(link, self._now())),
         )
-        self._listeners = [TRANSPORTS[name].listen(parts.memory, CLUSTER_HOST, events) for name in shell.transports]
+        key = secrets.token_hex(16)
+        self._listeners = [transport.listen(parts.memory, CLUSTER_HOST, key, events) for transport in shell.transports]
         endpoints = tuple(listener.endpoint for listener in self._listeners)
-        self.target = Target(control=self._server.address, endpoints=endpoints, layout=parts.layout)
+        self.target = Target(control=self._server.address, key=key, endpoints=endpoints, layout=parts.layout)
 
     async def serve(self) -> None:
         async for peer, message in self._server.receive():

@@ -10,7 +10,7 @@ from wire.control import ControlClient
 from wire.memory import PoolMemory
 from wire.messages import FromWriter, Target, Ticket, ToWriter
 from wire.plan import Copies, checksum
-from wire.transports.base import Link, LinkError
+from wire.transports.base import Link, LinkError, Transport
 from wire.transports.choice import open_link
 
 log = logging.getLogger(__name__)
@@ -23,7 +23,7 @@ class Peer:
         self,
         target: Target,
         memory: PoolMemory,
-        transports: tuple[str, ...],
+        transports: tuple[Transport, ...],
         on_link: Callable[["Peer"], None],
         on_message: Callable[["Peer", ToWriter], None],
     ) -> None:
@@ -78,13 +78,13 @@ class Peer:
     async def _run(
         self,
         target: Target,
-        transports: tuple[str, ...],
+        transports: tuple[Transport, ...],
         on_link: Callable[["Peer"], None],
         on_message: Callable[["Peer", ToWriter], None],
     ) -> None:
         try:
             transport, self._link = await asyncio.get_running_loop().run_in_executor(
-                self._copier, open_link, self._memory, transports, target.endpoints, self.link_name
+                self._copier, open_link, self._memory, transports, target.endpoints, target.key, self.link_name
             )
             log.info("writing KV to the decode node at %s over %s", target.control, transport)
         except LinkError as error:

@@ -39,18 +39,18 @@ class Claim(NamedTuple):
 
 
 class Endpoint(Frozen):
-    """Where a transport listens. Only a writer that presents the key is given a link."""
+    """Where a transport listens."""
 
     transport: str
     rank: NonNegativeInt = 0
     address: str
-    key: str
 
 
 class Target(Frozen):
     """All that a prefill node needs to reach a decode node."""
 
     control: str
+    key: str = Field(repr=False)  # Writers prove it on every connection. It is new at each start.
     endpoints: tuple[Endpoint, ...]
     layout: Layout
 

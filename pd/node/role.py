@@ -9,6 +9,7 @@ from pd.engine import Engine, Progress
 from wire.layout import Layout
 from wire.memory import PoolMemory
 from wire.messages import AttemptId, FromNode, Load, Prefill, Reason, Reserve, Target
+from wire.transports.base import Transport
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,7 @@ class Shell:
     """What the process does for its role. Routers are known by their addresses."""
 
     incarnation: str
-    transports: tuple[str, ...]
+    transports: tuple[Transport, ...]
     now: Callable[[], float]
     to_router: Callable[[str, FromNode], None]
     changed: Callable[[], None]

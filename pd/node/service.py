@@ -10,6 +10,7 @@ from pd.node.membership import Membership
 from pd.node.role import NodeRole, Parts, Shell
 from wire.control import ControlClient
 from wire.messages import FromNode, Hello
+from wire.transports.base import Transport
 
 HEARTBEAT_S = 0.5
 BUSY_TICK_S = 0.05
@@ -21,7 +22,7 @@ class NodeService:
         self,
         parts: Parts,
         incarnation: str,
-        transports: tuple[str, ...],
+        transports: tuple[Transport, ...],
         routers: dict[str, ControlClient],
         make_role: Callable[[Parts, Shell], NodeRole],
         make_hello: Callable[[NodeRole], Hello],

@@ -24,6 +24,7 @@ from pd.process import Report, Reporter
 from wire.control import ControlClient
 from wire.layout import LAYOUT_VERSION
 from wire.messages import Hello, Role
+from wire.transports.base import Options, Unavailable
 from wire.transports.choice import usable
 
 
@@ -51,9 +52,10 @@ class StatusRoutes:
 async def run_node(
     role: Role, make_role: Callable[[Parts, Shell], NodeRole], settings: NodeSettings, report: Reporter
 ) -> None:
-    transports = usable(settings.transport)
-    if not transports:
-        raise StartupError(f"this host does not have the {settings.transport} transport; use --transport tcp")
+    try:
+        transports = usable(Options(settings.transport))
+    except Unavailable as error:
+        raise StartupError(str(error)) from error
     incarnation = secrets.token_hex(8)
     routers = {address: _dial(address, incarnation) for address in map(str.strip, settings.router.split(","))}
 
@@ -77,7 +79,7 @@ async def run_node(
             layout=parts.layout,
             pages_total=parts.engine.pool.total,
             max_requests=parts.max_requests,
-            transports=transports,
+            transports=tuple(transport.name for transport in transports),
             target=logic.target,
             host=socket.gethostname(),
             pid=os.getpid(),

@@ -33,7 +33,7 @@ def layout(dtype="bfloat16"):
 def hello(name, **changes):
     """The name starts with the role."""
     role = name.partition("-")[0]
-    target = Target(control=f"{name}:1", endpoints=(), layout=layout()) if role == "decode" else None
+    target = Target(control=f"{name}:1", key="", endpoints=(), layout=layout()) if role == "decode" else None
     fields = {
         "layout_version": LAYOUT_VERSION,
         "role": role,

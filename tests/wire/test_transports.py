@@ -9,14 +9,15 @@ from tests.support.processes import wait_until
 from wire.memory import PoolMemory
 from wire.messages import Endpoint, Ticket
 from wire.plan import Copies, Ranges
-from wire.transports.base import LinkError, LinkEvents
+from wire.transports.base import LinkError, LinkEvents, Options
 from wire.transports.choice import TRANSPORTS, open_link, usable
 
 SIZE = 16 * 2**20
 TICKET = Ticket("life", 3, 5)
 NAME = "n" * 32
+KEY = "k" * 32
 
-every_transport = pytest.mark.parametrize("ends", usable("auto"), indirect=True)
+every_transport = pytest.mark.parametrize("ends", list(TRANSPORTS), indirect=True)
 tcp_only = pytest.mark.parametrize("ends", ["tcp"], indirect=True)
 
 
@@ -26,16 +27,16 @@ def ranges(*pieces):
 
 class Ends:
     def __init__(self, name):
-        self.transport = TRANSPORTS[name]
+        self.transport = TRANSPORTS[name](Options(name))
         self.source = PoolMemory(SIZE, shareable=False)
         self.source.bytes[:] = np.random.default_rng(0).integers(1, 256, SIZE, np.uint8)
         self.target = PoolMemory(SIZE, shareable=True)
         self.events = queue.Queue()
         events = LinkEvents(lambda link: self.events.put(("up", link)), lambda link: self.events.put(("down", link)))
-        self.listener = self.transport.listen(self.target, "127.0.0.1", events)
+        self.listener = self.transport.listen(self.target, "127.0.0.1", KEY, events)
 
     def connect(self, allowed=(0, SIZE)):
-        link = self.transport.connect(self.source, self.listener.endpoint, NAME)
+        link = self.transport.connect(self.source, self.listener.endpoint, KEY, NAME)
         self.expect("up")
         self.listener.allow(NAME, TICKET, ranges(allowed))
         return link
@@ -86,7 +87,7 @@ def test_a_fenced_link_writes_nothing(ends):
 @every_transport
 def test_a_wrong_key_gets_no_link_and_the_listener_serves_on(ends):
     with pytest.raises(LinkError):
-        ends.transport.connect(ends.source, ends.listener.endpoint.model_copy(update={"key": "x" * 32}), NAME)
+        ends.transport.connect(ends.source, ends.listener.endpoint, "x" * 32, NAME)
     assert ends.events.empty()
     ends.connect().close()
 
@@ -109,7 +110,7 @@ def test_tcp_refuses_a_write_outside_the_tenancy(ends, ticket, target):
 def test_no_byte_lands_after_a_revoke_in_the_middle_of_a_frame(ends):
     host, port = ends.listener.endpoint.address.split(":")
     with socket.create_connection((host, int(port))) as writer:
-        writer.sendall((ends.listener.endpoint.key + NAME).encode())
+        writer.sendall((KEY + NAME).encode())
         ends.expect("up")
         ends.listener.allow(NAME, TICKET, ranges((0, 8)))
         writer.sendall(struct.pack("<QQQqq", TICKET.slot, TICKET.generation, 1, 0, 8) + b"1234")
@@ -123,7 +124,7 @@ def test_no_byte_lands_after_a_revoke_in_the_middle_of_a_frame(ends):
 
 @tcp_only
 def test_auto_falls_back_to_tcp_when_shm_does_not_connect(ends):
-    elsewhere = Endpoint(transport="shm", address="on-another-host", key="k" * 32)
-    transport, link = open_link(ends.source, usable("auto"), (elsewhere, ends.listener.endpoint), NAME)
+    elsewhere = Endpoint(transport="shm", address="on-another-host")
+    transport, link = open_link(ends.source, usable(Options()), (elsewhere, ends.listener.endpoint), KEY, NAME)
     assert transport == "tcp"
     link.close()

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import ClassVar
 
 from wire.memory import PoolMemory
 from wire.messages import Endpoint, Ticket
@@ -11,6 +12,18 @@ from wire.plan import Copies, Ranges
 
 class LinkError(Exception):
     """The link is of no more use."""
+
+
+class Unavailable(Exception):
+    """This host cannot offer a transport. The text says what would mend that."""
+
+
+@dataclass(frozen=True)
+class Options:
+    setting: str = "auto"  # or a transport's name
+    pool_bytes: int = 0
+    libucp: str | None = None
+    nic: str | None = None
 
 
 @dataclass(frozen=True)
@@ -57,11 +70,18 @@ class Listener(ABC):
     def close(self) -> None: ...
 
 
-@dataclass(frozen=True)
-class Transport:
-    is_available: Callable[[], bool]
-    listen: Callable[[PoolMemory, str, LinkEvents], Listener]
-    """Takes the pool and the host to listen on."""
+class Transport(ABC):
+    """Making one raises Unavailable if this host cannot offer it."""
 
-    connect: Callable[[PoolMemory, Endpoint, str], Link]
-    """Takes the source pool and the new link's name, which is 32 characters long."""
+    name: ClassVar[str]
+
+    def __init__(self, options: Options) -> None:
+        self.options = options
+
+    @abstractmethod
+    def listen(self, pool: PoolMemory, host: str, key: str, events: LinkEvents) -> Listener:
+        """Gives links to writers that prove the key."""
+
+    @abstractmethod
+    def connect(self, source: PoolMemory, endpoint: Endpoint, key: str, name: str) -> Link:
+        """The new link's name is 32 characters long."""

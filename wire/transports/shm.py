@@ -17,16 +17,16 @@ import numpy as np
 from wire.memory import PoolMemory
 from wire.messages import Endpoint, Ticket
 from wire.plan import Copies, Ranges
-from wire.transports.base import Link, LinkError, LinkEvents, Transport
+from wire.transports.base import Link, LinkError, LinkEvents, Listener, Options, Transport, Unavailable
 from wire.transports.sockets import OK, SocketLink, SocketListener, as_link_error
 
 _CREDENTIALS = struct.Struct("iII")  # process, user, group
 
 
 class ShmLink(SocketLink):
-    def __init__(self, source: PoolMemory, endpoint: Endpoint, name: str) -> None:
+    def __init__(self, source: PoolMemory, endpoint: Endpoint, key: str, name: str) -> None:
         self._source = source.bytes
-        super().__init__(socket.AF_UNIX, f"\0{endpoint.address}", endpoint.key, name)
+        super().__init__(socket.AF_UNIX, f"\0{endpoint.address}", key, name)
 
     def _finish_greeting(self) -> None:
         _, descriptors, _, _ = socket.recv_fds(self._socket, len(OK), 1)
@@ -50,14 +50,14 @@ class ShmLink(SocketLink):
 
 
 class ShmListener(SocketListener):
-    def __init__(self, pool: PoolMemory, host: str, events: LinkEvents) -> None:
+    def __init__(self, pool: PoolMemory, key: str, events: LinkEvents) -> None:
         assert pool.descriptor is not None
         self._descriptor = pool.descriptor
         address = f"pd-{secrets.token_hex(16)}"
         server = socket.socket(socket.AF_UNIX)
         server.bind(f"\0{address}")
         server.listen()
-        super().__init__(server, "shm", address, events)
+        super().__init__(server, "shm", address, key, events)
 
     def _serve(self, connection: socket.socket, link: str) -> None:
         credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
@@ -80,9 +80,17 @@ class ShmListener(SocketListener):
         self._shut_down(link, socket.SHUT_WR)
 
 
-def _connect(source: PoolMemory, endpoint: Endpoint, name: str) -> Link:
-    with as_link_error("connecting over shm"):
-        return ShmLink(source, endpoint, name)
+class Shm(Transport):
+    name = "shm"
 
+    def __init__(self, options: Options) -> None:
+        if sys.platform != "linux" or not hasattr(os, "memfd_create"):
+            raise Unavailable("the shm transport needs Linux; use --transport tcp")
+        super().__init__(options)
 
-SHM = Transport(lambda: sys.platform == "linux" and hasattr(os, "memfd_create"), ShmListener, _connect)
+    def listen(self, pool: PoolMemory, host: str, key: str, events: LinkEvents) -> Listener:
+        return ShmListener(pool, key, events)
+
+    def connect(self, source: PoolMemory, endpoint: Endpoint, key: str, name: str) -> Link:
+        with as_link_error("connecting over shm"):
+            return ShmLink(source, endpoint, key, name)

@@ -3,7 +3,6 @@
 import contextlib
 import hmac
 import logging
-import secrets
 import selectors
 import socket
 import threading
@@ -67,8 +66,9 @@ class SocketLink(Link):
 
 
 class SocketListener(Listener):
-    def __init__(self, server: socket.socket, transport: str, address: str, events: LinkEvents) -> None:
-        self.endpoint = Endpoint(transport=transport, address=address, key=secrets.token_hex(NAME_BYTES // 2))
+    def __init__(self, server: socket.socket, transport: str, address: str, key: str, events: LinkEvents) -> None:
+        self.endpoint = Endpoint(transport=transport, address=address)
+        self._key = key
         self._server = server
         self._events = events
         self._links: dict[str, socket.socket] = {}
@@ -117,7 +117,7 @@ class SocketListener(Listener):
 
     def _greet(self, connection: socket.socket) -> str:
         connection.settimeout(GREETING_WAIT_S)
-        if not hmac.compare_digest(read_exactly(connection, NAME_BYTES), self.endpoint.key.encode()):
+        if not hmac.compare_digest(read_exactly(connection, NAME_BYTES), self._key.encode()):
             raise ValueError("wrong key")
         link = read_exactly(connection, NAME_BYTES).decode("ascii")
         connection.settimeout(None)

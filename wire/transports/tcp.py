@@ -11,7 +11,7 @@ import numpy as np
 from wire.memory import PoolMemory
 from wire.messages import Endpoint, Ticket
 from wire.plan import Copies, Ranges
-from wire.transports.base import Link, LinkError, LinkEvents, Transport
+from wire.transports.base import Link, LinkError, LinkEvents, Listener, Transport
 from wire.transports.sockets import OK, SocketLink, SocketListener, as_link_error, read_exactly
 
 MAX_FRAME_RANGES = 65_536
@@ -28,10 +28,10 @@ def _tune(connection: socket.socket) -> None:
 
 
 class TcpLink(SocketLink):
-    def __init__(self, source: PoolMemory, endpoint: Endpoint, name: str) -> None:
+    def __init__(self, source: PoolMemory, endpoint: Endpoint, key: str, name: str) -> None:
         self._source = source.bytes.data
         host, _, port = endpoint.address.rpartition(":")
-        super().__init__(socket.AF_INET, (host, int(port)), endpoint.key, name)
+        super().__init__(socket.AF_INET, (host, int(port)), key, name)
 
     def _finish_greeting(self) -> None:
         _tune(self._socket)
@@ -71,11 +71,11 @@ class _Grant:
 
 
 class TcpListener(SocketListener):
-    def __init__(self, pool: PoolMemory, host: str, events: LinkEvents) -> None:
+    def __init__(self, pool: PoolMemory, host: str, key: str, events: LinkEvents) -> None:
         self._pool = pool.bytes.data
         self._grants: dict[tuple[int, int], _Grant] = {}
         server = socket.create_server((host, 0))
-        super().__init__(server, "tcp", f"{host}:{server.getsockname()[1]}", events)
+        super().__init__(server, "tcp", f"{host}:{server.getsockname()[1]}", key, events)
 
     def allow(self, link: str, ticket: Ticket, extent: Ranges) -> None:
         if link in self._links:
@@ -129,9 +129,12 @@ def _read_into(connection: socket.socket, readable: "select.poll", rest: memoryv
         rest = rest[count:]
 
 
-def _connect(source: PoolMemory, endpoint: Endpoint, name: str) -> Link:
-    with as_link_error("connecting over tcp"):
-        return TcpLink(source, endpoint, name)
+class Tcp(Transport):
+    name = "tcp"
 
+    def listen(self, pool: PoolMemory, host: str, key: str, events: LinkEvents) -> Listener:
+        return TcpListener(pool, host, key, events)
 
-TCP = Transport(lambda: True, TcpListener, _connect)
+    def connect(self, source: PoolMemory, endpoint: Endpoint, key: str, name: str) -> Link:
+        with as_link_error("connecting over tcp"):
+            return TcpLink(source, endpoint, key, name)
