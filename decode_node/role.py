@@ -14,7 +14,8 @@ from wire.messages import AttemptId, Declined, Failed, Load, Output, Prefill, Re
 from wire.plan import PageTable
 from wire.tenancy import Broken, Completed, Freed, State, Tenancies, Tenancy
 
-WRITERS_PER_SLOT = 8
+PREFILL_TOKENS_PER_STEP = 4
+"""Even the slowest prefill node reads about this many tokens in the time of one decode step."""
 
 
 @dataclass(frozen=True)
@@ -25,15 +26,16 @@ class Lease:
 
 
 class DecodeRole(NodeRole):
-    def __init__(self, parts: Parts, shell: Shell) -> None:
+    def __init__(self, parts: Parts, shell: Shell, make_receiver: type[Receiver] = Receiver) -> None:
         self._parts = parts
         self._engine = parts.engine
         self._shell = shell
         self._leases: dict[AttemptId, Lease] = {}
 
-        slots = parts.max_requests
-        self._tenancies = Tenancies(shell.incarnation, parts.fingerprint, parts.layout, slots, WRITERS_PER_SLOT * slots)
-        self._receiver = Receiver(parts, shell, self._tenancies, self._settle)
+        self._tenancies = Tenancies(
+            shell.incarnation, parts.fingerprint, parts.layout, parts.max_requests, parts.max_writers
+        )
+        self._receiver = make_receiver(parts, shell, self._tenancies, self._settle)
         self.target = self._receiver.target
 
     async def serve(self) -> None:
@@ -82,7 +84,13 @@ class DecodeRole(NodeRole):
         )
 
     def load(self) -> Load:
-        own = {"requests": len(self._leases), "kv_bytes_received": self._receiver.bytes_received}
+        own = {
+            "requests": len(self._leases),
+            "kv_bytes_received": self._receiver.bytes_received,
+            "bad_checksums": self._tenancies.bad_checksums,
+            "fences": self._tenancies.fences,
+            "rejections": dict(self._tenancies.rejections),
+        }
         return self._engine.metrics().model_copy(update=own)
 
     def routes(self) -> dict[str, Callable[[], Any]]:
@@ -99,13 +107,13 @@ class DecodeRole(NodeRole):
         if objection := self._parts.objection(tokens, len(order.prompt) + order.sampling.max_tokens):
             return Declined(attempt=attempt, reason=objection[0], detail=objection[1])
 
-        # Preempted sequences get their pages back before a newcomer gets any.
         sequence = Sequence(attempt, list(tokens), len(order.prompt), order.sampling)
-        if not self._tenancies.has_free_slot or self._engine.metrics().waiting or not self._engine.place(sequence):
+        cached = self._engine.cached_tokens(sequence)
+        missing = len(tokens) - 1 - cached
+        end = cached + missing if missing >= order.local_below else cached
+        if not self._make_room(sequence, transferred=end - cached):
             return Declined(attempt=attempt, reason=Reason.BUSY, detail="the pool is full")
 
-        cached, missing = sequence.computed, sequence.uncomputed - 1
-        end = cached + missing if missing >= order.local_below else cached
         size = self._parts.layout.page_tokens
         table = PageTable(tuple(sequence.pages[cached // size : pages_for(end, size)]), first_token=cached)
         tenancy = self._tenancies.reserve(attempt, table, end, self._shell.now())
@@ -114,6 +122,16 @@ class DecodeRole(NodeRole):
         self._leases[attempt] = Lease(router, sequence, reply)
         self._shell.changed()
         return reply
+
+    def _make_room(self, sequence: Sequence, transferred: int) -> bool:
+        """Preempted sequences get their pages back before a newcomer gets any.
+
+        A tenancy that waits for KV cannot be preempted, so it leaves running streams room to grow meanwhile.
+        """
+        if not self._tenancies.has_free_slot or self._engine.metrics().waiting:
+            return False
+        spare_pages = self._engine.growth(transferred // PREFILL_TOKENS_PER_STEP) if transferred else 0
+        return self._engine.place(sequence, spare_pages)
 
     def _settle(self) -> None:
         while self._tenancies.effects:

@@ -94,6 +94,9 @@ class EngineSettings(ProcessSettings):
     prefill_queue: int = Field(default=8, ge=1, le=4096)
     """How many requests a prefill node holds at once."""
 
+    max_writers: int = Field(default=512, ge=1)
+    """How many transfers a decode node admits at once. Others are told to come back."""
+
 
 class RouterSettings(RoutingSettings):
     control_port: Port = 8001

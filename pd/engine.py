@@ -30,6 +30,14 @@ Runner = Callable[[list[Work]], list[Token | None]]
 
 
 @dataclass(frozen=True)
+class Failure:
+    detail: str
+
+
+Outcome = Token | Failure | None
+
+
+@dataclass(frozen=True)
 class Progress:
     sequence: Sequence
     token: Token | None = None
@@ -41,19 +49,30 @@ class Step:
     chunks: list[Chunk]
     work: list[Work]
     runner: Runner
-    outcome: list[Token | None] | Exception | None = None
+    outcomes: list[Outcome] | None = None
 
     def launch(self) -> None:
+        self.outcomes = self._run(self.work)
+
+    def _run(self, work: list[Work], first_error: Exception | None = None) -> list[Outcome]:
+        """After an error the halves run again, which rewrites the same KV, until the cause stands alone."""
         try:
-            self.outcome = self.runner(self.work)
+            tokens = iter(self.runner(work))
         except Exception as error:
-            log.exception("a step failed")
-            self.outcome = error
+            if first_error is None:
+                log.exception("a step failed")
+            first_error, half = first_error or error, len(work) // 2
+            if half == 0:
+                return [Failure(f"the model failed: {first_error!r}")]
+            return self._run(work[:half], first_error) + self._run(work[half:], first_error)
+        return [(next(tokens) or Failure("the model's logits are not numbers")) if each.draw else None for each in work]
 
 
 class Engine:
     def __init__(self, scheduler: Scheduler, runner: Runner) -> None:
         self.pool = scheduler.pool
+        self.cached_tokens = scheduler.cached_tokens
+        self.growth = scheduler.growth
         self.place = scheduler.place
         self.submit = scheduler.submit
         self.abort = scheduler.abort
@@ -77,18 +96,14 @@ class Engine:
 
     def commit(self, step: Step) -> list[Progress]:
         """A sequence that finishes or fails is aborted here, so its pages go back at once."""
-        assert step.outcome is not None
-        if isinstance(step.outcome, Exception):
-            wanted = self._scheduler.commit(step.chunks, computed=False)
-            return [self._fail(chunk.sequence, f"the model failed: {step.outcome!r}") for chunk in wanted]
-
-        sampling = [chunk.sequence for chunk in step.chunks if chunk.samples]
-        tokens = dict(zip(sampling, step.outcome, strict=True))
-        for chunk in step.chunks:
+        assert step.outcomes is not None
+        outcomes = {chunk.sequence: outcome for chunk, outcome in zip(step.chunks, step.outcomes, strict=True)}
+        computed = [chunk for chunk in step.chunks if not isinstance(outcomes[chunk.sequence], Failure)]
+        for chunk in computed:
             self._prompt_tokens_computed += max(0, min(chunk.end, chunk.sequence.prompt_length) - chunk.start)
 
-        sequences = [chunk.sequence for chunk in self._scheduler.commit(step.chunks, computed=True)]
-        return [self._append(each, tokens[each]) if each in tokens else Progress(each) for each in sequences]
+        abandoned = self._scheduler.commit(computed)
+        return [self._apply(sequence, outcome) for sequence, outcome in outcomes.items() if sequence not in abandoned]
 
     def metrics(self) -> Load:
         return Load(
@@ -99,18 +114,17 @@ class Engine:
             tokens_generated=self._tokens_generated,
         )
 
-    def _append(self, sequence: Sequence, token: Token | None) -> Progress:
-        if token is None:
-            return self._fail(sequence, "the model's logits are not numbers")
-        sequence.tokens.append(token.id)
-        self._tokens_generated += 1
-        if sequence.finish is not None:
+    def _apply(self, sequence: Sequence, outcome: Outcome) -> Progress:
+        if isinstance(outcome, Failure):
             self.abort(sequence)
-        return Progress(sequence, token)
+            return Progress(sequence, error=outcome.detail)
 
-    def _fail(self, sequence: Sequence, error: str) -> Progress:
-        self.abort(sequence)
-        return Progress(sequence, error=error)
+        if outcome is not None:
+            sequence.tokens.append(outcome.id)
+            self._tokens_generated += 1
+            if sequence.finish is not None:
+                self.abort(sequence)
+        return Progress(sequence, outcome)
 
 
 def _work(chunk: Chunk) -> Work:

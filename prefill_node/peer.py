@@ -24,7 +24,7 @@ class Peer:
         target: Target,
         memory: PoolMemory,
         transports: tuple[Transport, ...],
-        on_link: Callable[["Peer"], None],
+        on_link: Callable[[], None],
         on_message: Callable[["Peer", ToWriter], None],
     ) -> None:
         self.link_name = secrets.token_hex(16)
@@ -79,7 +79,7 @@ class Peer:
         self,
         target: Target,
         transports: tuple[Transport, ...],
-        on_link: Callable[["Peer"], None],
+        on_link: Callable[[], None],
         on_message: Callable[["Peer", ToWriter], None],
     ) -> None:
         try:
@@ -89,7 +89,7 @@ class Peer:
             log.info("writing KV to the decode node at %s over %s", target.control, transport)
         except LinkError as error:
             self.error = str(error)
-        on_link(self)
+        on_link()
 
         async for message in self._control.receive():
             if isinstance(message, ToWriter):

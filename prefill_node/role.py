@@ -21,10 +21,11 @@ from wire.messages import (
     Reason,
     Reserve,
     Stopped,
+    Target,
     ToWriter,
 )
 from wire.plan import PageTable, RankPair, Route, plan_copies
-from wire.sender import Ended, Send, Sender, Write
+from wire.sender import Ended, Phase, Send, Sender, Write
 from wire.tenancy import LEASE_TTL_S
 from wire.tombstones import Tombstones
 
@@ -34,6 +35,7 @@ class Job:
     router: str
     sequence: Sequence
     route: Route
+    target: Target
     peer: Peer
     sender: Sender
     renewed_at: float
@@ -41,10 +43,11 @@ class Job:
 
 
 class PrefillRole(NodeRole):
-    def __init__(self, parts: Parts, shell: Shell) -> None:
+    def __init__(self, parts: Parts, shell: Shell, make_peer: type[Peer] = Peer) -> None:
         self._parts = parts
         self._engine = parts.engine
         self._shell = shell
+        self._make_peer = make_peer
         self._jobs: dict[AttemptId, Job] = {}
         self._peers: dict[str, Peer] = {}  # by the decode node's incarnation
         self._broken_peers: list[Peer] = []  # closed once their last job has ended
@@ -61,20 +64,20 @@ class PrefillRole(NodeRole):
             self._shell.to_router(router, Declined(attempt=order.attempt, reason=objection[0], detail=objection[1]))
             return
 
-        now, peer = self._shell.now(), self._peer(order)
-        route = Route(self._parts.layout, order.target.layout, RankPair(0, 0))
+        self._probe()
+        now, peer = self._shell.now(), self._peer(order.ticket.incarnation, order.target)
+        route = Route(self._parts.layout, order.target.layout, RankPair(self._parts.rank, 0))
         admit = Admit(
             claim=Claim(order.ticket, route.ranks, peer.link_name),
+            incarnation=self._shell.incarnation,
             fingerprint=self._parts.fingerprint,
             layout=self._parts.layout,
             end_token=len(order.tokens),
         )
         sequence = Sequence(order.attempt, list(order.tokens), len(order.tokens), sampling=None)
-        job = self._jobs[order.attempt] = Job(router, sequence, route, peer, Sender(admit, self._jitter, now), now)
-
+        sender = Sender(admit, self._jitter, now)
+        self._jobs[order.attempt] = Job(router, sequence, route, order.target, peer, sender, now)
         self._engine.submit(sequence)
-        if peer.is_linked:
-            job.sender.link_ready(now)
         self._settle()
         self._shell.changed()
 
@@ -101,8 +104,7 @@ class PrefillRole(NodeRole):
     def tick(self) -> None:
         now = self._shell.now()
         self._tombstones.expire(now)
-        for peer in self._peers.values():
-            peer.probe()
+        self._probe()
         for job in self._jobs.values():
             job.sender.tick(now)
             if now - job.renewed_at >= LEASE_TTL_S:
@@ -124,21 +126,17 @@ class PrefillRole(NodeRole):
             return objection
         return (Reason.BUSY, "the queue is full") if len(self._jobs) >= self._parts.max_requests else None
 
-    def _peer(self, order: Prefill) -> Peer:
-        incarnation = order.ticket.incarnation
-        if incarnation in self._peers:
-            self._peers[incarnation].probe()
-            self._settle()
+    def _probe(self) -> None:
+        for peer in self._peers.values():
+            peer.probe()
+
+    def _peer(self, incarnation: str, target: Target) -> Peer:
+        if incarnation in self._peers and self._peers[incarnation].error is not None:
+            self._broken_peers.append(self._peers.pop(incarnation))
         if incarnation not in self._peers:
             memory, transports = self._parts.memory, self._shell.transports
-            self._peers[incarnation] = Peer(order.target, memory, transports, self._linked, self._heard)
+            self._peers[incarnation] = self._make_peer(target, memory, transports, self._settle, self._heard)
         return self._peers[incarnation]
-
-    def _linked(self, peer: Peer) -> None:
-        for job in self._jobs.values():
-            if job.peer is peer and peer.is_linked:
-                job.sender.link_ready(self._shell.now())
-        self._settle()
 
     def _heard(self, peer: Peer, message: ToWriter) -> None:
         job = next((job for job in self._jobs.values() if job.sender.claim == message.claim), None)
@@ -157,8 +155,7 @@ class PrefillRole(NodeRole):
 
     def _settle(self) -> None:
         for job in list(self._jobs.values()):
-            if job.peer.error is not None:
-                job.sender.stop(job.peer.error)
+            self._follow_link(job)
             while job.sender.effects:
                 self._perform(job, job.sender.effects.popleft())
 
@@ -167,6 +164,15 @@ class PrefillRole(NodeRole):
         for peer in [peer for peer in self._broken_peers if all(job.peer is not peer for job in self._jobs.values())]:
             self._broken_peers.remove(peer)
             peer.close()
+
+    def _follow_link(self, job: Job) -> None:
+        if job.peer.error is not None and job.sender.phase is Phase.BACKING_OFF:
+            job.peer = self._peer(job.sender.claim.ticket.incarnation, job.target)
+            job.sender.relink(job.peer.link_name)
+        if job.peer.error is not None:
+            job.sender.stop(job.peer.error)
+        elif job.peer.is_linked:
+            job.sender.link_ready(self._shell.now())
 
     def _perform(self, job: Job, effect: Send | Write | Ended) -> None:
         attempt = job.sequence.attempt

@@ -9,8 +9,11 @@ from router.pools import Node, Pools
 from wire.control import Delivery
 from wire.messages import (
     Declined,
+    Drain,
+    Draining,
     Failed,
     FromRouter,
+    Goodbye,
     Heartbeat,
     Hello,
     Message,
@@ -24,7 +27,12 @@ from wire.messages import (
 )
 
 ROSTER_S = 0.5
-NODE_SILENCE_S = 10.0
+QUIET_S = 2.0
+"""A node that has been silent for this long gets no new attempts."""
+
+SILENT_S = 8.0
+"""And now it is lost."""
+
 UNLISTED_S = 5.0
 """A node's heartbeats may leave out an attempt for this long. After that, a message must have been lost."""
 
@@ -39,19 +47,45 @@ class Cluster:
         self.dispatcher = Dispatcher(self.pools, settings, self._send_to_node)
         self._send = send
         self._roster_at = 0.0
+        self._ticked_at = 0.0
         self._disconnected: set[Node] = set()
 
     def receive(self, peer: bytes, message: Message, now: float) -> None:
-        node = self.pools.nodes.get(peer)
+        self._forgive_own_pause(now)
         if isinstance(message, Hello):
             self._greet(peer, message, now)
-            return
-        if node is None:
-            if isinstance(message, Heartbeat):
-                self._send(peer, Stranger())
-            return
+        elif isinstance(message, Drain):
+            self._drain(peer, message)
+        elif node := self.pools.nodes.get(peer):
+            node.heard_at, node.is_quiet = now, False
+            self._hear(node, message, now)
+        elif isinstance(message, Heartbeat):
+            self._send(peer, Stranger())
 
-        node.heard_at = now
+    def call_roll(self, now: float) -> None:
+        """Sends the rosters at once, which finds any node whose connection has closed."""
+        self._roster_at = now
+        self.tick(now)
+
+    def tick(self, now: float) -> None:
+        self._forgive_own_pause(now)
+        if now >= self._roster_at:
+            self._roster_at = now + ROSTER_S
+            for node in self.pools.nodes.values():
+                self._send_roster(node)
+
+        for node in list(self.pools.nodes.values()):
+            node.is_quiet = now - node.heard_at >= QUIET_S
+            if node in self._disconnected:
+                self._lose(node, "its connection closed", now)
+            elif now - node.heard_at >= SILENT_S:
+                self._lose(node, f"it was silent for {SILENT_S:g} s", now)
+        self._disconnected.clear()
+
+        self.dispatcher.dispatch(now)
+        self.dispatcher.expire(now)
+
+    def _hear(self, node: Node, message: Message, now: float) -> None:
         match message:
             case Tokens():
                 for output in message.outputs:
@@ -62,25 +96,12 @@ class Cluster:
                 for attempt, holding in list(node.holdings.items()):
                     if now - holding.heard_at >= UNLISTED_S:
                         self.dispatcher.retry(attempt, f"{node.hello.node} does not know the attempt", now)
+            case Goodbye():
+                node.is_draining = message.drained
+                self._lose(node, message.detail, now)
             case Reserved() | Declined() | Prefilled() | Failed():
                 self.dispatcher.receive(node, message, now)
         self.dispatcher.dispatch(now)
-
-    def tick(self, now: float) -> None:
-        if now >= self._roster_at:
-            self._roster_at = now + ROSTER_S
-            for node in self.pools.nodes.values():
-                self._send_to_node(node, Roster(attempts=tuple(node.holdings)))
-
-        for node in list(self.pools.nodes.values()):
-            if node in self._disconnected:
-                self._lose(node, "its connection closed", now)
-            elif now - node.heard_at >= NODE_SILENCE_S:
-                self._lose(node, f"it was silent for {NODE_SILENCE_S:g} s", now)
-        self._disconnected.clear()
-
-        self.dispatcher.dispatch(now)
-        self.dispatcher.expire(now)
 
     def _greet(self, peer: bytes, hello: Hello, now: float) -> None:
         if peer not in self.pools.nodes:
@@ -91,10 +112,29 @@ class Cluster:
             self.pools.add(peer, hello, now)
         self._send(peer, Welcome())
 
+    def _drain(self, operator: bytes, order: Drain) -> None:
+        node = next((node for node in self.pools.nodes.values() if node.hello.incarnation == order.incarnation), None)
+        if node is None:
+            self._send(operator, Refused(detail="that node is no member"))
+            return
+        node.is_draining = True
+        self._send_roster(node)
+        self._send(operator, Draining())
+
+    def _forgive_own_pause(self, now: float) -> None:
+        """While the router stood still it could hear nobody, so that time does not count against nodes."""
+        gap_s, self._ticked_at = now - self._ticked_at, now
+        for node in self.pools.nodes.values() if gap_s >= QUIET_S else ():
+            node.heard_at += gap_s
+            for holding in node.holdings.values():
+                holding.heard_at += gap_s
+
     def _lose(self, node: Node, reason: str, now: float) -> None:
         self.pools.remove(node, reason)
-        for attempt in list(node.holdings):
-            self.dispatcher.retry(attempt, f"{node.hello.node} was lost: {reason}", now)
+        self.dispatcher.lose(node, now)
+
+    def _send_roster(self, node: Node) -> None:
+        self._send_to_node(node, Roster(attempts=tuple(node.holdings), drain=node.is_draining))
 
     def _send_to_node(self, node: Node, message: FromRouter) -> None:
         if self._send(node.peer, message) is Delivery.DISCONNECTED:

@@ -3,27 +3,17 @@
 import bisect
 import itertools
 import logging
-from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from pd.config import RoutingSettings
-from router.errors import RequestError, too_long
-from router.placement import Lessons, Placement, big_enough, choose_prefill, place
-from router.pools import Holding, Node, Pools
+from router import errors
+from router.attempts import Attempt, Send
+from router.errors import RequestError
+from router.placement import Lessons, Placement, Search, big_enough
+from router.pools import Node, Pools
 from router.request import Generated, Leased, Request
-from wire.messages import (
-    AttemptId,
-    Declined,
-    Failed,
-    FromRouter,
-    Output,
-    Prefill,
-    Prefilled,
-    Reason,
-    Release,
-    Reserve,
-    Reserved,
-)
+from router.suspects import REMEMBER_S, Suspects
+from wire.messages import AttemptId, Declined, Failed, Output, Prefilled, Reason, Reserved
 
 MAX_OVERTAKES = 8
 """Once this many later requests have got leases first, nothing behind a request is tried."""
@@ -31,19 +21,16 @@ MAX_OVERTAKES = 8
 LOOK_AHEAD = 16
 """How many requests that must wait are looked past."""
 
-FAILURES_BEFORE_LOCAL = 2
 MAX_FAILURES = 4
 """In a row, with no token gained."""
 
+RESUME_WAIT_S = 600.0
+"""A reply that has begun cannot take a 429, so it waits this much longer for room."""
+
+MAX_UNREAD_TOKENS = 1024
+"""A reader this far behind loses its lease, and gets a new one when it has caught up."""
+
 log = logging.getLogger(__name__)
-
-
-@dataclass
-class Attempt:
-    id: AttemptId
-    decode: Node
-    prefill: Node | None
-    leased: bool = False
 
 
 @dataclass(eq=False)
@@ -53,21 +40,25 @@ class Entry:
     waiting_since: float
     attempt: Attempt | None = None
     attempts: int = 0
-    failures: int = 0
     overtaken: int = 0
+    unread_tokens: int = 0
+    has_begun: bool = False
+    is_parked: bool = False
+    wanted_room_for_s: float = 0.0
     lessons: Lessons = field(default_factory=Lessons)
 
 
 class Dispatcher:
     """After any event, `dispatch` starts the attempts that have become possible."""
 
-    def __init__(self, pools: Pools, settings: RoutingSettings, send: Callable[[Node, FromRouter], None]) -> None:
+    def __init__(self, pools: Pools, settings: RoutingSettings, send: Send) -> None:
         self._pools = pools
         self._settings = settings
         self._send = send
         self._entries: dict[str, Entry] = {}
         self._queue: list[Entry] = []  # by arrival; an entry keeps its place until it is leased
         self._arrivals = itertools.count()
+        self._suspects = Suspects()
 
     @property
     def queued(self) -> int:
@@ -79,24 +70,36 @@ class Dispatcher:
 
     def submit(self, request: Request, now: float) -> None:
         entry = self._entries[request.id] = Entry(request, next(self._arrivals), now)
-        if self._refuse_if_too_long(entry):
+        if self._refuse_if_hopeless(entry):
             return
         self._queue.append(entry)
         self.dispatch(now)
         if entry in self._queue and entry.attempt is None and self.queued > self._settings.max_queue:
-            self._turn_away(entry, f"{self._settings.max_queue:,} requests are waiting already")
+            self._turn_away(entry, f"{self._settings.max_queue:,} requests are waiting already", now)
 
     def cancel(self, request: Request) -> None:
         if entry := self._entries.get(request.id):
             self._end(entry)
 
+    def fail_all(self, error: RequestError) -> None:
+        for entry in list(self._entries.values()):
+            self._end(entry, error)
+
+    def was_read(self, request: Request, tokens: int, now: float) -> None:
+        if entry := self._entries.get(request.id):
+            entry.unread_tokens -= tokens
+            if entry.is_parked and entry.unread_tokens == 0:
+                entry.is_parked = False
+                self._requeue(entry, now)
+
     def dispatch(self, now: float) -> None:
+        self._evacuate(now)
         passed = 0
         for entry in list(self._queue):
             if entry.attempt is None:
-                if self._refuse_if_too_long(entry):
+                if self._refuse_if_hopeless(entry):
                     continue
-                if placement := place(self._pools, entry.request, entry.lessons, self._settings.local_prefill_below):
+                if placement := self._search(entry).place(self._settings.local_prefill_below):
                     self._begin(entry, placement, now)
                 else:
                     passed += 1
@@ -104,10 +107,14 @@ class Dispatcher:
                 break
 
     def expire(self, now: float) -> None:
-        timeout_s = self._settings.queue_timeout
-        for entry in list(self._queue):
-            if entry.attempt is None and now - entry.waiting_since >= timeout_s:
-                self._turn_away(entry, f"the request waited {timeout_s:g} s")
+        self._suspects.expire(now)
+        for entry in [entry for entry in self._queue if entry.attempt is None]:
+            waited_s = now - entry.waiting_since
+            if entry.has_begun and entry.wanted_room_for_s < RESUME_WAIT_S and big_enough(self._pools, entry.request):
+                entry.wanted_room_for_s += waited_s
+                entry.waiting_since = now
+            elif waited_s >= self._settings.queue_timeout:
+                self._turn_away(entry, f"the request waited {entry.wanted_room_for_s + waited_s:.0f} s", now)
 
     def receive(self, node: Node, message: Reserved | Declined | Prefilled | Failed | Output, now: float) -> None:
         """What a node says of an attempt that it no longer holds for this router changes nothing."""
@@ -123,13 +130,13 @@ class Dispatcher:
             case Reserved() if node is attempt.decode and not attempt.leased:
                 self._take_lease(entry, attempt, message, now)
             case Prefilled():
-                _drop_prefill(attempt)
+                attempt.drop_prefill()
             case Declined(reason=Reason.BUSY) if node is attempt.prefill:
                 node.others_requests = node.hello.max_requests  # It is full for everyone, until its next heartbeat.
-                self._requeue(entry)
+                self._requeue(entry, now)
             case Declined(reason=Reason.BUSY):
                 entry.lessons.declined[node] = node.heartbeats
-                self._requeue(entry)
+                self._requeue(entry, now)
             case Failed(retry=False):
                 self._end(entry, RequestError(500, message.detail, code="engine_error"))
             case Declined() | Failed():
@@ -138,70 +145,84 @@ class Dispatcher:
     def retry(self, attempt: AttemptId, why: str, now: float) -> None:
         """Ends a live attempt. The next one resumes from the tokens accepted so far."""
         entry = self._entries[attempt.request]
-        entry.failures += 1
-        log.warning("attempt %d of %s failed: %r", attempt.number, attempt.request, why)
-        if entry.failures >= MAX_FAILURES:
-            self._end(
-                entry, RequestError(503, f"{MAX_FAILURES} attempts failed; the last: {why}", code="attempts_failed")
-            )
-            return
-        entry.lessons.local_only = entry.failures >= FAILURES_BEFORE_LOCAL
-        entry.waiting_since = now
-        self._requeue(entry)
+        assert entry.attempt is not None
+        if not any(node.is_draining for node in entry.attempt.nodes):
+            log.warning("attempt %d of %s failed: %r", attempt.number, attempt.request, why)
+            entry.lessons.failures += 1
+            entry.lessons.failed_on.update(entry.attempt.nodes)
 
-    def _refuse_if_too_long(self, entry: Entry) -> bool:
+        if self._refuse_if_hopeless(entry):
+            return
+        if entry.lessons.failures >= MAX_FAILURES:
+            self._end(entry, errors.attempts_failed(MAX_FAILURES, why))
+        else:
+            self._requeue(entry, now)
+
+    def lose(self, node: Node, now: float) -> None:
+        """Blames what the node was computing, and moves all that it held."""
+        for entry in self._entries.values() if not node.is_draining else ():
+            # A prefill node's death often reaches the router first as a decode node's report of a broken link.
+            reported = node.hello.role == "prefill" and node in entry.lessons.failed_on
+            if reported or (entry.attempt is not None and entry.attempt.computing_on is node):
+                self._suspects.blame(entry.request, node, now)
+        for attempt in list(node.holdings):
+            self.retry(attempt, f"{node.hello.node} was lost: {node.lost_because}", now)
+
+    def _search(self, entry: Entry) -> Search:
+        """A node takes one suspect at a time, so that its death would point at that one."""
+        barred: set[Node] = set()
+        for other in self._entries.values() if entry.request in self._suspects else ():
+            if other is not entry and other.attempt is not None and other.request in self._suspects:
+                barred.update(other.attempt.nodes)
+        return Search(self._pools, entry.request, entry.lessons, barred)
+
+    def _evacuate(self, now: float) -> None:
+        """A request stays on a draining node for as long as no other has room for it."""
+        for node in self._pools.draining():
+            for entry in [self._entries[attempt.request] for attempt in node.holdings]:
+                if placement := self._search(entry).place(self._settings.local_prefill_below):
+                    self._requeue(entry, now)
+                    self._begin(entry, placement, now)
+
+    def _refuse_if_hopeless(self, entry: Entry) -> bool:
         request, nodes = entry.request, self._pools.ready("decode")
-        if not nodes or entry.attempts or big_enough(self._pools, request):
-            return False
-        limit = max(node.pool_tokens for node in nodes)
-        max_tokens = None if request.open_ended else request.sampling.max_tokens
-        self._end(entry, too_long(limit, len(request.prompt), max_tokens, " here, as the KV pool holds no more"))
-        return True
+        if self._suspects.is_guilty(request):
+            self._end(entry, errors.poisonous(REMEMBER_S))
+        elif nodes and not entry.attempts and not big_enough(self._pools, request):
+            limit = max(node.pool_tokens for node in nodes)
+            max_tokens = None if request.open_ended else request.sampling.max_tokens
+            why = " here, as the KV pool holds no more"
+            self._end(entry, errors.too_long(limit, len(request.prompt), max_tokens, why))
+        return request.id not in self._entries
 
     def _begin(self, entry: Entry, placement: Placement, now: float) -> None:
-        request, decode = entry.request, placement.decode
+        request = entry.request
         if request.open_ended:
             # The limit is fixed once, and for the smallest pool, so that it does not depend on the node.
             room = min(node.pool_tokens for node in big_enough(self._pools, request)) - len(request.prompt)
             limit = min(room, request.sampling.max_tokens)
             request.sampling, request.open_ended = request.sampling.model_copy(update={"max_tokens": limit}), False
-
         entry.attempts += 1
-        attempt = entry.attempt = Attempt(AttemptId(request.id, entry.attempts), decode, placement.prefill)
-        decode.holdings[attempt.id] = Holding(now, decode.new_pages(request))
-        if attempt.prefill is not None:
-            attempt.prefill.holdings[attempt.id] = Holding(now, 0)
-
-        order = Reserve(
-            attempt=attempt.id,
-            prompt=request.prompt,
-            generated=tuple(request.generated),
-            sampling=request.sampling,
-            local_below=placement.local_below,
-        )
-        self._send(decode, order)
+        entry.attempt = Attempt(request, entry.attempts, placement, self._send, now)
 
     def _take_lease(self, entry: Entry, attempt: Attempt, lease: Reserved, now: float) -> None:
-        request = entry.request
-        if lease.needs_transfer:
-            attempt.prefill = attempt.prefill or choose_prefill(self._pools, request, attempt.decode)
-            if attempt.prefill is None:
-                entry.lessons.needs_prefill = True
-                self._requeue(entry)
-                return
-            target, tokens = attempt.decode.hello.target, (*request.prompt, *request.generated)[:-1]
-            assert target is not None
-            attempt.prefill.holdings[attempt.id] = Holding(now, 0)
-            self._send(attempt.prefill, Prefill(attempt=attempt.id, tokens=tokens, ticket=lease.ticket, target=target))
+        if not lease.needs_transfer:
+            attempt.drop_prefill()
+        elif prefill := attempt.prefill or self._search(entry).prefill_for(attempt.decode):
+            attempt.start_prefill(prefill, lease.ticket, now)
         else:
-            _drop_prefill(attempt)
+            entry.lessons.needs_prefill = True
+            self._requeue(entry, now)
+            return
 
-        attempt.leased = True
         position = self._queue.index(entry)
         for earlier in self._queue[:position]:
             earlier.overtaken += 1
         del self._queue[position]
-        request.emit(Leased())
+        attempt.leased = True
+        if not entry.has_begun:
+            entry.has_begun = True
+            entry.request.emit(Leased())
 
     def _take_tokens(self, entry: Entry, attempt: Attempt, output: Output, now: float) -> None:
         request = entry.request
@@ -211,21 +232,32 @@ class Dispatcher:
             self.retry(attempt.id, "a message from the decode node was lost", now)
             return
 
-        _drop_prefill(attempt)
-        entry.failures = 0
-        entry.lessons.local_only = False
+        attempt.drop_prefill()
+        self._suspects.clear(request)
+        entry.lessons = Lessons(attempt.decode.hello.arithmetic_id)
+        entry.wanted_room_for_s, entry.overtaken = 0.0, 0
+        entry.unread_tokens += len(output.tokens)
         request.generated += [token.id for token in output.tokens]
         request.emit(Generated(output.tokens, output.finish))
+
         if output.finish is not None:
             self._end(entry)
+        elif entry.unread_tokens >= MAX_UNREAD_TOKENS:
+            entry.is_parked = True
+            self._release(entry)
 
-    def _requeue(self, entry: Entry) -> None:
+    def _requeue(self, entry: Entry, now: float) -> None:
         self._release(entry)
         if entry not in self._queue:
+            entry.waiting_since = now
             bisect.insort(self._queue, entry, key=lambda other: other.arrival)
 
-    def _turn_away(self, entry: Entry, how_long: str) -> None:
-        if big_enough(self._pools, entry.request):
+    def _turn_away(self, entry: Entry, how_long: str, now: float) -> None:
+        """The cluster is not full while a decode node could read the prompt itself, so that is tried first."""
+        was_tried, entry.lessons.is_out_of_time = entry.lessons.is_out_of_time, True
+        if not was_tried and (placement := self._search(entry).place(local_below=0)):
+            self._begin(entry, placement, now)
+        elif big_enough(self._pools, entry.request):
             self._end(entry, RequestError(429, f"the cluster is full, and {how_long}", code="pool_full"))
         else:
             self._end(entry, RequestError(503, f"no decode node is ready, and {how_long}", code="no_decode_node"))
@@ -238,17 +270,8 @@ class Dispatcher:
         if error is not None:
             entry.request.emit(error)
 
-    def _release(self, entry: Entry) -> None:
-        attempt, entry.attempt = entry.attempt, None
-        if attempt is None:
-            return
-        for node in (attempt.prefill, attempt.decode):
-            if node is not None:
-                del node.holdings[attempt.id]
-                self._send(node, Release(attempt=attempt.id))
-
-
-def _drop_prefill(attempt: Attempt) -> None:
-    if attempt.prefill is not None:
-        del attempt.prefill.holdings[attempt.id]
-        attempt.prefill = None
+    @staticmethod
+    def _release(entry: Entry) -> None:
+        if entry.attempt is not None:
+            entry.attempt.release()
+            entry.attempt = None

@@ -23,3 +23,16 @@ def too_long(limit: int, prompt_tokens: int, max_tokens: int | None, why: str = 
     reply = "and a reply needs at least one more" if max_tokens is None else f"and max_tokens is {max_tokens}"
     message = f"This model's maximum context length is {limit} tokens{why}. The prompt has {prompt_tokens}, {reply}."
     return RequestError(400, message, code="context_length_exceeded")
+
+
+def attempts_failed(count: int, last: str) -> RequestError:
+    return RequestError(503, f"{count} attempts in a row failed; the last: {last}", code="attempts_failed")
+
+
+def poisonous(for_s: float) -> RequestError:
+    message = f"nodes keep dying while they compute this prompt, so it is refused for {for_s / 60:g} minutes"
+    return RequestError(422, message, code="prompt_crashes_nodes")
+
+
+def stopping() -> RequestError:
+    return RequestError(503, "this router is stopping", code="router_stopping")

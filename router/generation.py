@@ -67,14 +67,14 @@ class Generator:
             stop_tokens=() if query.ignore_eos else self._model.stop_tokens,
         )
 
-        events: asyncio.Queue[Event] = asyncio.Queue()  # bounded by max_tokens, so a slow reader stalls nobody
+        events: asyncio.Queue[Event] = asyncio.Queue()  # The dispatcher bounds what is unread.
         request = Request(secrets.token_hex(12), tuple(prompt), sampling, query.max_tokens is None, events.put_nowait)
         try:
             self._dispatcher.submit(request, time.monotonic())
             self._wake.set()
             if isinstance(first := await events.get(), RequestError):
                 raise first
-            yield Generation(request.id, len(prompt), self._pieces(events, sampling))
+            yield Generation(request.id, len(prompt), self._pieces(events, request))
         finally:
             self._dispatcher.cancel(request)
 
@@ -97,14 +97,14 @@ class Generator:
                 )
         return prompt
 
-    async def _pieces(self, events: asyncio.Queue[Event], sampling: Sampling) -> AsyncIterator[list[Piece]]:
-        detokenizer = Detokenizer(self._model.vocabulary, sampling.stop_tokens)
+    async def _pieces(self, events: asyncio.Queue[Event], request: Request) -> AsyncIterator[list[Piece]]:
+        detokenizer = Detokenizer(self._model.vocabulary, request.sampling.stop_tokens)
         while True:
             event = await events.get()
             if isinstance(event, RequestError):
                 raise event
-            if not isinstance(event, Generated):
-                continue
+            assert isinstance(event, Generated)
+            self._dispatcher.was_read(request, len(event.tokens), time.monotonic())
 
             pieces = [Piece(token, detokenizer.add(token.id), None) for token in event.tokens]
             if event.finish is not None:

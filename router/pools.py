@@ -16,6 +16,8 @@ LOST_NODES_SHOWN = 64
 TOKENS_PER_REQUEST = 256
 """In choosing a node, each request that it has in hand weighs as much as this many uncached tokens."""
 
+_SHOWN = {"role", "incarnation", "host", "pid", "url", "arithmetic_id", "pages_total", "transports"}
+
 log = logging.getLogger(__name__)
 
 
@@ -37,7 +39,10 @@ class Node:
     others_requests: int = 0  # other routers', and those in quarantine
     prefixes: set[bytes] = field(default_factory=set)
     holdings: dict[AttemptId, Holding] = field(default_factory=dict)
+    is_quiet: bool = False
+    is_draining: bool = False
     lost_because: str | None = None
+    earlier_loss: str | None = None  # why the last node of this name was lost
 
     @property
     def pool_tokens(self) -> int:
@@ -49,6 +54,7 @@ class Node:
 
     def absorb(self, heartbeat: Heartbeat, now: float) -> None:
         self.heartbeats += 1
+        self.is_draining |= heartbeat.draining
         self.load = heartbeat.load
         self.others_requests = heartbeat.load.requests - len(heartbeat.attempts)
         self.prefixes.difference_update(heartbeat.prefixes_evicted)
@@ -70,7 +76,7 @@ class Node:
 
     def may_have_room(self, request: Request) -> bool:
         """Errs towards yes: the node itself has the last word."""
-        if self.requests >= self.hello.max_requests:
+        if self.is_quiet or self.requests >= self.hello.max_requests:
             return False
         if self.hello.role == "prefill":
             return True
@@ -83,9 +89,10 @@ class Node:
     def describe(self) -> dict[str, Any]:
         return {
             "id": self.hello.node,
-            "state": "ready" if self.lost_because is None else "lost",
+            "state": "lost" if self.lost_because is not None else "draining" if self.is_draining else "ready",
             "lost_because": self.lost_because,
-            **self.hello.model_dump(include={"role", "host", "pid", "url", "arithmetic_id", "pages_total"}),
+            "earlier_loss": self.earlier_loss,
+            **self.hello.model_dump(include=_SHOWN),
             "page_tokens": self.hello.layout.page_tokens,
             **self.load.model_dump(),
         }
@@ -98,7 +105,10 @@ class Pools:
         self._lost: deque[Node] = deque(maxlen=LOST_NODES_SHOWN)
 
     def ready(self, role: Role) -> list[Node]:
-        return [node for node in self.nodes.values() if node.hello.role == role]
+        return [node for node in self.nodes.values() if node.hello.role == role and not node.is_draining]
+
+    def draining(self) -> list[Node]:
+        return [node for node in self.nodes.values() if node.is_draining]
 
     def objection(self, hello: Hello) -> str | None:
         """The router has no weights, so the nodes that are here set the fingerprint."""
@@ -119,10 +129,11 @@ class Pools:
         return None
 
     def add(self, peer: bytes, hello: Hello, now: float) -> None:
-        self.nodes[peer] = Node(peer, hello, now)
+        newcomer = self.nodes[peer] = Node(peer, hello, now)
         for earlier in [node for node in self._lost if node.hello.node == hello.node]:
             self._lost.remove(earlier)
-        log.debug("%r joined", hello.node)
+            newcomer.earlier_loss = earlier.lost_because
+        log.log(logging.INFO if newcomer.earlier_loss else logging.DEBUG, "%r joined", hello.node)
 
     def remove(self, node: Node, reason: str) -> None:
         del self.nodes[node.peer]
@@ -130,7 +141,7 @@ class Pools:
         node.load = node.load.model_copy(update={"requests": 0, "pages_held": 0, "waiting": 0})
         node.prefixes.clear()
         self._lost.append(node)
-        log.warning("lost %r: %s", node.hello.node, reason)
+        log.log(logging.INFO if node.is_draining else logging.WARNING, "lost %r: %r", node.hello.node, reason)
 
     def capabilities(self) -> set[str]:
         """What every decode node can do. It is exact only while all nodes share one arithmetic."""

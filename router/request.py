@@ -1,7 +1,10 @@
 """A request as the cluster sees it: token ids in, and events out."""
 
+import hashlib
+from array import array
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from router.errors import RequestError
 from wire.messages import Finish, Sampling, Token
@@ -37,3 +40,7 @@ class Request:
     @property
     def length(self) -> int:
         return len(self.prompt) + len(self.generated)
+
+    @cached_property
+    def digest(self) -> bytes:
+        return hashlib.sha256(array("I", self.prompt)).digest()

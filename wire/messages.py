@@ -81,16 +81,6 @@ class Output(Frozen):
     finish: Finish | None = None
 
 
-class Load(Frozen):
-    requests: int = 0
-    pages_held: int = 0
-    waiting: int = 0  # sequences that wait for pages: on a decode node, the preempted
-    preemptions: int = 0
-    prompt_tokens_computed: int = 0
-    tokens_generated: int = 0
-    kv_bytes_received: int = 0
-
-
 class Reason(StrEnum):
     BUSY = "busy"
     CANCELLING = "cancelling"
@@ -102,6 +92,19 @@ class Reason(StrEnum):
     @property
     def is_final(self) -> bool:
         return self not in (Reason.BUSY, Reason.CANCELLING)
+
+
+class Load(Frozen):
+    requests: int = 0
+    pages_held: int = 0
+    waiting: int = 0  # sequences that wait for pages: on a decode node, the preempted
+    preemptions: int = 0
+    prompt_tokens_computed: int = 0
+    tokens_generated: int = 0
+    kv_bytes_received: int = 0
+    bad_checksums: int = 0
+    fences: int = 0
+    rejections: dict[Reason, int] = Field(default_factory=dict)  # of writers
 
 
 # From a node to a router.
@@ -135,6 +138,15 @@ class Heartbeat(Frozen):
     attempts: tuple[AttemptId, ...]
     prefixes_added: tuple[bytes, ...] = ()
     prefixes_evicted: tuple[bytes, ...] = ()
+    draining: bool = False
+
+
+class Goodbye(Frozen):
+    """The node is about to exit."""
+
+    type: Literal["goodbye"] = "goodbye"
+    detail: str
+    drained: bool
 
 
 class Reserved(Frozen):
@@ -194,6 +206,7 @@ class Roster(Frozen):
 
     type: Literal["roster"] = "roster"
     attempts: tuple[AttemptId, ...]
+    drain: bool = False
 
 
 class Reserve(Frozen):
@@ -218,12 +231,25 @@ class Release(Frozen):
     attempt: AttemptId
 
 
+# Between an operator and a router.
+
+
+class Drain(Frozen):
+    type: Literal["drain"] = "drain"
+    incarnation: str
+
+
+class Draining(Frozen):
+    type: Literal["draining"] = "draining"
+
+
 # From a writer to a decode node.
 
 
 class Admit(Frozen):
     type: Literal["admit"] = "admit"
     claim: Claim
+    incarnation: str  # the writer's own
     fingerprint: str
     layout: Layout
     end_token: PositiveInt
@@ -280,8 +306,8 @@ class Cancel(Frozen):
     claim: Claim
 
 
-FromNode = Hello | Heartbeat | Reserved | Declined | Prefilled | Tokens | Failed
-FromRouter = Welcome | Refused | Stranger | Roster | Reserve | Prefill | Release
+FromNode = Hello | Heartbeat | Goodbye | Reserved | Declined | Prefilled | Tokens | Failed
+FromRouter = Welcome | Refused | Stranger | Roster | Reserve | Prefill | Release | Draining
 FromWriter = Admit | Written | Done | Stopped
 ToWriter = Accepted | Rejected | Received | Cancel
-Message = FromNode | FromRouter | FromWriter | ToWriter
+Message = FromNode | FromRouter | FromWriter | ToWriter | Drain

@@ -8,7 +8,19 @@ from collections import deque
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from wire.messages import Accepted, Admit, Cancel, Done, FromWriter, Received, Rejected, Stopped, ToWriter, Written
+from wire.messages import (
+    Accepted,
+    Admit,
+    Cancel,
+    Claim,
+    Done,
+    FromWriter,
+    Received,
+    Rejected,
+    Stopped,
+    ToWriter,
+    Written,
+)
 from wire.plan import PageTable, Span
 
 ADMISSION_TRIES = 5
@@ -56,7 +68,6 @@ class Sender:
     def __init__(self, admit: Admit, jitter: random.Random, now: float) -> None:
         self.effects: deque[Effect] = deque()
         self.phase = Phase.LINKING
-        self.claim = admit.claim
 
         self._admit = admit
         self._jitter = jitter
@@ -69,6 +80,16 @@ class Sender:
         self._in_flight: Span | None = None
         self._done: Done | None = None
         self._error = ""
+
+    @property
+    def claim(self) -> Claim:
+        return self._admit.claim
+
+    def relink(self, link: str) -> None:
+        """A writer that was turned away has no part in the tenancy yet, so it may come back on another link."""
+        assert self.phase is Phase.BACKING_OFF
+        self._admit = self._admit.model_copy(update={"claim": self.claim._replace(link=link)})
+        self.phase = Phase.LINKING
 
     def link_ready(self, now: float) -> None:
         if self.phase is Phase.LINKING:

@@ -3,7 +3,7 @@
 This is a state machine without I/O or clock. Each event appends to `effects` what the node must then do.
 """
 
-from collections import deque
+from collections import Counter, deque
 from dataclasses import dataclass, field
 from enum import StrEnum
 
@@ -51,6 +51,7 @@ _MOVES = {
 @dataclass
 class Writer:
     claim: Claim
+    incarnation: str
     peer: bytes
     written_to: int
     live: bool = True  # It may still touch the pages.
@@ -134,6 +135,9 @@ class Tenancies:
         self.effects: deque[Effect] = deque()
         self.by_attempt: dict[AttemptId, Tenancy] = {}
         self.tombstones = Tombstones()
+        self.rejections: Counter[Reason] = Counter()
+        self.bad_checksums = 0
+        self.fences = 0
 
         self._incarnation = incarnation
         self._fingerprint = fingerprint
@@ -143,7 +147,7 @@ class Tenancies:
         self._generations = [0] * slots
         self._free_slots = deque(range(slots))
         self._links: set[str] = set()
-        self._fenced: set[str] = set()
+        self._fenced: dict[str, str] = {}  # each link's writer
 
     @property
     def has_free_slot(self) -> bool:
@@ -182,7 +186,10 @@ class Tenancies:
     def receive(self, peer: bytes, message: FromWriter, now: float) -> None:
         tenancy = self._by_ticket.get(message.claim.ticket)
         if isinstance(message, Admit):
-            self.effects.append(Reply(peer, self._admit(tenancy, peer, message)))
+            answer = self._admit(tenancy, peer, message)
+            if isinstance(answer, Rejected):
+                self.rejections[answer.reason] += 1
+            self.effects.append(Reply(peer, answer))
             return
 
         writer = tenancy.writers.get(message.claim.ranks) if tenancy else None
@@ -202,6 +209,7 @@ class Tenancies:
         tenancy.unchecked_spans -= 1
         finished = tenancy.expected == tenancy.writers.keys() and not tenancy.live_writers
         if not agrees:
+            self.bad_checksums += 1
             self._break(tenancy, "the KV that arrived failed its checksum", now)
         elif finished and tenancy.unchecked_spans == 0:
             self._move(tenancy, State.COMPLETE)
@@ -212,7 +220,7 @@ class Tenancies:
     def link_down(self, link: str, now: float) -> None:
         """No byte can arrive on this link any more."""
         self._links.discard(link)
-        self._fenced.discard(link)
+        self._fenced.pop(link, None)
         for tenancy in list(self.by_attempt.values()):
             for writer in tenancy.live_writers:
                 if writer.claim.link == link:
@@ -239,7 +247,7 @@ class Tenancies:
                 tenancy.source = admit.layout
                 tenancy.expected = writer_pairs(admit.layout, self._layout)
                 self._move(tenancy, State.TRANSFERRING)
-            tenancy.writers[claim.ranks] = Writer(claim, peer, written_to=tenancy.table.first_token)
+            tenancy.writers[claim.ranks] = Writer(claim, admit.incarnation, peer, written_to=tenancy.table.first_token)
             self.effects.append(Allow(tenancy, claim.link))
 
         table = tenancy.table
@@ -260,8 +268,8 @@ class Tenancies:
         if admit.end_token != tenancy.end_token:
             reason = Reason.TOO_LONG if admit.end_token > tenancy.end_token else Reason.INCOMPATIBLE
             return reason, f"the writer has {admit.end_token:,} tokens; the tenancy takes {tenancy.end_token:,}"
-        if claim.link in self._fenced:
-            return Reason.CANCELLING, "this writer's link is being fenced"
+        if admit.incarnation in self._fenced.values():
+            return Reason.CANCELLING, "a link of this writer is being fenced"
         if claim.link not in self._links:
             return Reason.BUSY, "this writer's link is not set up yet"
         if sum(len(other.live_writers) for other in self.by_attempt.values()) >= self._max_writers:
@@ -309,10 +317,11 @@ class Tenancies:
         """Time alone never frees a page: a paused writer would wake and finish its copy."""
         if now - tenancy.reminded_at >= CANCEL_REPEAT_S:
             self._send_cancels(tenancy, now)
-        if now - tenancy.cancelled_at >= FENCE_AFTER_S:
-            for link in sorted({writer.claim.link for writer in tenancy.live_writers} - self._fenced):
-                self._fenced.add(link)
-                self.effects.append(Fence(link))
+        for writer in tenancy.live_writers if now - tenancy.cancelled_at >= FENCE_AFTER_S else ():
+            if writer.claim.link not in self._fenced:
+                self._fenced[writer.claim.link] = writer.incarnation
+                self.fences += 1
+                self.effects.append(Fence(writer.claim.link))
 
     def _send_cancels(self, tenancy: Tenancy, now: float) -> None:
         tenancy.reminded_at = now

@@ -2,6 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Iterable
+from itertools import takewhile
 
 
 def pages_for(tokens: int, page_tokens: int) -> int:
@@ -28,15 +29,14 @@ class PagePool:
     def held(self) -> int:
         return self.total - self.available
 
-    def acquire(self, keys: Iterable[bytes], count: int) -> tuple[list[int], int] | None:
-        """`count` pages that start with the longest cached run of `keys`, and that run's length."""
-        found = []
-        for key in keys:
-            if key not in self.cached:
-                break
-            found.append(self.cached[key])
+    def look_up(self, keys: Iterable[bytes]) -> list[int]:
+        """The pages of the longest cached run of `keys`."""
+        return [self.cached[key] for key in takewhile(self.cached.__contains__, keys)]
 
-        if count - len(found) > self.available - sum(page in self._idle for page in found):
+    def acquire(self, keys: Iterable[bytes], count: int, spare: int = 0) -> tuple[list[int], int] | None:
+        """`count` pages that start with those cached for `keys`, and how many were. None unless `spare` are left."""
+        found = self.look_up(keys)
+        if count + spare - len(found) > self.available - sum(page in self._idle for page in found):
             return None
         for page in found:
             self._idle.pop(page, None)

@@ -45,15 +45,20 @@ class Scheduler:
         """How many submitted sequences have no pages."""
         return sum(not sequence.pages for sequence in self._sequences)
 
-    def place(self, sequence: Sequence) -> bool:
-        """Pins the cached prefix, and takes pages for the other tokens. False if they do not fit."""
-        size = self.pool.page_tokens
-        length = len(sequence.tokens)
+    def cached_tokens(self, sequence: Sequence) -> int:
+        return len(self.pool.look_up(self._reusable_keys(sequence))) * self.pool.page_tokens
 
-        # A token is sampled from the last one's logits, so that one is always computed.
-        reusable = length if sequence.sampling is None else length - 1
-        keys = extend_keys(sequence.keys, sequence.tokens, reusable, size)
-        acquired = self.pool.acquire(keys[: reusable // size], pages_for(length, size))
+    def growth(self, steps: int) -> int:
+        """How many more pages the submitted sequences may take in this many steps."""
+        return sum(
+            pages_for(min(len(each.tokens) + steps, each.longest), self.pool.page_tokens) - len(each.pages)
+            for each in self._sequences
+        )
+
+    def place(self, sequence: Sequence, spare_pages: int = 0) -> bool:
+        """Pins the cached prefix, and takes pages for the other tokens. False if they and the spare do not fit."""
+        size = self.pool.page_tokens
+        acquired = self.pool.acquire(self._reusable_keys(sequence), pages_for(len(sequence.tokens), size), spare_pages)
         if acquired is None:
             return False
 
@@ -98,16 +103,21 @@ class Scheduler:
         self._in_flight = {chunk.sequence for chunk in chunks}
         return chunks
 
-    def commit(self, chunks: list[Chunk], *, computed: bool) -> list[Chunk]:
-        """Ends the step in flight. Returns its chunks, less those of sequences that were aborted meanwhile."""
-        for chunk in chunks if computed else ():
+    def commit(self, computed: list[Chunk]) -> list[Sequence]:
+        """Ends the step in flight. Returns its sequences that were aborted meanwhile."""
+        for chunk in computed:
             chunk.sequence.computed = chunk.end
             self._publish(chunk.sequence)
 
         abandoned, self._abandoned, self._in_flight = self._abandoned, [], set()
         for sequence in abandoned:
             self._release(sequence)
-        return [chunk for chunk in chunks if chunk.sequence not in abandoned]
+        return abandoned
+
+    def _reusable_keys(self, sequence: Sequence) -> list[bytes]:
+        """A token is sampled from the last one's logits, so that one is always computed."""
+        size, reusable = self.pool.page_tokens, len(sequence.tokens) - (sequence.sampling is not None)
+        return extend_keys(sequence.keys, sequence.tokens, reusable, size)[: reusable // size]
 
     @staticmethod
     def _is_stream(sequence: Sequence) -> bool:

@@ -27,6 +27,10 @@ class Sequence:
         return len(self.tokens) - self.prompt_length
 
     @property
+    def longest(self) -> int:
+        return self.prompt_length + (self.sampling.max_tokens if self.sampling else 0)
+
+    @property
     def finish(self) -> Finish | None:
         if self.sampling is None or self.generated == 0:
             return None

@@ -62,6 +62,7 @@ def load_parts(
         vocabulary=config.vocab_size,
         max_length=min(config.max_position_embeddings, size.kv_tokens),
         max_requests=max_requests,
+        max_writers=settings.max_writers,
     )
 
 

@@ -7,11 +7,14 @@ from pd.core.pool import PagePool
 from pd.errors import StartupError
 from pd.node.role import NodeRole
 from wire.messages import (
+    Declined,
     FromNode,
+    Goodbye,
     Heartbeat,
     Hello,
     Message,
     Prefill,
+    Reason,
     Refused,
     Release,
     Reserve,
@@ -19,6 +22,9 @@ from wire.messages import (
     Stranger,
     Welcome,
 )
+
+MAX_HINTS = 200_000
+"""Prefix keys in each list of a heartbeat, which must fit a frame."""
 
 log = logging.getLogger(__name__)
 
@@ -29,6 +35,7 @@ class Membership:
     ) -> None:
         self.joined: set[str] = set()
         self.has_joined = False
+        self.is_draining = False
         self._hello = hello
         self._role = role
         self._pool = pool
@@ -36,8 +43,25 @@ class Membership:
         self._send = send
         self._refusals: dict[str, str] = {}
 
+    @property
+    def is_drained(self) -> bool:
+        return self.is_draining and not any(self._role.attempts(router) for router in self._routers)
+
+    def drain(self) -> None:
+        """Takes no more orders, and asks every router to move what is here."""
+        if not self.is_draining:
+            log.info("draining")
+            self.is_draining = True
+            self.beat()
+
+    def say_goodbye(self, detail: str, *, drained: bool) -> None:
+        for router in self._routers:
+            self._send(router, Goodbye(detail=detail, drained=drained))
+
     def receive(self, router: str, message: Message) -> None:
         match message:
+            case Reserve() | Prefill() if self.is_draining:
+                self._send(router, Declined(attempt=message.attempt, reason=Reason.BUSY, detail="the node is draining"))
             case Reserve() | Prefill():
                 self._role.take(router, message)
             case Release():
@@ -45,6 +69,8 @@ class Membership:
             case Roster():
                 for attempt in message.attempts:
                     self._role.renew(attempt)
+                if message.drain:
+                    self.drain()
             case Welcome():
                 self.joined.add(router)
                 self.has_joined = True
@@ -65,8 +91,14 @@ class Membership:
                 self._send(router, self._hello)
 
     def _beat(self, router: str, added: tuple[bytes, ...], evicted: tuple[bytes, ...]) -> None:
-        load, attempts = self._role.load(), self._role.attempts(router)
-        self._send(router, Heartbeat(load=load, attempts=attempts, prefixes_added=added, prefixes_evicted=evicted))
+        heartbeat = Heartbeat(
+            load=self._role.load(),
+            attempts=self._role.attempts(router),
+            prefixes_added=added[-MAX_HINTS:],
+            prefixes_evicted=evicted[-MAX_HINTS:],
+            draining=self.is_draining,
+        )
+        self._send(router, heartbeat)
 
     def _refused(self, router: str, detail: str) -> None:
         """Fatal at start-up. Later the router may be the one that is wrong, so the node keeps asking."""

@@ -25,6 +25,8 @@ class Parts:
     vocabulary: int
     max_length: int  # of a sequence: the model's context, or the pool if that is smaller
     max_requests: int
+    max_writers: int
+    rank: int = 0
 
     def objection(self, tokens: tuple[int, ...], length: int) -> tuple[Reason, str] | None:
         """Kernels check no bounds, so a node checks for itself whatever a router sends."""
@@ -41,6 +43,7 @@ class Shell:
 
     incarnation: str
     transports: tuple[Transport, ...]
+    host: str  # where the role may listen for other nodes
     now: Callable[[], float]
     to_router: Callable[[str, FromNode], None]
     changed: Callable[[], None]

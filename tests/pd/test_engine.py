@@ -162,6 +162,29 @@ def test_a_failed_step_frees_its_pages_and_caches_none():
     assert (engine.pool.held, engine.pool.cached) == (0, {})
 
 
+@pytest.mark.parametrize("culprit", range(4))
+def test_the_request_that_makes_a_step_raise_fails_alone_with_the_first_error(culprit):
+    class Allergic(CheapRunner):
+        calls = 0
+
+        def __call__(self, work):
+            tokens = super().__call__(work)
+            self.calls += 1
+            if any(piece.tokens == [culprit] * 2 for piece in work):
+                raise ZeroDivisionError(f"in call {self.calls}")
+            return tokens
+
+    engine = cheap_engine(pages=20, runner=Allergic())
+    sequences = [sequence([index] * 2, 5) for index in range(4)]
+    for each in sequences:
+        engine.submit(each)
+    [failure] = [progress for progress in engine.step() if progress.error]
+    assert (failure.sequence, "in call 1" in failure.error) == (sequences.pop(culprit), True)
+
+    step_until(engine, lambda: engine.pool.held == 0)
+    assert [each.tokens[2:] for each in sequences] == [cheap_answer(each.tokens[:2], 5) for each in sequences]
+
+
 @given(st.integers(0, 2**32))
 def test_any_mix_of_arrivals_and_aborts_gives_the_right_tokens(seed):
     rng = random.Random(seed)

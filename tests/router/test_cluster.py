@@ -13,10 +13,6 @@ def story():
     return story
 
 
-def states(story):
-    return {node["id"]: node["state"] for node in story.cluster.pools.describe()}
-
-
 @pytest.mark.parametrize(
     ("changes", "values"),
     [
@@ -30,14 +26,14 @@ def test_a_node_that_does_not_fit_is_refused_with_both_values(story, changes, va
     answer = story.join("prefill", **changes)
     assert isinstance(answer, Refused)
     assert all(value in answer.detail for value in values)
-    assert states(story) == {"decode": "ready"}
+    assert story.states() == {"decode": "ready"}
 
 
 def test_a_repeated_hello_gets_the_same_reply_and_a_stranger_is_told_so(story):
     assert story.join("decode") == Welcome()
     story.beat("prefill")
     assert story.mail("prefill") == [Stranger()]
-    assert states(story) == {"decode": "ready"}
+    assert story.states() == {"decode": "ready"}
 
 
 def test_capabilities_are_what_every_decode_node_has_and_exact_needs_one_arithmetic(story):
@@ -48,13 +44,14 @@ def test_capabilities_are_what_every_decode_node_has_and_exact_needs_one_arithme
     assert story.cluster.pools.capabilities() == set()
 
 
-def test_a_silent_node_is_lost_after_ten_seconds_and_may_join_again(story):
-    story.wait(9.9)
-    assert states(story) == {"decode": "ready"}
-    story.wait(0.2)
-    assert states(story) == {"decode": "lost"}
+def test_a_silent_node_is_lost_within_ten_seconds_and_may_join_again(story):
+    story.silent.add("decode")
+    story.wait(7.5)
+    assert story.states() == {"decode": "ready"}
+    story.wait(1)
+    assert story.states() == {"decode": "lost"}
     assert story.join("decode") == Welcome()
-    assert states(story) == {"decode": "ready"}
+    assert story.states() == {"decode": "ready"}
 
 
 def test_a_closed_connection_moves_its_requests_with_their_tokens(story):
@@ -66,7 +63,7 @@ def test_a_closed_connection_moves_its_requests_with_their_tokens(story):
 
     story.disconnected.add("decode")
     story.wait(0.5)
-    assert states(story) == {"decode": "lost", "decode-1": "ready"}
+    assert story.states() == {"decode": "lost", "decode-1": "ready"}
     assert [(reserve.attempt, reserve.generated) for reserve in story.mail("decode-1")] == [(("a", 2), (70,))]
 
 

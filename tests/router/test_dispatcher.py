@@ -5,7 +5,7 @@ import pytest
 from pd.core.prefix import extend_keys
 from router.request import Leased
 from tests.support.routers import PAGE, TICKET, Story
-from wire.messages import AttemptId, Declined, Failed, Prefill, Prefilled, Reason, Release, Reserve
+from wire.messages import AttemptId, Declined, Failed, Prefill, Prefilled, Reason, Release
 
 
 def pair(decode=None, prefill=None, **settings):
@@ -17,10 +17,6 @@ def pair(decode=None, prefill=None, **settings):
 
 def busy(attempt):
     return Declined(attempt=attempt, reason=Reason.BUSY, detail="full")
-
-
-def reserves(story, node="decode"):
-    return [message for message in story.mail(node) if isinstance(message, Reserve)]
 
 
 def test_the_lease_comes_first_then_the_prefill_then_tokens_and_one_release():
@@ -109,14 +105,14 @@ def test_a_long_prompt_is_overtaken_eight_times_and_no_more():
     served = 0
     for index in range(12):
         story.submit(f"short-{index}")
-        for reserve in reserves(story):
+        for reserve in story.reserves():
             story.grant("decode", reserve)
             story.generate("decode", reserve.attempt, 0, 70, "stop")
             served += 1
     assert served == 8
 
     story.beat("decode", pages_held=0)
-    assert reserves(story)[0].attempt.request == "long"
+    assert story.reserves()[0].attempt.request == "long"
 
 
 def test_a_busy_prefill_node_costs_the_lease_but_not_the_place():
@@ -137,9 +133,9 @@ def test_a_declined_request_is_asked_again_only_when_there_is_news():
     story.submit("a")
     story.say("decode", busy(AttemptId("a", 1)))
     story.wait(0.1)
-    assert len(reserves(story)) == 1
+    assert len(story.reserves()) == 1
     story.beat("decode")
-    assert [reserve.attempt for reserve in reserves(story)] == [("a", 2)]
+    assert [reserve.attempt for reserve in story.reserves()] == [("a", 2)]
 
 
 def test_no_lease_is_taken_while_every_prefill_queue_is_full():
@@ -153,18 +149,31 @@ def test_no_lease_is_taken_while_every_prefill_queue_is_full():
     assert [reserve.attempt.request for reserve in story.mail("decode")] == ["b"]
 
 
+@pytest.mark.parametrize(("prompt_tokens", "wait_s"), [(20, 0), (300, 3)])
+def test_full_prefill_queues_are_no_cause_for_a_429(prompt_tokens, wait_s):
+    story = pair(queue_timeout=3, local_prefill_below=16)
+    story.beat("prefill", requests=16)
+    story.submit("a", prompt_tokens)
+    if wait_s:
+        story.wait(wait_s - 0.5)
+        assert story.mail("decode") == []
+        story.wait(0.5)
+    [reserve] = story.mail("decode")
+    assert (reserve.local_below > prompt_tokens, story.errors("a")) == (True, [])
+
+
 def test_requests_spread_over_nodes_unless_one_has_the_prefix():
     story = Story()
     for name in ("decode-0", "decode-1"):
         story.join(name)
     for name in "abcd":
         story.submit(name)
-    assert [len(reserves(story, node)) for node in ("decode-0", "decode-1")] == [2, 2]
+    assert [len(story.reserves(node)) for node in ("decode-0", "decode-1")] == [2, 2]
 
     attempts = story.cluster.pools.nodes[b"decode-1"].holdings
     story.beat("decode-1", *attempts, prefixes=extend_keys([], range(300), 300, PAGE))
     story.submit("e", prompt_tokens=310)
-    assert [len(reserves(story, node)) for node in ("decode-0", "decode-1")] == [0, 1]
+    assert [len(story.reserves(node)) for node in ("decode-0", "decode-1")] == [0, 1]
 
 
 @pytest.mark.parametrize("prefill", [None, {"pages_total": 2}, {"transports": ("shm",)}])
@@ -205,7 +214,7 @@ def test_failing_handoffs_give_way_to_local_prefill_and_then_to_an_error():
     story = pair()
     story.submit("a")
     is_local = []
-    while found := reserves(story):
+    while found := story.reserves():
         is_local.append(found[0].local_below > 10)
         story.say("decode", Failed(attempt=found[0].attempt, detail="planted", retry=True))
     assert is_local == [False, False, True, True]

@@ -13,6 +13,7 @@ from wire.messages import (
     Hello,
     Load,
     Output,
+    Reserve,
     Reserved,
     Roster,
     Sampling,
@@ -61,7 +62,9 @@ class Story:
     def __init__(self, **settings):
         self.now = 0.0
         self.events = defaultdict(list)
+        self.requests = {}
         self.disconnected = set()
+        self.silent = set()
         self._mail = defaultdict(list)
         self.cluster = Cluster(RoutingSettings(**{"local_prefill_below": 0} | settings), "config", self._send)
 
@@ -72,6 +75,12 @@ class Story:
     def mail(self, name, rosters=False):
         """What the router has sent the node since the last look."""
         return [message for message in self._mail.pop(name, []) if isinstance(message, Roster) == rosters]
+
+    def reserves(self, name="decode"):
+        return [message for message in self.mail(name) if isinstance(message, Reserve)]
+
+    def states(self):
+        return {node["id"]: node["state"] for node in self.cluster.pools.describe()}
 
     def say(self, name, message):
         self.cluster.receive(name.encode(), message, self.now)
@@ -86,12 +95,18 @@ class Story:
         self.say(name, Heartbeat(load=load, attempts=attempts, prefixes_added=tuple(prefixes)))
 
     def wait(self, seconds):
-        self.now += seconds
-        self.cluster.tick(self.now)
+        """The router ticks twice a second, and hears from each node that is not silent."""
+        end = self.now + seconds
+        while self.now < end:
+            self.now = min(end, self.now + 0.5)
+            for name in {peer.decode() for peer in self.cluster.pools.nodes} - self.silent:
+                self.say(name, Tokens(outputs=()))
+            self.cluster.tick(self.now)
 
     def submit(self, name, prompt_tokens=10, max_tokens=4, open_ended=False):
         sampling = Sampling(seed=0, max_tokens=max_tokens)
         request = Request(name, tuple(range(prompt_tokens)), sampling, open_ended, self.events[name].append)
+        self.requests[name] = request
         self.cluster.dispatcher.submit(request, self.now)
         return request
 

@@ -10,7 +10,7 @@ from wire.sender import Ended, Send, Sender, Write
 
 LAYOUT = Layout(planes=(Plane(name="keys", layers=(0,), dtype="bfloat16", heads=1, head_bytes=8),), page_tokens=4)
 CLAIM = Claim(Ticket("life", 0, 1), RankPair(0, 0), "link")
-ADMIT = Admit(claim=CLAIM, fingerprint="print", layout=LAYOUT, end_token=10)
+ADMIT = Admit(claim=CLAIM, incarnation="writer", fingerprint="print", layout=LAYOUT, end_token=10)
 ACCEPTED = Accepted(claim=CLAIM, first_token=4, pages=(7, 9))
 TABLE = PageTable((7, 9), first_token=4)
 STOPPED = Send(Stopped(claim=CLAIM))
@@ -116,3 +116,13 @@ def test_a_failed_write_ends_with_its_cause(sender):
     writing(sender)
     sender.write_failed("broken pipe")
     assert take(sender) == [STOPPED, Ended("broken pipe")]
+
+
+def test_a_writer_that_was_turned_away_comes_back_on_a_new_link(sender):
+    sender.receive(Rejected(claim=CLAIM, reason=Reason.CANCELLING, detail=""), now=0)
+    take(sender)
+    sender.relink("new")
+    sender.tick(now=1)
+    assert take(sender) == []
+    sender.link_ready(now=1)
+    assert [effect.message.claim for effect in take(sender)] == [CLAIM._replace(link="new")]

@@ -30,7 +30,7 @@ class Story:
         return self.table.reserve(attempt, PageTable((7, 9), first_token=4), 10, now=0)
 
     def admit(self, ticket, link="a", rank=0, **changes):
-        fields = {"fingerprint": "print", "layout": LAYOUT, "end_token": 10} | changes
+        fields = {"incarnation": link, "fingerprint": "print", "layout": LAYOUT, "end_token": 10} | changes
         self.table.receive(b"peer", Admit(claim=Claim(ticket, RankPair(rank, 0), link), **fields), now=0)
         self.last = self.effects()
         return self.last[-1].message

@@ -1,0 +1,59 @@
+"""One try at a request: its orders to nodes, and what it holds on them."""
+
+from collections.abc import Callable
+
+from router.placement import Placement
+from router.pools import Holding, Node
+from router.request import Request
+from wire.messages import AttemptId, FromRouter, Prefill, Release, Reserve, Ticket
+
+Send = Callable[[Node, FromRouter], None]
+
+
+class Attempt:
+    """Making one asks for its lease, and holds a place in the prefill node's queue meanwhile."""
+
+    def __init__(self, request: Request, number: int, placement: Placement, send: Send, now: float) -> None:
+        self.id = AttemptId(request.id, number)
+        self.decode = placement.decode
+        self.prefill = placement.prefill
+        self.leased = False
+        self._request = request
+        self._send = send
+
+        self.decode.holdings[self.id] = Holding(now, self.decode.new_pages(request))
+        if self.prefill is not None:
+            self.prefill.holdings[self.id] = Holding(now, 0)
+        order = Reserve(
+            attempt=self.id,
+            prompt=request.prompt,
+            generated=tuple(request.generated),
+            sampling=request.sampling,
+            local_below=placement.local_below,
+        )
+        send(self.decode, order)
+
+    @property
+    def nodes(self) -> list[Node]:
+        return [self.decode] if self.prefill is None else [self.prefill, self.decode]
+
+    @property
+    def computing_on(self) -> Node | None:
+        return (self.prefill or self.decode) if self.leased else None
+
+    def start_prefill(self, prefill: Node, ticket: Ticket, now: float) -> None:
+        target, tokens = self.decode.hello.target, (*self._request.prompt, *self._request.generated)[:-1]
+        assert target is not None
+        self.prefill = prefill
+        prefill.holdings[self.id] = Holding(now, 0)
+        self._send(prefill, Prefill(attempt=self.id, tokens=tokens, ticket=ticket, target=target))
+
+    def drop_prefill(self) -> None:
+        if self.prefill is not None:
+            del self.prefill.holdings[self.id]
+            self.prefill = None
+
+    def release(self) -> None:
+        for node in self.nodes:
+            del node.holdings[self.id]
+            self._send(node, Release(attempt=self.id))

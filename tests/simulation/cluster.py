@@ -1,0 +1,189 @@
+"""Routers with the real dispatcher, clients that check their replies, and one seed's story."""
+
+from collections import Counter
+
+from pd.config import RoutingSettings
+from router.cluster import Cluster as RouterLogic
+from router.errors import RequestError
+from router.request import Generated, Request
+from tests.simulation import model
+from tests.simulation.nodes import Node
+from tests.simulation.world import Process, World
+from wire.control import Delivery
+from wire.messages import Sampling
+
+SETTINGS = [RoutingSettings(local_prefill_below=below, queue_timeout=30) for below in (0, 0, 3)]
+STORM_S = 3.0
+LENGTHS = (1, 6, 9, 9, 9, 21)  # few, so that a stale writer's transfer often looks like a live one
+
+
+class Router(Process):
+    def __init__(self, cluster, name, settings):
+        super().__init__(cluster.world, name)
+        self.cluster = cluster
+        self.logic = RouterLogic(settings, "config", self._to_node)
+        self.every(0.5, lambda: self.logic.tick(self.world.now))
+
+    def receive(self, node, message):
+        self.logic.receive(node.encode(), message, self.world.now)
+
+    def _to_node(self, peer, message):
+        node = self.cluster.nodes[peer.decode()]
+        if not node.is_alive and node not in self.world.cut_off:
+            return Delivery.DISCONNECTED
+        self.world.send(self, node, node.receive, self.name, message)
+        return Delivery.QUEUED
+
+
+class Client:
+    def __init__(self, router, prompt, max_tokens):
+        self.router = router
+        self.tokens = []
+        self.ending = None
+        self._expected = model.answer(prompt, max_tokens)
+        name = f"request-{len(router.cluster.clients)}"
+        self._request = Request(name, tuple(prompt), Sampling(seed=0, max_tokens=max_tokens), False, self._take)
+        router.cluster.clients.append(self)
+        router.after(0, lambda: router.logic.dispatcher.submit(self._request, router.world.now))
+
+    @property
+    def outcome(self):
+        return self.ending or (None if self.router.is_alive else "router died")
+
+    def hang_up(self):
+        self.ending = self.ending or "hung up"
+        self.router.logic.dispatcher.cancel(self._request)
+
+    def _take(self, event):
+        assert self.ending is None, "a request went on after its end"
+        if isinstance(event, RequestError):
+            assert event.code != "engine_error" or model.RAISES in self._request.prompt, "a bystander failed"
+            self.ending = event.code
+        elif isinstance(event, Generated):
+            self.tokens += [token.id for token in event.tokens]
+            assert self.tokens == self._expected[: len(self.tokens)], "a token is wrong"
+            assert (event.finish is not None) == (self.tokens == self._expected), "the reply ends in the wrong place"
+            self.ending = "answered" if event.finish else None
+
+
+class Cluster:
+    def __init__(self, seed, routers=1, settings=SETTINGS[0]):
+        self.world = World(seed)
+        self.settings = settings
+        self.nodes = {}  # every incarnation
+        self.clients = []
+        self.routers = {name: Router(self, name, settings) for name in (f"router-{n}" for n in range(routers))}
+        self._options = {}
+        self._restarting = 0
+
+    @property
+    def living(self):
+        return [node for node in self.nodes.values() if node.is_alive]
+
+    @property
+    def is_at_rest(self):
+        processes = [*self.living, *self.routers.values()]
+        return (
+            all(client.outcome for client in self.clients)
+            and not self._restarting
+            and not self.world.cut_off
+            and not any(process.is_paused for process in processes)
+            and all(node.is_free and not node.membership.is_draining for node in self.living)
+            and all(router.logic.dispatcher.is_idle for router in self.routers.values())
+        )
+
+    def start(self, name, **options):
+        self._options[name] = options
+        return Node(self, name, **options)
+
+    def restart(self, process):
+        def revive():
+            self._restarting -= 1
+            if isinstance(process, Router):
+                self.routers[process.name] = Router(self, process.name, self.settings)
+            else:
+                self.start(process.id, **self._options[process.id])
+
+        if process.is_alive:
+            process.die()
+            self._restarting += 1
+            self.world.at(self.world.now + 3 * self.world.rng.random(), revive)
+
+    def on_stall(self, attempt):
+        """Half of the clients lose patience, which is what leads to a fence."""
+        client = self.clients[int(attempt.request.removeprefix("request-"))]
+        if self.world.rng.random() < 0.5:
+            client.router.after(self.world.rng.random(), client.hang_up)
+
+    def on_fence(self):
+        self.world.at(self.world.now, _arrive, self)
+
+    def settle(self):
+        """Every request ends, and all is free."""
+        deadline = self.world.now + 120
+        while not self.is_at_rest:
+            assert self.world.now < deadline, "a request did not end, or something was not given back"
+            self.world.run_for(0.5)
+
+
+def _arrive(cluster):
+    rng = cluster.world.rng
+    prompt = [rng.randrange(2)] * rng.choice((0, 4, 8)) + rng.choices(range(model.RAISES), k=21)
+    prompt = prompt[: rng.choice(LENGTHS)]
+    if rng.random() < 0.05:
+        prompt[rng.randrange(len(prompt))] = model.RAISES
+
+    client = Client(rng.choice(list(cluster.routers.values())), prompt, rng.choice((1, 3, 6, 14)))
+    if rng.random() < 0.3:
+        client.router.after(rng.choice((0.1, 1)) * rng.random(), client.hang_up)
+
+
+def _disturb(cluster):
+    world, rng = cluster.world, cluster.world.rng
+    victim = rng.choice([*cluster.living, *cluster.living, *cluster.routers.values()])
+    seconds = rng.choice((0.5, 2, 2, 7, 10, 20))
+    match rng.choice(("crash", "pause", "pause", "cut off", "drain")):
+        case "crash":
+            cluster.restart(victim)
+        case "pause":
+            victim.pause(seconds)
+        case "cut off":
+            world.cut_off.add(victim)
+            world.at(world.now + seconds, world.cut_off.discard, victim)
+        case "drain" if isinstance(victim, Node):
+            victim.after(0, victim.membership.drain)
+
+
+def simulate(seed):
+    """Raises AssertionError if an invariant breaks. Returns a count of what happened."""
+    shape = World(f"shape {seed}").rng
+    cluster = Cluster(seed, routers=shape.choice((1, 2)), settings=shape.choice(SETTINGS))
+    world = cluster.world
+    for index in range(shape.choice((1, 2))):
+        cluster.start(f"decode-{index}", slots=shape.choice((1, 2, 4)), max_writers=shape.choice((2, 8)))
+    for index in range(shape.choice((1, 1, 2))):
+        sizes = {
+            "ranks": shape.choice((1, 1, 2)),
+            "page_tokens": shape.choice((2, 4, 8)),
+            "slots": shape.choice((1, 4)),
+        }
+        cluster.start(f"prefill-{index}", **sizes)
+
+    world.loss, world.duplication, world.straying, world.corruption = shape.choices((0, 0, 0.01, 0.08), k=4)
+    world.stalling = shape.choice((0, 0, 0.2))
+    for action, count in ((_arrive, 6), (_disturb, shape.randrange(4))):
+        for _ in range(count):
+            world.at(0.1 + STORM_S * shape.random(), action, cluster)
+    world.run_for(STORM_S + 0.1)
+    world.loss = world.duplication = world.straying = world.corruption = world.stalling = 0
+    cluster.settle()
+
+    happened = Counter(client.outcome for client in cluster.clients)
+    last = Client(cluster.routers["router-0"], shape.choices(range(model.RAISES), k=9), 2)
+    cluster.settle()
+    assert last.outcome == "answered", "the cluster did not recover"
+
+    for load in (node.role.load() for node in cluster.nodes.values()):
+        happened.update(load.rejections, preemptions=load.preemptions, fences=load.fences)
+        happened.update(bad_checksums=load.bad_checksums)
+    return happened

@@ -1,0 +1,148 @@
+"""Stand-ins for a node's I/O towards its peers. A copy takes two steps, so a pause can fall inside it."""
+
+from wire.messages import Target
+from wire.plan import checksum
+from wire.tenancy import Check, Fence, Reply
+
+
+class Receiver:
+    def __init__(self, node, parts, shell, tenancies, settle):
+        self.node = node
+        self.memory = parts.memory
+        self.bytes_received = 0
+        self.target = Target(control=node.name, key="", endpoints=(), layout=parts.layout)
+        self.links = {}
+        self._tenancies = tenancies
+        self._settle = settle
+        self._speaker = None
+
+    def tell(self, event, *arguments):
+        event(*arguments, self.node.world.now)
+        self._settle()
+
+    def hear(self, link, message, attempt):
+        """The attempt is the writer's own idea of what it is working for."""
+        self._speaker = attempt
+        self.tell(self._tenancies.receive, link.encode(), message)
+
+    def link_up(self, peer):
+        self.links[peer.link_name] = peer
+        self._tenancies.link_up(peer.link_name)
+
+    def link_down(self, link):
+        self.tell(self._tenancies.link_down, link)
+
+    def perform(self, effect):
+        world = self.node.world
+        match effect:
+            case Reply(link, message):
+                self.node.check_reply(message, self._speaker)
+                peer = self.links[link.decode()]
+                world.send(self.node, peer.node, peer.hear, message)
+            case Check():
+                self.bytes_received += int(effect.ranges.lengths.sum())
+                self.node.after(0.05 * world.rng.random(), self._check, effect)
+            case Fence(link):
+                self.links[link].fence()
+
+    def revoke(self, ticket):
+        """As with shm and ucx, only the protocol keeps a writer inside its tenancy."""
+
+    def _check(self, check):
+        self.tell(self._tenancies.checked, check.ticket, checksum(self.memory.bytes, check.ranges) == check.checksum)
+
+
+class Peer:
+    def __init__(self, node, target, memory, transports, on_link, on_message):
+        self.node = node
+        self.link_name = f"{node.name}-link-{len(node.peers)}"
+        self.error = None
+        node.peers.append(self)
+
+        self._world = node.world
+        self._memory = memory
+        self._on_message = on_message
+        self._receiver = node.cluster.nodes[target.control].receiver
+        self._can_be_cut = self._world.rng.random() < 0.5  # as tcp and ucx can, and shm cannot
+        self._is_up = self._is_fenced = self._is_closed = False
+        self._writes = 0
+        self._free_at = 0.0
+        node.after(0.05 * self._world.rng.random(), self._connect, on_link)
+
+    @property
+    def is_linked(self):
+        return self._is_up and self.error is None
+
+    def send(self, message):
+        if self._is_up:
+            attempt = self.node.attempt_of(message)
+            self._world.send(self.node, self._receiver.node, self._receiver.hear, self.link_name, message, attempt)
+
+    def hear(self, message):
+        if not self._is_closed:
+            self._on_message(self, message)
+
+    def write(self, ticket, copies, done):
+        attempt = done.args[0].sequence.attempt
+        pieces = list(zip(copies.source.slices(), copies.target.slices(), strict=True))
+        begin = max(self._free_at, self._world.now) + 0.05 * self._world.rng.random()
+        self._free_at = begin + 0.4 * self._world.rng.random()
+        if self._world.rng.random() < self._world.stalling:
+            self._stall(attempt, begin)
+        self._writes += 1
+        self.node.after(begin - self._world.now, self._copy, attempt, pieces[::2])
+        self.node.after(self._free_at - self._world.now, self._finish, attempt, pieces[1::2] or pieces, copies, done)
+
+    def probe(self):
+        if self._is_up and not self._writes and (self._is_fenced or not self._receiver.node.is_alive):
+            self.error = self.error or "the link has ended"
+
+    def fence(self):
+        self._is_fenced = True
+        self.node.cluster.on_fence()
+        if self._can_be_cut:
+            self._go_down()
+
+    def close(self):
+        assert not self._writes
+        self.end()
+
+    def end(self):
+        self._is_closed = True
+        self._go_down()
+
+    def _stall(self, attempt, begin):
+        """In the middle of the copy, either its thread stands still or the whole process does."""
+        seconds = self._world.rng.choice((2, 7, 16))
+        self.node.cluster.on_stall(attempt)
+        if self._world.rng.random() < 0.5:
+            self._free_at += seconds
+        else:
+            self._world.at((begin + self._free_at) / 2, self.node.pause, seconds)
+
+    def _go_down(self):
+        self._receiver.node.after(self._world.rng.random() ** 3, self._receiver.link_down, self.link_name)
+
+    def _connect(self, on_link):
+        other = self._receiver.node
+        if other.is_alive and not other.is_paused and not self._world.cut_off & {self.node, other}:
+            self._is_up = True
+            self._receiver.link_up(self)
+        else:
+            self.error = "no answer"
+        on_link()
+
+    def _copy(self, attempt, pieces):
+        if (self._is_fenced and self._can_be_cut) or not self._receiver.node.is_alive:
+            self.error = self.error or "the write failed"
+            return
+        self._receiver.node.check_write(attempt, [target for _, target in pieces])
+        for source, target in pieces:
+            self._receiver.memory.bytes[target] = self._memory.bytes[source]
+            if self._world.rng.random() < self._world.corruption:
+                self._receiver.memory.bytes[target.start] ^= 1
+
+    def _finish(self, attempt, pieces, copies, done):
+        self._copy(attempt, pieces)
+        self._writes -= 1
+        done(None if self.error else checksum(self._memory.bytes, copies.source))

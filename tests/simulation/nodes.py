@@ -1,0 +1,177 @@
+"""Nodes with the real membership, roles, engine and scheduler, and the checks on what they do."""
+
+from collections import Counter
+from dataclasses import replace
+from functools import partial
+from types import SimpleNamespace
+
+import numpy as np
+
+from decode_node.role import DecodeRole
+from pd.core.pool import PagePool
+from pd.core.scheduler import Budget, Scheduler
+from pd.engine import Engine
+from pd.node.membership import Membership
+from pd.node.role import Parts, Shell
+from prefill_node.role import PrefillRole
+from tests.simulation import model
+from tests.simulation.links import Peer, Receiver
+from tests.simulation.world import Process
+from tests.support.routers import hello
+from wire.messages import Accepted, Prefilled, Release, Reserved
+
+POOL_TOKENS = 40
+
+
+class Ranks:
+    """One prefill node's ranks, each with a role of its own. It reports their first failure, or their joint success."""
+
+    target = None
+
+    def __init__(self, all_parts, shell, make_peer):
+        self._to_router = shell.to_router
+        self._finished = Counter()
+        self.roles = [PrefillRole(parts, replace(shell, to_router=self._report), make_peer) for parts in all_parts]
+
+    def __getattr__(self, order):
+        return lambda *arguments: [getattr(role, order)(*arguments) for role in self.roles]
+
+    def attempts(self, router):
+        return tuple(dict.fromkeys(attempt for role in self.roles for attempt in role.attempts(router)))
+
+    def load(self):
+        return max((role.load() for role in self.roles), key=lambda load: load.requests)
+
+    def _report(self, router, message):
+        self._finished[message.attempt] += isinstance(message, Prefilled)
+        if not isinstance(message, Prefilled) or self._finished[message.attempt] == len(self.roles):
+            self._to_router(router, message)
+
+
+class Node(Process):
+    def __init__(self, cluster, name, ranks=1, page_tokens=4, slots=4, max_writers=8):
+        super().__init__(cluster.world, f"{name}.{len(cluster.nodes)}")
+        self.cluster = cluster
+        self.id = name
+        self.peers = []
+        self.steps = []  # in flight
+        self.lent_pages = 0  # to a test
+        self._released = set()
+        cluster.nodes[self.name] = self
+
+        self._layout = model.layout(page_tokens, ranks)
+        self.parts = [self._make_parts(rank, slots, max_writers) for rank in range(ranks)]
+        shell = Shell(self.name, (), "", lambda: self.world.now, self._to_router, self._changed)
+        if name.startswith("decode"):
+            self.role = DecodeRole(self.parts[0], shell, self._make_receiver)
+        elif ranks == 1:
+            self.role = PrefillRole(self.parts[0], shell, partial(Peer, self))
+        else:
+            self.role = Ranks(self.parts, shell, partial(Peer, self))
+        self._roles = vars(self.role).get("roles", [self.role])
+
+        pool = self.parts[0].engine.pool
+        own = {"layout": self._layout, "pages_total": pool.total, "max_requests": slots, "target": self.role.target}
+        greeting = hello(name, incarnation=self.name, **own)
+        self.membership = Membership(greeting, self.role, pool, list(cluster.routers), self._to_router)
+        self._change_is_due = False
+        self.every(0.5, self._tick)
+        self.after(0, self.membership.beat)
+
+    @property
+    def is_free(self):
+        return not any(role.load().requests or role.load().pages_held for role in self._roles)
+
+    def receive(self, router, message):
+        if isinstance(message, Release):
+            self._released.add(message.attempt)
+        had = self.role.attempts(router)
+        self.membership.receive(router, message)
+        assert not self._released & (set(self.role.attempts(router)) - set(had)), "an order was taken after its Release"
+
+    def die(self):
+        super().die()
+        for peer in self.peers:
+            peer.end()
+
+    def attempt_of(self, message):
+        jobs = (pair for role in self._roles for pair in role._jobs.items())
+        return next((attempt for attempt, job in jobs if job.sender._admit is message), None)
+
+    def check_reply(self, message, attempt):
+        if isinstance(message, Accepted):
+            assert attempt not in self._released, "a writer was admitted after its Release"
+
+    def check_write(self, attempt, ranges):
+        pages = {offset // self._layout.page_bytes for piece in ranges for offset in (piece.start, piece.stop - 1)}
+        lease = self.role._leases.get(attempt)
+        assert lease and pages <= set(lease.sequence.pages), "a write landed outside its tenancy"
+        self._check_owners(0, pages)
+
+    def _check_owners(self, rank, written):
+        role, scheduler = self._roles[rank], self.parts[rank].engine._scheduler
+        holders = role._leases if isinstance(role, DecodeRole) else role._jobs
+        sequences = {holder.sequence for holder in holders.values()} | set(scheduler._abandoned)
+        owners = Counter(page for sequence in sequences for page in sequence.pages)
+        assert len(owners) + self.lent_pages == scheduler.pool.held, "a page is held by nobody, or used and not held"
+        assert all(owners[page] == 1 for page in written), "a page that is written has two owners, or none"
+        assert not written & set(scheduler.pool.cached.values()), "a cached page is written"
+
+    def _make_parts(self, rank, slots, max_writers):
+        size = self._layout.page_tokens
+        pool = bytearray(POOL_TOKENS // size * self._layout.page_bytes)
+        runner = model.Runner(pool, size, self._layout.planes[0].heads_on(rank, self._layout.ranks))
+        engine = Engine(Scheduler(PagePool(POOL_TOKENS // size, size), Budget(8, 4)), runner)
+        memory = SimpleNamespace(bytes=np.frombuffer(pool, np.uint8))
+        return Parts(engine, memory, self._layout, "weights", "", True, 256, POOL_TOKENS, slots, max_writers, rank)
+
+    def _make_receiver(self, *arguments):
+        self.receiver = Receiver(self, *arguments)
+        return self.receiver
+
+    def _to_router(self, name, message):
+        if isinstance(message, Reserved):
+            assert message.attempt not in self._released, "a lease was granted after its Release"
+        router = self.cluster.routers[name]
+        self.world.send(self, router, router.receive, self.name, message)
+
+    def _changed(self):
+        if not self._change_is_due:
+            self._change_is_due = True
+            self.after(0, self._look)
+
+    def _look(self):
+        self._change_is_due = False
+        self._schedule()
+        self.membership.beat()
+
+    def _schedule(self):
+        for rank in set(range(len(self.parts))) - {rank for rank, _ in self.steps}:
+            step = self.parts[rank].engine.schedule()
+            self._roles[rank].stepped([])
+            if step is not None:
+                self.steps.append((rank, step))
+                self.after(0.05 + 0.2 * self.world.rng.random(), self._commit, rank, step)
+
+    def _commit(self, rank, step):
+        size = self._layout.page_tokens
+        positions = (
+            (work, position) for work in step.work for position in (work.start, work.start + len(work.tokens) - 1)
+        )
+        self._check_owners(rank, {work.pages[position // size] for work, position in positions})
+        step.launch()
+        self.steps.remove((rank, step))
+
+        engine = self.parts[rank].engine
+        held = engine.pool.held
+        self._roles[rank].stepped(engine.commit(step))
+        if engine.pool.held < held:
+            self._changed()
+        self._schedule()
+
+    def _tick(self):
+        self.role.tick()
+        self.membership.beat()
+        if self.membership.is_drained:
+            self.membership.say_goodbye("it was drained", drained=True)
+            self.cluster.restart(self)

@@ -1,0 +1,65 @@
+"""A quick set of seeds. `make test-long` runs 100,000."""
+
+import logging
+from collections import Counter
+
+import pytest
+
+from tests.simulation.cluster import simulate
+from wire import tenancy
+from wire.messages import Ticket
+from wire.tombstones import Tombstones
+
+SEEDS = range(600)
+
+
+@pytest.fixture(autouse=True)
+def quiet(caplog):
+    caplog.set_level(logging.CRITICAL)
+
+
+def run_all():
+    happened = Counter()
+    for seed in SEEDS:
+        try:
+            happened += simulate(seed)
+        except Exception as error:
+            error.add_note(f"seed {seed} failed: python -m tests.simulation {seed} {seed + 1}")
+            raise
+    return happened
+
+
+def test_every_invariant_holds_and_every_kind_of_trouble_happens():
+    happened = run_all()
+    troubles = {"busy", "cancelling", "stale", "fences", "bad_checksums", "preemptions", "engine_error", "router died"}
+    assert troubles <= happened.keys()
+
+    given_up = sum(
+        happened[code] for code in ("attempts_failed", "no_decode_node", "pool_full", "prompt_crashes_nodes")
+    )
+    assert given_up < happened["answered"] / 100
+
+
+def test_without_generations_it_fails(monkeypatch):
+    monkeypatch.setattr(tenancy, "Ticket", lambda incarnation, slot, generation: Ticket(incarnation, slot, 0))
+    with pytest.raises(AssertionError, match="a writer was admitted after its Release"):
+        run_all()
+
+
+def test_without_the_quarantine_it_fails(monkeypatch):
+    release = tenancy.Tenancies.release
+
+    def release_at_once(self, attempt, now):
+        for writer in self.by_attempt[attempt].live_writers if attempt in self.by_attempt else ():
+            writer.live = False
+        release(self, attempt, now)
+
+    monkeypatch.setattr(tenancy.Tenancies, "release", release_at_once)
+    with pytest.raises(AssertionError, match="a write landed outside its tenancy"):
+        run_all()
+
+
+def test_without_tombstones_it_fails(monkeypatch):
+    monkeypatch.setattr(Tombstones, "add", lambda self, attempt, now: None)
+    with pytest.raises(AssertionError, match="after its Release"):
+        run_all()
