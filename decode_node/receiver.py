@@ -5,7 +5,7 @@ import secrets
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
-from pd.config import CLUSTER_HOST
+from pd.http import cannot_listen
 from pd.node.role import Parts, Shell
 from wire.control import ControlServer
 from wire.messages import FromWriter, Target, Ticket
@@ -25,14 +25,17 @@ class Receiver:
         self._settle = settle
         self._loop = asyncio.get_running_loop()
         self._checker = ThreadPoolExecutor(1, thread_name_prefix="checksum")
-        self._server = ControlServer(CLUSTER_HOST, 0)
 
         events = LinkEvents(
             up=lambda link: self._post(lambda: tenancies.link_up(link)),
             down=lambda link: self._post(lambda: tenancies.link_down(link, self._now())),
         )
         key = secrets.token_hex(16)
-        self._listeners = [transport.listen(parts.memory, CLUSTER_HOST, key, events) for transport in shell.transports]
+        try:
+            self._server = ControlServer(shell.host, 0, key)
+            self._listeners = [each.listen(parts.memory, shell.host, key, events) for each in parts.transports]
+        except OSError as error:
+            raise cannot_listen(shell.host, 0, error, "--cluster-host") from error
         endpoints = tuple(listener.endpoint for listener in self._listeners)
         self.target = Target(control=self._server.address, key=key, endpoints=endpoints, layout=parts.layout)
 

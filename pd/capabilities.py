@@ -22,6 +22,7 @@ NOT_BUILT = (
     "priority",
     "prompt_lists",
     "reasoning",
+    "speculation",
     "stop",
     "storage",
     "suffix",

@@ -1,6 +1,7 @@
 """Every setting, declared once. Each is a flag, a PD_* variable and a TOML key, in that order of precedence."""
 
 import difflib
+import os
 import tomllib
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
@@ -12,10 +13,9 @@ from pd.errors import StartupError
 from pd.textfiles import read_text
 
 ENV_PREFIX = "PD_"
-CLUSTER_HOST = "127.0.0.1"
-"""Control messages and KV are not authenticated, so they stay on loopback."""
 
 Port = Annotated[int, Field(ge=0, le=65535)]
+UserPath = Annotated[Path, AfterValidator(lambda path: Path(os.path.expanduser(path)))]  # noqa: PTH111 (it never raises)
 
 
 def _check_addresses(text: str) -> str:
@@ -32,15 +32,28 @@ class Settings(BaseSettings):
     )
 
 
-class ProcessSettings(Settings):
+class ClusterSettings(Settings):
+    """What every command that speaks the cluster's protocol takes."""
+
+    secret_file: UserPath | None = None
+    """A file with the cluster secret, or two during a rotation. Unset: PD_SECRET, or on loopback this user's own."""
+
+    cache_dir: UserPath | None = None
+    """Where compiled kernels, packed weights and this user's secret are kept. Unset: the user's cache folder."""
+
+    drain_timeout: float = Field(default=300.0, ge=0)
+    """Seconds that a drain may take, or a router's last streams."""
+
+
+class ProcessSettings(ClusterSettings):
     model: str = Field(default="HuggingFaceTB/SmolLM2-360M-Instruct", min_length=1)
     """A Hugging Face name or a folder."""
 
     host: str = Field(default="127.0.0.1", min_length=1)
     """The address that HTTP listens on."""
 
-    cache_dir: Path | None = None
-    """Where compiled kernels and packed weights are kept. Unset: the user's cache folder."""
+    cluster_host: str = Field(default="127.0.0.1", min_length=1)
+    """The IPv4 address that control messages and KV come to. Any but loopback needs a secret."""
 
     log_level: Literal["debug", "info", "warning", "error"] = "info"
     """The least severe messages to log."""
@@ -61,8 +74,14 @@ class RoutingSettings(ProcessSettings):
 
 
 class EngineSettings(ProcessSettings):
-    transport: Literal["auto", "shm", "tcp"] = "auto"
-    """How KV travels. auto: shm where it connects, else tcp."""
+    transport: Literal["auto", "shm", "ucx", "tcp"] = "auto"
+    """How KV travels. auto: for each pair of nodes the first that works, with ucx only over RDMA."""
+
+    libucp: str | None = None
+    """The path of UCX's libucp. Unset: the system's."""
+
+    nic: str | None = None
+    """The RDMA device for ucx, such as mlx5_0:1. Unset: UCX chooses."""
 
     device: Literal["auto", "cpu"] = "auto"
     """What runs the model."""
@@ -97,14 +116,17 @@ class EngineSettings(ProcessSettings):
     max_writers: int = Field(default=512, ge=1)
     """How many transfers a decode node admits at once. Others are told to come back."""
 
+    stall_timeout: float = Field(default=30.0, ge=1, le=86400)
+    """Seconds without progress inside a step, after which a node dumps its stacks and exits."""
+
 
 class RouterSettings(RoutingSettings):
     control_port: Port = 8001
-    """The loopback port that nodes dial. 0: any free one."""
+    """The port that nodes dial. 0: any free one."""
 
 
 class NodeSettings(EngineSettings):
-    port: Port = 0
+    status_port: Port = 0
     """The port of the node's status routes. 0: any free one."""
 
     router: Annotated[str, AfterValidator(_check_addresses)] = "127.0.0.1:8001"
@@ -130,10 +152,15 @@ class StatusSettings(Settings):
     """The router's URL."""
 
 
+class DrainSettings(ClusterSettings, StatusSettings):
+    node_id: str | None = None
+    """The node's name, as `pd status` shows it."""
+
+
 Kind = TypeVar("Kind", bound=Settings)
 
 ALL_NAMES = sorted(
-    {name for kind in (ServeSettings, RouterSettings, NodeSettings, StatusSettings) for name in kind.model_fields}
+    {name for kind in (ServeSettings, RouterSettings, NodeSettings, DrainSettings) for name in kind.model_fields}
 )
 
 
@@ -175,6 +202,8 @@ def _read_file(file: Path | None) -> dict[str, Any]:
     values: dict[str, Any] = {}
     for key, value in table.items():
         name = key.replace("-", "_")
+        if name == "secret":
+            raise StartupError(f"{file} should not hold the secret; put that in a file that secret_file names")
         if name not in ALL_NAMES:
             nearest = difflib.get_close_matches(name.lower(), ALL_NAMES, n=1, cutoff=0)[0]
             raise StartupError(f"{file} has the unknown key {key!r}; the nearest is {nearest!r}")

@@ -3,25 +3,34 @@
 import errno
 import os
 import socket
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
 
 from aiohttp import web
 
 from pd.errors import StartupError
 
 
-async def listen(app: web.Application, host: str, port: int) -> str:
-    """Returns the URL. A handler is cancelled when its client hangs up."""
+@dataclass(frozen=True)
+class Server:
+    url: str
+    stop: Callable[[], Awaitable[None]]
+    """Takes no more requests, and waits for those in hand."""
+
+
+async def listen(app: web.Application, host: str, port: int, port_flag: str, stop_wait_s: float = 0) -> Server:
+    """A handler is cancelled when its client hangs up."""
     app.router.add_get("/live", _live)
-    runner = web.AppRunner(app, access_log=None, handler_cancellation=True)
+    runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=stop_wait_s)
     await runner.setup()
     try:
         server = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     except OSError as error:
-        raise cannot_listen(host, port, error, "--port") from error
+        raise cannot_listen(host, port, error, port_flag) from error
     await web.SockSite(runner, server, backlog=1024).start()
 
     shown = {"0.0.0.0": "127.0.0.1", "::": "[::1]"}.get(host, f"[{host}]" if ":" in host else host)
-    return f"http://{shown}:{server.getsockname()[1]}"
+    return Server(f"http://{shown}:{server.getsockname()[1]}", runner.cleanup)
 
 
 def cannot_listen(host: str, port: int, error: OSError, flag: str) -> StartupError:

@@ -6,6 +6,7 @@ the kernel sees to even if the parent is killed.
 
 import asyncio
 import contextlib
+import faulthandler
 import json
 import logging
 import os
@@ -27,7 +28,7 @@ Kind = TypeVar("Kind", bound=ProcessSettings)
 
 @dataclass(frozen=True)
 class Report:
-    kind: Literal["progress", "ready", "failed"]
+    kind: Literal["progress", "ready", "failed", "ended"]
     text: str
     url: str = ""
     control: str = ""
@@ -39,19 +40,22 @@ Reporter = Callable[[Report], None]
 def run_service(name: str, kind: type[Kind], main: Callable[[Kind, Reporter], Awaitable[None]]) -> NoReturn:
     # A service owns nothing that outlives it, so a signal may end it at any point.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
+    faulthandler.enable()
     report = _reporter(name)
 
     async def run() -> NoReturn:
+        status = 1
         try:
             settings = load_settings(kind, {})
             configure_logging(name, settings.log_level)
             await main(settings, report)
+            status = 0
         except* StartupError as errors:
             report(Report("failed", str(_first(errors))))
         except* Exception:
             logging.exception("the %s process crashed", name)
         sys.stderr.flush()
-        os._exit(1)  # A thread may be deep in a kernel or a download.
+        os._exit(status)  # A thread may be deep in a kernel or a download.
 
     asyncio.run(run())
 

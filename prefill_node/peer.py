@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from wire.control import ControlClient
 from wire.memory import PoolMemory
-from wire.messages import FromWriter, Target, Ticket, ToWriter
+from wire.messages import FromWriter, Refused, Target, Ticket, ToWriter
 from wire.plan import Copies, checksum
 from wire.transports.base import Link, LinkError, Transport
 from wire.transports.choice import open_link
@@ -35,7 +35,7 @@ class Peer:
         self._link: Link | None = None
         self._writes = 0
         self._copier = ThreadPoolExecutor(1, thread_name_prefix="copy")
-        self._control = ControlClient(target.control, self.link_name, queue_while_down=True)
+        self._control = ControlClient(target.control, self.link_name, [target.key], queue_while_down=True)
         self._task = asyncio.create_task(self._run(target, transports, on_link, on_message))
 
     @property
@@ -94,3 +94,5 @@ class Peer:
         async for message in self._control.receive():
             if isinstance(message, ToWriter):
                 on_message(self, message)
+            elif isinstance(message, Refused):
+                log.warning("the decode node at %s refused a message: %r", target.control, message.detail)

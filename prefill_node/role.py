@@ -134,7 +134,7 @@ class PrefillRole(NodeRole):
         if incarnation in self._peers and self._peers[incarnation].error is not None:
             self._broken_peers.append(self._peers.pop(incarnation))
         if incarnation not in self._peers:
-            memory, transports = self._parts.memory, self._shell.transports
+            memory, transports = self._parts.memory, self._parts.transports
             self._peers[incarnation] = self._make_peer(target, memory, transports, self._settle, self._heard)
         return self._peers[incarnation]
 

@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import logging
+import signal
 import time
 from typing import NoReturn
 
@@ -9,25 +11,33 @@ from aiohttp import web
 
 from pd import capabilities
 from pd.checkpoint.files import ModelFiles
-from pd.config import CLUSTER_HOST, RouterSettings
+from pd.config import RouterSettings
 from pd.folders import cache_folder
-from pd.http import cannot_listen, listen
+from pd.http import Server, cannot_listen, listen
 from pd.process import Report, Reporter
+from pd.secret import load_secrets
 from router.cluster import ROSTER_S, Cluster
+from router.errors import stopping
 from router.generation import Generator
 from router.openai.routes import MAX_BODY_BYTES, OpenAiRoutes, envelope_errors
 from router.text.model import TextModel
 from wire.control import ControlServer
 
 BUSY_TICK_S = 0.05
+SETTLE_S = 0.02
+"""ZeroMQ reports a closed connection a moment before sending to it fails."""
+
+LAST_WORDS_S = 1.0
+
+log = logging.getLogger(__name__)
 
 
 class RouterService:
-    def __init__(self, settings: RouterSettings, model: TextModel) -> None:
+    def __init__(self, settings: RouterSettings, model: TextModel, secret: str) -> None:
         try:
-            self.control = ControlServer(CLUSTER_HOST, settings.control_port)
+            self.control = ControlServer(settings.cluster_host, settings.control_port, secret)
         except OSError as error:
-            raise cannot_listen(CLUSTER_HOST, settings.control_port, error, "--control-port") from error
+            raise cannot_listen(settings.cluster_host, settings.control_port, error, "--control-port") from error
         self._model = model
         self._cluster = Cluster(settings, model.config.digest(), self.control.send)
         self._wake = asyncio.Event()
@@ -39,17 +49,37 @@ class RouterService:
                 web.post("/v1/chat/completions", api.chat),
                 web.post("/v1/completions", api.completion),
                 web.get("/v1/models", api.models),
+                web.get("/v1/models/{name:.+}", api.model),
                 web.get("/health", self._health),
                 web.get("/capabilities", self._capabilities),
                 web.get("/pool_status", self._pool_status),
             ]
         )
 
-    async def run(self) -> None:
-        async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(self._tick())
-            async for peer, message in self.control.receive():
-                self._cluster.receive(peer, message, time.monotonic())
+    async def run(self, server: Server, drain_timeout_s: float) -> None:
+        """Returns after a SIGTERM, once the requests in hand have ended."""
+        loop, terminated = asyncio.get_running_loop(), asyncio.Event()
+        loop.add_signal_handler(signal.SIGTERM, terminated.set)
+        async with asyncio.TaskGroup() as group:
+            tasks = [group.create_task(job) for job in (self._listen(), self._tick(), self._notice_deaths())]
+            await terminated.wait()
+            log.info("stopping, once the requests in hand have ended")
+            loop.call_later(drain_timeout_s, self._cluster.dispatcher.fail_all, stopping())
+            await server.stop()
+            for task in tasks:
+                task.cancel()
+        self.control.close(LAST_WORDS_S)
+
+    async def _listen(self) -> None:
+        async for peer, message in self.control.receive():
+            self._cluster.receive(peer, message, time.monotonic())
+
+    async def _notice_deaths(self) -> NoReturn:
+        while True:
+            await self.control.hung_up.wait()
+            self.control.hung_up.clear()
+            await asyncio.sleep(SETTLE_S)
+            self._cluster.call_roll(time.monotonic())
 
     async def _tick(self) -> NoReturn:
         while True:
@@ -72,14 +102,15 @@ class RouterService:
         return web.json_response(capabilities.describe(self._model.config.model_type, capabilities.ENGINE, present))
 
     async def _pool_status(self, request: web.Request) -> web.Response:
-        nodes, queued = self._cluster.pools.describe(), self._cluster.dispatcher.queued
-        return web.json_response({"model": self._model.name, "nodes": nodes, "queued": queued})
+        own = {"model": self._model.name, "control": self.control.address, "queued": self._cluster.dispatcher.queued}
+        return web.json_response(own | {"nodes": self._cluster.pools.describe()})
 
 
 async def run_router(settings: RouterSettings, report: Reporter) -> None:
+    secret, *_ = load_secrets(settings, [settings.cluster_host])  # CURVE gives a server one key.
     model = TextModel(ModelFiles(settings.model, cache_folder(settings.cache_dir)))
-    service = RouterService(settings, model)
-    url = await listen(service.app, settings.host, settings.port)
-    control = service.control.address
+    service = RouterService(settings, model, secret)
+    server = await listen(service.app, settings.host, settings.port, "--port", settings.drain_timeout + LAST_WORDS_S)
+    url, control = server.url, service.control.address
     report(Report("ready", f"listening on {url}; nodes join at {control}", url=url, control=control))
-    await service.run()
+    await service.run(server, settings.drain_timeout)

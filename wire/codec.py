@@ -7,7 +7,7 @@ from pydantic import Field, TypeAdapter, ValidationError
 
 from wire.messages import PROTOCOL_VERSION, Message
 
-MAX_FRAME_BYTES = 64 * 2**20
+MAX_FRAME_BYTES = 16 * 2**20
 
 _MESSAGE: TypeAdapter[Message] = TypeAdapter(Annotated[Message, Field(discriminator="type")])
 
@@ -16,16 +16,13 @@ class BadFrame(Exception):
     pass
 
 
-class WrongVersion(BadFrame):
-    def __init__(self, theirs: int) -> None:
-        super().__init__(f"protocol version {theirs} was spoken to a peer that speaks {PROTOCOL_VERSION}")
-
-
 def encode(message: Message) -> bytes:
     return msgpack.packb({"version": PROTOCOL_VERSION, **message.model_dump()})
 
 
 def decode(frame: bytes) -> Message:
+    if len(frame) > MAX_FRAME_BYTES:
+        raise BadFrame(f"a frame has {len(frame):,} bytes; the limit is {MAX_FRAME_BYTES:,}")
     try:
         fields = msgpack.unpackb(frame)
     except (ValueError, msgpack.UnpackException) as error:
@@ -33,7 +30,7 @@ def decode(frame: bytes) -> Message:
     if not isinstance(fields, dict) or not isinstance(version := fields.pop("version", None), int):
         raise BadFrame("not a map with a version")
     if version != PROTOCOL_VERSION and fields.get("type") != "refused":
-        raise WrongVersion(version)
+        raise BadFrame(f"protocol version {version} was spoken to a peer that speaks {PROTOCOL_VERSION}")
 
     try:
         return _MESSAGE.validate_python(fields)

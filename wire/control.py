@@ -1,18 +1,31 @@
 """The ZeroMQ sockets that carry control messages. Sending never blocks: what cannot be queued is dropped."""
 
 import asyncio
+import contextlib
+import itertools
 import logging
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from enum import Enum, auto
 
 import zmq
 import zmq.asyncio
+from zmq.utils.monitor import parse_monitor_message
 
-from wire.codec import MAX_FRAME_BYTES, BadFrame, WrongVersion, decode, encode
+from wire.codec import MAX_FRAME_BYTES, BadFrame, decode, encode
+from wire.curve import HANDSHAKE_FAILURES, Complaints, Gate, become_client, explain
 from wire.messages import Message, Refused
 
 QUEUED_MESSAGES = 10_000
 """For each peer and direction."""
+
+CUT_OFF_BYTES = 4 * MAX_FRAME_BYTES
+"""ZeroMQ closes the connection at a longer frame, without reading it or saying why."""
+
+HANDSHAKE_WAIT_MS = 5_000
+UNACKNOWLEDGED_MS = 15_000
+"""TCP gives up on a peer that is cut off after this long, so that it is dialled again."""
+
+REDIAL_S = 0.5
 
 log = logging.getLogger(__name__)
 
@@ -24,11 +37,25 @@ class Delivery(Enum):
 
 
 class _Socket:
-    def __init__(self, kind: int) -> None:
-        self._socket = zmq.asyncio.Context.instance().socket(kind)
-        self._socket.linger = 0
-        self._socket.maxmsgsize = MAX_FRAME_BYTES
+    """It has a context of its own, and must be made inside an event loop."""
+
+    def __init__(self, kind: int, events: zmq.Event) -> None:
+        self._socket = zmq.asyncio.Context().socket(kind)
+        self._socket.maxmsgsize = CUT_OFF_BYTES
         self._socket.hwm = QUEUED_MESSAGES
+        self._socket.handshake_ivl = HANDSHAKE_WAIT_MS
+        self._socket.tcp_maxrt = UNACKNOWLEDGED_MS
+        self._complaints = Complaints()
+        self._monitor = self._socket.get_monitor_socket(events | HANDSHAKE_FAILURES | zmq.Event.HANDSHAKE_SUCCEEDED)
+        self._watching = asyncio.create_task(self._watch())
+
+    async def _watch(self) -> None:
+        while True:
+            report = parse_monitor_message(await self._monitor.recv_multipart())
+            self._notice(zmq.Event(report["event"]), report["value"])
+
+    def _notice(self, event: zmq.Event, value: int) -> None:
+        raise NotImplementedError
 
     def _send(self, frames: list[bytes]) -> Delivery:
         # With DONTWAIT the future is done already.
@@ -37,15 +64,24 @@ class _Socket:
             return Delivery.QUEUED
         return Delivery.DROPPED if isinstance(error, zmq.Again) else Delivery.DISCONNECTED
 
-    def close(self) -> None:
-        self._socket.close()
+    def close(self, flush_s: float = 0) -> None:
+        """Blocks while queued messages go out, for at most `flush_s`."""
+        self._watching.cancel()
+        self._socket.disable_monitor()
+        self._socket.context.destroy(linger=int(flush_s * 1000))
 
 
 class ControlServer(_Socket):
     """Listens for many peers, and knows each by the name that it chose."""
 
-    def __init__(self, host: str, port: int) -> None:
-        super().__init__(zmq.ROUTER)
+    def __init__(self, host: str, port: int, secret: str) -> None:
+        super().__init__(zmq.ROUTER, zmq.Event.ACCEPTED | zmq.Event.DISCONNECTED)
+        self.hung_up = asyncio.Event()
+        """Set when some peer's connection closes. Sending finds out whose."""
+
+        self._unproven: list[int] = []  # the descriptors of connections in their handshake
+        self._failure: str | None = None
+        self._gate = Gate(self._socket, secret)
         self._socket.router_mandatory = True
         self._socket.router_handover = True
         try:
@@ -64,23 +100,49 @@ class ControlServer(_Socket):
             try:
                 message = decode(frames[-1])
             except BadFrame as error:
-                log.warning("dropped a control message: %s", error)
-                if isinstance(error, WrongVersion):
-                    self.send(peer, Refused(detail=str(error)))
+                log.warning("refused a control message: %s", error)
+                self.send(peer, Refused(detail=str(error)))
             else:
                 yield peer, message
 
+    def close(self, flush_s: float = 0) -> None:
+        self._gate.close()
+        super().close(flush_s)
+
+    def _notice(self, event: zmq.Event, value: int) -> None:
+        """A handshake's events do not say whose it is, so only the log depends on this matching."""
+        if event is zmq.Event.ACCEPTED:
+            self._unproven.append(value)
+        elif event is zmq.Event.HANDSHAKE_SUCCEEDED:
+            del self._unproven[-1:]
+        elif event is not zmq.Event.DISCONNECTED:
+            self._failure = explain(event, value)
+        else:
+            if self._failure or value in self._unproven:
+                self._complaints.warn(f"refused a control connection: {self._failure or 'it does not speak ZeroMQ'}")
+            self._unproven = [descriptor for descriptor in self._unproven if descriptor != value]
+            self._failure = None
+            self.hung_up.set()
+
 
 class ControlClient(_Socket):
-    """Dials one server, and dials again whenever the connection breaks."""
+    """Dials one server, with each secret in turn until one fits, and again whenever the connection breaks."""
 
-    def __init__(self, address: str, name: str, *, queue_while_down: bool) -> None:
-        super().__init__(zmq.DEALER)
+    def __init__(self, address: str, name: str, secrets: Sequence[str], *, queue_while_down: bool) -> None:
+        super().__init__(zmq.DEALER, zmq.Event(0))
+        self.refusals = 0
+        """How many handshakes in a row have failed."""
+
+        self._address = address
+        self._secrets = itertools.cycle(secrets)
+        self._patience = len(secrets)
+        self._redial: asyncio.TimerHandle | None = None
         self._socket.routing_id = name.encode()
         self._socket.immediate = not queue_while_down
+        self._socket.linger = 0
         self._socket.reconnect_ivl_max = 1000
         try:
-            self._socket.connect(f"tcp://{address}")
+            self._dial()
         except zmq.ZMQError as error:
             self.close()
             raise OSError(error.errno, error.strerror) from error
@@ -96,3 +158,25 @@ class ControlClient(_Socket):
                 log.warning("dropped a control message: %s", error)
             else:
                 yield message
+
+    def close(self, flush_s: float = 0) -> None:
+        if self._redial is not None:
+            self._redial.cancel()
+        super().close(flush_s)
+
+    def _dial(self) -> None:
+        self._redial = None
+        become_client(self._socket, next(self._secrets))
+        self._socket.connect(f"tcp://{self._address}")
+
+    def _notice(self, event: zmq.Event, value: int) -> None:
+        if event is zmq.Event.HANDSHAKE_SUCCEEDED:
+            self.refusals = 0
+        elif self._redial is None:
+            # ZeroMQ keeps the keys that it first dialled with, and after some failures never dials again.
+            with contextlib.suppress(zmq.ZMQError):
+                self._socket.disconnect(f"tcp://{self._address}")
+            self._redial = asyncio.get_running_loop().call_later(REDIAL_S, self._dial)
+            self.refusals += 1
+            if self.refusals > self._patience:
+                self._complaints.warn(f"{self._address} does not finish the handshake; does it have another secret?")

@@ -14,7 +14,7 @@ MAX_TOP_LOGPROBS = 20
 Role = Literal["prefill", "decode"]
 Finish = Literal["stop", "length"]
 Uint64 = Annotated[int, Field(ge=0, lt=2**64)]
-TokenIds = tuple[NonNegativeInt, ...]
+TokenIds = Annotated[tuple[NonNegativeInt, ...], Field(fail_fast=True)]
 
 
 class AttemptId(NamedTuple):

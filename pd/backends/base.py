@@ -7,7 +7,7 @@ served dtype. In an exact back end a row's result does not depend on the other r
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -47,6 +47,10 @@ class Backend(ABC):
 
     exact: bool
     """Whether results are independent of batch, chunk and thread count."""
+
+    @abstractmethod
+    def progress(self) -> Hashable:
+        """A value that keeps changing while operations get on. Any thread may ask."""
 
     @abstractmethod
     def matrix(self, name: str, outputs: int, inputs: int, read: Callable[[], Tensor]) -> Matrix:

@@ -17,7 +17,11 @@ class ReferenceBackend(Backend):
 
     def __init__(self, dtype: torch.dtype) -> None:
         self._dtype = dtype
+        self._products = 0
         self.arithmetic_id = f"reference-{torch.__version__}-{str(dtype).removeprefix('torch.')}"
+
+    def progress(self) -> int:
+        return self._products
 
     def matrix(self, name: str, outputs: int, inputs: int, read: Callable[[], Tensor]) -> Matrix:
         return Matrix(read().to(self._dtype), outputs, inputs)
@@ -32,6 +36,7 @@ class ReferenceBackend(Backend):
         return source * torch.rsqrt(source.square().mean(-1, keepdim=True) + epsilon) * gain
 
     def linear(self, source: Tensor, matrix: Matrix, residual: Tensor | None = None) -> Tensor:
+        self._products += 1
         product = source @ matrix.data.float().T
         return product if residual is None else residual + product
 

@@ -1,18 +1,22 @@
 """Finds a model's files, in a folder or on the Hugging Face Hub. What is in the cache needs no network."""
 
+import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import constants, errors, hf_hub_download, try_to_load_from_cache
+from huggingface_hub import constants, errors, get_hf_file_metadata, hf_hub_download, hf_hub_url, try_to_load_from_cache
 
 from pd.errors import StartupError
 from pd.folders import is_writable
 from pd.textfiles import read_json
 
-_OPTIONAL = ("generation_config.json", "tokenizer_config.json", "chat_template.jinja")
+QUICK_WAIT_S = 1.0
+
+_TEMPLATE = "chat_template.jinja"
+_OPTIONAL = ("generation_config.json", "tokenizer_config.json", _TEMPLATE)
 _WEIGHTS = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
 
@@ -25,9 +29,10 @@ class ModelFiles:
         self._fallback_cache = cache / "hub"
         self._hub_cache: Path | None = None
 
-        if Path(model).expanduser().is_dir():
-            self.folder = Path(model).expanduser().absolute()
-        elif model.startswith((".", "/", "~")) or Path(model).exists():
+        path = os.path.expanduser(model)  # noqa: PTH111 (pathlib's forms raise on odd names)
+        if os.path.isdir(path):  # noqa: PTH112
+            self.folder = Path(path).absolute()
+        elif model.startswith((".", "/", "~")) or os.path.exists(path):  # noqa: PTH110
             raise StartupError(f"the model {model} is not a folder")
         else:
             self.folder = self._cached_snapshot() or self._fetch_snapshot()
@@ -36,9 +41,12 @@ class ModelFiles:
         return read_json(self._require("config.json"))
 
     def tokenizer(self) -> Path:
-        # The tokenizer comes last, so that having it proves that the optional files were looked for.
-        if not (self.folder / "tokenizer.json").exists():
-            for name in _OPTIONAL:
+        """Also fetches the optional files. Other programs fill the Hub's cache too, and may have left those out."""
+        is_cached = (self.folder / "tokenizer.json").exists()
+        for name in _OPTIONAL:
+            if name == _TEMPLATE and "chat_template" in self.optional_json("tokenizer_config.json") and is_cached:
+                continue
+            if not is_cached or self._hub_offers(name):
                 self._find(name)
         return self._require("tokenizer.json")
 
@@ -56,6 +64,15 @@ class ModelFiles:
         if not isinstance(shards, dict) or not shards or not all(_is_plain_name(name) for name in shards.values()):
             raise StartupError(f"{index} needs a weight_map from tensors to the names of files beside it")
         return [self._require(name) for name in sorted(set(shards.values()))]
+
+    def _hub_offers(self, name: str) -> bool:
+        """One quick question about a missing file, since a cached model must start without a network."""
+        if self._hub_cache is None or (self.folder / name).exists() or not is_writable(self._hub_cache):
+            return False
+        with suppress(Exception):  # The Hub's client lets its HTTP library's errors through.
+            get_hf_file_metadata(hf_hub_url(self.model, name, revision=self.folder.name), timeout=QUICK_WAIT_S)
+            return True
+        return False
 
     def _require(self, name: str) -> Path:
         path = self._find(name)
@@ -115,7 +132,8 @@ def _explained(model: str, name: str) -> Iterator[None]:
     except Exception as error:  # The Hub's client lets its HTTP library's errors through.
         cause = str(error.__cause__ or error).strip().partition("\n")[0] or type(error).__name__
         raise StartupError(
-            f"{name} of the model {model} is not cached, and the Hugging Face Hub did not give it: {cause}"
+            f"{name} of the model {model} is not cached, and the Hugging Face Hub did not give it "
+            f"(check the name and the network): {cause}"
         ) from error
 
 

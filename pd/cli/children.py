@@ -1,20 +1,25 @@
-"""The processes that `pd serve` starts, and what they report."""
+"""The processes that `pd serve` starts, what they report, and their restarts."""
 
+import contextlib
 import json
+import math
 import os
 import selectors
 import signal
 import socket
 import subprocess
 import sys
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Self
 
-from pd.errors import StartupError
 from pd.process import PARENT_VARIABLE, Report
 
-STOP_WAIT_S = 5.0
+FIRST_BACKOFF_S = 0.25
+LONGEST_BACKOFF_S = 30.0
+STEADY_S = 10.0
+"""A child that has been ready for this long starts again from the first backoff."""
 
 
 def command_for(package: str) -> list[str]:
@@ -25,9 +30,13 @@ def command_for(package: str) -> list[str]:
 @dataclass
 class Child:
     name: str
-    process: subprocess.Popen[bytes]
-    channel: socket.socket
+    package: str
+    variables: dict[str, str]
+    process: subprocess.Popen[bytes] | None = None
     unread: bytes = b""
+    start_at: float = 0.0
+    ready_at: float = math.inf
+    backoff_s: float = 0.0
 
 
 class Children:
@@ -41,47 +50,68 @@ class Children:
         return self
 
     def __exit__(self, *_: object) -> None:
-        for child in self._children:
-            child.process.terminate()
-        for child in self._children:
-            try:
-                child.process.wait(STOP_WAIT_S)
-            except subprocess.TimeoutExpired:
-                child.process.kill()
-                child.process.wait()
-            child.channel.close()
+        processes = [child.process for child in self._children if child.process is not None]
+        for process in processes:
+            process.kill()
+        for process in processes:
+            process.wait()
         self._selector.close()
 
-    def start(self, name: str, package: str, variables: dict[str, str]) -> None:
+    def add(self, name: str, package: str, variables: dict[str, str]) -> Child:
+        self._children.append(Child(name, package, variables))
+        return self._children[-1]
+
+    def reports(self) -> Iterator[tuple[Child, Report]]:
+        """Starts the children that are due, and starts again those that have ended."""
+        while True:
+            for child in self._children:
+                if child.process is None and child.start_at <= time.monotonic():
+                    self._start(child)
+
+            due = [child.start_at - time.monotonic() for child in self._children if child.process is None]
+            for key, _ in self._selector.select(min(due, default=None)):
+                yield from ((key.data, report) for report in self._read(key.data, key.fd))
+
+    def _start(self, child: Child) -> None:
         ours, theirs = socket.socketpair()
         with theirs:
-            process = subprocess.Popen(
-                command_for(package),
-                env=os.environ | variables | {PARENT_VARIABLE: str(theirs.fileno())},
+            child.process = subprocess.Popen(
+                command_for(child.package),
+                env=os.environ | child.variables | {PARENT_VARIABLE: str(theirs.fileno())},
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
-                start_new_session=True,  # Ctrl-C reaches the parent alone, which ends them in order.
+                start_new_session=True,  # Ctrl-C reaches the parent alone.
             )
-        self._children.append(Child(name, process, ours))
-        self._selector.register(ours, selectors.EVENT_READ, self._children[-1])
+        self._selector.register(ours.detach(), selectors.EVENT_READ, child)
 
-    def reports(self) -> Iterator[tuple[str, Report]]:
-        """Each child's name and report. Raises when a child fails or exits."""
-        while True:
-            for key, _ in self._selector.select():
-                child: Child = key.data
-                data = child.channel.recv(65536)
-                if not data:
-                    raise StartupError(f"{child.name} {_fate(child.process.wait())}")
+    def _read(self, child: Child, channel: int) -> list[Report]:
+        data = os.read(channel, 65536)
+        if not data:
+            self._selector.unregister(channel)
+            os.close(channel)
+            return [_bury(child)]
 
-                *lines, child.unread = (child.unread + data).split(b"\n")
-                for report in (Report(**json.loads(line)) for line in lines):
-                    if report.kind == "failed":
-                        raise StartupError(report.text)
-                    yield child.name, report
+        *lines, child.unread = (child.unread + data).split(b"\n")
+        reports = [Report(**json.loads(line)) for line in lines]
+        if any(report.kind == "ready" for report in reports):
+            child.ready_at = time.monotonic()
+        return reports
 
 
-def _fate(status: int) -> str:
+def stop_gently(child: Child, wait_s: float) -> None:
+    if child.process is not None:
+        child.process.terminate()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            child.process.wait(wait_s)
+
+
+def _bury(child: Child) -> Report:
+    assert child.process is not None
+    status, now = child.process.wait(), time.monotonic()
+    was_steady = status == 0 or now - child.ready_at >= STEADY_S
+    child.backoff_s = min(max(FIRST_BACKOFF_S, 0 if was_steady else 2 * child.backoff_s), LONGEST_BACKOFF_S)
+    child.process, child.unread, child.start_at, child.ready_at = None, b"", now + child.backoff_s, math.inf
+
     if status == -signal.SIGKILL:
-        return "was killed, by someone or for want of memory"
-    return f"was ended by signal {-status}" if status < 0 else f"exited with status {status}"
+        return Report("ended", "was killed, by someone or for want of memory")
+    return Report("ended", f"was ended by signal {-status}" if status < 0 else f"exited with status {status}")

@@ -11,9 +11,11 @@ from pathlib import Path
 from typing import Any, Literal, NoReturn, get_args, get_origin
 
 from pd.cli.children import command_for
+from pd.cli.drain import drain
 from pd.cli.serve import serve
 from pd.cli.status import show_status
 from pd.config import (
+    DrainSettings,
     NodeSettings,
     RouterSettings,
     ServeSettings,
@@ -48,6 +50,7 @@ COMMANDS = {
     "prefill": Command("Run a prefill node.", NodeSettings, "model", partial(become, "prefill_node")),
     "decode": Command("Run a decode node.", NodeSettings, "model", partial(become, "decode_node")),
     "status": Command("Show a cluster's nodes.", StatusSettings, "url", show_status),
+    "drain": Command("Move a node's requests away, and let it exit.", DrainSettings, "node_id", drain),
 }
 
 
@@ -80,11 +83,15 @@ def build_parser() -> Parser:
 
 def main() -> None:
     parser = build_parser()
-    given = {name: value for name, value in vars(parser.parse_args()).items() if value is not None}
+    known, unknown = parser.parse_known_args()
+    given = {name: value for name, value in vars(known).items() if value is not None}
     if "command" not in given:
         parser.print_help()
         sys.exit(2)
 
+    parser.prog += f" {given['command']}"
+    if unknown:
+        parser.error(f"unknown arguments: {' '.join(unknown)}")
     command = COMMANDS[given.pop("command")]
     if "positional" in given:
         if command.positional in given:
@@ -97,5 +104,3 @@ def main() -> None:
     except StartupError as error:
         print_error(str(error))
         sys.exit(1)
-    except KeyboardInterrupt:
-        sys.exit(130)

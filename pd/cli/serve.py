@@ -1,64 +1,104 @@
 """`pd serve`: a router and its nodes on this host."""
 
+import contextlib
 import json
 import shlex
 import signal
-import sys
 import time
 from collections.abc import Iterator
+from typing import NoReturn
+from urllib.parse import urlsplit
 
 from pd.checkpoint.files import ModelFiles
-from pd.cli.children import Children
+from pd.cli.children import Child, Children, stop_gently
 from pd.config import NodeSettings, RouterSettings, ServeSettings, as_variables
+from pd.errors import StartupError
 from pd.folders import cache_folder
 from pd.models.families import parse_config
 from pd.node.resources import available_bytes, usable_cores
 from pd.node.sizing import Size, readable, size_node
 from pd.process import Report, configure_logging
+from pd.secret import load_secrets
+
+LAST_STREAMS_S = 5.0
+"""Beyond the drain timeout, for the router to end what is left."""
 
 
-def serve(settings: ServeSettings) -> None:
-    started = time.monotonic()
-    configure_logging("serve", settings.log_level)
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+class Terminated(BaseException):
+    pass
 
-    def say(text: str) -> None:
-        print(f"[{time.monotonic() - started:5.1f} s] {text}", flush=True)
 
-    def follow(reports: Iterator[tuple[str, Report]]) -> Report:
-        """Shows progress until the next child is ready."""
-        for name, report in reports:
-            say(f"{name}: {report.text}")
+class Console:
+    def __init__(self) -> None:
+        self._started = time.monotonic()
+
+    def say(self, text: str) -> None:
+        with contextlib.suppress(BrokenPipeError):  # The cluster outlives whatever read its start-up.
+            print(f"[{time.monotonic() - self._started:5.1f} s] {text}", flush=True)
+
+    def follow_start(self, reports: Iterator[tuple[Child, Report]]) -> Report:
+        """Shows progress until the next child is ready. A first start that fails would fail again."""
+        for child, report in reports:
+            if report.kind in ("failed", "ended"):
+                raise StartupError(report.text if report.kind == "failed" else f"{child.name} {report.text}")
+            self.say(f"{child.name}: {report.text}")
             if report.kind == "ready":
                 break
         return report
 
+    def follow_restarts(self, reports: Iterator[tuple[Child, Report]]) -> None:
+        for child, report in reports:
+            if report.kind == "ended":
+                self.say(f"{child.name} {report.text}; starting it again in {child.backoff_s:g} s")
+            elif report.kind != "progress":
+                self.say(f"{child.name}: {report.text}")
+
+
+def serve(settings: ServeSettings) -> None:
+    console = Console()
+    configure_logging("serve", settings.log_level)
+    signal.signal(signal.SIGTERM, _terminate)
+    with contextlib.suppress(Terminated), Children() as children:
+        _run(settings, console, children)
+
+
+def _run(settings: ServeSettings, console: Console, children: Children) -> None:
     # What can fail is tried here, once, and before the weights are fetched.
-    say(f"finding {settings.model}")
+    load_secrets(settings, [settings.cluster_host])
+    console.say(f"finding {settings.model}")
     cache = cache_folder(settings.cache_dir)
     files = ModelFiles(settings.model, cache)
     count = settings.prefill + settings.decode
     size = size_node(settings, parse_config(files.config()), count, usable_cores(), available_bytes())
     files.tokenizer()
+
     shared = settings.model_dump() | {"cache_dir": cache}
+    reports = children.reports()
+    router = children.add("router", "router", as_variables(RouterSettings, shared | {"control_port": 0}))
+    listening = console.follow_start(reports)
+    ports = {"port": urlsplit(listening.url).port, "control_port": listening.control.rpartition(":")[2]}
+    router.variables = as_variables(RouterSettings, shared | ports)
 
-    with Children() as children:
-        reports = children.reports()
-        children.start("router", "router", as_variables(RouterSettings, shared | {"control_port": 0}))
-        router = follow(reports)
+    console.say("finding the weights")
+    files.weights()
+    console.say(f"starting {settings.prefill} prefill and {settings.decode} decode, {_describe(size)}")
+    node = shared | {"router": listening.control, "kv_tokens": size.kv_tokens, "threads": size.threads}
+    for role, wanted in (("prefill", settings.prefill), ("decode", settings.decode)):
+        for name in (f"{role}-{index}" for index in range(wanted)):
+            children.add(name, f"{role}_node", as_variables(NodeSettings, node | {"node_id": name}))
+    for _ in range(count):
+        console.follow_start(reports)
 
-        say("finding the weights")
-        files.weights()
-        say(f"starting {settings.prefill} prefill and {settings.decode} decode, {_describe(size)}")
-        node = shared | {"router": router.control, "port": 0, "kv_tokens": size.kv_tokens, "threads": size.threads}
-        for role, wanted in (("prefill", settings.prefill), ("decode", settings.decode)):
-            for name in (f"{role}-{index}" for index in range(wanted)):
-                children.start(name, f"{role}_node", as_variables(NodeSettings, node | {"node_id": name}))
-        for _ in range(count):
-            follow(reports)
+    try:
+        console.say(f"ready at {listening.url}/v1. Try:\n\n{_curl_line(listening.url, settings.model)}\n")
+        console.follow_restarts(reports)
+    except Terminated:
+        console.say("stopping, once the router has finished its requests")
+        stop_gently(router, settings.drain_timeout + LAST_STREAMS_S)
 
-        say(f"ready at {router.url}/v1. Try:\n\n{_curl_line(router.url, settings.model)}\n")
-        follow(reports)  # Nothing more is reported, so this waits for a child's end or a signal.
+
+def _terminate(*_: object) -> NoReturn:
+    raise Terminated
 
 
 def _describe(size: Size) -> str:

@@ -23,6 +23,7 @@ from pd.node.sizing import Size
 from pd.runner import ModelRunner
 from wire.memory import PoolMemory
 from wire.messages import Role, Sampling
+from wire.transports.base import Transport
 
 
 def load_parts(
@@ -32,6 +33,7 @@ def load_parts(
     paths: list[Path],
     size: Size,
     cache: Path,
+    transports: tuple[Transport, ...],
     report: Callable[[str], None],
 ) -> Parts:
     report("loading weights")
@@ -54,7 +56,9 @@ def load_parts(
     budget = Budget(settings.chunk_tokens, settings.shared_chunk_tokens)
     return Parts(
         engine=Engine(Scheduler(PagePool(size.pages, size.layout.page_tokens), budget), runner),
+        progress=ops.progress,
         memory=memory,
+        transports=transports,
         layout=size.layout,
         fingerprint=weights.fingerprint(config.digest(), size.dtype),
         arithmetic_id=ops.arithmetic_id,

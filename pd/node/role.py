@@ -1,7 +1,7 @@
 """The border between a node's logic, which does no I/O, and the process around it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,7 +17,11 @@ class Parts:
     """What start-up made."""
 
     engine: Engine
+    progress: Callable[[], Hashable]
+    """Changes while a step gets on. Any thread may ask."""
+
     memory: PoolMemory
+    transports: tuple[Transport, ...]
     layout: Layout
     fingerprint: str
     arithmetic_id: str
@@ -42,7 +46,6 @@ class Shell:
     """What the process does for its role. Routers are known by their addresses."""
 
     incarnation: str
-    transports: tuple[Transport, ...]
     host: str  # where the role may listen for other nodes
     now: Callable[[], float]
     to_router: Callable[[str, FromNode], None]

@@ -1,49 +1,77 @@
 """The event loop of a loaded node. Its thread owns the engine and the role; steps compute on another."""
 
 import asyncio
+import math
+import signal
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import NoReturn
 
+from pd.config import NodeSettings
 from pd.node.membership import Membership
 from pd.node.role import NodeRole, Parts, Shell
+from pd.node.watchdog import Stall, start_watchdog
 from wire.control import ControlClient
 from wire.messages import FromNode, Hello
-from wire.transports.base import Transport
 
 HEARTBEAT_S = 0.5
 BUSY_TICK_S = 0.05
 """How often timers are looked at while there are requests."""
 
+FLUSH_S = 1.0
+
 
 class NodeService:
     def __init__(
         self,
+        settings: NodeSettings,
         parts: Parts,
         incarnation: str,
-        transports: tuple[Transport, ...],
         routers: dict[str, ControlClient],
         make_role: Callable[[Parts, Shell], NodeRole],
         make_hello: Callable[[NodeRole], Hello],
     ) -> None:
-        self.joined = asyncio.Event()
+        self._settings = settings
+        self._parts = parts
         self._engine = parts.engine
         self._routers = routers
         self._work = asyncio.Event()
         self._beat_is_due = False
+        self._ticks = 0
+        self._steps = 0
+        self._is_stepping = False
 
-        self.role = make_role(parts, Shell(incarnation, transports, time.monotonic, self._send, self._changed))
+        shell = Shell(incarnation, settings.cluster_host, time.monotonic, self._send, self._changed)
+        self.role = make_role(parts, shell)
         self.hello = make_hello(self.role)
         self.membership = Membership(self.hello, self.role, parts.engine.pool, list(routers), self._send)
 
-    async def run(self) -> None:
-        async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(self.role.serve())
-            tasks.create_task(self._step())
-            tasks.create_task(self._tick())
-            for router in self._routers:
-                tasks.create_task(self._listen(router))
+    async def run(self, on_joining: Callable[[], None]) -> None:
+        """Returns once the node is drained."""
+        self._guard()
+        async with asyncio.TaskGroup() as group:
+            jobs = [self.role.serve(), self._step(), *(self._listen(router, on_joining) for router in self._routers)]
+            tasks = [group.create_task(job) for job in jobs]
+            await self._tick_until_drained()
+            for task in tasks:
+                task.cancel()
+
+        self.membership.say_goodbye("it was drained", drained=True)
+        for router in self._routers.values():
+            router.close(FLUSH_S)
+
+    def _guard(self) -> None:
+        loop = asyncio.get_running_loop()
+        loop.add_signal_handler(signal.SIGTERM, self.membership.drain)
+
+        def last_words(cause: str) -> None:
+            loop.call_soon_threadsafe(partial(self.membership.say_goodbye, cause, drained=False))
+
+        engine = Stall(lambda: (self._steps, self._parts.progress()) if self._is_stepping else None)
+        stalls = {"engine": engine, "event loop": Stall(lambda: self._ticks)}
+        start_watchdog(stalls, self._settings.stall_timeout, last_words)
 
     def _send(self, router: str, message: FromNode) -> None:
         self._routers[router].send(message)
@@ -58,11 +86,12 @@ class NodeService:
         self._beat_is_due = False
         self.membership.beat()
 
-    async def _listen(self, router: str) -> None:
+    async def _listen(self, router: str, on_joining: Callable[[], None]) -> None:
         async for message in self._routers[router].receive():
+            had_joined = self.membership.has_joined
             self.membership.receive(router, message)
-            if self.membership.has_joined:
-                self.joined.set()
+            if self.membership.has_joined and not had_joined:
+                on_joining()
 
     async def _step(self) -> NoReturn:
         loop = asyncio.get_running_loop()
@@ -71,21 +100,26 @@ class NodeService:
             self._work.clear()
             step = self._engine.schedule()
             self.role.stepped([])
+            self._is_stepping = step is not None
             if step is None:
                 await self._work.wait()
                 continue
 
             await loop.run_in_executor(worker, step.launch)
+            self._steps += 1
             held = self._engine.pool.held
             self.role.stepped(self._engine.commit(step))
             if self._engine.pool.held < held:
                 self._changed()
 
-    async def _tick(self) -> NoReturn:
-        beat_at = 0.0
-        while True:
+    async def _tick_until_drained(self) -> None:
+        beat_at, leave_at = 0.0, math.inf
+        while not self.membership.is_drained and (now := time.monotonic()) < leave_at:
+            self._ticks += 1
             self.role.tick()
-            if time.monotonic() >= beat_at:
-                beat_at = time.monotonic() + HEARTBEAT_S
+            if now >= beat_at:
+                beat_at = now + HEARTBEAT_S
                 self.membership.beat()
+            if self.membership.is_draining:
+                leave_at = min(leave_at, now + self._settings.drain_timeout)
             await asyncio.sleep(BUSY_TICK_S if self.role.load().requests else HEARTBEAT_S)

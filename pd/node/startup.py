@@ -21,6 +21,7 @@ from pd.node.role import NodeRole, Parts, Shell
 from pd.node.service import NodeService
 from pd.node.sizing import size_node
 from pd.process import Report, Reporter
+from pd.secret import load_secrets
 from wire.control import ControlClient
 from wire.layout import LAYOUT_VERSION
 from wire.messages import Hello, Role
@@ -40,8 +41,9 @@ class StatusRoutes:
 
         hello, name = self.service.hello, request.match_info["name"]
         if name == "health":
-            joined = bool(self.service.membership.joined)
-            return web.json_response({"status": "ok" if joined else "no router"}, status=200 if joined else 503)
+            membership = self.service.membership
+            state = "draining" if membership.is_draining else "ok" if membership.joined else "no router"
+            return web.json_response({"status": state}, status=200 if state == "ok" else 503)
         if name == "capabilities":
             return web.json_response(capabilities.describe(hello.profile, hello.engine, hello.capabilities))
         if route := self.service.role.routes().get(name):
@@ -52,16 +54,16 @@ class StatusRoutes:
 async def run_node(
     role: Role, make_role: Callable[[Parts, Shell], NodeRole], settings: NodeSettings, report: Reporter
 ) -> None:
-    try:
-        transports = usable(Options(settings.transport))
-    except Unavailable as error:
-        raise StartupError(str(error)) from error
-    incarnation = secrets.token_hex(8)
-    routers = {address: _dial(address, incarnation) for address in map(str.strip, settings.router.split(","))}
+    if role == "decode" and settings.cluster_host in ("0.0.0.0", "*"):
+        raise StartupError("a decode node tells prefill nodes its --cluster-host, so that must be one address")
+    addresses = [address.strip() for address in settings.router.split(",")]
+    hosts = [settings.cluster_host, *(address.rpartition(":")[0] for address in addresses)]
+    incarnation, cluster_secrets = secrets.token_hex(8), load_secrets(settings, hosts)
+    routers = {address: _dial(address, incarnation, cluster_secrets) for address in addresses}
 
     status, app = StatusRoutes(), web.Application()
     app.router.add_get("/{name:(?!live$).+}", status.handle)
-    url = await listen(app, settings.host, settings.port)
+    url = (await listen(app, settings.host, settings.status_port, "--status-port")).url
     config, parts = await asyncio.to_thread(_load, role, settings, report)
 
     def make_hello(logic: NodeRole) -> Hello:
@@ -79,25 +81,24 @@ async def run_node(
             layout=parts.layout,
             pages_total=parts.engine.pool.total,
             max_requests=parts.max_requests,
-            transports=tuple(transport.name for transport in transports),
+            transports=tuple(transport.name for transport in parts.transports),
             target=logic.target,
             host=socket.gethostname(),
             pid=os.getpid(),
             url=url,
         )
 
-    service = status.service = NodeService(parts, incarnation, transports, routers, make_role, make_hello)
+    service = status.service = NodeService(settings, parts, incarnation, routers, make_role, make_hello)
     report(Report("progress", f"joining the router at {settings.router}"))
-    async with asyncio.TaskGroup() as tasks:
-        tasks.create_task(service.run())
-        await service.joined.wait()
-        pool_tokens = parts.engine.pool.total * parts.layout.page_tokens
-        report(Report("ready", f"ready, with {pool_tokens:,} tokens of KV ({parts.arithmetic_id})", url=url))
+
+    pool_tokens = parts.engine.pool.total * parts.layout.page_tokens
+    ready = Report("ready", f"ready, with {pool_tokens:,} tokens of KV ({parts.arithmetic_id})", url=url)
+    await service.run(on_joining=lambda: report(ready))
 
 
-def _dial(address: str, incarnation: str) -> ControlClient:
+def _dial(address: str, incarnation: str, cluster_secrets: tuple[str, ...]) -> ControlClient:
     try:
-        return ControlClient(address, incarnation, queue_while_down=False)
+        return ControlClient(address, incarnation, cluster_secrets, queue_while_down=False)
     except OSError as error:
         raise StartupError(f"cannot dial the router at {address}: {error.strerror}") from error
 
@@ -107,9 +108,15 @@ def _load(role: Role, settings: NodeSettings, report: Reporter) -> tuple[ModelCo
     files = ModelFiles(settings.model, cache)
     config = parse_config(files.config())
     size = size_node(settings, config, settings.host_nodes, usable_cores(), available_bytes())
+    try:
+        transports = usable(Options(settings.transport, size.pool_bytes, settings.libucp, settings.nic))
+    except Unavailable as error:
+        raise StartupError(str(error)) from error
     paths = files.weights()
 
     from pd.node.loading import load_parts  # torch takes seconds, so it waits until the cheap checks pass.
 
-    parts = load_parts(role, settings, config, paths, size, cache, lambda text: report(Report("progress", text)))
-    return config, parts
+    def progress(text: str) -> None:
+        report(Report("progress", text))
+
+    return config, load_parts(role, settings, config, paths, size, cache, transports, progress)

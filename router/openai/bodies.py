@@ -74,13 +74,13 @@ class Body(Fields):
 
 
 class Part(Fields):
-    type: str
+    type: Literal["text", "image_url", "input_audio", "file", "audio_url", "video_url"]
     text: str | None = None
 
 
 class ChatMessage(Fields):
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
-    content: list[Part] | None = None
+    content: Annotated[list[Part], Field(max_length=1000, fail_fast=True)] | None = None
     name: str | None = None
 
     @field_validator("content", mode="before")
@@ -100,7 +100,7 @@ class ChatMessage(Fields):
         for index, part in enumerate(self.content or []):
             where = f"{path}.content[{index}]"
             if part.type != "text":
-                raise unavailable(f"{where}.{part.type[:40]}", "multimodal")
+                raise unavailable(f"{where}.{part.type}", "multimodal")
             if part.text is None:
                 raise invalid(f"{where}.text", f"`{where}.text` is required")
             texts.append(part.text)
@@ -110,7 +110,7 @@ class ChatMessage(Fields):
 
 
 class ChatBody(Body):
-    messages: list[ChatMessage] = Field(min_length=1, max_length=10_000)
+    messages: list[ChatMessage] = Field(min_length=1, max_length=10_000, fail_fast=True)
     logprobs: bool = False
     top_logprobs: TopCount = 0
 

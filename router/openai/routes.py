@@ -1,6 +1,6 @@
 """The handlers of /v1, and errors in OpenAI's envelope."""
 
-import contextlib
+import asyncio
 import itertools
 import json
 import logging
@@ -11,13 +11,16 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from router.errors import RequestError
-from router.generation import Generation, Generator
-from router.openai.bodies import ChatBody, CompletionBody, parse
+from router.generation import Generation, Generator, Query
+from router.openai.bodies import Body, ChatBody, CompletionBody, parse
 from router.openai.replies import ChatReply, CompletionReply, Json, Reply, error_body
 from router.text.model import TextModel
 
 MAX_BODY_BYTES = 8 * 2**20
 RETRY_AFTER_S = 1
+READER_WAIT_S = 600.0
+"""A client that takes no data for this long is dropped."""
+
 UNKNOWN_FIELDS_HEADER = "x-pd-unknown-fields"
 _NAMED_FIELDS = 32
 
@@ -39,23 +42,36 @@ class OpenAiRoutes:
     async def models(self, request: web.Request) -> web.StreamResponse:
         return web.json_response({"object": "list", "data": [self._card]})
 
+    async def model(self, request: web.Request) -> web.StreamResponse:
+        self._check_model(request.match_info["name"])
+        return web.json_response(self._card)
+
     async def chat(self, request: web.Request) -> web.StreamResponse:
-        return await self._answer(request, parse(ChatBody, await request.read()), ChatReply)
+        return await self._answer(request, ChatBody, ChatReply)
 
     async def completion(self, request: web.Request) -> web.StreamResponse:
-        return await self._answer(request, parse(CompletionBody, await request.read()), CompletionReply)
+        return await self._answer(request, CompletionBody, CompletionReply)
 
-    async def _answer(
-        self, request: web.Request, body: ChatBody | CompletionBody, kind: type[Reply]
-    ) -> web.StreamResponse:
-        if body.model not in (None, self._model.name):
-            message = f"the model {body.model!r:.200} is not served here; this cluster serves {self._model.name!r}"
+    def _check_model(self, name: str | None) -> None:
+        if name not in (None, self._model.name):
+            message = f"the model {name!r:.200} is not served here; this cluster serves {self._model.name!r}"
             raise RequestError(404, message, code="model_not_found", param="model")
 
-        query, unknown = body.query(), list(body.unknown())
+    def _read(self, form: type[ChatBody | CompletionBody], raw: bytes) -> tuple[Body, Query, list[str]]:
+        body: ChatBody | CompletionBody = parse(form, raw)
+        self._check_model(body.model)
+        return body, body.query(), list(body.unknown())
+
+    async def _answer(
+        self, request: web.Request, form: type[ChatBody | CompletionBody], kind: type[Reply]
+    ) -> web.StreamResponse:
+        # A large body takes long enough to hold up other clients' streams.
+        body, query, unknown = await asyncio.to_thread(self._read, form, await request.read())
         names = ", ".join(quote(name, safe="[]")[:80] for name in itertools.islice(unknown, _NAMED_FIELDS))
         headers = {UNKNOWN_FIELDS_HEADER: names} if unknown else {}
 
+        if request.transport is not None:  # A reply counts as finished only once the kernel has all of it.
+            request.transport.set_write_buffer_limits(0)
         async with self._generator.generate(query) as generation:
             reply = kind(body, self._model, generation)
             if not body.stream:
@@ -64,16 +80,23 @@ class OpenAiRoutes:
 
             response = web.StreamResponse(headers={"Content-Type": "text/event-stream", "Cache-Control": "no-cache"})
             response.headers.update(headers)
-            with contextlib.suppress(ConnectionError):  # The client hung up.
+            try:
                 await response.prepare(request)
                 await _stream(response, reply, generation)
+            except (ConnectionError, TimeoutError):  # The client hung up, or reads no more.
+                if request.transport is not None:
+                    request.transport.abort()
             return response
 
 
 async def _stream(response: web.StreamResponse, reply: Reply, generation: Generation) -> None:
+    async def write(data: str) -> None:
+        async with asyncio.timeout(READER_WAIT_S):
+            await response.write(f"data: {data}\n\n".encode())
+
     async def send(*events: Json) -> None:
         for event in events:
-            await response.write(f"data: {json.dumps(event, separators=(',', ':'))}\n\n".encode())
+            await write(json.dumps(event, separators=(",", ":")))
 
     try:
         await send(*reply.opening())
@@ -82,7 +105,7 @@ async def _stream(response: web.StreamResponse, reply: Reply, generation: Genera
         await send(*reply.closing())
     except RequestError as error:
         await send(error_body(error))
-    await response.write(b"data: [DONE]\n\n")
+    await write("[DONE]")
 
 
 @web.middleware

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from router.errors import unavailable
+from router.errors import invalid, unavailable
 
 _FIELDS: dict[str, tuple[str, list[Any]]] = {
     # field: (the capability that it needs, the values that ask for nothing)
@@ -29,10 +29,12 @@ _FIELDS: dict[str, tuple[str, list[Any]]] = {
     "include_stop_str_in_output": ("stop", [False]),
     "length_penalty": ("beam_search", [1]),
     "logit_bias": ("logit_bias", [{}]),
+    "logits_processors": ("logit_bias", [[]]),
     "min_p": ("min_p", [0]),
     "min_tokens": ("min_tokens", [0]),
     "modalities": ("multimodal", [["text"]]),
     "n": ("choices", [1]),
+    "prediction": ("speculation", []),
     "presence_penalty": ("penalties", [0]),
     "priority": ("priority", [0]),
     "prompt_embeds": ("multimodal", []),
@@ -57,6 +59,8 @@ _FIELDS: dict[str, tuple[str, list[Any]]] = {
     "verbosity": ("reasoning", ["medium"]),
     "web_search_options": ("tools", []),
 }
+_ALSO_OBJECTS = ("function_call", "tool_choice")
+_KINDS = {bool: "a boolean", int: "a number", float: "a number", str: "a string", list: "a list", dict: "an object"}
 
 
 def is_known(name: str, value: Any, path: str) -> bool:
@@ -64,6 +68,11 @@ def is_known(name: str, value: Any, path: str) -> bool:
     if name not in _FIELDS:
         return False
     capability, neutral = _FIELDS[name]
-    if value is not None and value not in neutral:
+    if value is None:
+        return True
+    kinds = {_KINDS[type(each)] for each in neutral} | ({"an object"} if name in _ALSO_OBJECTS else set())
+    if kinds and _KINDS[type(value)] not in kinds:
+        raise invalid(path, f"`{path}` is {_KINDS[type(value)]}, but it should be {' or '.join(sorted(kinds))}")
+    if value not in neutral:
         raise unavailable(path, capability)
     return True

@@ -134,6 +134,7 @@ def test_capabilities_are_the_same_on_router_and_nodes_and_a_false_one_is_refuse
 
 def test_the_model_is_listed(cluster):
     assert [model.id for model in cluster.client.models.list()] == [cluster.model]
+    assert cluster.client.models.retrieve(cluster.model).id == cluster.model
 
 
 def test_pd_status_shows_each_node(cluster):

@@ -13,7 +13,7 @@ import pytest
 
 from tests.support.checkpoints import random_prompt, save_tiny_llama
 from tests.support.hub import hub
-from tests.support.processes import PD, Process, fetch, free_port, node, router, serve, wait_until
+from tests.support.processes import PD, Process, error_line, fetch, free_port, node, router, serve, wait_until
 
 
 @pytest.fixture
@@ -25,14 +25,6 @@ def mock_hub(tiny, tmp_path):
 @pytest.fixture
 def copy(tiny, tmp_path):
     return shutil.copytree(tiny, tmp_path / "model")
-
-
-def error_line(*arguments, **options):
-    result = subprocess.run([PD, *map(str, arguments)], capture_output=True, text=True, timeout=240, **options)
-    assert result.returncode != 0
-    [line] = result.stderr.splitlines()
-    assert line.startswith("pd: error: ")
-    return line
 
 
 def has_ended(process):
@@ -55,6 +47,15 @@ def test_a_router_fetches_no_weights_and_a_cached_model_needs_no_hub(mock_hub):
     with serve("test/tiny", options=options, prefill=0) as cluster:
         assert cluster.complete([1, 2, 3]) == first
     assert mock_hub.asked == []
+
+
+def test_a_cache_that_another_program_filled_in_part_is_completed(mock_hub):
+    download = [Path(PD).with_name("hf"), "download", "test/tiny"]
+    for name in ("config.json", "tokenizer.json"):
+        subprocess.run([*download, name], env=mock_hub.variables, check=True)
+    with serve("test/tiny", options={"env": mock_hub.variables}, prefill=0) as cluster:
+        body = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}
+        assert fetch(f"{cluster.url}/v1/chat/completions", body)[0] == 200
 
 
 @pytest.mark.parametrize("is_mirror", [False, True], ids=["hub", "mirror with bare 404s"])
@@ -98,7 +99,12 @@ def test_parts_start_in_any_order_and_a_node_with_other_weights_is_refused(tiny,
 
 @pytest.mark.parametrize(
     ("model", "words"),
-    [("test/gated", "is gated"), ("./nowhere", "not a folder")],
+    [
+        ("test/gated", "is gated"),
+        ("./nowhere", "not a folder"),
+        ("~nobody-at-all/x", "not a folder"),
+        ("x" * 300, "neither"),
+    ],
 )
 def test_a_model_that_cannot_be_had_is_one_line(mock_hub, model, words):
     line = error_line("serve", model, env=mock_hub.variables)
@@ -135,5 +141,5 @@ def test_too_little_memory_is_one_line(tiny):
 
 def test_a_bad_flag_and_a_missing_router_are_one_line():
     assert "--dtype is 'int3'" in error_line("serve", "--dtype", "int3")
-    assert "--colour" in error_line("serve", "--colour")
+    assert "--colour; see `pd serve --help`" in error_line("serve", "--colour")
     assert "no router answers" in error_line("status", f"127.0.0.1:{free_port()}")

@@ -61,7 +61,7 @@ class Node(Process):
 
         self._layout = model.layout(page_tokens, ranks)
         self.parts = [self._make_parts(rank, slots, max_writers) for rank in range(ranks)]
-        shell = Shell(self.name, (), "", lambda: self.world.now, self._to_router, self._changed)
+        shell = Shell(self.name, "", lambda: self.world.now, self._to_router, self._changed)
         if name.startswith("decode"):
             self.role = DecodeRole(self.parts[0], shell, self._make_receiver)
         elif ranks == 1:
@@ -123,7 +123,8 @@ class Node(Process):
         runner = model.Runner(pool, size, self._layout.planes[0].heads_on(rank, self._layout.ranks))
         engine = Engine(Scheduler(PagePool(POOL_TOKENS // size, size), Budget(8, 4)), runner)
         memory = SimpleNamespace(bytes=np.frombuffer(pool, np.uint8))
-        return Parts(engine, memory, self._layout, "weights", "", True, 256, POOL_TOKENS, slots, max_writers, rank)
+        limits = {"vocabulary": 256, "max_length": POOL_TOKENS, "max_requests": slots, "max_writers": max_writers}
+        return Parts(engine, None, memory, (), self._layout, "weights", "", exact=True, rank=rank, **limits)
 
     def _make_receiver(self, *arguments):
         self.receiver = Receiver(self, *arguments)

@@ -56,7 +56,7 @@ def load_model(model, **changes):
     files = ModelFiles(settings.model, cache)
     config = parse_config(files.config())
     size = size_node(settings, config, nodes=1, cores=1, memory=2**40)
-    return load_parts("decode", settings, config, files.weights(), size, cache, lambda text: None)
+    return load_parts("decode", settings, config, files.weights(), size, cache, (), lambda text: None)
 
 
 def sequence(prompt, max_tokens=8, seed=0, **sampling):

@@ -52,6 +52,8 @@ def flags(settings):
 
 
 class Process:
+    may_show_tracebacks = False
+
     def __init__(self, command, **options):
         self._log = tempfile.NamedTemporaryFile("a")  # noqa: SIM115
         self.popen = subprocess.Popen(list(map(str, command)), stdout=self._log, stderr=self._log, **options)
@@ -65,7 +67,7 @@ class Process:
         log = self.log
         self._log.close()
         print(log)
-        assert "Traceback" not in log
+        assert self.may_show_tracebacks or "Traceback" not in log
 
     @property
     def log(self):
@@ -79,6 +81,14 @@ class Process:
             return match
 
         return wait_until(found, START_WAIT_S)
+
+
+def error_line(*arguments, **options):
+    result = subprocess.run([PD, *map(str, arguments)], capture_output=True, text=True, timeout=240, **options)
+    assert result.returncode != 0
+    [line] = result.stderr.splitlines()
+    assert line.startswith("pd: error: ")
+    return line
 
 
 class Cluster:
@@ -141,8 +151,10 @@ def router(model, **settings):
         yield cluster
 
 
-def node(role, model, control, **settings):
-    return Process([PD, role, model, *flags({"router": control, "kv_tokens": 8192, "threads": 1} | settings)])
+def node(role, model, control, variables=None, **settings):
+    return Process(
+        [PD, role, model, *flags({"router": control, "kv_tokens": 8192, "threads": 1} | settings)], env=variables
+    )
 
 
 @contextlib.contextmanager
@@ -151,12 +163,13 @@ def paused(pid):
     try:
         yield
     finally:
-        os.kill(pid, signal.SIGCONT)
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGCONT)
 
 
 @contextlib.contextmanager
-def open_request(cluster, **body):
+def open_request(cluster, path="/v1/completions", **body):
     """A completion whose client hangs up when the context ends."""
     with contextlib.closing(http.client.HTTPConnection(cluster.url.removeprefix("http://"), timeout=120)) as connection:
-        connection.request("POST", "/v1/completions", json.dumps({"ignore_eos": True} | body))
+        connection.request("POST", path, json.dumps({"ignore_eos": True} | body))
         yield connection

@@ -3,7 +3,7 @@
 import platform
 import weakref
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from pathlib import Path
 from typing import Any
 
@@ -69,6 +69,9 @@ class CpuBackend(Backend):
         if self._narrow_inputs:
             unit = isa if has_bfloat16_dot() else f"{isa}-emulated"
         self.arithmetic_id = f"cpu-{source_digest()}-{unit}-{str(dtype).removeprefix('torch.')}"
+
+    def progress(self) -> Hashable:
+        return self._team.progress()
 
     def matrix(self, name: str, outputs: int, inputs: int, read: Callable[[], Tensor]) -> Matrix:
         _require_whole_vectors(f"the input of {name}", inputs)

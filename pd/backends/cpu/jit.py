@@ -10,6 +10,7 @@ from __future__ import annotations
 import functools
 import hashlib
 import operator
+import pickle
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -123,4 +124,10 @@ def compile_function(function: Callable[..., None], signature: Any, cache: Path)
     # numba's cache index is not safe for two writers, and a second node need only wait for the first.
     with FileLock(folder / "lock", timeout=COMPILE_WAIT_S):
         numba.config.CACHE_DIR = str(folder)
-        return numba.cfunc(signature, cache=True, **_OPTIONS)(function)
+        build = numba.cfunc(signature, cache=True, **_OPTIONS)
+        try:
+            return build(function)
+        except (EOFError, pickle.UnpicklingError):  # A file of the cache was cut off.
+            for path in folder.rglob("*.nb[ci]"):
+                path.unlink()
+            return build(function)

@@ -87,13 +87,20 @@ class Team:
         self.cache = cache
         self._helpers = ThreadPoolExecutor(threads, thread_name_prefix="kernels")
         self._scratch = np.zeros((threads, 0), np.float32)
+        self._runs = 0
+        self._table = np.zeros((0, _ENTRY_WORDS), np.int64)
         signature = types.void(types.CPointer(types.int64), types.int64, types.int64, types.int64)
         self._work = compile_function(_work, signature, cache)
+
+    def progress(self) -> tuple[int, int]:
+        """How many programs have started, and how many tasks of the last one are finished."""
+        return self._runs, int(self._table[:, _FINISHED].sum())
 
     def run(self, program: "Program", rows: int) -> None:
         if self._scratch.shape[1] < program.scratch_floats:
             self._scratch = aligned_zeros(self.threads, program.scratch_floats)
         program.table[:, _CLAIMED : _FINISHED + 1] = 0
+        self._runs, self._table = self._runs + 1, program.table
 
         table = program.table.ctypes.data_as(self._work.ctypes.argtypes[0])
         own, *others = [(table, len(program.table), rows, scratch.ctypes.data) for scratch in self._scratch]

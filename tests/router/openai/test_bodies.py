@@ -51,6 +51,10 @@ def test_what_is_no_json_object_is_a_400(raw):
         ({"seed": 2**64}, "seed"),
         ({"stream": "yes"}, "stream"),
         ({"logprobs": True, "top_logprobs": 21}, "top_logprobs"),
+        ({"n": "two"}, "n"),
+        ({"stop": 5}, "stop"),
+        ({"messages": [{"role": "user", "content": [{"type": "txt"}]}]}, "messages[0].content[0].type"),
+        ({"messages": [{"role": "user", "content": [{"type": "text", "text": ""}] * 1001}]}, "messages[0].content"),
         ({"top_logprobs": 2}, "top_logprobs"),
     ],
 )
@@ -92,7 +96,7 @@ def test_no_field_of_the_openai_client_is_dropped_in_silence(kind, params):
         try:
             assert read(kind, **{name: "something"})[1] == [name]
         except RequestError as error:
-            assert (error.status, error.param) == (501, name)
+            assert error.param == name
 
 
 def test_unknown_fields_are_accepted_and_named():
@@ -105,3 +109,9 @@ def test_parts_roles_and_limits_are_read_as_openai_does():
     query, _ = read(messages=[{"role": "developer", "content": parts}], max_tokens=5, max_completion_tokens=7)
     assert (query.prompt, query.max_tokens) == (Chat([{"role": "system", "content": "a\nb"}]), 7)
     assert (read()[0].max_tokens, read(CompletionBody)[0].max_tokens) == (None, 16)
+
+
+def test_a_body_with_many_mistakes_is_refused_at_the_first():
+    with pytest.raises(RequestError) as caught:
+        read(messages=[{"role": "user", "content": [1] * 500}] * 500)
+    assert caught.value.__cause__.error_count() == 1

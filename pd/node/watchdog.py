@@ -1,0 +1,48 @@
+"""Health means progress. A node that has work and gets nowhere dumps its stacks and exits."""
+
+import faulthandler
+import logging
+import os
+import threading
+import time
+from collections.abc import Callable, Hashable
+from typing import NoReturn
+
+LOOKS = 10
+GIL_PATIENCE = 10
+"""A thread that keeps the GIL stops the watchdog too. That is caught, after this many timeouts."""
+
+LAST_WORDS_S = 0.5
+
+log = logging.getLogger(__name__)
+
+
+class Stall:
+    """Counts looks and not seconds, so a process that was stopped and continued is not taken for stuck."""
+
+    def __init__(self, mark: Callable[[], Hashable | None]) -> None:
+        """`mark` changes with any progress, and is None when there is nothing to do."""
+        self._mark = mark
+        self._last: Hashable | None = None
+        self._looks = 0
+
+    def look(self) -> bool:
+        last, self._last = self._last, self._mark()
+        self._looks = self._looks + 1 if last is not None and last == self._last else 0
+        return self._looks >= LOOKS
+
+
+def start_watchdog(stalls: dict[str, Stall], timeout_s: float, last_words: Callable[[str], None]) -> None:
+    def watch() -> NoReturn:
+        while True:
+            faulthandler.dump_traceback_later(GIL_PATIENCE * timeout_s, exit=True)
+            time.sleep(timeout_s / LOOKS)
+            for name in [name for name, stall in stalls.items() if stall.look()]:
+                cause = f"its {name} made no progress for {timeout_s:g} s"
+                log.error("exiting, as %s", cause)
+                faulthandler.dump_traceback()
+                last_words(cause)
+                time.sleep(LAST_WORDS_S)
+                os._exit(1)
+
+    threading.Thread(target=watch, name="watchdog", daemon=True).start()

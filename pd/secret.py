@@ -1,0 +1,67 @@
+"""Finds the cluster secret. It is never a flag, so that it shows in no list of processes."""
+
+import contextlib
+import ipaddress
+import os
+import secrets
+import tempfile
+from collections.abc import Iterable
+from pathlib import Path
+
+from pd.config import ClusterSettings
+from pd.errors import StartupError
+from pd.folders import cache_folder
+from pd.textfiles import read_text
+
+VARIABLE = "PD_SECRET"
+SHORTEST = 16
+"""A recorded handshake lets guesses be tried offline."""
+
+
+def load_secrets(settings: ClusterSettings, hosts: Iterable[str]) -> tuple[str, ...]:
+    """One secret, or two during a rotation, for a process that listens on or dials these hosts."""
+    if settings.secret_file is not None:
+        return _parse(read_text(settings.secret_file), str(settings.secret_file))
+    if os.environ.get(VARIABLE):
+        return _parse(os.environ[VARIABLE], VARIABLE)
+
+    for host in hosts:
+        if not _is_loopback(host):
+            raise StartupError(
+                f"{host} is not a loopback address, so the cluster needs a secret: make one with "
+                f"`openssl rand -hex 32`, and give it to every process with --secret-file or {VARIABLE}"
+            )
+    path = _own_secret(cache_folder(settings.cache_dir))
+    return _parse(read_text(path), str(path))
+
+
+def _parse(text: str, source: str) -> tuple[str, ...]:
+    found = tuple(text.split())
+    if len(found) not in (1, 2):
+        raise StartupError(f"{source} should hold one secret, or two during a rotation, and has {len(found)} words")
+    if min(map(len, found)) < SHORTEST:
+        raise StartupError(f"a secret in {source} is shorter than {SHORTEST} characters; try `openssl rand -hex 32`")
+    return found
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def _own_secret(cache: Path) -> Path:
+    """Shared by this user's processes on this host. Of several that start at once, the first makes it."""
+    path = cache / "secret"
+    try:
+        if not path.exists():
+            with tempfile.NamedTemporaryFile("w", dir=cache) as draft:  # readable by this user alone
+                draft.write(secrets.token_hex(32))
+                draft.flush()
+                os.fsync(draft.fileno())
+                with contextlib.suppress(FileExistsError):
+                    path.hardlink_to(draft.name)
+    except OSError as error:
+        raise StartupError(f"cannot keep a secret in {cache}: {error.strerror}; set {VARIABLE}") from error
+    return path

@@ -1,0 +1,60 @@
+"""Loaded by the processes of a cluster with traps. tests/support/traps.py is the other end."""
+
+import os
+import threading
+import time
+from pathlib import Path
+
+from decode_node.receiver import Receiver
+from pd.engine import Step
+from wire.plan import Ranges
+
+FOLDER = Path(os.environ["TRAPS"])
+CRASHES, RAISES = [7, 7, 7, 7, 1], [7, 7, 7, 7, 2]
+
+
+def spring(name):
+    """The first thread to come by a trap that is set waits there until the test lets it go."""
+    held = FOLDER / f"{name}.{os.getpid()}"
+    try:
+        (FOLDER / name).rename(held)
+    except FileNotFoundError:
+        return False
+    while held.exists():
+        time.sleep(0.005)
+    return True
+
+
+def launch(step, original=Step.launch):
+    for work in step.work:
+        spring(f"step at {work.start}")
+    runner = step.runner
+
+    def run(work):
+        if any(piece.tokens[:5] == CRASHES for piece in work):
+            os.abort()
+        if any(piece.tokens[:5] == RAISES for piece in work):
+            raise ArithmeticError("planted")
+        return runner(work)
+
+    step.runner = run
+    original(step)
+
+
+def slices(ranges, original=Ranges.slices):
+    for piece in original(ranges):
+        middle = (piece.start + piece.stop) // 2
+        yield slice(piece.start, middle)
+        if threading.current_thread().name.startswith("copy"):
+            spring("copy")
+        yield slice(middle, piece.stop)
+
+
+def check(receiver, effect, original=Receiver._check):
+    spring("checksum")
+    if spring("damage"):
+        receiver._parts.memory.bytes[effect.ranges.offsets[0]] ^= 1
+    original(receiver, effect)
+
+
+Step.launch, Ranges.slices, Receiver._check = launch, slices, check

@@ -1,0 +1,105 @@
+"""A cluster of separate processes, whose threads can be held at chosen points."""
+
+import contextlib
+import itertools
+import os
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from tests.support.checkpoints import random_prompt
+from tests.support.engines import load_model, run, sequence
+from tests.support.processes import node, router, wait_until
+
+CRASHES, RAISES = [7, 7, 7, 7, 1], [7, 7, 7, 7, 2]
+"""A prompt that starts so aborts its node, or raises in the model."""
+
+PROMPT_TOKENS, CHUNK, REPLY = 100, 32, 20
+_seeds = itertools.count(1)
+
+
+def variables(folder):
+    return os.environ | {"TRAPS": str(folder), "PYTHONPATH": str(Path(__file__).with_name("hooks"))}
+
+
+class Trap:
+    def __init__(self, folder, name):
+        self._folder = folder
+        self._name = name
+        (folder / name).touch()
+
+    def wait(self):
+        """The id of the process that sprang it."""
+        [self._held] = wait_until(lambda: list(self._folder.glob(f"{self._name}.*")))
+        return int(self._held.suffix[1:])
+
+    def release(self):
+        self._held.unlink()
+
+
+class Question:
+    """A request with a new prompt. Its right answer comes from an engine in this process."""
+
+    def __init__(self, engine, max_tokens=REPLY, **sampling):
+        self.seed = next(_seeds)
+        self.prompt = random_prompt(PROMPT_TOKENS, f"question {self.seed}")
+        self.options = {"max_tokens": max_tokens, "seed": self.seed} | sampling
+        [self._expected] = run(engine, [sequence(self.prompt, **self.options)])
+
+    def check(self, tokens):
+        assert [(each.id, each.logprob) for each in tokens] == [(each.id, each.logprob) for each in self._expected]
+
+    def ask(self, cluster):
+        self.check(cluster.complete(self.prompt, **self.options))
+
+
+class Rig:
+    def __init__(self, stack, model, folder, router_settings, node_settings):
+        self.cluster = stack.enter_context(router(model, **{"local_prefill_below": 0} | router_settings))
+        self.processes = {}  # by name
+        self._stack = stack
+        self._model = model
+        self._folder = folder
+        self._settings = {"chunk_tokens": CHUNK} | node_settings
+        self._engine = load_model(model).engine
+        self._clients = ThreadPoolExecutor(16)
+
+    def start(self, *names, **settings):
+        """Each name starts with its role. A node that runs already is left alone."""
+        for name in names:
+            if name not in self.processes or self.processes[name].popen.poll() is not None:
+                own = {"node_id": name, "router": self.cluster.control} | self._settings | settings
+                process = node(name.partition("-")[0], self._model, own.pop("router"), variables(self._folder), **own)
+                self.processes[name] = self._stack.enter_context(process)
+        pids = {self.processes[name].popen.pid for name in names}
+        wait_until(lambda: pids <= {each["pid"] for each in self.cluster.nodes()}, 240)
+
+    def name_of(self, pid):
+        return next(name for name, process in self.processes.items() if process.popen.pid == pid)
+
+    def kill(self, name):
+        self.processes[name].popen.kill()
+        self.processes[name].popen.wait()
+
+    def status_of(self, name):
+        return next(each for each in self.cluster.status()["nodes"] if each["id"] == name)
+
+    def trap(self, name):
+        return Trap(self._folder, name)
+
+    def question(self, **options):
+        return Question(self._engine, **options)
+
+    def ask(self, **options):
+        """A future, which fails unless the answer is right."""
+        return self.in_background(self.question(**options).ask, self.cluster)
+
+    def in_background(self, function, *arguments):
+        return self._clients.submit(function, *arguments)
+
+
+@contextlib.contextmanager
+def rig(model, folder, *names, router_settings=None, **node_settings):
+    with contextlib.ExitStack() as stack:
+        made = Rig(stack, model, folder, router_settings or {}, node_settings)
+        made.start(*names)
+        yield made

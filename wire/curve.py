@@ -1,0 +1,66 @@
+"""How control connections prove a secret: ZeroMQ's CURVE, with both sides' keys derived from it."""
+
+import hmac
+import logging
+import time
+
+import zmq
+import zmq.asyncio
+from zmq.auth.asyncio import AsyncioAuthenticator
+from zmq.utils import z85
+
+COMPLAINT_REPEAT_S = 10.0
+
+HANDSHAKE_FAILURES = (
+    zmq.Event.HANDSHAKE_FAILED_NO_DETAIL | zmq.Event.HANDSHAKE_FAILED_PROTOCOL | zmq.Event.HANDSHAKE_FAILED_AUTH
+)
+
+log = logging.getLogger(__name__)
+
+
+def _private_key(secret: str, side: bytes) -> bytes:
+    return z85.encode(hmac.digest(secret.encode(), b"pd curve " + side, "sha256"))
+
+
+def become_client(socket: zmq.asyncio.Socket, secret: str) -> None:
+    socket.curve_serverkey = zmq.curve_public(_private_key(secret, b"server"))
+    socket.curve_secretkey = _private_key(secret, b"client")
+    socket.curve_publickey = zmq.curve_public(_private_key(secret, b"client"))
+
+
+class Gate:
+    """Makes the socket a server that lets in one client key. It must be the only server of its context."""
+
+    def __init__(self, socket: zmq.asyncio.Socket, secret: str) -> None:
+        self._client_key = zmq.curve_public(_private_key(secret, b"client"))
+        self._authenticator = AsyncioAuthenticator(socket.context)
+        self._authenticator.configure_curve_callback(credentials_provider=self)
+        self._authenticator.start()
+        socket.curve_server = True
+        socket.curve_secretkey = _private_key(secret, b"server")
+
+    def callback(self, domain: str, key: bytes) -> bool:
+        return hmac.compare_digest(key, self._client_key)
+
+    def close(self) -> None:
+        self._authenticator.stop()
+
+
+def explain(failure: zmq.Event, value: int) -> str:
+    if failure is zmq.Event.HANDSHAKE_FAILED_NO_DETAIL:
+        return "its handshake was cut off"
+    if failure is zmq.Event.HANDSHAKE_FAILED_AUTH or value == zmq.PROTOCOL_ERROR_ZMTP_CRYPTOGRAPHIC:
+        return "it has another secret"
+    return "it does not speak CURVE"
+
+
+class Complaints:
+    """A peer that dials again and again does not fill the log. The texts must come from a fixed set."""
+
+    def __init__(self) -> None:
+        self._quiet_until: dict[str, float] = {}
+
+    def warn(self, text: str) -> None:
+        if time.monotonic() >= self._quiet_until.get(text, 0):
+            self._quiet_until[text] = time.monotonic() + COMPLAINT_REPEAT_S
+            log.warning("%s", text)
