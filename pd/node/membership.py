@@ -55,8 +55,10 @@ class Membership:
             self.beat()
 
     def say_goodbye(self, detail: str, *, drained: bool) -> None:
+        """The last that routers hear, or the node would join again in the moment before it exits."""
         for router in self._routers:
             self._send(router, Goodbye(detail=detail, drained=drained))
+        self._send = lambda router, message: None
 
     def receive(self, router: str, message: Message) -> None:
         match message:
