@@ -76,7 +76,7 @@ def main() -> None:
     files = ModelFiles(MODEL, cache_folder())
     config = LlamaConfig.model_validate(files.config())
     size = size_node(settings, config, nodes=1, cores=1, memory=available_bytes())
-    parts = load_parts("decode", settings, config, files.weights(), size, cache_folder(), (), lambda text: None)
+    parts = load_parts("decode", settings, config, files, size, cache_folder(), (), lambda text: None)
 
     print_machine()
     print(parts.arithmetic_id)

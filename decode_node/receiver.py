@@ -1,9 +1,11 @@
 """The I/O around the tenancies: writers' control messages, the transports' listeners, and checksums."""
 
 import asyncio
+import logging
 import secrets
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 from pd.http import cannot_listen
 from pd.node.role import Parts, Shell
@@ -13,6 +15,8 @@ from wire.plan import checksum, extent
 from wire.tenancy import Allow, Check, Fence, Reply, Tenancies
 from wire.transports.base import LinkEvents
 
+log = logging.getLogger(__name__)
+
 
 class Receiver:
     """Feeds events to the tenancies on the node's own thread, and calls `settle` after each."""
@@ -21,6 +25,7 @@ class Receiver:
         self.bytes_received = 0
         self._parts = parts
         self._now = shell.now
+        self._transfers = shell.transfers
         self._tenancies = tenancies
         self._settle = settle
         self._loop = asyncio.get_running_loop()
@@ -55,7 +60,8 @@ class Receiver:
                     listener.allow(effect.link, effect.tenancy.ticket, ranges)
             case Check():
                 self.bytes_received += int(effect.ranges.lengths.sum())
-                self._checker.submit(self._check, effect)
+                checking = self._loop.run_in_executor(self._checker, self._check, effect)
+                checking.add_done_callback(partial(self._checked, effect.ticket, self._transfers.begin()))
             case Fence():
                 for listener in self._listeners:
                     listener.fence(effect.link)
@@ -64,9 +70,15 @@ class Receiver:
         for listener in self._listeners:
             listener.revoke(ticket)
 
-    def _check(self, check: Check) -> None:
-        agrees = checksum(self._parts.memory.bytes, check.ranges) == check.checksum
-        self._post(lambda: self._tenancies.checked(check.ticket, agrees, self._now()))
+    def _check(self, check: Check) -> bool:
+        return checksum(self._parts.memory.bytes, check.ranges) == check.checksum
+
+    def _checked(self, ticket: Ticket, transfer: int, result: asyncio.Future[bool]) -> None:
+        self._transfers.end(transfer)
+        if error := result.exception():
+            log.error("a checksum could not be computed", exc_info=error)
+        self._tenancies.checked(ticket, not error and result.result(), self._now())
+        self._settle()
 
     def _post(self, event: Callable[[], None]) -> None:
         def apply() -> None:

@@ -3,14 +3,19 @@
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
+from decode_node.compiler import Waiting, load_compiler
 from decode_node.receiver import Receiver
+from pd.capabilities import OF_THE_CACHE, OF_THE_SAMPLER
 from pd.core.pool import pages_for
+from pd.core.sampling import Constraint
 from pd.core.sequence import Sequence
 from pd.engine import Progress
+from pd.errors import GrammarError
 from pd.node.role import NodeRole, Parts, Shell
-from wire.messages import AttemptId, Declined, Failed, Load, Output, Prefill, Reason, Reserve, Reserved, Tokens
+from wire.messages import AttemptId, Declined, Failed, Load, Output, Prefill, Reason, Reserve, Reserved, Token, Tokens
 from wire.plan import PageTable
 from wire.tenancy import Broken, Completed, Freed, State, Tenancies, Tenancy
 
@@ -37,19 +42,33 @@ class DecodeRole(NodeRole):
         )
         self._receiver = make_receiver(parts, shell, self._tenancies, self._settle)
         self.target = self._receiver.target
+        self._compiler = load_compiler(parts)
+
+    def capabilities(self) -> set[str]:
+        return {*OF_THE_CACHE, *OF_THE_SAMPLER, *(["grammar"] if self._compiler else [])}
 
     async def serve(self) -> None:
         await self._receiver.serve()
 
     def take(self, router: str, order: Reserve | Prefill) -> None:
-        if isinstance(order, Reserve):
-            self._shell.to_router(router, self._reserve(router, order))
-            self._settle()
+        if not isinstance(order, Reserve):
+            return
+        if objection := self._objection(order):
+            self._shell.to_router(router, Declined(attempt=order.attempt, reason=objection[0], detail=objection[1]))
+        elif order.attempt in self._leases:
+            self._shell.to_router(router, self._leases[order.attempt].reply)
+        elif order.sampling.grammar is None:
+            self._answer(router, order, None)
+        else:
+            assert self._compiler is not None
+            self._compiler.start(router, order, partial(self._answer, router, order))
 
     def renew(self, attempt: AttemptId) -> None:
         self._tenancies.renew(attempt, self._shell.now())
 
     def release(self, attempt: AttemptId) -> None:
+        if self._compiler is not None:
+            self._compiler.cancel(attempt)
         self._tenancies.release(attempt, self._shell.now())
         self._settle()
 
@@ -59,12 +78,10 @@ class DecodeRole(NodeRole):
             sequence = item.sequence
             attempt, router = sequence.attempt, self._leases[sequence.attempt].router
             if item.error is not None:
-                self._shell.to_router(router, Failed(attempt=attempt, detail=item.error, retry=False))
+                failure = Failed(attempt=attempt, detail=item.error.detail, retry=False, reason=item.error.reason)
+                self._shell.to_router(router, failure)
             elif item.token is not None:
-                index = sequence.generated - 1
-                outputs[router].append(
-                    Output(attempt=attempt, first_index=index, tokens=(item.token,), finish=sequence.finish)
-                )
+                outputs[router].append(_output(sequence, item.token))
             if item.error is not None or (item.token is not None and sequence.finish is not None):
                 self._tenancies.release(attempt, self._shell.now())
 
@@ -77,15 +94,16 @@ class DecodeRole(NodeRole):
         self._settle()
 
     def attempts(self, router: str) -> tuple[AttemptId, ...]:
-        return tuple(
+        leased = (
             attempt
             for attempt, tenancy in self._tenancies.by_attempt.items()
             if tenancy.state is not State.CANCELLING and self._leases[attempt].router == router
         )
+        return (*leased, *(attempt for attempt, waiting in self._compiling.items() if waiting.router == router))
 
     def load(self) -> Load:
         own = {
-            "requests": len(self._leases),
+            "requests": len(self._leases) + len(self._compiling),
             "kv_bytes_received": self._receiver.bytes_received,
             "bad_checksums": self._tenancies.bad_checksums,
             "fences": self._tenancies.fences,
@@ -96,21 +114,36 @@ class DecodeRole(NodeRole):
     def routes(self) -> dict[str, Callable[[], Any]]:
         return {"tenancies": lambda: {"tenancies": list(map(self._describe, self._tenancies.by_attempt.values()))}}
 
-    def _reserve(self, router: str, order: Reserve) -> Reserved | Declined:
-        attempt, tokens = order.attempt, order.prompt + order.generated
-        if attempt in self._tenancies.tombstones:
-            return Declined(attempt=attempt, reason=Reason.STALE, detail="the attempt has ended")
-        if attempt in self._leases:
-            return self._leases[attempt].reply
-        if len(order.generated) >= order.sampling.max_tokens:
-            return Declined(attempt=attempt, reason=Reason.INCOMPATIBLE, detail="no token is left to generate")
-        if objection := self._parts.objection(tokens, len(order.prompt) + order.sampling.max_tokens):
-            return Declined(attempt=attempt, reason=objection[0], detail=objection[1])
+    @property
+    def _compiling(self) -> dict[AttemptId, Waiting]:
+        return self._compiler.waiting if self._compiler else {}
 
-        sequence = Sequence(attempt, list(tokens), len(order.prompt), order.sampling)
+    def _objection(self, order: Reserve) -> tuple[Reason, str] | None:
+        sampling = order.sampling
+        if order.attempt in self._tenancies.tombstones:
+            return Reason.STALE, "the attempt has ended"
+        if len(order.generated) >= sampling.max_tokens:
+            return Reason.INCOMPATIBLE, "no token is left to generate"
+        if sampling.grammar is not None and self._compiler is None:
+            return Reason.INCOMPATIBLE, "this node cannot enforce grammars"
+        named = order.prompt + order.generated + sampling.named_tokens
+        return self._parts.objection(named, len(order.prompt) + sampling.max_tokens)
+
+    def _answer(self, router: str, order: Reserve, constraint: Constraint | GrammarError | None) -> None:
+        if isinstance(constraint, GrammarError):
+            self._shell.to_router(
+                router, Declined(attempt=order.attempt, reason=Reason.BAD_GRAMMAR, detail=str(constraint))
+            )
+        else:
+            self._shell.to_router(router, self._reserve(router, order, constraint))
+            self._settle()
+
+    def _reserve(self, router: str, order: Reserve, constraint: Constraint | None) -> Reserved | Declined:
+        attempt, tokens = order.attempt, order.prompt + order.generated
+        sequence = Sequence(attempt, list(tokens), len(order.prompt), order.sampling, order.salt, constraint)
         cached = self._engine.cached_tokens(sequence)
         missing = len(tokens) - 1 - cached
-        end = cached + missing if missing >= order.local_below else cached
+        end = cached + missing if missing >= order.local_below and not sequence.unscored else cached
         if not self._make_room(sequence, transferred=end - cached):
             return Declined(attempt=attempt, reason=Reason.BUSY, detail="the pool is full")
 
@@ -140,6 +173,8 @@ class DecodeRole(NodeRole):
                     self._receiver.revoke(tenancy.ticket)
                     sequence = self._leases[tenancy.attempt].sequence
                     sequence.computed = tenancy.end_token
+                    if tenancy.writers:  # A prefill node computes all that it lacks itself, whatever is cached here.
+                        sequence.cached = tenancy.writers_cached_tokens
                     self._engine.submit(sequence)
                     self._shell.changed()
                 case Broken(tenancy, detail):
@@ -162,3 +197,15 @@ class DecodeRole(NodeRole):
             "live_writers": len(tenancy.live_writers),
             "age_s": round(self._shell.now() - tenancy.opened_at, 3),
         }
+
+
+def _output(sequence: Sequence, token: Token) -> Output:
+    is_first = sequence.generated == 1
+    return Output(
+        attempt=sequence.attempt,
+        first_index=sequence.generated - 1,
+        tokens=(token,),
+        finish=sequence.finish,
+        cached_tokens=(sequence.cached or 0) if is_first else 0,
+        prompt_scores=tuple(sequence.prompt_scores) if is_first else (),
+    )

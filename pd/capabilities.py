@@ -7,33 +7,40 @@ from wire.messages import PROTOCOL_VERSION
 
 ENGINE = "pd"
 
-BUILT = ("ignore_eos", "logprobs", "prefix_cache", "seed", "temperature", "top_k", "top_p")
-NOT_BUILT = (
-    "beam_search",
-    "cache_salt",
-    "choices",
-    "echo",
-    "grammar",
+OF_THE_CACHE = ("cache_salt", "prefix_cache")
+OF_THE_SAMPLER = (
+    "ignore_eos",
     "logit_bias",
+    "logprobs",
     "min_p",
     "min_tokens",
-    "multimodal",
     "penalties",
+    "prompt_logprobs",
+    "seed",
+    "stop_token_ids",
+    "temperature",
+    "top_k",
+    "top_p",
+)
+OF_NODES = (*OF_THE_CACHE, *OF_THE_SAMPLER, "grammar", "exact")
+OF_ROUTERS = ("chat", "choices", "echo", "prompt_lists", "reasoning", "stop", "tool_choice", "tools")
+NOT_BUILT = (
+    "beam_search",
+    "hosted_tools",
+    "legacy_functions",
+    "logit_filters",
+    "multimodal",
     "priority",
-    "prompt_lists",
-    "reasoning",
     "speculation",
-    "stop",
     "storage",
     "suffix",
     "template_options",
     "text_options",
-    "tools",
 )
 
 
 def describe(profile: str, engine: str, present: Iterable[str]) -> dict[str, Any]:
-    capabilities = dict.fromkeys((*BUILT, *NOT_BUILT, "exact"), False) | dict.fromkeys(present, True)
+    capabilities = dict.fromkeys((*OF_NODES, *OF_ROUTERS, *NOT_BUILT), False) | dict.fromkeys(present, True)
     return {
         "protocol_version": PROTOCOL_VERSION,
         "profile": profile,

@@ -6,8 +6,8 @@ import tomllib
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import AfterValidator, Field, ValidationError
-from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsConfigDict
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationError
+from pydantic_settings import BaseSettings, EnvSettingsSource, NoDecode, SettingsConfigDict
 
 from pd.errors import StartupError
 from pd.textfiles import read_text
@@ -26,13 +26,32 @@ def _check_addresses(text: str) -> str:
     return text
 
 
+def _split(value: Any) -> Any:
+    items = [value] if isinstance(value, str) else value
+    if not isinstance(items, list | tuple) or not all(isinstance(item, str) for item in items):
+        return value
+    words = [word.strip() for item in items for word in item.split(",")]
+    if not all(words):
+        raise ValueError("one of its values is empty")
+    return words
+
+
+Several = Annotated[tuple[str, ...], NoDecode, BeforeValidator(_split)]
+"""Given with commas between them, as a list, or after one flag."""
+
+
 class Settings(BaseSettings):
     model_config = SettingsConfigDict(
         env_prefix=ENV_PREFIX, env_ignore_empty=True, frozen=True, use_attribute_docstrings=True, allow_inf_nan=False
     )
 
 
-class ClusterSettings(Settings):
+class KeySettings(Settings):
+    api_key: Several = Field(default=(), repr=False)
+    """One or several keys, of which every route but /health and /live needs one. A client sends the first."""
+
+
+class ClusterSettings(KeySettings):
     """What every command that speaks the cluster's protocol takes."""
 
     secret_file: UserPath | None = None
@@ -49,6 +68,9 @@ class ProcessSettings(ClusterSettings):
     model: str = Field(default="HuggingFaceTB/SmolLM2-360M-Instruct", min_length=1)
     """A Hugging Face name or a folder."""
 
+    revision: str | None = None
+    """The model's branch, tag or commit on the Hub."""
+
     host: str = Field(default="127.0.0.1", min_length=1)
     """The address that HTTP listens on."""
 
@@ -59,7 +81,66 @@ class ProcessSettings(ClusterSettings):
     """The least severe messages to log."""
 
 
-class RoutingSettings(ProcessSettings):
+class ApiSettings(ProcessSettings):
+    served_model_name: Several = ()
+    """The names that clients may call the model. Replies have the first. Unset: as it was given."""
+
+    max_model_len: int | None = Field(default=None, ge=2)
+    """The most tokens in a prompt and its reply. Unset: the model's context."""
+
+    chat_template: str | None = None
+    """A file with a Jinja template, or the template itself. Unset: the checkpoint's."""
+
+    tool_call_parser: Literal["auto", "none", "hermes", "llama3_json", "qwen3_coder", "deepseek_v32", "glm47"] = "auto"
+    """How the model writes tool calls. auto: as its template shows."""
+
+    reasoning_parser: Literal["auto", "none", "qwen3", "deepseek_r1", "deepseek_v3", "glm45"] = "auto"
+    """Each name means that the model thinks inside <think> tags. auto: if its template has them."""
+
+    generation_config: str = "auto"
+    """Where sampling defaults come from. auto: the checkpoint. none: nowhere. Else a file or its folder."""
+
+    default_temperature: float | None = Field(default=None, ge=0, le=2)
+    """For requests that do not set it."""
+
+    default_top_p: float | None = Field(default=None, gt=0, le=1)
+    """For requests that do not set it."""
+
+    default_top_k: int | None = Field(default=None, ge=0, lt=2**31)
+    """For requests that do not set it."""
+
+    default_min_p: float | None = Field(default=None, ge=0, le=1)
+    """For requests that do not set it."""
+
+    default_repetition_penalty: float | None = Field(default=None, ge=0.001, le=1000)
+    """For requests that do not set it."""
+
+    default_presence_penalty: float | None = Field(default=None, ge=-2, le=2)
+    """For requests that do not set it."""
+
+    default_frequency_penalty: float | None = Field(default=None, ge=-2, le=2)
+    """For requests that do not set it."""
+
+    default_max_tokens: int | None = Field(default=None, ge=1)
+    """For requests that do not set it."""
+
+    force_include_usage: bool = False
+    """End every stream with a usage chunk."""
+
+    strict_fields: bool = False
+    """Refuse unknown fields, and do not just name them in a header."""
+
+    allowed_origins: Several = ()
+    """The web origins whose pages may call the API, or *."""
+
+    ssl_certfile: UserPath | None = None
+    """A PEM certificate chain. With it the API is served over TLS."""
+
+    ssl_keyfile: UserPath | None = None
+    """Its private key, if that is in a file of its own."""
+
+
+class RoutingSettings(ApiSettings):
     port: Port = 8000
     """The port of the OpenAI API. 0: any free one."""
 
@@ -147,7 +228,7 @@ class ServeSettings(EngineSettings, RoutingSettings):
     """How many decode nodes to start."""
 
 
-class StatusSettings(Settings):
+class StatusSettings(KeySettings):
     url: str = "http://127.0.0.1:8000"
     """The router's URL."""
 
@@ -159,8 +240,8 @@ class DrainSettings(ClusterSettings, StatusSettings):
 
 Kind = TypeVar("Kind", bound=Settings)
 
-ALL_NAMES = sorted(
-    {name for kind in (ServeSettings, RouterSettings, NodeSettings, DrainSettings) for name in kind.model_fields}
+ALL_FIELDS = (
+    ServeSettings.model_fields | RouterSettings.model_fields | NodeSettings.model_fields | DrainSettings.model_fields
 )
 
 
@@ -182,12 +263,17 @@ def load_settings(kind: type[Kind], flags: dict[str, Any], file: Path | None = N
         name = str(first["loc"][0])
         source = flag(name) if name in flags else variable(name) if name in environment else f"{name} in {file}"
         cause = first["msg"].removeprefix("Value error, ").replace("Input", "it")
-        raise StartupError(f"{source} is {first['input']!r:.80}, but {cause}") from error
+        shown = "given" if name == "api_key" else f"{first['input']!r:.80}"
+        raise StartupError(f"{source} is {shown}, but {cause}") from error
 
 
 def as_variables(kind: type[Settings], values: dict[str, Any]) -> dict[str, str]:
     """The environment that gives a child process exactly these settings. An empty variable is unset."""
-    return {variable(name): "" if values.get(name) is None else str(values[name]) for name in kind.model_fields}
+    return {variable(name): _spell(values.get(name)) for name in kind.model_fields}
+
+
+def _spell(value: Any) -> str:
+    return "" if value is None else ",".join(value) if isinstance(value, tuple) else str(value)
 
 
 def _read_file(file: Path | None) -> dict[str, Any]:
@@ -204,12 +290,12 @@ def _read_file(file: Path | None) -> dict[str, Any]:
         name = key.replace("-", "_")
         if name == "secret":
             raise StartupError(f"{file} should not hold the secret; put that in a file that secret_file names")
-        if name not in ALL_NAMES:
-            nearest = difflib.get_close_matches(name.lower(), ALL_NAMES, n=1, cutoff=0)[0]
+        if name not in ALL_FIELDS:
+            nearest = difflib.get_close_matches(name.lower(), ALL_FIELDS, n=1, cutoff=0)[0]
             raise StartupError(f"{file} has the unknown key {key!r}; the nearest is {nearest!r}")
         if name in values:
             raise StartupError(f"{file} sets {name} twice")
-        if isinstance(value, bool | dict | list):
-            raise StartupError(f"{name} in {file} is {value!r:.80}, but it should be a number or a string")
+        if isinstance(value, bool) and ALL_FIELDS[name].annotation is not bool:
+            raise StartupError(f"{name} in {file} is {value!r}, but it should be a number or a string")
         values[name] = value
     return values

@@ -6,11 +6,13 @@ One thread calls everything here. Only a step's `launch` may run on another, and
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import islice
 
-from pd.core.sampling import Draw, draw_at
+from pd.core.sampling import Draw, History, draw_at, score_of
 from pd.core.scheduler import Chunk, Scheduler
 from pd.core.sequence import Sequence
-from wire.messages import Load, Token
+from pd.errors import GrammarError
+from wire.messages import Load, Reason, Token
 
 log = logging.getLogger(__name__)
 
@@ -22,7 +24,8 @@ class Work:
     tokens: list[int]
     start: int
     pages: list[int]
-    draw: Draw | None
+    draws: dict[int, Draw]  # by the index of the token whose logits each is for, in rising order
+    history: History | None = None  # shapes the last token's draw
 
 
 Runner = Callable[[list[Work]], list[Token | None]]
@@ -32,16 +35,17 @@ Runner = Callable[[list[Work]], list[Token | None]]
 @dataclass(frozen=True)
 class Failure:
     detail: str
+    reason: Reason | None = None  # if the request itself is at fault
 
 
-Outcome = Token | Failure | None
+Outcome = list[Token] | Failure
 
 
 @dataclass(frozen=True)
 class Progress:
     sequence: Sequence
     token: Token | None = None
-    error: str | None = None
+    error: Failure | None = None
 
 
 @dataclass
@@ -52,20 +56,35 @@ class Step:
     outcomes: list[Outcome] | None = None
 
     def launch(self) -> None:
-        self.outcomes = self._run(self.work)
+        errors: list[Exception] = []
+        self.outcomes = self._run(self.work, errors)
+        failures = [outcome for outcome in self.outcomes if isinstance(outcome, Failure)]
+        if errors and not isinstance(errors[0], GrammarError):
+            ids = ", ".join(chunk.sequence.attempt.request for chunk in self.chunks)
+            log.error("a step of %s failed", ids, exc_info=errors[0])
+            if len(failures) == 1:  # Its later errors may be mere consequences.
+                self.outcomes[self.outcomes.index(failures[0])] = _failure(errors[0])
 
-    def _run(self, work: list[Work], first_error: Exception | None = None) -> list[Outcome]:
+    def _run(self, work: list[Work], errors: list[Exception]) -> list[Outcome]:
         """After an error the halves run again, which rewrites the same KV, until the cause stands alone."""
         try:
             tokens = iter(self.runner(work))
         except Exception as error:
-            if first_error is None:
-                log.exception("a step failed")
-            first_error, half = first_error or error, len(work) // 2
-            if half == 0:
-                return [Failure(f"the model failed: {first_error!r}")]
-            return self._run(work[:half], first_error) + self._run(work[half:], first_error)
-        return [(next(tokens) or Failure("the model's logits are not numbers")) if each.draw else None for each in work]
+            errors.append(error)
+            half = len(work) // 2
+            return self._run(work[:half], errors) + self._run(work[half:], errors) if half else [_failure(error)]
+        return [_outcome(list(islice(tokens, len(piece.draws)))) for piece in work]
+
+
+def _failure(error: Exception) -> Failure:
+    if isinstance(error, GrammarError):
+        return Failure(str(error), Reason.BAD_GRAMMAR)
+    return Failure(f"the model failed: {error!r}")
+
+
+def _outcome(tokens: list[Token | None]) -> Outcome:
+    found = [token for token in tokens if token is not None]
+    return found if len(found) == len(tokens) else Failure("the model's logits are not numbers")
 
 
 class Engine:
@@ -97,13 +116,13 @@ class Engine:
     def commit(self, step: Step) -> list[Progress]:
         """A sequence that finishes or fails is aborted here, so its pages go back at once."""
         assert step.outcomes is not None
-        outcomes = {chunk.sequence: outcome for chunk, outcome in zip(step.chunks, step.outcomes, strict=True)}
-        computed = [chunk for chunk in step.chunks if not isinstance(outcomes[chunk.sequence], Failure)]
+        outcomes = list(zip(step.chunks, step.outcomes, strict=True))
+        computed = [chunk for chunk, outcome in outcomes if not isinstance(outcome, Failure)]
         for chunk in computed:
             self._prompt_tokens_computed += max(0, min(chunk.end, chunk.sequence.prompt_length) - chunk.start)
 
         abandoned = self._scheduler.commit(computed)
-        return [self._apply(sequence, outcome) for sequence, outcome in outcomes.items() if sequence not in abandoned]
+        return [self._apply(chunk, outcome) for chunk, outcome in outcomes if chunk.sequence not in abandoned]
 
     def metrics(self) -> Load:
         return Load(
@@ -114,20 +133,28 @@ class Engine:
             tokens_generated=self._tokens_generated,
         )
 
-    def _apply(self, sequence: Sequence, outcome: Outcome) -> Progress:
+    def _apply(self, chunk: Chunk, outcome: Outcome) -> Progress:
+        sequence = chunk.sequence
         if isinstance(outcome, Failure):
             self.abort(sequence)
-            return Progress(sequence, error=outcome.detail)
+            return Progress(sequence, error=outcome)
 
-        if outcome is not None:
-            sequence.tokens.append(outcome.id)
+        token = outcome.pop() if chunk.samples else None
+        sequence.prompt_scores += outcome
+        if token is not None:
+            sequence.tokens.append(token.id)
             self._tokens_generated += 1
             if sequence.finish is not None:
                 self.abort(sequence)
-        return Progress(sequence, outcome)
+        return Progress(sequence, token)
 
 
 def _work(chunk: Chunk) -> Work:
-    sequence = chunk.sequence
-    draw = draw_at(sequence.sampling, chunk.end) if sequence.sampling and chunk.samples else None
-    return Work(sequence.tokens[chunk.start : chunk.end], chunk.start, list(sequence.pages), draw)
+    sequence, sampling = chunk.sequence, chunk.sequence.sampling
+    draws, history = {}, None
+    if sampling is not None:
+        for position in range(max(chunk.start, sequence.unscored.start), min(chunk.end, sequence.unscored.stop)):
+            draws[position - chunk.start] = score_of(sampling, sequence.tokens[position + 1])
+        if chunk.samples:
+            draws[chunk.end - 1 - chunk.start], history = draw_at(sampling, chunk.end), sequence.history
+    return Work(sequence.tokens[chunk.start : chunk.end], chunk.start, list(sequence.pages), draws, history)

@@ -1,16 +1,26 @@
 """Runs a model on a step's work: packs the ragged batch, replays the model, and samples."""
 
+from typing import NamedTuple
+
 import numpy as np
 import torch
 from torch import Tensor
 
 from pd.backends.base import Backend, Batch
 from pd.core.pool import pages_for
+from pd.core.sampling import Draw, History
 from pd.engine import Work
 from pd.models.base import Model, ModelConfig
+from pd.shaping import shape
 from wire.layout import Layout
 from wire.memory import PoolMemory
 from wire.messages import Token
+
+
+class _Wanted(NamedTuple):
+    row: int
+    draw: Draw
+    history: History | None
 
 
 class ModelRunner:
@@ -31,7 +41,7 @@ class ModelRunner:
         max_rows = chunk_tokens + max_sequences
         max_pages = min(len(self._pool), pages_for(config.max_position_embeddings, layout.page_tokens))
         shapes = [(max_rows,), (max_rows,), (max_rows,), (max_sequences + 1,), (max_sequences, max_pages)]
-        self._inputs = [np.zeros(shape, np.int32) for shape in shapes]
+        self._inputs = [np.zeros(size, np.int32) for size in shapes]
         batch = Batch(*map(torch.from_numpy, self._inputs))
         self._last_rows = np.zeros((max_sequences, config.hidden_size), np.float32)
         last_rows = torch.from_numpy(self._last_rows)
@@ -43,12 +53,23 @@ class ModelRunner:
         ends = self._pack(work)
         hidden = self._forward(ends[-1])
 
-        draws = [piece.draw for piece in work if piece.draw]
-        if not draws:
-            return []
-        rows = [end - 1 for piece, end in zip(work, ends, strict=True) if piece.draw]
-        self._last_rows[: len(rows)] = hidden.numpy()[rows]
-        return self._ops.sample(self._logits(len(rows)), draws)
+        wanted = [
+            _Wanted(end - len(piece.tokens) + index, draw, piece.history if draw.given is None else None)
+            for piece, end in zip(work, ends, strict=True)
+            for index, draw in piece.draws.items()
+        ]
+        at_once = len(self._last_rows)
+        batches = (wanted[first : first + at_once] for first in range(0, len(wanted), at_once))
+        return [token for batch in batches for token in self._sample(hidden, batch)]
+
+    def _sample(self, hidden: Tensor, wanted: list[_Wanted]) -> list[Token | None]:
+        self._last_rows[: len(wanted)] = hidden.numpy()[[each.row for each in wanted]]
+        logits = self._logits(len(wanted))
+        scores = logits.clone() if any(each.history for each in wanted) else logits
+        for index, each in enumerate(wanted):
+            if each.history is not None:
+                shape(scores[index], each.history)
+        return self._ops.sample(logits, [each.draw for each in wanted], scores)
 
     def _pack(self, work: list[Work]) -> list[int]:
         """Fills the batch, and returns the row at which each piece ends."""

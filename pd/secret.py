@@ -39,6 +39,8 @@ def _parse(text: str, source: str) -> tuple[str, ...]:
     found = tuple(text.split())
     if len(found) not in (1, 2):
         raise StartupError(f"{source} should hold one secret, or two during a rotation, and has {len(found)} words")
+    if not all(secret.isprintable() for secret in found):
+        raise StartupError(f"a secret in {source} is not text; try `openssl rand -hex 32`")
     if min(map(len, found)) < SHORTEST:
         raise StartupError(f"a secret in {source} is shorter than {SHORTEST} characters; try `openssl rand -hex 32`")
     return found

@@ -4,6 +4,7 @@ import random
 from dataclasses import dataclass
 from functools import partial
 
+from pd.capabilities import OF_THE_CACHE
 from pd.core.sequence import Sequence
 from pd.engine import Progress
 from pd.node.role import NodeRole, Parts, Shell
@@ -54,6 +55,9 @@ class PrefillRole(NodeRole):
         self._tombstones = Tombstones()
         self._jitter = random.Random(shell.incarnation)
 
+    def capabilities(self) -> set[str]:
+        return set(OF_THE_CACHE)
+
     async def serve(self) -> None:
         """Each peer runs its own socket."""
 
@@ -74,7 +78,7 @@ class PrefillRole(NodeRole):
             layout=self._parts.layout,
             end_token=len(order.tokens),
         )
-        sequence = Sequence(order.attempt, list(order.tokens), len(order.tokens), sampling=None)
+        sequence = Sequence(order.attempt, list(order.tokens), len(order.tokens), sampling=None, salt=order.salt)
         sender = Sender(admit, self._jitter, now)
         self._jobs[order.attempt] = Job(router, sequence, route, order.target, peer, sender, now)
         self._engine.submit(sequence)
@@ -96,9 +100,9 @@ class PrefillRole(NodeRole):
             if item.error is not None:
                 job = self._jobs[item.sequence.attempt]
                 job.retry = False
-                job.sender.stop(item.error)
+                job.sender.stop(item.error.detail)
         for job in self._jobs.values():
-            job.sender.computed(job.sequence.computed)
+            job.sender.computed(job.sequence.computed, job.sequence.cached or 0)
         self._settle()
 
     def tick(self) -> None:
@@ -146,7 +150,8 @@ class PrefillRole(NodeRole):
         elif isinstance(message, Cancel):
             peer.send(Stopped(claim=message.claim))
 
-    def _wrote(self, job: Job, checksum: int | None) -> None:
+    def _wrote(self, job: Job, transfer: int, checksum: int | None) -> None:
+        self._shell.transfers.end(transfer)
         if checksum is None:
             job.sender.write_failed(job.peer.error or "the write failed")
         else:
@@ -181,7 +186,9 @@ class PrefillRole(NodeRole):
                 job.peer.send(message)
             case Write(target, span):
                 copies = plan_copies(job.route, PageTable(tuple(job.sequence.pages)), target, span)
-                job.peer.write(job.sender.claim.ticket, copies, partial(self._wrote, job))
+                job.peer.write(
+                    job.sender.claim.ticket, copies, partial(self._wrote, job, self._shell.transfers.begin())
+                )
             case Ended(error):
                 del self._jobs[attempt]
                 self._tombstones.add(attempt, self._shell.now())

@@ -18,6 +18,7 @@ class Attempt:
         self.decode = placement.decode
         self.prefill = placement.prefill
         self.leased = False
+        self.began_at = now
         self._request = request
         self._send = send
 
@@ -30,6 +31,7 @@ class Attempt:
             generated=tuple(request.generated),
             sampling=request.sampling,
             local_below=placement.local_below,
+            salt=request.salt,
         )
         send(self.decode, order)
 
@@ -46,7 +48,9 @@ class Attempt:
         assert target is not None
         self.prefill = prefill
         prefill.holdings[self.id] = Holding(now, 0)
-        self._send(prefill, Prefill(attempt=self.id, tokens=tokens, ticket=ticket, target=target))
+        self._send(
+            prefill, Prefill(attempt=self.id, tokens=tokens, ticket=ticket, target=target, salt=self._request.salt)
+        )
 
     def drop_prefill(self) -> None:
         if self.prefill is not None:

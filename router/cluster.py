@@ -77,9 +77,9 @@ class Cluster:
         for node in list(self.pools.nodes.values()):
             node.is_quiet = now - node.heard_at >= QUIET_S
             if node in self._disconnected:
-                self._lose(node, "its connection closed", now)
+                self._lose(node, "its connection closed", now, crashed=not node.is_draining)
             elif now - node.heard_at >= SILENT_S:
-                self._lose(node, f"it was silent for {SILENT_S:g} s", now)
+                self._lose(node, f"it was silent for {SILENT_S:g} s", now, crashed=False)
         self._disconnected.clear()
 
         self.dispatcher.dispatch(now)
@@ -98,7 +98,7 @@ class Cluster:
                         self.dispatcher.retry(attempt, f"{node.hello.node} does not know the attempt", now)
             case Goodbye():
                 node.is_draining = message.drained
-                self._lose(node, message.detail, now)
+                self._lose(node, message.detail, now, crashed=not message.drained)
             case Reserved() | Declined() | Prefilled() | Failed():
                 self.dispatcher.receive(node, message, now)
         self.dispatcher.dispatch(now)
@@ -129,9 +129,9 @@ class Cluster:
             for holding in node.holdings.values():
                 holding.heard_at += gap_s
 
-    def _lose(self, node: Node, reason: str, now: float) -> None:
+    def _lose(self, node: Node, reason: str, now: float, *, crashed: bool) -> None:
         self.pools.remove(node, reason)
-        self.dispatcher.lose(node, now)
+        self.dispatcher.lose(node, now, crashed=crashed)
 
     def _send_roster(self, node: Node) -> None:
         self._send_to_node(node, Roster(attempts=tuple(node.holdings), drain=node.is_draining))

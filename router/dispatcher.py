@@ -9,10 +9,10 @@ from pd.config import RoutingSettings
 from router import errors
 from router.attempts import Attempt, Send
 from router.errors import RequestError
-from router.placement import Lessons, Placement, Search, big_enough
+from router.placement import Lessons, Placement, Search, misfit, suitable
 from router.pools import Node, Pools
 from router.request import Generated, Leased, Request
-from router.suspects import REMEMBER_S, Suspects
+from router.suspects import REMEMBER_S, Stay, Suspects
 from wire.messages import AttemptId, Declined, Failed, Output, Prefilled, Reason, Reserved
 
 MAX_OVERTAKES = 8
@@ -74,7 +74,8 @@ class Dispatcher:
             return
         self._queue.append(entry)
         self.dispatch(now)
-        if entry in self._queue and entry.attempt is None and self.queued > self._settings.max_queue:
+        is_waiting = entry in self._queue and entry.attempt is None
+        if is_waiting and not request.is_sibling and self.queued > self._settings.max_queue:
             self._turn_away(entry, f"{self._settings.max_queue:,} requests are waiting already", now)
 
     def cancel(self, request: Request) -> None:
@@ -99,8 +100,11 @@ class Dispatcher:
             if entry.attempt is None:
                 if self._refuse_if_hopeless(entry):
                     continue
-                if placement := self._search(entry).place(self._settings.local_prefill_below):
+                search = self._search(entry)
+                if placement := search.place(self._settings.local_prefill_below):
                     self._begin(entry, placement, now)
+                elif search.barred:
+                    continue  # It waits for another suspect's trial, and need hold nobody up.
                 else:
                     passed += 1
             if passed >= LOOK_AHEAD or entry.overtaken >= MAX_OVERTAKES:
@@ -110,7 +114,8 @@ class Dispatcher:
         self._suspects.expire(now)
         for entry in [entry for entry in self._queue if entry.attempt is None]:
             waited_s = now - entry.waiting_since
-            if entry.has_begun and entry.wanted_room_for_s < RESUME_WAIT_S and big_enough(self._pools, entry.request):
+            is_patient = entry.has_begun or entry.request.is_sibling
+            if is_patient and entry.wanted_room_for_s < RESUME_WAIT_S and suitable(self._pools, entry.request):
                 entry.wanted_room_for_s += waited_s
                 entry.waiting_since = now
             elif waited_s >= self._settings.queue_timeout:
@@ -137,7 +142,11 @@ class Dispatcher:
             case Declined(reason=Reason.BUSY):
                 entry.lessons.declined[node] = node.heartbeats
                 self._requeue(entry, now)
+            case Declined(reason=Reason.BAD_GRAMMAR) | Failed(reason=Reason.BAD_GRAMMAR):
+                param = entry.request.needs.get("grammar")
+                self._end(entry, errors.invalid(param, f"`{param}` cannot be enforced: {message.detail}"))
             case Failed(retry=False):
+                log.error("%s failed on %r: %r", entry.request.id, node.hello.node, message.detail)
                 self._end(entry, RequestError(500, message.detail, code="engine_error"))
             case Declined() | Failed():
                 self.retry(message.attempt, f"{node.hello.node}: {message.detail}", now)
@@ -149,7 +158,7 @@ class Dispatcher:
         if not any(node.is_draining for node in entry.attempt.nodes):
             log.warning("attempt %d of %s failed: %r", attempt.number, attempt.request, why)
             entry.lessons.failures += 1
-            entry.lessons.failed_on.update(entry.attempt.nodes)
+            entry.lessons.failed_on |= dict.fromkeys(entry.attempt.nodes, Stay(entry.attempt.began_at, now))
 
         if self._refuse_if_hopeless(entry):
             return
@@ -158,23 +167,26 @@ class Dispatcher:
         else:
             self._requeue(entry, now)
 
-    def lose(self, node: Node, now: float) -> None:
-        """Blames what the node was computing, and moves all that it held."""
-        for entry in self._entries.values() if not node.is_draining else ():
-            # A prefill node's death often reaches the router first as a decode node's report of a broken link.
-            reported = node.hello.role == "prefill" and node in entry.lessons.failed_on
-            if reported or (entry.attempt is not None and entry.attempt.computing_on is node):
-                self._suspects.blame(entry.request, node, now)
+    def lose(self, node: Node, now: float, *, crashed: bool) -> None:
+        """Moves all that the node held, and blames a crash on what it was computing."""
+        present = {}
+        for entry in self._entries.values() if crashed else ():
+            if entry.attempt is not None and entry.attempt.computing_on is node:
+                present[entry.request] = Stay(entry.attempt.began_at, now)
+            elif node.hello.role == "prefill" and node in entry.lessons.failed_on:
+                # Its death often reaches the router first as a decode node's report of a broken link.
+                present[entry.request] = entry.lessons.failed_on[node]
+        self._suspects.blame(present, node.hello.role)
         for attempt in list(node.holdings):
             self.retry(attempt, f"{node.hello.node} was lost: {node.lost_because}", now)
 
     def _search(self, entry: Entry) -> Search:
-        """A node takes one suspect at a time, so that its death would point at that one."""
+        is_on_trial = self._suspects.is_on_trial(entry.request)
         barred: set[Node] = set()
-        for other in self._entries.values() if entry.request in self._suspects else ():
-            if other is not entry and other.attempt is not None and other.request in self._suspects:
+        for other in self._entries.values() if is_on_trial else ():
+            if other is not entry and other.attempt is not None and self._suspects.is_on_trial(other.request):
                 barred.update(other.attempt.nodes)
-        return Search(self._pools, entry.request, entry.lessons, barred)
+        return Search(self._pools, entry.request, entry.lessons, is_on_trial, barred)
 
     def _evacuate(self, now: float) -> None:
         """A request stays on a draining node for as long as no other has room for it."""
@@ -185,23 +197,19 @@ class Dispatcher:
                     self._begin(entry, placement, now)
 
     def _refuse_if_hopeless(self, entry: Entry) -> bool:
-        request, nodes = entry.request, self._pools.ready("decode")
-        if self._suspects.is_guilty(request):
+        if self._suspects.is_guilty(entry.request):
             self._end(entry, errors.poisonous(REMEMBER_S))
-        elif nodes and not entry.attempts and not big_enough(self._pools, request):
-            limit = max(node.pool_tokens for node in nodes)
-            max_tokens = None if request.open_ended else request.sampling.max_tokens
-            why = " here, as the KV pool holds no more"
-            self._end(entry, errors.too_long(limit, len(request.prompt), max_tokens, why))
-        return request.id not in self._entries
+        elif not entry.attempts and (error := misfit(self._pools, entry.request)):
+            self._end(entry, error)
+        return entry.request.id not in self._entries
 
     def _begin(self, entry: Entry, placement: Placement, now: float) -> None:
         request = entry.request
         if request.open_ended:
-            # The limit is fixed once, and for the smallest pool, so that it does not depend on the node.
-            room = min(node.pool_tokens for node in big_enough(self._pools, request)) - len(request.prompt)
-            limit = min(room, request.sampling.max_tokens)
-            request.sampling, request.open_ended = request.sampling.model_copy(update={"max_tokens": limit}), False
+            # At first the limit is that of the smallest pool, so that it does not depend on the node.
+            nodes = [placement.decode] if entry.attempts else suitable(self._pools, request)
+            limit = min(request.sampling.max_tokens, *(node.pool_tokens - len(request.prompt) for node in nodes))
+            request.sampling = request.sampling.model_copy(update={"max_tokens": limit})
         entry.attempts += 1
         entry.attempt = Attempt(request, entry.attempts, placement, self._send, now)
 
@@ -235,10 +243,13 @@ class Dispatcher:
         attempt.drop_prefill()
         self._suspects.clear(request)
         entry.lessons = Lessons(attempt.decode.hello.arithmetic_id)
+        request.fingerprint = attempt.decode.hello.fingerprint
         entry.wanted_room_for_s, entry.overtaken = 0.0, 0
         entry.unread_tokens += len(output.tokens)
         request.generated += [token.id for token in output.tokens]
-        request.emit(Generated(output.tokens, output.finish))
+        request.emit(
+            Generated(output.tokens, output.finish, attempt.decode.peer, output.cached_tokens, output.prompt_scores)
+        )
 
         if output.finish is not None:
             self._end(entry)
@@ -257,10 +268,11 @@ class Dispatcher:
         was_tried, entry.lessons.is_out_of_time = entry.lessons.is_out_of_time, True
         if not was_tried and (placement := self._search(entry).place(local_below=0)):
             self._begin(entry, placement, now)
-        elif big_enough(self._pools, entry.request):
+        elif suitable(self._pools, entry.request):
             self._end(entry, RequestError(429, f"the cluster is full, and {how_long}", code="pool_full"))
         else:
-            self._end(entry, RequestError(503, f"no decode node is ready, and {how_long}", code="no_decode_node"))
+            which = "decode node that could go on with this reply" if self._pools.ready("decode") else "decode node"
+            self._end(entry, RequestError(503, f"no {which} is ready, and {how_long}", code="no_decode_node"))
 
     def _end(self, entry: Entry, error: RequestError | None = None) -> None:
         self._release(entry)

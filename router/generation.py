@@ -1,114 +1,129 @@
-"""Generation as an API sees it, whichever API that is: a query goes in, and pieces of text come out."""
+"""Generation as an API sees it, whichever API that is: a query goes in, and pieces of its choices come out."""
 
 import asyncio
-import secrets
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 
+from router.choice import Choice, Piece
 from router.dispatcher import Dispatcher
-from router.errors import RequestError, invalid, too_long
+from router.errors import RequestError
+from router.gate import Gate, Plan
+from router.query import Query
 from router.request import Event, Generated, Request
-from router.text.model import TextModel
-from router.text.vocabulary import Detokenizer
-from wire.messages import Finish, Sampling, Token
+from router.text.vocabulary import Vocabulary
 
 
-@dataclass(frozen=True)
-class Chat:
-    messages: list[dict[str, str]]
-
-
-@dataclass(frozen=True)
-class Query:
-    prompt: Chat | str | list[int]
-    max_tokens: int | None
-    temperature: float
-    top_k: int
-    top_p: float
-    seed: int | None
-    top_logprobs: int
-    ignore_eos: bool
-
-
-@dataclass(frozen=True)
-class Piece:
-    token: Token
-    text: str
-    finish: Finish | None
-
-
-@dataclass(frozen=True)
-class Generation:
-    id: str
+@dataclass
+class Usage:
     prompt_tokens: int
-    pieces: AsyncIterator[list[Piece]]
-    """Raises RequestError if the request fails on the way."""
+    cached_tokens: int = 0
+    completion_tokens: int = 0
+
+
+class Generation:
+    """Each choice is a request of its own. A prompt's other choices follow its first, to the node that has its KV."""
+
+    def __init__(
+        self, id: str, query: Query, plans: list[Plan], vocabulary: Vocabulary, dispatcher: Dispatcher
+    ) -> None:
+        self.id = id
+        self.usage = Usage(sum(len(plan.prompt) for plan in plans))
+        self.choices = len(plans) * query.choices
+        self._query = query
+        self._plans = plans
+        self._vocabulary = vocabulary
+        self._dispatcher = dispatcher
+        self._open: dict[int, tuple[Request, Choice]] = {}
+        self._events: asyncio.Queue[tuple[int, Event]] = asyncio.Queue()  # The dispatcher bounds what is unread.
+
+    @property
+    def is_done(self) -> bool:
+        return not self._open
+
+    def submit(self) -> None:
+        for number, plan in enumerate(self._plans):
+            self._submit(number * self._query.choices, plan, follows=None)
+
+    async def leased(self) -> None:
+        _, first = await self._events.get()
+        if isinstance(first, RequestError):
+            raise first
+
+    async def take(self) -> list[Piece]:
+        """Waits for news, which may be none. Nothing is lost if the wait is cancelled."""
+        index, event = await self._events.get()
+        if index not in self._open:
+            return []
+        if isinstance(event, RequestError):
+            raise event
+        if not isinstance(event, Generated):
+            return []
+
+        request, choice = self._open[index]
+        pieces = self._follow(index, request, event) if not choice.generated and not request.sampling.choice else []
+        pieces.append(choice.read(event.tokens, event.finish))
+        self.usage.completion_tokens += len(pieces[-1].tokens)
+        if pieces[-1].finish is None:
+            self._dispatcher.was_read(request, len(event.tokens), time.monotonic())
+        else:
+            self._dispatcher.cancel(self._open.pop(index)[0])
+        return pieces
+
+    def cancel(self) -> None:
+        for request, _ in self._open.values():
+            self._dispatcher.cancel(request)
+
+    def _follow(self, index: int, leader: Request, first: Generated) -> list[Piece]:
+        """Starts a prompt's other choices, and returns the echoes."""
+        self.usage.cached_tokens += first.cached_tokens
+        plan = self._plans[index // self._query.choices]
+        for number in range(1, self._query.choices):
+            sampling = leader.sampling.model_copy(update={"choice": number, "score_prompt": False})
+            self._submit(index + number, replace(plan, sampling=sampling), follows=first.node)
+
+        prompt = self._query.prompts[index // self._query.choices]
+        text = prompt if isinstance(prompt, str) else None
+        echoing = range(index, index + self._query.choices) if self._query.echo else ()
+        return [self._open[each][1].echo(leader.prompt, text, first.prompt_scores) for each in echoing]
+
+    def _submit(self, index: int, plan: Plan, follows: bytes | None) -> None:
+        request = Request(
+            id=self.id if self.choices == 1 else f"{self.id}-{index}",
+            prompt=plan.prompt,
+            sampling=plan.sampling,
+            open_ended=plan.open_ended,
+            emit=partial(self._emit, index),
+            salt=plan.salt,
+            needs=plan.needs,
+            is_sibling=index > 0,
+            follows=follows,
+        )
+        self._open[index] = request, Choice(index, self._query, plan.expected, self._vocabulary)
+        self._dispatcher.submit(request, time.monotonic())
+
+    def _emit(self, index: int, event: Event) -> None:
+        self._events.put_nowait((index, event))
 
 
 class Generator:
-    def __init__(self, model: TextModel, dispatcher: Dispatcher, wake: asyncio.Event) -> None:
-        self._model = model
+    def __init__(self, gate: Gate, vocabulary: Vocabulary, dispatcher: Dispatcher, wake: asyncio.Event) -> None:
+        self._gate = gate
+        self._vocabulary = vocabulary
         self._dispatcher = dispatcher
         self._wake = wake
 
     @asynccontextmanager
-    async def generate(self, query: Query) -> AsyncIterator[Generation]:
-        """Enters once the request has a lease. Leaving, in any way, gives back all that it holds."""
-        prompt = await asyncio.to_thread(self._encode, query)
-        sampling = Sampling(
-            seed=secrets.randbits(64) if query.seed is None else query.seed % 2**64,
-            temperature=query.temperature,
-            top_k=query.top_k,
-            top_p=query.top_p,
-            top_logprobs=query.top_logprobs,
-            max_tokens=query.max_tokens or self._model.context - len(prompt),
-            stop_tokens=() if query.ignore_eos else self._model.stop_tokens,
-        )
-
-        events: asyncio.Queue[Event] = asyncio.Queue()  # The dispatcher bounds what is unread.
-        request = Request(secrets.token_hex(12), tuple(prompt), sampling, query.max_tokens is None, events.put_nowait)
+    async def generate(self, id: str, query: Query) -> AsyncIterator[Generation]:
+        """Enters once the reply has a lease. Leaving, in any way, gives back all that it holds."""
+        plans = await asyncio.to_thread(self._gate.plan, query)
+        generation = Generation(id, query, plans, self._vocabulary, self._dispatcher)
         try:
-            self._dispatcher.submit(request, time.monotonic())
+            generation.submit()
             self._wake.set()
-            if isinstance(first := await events.get(), RequestError):
-                raise first
-            yield Generation(request.id, len(prompt), self._pieces(events, request))
+            await generation.leased()
+            yield generation
         finally:
-            self._dispatcher.cancel(request)
-
-    def _encode(self, query: Query) -> list[int]:
-        model, prompt = self._model, query.prompt
-        param = "messages" if isinstance(prompt, Chat) else "prompt"
-        if isinstance(prompt, Chat):
-            prompt = model.encode_chat(prompt.messages)
-        elif isinstance(prompt, str):
-            prompt = model.encode(prompt)
-
-        if not prompt:
-            raise invalid(param, "the prompt is empty")
-        if len(prompt) + (query.max_tokens or 1) > model.context:
-            raise too_long(model.context, len(prompt), query.max_tokens)
-        for token in prompt:
-            if not 0 <= token < model.config.vocab_size:
-                raise invalid(
-                    param, f"token id {token} is out of range; ids run from 0 to {model.config.vocab_size - 1}"
-                )
-        return prompt
-
-    async def _pieces(self, events: asyncio.Queue[Event], request: Request) -> AsyncIterator[list[Piece]]:
-        detokenizer = Detokenizer(self._model.vocabulary, request.sampling.stop_tokens)
-        while True:
-            event = await events.get()
-            if isinstance(event, RequestError):
-                raise event
-            assert isinstance(event, Generated)
-            self._dispatcher.was_read(request, len(event.tokens), time.monotonic())
-
-            pieces = [Piece(token, detokenizer.add(token.id), None) for token in event.tokens]
-            if event.finish is not None:
-                pieces[-1] = Piece(pieces[-1].token, pieces[-1].text + detokenizer.finish(), event.finish)
-            yield pieces
-            if event.finish is not None:
-                return
+            generation.cancel()

@@ -3,8 +3,10 @@
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
+from router.errors import RequestError, too_long, unavailable
 from router.pools import Node, Pools
 from router.request import Request
+from router.suspects import Stay
 
 ALWAYS_LOCAL = 2**32
 FAILURES_BEFORE_LOCAL = 2
@@ -18,15 +20,11 @@ class Lessons:
 
     arithmetic_id: str | None = None  # of the node that made that token
     failures: int = 0
-    failed_on: set[Node] = field(default_factory=set)
+    failed_on: dict[Node, Stay] = field(default_factory=dict)
     needs_prefill: bool = False  # The hints promised a prefix that the decode node did not have.
     is_out_of_time: bool = False
     declined: dict[Node, int] = field(default_factory=dict)
     """Decode nodes that had no room, with their count of heartbeats then. The next one may bring news."""
-
-    @property
-    def is_local_only(self) -> bool:
-        return self.is_out_of_time or self.failures >= FAILURES_BEFORE_LOCAL
 
 
 @dataclass(frozen=True)
@@ -36,10 +34,31 @@ class Placement:
     local_below: int
 
 
-def big_enough(pools: Pools, request: Request) -> list[Node]:
-    """The decode nodes whose pool could hold the request to its end."""
-    reply = 1 if request.open_ended else request.sampling.max_tokens
-    return [node for node in pools.ready("decode") if node.pool_tokens >= len(request.prompt) + reply]
+def capable(pools: Pools, request: Request) -> list[Node]:
+    return [
+        node
+        for node in pools.ready("decode")
+        if request.needs.keys() <= node.capabilities and request.fingerprint in (None, node.hello.fingerprint)
+    ]
+
+
+def suitable(pools: Pools, request: Request) -> list[Node]:
+    """The decode nodes that can honour the request, and whose pool could hold it to its end."""
+    reply = len(request.generated) + 1 if request.open_ended else request.sampling.max_tokens
+    return [node for node in capable(pools, request) if node.pool_tokens >= len(request.prompt) + reply]
+
+
+def misfit(pools: Pools, request: Request) -> RequestError | None:
+    """Why none of the decode nodes would ever take the request. With no nodes there is no telling."""
+    nodes = pools.ready("decode")
+    if not nodes or suitable(pools, request):
+        return None
+    if able := capable(pools, request):
+        max_tokens = None if request.open_ended else request.sampling.max_tokens
+        limit = max(node.pool_tokens for node in able)
+        return too_long(limit, len(request.prompt), max_tokens, " here, as the KV pool holds no more")
+    lacking = min((sorted(request.needs.keys() - node.capabilities) for node in nodes), key=len)[0]
+    return unavailable(request.needs[lacking], lacking)
 
 
 @dataclass(frozen=True)
@@ -47,12 +66,21 @@ class Search:
     pools: Pools
     request: Request
     lessons: Lessons
+    is_on_trial: bool  # Then it goes to a prefill node if it can, which the cluster can better spare.
     barred: Collection[Node]
 
     def place(self, local_below: int) -> Placement | None:
         """None if the request must wait. It takes no lease that it could only give back."""
-        for decode in sorted(self._with_room(big_enough(self.pools, self.request)), key=self._decode_rank):
-            if self.lessons.is_local_only or not self._partners(decode):
+        request, nodes = self.request, suitable(self.pools, self.request)
+        is_new = not request.generated and not self.lessons.failures
+        if home := [node for node in nodes if node.peer == request.follows and is_new]:
+            return Placement(home[0], None, ALWAYS_LOCAL) if self._with_room(home) else None
+
+        scores_prompt = request.sampling.score_prompt and not request.generated
+        keeps_failing = self.lessons.failures >= FAILURES_BEFORE_LOCAL + self.is_on_trial
+        local_below = 0 if self.is_on_trial else local_below
+        for decode in sorted(self._with_room(nodes), key=self._decode_rank):
+            if self.lessons.is_out_of_time or keeps_failing or scores_prompt or not self._partners(decode):
                 return Placement(decode, None, ALWAYS_LOCAL)
 
             prefill = self.prefill_for(decode)
@@ -67,18 +95,22 @@ class Search:
         candidates = self._with_room(self._partners(decode))
         return min(candidates, key=lambda node: (node in self.lessons.failed_on, node.cost(self.request)), default=None)
 
-    def _decode_rank(self, decode: Node) -> tuple[bool, bool, bool, int]:
+    def _decode_rank(self, decode: Node) -> tuple[int, ...]:
         arithmetic = decode.hello.arithmetic_id
         changes_arithmetic = self.lessons.arithmetic_id not in (None, arithmetic)
         mixes_arithmetic = any(node.hello.arithmetic_id != arithmetic for node in self._partners(decode))
-        return changes_arithmetic, decode in self.lessons.failed_on, mixes_arithmetic, decode.cost(self.request)
+        request, has_failed = self.request, decode in self.lessons.failed_on
+        cuts_short = bool(request.generated) and decode.pool_tokens < len(request.prompt) + request.sampling.max_tokens
+        return changes_arithmetic, cuts_short, has_failed, mixes_arithmetic, decode.cost(request)
 
     def _partners(self, decode: Node) -> list[Node]:
         """The prefill nodes that could serve this decode node: those of its own arithmetic, if there are any."""
         able = [
             node
             for node in self.pools.ready("prefill")
-            if node.pool_tokens >= self.request.length - 1 and set(node.hello.transports) & set(decode.hello.transports)
+            if node.pool_tokens >= self.request.length - 1
+            and (not self.request.salt or "cache_salt" in node.capabilities)
+            and set(node.hello.transports) & set(decode.hello.transports)
         ]
         return [node for node in able if node.hello.arithmetic_id == decode.hello.arithmetic_id] or able
 

@@ -3,6 +3,7 @@
 import logging
 from collections import deque
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from pd.core.pool import pages_for
@@ -48,6 +49,10 @@ class Node:
     def pool_tokens(self) -> int:
         return self.hello.pages_total * self.hello.layout.page_tokens
 
+    @cached_property
+    def capabilities(self) -> set[str]:
+        return {name for name, has in self.hello.capabilities.items() if has}
+
     @property
     def requests(self) -> int:
         return self.others_requests + len(self.holdings)
@@ -67,7 +72,9 @@ class Node:
     def uncached_tokens(self, request: Request) -> int:
         """A hint at how many tokens before the last this node would lack."""
         size = self.hello.layout.page_tokens
-        keys = extend_keys(request.keys.setdefault(size, []), request.prompt, len(request.prompt) - 1, size)
+        keys = extend_keys(
+            request.keys.setdefault(size, []), request.prompt, len(request.prompt) - 1, size, request.salt
+        )
         cached = next((index for index, key in enumerate(keys) if key not in self.prefixes), len(keys))
         return request.length - 1 - cached * size
 
@@ -144,12 +151,12 @@ class Pools:
         log.log(logging.INFO if node.is_draining else logging.WARNING, "lost %r: %r", node.hello.node, reason)
 
     def capabilities(self) -> set[str]:
-        """What every decode node can do. It is exact only while all nodes share one arithmetic."""
-        offers = [{name for name, has in node.hello.capabilities.items() if has} for node in self.ready("decode")]
-        shared = set.intersection(*offers) if offers else set()
-        if len({node.hello.arithmetic_id for node in self.nodes.values()}) > 1:
-            shared.discard("exact")
-        return shared
+        """What some decode node can do. It is exact only while all nodes are, with one arithmetic."""
+        offered = {name for node in self.ready("decode") for name in node.capabilities}
+        arithmetics = {node.hello.arithmetic_id for node in self.nodes.values()}
+        if len(arithmetics) > 1 or not all("exact" in node.capabilities for node in self.nodes.values()):
+            offered.discard("exact")
+        return offered
 
     def describe(self) -> list[dict[str, Any]]:
         nodes = sorted(

@@ -19,6 +19,11 @@ class Leased:
 class Generated:
     tokens: tuple[Token, ...]
     finish: Finish | None
+    node: bytes
+
+    # With the first token:
+    cached_tokens: int = 0
+    prompt_scores: tuple[Token, ...] = ()
 
 
 Event = Leased | Generated | RequestError
@@ -34,6 +39,14 @@ class Request:
     """The client set no limit, so `max_tokens` may shrink to what a pool holds."""
 
     emit: Callable[[Event], None]
+    salt: bytes = b""
+    needs: dict[str, str] = field(default_factory=dict)
+    """The capabilities that its decode node must have, each with the field that asks for it."""
+
+    is_sibling: bool = False  # Another request of the same reply decides whether it gets a 429.
+    follows: bytes | None = None  # the decode node that has just read the same prompt
+
+    fingerprint: str | None = None  # of the weights that made its tokens
     generated: list[int] = field(default_factory=list)
     keys: dict[int, list[bytes]] = field(default_factory=dict)  # of the prompt's pages, by page size
 

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging
 import signal
+import ssl
 import time
 from typing import NoReturn
 
@@ -12,14 +13,19 @@ from aiohttp import web
 from pd import capabilities
 from pd.checkpoint.files import ModelFiles
 from pd.config import RouterSettings
+from pd.errors import StartupError
 from pd.folders import cache_folder
-from pd.http import Server, cannot_listen, listen
+from pd.http import Server, cannot_listen
 from pd.process import Report, Reporter
 from pd.secret import load_secrets
 from router.cluster import ROSTER_S, Cluster
+from router.defaults import Defaults, load_defaults
 from router.errors import stopping
+from router.gate import Gate
 from router.generation import Generator
-from router.openai.routes import MAX_BODY_BYTES, OpenAiRoutes, envelope_errors
+from router.openai.document import openapi_document
+from router.openai.envelope import make_app
+from router.openai.routes import OpenAiRoutes
 from router.text.model import TextModel
 from wire.control import ControlServer
 
@@ -33,7 +39,7 @@ log = logging.getLogger(__name__)
 
 
 class RouterService:
-    def __init__(self, settings: RouterSettings, model: TextModel, secret: str) -> None:
+    def __init__(self, settings: RouterSettings, model: TextModel, defaults: Defaults, secret: str) -> None:
         try:
             self.control = ControlServer(settings.cluster_host, settings.control_port, secret)
         except OSError as error:
@@ -42,17 +48,16 @@ class RouterService:
         self._cluster = Cluster(settings, model.config.digest(), self.control.send)
         self._wake = asyncio.Event()
 
-        api = OpenAiRoutes(model, Generator(model, self._cluster.dispatcher, self._wake))
-        self.app = web.Application(middlewares=[envelope_errors], client_max_size=MAX_BODY_BYTES)
+        gate = Gate(model, defaults)
+        generator = Generator(gate, model.vocabulary, self._cluster.dispatcher, self._wake)
+        self.app = make_app(settings)
+        self.app.add_routes(OpenAiRoutes(settings, model, gate, generator).table())
         self.app.add_routes(
             [
-                web.post("/v1/chat/completions", api.chat),
-                web.post("/v1/completions", api.completion),
-                web.get("/v1/models", api.models),
-                web.get("/v1/models/{name:.+}", api.model),
                 web.get("/health", self._health),
                 web.get("/capabilities", self._capabilities),
                 web.get("/pool_status", self._pool_status),
+                web.get("/openapi.json", self._document),
             ]
         )
 
@@ -65,7 +70,7 @@ class RouterService:
             await terminated.wait()
             log.info("stopping, once the requests in hand have ended")
             loop.call_later(drain_timeout_s, self._cluster.dispatcher.fail_all, stopping())
-            await server.stop()
+            await server.stop(drain_timeout_s + LAST_WORDS_S)
             for task in tasks:
                 task.cancel()
         self.control.close(LAST_WORDS_S)
@@ -98,19 +103,47 @@ class RouterService:
         return web.json_response({"status": "no decode node"}, status=503)
 
     async def _capabilities(self, request: web.Request) -> web.Response:
-        present = self._cluster.pools.capabilities() - set(capabilities.NOT_BUILT)
-        return web.json_response(capabilities.describe(self._model.config.model_type, capabilities.ENGINE, present))
+        model, of_nodes = self._model, self._cluster.pools.capabilities() & set(capabilities.OF_NODES)
+        own = dict.fromkeys(capabilities.OF_ROUTERS, True) | {
+            "chat": model.can_chat,
+            "tools": model.tool_format is not None,
+            "tool_choice": model.can_chat and "grammar" in of_nodes,
+            "reasoning": model.can_chat and model.thinks,
+        }
+        present = of_nodes | {name for name, has in own.items() if has and self._cluster.pools.ready("decode")}
+        return web.json_response(capabilities.describe(model.config.model_type, capabilities.ENGINE, present))
+
+    async def _document(self, request: web.Request) -> web.Response:
+        return web.json_response(await asyncio.to_thread(openapi_document))
 
     async def _pool_status(self, request: web.Request) -> web.Response:
         own = {"model": self._model.name, "control": self.control.address, "queued": self._cluster.dispatcher.queued}
         return web.json_response(own | {"nodes": self._cluster.pools.describe()})
 
 
+def _tls(settings: RouterSettings) -> ssl.SSLContext | None:
+    if settings.ssl_certfile is None:
+        if settings.ssl_keyfile is not None:
+            raise StartupError("--ssl-keyfile needs --ssl-certfile")
+        return None
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    try:
+        context.load_cert_chain(settings.ssl_certfile, settings.ssl_keyfile, password="")
+    except OSError as error:
+        files = " and ".join(str(path) for path in (settings.ssl_certfile, settings.ssl_keyfile) if path)
+        raise StartupError(
+            f"{files} should hold a PEM certificate and its unencrypted key: {error.strerror}"
+        ) from error
+    return context
+
+
 async def run_router(settings: RouterSettings, report: Reporter) -> None:
     secret, *_ = load_secrets(settings, [settings.cluster_host])  # CURVE gives a server one key.
-    model = TextModel(ModelFiles(settings.model, cache_folder(settings.cache_dir)))
-    service = RouterService(settings, model, secret)
-    server = await listen(service.app, settings.host, settings.port, "--port", settings.drain_timeout + LAST_WORDS_S)
+    files = ModelFiles(settings.model, cache_folder(settings.cache_dir), settings.revision)
+    model = TextModel(files, settings)
+    service = RouterService(settings, model, load_defaults(settings, files), secret)
+    server = Server(service.app)
+    await server.listen(settings.host, settings.port, "--port", _tls(settings))
     url, control = server.url, service.control.address
     report(Report("ready", f"listening on {url}; nodes join at {control}", url=url, control=control))
     await service.run(server, settings.drain_timeout)

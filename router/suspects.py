@@ -1,10 +1,12 @@
 """Prompts that were being computed when a node died. One that keeps doing so is refused for a while."""
 
+import math
 from collections import OrderedDict
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from router.pools import Node
 from router.request import Request
+from wire.messages import Role
 
 REMEMBER_S = 600.0
 MAX_SUSPECTS = 10_000
@@ -14,15 +16,18 @@ MAX_DECODE_DEATHS = 2
 """Lower, because a cluster can do without prefill nodes and not without these."""
 
 
+class Stay(NamedTuple):
+    """When an attempt was on a node."""
+
+    began_at: float
+    ended_at: float
+
+
 @dataclass
 class Record:
-    expires_at: float = 0.0
-    deaths: dict[bytes, str] = field(default_factory=dict)  # each node's role
-
-    @property
-    def is_guilty(self) -> bool:
-        roles = list(self.deaths.values())
-        return len(roles) >= MAX_DEATHS or roles.count("decode") >= MAX_DECODE_DEATHS
+    last_death_at: float = -math.inf
+    deaths: list[Role] = field(default_factory=list)
+    is_guilty: bool = False
 
 
 class Suspects:
@@ -38,12 +43,24 @@ class Suspects:
         record = self._find(request)
         return record is not None and record.is_guilty
 
-    def blame(self, request: Request, node: Node, now: float) -> None:
-        record = self._records.setdefault(request.digest, Record())
-        record.deaths[node.peer] = node.hello.role
-        record.expires_at = now + REMEMBER_S
-        self._records.move_to_end(request.digest)
-        if len(self._records) > MAX_SUSPECTS:
+    def is_on_trial(self, request: Request) -> bool:
+        """A node takes one such request at a time. A stream that was running well gets one death's grace."""
+        record = self._find(request)
+        return record is not None and (not request.generated or len(record.deaths) > 1)
+
+    def blame(self, present: dict[Request, Stay], role: Role) -> None:
+        """For one node's death. It convicts a prompt only if no other suspect was there."""
+        suspects = {request.digest for request in present if request in self}
+        for request, stay in present.items():
+            record = self._records.setdefault(request.digest, Record())
+            if stay.began_at < record.last_death_at:
+                continue  # Deaths that overlap are one outage.
+            record.last_death_at = stay.ended_at
+            record.deaths.append(role)
+            is_enough = len(record.deaths) >= MAX_DEATHS or record.deaths.count("decode") >= MAX_DECODE_DEATHS
+            record.is_guilty |= is_enough and len(suspects) == 1
+            self._records.move_to_end(request.digest)
+        while len(self._records) > MAX_SUSPECTS:
             self._records.popitem(last=False)
 
     def clear(self, request: Request) -> None:
@@ -51,7 +68,7 @@ class Suspects:
             del self._records[request.digest]
 
     def expire(self, now: float) -> None:
-        while self._records and next(iter(self._records.values())).expires_at <= now:
+        while self._records and next(iter(self._records.values())).last_death_at + REMEMBER_S <= now:
             self._records.popitem(last=False)
 
     def _find(self, request: Request) -> Record | None:

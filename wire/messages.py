@@ -3,13 +3,15 @@
 from enum import StrEnum
 from typing import Annotated, Literal, NamedTuple
 
-from pydantic import Field, NonNegativeInt, PositiveInt
+from pydantic import Field, FiniteFloat, NonNegativeInt, PositiveInt
 
 from wire.layout import Frozen, Layout
 from wire.plan import RankPair
 
 PROTOCOL_VERSION = 1
 MAX_TOP_LOGPROBS = 20
+DRAINED = "it was drained"
+"""The detail of a goodbye at the end of a drain."""
 
 Role = Literal["prefill", "decode"]
 Finish = Literal["stop", "length"]
@@ -55,19 +57,45 @@ class Target(Frozen):
     layout: Layout
 
 
+class Grammar(Frozen):
+    source: str  # in any form that llguidance takes
+    end_tokens: TokenIds  # allowed once the grammar is satisfied
+    thinking: tuple[NonNegativeInt, NonNegativeInt] | None = None
+    """The tokens that open and close a thought, which the reply may start with and the grammar does not bind."""
+
+    is_thinking: bool = False  # The prompt has opened that thought.
+
+
 class Sampling(Frozen):
     seed: Uint64
     choice: Uint64 = 0
     temperature: float = Field(default=1.0, ge=0, allow_inf_nan=False)
     top_k: NonNegativeInt = 0
     top_p: float = Field(default=1.0, gt=0, le=1)
+    min_p: float = Field(default=0.0, ge=0, le=1)
+    presence_penalty: FiniteFloat = 0.0
+    frequency_penalty: FiniteFloat = 0.0
+    repetition_penalty: FiniteFloat = Field(default=1.0, gt=0)
+    logit_bias: tuple[tuple[NonNegativeInt, FiniteFloat], ...] = ()
+    grammar: Grammar | None = None
     top_logprobs: int = Field(default=0, ge=0, le=MAX_TOP_LOGPROBS)
+    score_prompt: bool = False
+    min_tokens: NonNegativeInt = 0
     max_tokens: PositiveInt
     stop_tokens: TokenIds = ()
 
+    @property
+    def is_penalized(self) -> bool:
+        return bool(self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1)
+
+    @property
+    def named_tokens(self) -> TokenIds:
+        of_grammar = (*self.grammar.end_tokens, *(self.grammar.thinking or ())) if self.grammar else ()
+        return (*self.stop_tokens, *(token for token, _ in self.logit_bias), *of_grammar)
+
 
 class Token(Frozen):
-    """Logprobs are the model's own, before temperature, top-k and top-p."""
+    """Logprobs are the model's own, before anything that shapes the draw."""
 
     id: NonNegativeInt
     logprob: float
@@ -80,6 +108,10 @@ class Output(Frozen):
     tokens: tuple[Token, ...] = Field(min_length=1)
     finish: Finish | None = None
 
+    # With the first token:
+    cached_tokens: NonNegativeInt = 0  # of the prompt, those that no node had to compute
+    prompt_scores: tuple[Token, ...] = ()  # each prompt token but the first, if asked for
+
 
 class Reason(StrEnum):
     BUSY = "busy"
@@ -88,6 +120,7 @@ class Reason(StrEnum):
     DUPLICATE_RANK = "duplicate_rank"
     STALE = "stale"
     INCOMPATIBLE = "incompatible"
+    BAD_GRAMMAR = "bad_grammar"
 
     @property
     def is_final(self) -> bool:
@@ -179,6 +212,7 @@ class Failed(Frozen):
     attempt: AttemptId
     detail: str
     retry: bool  # whether a new attempt could fare better
+    reason: Reason | None = None  # if the request itself is at fault
 
 
 # From a router to a node.
@@ -216,6 +250,7 @@ class Reserve(Frozen):
     generated: TokenIds = ()
     sampling: Sampling
     local_below: NonNegativeInt
+    salt: bytes = b""
 
 
 class Prefill(Frozen):
@@ -224,6 +259,7 @@ class Prefill(Frozen):
     tokens: TokenIds = Field(min_length=1)
     ticket: Ticket
     target: Target
+    salt: bytes = b""
 
 
 class Release(Frozen):
@@ -271,6 +307,7 @@ class Done(Frozen):
     start: NonNegativeInt
     end: PositiveInt
     checksum: Uint64
+    cached_tokens: NonNegativeInt = 0  # those that the writer did not have to compute
 
 
 class Stopped(Frozen):

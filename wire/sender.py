@@ -76,6 +76,7 @@ class Sender:
         self._repeat_at = now
         self._target = PageTable(())
         self._computed = 0
+        self._cached = 0
         self._sent = 0
         self._in_flight: Span | None = None
         self._done: Done | None = None
@@ -95,9 +96,9 @@ class Sender:
         if self.phase is Phase.LINKING:
             self._ask(now)
 
-    def computed(self, tokens: int) -> None:
-        """The source pool now holds the sequence's first `tokens` tokens."""
-        self._computed = tokens
+    def computed(self, tokens: int, cached: int = 0) -> None:
+        """The source pool now holds the sequence's first `tokens` tokens, of which it had `cached` already."""
+        self._computed, self._cached = tokens, cached
         self._write_next()
 
     def receive(self, message: ToWriter, now: float) -> None:
@@ -123,7 +124,9 @@ class Sender:
             self.stop(self._error)
         elif span.last:
             self.phase = Phase.FINISHING
-            self._done = Done(claim=self.claim, start=span.start, end=span.end, checksum=checksum)
+            self._done = Done(
+                claim=self.claim, start=span.start, end=span.end, checksum=checksum, cached_tokens=self._cached
+            )
             self._give_up_at = now + WINDOW_S
             self._send_awaiting_reply(self._done, now)
         else:

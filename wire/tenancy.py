@@ -70,6 +70,7 @@ class Tenancy:
     expected: set[RankPair] = field(default_factory=set)
     writers: dict[RankPair, Writer] = field(default_factory=dict)
     unchecked_spans: int = 0
+    writers_cached_tokens: int = 0
     cancelled_at: float = 0.0
     reminded_at: float = 0.0
 
@@ -293,6 +294,8 @@ class Tenancies:
             assert tenancy.source is not None
             writer.written_to = span.end
             tenancy.unchecked_spans += 1
+            if isinstance(message, Done):
+                tenancy.writers_cached_tokens = message.cached_tokens
             ranges = landing(Route(tenancy.source, self._layout, writer.claim.ranks), tenancy.table, span)
             self.effects.append(Check(tenancy.ticket, writer.claim.ranks.target, ranges, message.checksum))
 

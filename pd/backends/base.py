@@ -96,5 +96,8 @@ class Backend(ABC):
         """Causal grouped-query attention over the cache, which holds this batch's rows already."""
 
     @abstractmethod
-    def sample(self, logits: Tensor, draws: list[Draw]) -> list[Token | None]:
-        """A token for each row, or None where the logits are not numbers."""
+    def sample(self, logits: Tensor, draws: list[Draw], scores: Tensor | None = None) -> list[Token | None]:
+        """A token for each row, or None where the logits are not numbers.
+
+        It is drawn from the scores, if there are any. Logprobs always come from the logits.
+        """

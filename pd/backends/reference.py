@@ -72,8 +72,9 @@ class ReferenceBackend(Backend):
             results.append(torch.einsum("hgqk,hkd->qhgd", weights, _gather(values, table, length)).flatten(1))
         return torch.cat(results)
 
-    def sample(self, logits: Tensor, draws: list[Draw]) -> list[Token | None]:
-        return [_sample(row.double(), draw) for row, draw in zip(logits, draws, strict=True)]
+    def sample(self, logits: Tensor, draws: list[Draw], scores: Tensor | None = None) -> list[Token | None]:
+        rows = zip(logits.double(), (logits if scores is None else scores).double(), draws, strict=True)
+        return [_sample(*row) for row in rows]
 
 
 def _sequences(batch: Batch) -> Iterator[tuple[slice, Tensor]]:
@@ -87,19 +88,25 @@ def _gather(cache: Tensor, table: Tensor, length: int) -> Tensor:
     return cache[pages].transpose(0, 1).flatten(1, 2)[:, :length].float()
 
 
-def _sample(logits: Tensor, draw: Draw) -> Token | None:
+def _sample(logits: Tensor, scores: Tensor, draw: Draw) -> Token | None:
     logprobs = logits.log_softmax(-1)
-    if logprobs.isnan().any():
+    if logprobs.isnan().any() or not scores.max().isfinite():
         return None
 
-    ranked = logits.argsort(descending=True, stable=True)
-    token = int(ranked[0])
-    if draw.temperature > 0:
-        kept = ranked[: draw.top_k or None]
-        shares = (logits[kept] / draw.temperature).softmax(-1)
-        kept = kept[shares.cumsum(-1) - shares < draw.top_p].sort().values
-        mass = (logits[kept] / draw.temperature).softmax(-1).cumsum(-1)
-        token = int(kept[(mass <= draw.uniform * mass[-1]).sum()])
-
-    top = tuple((int(other), float(logprobs[other])) for other in ranked[: draw.top_logprobs])
+    token = _pick(scores, draw) if draw.given is None else draw.given
+    likeliest = logits.argsort(descending=True, stable=True)[: draw.top_logprobs]
+    top = tuple((int(other), float(logprobs[other])) for other in likeliest)
     return Token(id=token, logprob=float(logprobs[token]), top=top)
+
+
+def _pick(scores: Tensor, draw: Draw) -> int:
+    kept = scores.argsort(descending=True, stable=True)
+    if draw.temperature == 0:
+        return int(kept[0])
+
+    weights = ((scores - scores.max()) / draw.temperature).exp()
+    kept = kept[weights[kept] >= draw.min_p][: draw.top_k or None]
+    shares = weights[kept] / weights[kept].sum()
+    kept = kept[shares.cumsum(-1) - shares < draw.top_p].sort().values
+    mass = weights[kept].cumsum(-1)
+    return int(kept[(mass <= draw.uniform * mass[-1]).sum()])

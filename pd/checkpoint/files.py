@@ -24,13 +24,16 @@ _INDEX = "model.safetensors.index.json"
 class ModelFiles:
     """Each method fetches only what it returns, so a router never holds weights."""
 
-    def __init__(self, model: str, cache: Path) -> None:
+    def __init__(self, model: str, cache: Path, revision: str | None = None) -> None:
         self.model = model
+        self._revision = revision
         self._fallback_cache = cache / "hub"
         self._hub_cache: Path | None = None
 
         path = os.path.expanduser(model)  # noqa: PTH111 (pathlib's forms raise on odd names)
         if os.path.isdir(path):  # noqa: PTH112
+            if revision is not None:
+                raise StartupError(f"the model {model} is a folder, which has no revision {revision}")
             self.folder = Path(path).absolute()
         elif model.startswith((".", "/", "~")) or os.path.exists(path):  # noqa: PTH110
             raise StartupError(f"the model {model} is not a folder")
@@ -47,7 +50,7 @@ class ModelFiles:
             if name == _TEMPLATE and "chat_template" in self.optional_json("tokenizer_config.json") and is_cached:
                 continue
             if not is_cached or self._hub_offers(name):
-                self._find(name)
+                self.find(name)
         return self._require("tokenizer.json")
 
     def optional_json(self, name: str) -> dict[str, Any]:
@@ -56,7 +59,7 @@ class ModelFiles:
     def weights(self) -> list[Path]:
         if (self.folder / _WEIGHTS).exists():
             return [self.folder / _WEIGHTS]
-        index = self._find(_INDEX)
+        index = self.find(_INDEX)
         if index is None:
             return [self._require(_WEIGHTS)]
 
@@ -75,12 +78,12 @@ class ModelFiles:
         return False
 
     def _require(self, name: str) -> Path:
-        path = self._find(name)
+        path = self.find(name)
         if path is None:
             raise StartupError(f"the model {self.model} has no {name}")
         return path
 
-    def _find(self, name: str) -> Path | None:
+    def find(self, name: str) -> Path | None:
         if (self.folder / name).exists():
             return self.folder / name
         if self._hub_cache is None:
@@ -92,7 +95,7 @@ class ModelFiles:
     def _cached_snapshot(self) -> Path | None:
         for hub_cache in (Path(constants.HF_HUB_CACHE), self._fallback_cache):
             try:
-                found = try_to_load_from_cache(self.model, "config.json", cache_dir=hub_cache)
+                found = try_to_load_from_cache(self.model, "config.json", cache_dir=hub_cache, revision=self._revision)
             except (OSError, errors.HFValidationError):
                 continue
             if isinstance(found, str):
@@ -103,9 +106,9 @@ class ModelFiles:
     def _fetch_snapshot(self) -> Path:
         usual = Path(constants.HF_HUB_CACHE)
         self._hub_cache = usual if usual.is_absolute() and is_writable(usual) else self._fallback_cache
-        config = self._download("config.json", revision=None)
+        config = self._download("config.json", revision=self._revision)
         if config is None:
-            raise _unknown(self.model)
+            raise _unknown(self.model if self._revision is None else f"{self.model} at {self._revision}")
         return config.parent
 
     def _download(self, name: str, revision: str | None) -> Path | None:
@@ -127,6 +130,8 @@ def _explained(model: str, name: str) -> Iterator[None]:
     except errors.GatedRepoError as error:
         advice = f"ask for access at https://huggingface.co/{model}, then run `hf auth login` or set HF_TOKEN"
         raise StartupError(f"the model {model} is gated: {advice}") from error
+    except errors.RevisionNotFoundError as error:
+        raise StartupError(f"the model {model} has no such revision") from error
     except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
         raise _unknown(model) from error
     except Exception as error:  # The Hub's client lets its HTTP library's errors through.

@@ -43,6 +43,7 @@ class Children:
     """Leaving the context ends them all."""
 
     def __init__(self) -> None:
+        self.variables: dict[str, str] = {}  # for every child
         self._children: list[Child] = []
         self._selector = selectors.DefaultSelector()
 
@@ -77,7 +78,7 @@ class Children:
         with theirs:
             child.process = subprocess.Popen(
                 command_for(child.package),
-                env=os.environ | child.variables | {PARENT_VARIABLE: str(theirs.fileno())},
+                env=os.environ | self.variables | child.variables | {PARENT_VARIABLE: str(theirs.fileno())},
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,  # Ctrl-C reaches the parent alone.

@@ -7,12 +7,12 @@ import time
 from typing import Any
 from urllib.parse import urlsplit
 
-from pd.cli.remote import PoolStatus, fetch_status
+from pd.cli.remote import PoolStatus, Remote
 from pd.config import DrainSettings
 from pd.errors import StartupError
 from pd.secret import VARIABLE, load_secrets
 from wire.control import ControlClient
-from wire.messages import Drain, Refused
+from wire.messages import DRAINED, Drain, Refused
 
 ASK_S = 0.2
 ANSWER_WAIT_S = 10.0
@@ -21,7 +21,7 @@ LEAVING_S = 10.0
 
 
 def drain(settings: DrainSettings) -> None:
-    status = fetch_status(settings.url)
+    status = Remote(settings).pool_status()
     node = _find(status, settings.node_id)
     host, _, port = status.control.rpartition(":")
     host = (urlsplit(status.url).hostname or host) if host == "0.0.0.0" else host
@@ -29,11 +29,21 @@ def drain(settings: DrainSettings) -> None:
     print(f"{node['id']} is draining", flush=True)
 
     deadline = time.monotonic() + settings.drain_timeout + LEAVING_S
-    while any(other["incarnation"] == node["incarnation"] for other in _members(fetch_status(settings.url))):
+    while (fate := _fate(Remote(settings).pool_status(), node)) is None:
         if time.monotonic() >= deadline:
             raise StartupError(f"{node['id']} is still draining after {settings.drain_timeout:g} s")
         time.sleep(ASK_S)
+    if fate != DRAINED:
+        raise StartupError(f"{node['id']} was lost before it had drained: {fate}")
     print(f"{node['id']} has left")
+
+
+def _fate(status: PoolStatus, node: dict[str, Any]) -> str | None:
+    """Why it is no member any more. Its successor may have taken its place in the list."""
+    listed = {other["incarnation"]: other["lost_because"] for other in status.nodes}
+    earlier = (other["earlier_loss"] for other in status.nodes if other["id"] == node["id"])
+    fate: str | None = listed.get(node["incarnation"], next(earlier, "the router has forgotten it"))
+    return fate
 
 
 def _members(status: PoolStatus) -> list[dict[str, Any]]:
@@ -57,7 +67,9 @@ async def _order(address: str, cluster_secrets: tuple[str, ...], incarnation: st
         deadline = time.monotonic() + ANSWER_WAIT_S
         while not answer.done():
             if router.refusals >= len(cluster_secrets):
-                raise StartupError(f"the router at {address} refused the secret; set --secret-file or {VARIABLE}")
+                raise StartupError(
+                    f"the router at {address} refused the secret; give its --secret-file, {VARIABLE} or --cache-dir"
+                )
             if time.monotonic() >= deadline:
                 raise StartupError(f"the router's control address, {address}, does not answer")
             router.send(Drain(incarnation=incarnation))

@@ -12,6 +12,7 @@ from typing import Any, Literal, NoReturn, get_args, get_origin
 
 from pd.cli.children import command_for
 from pd.cli.drain import drain
+from pd.cli.probe import probe
 from pd.cli.serve import serve
 from pd.cli.status import show_status
 from pd.config import (
@@ -50,6 +51,7 @@ COMMANDS = {
     "prefill": Command("Run a prefill node.", NodeSettings, "model", partial(become, "prefill_node")),
     "decode": Command("Run a decode node.", NodeSettings, "model", partial(become, "decode_node")),
     "status": Command("Show a cluster's nodes.", StatusSettings, "url", show_status),
+    "probe": Command("Try each capability that a router claims.", StatusSettings, "url", probe),
     "drain": Command("Move a node's requests away, and let it exit.", DrainSettings, "node_id", drain),
 }
 
@@ -71,14 +73,18 @@ def build_parser() -> Parser:
         sub.add_argument("positional", nargs="?", metavar=positional.upper(), help=f"Short for {flag(positional)}.")
         sub.add_argument("--config", metavar="FILE", help=f"A TOML file of settings. [{variable('config')}]")
         for setting, field in command.settings.model_fields.items():
-            choices = get_args(field.annotation) if get_origin(field.annotation) is Literal else ()
-            default = "" if field.default is None else f"default: {field.default}; "
-            sub.add_argument(
-                flag(setting),
-                metavar="|".join(choices) or setting.rpartition("_")[2].upper(),
-                help=f"{field.description} [{default}{variable(setting)}]",
-            )
+            default = "" if field.default in (None, ()) else f"default: {field.default}; "
+            explanation = f"{field.description} [{default}{variable(setting)}]"
+            sub.add_argument(flag(setting), help=explanation, **_form(setting, field.annotation))
     return parser
+
+
+def _form(setting: str, annotation: Any) -> dict[str, Any]:
+    if annotation is bool:
+        return {"action": argparse.BooleanOptionalAction}
+    choices = get_args(annotation) if get_origin(annotation) is Literal else ()
+    form: dict[str, Any] = {"metavar": "|".join(choices) or setting.rpartition("_")[2].upper()}
+    return form | {"action": "extend", "nargs": "+"} if get_origin(annotation) is tuple else form
 
 
 def main() -> None:
@@ -91,7 +97,7 @@ def main() -> None:
 
     parser.prog += f" {given['command']}"
     if unknown:
-        parser.error(f"unknown arguments: {' '.join(unknown)}")
+        parser.error(f"unknown argument: {unknown[0].partition('=')[0]}")  # What follows may be a secret.
     command = COMMANDS[given.pop("command")]
     if "positional" in given:
         if command.positional in given:

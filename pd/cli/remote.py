@@ -1,14 +1,18 @@
-"""Asks a router for its status."""
+"""Talks to a router over HTTP."""
 
 import http.client
 import json
+import urllib.error
 import urllib.request
 from dataclasses import dataclass
+from http import HTTPStatus
 from typing import Any
 
+from pd.config import StatusSettings
 from pd.errors import StartupError
 
 WAIT_S = 5.0
+GENERATION_WAIT_S = 300.0
 MAX_REPLY_BYTES = 16 * 2**20
 
 
@@ -21,17 +25,39 @@ class PoolStatus:
     nodes: list[dict[str, Any]]
 
 
-def fetch_status(url: str) -> PoolStatus:
-    url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
-    if not url.startswith(("http://", "https://")):
-        raise StartupError(f"{url} is not an HTTP URL")
+class Refusal(StartupError):
+    """The router answered with an error."""
 
-    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))  # A web proxy cannot see into a cluster.
-    try:
-        with direct.open(f"{url}/pool_status", timeout=WAIT_S) as response:
-            status = json.loads(response.read(MAX_REPLY_BYTES))
-        return PoolStatus(url, status["model"], status["control"], status["queued"], status["nodes"])
-    except (OSError, http.client.HTTPException) as error:
-        raise StartupError(f"no router answers at {url}: {getattr(error, 'reason', error)}") from error
-    except (ValueError, LookupError, TypeError) as error:
-        raise StartupError(f"what answers at {url} is not a pd router") from error
+
+class Remote:
+    def __init__(self, settings: StatusSettings) -> None:
+        url = settings.url if "://" in settings.url else f"http://{settings.url}"
+        self.url = url.rstrip("/").removesuffix("/v1")
+        if not self.url.startswith(("http://", "https://")):
+            raise StartupError(f"{url} is not an HTTP URL")
+        self._headers = {"Authorization": f"Bearer {settings.api_key[0]}"} if settings.api_key else {}
+
+    def ask(self, path: str, body: dict[str, Any] | None = None) -> Any:
+        data, wait_s = (None, WAIT_S) if body is None else (json.dumps(body).encode(), GENERATION_WAIT_S)
+        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))  # A web proxy cannot see into a cluster.
+        try:
+            with direct.open(urllib.request.Request(self.url + path, data, self._headers), timeout=wait_s) as response:
+                return json.loads(response.read(MAX_REPLY_BYTES))
+        except urllib.error.HTTPError as error:
+            if error.code == HTTPStatus.UNAUTHORIZED:
+                raise StartupError(f"{self.url} wants a key; give it with --api-key or PD_API_KEY") from error
+            raise Refusal(f"{self.url}{path} answered {error.code} {error.reason}") from error
+        except (OSError, http.client.HTTPException) as error:
+            raise StartupError(f"no router answers at {self.url}: {getattr(error, 'reason', error)}") from error
+        except ValueError as error:
+            raise self.stranger() from error
+
+    def pool_status(self) -> PoolStatus:
+        try:
+            status = self.ask("/pool_status")
+            return PoolStatus(self.url, status["model"], status["control"], status["queued"], status["nodes"])
+        except (Refusal, LookupError, TypeError) as error:
+            raise self.stranger() from error
+
+    def stranger(self) -> StartupError:
+        return StartupError(f"what answers at {self.url} is not a pd router")

@@ -18,7 +18,7 @@ from pd.models.families import parse_config
 from pd.node.resources import available_bytes, usable_cores
 from pd.node.sizing import Size, readable, size_node
 from pd.process import Report, configure_logging
-from pd.secret import load_secrets
+from pd.secret import VARIABLE, load_secrets
 
 LAST_STREAMS_S = 5.0
 """Beyond the drain timeout, for the router to end what is left."""
@@ -64,15 +64,15 @@ def serve(settings: ServeSettings) -> None:
 
 def _run(settings: ServeSettings, console: Console, children: Children) -> None:
     # What can fail is tried here, once, and before the weights are fetched.
-    load_secrets(settings, [settings.cluster_host])
+    children.variables[VARIABLE] = " ".join(load_secrets(settings, [settings.cluster_host]))
     console.say(f"finding {settings.model}")
     cache = cache_folder(settings.cache_dir)
-    files = ModelFiles(settings.model, cache)
+    files = ModelFiles(settings.model, cache, settings.revision)
     count = settings.prefill + settings.decode
     size = size_node(settings, parse_config(files.config()), count, usable_cores(), available_bytes())
     files.tokenizer()
 
-    shared = settings.model_dump() | {"cache_dir": cache}
+    shared = settings.model_dump() | {"cache_dir": cache, "secret_file": None}
     reports = children.reports()
     router = children.add("router", "router", as_variables(RouterSettings, shared | {"control_port": 0}))
     listening = console.follow_start(reports)
@@ -90,7 +90,7 @@ def _run(settings: ServeSettings, console: Console, children: Children) -> None:
         console.follow_start(reports)
 
     try:
-        console.say(f"ready at {listening.url}/v1. Try:\n\n{_curl_line(listening.url, settings.model)}\n")
+        console.say(f"ready at {listening.url}/v1. Try:\n\n{_curl_line(listening.url, settings)}\n")
         console.follow_restarts(reports)
     except Terminated:
         console.say("stopping, once the router has finished its requests")
@@ -106,8 +106,9 @@ def _describe(size: Size) -> str:
     return f"each with {threads} and up to {readable(size.pool_bytes)} of {size.dtype} KV"
 
 
-def _curl_line(url: str, model: str) -> str:
+def _curl_line(url: str, settings: ServeSettings) -> str:
+    model, *_ = settings.served_model_name or (settings.model,)
     body = {"model": model, "messages": [{"role": "user", "content": "Why is the sky blue?"}], "max_tokens": 64}
-    return shlex.join(
-        ["curl", f"{url}/v1/chat/completions", "-H", "Content-Type: application/json", "-d", json.dumps(body)]
-    )
+    key = ["-H", "Authorization: Bearer YOUR_KEY"] if settings.api_key else []
+    headers = ["-H", "Content-Type: application/json", *key]
+    return shlex.join(["curl", f"{url}/v1/chat/completions", *headers, "-d", json.dumps(body)])

@@ -6,14 +6,14 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from pd.cli.remote import fetch_status
+from pd.cli.remote import Remote
 from pd.config import StatusSettings
 
 _COLUMNS = ("node", "role", "state", "pid", "requests", "pages held", "prefilled", "generated", "KV received", "")
 
 
 def show_status(settings: StatusSettings) -> None:
-    status = fetch_status(settings.url)
+    status = Remote(settings).pool_status()
     table = Table(*_COLUMNS, box=None, pad_edge=False)
     for node in status.nodes:
         table.add_row(*map(Text, _row(node)))

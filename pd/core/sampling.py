@@ -2,7 +2,12 @@
 
 import hashlib
 import struct
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
 
 from wire.messages import Sampling
 
@@ -12,13 +17,30 @@ GREEDY_BELOW = 1e-5
 
 @dataclass(frozen=True)
 class Draw:
-    """Top-k is applied first and top-p to what is left. Among equal logits the lower id wins."""
+    """Min-p is applied first, then top-k, then top-p to what is left. Among equal scores the lower id wins."""
 
     temperature: float  # 0: take the likeliest token
     top_k: int  # 0: no limit
     top_p: float
     uniform: float  # in [0, 1): where in the kept tokens' mass, laid out by id, the pick falls
     top_logprobs: int
+    min_p: float = 0.0
+    given: int | None = None  # a token to score, in place of a pick
+
+
+class Constraint(Protocol):
+    def allowed(self, generated: Sequence[int]) -> NDArray[np.bool_] | None:
+        """For each token, whether it may come next. None: all may."""
+
+
+@dataclass(frozen=True)
+class History:
+    """What shapes a sequence's next scores."""
+
+    sampling: Sampling
+    tokens: list[int]
+    prompt_length: int
+    constraint: Constraint | None
 
 
 def draw_at(sampling: Sampling, position: int) -> Draw:
@@ -31,4 +53,9 @@ def draw_at(sampling: Sampling, position: int) -> Draw:
         top_p=sampling.top_p,
         uniform=(bits >> 11) / 2**53,
         top_logprobs=sampling.top_logprobs,
+        min_p=sampling.min_p,
     )
+
+
+def score_of(sampling: Sampling, token: int) -> Draw:
+    return Draw(0.0, 0, 1.0, 0.0, sampling.top_logprobs, given=token)

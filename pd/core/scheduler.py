@@ -64,6 +64,8 @@ class Scheduler:
 
         sequence.pages, sequence.published = acquired
         sequence.computed = sequence.published * size
+        if sequence.cached is None:
+            sequence.cached = sequence.computed
         return True
 
     def submit(self, sequence: Sequence) -> None:
@@ -115,9 +117,8 @@ class Scheduler:
         return abandoned
 
     def _reusable_keys(self, sequence: Sequence) -> list[bytes]:
-        """A token is sampled from the last one's logits, so that one is always computed."""
-        size, reusable = self.pool.page_tokens, len(sequence.tokens) - (sequence.sampling is not None)
-        return extend_keys(sequence.keys, sequence.tokens, reusable, size)[: reusable // size]
+        size, reusable = self.pool.page_tokens, sequence.reusable
+        return extend_keys(sequence.keys, sequence.tokens, reusable, size, sequence.salt)[: reusable // size]
 
     @staticmethod
     def _is_stream(sequence: Sequence) -> bool:
@@ -143,7 +144,7 @@ class Scheduler:
 
     def _publish(self, sequence: Sequence) -> None:
         size = self.pool.page_tokens
-        extend_keys(sequence.keys, sequence.tokens, sequence.computed, size)
+        extend_keys(sequence.keys, sequence.tokens, sequence.computed, size, sequence.salt)
         for index in range(sequence.published, sequence.computed // size):
             self.pool.publish(sequence.pages[index], sequence.keys[index])
         sequence.published = sequence.computed // size

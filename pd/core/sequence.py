@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass, field
 
-from wire.messages import AttemptId, Finish, Sampling
+from pd.core.sampling import Constraint, History
+from wire.messages import AttemptId, Finish, Sampling, Token
 
 
 @dataclass(eq=False)
@@ -13,6 +14,11 @@ class Sequence:
     sampling: Sampling | None
     """None: fill the cache for every token, and then hold the pages until aborted."""
 
+    salt: bytes = b""
+    constraint: Constraint | None = None
+    prompt_scores: list[Token] = field(default_factory=list)  # from its second token on, if asked for
+
+    cached: int | None = None  # how many tokens it found in the cache when it was first placed
     computed: int = 0
     pages: list[int] = field(default_factory=list)
     keys: list[bytes] = field(default_factory=list)
@@ -25,6 +31,26 @@ class Sequence:
     @property
     def generated(self) -> int:
         return len(self.tokens) - self.prompt_length
+
+    @property
+    def unscored(self) -> range:
+        """The positions whose logits are still wanted for the prompt's own logprobs."""
+        wanted = self.sampling is not None and self.sampling.score_prompt and self.generated == 0
+        return range(len(self.prompt_scores), self.prompt_length - 1) if wanted else range(0)
+
+    @property
+    def reusable(self) -> int:
+        """How many tokens may come from the cache. One whose logits are needed must be computed."""
+        return self.unscored.start if self.unscored else len(self.tokens) - (self.sampling is not None)
+
+    @property
+    def history(self) -> History | None:
+        """None if the next token is drawn from the logits as they are."""
+        sampling = self.sampling
+        assert sampling is not None
+        if self.constraint or sampling.logit_bias or sampling.is_penalized or self.generated < sampling.min_tokens:
+            return History(sampling, self.tokens, self.prompt_length, self.constraint)
+        return None
 
     @property
     def longest(self) -> int:

@@ -9,6 +9,7 @@ from pd.backends.base import Backend
 from pd.backends.cpu.backend import CpuBackend
 from pd.backends.cpu.isa import Isa, best_isa
 from pd.backends.reference import ReferenceBackend
+from pd.checkpoint.files import ModelFiles
 from pd.checkpoint.weights import Weights
 from pd.config import EngineSettings
 from pd.core.pool import PagePool
@@ -30,14 +31,14 @@ def load_parts(
     role: Role,
     settings: EngineSettings,
     config: ModelConfig,
-    paths: list[Path],
+    files: ModelFiles,
     size: Size,
     cache: Path,
     transports: tuple[Transport, ...],
     report: Callable[[str], None],
 ) -> Parts:
     report("loading weights")
-    weights = Weights(paths)
+    weights = Weights(files.weights())
     ops = _backend(settings, size, cache, weights)
     model = config.build(Loader(weights, ops))
 
@@ -50,7 +51,7 @@ def load_parts(
     runner = ModelRunner(model, config, ops, memory, size.layout, settings.chunk_tokens, max_requests)
 
     # Page 0 is free, so what the trial leaves there is never read.
-    if runner([Work([0], 0, [0], draw_at(Sampling(seed=0, max_tokens=1), 1))]) == [None]:
+    if runner([Work([0], 0, [0], {0: draw_at(Sampling(seed=0, max_tokens=1), 1)})]) == [None]:
         raise StartupError("the model's logits are not numbers; its weights are damaged")
 
     budget = Budget(settings.chunk_tokens, settings.shared_chunk_tokens)
@@ -67,6 +68,7 @@ def load_parts(
         max_length=min(config.max_position_embeddings, size.kv_tokens),
         max_requests=max_requests,
         max_writers=settings.max_writers,
+        tokenizer=files.find("tokenizer.json") if role == "decode" else None,
     )
 
 

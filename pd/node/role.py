@@ -2,10 +2,12 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from pd.engine import Engine, Progress
+from pd.node.watchdog import Backlog
 from wire.layout import Layout
 from wire.memory import PoolMemory
 from wire.messages import AttemptId, FromNode, Load, Prefill, Reason, Reserve, Target
@@ -31,6 +33,7 @@ class Parts:
     max_requests: int
     max_writers: int
     rank: int = 0
+    tokenizer: Path | None = None
 
     def objection(self, tokens: tuple[int, ...], length: int) -> tuple[Reason, str] | None:
         """Kernels check no bounds, so a node checks for itself whatever a router sends."""
@@ -52,9 +55,15 @@ class Shell:
     changed: Callable[[], None]
     """The load has changed: there may be a step to run, and routers should hear of it."""
 
+    transfers: Backlog = field(default_factory=Backlog)
+    """The copies and checksums in flight."""
+
 
 class NodeRole(ABC):
     target: Target | None = None
+
+    @abstractmethod
+    def capabilities(self) -> set[str]: ...
 
     @abstractmethod
     async def serve(self) -> None:

@@ -14,13 +14,15 @@ from pd.node.membership import Membership
 from pd.node.role import NodeRole, Parts, Shell
 from pd.node.watchdog import Stall, start_watchdog
 from wire.control import ControlClient
-from wire.messages import FromNode, Hello
+from wire.messages import DRAINED, FromNode, Hello
 
 HEARTBEAT_S = 0.5
 BUSY_TICK_S = 0.05
 """How often timers are looked at while there are requests."""
 
 FLUSH_S = 1.0
+TRANSFER_PATIENCE = 5
+"""In stall timeouts. A link whose peer stands still should fail by its own deadline first."""
 
 
 class NodeService:
@@ -44,6 +46,7 @@ class NodeService:
         self._is_stepping = False
 
         shell = Shell(incarnation, settings.cluster_host, time.monotonic, self._send, self._changed)
+        self._transfers = shell.transfers
         self.role = make_role(parts, shell)
         self.hello = make_hello(self.role)
         self.membership = Membership(self.hello, self.role, parts.engine.pool, list(routers), self._send)
@@ -58,7 +61,7 @@ class NodeService:
             for task in tasks:
                 task.cancel()
 
-        self.membership.say_goodbye("it was drained", drained=True)
+        self.membership.say_goodbye(DRAINED, drained=True)
         for router in self._routers.values():
             router.close(FLUSH_S)
 
@@ -71,6 +74,7 @@ class NodeService:
 
         engine = Stall(lambda: (self._steps, self._parts.progress()) if self._is_stepping else None)
         stalls = {"engine": engine, "event loop": Stall(lambda: self._ticks)}
+        stalls["copy or checksum"] = Stall(self._transfers.oldest, TRANSFER_PATIENCE)
         start_watchdog(stalls, self._settings.stall_timeout, last_words)
 
     def _send(self, router: str, message: FromNode) -> None:

@@ -13,7 +13,7 @@ from pd.checkpoint.files import ModelFiles
 from pd.config import NodeSettings
 from pd.errors import StartupError
 from pd.folders import cache_folder
-from pd.http import listen
+from pd.http import Server, require_key
 from pd.models.base import ModelConfig
 from pd.models.families import parse_config
 from pd.node.resources import available_bytes, usable_cores
@@ -61,9 +61,10 @@ async def run_node(
     incarnation, cluster_secrets = secrets.token_hex(8), load_secrets(settings, hosts)
     routers = {address: _dial(address, incarnation, cluster_secrets) for address in addresses}
 
-    status, app = StatusRoutes(), web.Application()
+    status, app = StatusRoutes(), web.Application(middlewares=[require_key(settings.api_key)])
     app.router.add_get("/{name:(?!live$).+}", status.handle)
-    url = (await listen(app, settings.host, settings.status_port, "--status-port")).url
+    server = Server(app)
+    await server.listen(settings.host, settings.status_port, "--status-port")
     config, parts = await asyncio.to_thread(_load, role, settings, report)
 
     def make_hello(logic: NodeRole) -> Hello:
@@ -77,7 +78,7 @@ async def run_node(
             arithmetic_id=parts.arithmetic_id,
             profile=config.model_type,
             engine=capabilities.ENGINE,
-            capabilities=dict.fromkeys(capabilities.BUILT + (("exact",) if parts.exact else ()), True),
+            capabilities=dict.fromkeys(logic.capabilities() | ({"exact"} if parts.exact else set()), True),
             layout=parts.layout,
             pages_total=parts.engine.pool.total,
             max_requests=parts.max_requests,
@@ -85,14 +86,14 @@ async def run_node(
             target=logic.target,
             host=socket.gethostname(),
             pid=os.getpid(),
-            url=url,
+            url=server.url,
         )
 
     service = status.service = NodeService(settings, parts, incarnation, routers, make_role, make_hello)
     report(Report("progress", f"joining the router at {settings.router}"))
 
     pool_tokens = parts.engine.pool.total * parts.layout.page_tokens
-    ready = Report("ready", f"ready, with {pool_tokens:,} tokens of KV ({parts.arithmetic_id})", url=url)
+    ready = Report("ready", f"ready, with {pool_tokens:,} tokens of KV ({parts.arithmetic_id})", url=server.url)
     await service.run(on_joining=lambda: report(ready))
 
 
@@ -105,18 +106,18 @@ def _dial(address: str, incarnation: str, cluster_secrets: tuple[str, ...]) -> C
 
 def _load(role: Role, settings: NodeSettings, report: Reporter) -> tuple[ModelConfig, Parts]:
     cache = cache_folder(settings.cache_dir)
-    files = ModelFiles(settings.model, cache)
+    files = ModelFiles(settings.model, cache, settings.revision)
     config = parse_config(files.config())
     size = size_node(settings, config, settings.host_nodes, usable_cores(), available_bytes())
     try:
         transports = usable(Options(settings.transport, size.pool_bytes, settings.libucp, settings.nic))
     except Unavailable as error:
         raise StartupError(str(error)) from error
-    paths = files.weights()
+    files.weights()
 
     from pd.node.loading import load_parts  # torch takes seconds, so it waits until the cheap checks pass.
 
     def progress(text: str) -> None:
         report(Report("progress", text))
 
-    return config, load_parts(role, settings, config, paths, size, cache, transports, progress)
+    return config, load_parts(role, settings, config, files, size, cache, transports, progress)

@@ -1,161 +1,160 @@
-"""Reads request bodies. A field is honoured, refused by name, or reported as unknown: never dropped in silence."""
+"""Each route's body, and the neutral query that it stands for."""
 
-import json
-from collections.abc import Iterator
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any
 
-import pydantic_core
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+from pydantic import Field, WithJsonSchema, field_validator
 
-from router.errors import invalid, unavailable
-from router.generation import Chat, Query
-from router.openai.unbuilt import is_known
+from router.defaults import TUNING
+from router.errors import invalid
+from router.openai.chats import ChatFields
+from router.openai.fields import Fields
+from router.openai.structures import StructureFields
+from router.query import Prompt, Query, Stops
 from wire.messages import MAX_TOP_LOGPROBS
 
 COMPLETION_MAX_TOKENS = 16
 """OpenAI's default for /v1/completions. A chat has no limit but the context."""
 
+MAX_CHOICES = 1024
+"""Prompts times `n`."""
+
 _SMALLEST_TOP_P = 1e-9
 
 TopCount = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
-TokenCount = Annotated[int, Field(ge=1)]
+TokenCount = Annotated[int, Field(ge=0, lt=2**31)]
+Penalty = Annotated[float, Field(ge=-2, le=2)]
+Bias = Annotated[float, Field(ge=-100, le=100)]
+TokenList = Annotated[list[int], Field(fail_fast=True)]
+StopString = Annotated[str, Field(min_length=1, max_length=256)]
+
+_TEXT, _IDS = {"type": "string"}, {"type": "array", "items": {"type": "integer"}}
+_PROMPTS = {"anyOf": [_TEXT, _IDS, {"type": "array", "items": {"anyOf": [_TEXT, _IDS]}}]}
 
 
-class Fields(BaseModel):
-    model_config = ConfigDict(strict=True, extra="allow", allow_inf_nan=False)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _null_means_unset(cls, value: Any) -> Any:
-        return {name: item for name, item in value.items() if item is not None} if isinstance(value, dict) else value
-
-    def unknown(self, path: str = "") -> Iterator[str]:
-        """The paths of the fields that pd does not know. Raises for one that it knows and cannot honour."""
-        for name, value in (self.model_extra or {}).items():
-            if not is_known(name, value, path + name):
-                yield path + name
-        for name in type(self).model_fields:
-            value = getattr(self, name)
-            if isinstance(value, Fields):
-                yield from value.unknown(f"{path}{name}.")
-            elif isinstance(value, list) and value and isinstance(value[0], Fields):
-                for index, item in enumerate(value):
-                    yield from item.unknown(f"{path}{name}[{index}].")
+class ModelField(Fields):
+    model: str | None = None
 
 
 class StreamOptions(Fields):
     include_usage: bool = False
 
 
-class Body(Fields):
-    model: str | None = None
+class Body(ModelField, StructureFields):
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
+    user: str | None = None  # It asks nothing of a server.
+    n: int = Field(default=1, ge=1, le=128)
     max_tokens: TokenCount | None = None
     max_completion_tokens: TokenCount | None = None
-    temperature: float = Field(default=1.0, ge=0, le=2)
-    top_p: float = Field(default=1.0, ge=0, le=1)
-    top_k: int = Field(default=0, ge=-1, lt=2**31)
+    min_tokens: TokenCount = 0
+    temperature: float | None = Field(default=None, ge=0, le=2)
+    top_p: float | None = Field(default=None, ge=0, le=1)
+    top_k: int | None = Field(default=None, ge=-1, lt=2**31)
+    min_p: float | None = Field(default=None, ge=0, le=1)
+    presence_penalty: Penalty | None = None
+    frequency_penalty: Penalty | None = None
+    repetition_penalty: float | None = Field(default=None, ge=0.001, le=1000)
+    logit_bias: dict[Annotated[str, Field(pattern=r"^-?[0-9]{1,10}$")], Bias] = Field(default={})
     seed: int | None = Field(default=None, ge=-(2**63), lt=2**64)
+    stop: list[StopString] = Field(default=[], max_length=64, fail_fast=True)
+    stop_token_ids: TokenList = Field(default=[], max_length=1024)
+    include_stop_str_in_output: bool = False
     ignore_eos: bool = False
+    add_special_tokens: bool | None = None
+    skip_special_tokens: bool = True
+    cache_salt: str | None = Field(default=None, min_length=1)
     return_tokens_as_token_ids: bool = False
 
-    def _query(self, prompt: Chat | str | list[int], top_logprobs: int, max_tokens: int | None) -> Query:
+    @field_validator("stop", mode="before", json_schema_input_type=str | list[StopString])
+    @classmethod
+    def _a_string_is_one_stop(cls, stop: Any) -> Any:
+        return ([stop] if stop else []) if isinstance(stop, str) else stop
+
+    @field_validator("logit_bias", mode="before")
+    @classmethod
+    def _is_bounded(cls, biases: Any) -> Any:
+        if isinstance(biases, dict) and len(biases) > 10_000:
+            raise ValueError("Input should have at most 10,000 tokens")
+        return biases
+
+    def query(self) -> Query:
+        raise NotImplementedError
+
+    def _query(self, prompts: list[Prompt], top_logprobs: int | None, *, echo: bool, usual: int | None) -> Query:
+        limit = "max_tokens" if self.max_completion_tokens is None else "max_completion_tokens"
+        if getattr(self, limit) == 0 and not echo:
+            raise invalid(limit, f"`{limit}` is 0, but it should be at least 1")
+        if len(prompts) * self.n > MAX_CHOICES:
+            raise invalid(
+                "prompt", f"{len(prompts):,} prompts with `n` = {self.n} make more than {MAX_CHOICES:,} choices"
+            )
+
+        tuning = {name: value for name in TUNING if (value := getattr(self, name)) is not None}
+        for name, lowest in (("top_k", 0), ("top_p", _SMALLEST_TOP_P)):
+            tuning |= {name: max(lowest, tuning[name])} if name in tuning else {}
         return Query(
-            prompt=prompt,
-            max_tokens=self.max_completion_tokens or self.max_tokens or max_tokens,
-            temperature=self.temperature,
-            top_k=max(0, self.top_k),
-            top_p=max(_SMALLEST_TOP_P, self.top_p),
+            prompts=tuple(prompts),
+            choices=self.n,
+            tuning=tuning,
+            max_tokens=getattr(self, limit),
+            usual_max_tokens=usual,
+            min_tokens=self.min_tokens,
             seed=self.seed,
+            logit_bias={int(token): bias for token, bias in self.logit_bias.items()},
             top_logprobs=top_logprobs,
             ignore_eos=self.ignore_eos,
+            stops=Stops(tuple(self.stop), tuple(self.stop_token_ids), self.include_stop_str_in_output),
+            structure=self.structure(),
+            echo=echo,
+            add_special_tokens=self.add_special_tokens,
+            skip_special_tokens=self.skip_special_tokens,
+            cache_salt=self.cache_salt,
         )
 
 
-class Part(Fields):
-    type: Literal["text", "image_url", "input_audio", "file", "audio_url", "video_url"]
-    text: str | None = None
-
-
-class ChatMessage(Fields):
-    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
-    content: Annotated[list[Part], Field(max_length=1000, fail_fast=True)] | None = None
-    name: str | None = None
-
-    @field_validator("content", mode="before")
-    @classmethod
-    def _text_is_one_part(cls, content: Any) -> Any:
-        if not isinstance(content, str | list):
-            raise ValueError("Input should be a string or a list of parts")
-        return [{"type": "text", "text": content}] if isinstance(content, str) else content
-
-    def for_template(self, path: str) -> dict[str, str]:
-        if self.role in ("tool", "function"):
-            raise unavailable(f"{path}.role", "tools")
-        if self.content is None and self.role != "assistant":
-            raise invalid(f"{path}.content", f"`{path}.content` is required")
-
-        texts = []
-        for index, part in enumerate(self.content or []):
-            where = f"{path}.content[{index}]"
-            if part.type != "text":
-                raise unavailable(f"{where}.{part.type}", "multimodal")
-            if part.text is None:
-                raise invalid(f"{where}.text", f"`{where}.text` is required")
-            texts.append(part.text)
-
-        message = {"role": "system" if self.role == "developer" else self.role, "content": "\n".join(texts)}
-        return message if self.name is None else message | {"name": self.name}
-
-
-class ChatBody(Body):
-    messages: list[ChatMessage] = Field(min_length=1, max_length=10_000, fail_fast=True)
+class ChatBody(Body, ChatFields):
     logprobs: bool = False
     top_logprobs: TopCount = 0
 
     def query(self) -> Query:
         if self.top_logprobs and not self.logprobs:
             raise invalid("top_logprobs", "`top_logprobs` needs `logprobs` to be true")
-        messages = [message.for_template(f"messages[{index}]") for index, message in enumerate(self.messages)]
-        return self._query(Chat(messages), self.top_logprobs, None)
+        return self._query([self.chat()], self.top_logprobs if self.logprobs else None, echo=False, usual=None)
 
 
 class CompletionBody(Body):
-    prompt: Any
+    prompt: Annotated[Any, WithJsonSchema(_PROMPTS)]
     logprobs: TopCount | None = None
+    echo: bool = False
 
     def query(self) -> Query:
-        prompt = self.prompt
-        if isinstance(prompt, list) and prompt and all(isinstance(item, str | list) for item in prompt):
-            if len(prompt) > 1:
-                raise unavailable("prompt", "prompt_lists")
-            prompt = prompt[0]
-        if not isinstance(prompt, str | list) or (
-            isinstance(prompt, list) and any(type(id) is not int for id in prompt)
-        ):
-            raise invalid("prompt", "`prompt` should be a string or a list of token ids")
-        return self._query(prompt, self.logprobs or 0, COMPLETION_MAX_TOKENS)
+        is_list = isinstance(self.prompt, list) and self.prompt and isinstance(self.prompt[0], str | list)
+        prompts = self.prompt if is_list else [self.prompt]
+        for prompt in prompts:
+            if not isinstance(prompt, str | list) or (isinstance(prompt, list) and set(map(type, prompt)) - {int}):
+                raise invalid("prompt", "`prompt` should be a string, a list of token ids, or a list of those")
+        return self._query(prompts, self.logprobs, echo=self.echo, usual=COMPLETION_MAX_TOKENS)
 
 
-Kind = TypeVar("Kind", bound=Body)
+class TokenizeBody(ModelField):
+    add_special_tokens: bool | None = None
+    return_token_strs: bool = False
+
+    def subject(self) -> Prompt:
+        raise NotImplementedError
 
 
-def parse(kind: type[Kind], raw: bytes) -> Kind:
-    try:
-        fields = pydantic_core.from_json(raw.removeprefix(b"\xef\xbb\xbf"), allow_inf_nan=False)
-    except ValueError as error:
-        raise invalid(None, f"the body is not valid JSON: {error}") from error
-    if not isinstance(fields, dict):
-        raise invalid(None, "the body should be a JSON object")
+class TokenizeTextBody(TokenizeBody):
+    prompt: str
 
-    try:
-        return kind.model_validate(fields)
-    except ValidationError as error:
-        first = error.errors()[0]
-        path = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in first["loc"]).lstrip(".")
-        if first["type"] == "missing":
-            raise invalid(path, f"`{path}` is required") from error
-        cause = "Input should be an object" if first["type"] == "model_type" else first["msg"]
-        cause = cause.removeprefix("Value error, ").replace("Input", "it")
-        raise invalid(path, f"`{path}` is {json.dumps(first['input']):.60}, but {cause}") from error
+    def subject(self) -> Prompt:
+        return self.prompt
+
+
+class TokenizeChatBody(TokenizeBody, ChatFields):
+    def subject(self) -> Prompt:
+        return self.chat()
+
+
+class DetokenizeBody(ModelField):
+    tokens: TokenList = Field(max_length=2**20)

@@ -1,22 +1,24 @@
-"""Shapes pieces of text into OpenAI's replies, chunks and errors."""
+"""Shapes the pieces of a generation into OpenAI's replies, chunks and errors."""
 
 import time
 from abc import ABC, abstractmethod
+from collections import Counter
 from typing import Any
 
+from router.choice import Piece, Shown
 from router.errors import RequestError
-from router.generation import Generation, Piece
+from router.generation import Generation
 from router.openai.bodies import Body, ChatBody, CompletionBody
 from router.text.model import TextModel
 
 Json = dict[str, Any]
 
 _LOWEST_LOGPROB = -9999.0  # JSON has no minus infinity.
+_ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}
 
 
 def error_body(error: RequestError) -> Json:
-    kind = "server_error" if error.status >= 500 and error.status != 501 else "invalid_request_error"
-    kind = "rate_limit_error" if error.status == 429 else kind
+    kind = _ERROR_TYPES.get(error.status, "invalid_request_error")
     return {"error": {"message": error.message, "type": kind, "param": error.param, "code": error.code}}
 
 
@@ -25,59 +27,63 @@ class Reply(ABC):
     whole_object: str
     chunk_object: str
 
-    def __init__(self, body: Body, model: TextModel, generation: Generation) -> None:
+    def __init__(self, body: Body, model: TextModel, generation: Generation, *, force_usage: bool) -> None:
         self._body = body
         self._model = model
         self._generation = generation
         self._created = int(time.time())
-        self._tokens = 0
+        self._streams_usage = force_usage or body.stream_options.include_usage
 
     def whole(self, pieces: list[Piece]) -> Json:
-        choice = self._choice(pieces) | self._whole_text(_text(pieces))
-        return self._envelope(self.whole_object, [choice]) | {"usage": self._usage()}
+        joined = [Piece(index) for index in range(self._generation.choices)]
+        for piece in pieces:
+            whole = joined[piece.choice]
+            whole.tokens += piece.tokens
+            whole.deltas += piece.deltas
+            whole.finish, whole.stop_reason = piece.finish, piece.stop_reason
+        choices = [self._choice(piece) | self._whole_text(piece) for piece in joined]
+        return self._envelope(self.whole_object, choices) | {"usage": self._usage()}
 
     def opening(self) -> list[Json]:
         return []
 
-    def chunk(self, pieces: list[Piece]) -> Json:
-        return self._chunk([self._choice(pieces) | self._chunk_text(_text(pieces))])
+    def chunk(self, piece: Piece) -> Json:
+        return self._chunk([self._choice(piece) | self._chunk_text(piece)])
 
     def closing(self) -> list[Json]:
-        return [self._chunk([]) | {"usage": self._usage()}] if self._body.stream_options.include_usage else []
+        return [self._chunk([]) | {"usage": self._usage()}] if self._streams_usage else []
 
     @abstractmethod
-    def _whole_text(self, text: str) -> Json: ...
+    def _whole_text(self, piece: Piece) -> Json: ...
 
     @abstractmethod
-    def _chunk_text(self, text: str) -> Json: ...
+    def _chunk_text(self, piece: Piece) -> Json: ...
 
     @abstractmethod
-    def _logprobs(self, pieces: list[Piece]) -> Json | None: ...
+    def _logprobs(self, tokens: list[Shown]) -> Json | None: ...
 
-    def _choice(self, pieces: list[Piece]) -> Json:
-        self._tokens += len(pieces)
-        return {"index": 0, "logprobs": self._logprobs(pieces), "finish_reason": pieces[-1].finish}
+    def _choice(self, piece: Piece) -> Json:
+        ending = {"finish_reason": piece.finish, "stop_reason": piece.stop_reason}
+        return {"index": piece.choice, "logprobs": self._logprobs(piece.tokens)} | ending
 
     def _chunk(self, choices: list[Json]) -> Json:
-        chunk = self._envelope(self.chunk_object, choices)
-        return chunk | {"usage": None} if self._body.stream_options.include_usage else chunk
+        return self._envelope(self.chunk_object, choices)
 
     def _envelope(self, kind: str, choices: list[Json]) -> Json:
         name = f"{self.id_prefix}-{self._generation.id}"
         return {"id": name, "object": kind, "created": self._created, "model": self._model.name, "choices": choices}
 
     def _usage(self) -> Json:
-        prompt = self._generation.prompt_tokens
-        return {"prompt_tokens": prompt, "completion_tokens": self._tokens, "total_tokens": prompt + self._tokens}
+        usage = self._generation.usage
+        return {
+            "prompt_tokens": usage.prompt_tokens,
+            "completion_tokens": usage.completion_tokens,
+            "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+        }
 
     def _name(self, token: int) -> str:
-        if self._body.return_tokens_as_token_ids:
-            return f"token_id:{token}"
-        spelling = self._model.vocabulary.token_bytes(token)
-        try:
-            return spelling.decode()
-        except UnicodeDecodeError:
-            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in spelling)
+        return f"token_id:{token}" if self._body.return_tokens_as_token_ids else self._model.vocabulary.name(token)
 
 
 class ChatReply(Reply):
@@ -86,22 +92,55 @@ class ChatReply(Reply):
     chunk_object = "chat.completion.chunk"
     _body: ChatBody
 
+    def __init__(self, body: Body, model: TextModel, generation: Generation, *, force_usage: bool) -> None:
+        super().__init__(body, model, generation, force_usage=force_usage)
+        self._calls: Counter[int] = Counter()  # by choice
+
     def opening(self) -> list[Json]:
-        delta = {"role": "assistant", "content": ""}
-        return [self._chunk([{"index": 0, "delta": delta, "logprobs": None, "finish_reason": None}])]
+        first = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
+        return [self._chunk([{"index": index} | first]) for index in range(self._generation.choices)]
 
-    def _whole_text(self, text: str) -> Json:
-        return {"message": {"role": "assistant", "content": text, "refusal": None}}
+    def _chunk(self, choices: list[Json]) -> Json:
+        return super()._chunk(choices) | ({"usage": None} if self._streams_usage else {})
 
-    def _chunk_text(self, text: str) -> Json:
-        return {"delta": {"content": text}}
+    def _whole_text(self, piece: Piece) -> Json:
+        said = self._delta(piece)
+        for call in said.get("tool_calls", ()):
+            del call["index"]
+        return {"message": {"role": "assistant", "content": None if said else "", "refusal": None} | said}
 
-    def _logprobs(self, pieces: list[Piece]) -> Json | None:
+    def _chunk_text(self, piece: Piece) -> Json:
+        return {"delta": self._delta(piece) or {"content": ""}}
+
+    def _delta(self, piece: Piece) -> Json:
+        said: Json = {}
+        if content := _text(piece, "content"):
+            said["content"] = content
+        if reasoning := _text(piece, "reasoning"):
+            said["reasoning"] = said["reasoning_content"] = reasoning
+
+        calls: list[Json] = []
+        for kind, text in piece.deltas:
+            index = self._calls[piece.choice]
+            if kind == "call":
+                self._calls[piece.choice] += 1
+                name = f"call_{self._generation.id}_{piece.choice}_{index}"
+                calls.append(
+                    {"index": index, "id": name, "type": "function", "function": {"name": text, "arguments": ""}}
+                )
+            elif kind == "arguments" and calls:
+                calls[-1]["function"]["arguments"] += text
+            elif kind == "arguments":
+                calls.append({"index": index - 1, "function": {"arguments": text}})
+        return said | {"tool_calls": calls} if calls else said
+
+    def _logprobs(self, tokens: list[Shown]) -> Json | None:
         if not self._body.logprobs:
             return None
         content = [
             self._entry(token.id, token.logprob) | {"top_logprobs": [self._entry(*other) for other in token.top]}
-            for token in (piece.token for piece in pieces)
+            for token in (shown.scored for shown in tokens)
+            if token is not None
         ]
         return {"content": content, "refusal": None}
 
@@ -114,28 +153,27 @@ class CompletionReply(Reply):
     id_prefix = "cmpl"
     whole_object = chunk_object = "text_completion"
     _body: CompletionBody
-    _offset = 0
 
-    def _whole_text(self, text: str) -> Json:
-        return {"text": text}
+    def _whole_text(self, piece: Piece) -> Json:
+        return {"text": _text(piece, "content")}
 
-    def _chunk_text(self, text: str) -> Json:
-        return {"text": text}
+    def _chunk_text(self, piece: Piece) -> Json:
+        return self._whole_text(piece)
 
-    def _logprobs(self, pieces: list[Piece]) -> Json | None:
+    def _logprobs(self, tokens: list[Shown]) -> Json | None:
         if self._body.logprobs is None:
             return None
-        columns: dict[str, list[Any]] = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
-        for piece in pieces:
-            token = piece.token
-            shown = (*token.top, (token.id, token.logprob))
-            columns["tokens"].append(self._name(token.id))
-            columns["token_logprobs"].append(max(token.logprob, _LOWEST_LOGPROB))
-            columns["top_logprobs"].append({self._name(other): max(value, _LOWEST_LOGPROB) for other, value in shown})
-            columns["text_offset"].append(self._offset)
-            self._offset += len(piece.text)
-        return columns
+        scored = [shown.scored for shown in tokens]
+        return {
+            "tokens": [self._name(shown.id) for shown in tokens],
+            "token_logprobs": [token and max(token.logprob, _LOWEST_LOGPROB) for token in scored],
+            "top_logprobs": [token and self._by_name((*token.top, (token.id, token.logprob))) for token in scored],
+            "text_offset": [shown.offset for shown in tokens],
+        }
+
+    def _by_name(self, logprobs: tuple[tuple[int, float], ...]) -> Json:
+        return {self._name(token): max(logprob, _LOWEST_LOGPROB) for token, logprob in logprobs}
 
 
-def _text(pieces: list[Piece]) -> str:
-    return "".join(piece.text for piece in pieces)
+def _text(piece: Piece, kind: str) -> str:
+    return "".join(delta.text for delta in piece.deltas if delta.kind == kind)

@@ -1,132 +1,127 @@
-"""The handlers of /v1, and errors in OpenAI's envelope."""
+"""The handlers of /v1, /tokenize and /detokenize."""
 
 import asyncio
 import itertools
 import json
-import logging
 import time
+from typing import TypeVar
 from urllib.parse import quote
 
 from aiohttp import web
-from aiohttp.typedefs import Handler
 
-from router.errors import RequestError
-from router.generation import Generation, Generator, Query
-from router.openai.bodies import Body, ChatBody, CompletionBody, parse
-from router.openai.replies import ChatReply, CompletionReply, Json, Reply, error_body
+from pd.config import ApiSettings
+from router.errors import RequestError, invalid
+from router.gate import Gate
+from router.generation import Generator
+from router.openai.bodies import (
+    Body,
+    ChatBody,
+    CompletionBody,
+    DetokenizeBody,
+    ModelField,
+    TokenizeBody,
+    TokenizeChatBody,
+    TokenizeTextBody,
+)
+from router.openai.envelope import REQUEST_ID_HEADER, UNKNOWN_FIELDS_HEADER, own_headers, read_body
+from router.openai.fields import load_json, validate
+from router.openai.replies import ChatReply, CompletionReply, Json, Reply
+from router.openai.streams import stream
 from router.text.model import TextModel
 
-MAX_BODY_BYTES = 8 * 2**20
-RETRY_AFTER_S = 1
-READER_WAIT_S = 600.0
-"""A client that takes no data for this long is dropped."""
-
-UNKNOWN_FIELDS_HEADER = "x-pd-unknown-fields"
 _NAMED_FIELDS = 32
 
-log = logging.getLogger(__name__)
+Kind = TypeVar("Kind", bound=ModelField)
 
 
 class OpenAiRoutes:
-    def __init__(self, model: TextModel, generator: Generator) -> None:
+    """What grows with a body or a reply runs on threads, so that it holds up no other client's stream."""
+
+    def __init__(self, settings: ApiSettings, model: TextModel, gate: Gate, generator: Generator) -> None:
+        self._settings = settings
         self._model = model
+        self._gate = gate
         self._generator = generator
-        self._card = {
-            "id": model.name,
-            "object": "model",
-            "created": int(time.time()),
-            "owned_by": "pd",
-            "max_model_len": model.context,
-        }
+        self._created = int(time.time())
 
-    async def models(self, request: web.Request) -> web.StreamResponse:
-        return web.json_response({"object": "list", "data": [self._card]})
+    def table(self) -> list[web.RouteDef]:
+        return [
+            web.post("/v1/chat/completions", self._chat),
+            web.post("/v1/completions", self._completion),
+            web.get("/v1/models", self._models),
+            web.get("/v1/models/{name:.+}", self._one_model),
+            web.post("/tokenize", self._tokenize),
+            web.post("/detokenize", self._detokenize),
+        ]
 
-    async def model(self, request: web.Request) -> web.StreamResponse:
+    async def _models(self, request: web.Request) -> web.StreamResponse:
+        return web.json_response({"object": "list", "data": list(map(self._card, self._model.names))})
+
+    async def _one_model(self, request: web.Request) -> web.StreamResponse:
         self._check_model(request.match_info["name"])
-        return web.json_response(self._card)
+        return web.json_response(self._card(request.match_info["name"]))
 
-    async def chat(self, request: web.Request) -> web.StreamResponse:
-        return await self._answer(request, ChatBody, ChatReply)
+    async def _chat(self, request: web.Request) -> web.StreamResponse:
+        return await self._answer(request, await self._read(request, ChatBody), ChatReply)
 
-    async def completion(self, request: web.Request) -> web.StreamResponse:
-        return await self._answer(request, CompletionBody, CompletionReply)
+    async def _completion(self, request: web.Request) -> web.StreamResponse:
+        return await self._answer(request, await self._read(request, CompletionBody), CompletionReply)
 
-    def _check_model(self, name: str | None) -> None:
-        if name not in (None, self._model.name):
-            message = f"the model {name!r:.200} is not served here; this cluster serves {self._model.name!r}"
-            raise RequestError(404, message, code="model_not_found", param="model")
+    async def _tokenize(self, request: web.Request) -> web.StreamResponse:
+        fields = await self._load(request)
+        form: type[TokenizeBody] = TokenizeChatBody if fields.get("messages") is not None else TokenizeTextBody
+        body = await self._check(request, form, fields)
+        tokens, _ = await asyncio.to_thread(lambda: self._gate.encode(body.subject(), body.add_special_tokens))
+        names = await asyncio.to_thread(self._model.spell, tokens) if body.return_token_strs else None
+        counts = {"count": len(tokens), "max_model_len": self._model.context}
+        return web.json_response(counts | {"tokens": tokens, "token_strs": names})
 
-    def _read(self, form: type[ChatBody | CompletionBody], raw: bytes) -> tuple[Body, Query, list[str]]:
-        body: ChatBody | CompletionBody = parse(form, raw)
-        self._check_model(body.model)
-        return body, body.query(), list(body.unknown())
+    async def _detokenize(self, request: web.Request) -> web.StreamResponse:
+        body = await self._read(request, DetokenizeBody)
+        self._gate.check_ids("tokens", body.tokens)
+        return web.json_response({"prompt": await asyncio.to_thread(self._model.decode, body.tokens)})
 
-    async def _answer(
-        self, request: web.Request, form: type[ChatBody | CompletionBody], kind: type[Reply]
-    ) -> web.StreamResponse:
-        # A large body takes long enough to hold up other clients' streams.
-        body, query, unknown = await asyncio.to_thread(self._read, form, await request.read())
-        names = ", ".join(quote(name, safe="[]")[:80] for name in itertools.islice(unknown, _NAMED_FIELDS))
-        headers = {UNKNOWN_FIELDS_HEADER: names} if unknown else {}
-
+    async def _answer(self, request: web.Request, body: Body, kind: type[Reply]) -> web.StreamResponse:
+        query = await asyncio.to_thread(body.query)
         if request.transport is not None:  # A reply counts as finished only once the kernel has all of it.
             request.transport.set_write_buffer_limits(0)
-        async with self._generator.generate(query) as generation:
-            reply = kind(body, self._model, generation)
-            if not body.stream:
-                pieces = [piece async for batch in generation.pieces for piece in batch]
-                return web.json_response(reply.whole(pieces), headers=headers)
 
-            response = web.StreamResponse(headers={"Content-Type": "text/event-stream", "Cache-Control": "no-cache"})
-            response.headers.update(headers)
-            try:
-                await response.prepare(request)
-                await _stream(response, reply, generation)
-            except (ConnectionError, TimeoutError):  # The client hung up, or reads no more.
-                if request.transport is not None:
-                    request.transport.abort()
-            return response
+        async with self._generator.generate(own_headers(request)[REQUEST_ID_HEADER], query) as generation:
+            reply = kind(body, self._model, generation, force_usage=self._settings.force_include_usage)
+            if body.stream:
+                return await stream(request, reply, generation)
+            pieces = []
+            while not generation.is_done:
+                pieces += await generation.take()
+        return web.json_response(text=await asyncio.to_thread(lambda: json.dumps(reply.whole(pieces))))
 
+    async def _read(self, request: web.Request, form: type[Kind]) -> Kind:
+        return await self._check(request, form, await self._load(request))
 
-async def _stream(response: web.StreamResponse, reply: Reply, generation: Generation) -> None:
-    async def write(data: str) -> None:
-        async with asyncio.timeout(READER_WAIT_S):
-            await response.write(f"data: {data}\n\n".encode())
+    @staticmethod
+    async def _load(request: web.Request) -> Json:
+        return await asyncio.to_thread(load_json, await read_body(request))
 
-    async def send(*events: Json) -> None:
-        for event in events:
-            await write(json.dumps(event, separators=(",", ":")))
+    async def _check(self, request: web.Request, form: type[Kind], fields: Json) -> Kind:
+        def check() -> tuple[Kind, list[str]]:
+            body = validate(form, fields)
+            self._check_model(body.model)
+            return body, list(body.unknown())
 
-    try:
-        await send(*reply.opening())
-        async for pieces in generation.pieces:
-            await send(reply.chunk(pieces))
-        await send(*reply.closing())
-    except RequestError as error:
-        await send(error_body(error))
-    await write("[DONE]")
+        body, unknown = await asyncio.to_thread(check)
+        if unknown and self._settings.strict_fields:
+            raise invalid(unknown[0][:200], f"`{unknown[0]:.200}` is not a field that this server knows")
+        if unknown:
+            names = (quote(name[:80], safe="[]")[:80] for name in itertools.islice(unknown, _NAMED_FIELDS))
+            own_headers(request)[UNKNOWN_FIELDS_HEADER] = ", ".join(names)
+        return body
 
+    def _check_model(self, name: str | None) -> None:
+        if name is not None and name not in self._model.names:
+            served = ", ".join(map(repr, self._model.names))
+            message = f"the model {name!r:.200} is not served here; this cluster serves {served}"
+            raise RequestError(404, message, code="model_not_found", param="model")
 
-@web.middleware
-async def envelope_errors(request: web.Request, handler: Handler) -> web.StreamResponse:
-    try:
-        return await handler(request)
-    except RequestError as error:
-        failure = error
-    except web.HTTPRequestEntityTooLarge:
-        failure = RequestError(413, f"the body is larger than {MAX_BODY_BYTES >> 20} MiB")
-    except web.HTTPError as error:
-        failure = RequestError(error.status, f"{error.reason}: {request.method} {request.path:.200}")
-    except web.RequestPayloadError:
-        failure = RequestError(400, "the body does not match its Content-Encoding or Transfer-Encoding")
-    except Exception:
-        log.exception("a request crashed its handler")
-        failure = RequestError(500, "the router failed; its log has the cause")
-
-    headers = {}
-    if failure.status in (429, 503):
-        headers["Retry-After"] = str(RETRY_AFTER_S)
-    if failure.status == 501:
-        headers["x-should-retry"] = "false"
-    return web.json_response(error_body(failure), status=failure.status, headers=headers)
+    def _card(self, name: str) -> Json:
+        own = {"max_model_len": self._model.context, "eos_token_ids": self._model.stop_tokens}
+        return {"id": name, "object": "model", "created": self._created, "owned_by": "pd"} | own

@@ -1,57 +1,101 @@
 """All that the router knows of the model: its text and its limits, but no weights."""
 
+import os
+from pathlib import Path
 from typing import Any
 
 from tokenizers import Tokenizer
 
 from pd.checkpoint.files import ModelFiles
+from pd.config import RoutingSettings
 from pd.errors import StartupError
 from pd.models.families import parse_config
 from pd.textfiles import read_text
 from router.errors import RequestError, invalid
+from router.parsers.reply import END_THINK, FORMATS, THINK, Format
+from router.query import Chat
+from router.text.chat import template_variables
 from router.text.template import ChatTemplate
 from router.text.vocabulary import Vocabulary
 
 
 class TextModel:
-    def __init__(self, files: ModelFiles) -> None:
-        self.name = files.model
+    def __init__(self, files: ModelFiles, settings: RoutingSettings) -> None:
+        self.names = settings.served_model_name or (files.model,)
         self.config = parse_config(files.config())
-        self.context = self.config.max_position_embeddings
+        self.context = settings.max_model_len or self.config.max_position_embeddings
+        if self.context > self.config.max_position_embeddings:
+            limit = self.config.max_position_embeddings
+            raise StartupError(f"--max-model-len is {self.context:,}, and the model takes {limit:,} tokens")
 
-        path = files.tokenizer()
-        source = read_text(path)
-        try:
-            self._tokenizer: Tokenizer = Tokenizer.from_str(source)
-        except Exception as error:  # The library raises nothing narrower.
-            raise StartupError(f"{path} is not a tokenizer: {error}") from error
-        self._tokenizer.no_truncation()
-        self._tokenizer.no_padding()
+        self._tokenizer = _load_tokenizer(files.tokenizer())
         self.vocabulary = Vocabulary(self._tokenizer)
-
         options = files.optional_json("tokenizer_config.json")
         special = {name: text for name, value in options.items() if name.endswith("_token") and (text := _text(value))}
-        template = _template_source(files, options)
-        self._template = ChatTemplate(template, special) if template else None
 
-        ends = [self._tokenizer.token_to_id(special["eos_token"])] if "eos_token" in special else []
+        source = _given_template(settings.chat_template) or _stored_template(files, options)
+        self._template = ChatTemplate(source, special) if source else None
+        self._knows_tools = self._template is not None and "tools" in self._template.variables
+        self.tool_format = self._choose_format(settings.tool_call_parser, source) if source else None
+        chosen = settings.reasoning_parser
+        self.thinks = (THINK in source or END_THINK in source) if chosen == "auto" else chosen != "none"
+
+        ends = [self.token_for(special["eos_token"])] if "eos_token" in special else []
         for fields in (files.config(), files.optional_json("generation_config.json")):
             named = fields.get("eos_token_id")
             ends += named if isinstance(named, list) else [named]
-        self.stop_tokens = tuple(sorted({token for token in ends if isinstance(token, int) and token >= 0}))
+        valid = {token for token in ends if isinstance(token, int) and 0 <= token < self.config.vocab_size}
+        self.stop_tokens = tuple(sorted(valid))
 
-    def encode_chat(self, messages: list[dict[str, str]]) -> list[int]:
+    @property
+    def name(self) -> str:
+        return self.names[0]
+
+    @property
+    def can_chat(self) -> bool:
+        return self._template is not None
+
+    def token_for(self, text: str) -> int | None:
+        token: int | None = self._tokenizer.token_to_id(text)
+        return token
+
+    def render(self, chat: Chat) -> str:
         if self._template is None:
-            raise invalid("messages", f"the model {self.name} has no chat template; use /v1/completions")
-        return self.encode(self._template.render(messages), add_special_tokens=False)
+            advice = "use /v1/completions, or give it one with --chat-template"
+            raise invalid("messages", f"the model {self.name} has no chat template; {advice}")
+        return self._template.render(template_variables(chat, knows_tools=self._knows_tools))
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         if len(text) > self.context * self.vocabulary.longest_token:
             message = f"This model's maximum context length is {self.context} tokens. "
             raise RequestError(400, f"{message}The prompt has {len(text)} characters.", code="context_length_exceeded")
 
-        # Only the batch form releases the GIL.
+        # Only the batch forms release the GIL.
         return list(self._tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
+
+    def decode(self, tokens: list[int]) -> str:
+        return str(self._tokenizer.decode_batch([tokens], skip_special_tokens=False)[0])
+
+    def spell(self, tokens: list[int]) -> list[str]:
+        return [self._tokenizer.id_to_token(token) or "" for token in tokens]
+
+    def _choose_format(self, setting: str, template: str) -> Format | None:
+        if setting != "auto":
+            return FORMATS.get(setting)
+        if not self._knows_tools:
+            return FORMATS["hermes"]
+        return next((form for form in FORMATS.values() if all(sign in template for sign in form.signs)), None)
+
+
+def _load_tokenizer(path: Path) -> Tokenizer:
+    source = read_text(path)
+    try:
+        tokenizer: Tokenizer = Tokenizer.from_str(source)
+    except Exception as error:  # The library raises nothing narrower.
+        raise StartupError(f"{path} is not a tokenizer: {error}") from error
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    return tokenizer
 
 
 def _text(token: object) -> str | None:
@@ -59,11 +103,17 @@ def _text(token: object) -> str | None:
     return content if isinstance(content, str) else None
 
 
-def _template_source(files: ModelFiles, options: dict[str, Any]) -> str | None:
+def _given_template(setting: str | None) -> str | None:
+    if setting is None or "{" in setting:
+        return setting
+    return read_text(Path(os.path.expanduser(setting)))  # noqa: PTH111 (it never raises)
+
+
+def _stored_template(files: ModelFiles, options: dict[str, Any]) -> str:
     if (path := files.folder / "chat_template.jinja").exists():
         return read_text(path)
     source = options.get("chat_template")
     if isinstance(source, list):
         named = {entry.get("name"): entry.get("template") for entry in source if isinstance(entry, dict)}
         source = named.get("default")
-    return source if isinstance(source, str) else None
+    return source if isinstance(source, str) else ""

@@ -4,7 +4,7 @@ import json
 from datetime import datetime
 from typing import Any, NoReturn
 
-from jinja2 import TemplateError, nodes
+from jinja2 import TemplateError, meta, nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
@@ -32,14 +32,15 @@ class ChatTemplate:
         helpers = {"raise_exception": _raise, "strftime_now": lambda form: datetime.now().strftime(form)}
         try:
             self._template = environment.from_string(source, globals=special_tokens | helpers)
+            self.variables = meta.find_undeclared_variables(environment.parse(source))
         except TemplateError as error:
             raise StartupError(f"the model's chat template does not parse: {error}") from error
 
-    def render(self, messages: list[dict[str, str]]) -> str:
+    def render(self, variables: dict[str, Any]) -> str:
         try:
-            return self._template.render(messages=messages, add_generation_prompt=True, tools=None, documents=None)
-        except (TemplateError, TypeError, ValueError, LookupError) as error:
-            raise invalid("messages", f"the model's chat template refused the messages: {error}") from error
+            return self._template.render(variables)
+        except Exception as error:  # A template can raise anything over what a client gave it.
+            raise invalid("messages", f"the model's chat template refused the messages: {error!s:.300}") from error
 
 
 def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:

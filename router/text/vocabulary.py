@@ -1,6 +1,7 @@
 """Each token's bytes, and from them text that is never cut inside a character."""
 
 import codecs
+import functools
 import json
 import re
 from collections.abc import Callable
@@ -17,28 +18,41 @@ class Vocabulary:
     def __init__(self, tokenizer: Tokenizer) -> None:
         to_bytes = _spelling(tokenizer)
         self._bytes = {token: to_bytes(piece) for piece, token in tokenizer.get_vocab(False).items()}
-        self.special: set[int] = set()
+        self._special: dict[int, str] = {}
         for token, added in tokenizer.get_added_tokens_decoder().items():
             self._bytes[token] = added.content.encode()
             if added.special:
-                self.special.add(token)
+                self._special[token] = added.content
         self.longest_token = max(map(len, self._bytes.values()))
+        self.special_but = functools.cache(self._special_but)
 
     def token_bytes(self, token: int) -> bytes:
         """Models pad their vocabulary with ids that have no text."""
         return self._bytes.get(token, b"")
 
+    def name(self, token: int) -> str:
+        """As OpenAI spells a token in logprobs."""
+        spelling = self.token_bytes(token)
+        try:
+            return spelling.decode()
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in spelling)
+
+    def _special_but(self, markup: tuple[str, ...]) -> frozenset[int]:
+        """The special tokens, less those that a parser must see."""
+        return frozenset(token for token, text in self._special.items() if not any(text in tag for tag in markup))
+
 
 class Detokenizer:
     """Holds back an unfinished character. The pieces join to the same text however tokens are grouped."""
 
-    def __init__(self, vocabulary: Vocabulary, stop_tokens: tuple[int, ...]) -> None:
+    def __init__(self, vocabulary: Vocabulary, hidden: frozenset[int]) -> None:
         self._vocabulary = vocabulary
-        self._stop_tokens = stop_tokens
+        self._hidden = hidden
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
 
     def add(self, token: int) -> str:
-        if token in self._vocabulary.special or token in self._stop_tokens:
+        if token in self._hidden:
             return ""
         return self._decoder.decode(self._vocabulary.token_bytes(token))
 

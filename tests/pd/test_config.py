@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from pd.config import ALL_NAMES, NodeSettings, ServeSettings, as_variables, flag, load_settings
+from pd.config import ALL_FIELDS, NodeSettings, ServeSettings, as_variables, flag, load_settings
 from pd.errors import StartupError
 
 FILE = 'model = "some/model"\nport = 9000\nkv_tokens = 4096\nqueue-timeout = 2.5\nrouter = "localhost:1"\n'
@@ -70,4 +70,4 @@ def test_a_child_gets_exactly_its_parents_settings(monkeypatch):
 
 def test_the_settings_page_lists_every_flag():
     page = Path(__file__).parents[2].joinpath("docs/settings.md").read_text()
-    assert set(re.findall(r"^\| `(--[\w-]+)` \|", page, re.MULTILINE)) == set(map(flag, ALL_NAMES))
+    assert set(re.findall(r"^\| `(--[\w-]+)` \|", page, re.MULTILINE)) == set(map(flag, ALL_FIELDS))

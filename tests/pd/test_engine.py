@@ -158,7 +158,7 @@ def test_a_failed_step_frees_its_pages_and_caches_none():
 
     engine = cheap_engine(pages=10, runner=Failing())
     engine.submit(sequence(PROMPT))
-    assert ["planted" in progress.error for progress in engine.step()] == [True]
+    assert ["planted" in progress.error.detail for progress in engine.step()] == [True]
     assert (engine.pool.held, engine.pool.cached) == (0, {})
 
 
@@ -179,7 +179,7 @@ def test_the_request_that_makes_a_step_raise_fails_alone_with_the_first_error(cu
     for each in sequences:
         engine.submit(each)
     [failure] = [progress for progress in engine.step() if progress.error]
-    assert (failure.sequence, "in call 1" in failure.error) == (sequences.pop(culprit), True)
+    assert (failure.sequence, "in call 1" in failure.error.detail) == (sequences.pop(culprit), True)
 
     step_until(engine, lambda: engine.pool.held == 0)
     assert [each.tokens[2:] for each in sequences] == [cheap_answer(each.tokens[:2], 5) for each in sequences]

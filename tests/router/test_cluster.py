@@ -36,12 +36,12 @@ def test_a_repeated_hello_gets_the_same_reply_and_a_stranger_is_told_so(story):
     assert story.states() == {"decode": "ready"}
 
 
-def test_capabilities_are_what_every_decode_node_has_and_exact_needs_one_arithmetic(story):
+def test_capabilities_are_what_some_decode_node_has_and_exact_needs_one_arithmetic(story):
     assert story.cluster.pools.capabilities() == {"seed", "exact"}
     story.join("prefill", arithmetic_id="other")
     assert story.cluster.pools.capabilities() == {"seed"}
     story.join("decode-1", capabilities={"seed": False, "top_k": True})
-    assert story.cluster.pools.capabilities() == set()
+    assert story.cluster.pools.capabilities() == {"seed", "top_k"}
 
 
 def test_a_silent_node_is_lost_within_ten_seconds_and_may_join_again(story):

@@ -227,3 +227,27 @@ def test_a_failure_that_would_repeat_ends_the_request_at_once():
     story.say("decode", Failed(attempt=AttemptId("a", 1), detail="planted", retry=False))
     assert story.errors("a") == [(500, "engine_error")]
     assert story.cluster.dispatcher.is_idle
+
+
+def test_a_request_goes_only_to_a_node_that_can_honour_it_or_is_refused_before_any_prefill():
+    story = pair()
+    story.submit("refused", needs={"seed": "seed", "grammar": "response_format"})
+    [error] = story.events["refused"]
+    assert (error.status, error.code, error.param) == (501, "capability_unavailable", "response_format")
+    assert story.mail("decode") == story.mail("prefill") == []
+
+    story.join("decode-1", capabilities={"seed": True, "grammar": True})
+    story.beat("decode-1", requests=9)
+    story.submit("served", needs={"grammar": "response_format"})
+    assert [len(story.reserves(node)) for node in ("decode", "decode-1")] == [0, 1]
+
+
+def test_another_choice_waits_for_the_node_that_has_its_prompt():
+    story = pair(queue_timeout=1, max_queue=0)
+    story.join("decode-1")
+    story.beat("decode", requests=16)
+    story.submit("a", is_sibling=True, follows=b"decode")
+    story.wait(5)
+    story.beat("decode")
+    assert [reserve.local_below > 10 for reserve in story.reserves()] == [True]
+    assert story.mail("decode-1") == story.errors("a") == []

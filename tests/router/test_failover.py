@@ -24,6 +24,7 @@ def start(story, node, request, needs_transfer=False, **sizes):
 
 
 def kill(story, *names):
+    story.now += 0.01
     story.disconnected.update(names)
     story.cluster.call_roll(story.now)
 
@@ -175,6 +176,69 @@ def test_a_prompt_that_kills_two_decode_nodes_is_refused_for_a_while_and_bystand
     story.wait(2)
     story.submit("later", prompt_tokens=10)
     assert [reserve.attempt.request for reserve in story.reserves("decode-2")] == ["later"]
+
+
+def test_one_outage_convicts_nobody_although_it_takes_two_nodes_that_had_the_same_prompt():
+    story = cluster("decode-0", "decode-1")
+    start(story, "decode-0", "a")
+    start(story, "decode-1", "b")
+    kill(story, "decode-0", "decode-1")
+    assert story.errors("a") == story.errors("b") == []
+
+
+def test_silence_is_blamed_on_no_prompt():
+    story = cluster("decode-0")
+    start(story, "decode-0", "a")
+    for index in range(3):
+        story.silent.add(f"decode-{index}")
+        story.wait(8)
+        story.join(f"decode-{index + 1}")
+        story.wait(0.05)
+        story.grant(f"decode-{index + 1}", *story.reserves(f"decode-{index + 1}"))
+    assert story.errors("a") == []
+
+
+def test_running_streams_resume_together_and_are_tried_singly_only_after_a_second_death():
+    story = cluster("decode-0")
+    for index in range(10):
+        story.generate("decode-0", start(story, "decode-0", f"stream-{index}", prompt_tokens=5 + index), 0, 70)
+    story.join("decode-1")
+    kill(story, "decode-0")
+    resumed = story.reserves("decode-1")
+    assert len(resumed) == 10
+
+    for reserve in resumed:
+        story.grant("decode-1", reserve)
+    story.join("decode-2")
+    kill(story, "decode-1")
+    story.submit("newcomer", prompt_tokens=30)
+    assert [reserve.attempt.request for reserve in story.reserves("decode-2")] == ["stream-0", "newcomer"]
+    assert not any(story.errors(name) for name in story.requests)
+
+
+def test_a_short_prompt_that_killed_a_decode_node_is_tried_on_prefill_nodes():
+    story = cluster("decode-0", "prefill", local_prefill_below=16)
+    start(story, "decode-0", "a")
+    story.join("decode-1")
+    kill(story, "decode-0")
+    assert [reserve.local_below for reserve in story.reserves("decode-1")] == [0]
+
+
+def test_a_reply_never_goes_on_with_other_weights():
+    story = cluster("decode-0", queue_timeout=1)
+    story.generate("decode-0", start(story, "decode-0", "a"), 0, 70)
+    kill(story, "decode-0")
+    story.join("decode-1", fingerprint="other")
+    story.wait(1.5)
+    assert (story.reserves("decode-1"), story.errors("a")) == ([], [(503, "no_decode_node")])
+
+
+def test_a_reply_with_no_limit_of_its_own_resumes_in_a_smaller_pool():
+    story = cluster("decode-0")
+    story.generate("decode-0", start(story, "decode-0", "a", max_tokens=5000, open_ended=True), 0, 70)
+    story.join("decode-1", pages_total=99)
+    kill(story, "decode-0")
+    assert [reserve.sampling.max_tokens for reserve in story.reserves("decode-1")] == [99 * 4 - 10]
 
 
 def test_a_token_clears_a_suspect():

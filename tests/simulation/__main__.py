@@ -6,7 +6,7 @@ import sys
 import traceback
 from collections import Counter
 
-from tests.simulation.cluster import simulate
+from tests.simulation.cluster import gives_up_too_often, simulate
 
 
 def run(seed):
@@ -26,4 +26,4 @@ if __name__ == "__main__":
             happened += counts
             if done % 5000 == 0 or done == end - first:
                 print(f"{done:,} seeds:", ", ".join(f"{name} {count}" for name, count in happened.items()), flush=True)
-    sys.exit(1 if happened["failed_seeds"] else 0)
+    sys.exit(1 if happened["failed_seeds"] or gives_up_too_often(happened) else 0)

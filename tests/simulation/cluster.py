@@ -1,6 +1,7 @@
 """Routers with the real dispatcher, clients that check their replies, and one seed's story."""
 
 from collections import Counter
+from unittest.mock import patch
 
 from pd.config import RoutingSettings
 from router.cluster import Cluster as RouterLogic
@@ -14,6 +15,7 @@ from wire.messages import Sampling
 
 SETTINGS = [RoutingSettings(local_prefill_below=below, queue_timeout=30) for below in (0, 0, 3)]
 STORM_S = 3.0
+GIVING_UP = ("attempts_failed", "no_decode_node", "pool_full", "prompt_crashes_nodes")
 LENGTHS = (1, 6, 9, 9, 9, 21)  # few, so that a stale writer's transfer often looks like a live one
 
 
@@ -36,7 +38,9 @@ class Router(Process):
 
 
 class Client:
-    def __init__(self, router, prompt, max_tokens):
+    def __init__(self, router, prompt, max_tokens, reads_after_s=0):
+        self.prompt = prompt
+        self._reads_after_s = reads_after_s
         self.router = router
         self.tokens = []
         self.ending = None
@@ -58,12 +62,17 @@ class Client:
         assert self.ending is None, "a request went on after its end"
         if isinstance(event, RequestError):
             assert event.code != "engine_error" or model.RAISES in self._request.prompt, "a bystander failed"
-            self.ending = event.code
+            is_doomed = model.CRASHES in self.prompt and event.code != "engine_error"
+            self.ending = "poison refused" if is_doomed else event.code
         elif isinstance(event, Generated):
             self.tokens += [token.id for token in event.tokens]
             assert self.tokens == self._expected[: len(self.tokens)], "a token is wrong"
             assert (event.finish is not None) == (self.tokens == self._expected), "the reply ends in the wrong place"
             self.ending = "answered" if event.finish else None
+            self.router.after(self._reads_after_s, self._read, len(event.tokens))
+
+    def _read(self, tokens):
+        self.router.logic.dispatcher.was_read(self._request, tokens, self.router.world.now)
 
 
 class Cluster:
@@ -130,10 +139,13 @@ def _arrive(cluster):
     rng = cluster.world.rng
     prompt = [rng.randrange(2)] * rng.choice((0, 4, 8)) + rng.choices(range(model.RAISES), k=21)
     prompt = prompt[: rng.choice(LENGTHS)]
-    if rng.random() < 0.05:
-        prompt[rng.randrange(len(prompt))] = model.RAISES
+    if cluster.clients and rng.random() < 0.2:
+        prompt = rng.choice(cluster.clients).prompt
+    elif rng.random() < 0.05:
+        prompt[rng.randrange(len(prompt))] = model.RAISES if rng.random() < 0.8 else model.CRASHES
 
-    client = Client(rng.choice(list(cluster.routers.values())), prompt, rng.choice((1, 3, 6, 14)))
+    router = rng.choice(list(cluster.routers.values()))
+    client = Client(router, prompt, rng.choice((1, 3, 6, 14)), reads_after_s=rng.choice((0, 0, 0, 2)))
     if rng.random() < 0.3:
         client.router.after(rng.choice((0.1, 1)) * rng.random(), client.hang_up)
 
@@ -154,6 +166,12 @@ def _disturb(cluster):
             victim.after(0, victim.membership.drain)
 
 
+def gives_up_too_often(happened):
+    """Under enough bad luck an innocent request may fail, with a true error. That must stay rare."""
+    return sum(happened[code] for code in GIVING_UP) > happened["answered"] / 200
+
+
+@patch("router.dispatcher.MAX_UNREAD_TOKENS", 4)
 def simulate(seed):
     """Raises AssertionError if an invariant breaks. Returns a count of what happened."""
     shape = World(f"shape {seed}").rng

@@ -1,4 +1,4 @@
-"""A model whose next token depends on every byte of its cache, and that raises on one token."""
+"""A model whose next token depends on every byte of its cache. One token makes it raise, and one kills its node."""
 
 import zlib
 
@@ -7,7 +7,7 @@ from wire.messages import Token
 
 HEADS = 2
 HEAD_BYTES = 2
-RAISES = 255
+RAISES, CRASHES = 254, 255
 
 
 def layout(page_tokens, ranks=1):
@@ -44,7 +44,7 @@ class Runner:
             for position, token in enumerate(piece.tokens, piece.start):
                 for index, head in enumerate(self._heads):
                     self._pool[self._place(piece, position, index)] = _cell(position, token, head)
-        return [Token(id=_next_token(self._read(piece)), logprob=0.0) for piece in work if piece.draw]
+        return [Token(id=_next_token(self._read(piece)), logprob=0.0) for piece in work if piece.draws]
 
     def _read(self, piece):
         positions = range(piece.start + len(piece.tokens))

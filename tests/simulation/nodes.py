@@ -57,6 +57,7 @@ class Node(Process):
         self.steps = []  # in flight
         self.lent_pages = 0  # to a test
         self._released = set()
+        self._draining_ticks = 0
         cluster.nodes[self.name] = self
 
         self._layout = model.layout(page_tokens, ranks)
@@ -155,6 +156,9 @@ class Node(Process):
                 self.after(0.05 + 0.2 * self.world.rng.random(), self._commit, rank, step)
 
     def _commit(self, rank, step):
+        if any(model.CRASHES in work.tokens for work in step.work):
+            self.cluster.restart(self)
+            return
         size = self._layout.page_tokens
         positions = (
             (work, position) for work in step.work for position in (work.start, work.start + len(work.tokens) - 1)
@@ -173,6 +177,7 @@ class Node(Process):
     def _tick(self):
         self.role.tick()
         self.membership.beat()
-        if self.membership.is_drained:
+        self._draining_ticks += self.membership.is_draining
+        if self.membership.is_drained or self._draining_ticks > 8:
             self.membership.say_goodbye("it was drained", drained=True)
             self.cluster.restart(self)

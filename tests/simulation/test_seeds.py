@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 
-from tests.simulation.cluster import simulate
+from tests.simulation.cluster import gives_up_too_often, simulate
 from wire import tenancy
 from wire.messages import Ticket
 from wire.tombstones import Tombstones
@@ -32,12 +32,8 @@ def run_all():
 def test_every_invariant_holds_and_every_kind_of_trouble_happens():
     happened = run_all()
     troubles = {"busy", "cancelling", "stale", "fences", "bad_checksums", "preemptions", "engine_error", "router died"}
-    assert troubles <= happened.keys()
-
-    given_up = sum(
-        happened[code] for code in ("attempts_failed", "no_decode_node", "pool_full", "prompt_crashes_nodes")
-    )
-    assert given_up < happened["answered"] / 100
+    assert troubles | {"poison refused"} <= happened.keys()
+    assert not gives_up_too_often(happened)
 
 
 def test_without_generations_it_fails(monkeypatch):

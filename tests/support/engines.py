@@ -39,7 +39,7 @@ class CheapRunner:
         for piece in work:
             for position, token in enumerate(piece.tokens, piece.start):
                 self.cells[piece.pages[position // PAGE], position % PAGE] = (position, token)
-        return [Token(id=_next_token(self._read(piece)), logprob=0.0) for piece in work if piece.draw]
+        return [Token(id=_next_token(self._read(piece)), logprob=0.0) for piece in work if piece.draws]
 
     def _read(self, piece):
         positions = range(piece.start + len(piece.tokens))
@@ -56,7 +56,7 @@ def load_model(model, **changes):
     files = ModelFiles(settings.model, cache)
     config = parse_config(files.config())
     size = size_node(settings, config, nodes=1, cores=1, memory=2**40)
-    return load_parts("decode", settings, config, files.weights(), size, cache, (), lambda text: None)
+    return load_parts("decode", settings, config, files, size, cache, (), lambda text: None)
 
 
 def sequence(prompt, max_tokens=8, seed=0, **sampling):

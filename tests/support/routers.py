@@ -103,9 +103,9 @@ class Story:
                 self.say(name, Tokens(outputs=()))
             self.cluster.tick(self.now)
 
-    def submit(self, name, prompt_tokens=10, max_tokens=4, open_ended=False):
+    def submit(self, name, prompt_tokens=10, max_tokens=4, open_ended=False, **fields):
         sampling = Sampling(seed=0, max_tokens=max_tokens)
-        request = Request(name, tuple(range(prompt_tokens)), sampling, open_ended, self.events[name].append)
+        request = Request(name, tuple(range(prompt_tokens)), sampling, open_ended, self.events[name].append, **fields)
         self.requests[name] = request
         self.cluster.dispatcher.submit(request, self.now)
         return request

@@ -174,12 +174,15 @@ class CpuBackend(Backend):
         self._launch(Call(attention.attend, arguments, 1, kv_heads, scratch), len(queries))
         return target
 
-    def sample(self, logits: Tensor, draws: list[Draw]) -> list[Token | None]:
+    def sample(self, logits: Tensor, draws: list[Draw], scores: Tensor | None = None) -> list[Token | None]:
         rows, vocabulary = logits.shape
         counts = [min(draw.top_logprobs, vocabulary) for draw in draws]
         settings = np.array(
             [
-                (draw.temperature, min(draw.top_k, vocabulary), draw.top_p, draw.uniform, count)
+                (
+                    *(draw.temperature, min(draw.top_k, vocabulary), draw.top_p, draw.uniform, draw.min_p),
+                    *(count, sampling.NO_TOKEN if draw.given is None else draw.given),
+                )
                 for draw, count in zip(draws, counts, strict=True)
             ],
             np.float64,
@@ -188,7 +191,9 @@ class CpuBackend(Backend):
         logprobs = np.empty((rows, sampling.RESULTS), np.float32)
 
         arrays = [Pointer[Any](array.ctypes.data, array.dtype) for array in (settings, tokens, logprobs)]
-        arguments = sampling.Sample(pointer(logits), logits.stride(0), vocabulary, *arrays)
+        scores = logits if scores is None else scores
+        matrices = (pointer(logits), logits.stride(0), pointer(scores), scores.stride(0))
+        arguments = sampling.Sample(*matrices, int(scores is not logits), vocabulary, *arrays)
         self._launch(Call(sampling.sample, arguments, 1, 1, sampling.scratch_floats(vocabulary)), rows)
 
         results: list[Token | None] = []

@@ -16,8 +16,11 @@ NO_TOKEN = -1
 class Sample(NamedTuple):
     logits: Floats
     logit_stride: int
+    scores: Floats
+    score_stride: int
+    has_scores: int  # else they are the logits
     vocabulary: int
-    draws: Floats  # [rows, 5]: temperature, top-k, top-p, uniform, top logprobs
+    draws: Floats  # [rows, 7]: temperature, top-k, top-p, uniform, min-p, top logprobs, a given token
     tokens: Ints  # [rows, RESULTS]: the pick, and then the likeliest tokens
     logprobs: Floats  # [rows, RESULTS]
 
@@ -85,11 +88,11 @@ def _pick(weights: Floats, size: int, uniform: float) -> int:
     return NO_TOKEN
 
 
-@inline
+@routine
 def _rank(logits: Floats, size: int, count: int, best: Ints) -> None:
     """Writes the `count` likeliest tokens in order."""
     found = 0
-    for start in range(0, size, LANES):
+    for start in range(0, size if count else 0, LANES):
         if found == count and largest(load(logits + start)) <= logits[best[count - 1]]:
             continue
         for token in range(start, start + LANES):
@@ -105,9 +108,13 @@ def _rank(logits: Floats, size: int, count: int, best: Ints) -> None:
 
 @inline
 def _draw(logits: Floats, size: int, peak: float, draw: Floats, weights: Floats) -> int:
-    temperature, top_k, top_p, uniform = draw[0], draw[1], draw[2], draw[3]
+    temperature, top_k, top_p, uniform, min_p = draw[0], draw[1], draw[2], draw[3], draw[4]
     _weigh(logits, size, peak, temperature, weights)
 
+    if min_p > 0:
+        for index in range(0, size, LANES):
+            lanes = load(weights + index)
+            store(weights + index, where_less(lanes, splat(min_p), splat(0.0), lanes))
     if top_k > 0:
         ones = weights + size
         for index in range(0, size, LANES):
@@ -119,29 +126,44 @@ def _draw(logits: Floats, size: int, peak: float, draw: Floats, weights: Floats)
     return _pick(weights, size, uniform)
 
 
-def sample(arguments: Pointer[Sample], row: int, end: int, part: int, scratch: Floats) -> None:
-    call = arguments[0]
-    size = (call.vocabulary + LANES - 1) // LANES * LANES
-    logits, weights = scratch, scratch + size
-    for token in range(call.vocabulary):
-        logits[token] = call.logits[row * call.logit_stride + token]
-    for token in range(call.vocabulary, size):
-        logits[token] = -math.inf
+@routine
+def _read_row(row: Floats, vocabulary: int, size: int, padded: Floats) -> float:
+    """Returns the highest value."""
+    for token in range(vocabulary):
+        padded[token] = row[token]
+    for token in range(vocabulary, size):
+        padded[token] = -math.inf
 
     peaks = splat(-math.inf)
     for index in range(0, size, LANES):
-        peaks = larger(load(logits + index), peaks)
-    peak = np.float64(largest(peaks))
-    log_mass = math.log(_weigh(logits, size, peak, 1.0, weights))
+        peaks = larger(load(padded + index), peaks)
+    return np.float64(largest(peaks))
 
-    draw = call.draws + row * 5
-    tokens = call.tokens + row * RESULTS
+
+def sample(arguments: Pointer[Sample], row: int, end: int, part: int, scratch: Floats) -> None:
+    call = arguments[0]
+    size = (call.vocabulary + LANES - 1) // LANES * LANES
+    logits, values, weights = call.logits + row * call.logit_stride, scratch, scratch + size
+    draw, tokens = call.draws + row * 7, call.tokens + row * RESULTS
+    tokens[0] = NO_TOKEN
+
+    peak = top_score = _read_row(logits, call.vocabulary, size, values)
+    log_mass = math.log(_weigh(values, size, peak, 1.0, weights))
     if math.isnan(log_mass):
-        tokens[0] = NO_TOKEN
         return
+    count = int(draw[5])
+    _rank(values, size, count, tokens + 1)
 
-    count = int(draw[4])
-    _rank(logits, size, max(count, 1), tokens + 1)
-    tokens[0] = tokens[1] if draw[0] == 0 else _draw(logits, size, peak, draw, weights)
-    for index in range(1 + count):
+    if call.has_scores:
+        top_score = _read_row(call.scores + row * call.score_stride, call.vocabulary, size, values)
+    if not math.isfinite(top_score):
+        return
+    if draw[6] != NO_TOKEN:
+        tokens[0] = int(draw[6])
+    elif draw[0] == 0:
+        _rank(values, size, 1, tokens)
+    else:
+        tokens[0] = _draw(values, size, top_score, draw, weights)
+
+    for index in range(1 + count if tokens[0] != NO_TOKEN else 0):
         call.logprobs[row * RESULTS + index] = logits[tokens[index]] - peak - log_mass

@@ -54,7 +54,7 @@ def check(receiver, effect, original=Receiver._check):
     spring("checksum")
     if spring("damage"):
         receiver._parts.memory.bytes[effect.ranges.offsets[0]] ^= 1
-    original(receiver, effect)
+    return original(receiver, effect)
 
 
 Step.launch, Ranges.slices, Receiver._check = launch, slices, check

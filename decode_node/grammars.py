@@ -1,0 +1,68 @@
+"""Compiles grammars with llguidance, and says which tokens they allow."""
+
+import functools
+from collections.abc import Sequence
+
+import numpy as np
+from llguidance import LLMatcher, LLTokenizer
+from numpy.typing import NDArray
+
+from pd.errors import GrammarError
+from wire.messages import Grammar
+
+COMPILED_KEPT = 64
+
+
+class Grammars:
+    def __init__(self, tokenizer_json: str, vocabulary: int) -> None:
+        """Raises ValueError for a tokenizer that llguidance cannot read."""
+        self._tokenizer = LLTokenizer(tokenizer_json, n_vocab=vocabulary)
+        self._compiled = functools.lru_cache(COMPILED_KEPT)(self._compile)
+
+    def start(self, grammar: Grammar) -> "Matcher":
+        """Compiling may take a second, and releases the GIL."""
+        return Matcher(self._compiled(grammar.source).deep_copy(), grammar, self._tokenizer.eos_tokens)
+
+    def _compile(self, source: str) -> LLMatcher:
+        matcher = LLMatcher(self._tokenizer, source, log_level=0)
+        _check(matcher)
+        trial = matcher.deep_copy()  # Some grammars are found too complex only at their first mask.
+        trial.compute_bitmask()
+        _check(trial)
+        return matcher
+
+
+class Matcher:
+    """Catches up with whatever has been generated, here or on other nodes. One thread at a time may ask."""
+
+    def __init__(self, matcher: LLMatcher, grammar: Grammar, guessed_ends: list[int]) -> None:
+        self._matcher = matcher
+        self._grammar = grammar
+        self._guessed_ends = guessed_ends
+        self._is_thinking = grammar.is_thinking
+        self._taken = 0
+
+    def allowed(self, generated: Sequence[int]) -> NDArray[np.bool_] | None:
+        opening, closing = self._grammar.thinking or (None, None)
+        for index in range(self._taken, len(generated)):
+            if self._is_thinking or (index == 0 and generated[index] == opening):
+                self._is_thinking = generated[index] != closing
+            else:
+                self._matcher.consume_token(generated[index])
+        self._taken = len(generated)
+        if self._is_thinking:
+            return None
+
+        allowed: NDArray[np.bool_] = np.frombuffer(self._matcher.compute_logit_bias(), np.uint8) != 0
+        _check(self._matcher)
+        if self._matcher.is_accepting():  # llguidance only guesses at which tokens end a reply.
+            allowed[self._guessed_ends] = False
+            allowed[list(self._grammar.end_tokens)] = True
+        if opening is not None and not generated:
+            allowed[opening] = True
+        return allowed
+
+
+def _check(matcher: LLMatcher) -> None:
+    if matcher.is_error():
+        raise GrammarError(" ".join(matcher.get_error().partition("\n   1 |")[0].split())[:300])

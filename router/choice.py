@@ -1,0 +1,83 @@
+"""One choice of a reply: from its tokens to text, through the stop strings and the parser."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from router.parsers.deltas import Delta
+from router.parsers.reply import Expectation, ReplyParser
+from router.query import Query
+from router.text.scanner import Scanner
+from router.text.vocabulary import Detokenizer, Vocabulary
+from wire.messages import Finish, Token
+
+
+@dataclass(frozen=True)
+class Shown:
+    """A token, for logprobs. The first of an echoed prompt has none."""
+
+    id: int
+    scored: Token | None
+    offset: int  # where its text starts
+
+
+@dataclass
+class Piece:
+    choice: int
+    tokens: list[Shown] = field(default_factory=list)
+    deltas: list[Delta] = field(default_factory=list)
+    finish: Finish | Literal["tool_calls"] | None = None
+    stop_reason: str | int | None = None
+
+
+class Choice:
+    def __init__(self, index: int, query: Query, expected: Expectation, vocabulary: Vocabulary) -> None:
+        self.index = index
+        self.generated = 0
+        self._query = query
+        self._vocabulary = vocabulary
+        self._offset = 0
+
+        hidden = vocabulary.special_but(expected.markup) if query.skip_special_tokens else frozenset()
+        self._detokenizer = Detokenizer(vocabulary, hidden)
+        self._stops = Scanner(query.stops.strings)
+        self._parser = ReplyParser(expected)
+
+    def echo(self, prompt: tuple[int, ...], text: str | None, scores: tuple[Token, ...]) -> Piece:
+        piece, spelled = Piece(self.index), []
+        detokenizer = Detokenizer(self._vocabulary, frozenset())
+        for position, token in enumerate(prompt):
+            piece.tokens.append(Shown(token, scores[position - 1] if scores and position else None, self._offset))
+            spelled.append(detokenizer.add(token))
+            self._offset += len(spelled[-1])
+        piece.deltas.append(Delta("content", "".join(spelled) + detokenizer.finish() if text is None else text))
+        return piece
+
+    def read(self, tokens: tuple[Token, ...], finish: Finish | None) -> Piece:
+        """Tokens after a stop string are dropped."""
+        piece = Piece(self.index)
+        if self._query.max_tokens == 0:
+            piece.finish = "length"
+        for count, token in enumerate(tokens, 1):
+            if piece.finish is None:
+                self._read_token(piece, token, finish if count == len(tokens) else None)
+        return piece
+
+    def _read_token(self, piece: Piece, token: Token, finish: Finish | None) -> None:
+        stops = self._query.stops
+        self.generated += 1
+        piece.tokens.append(Shown(token.id, token, self._offset))
+
+        text = "" if finish == "stop" and not stops.are_shown else self._detokenizer.add(token.id)
+        text += self._detokenizer.finish() if finish else ""
+        self._offset += len(text)
+
+        if stops.strings and self.generated > self._query.min_tokens:
+            text, piece.stop_reason = self._stops.scan(text)
+        if isinstance(piece.stop_reason, str):
+            text, finish = text + (piece.stop_reason if stops.are_shown else ""), "stop"
+        elif finish is not None:
+            text += self._stops.held
+            piece.stop_reason = token.id if token.id in stops.tokens else None
+
+        piece.deltas += self._parser.feed(text, last=finish is not None)
+        piece.finish = "tool_calls" if finish == "stop" and self._parser.has_calls else finish

@@ -1,0 +1,153 @@
+"""Turns a query into token ids and sampling, or refuses it. It may take a second, so it runs on a thread."""
+
+import hashlib
+import secrets
+from dataclasses import dataclass
+
+from router.defaults import Defaults
+from router.errors import invalid, too_long, unavailable
+from router.grammar import write_grammar
+from router.parsers.reply import END_THINK, ENFORCED, THINK, Expectation
+from router.query import Chat, Prompt, Query
+from router.text.model import TextModel
+from wire.messages import Grammar, Sampling
+
+MAX_PROMPT_SCORES = 500_000
+"""A prompt's logprobs, with their alternatives, must fit one control frame."""
+
+_CAPABILITIES = {
+    "temperature": "temperature",
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "min_p": "min_p",
+    "presence_penalty": "penalties",
+    "frequency_penalty": "penalties",
+    "repetition_penalty": "penalties",
+    "logit_bias": "logit_bias",
+    "min_tokens": "min_tokens",
+}
+
+
+@dataclass(frozen=True)
+class Plan:
+    """For one prompt."""
+
+    prompt: tuple[int, ...]
+    sampling: Sampling
+    open_ended: bool
+    salt: bytes
+    needs: dict[str, str]
+    expected: Expectation
+
+
+class Gate:
+    def __init__(self, model: TextModel, defaults: Defaults) -> None:
+        self._model = model
+        self._defaults = defaults
+
+    def plan(self, query: Query) -> list[Plan]:
+        self.check_ids("logit_bias", list(query.logit_bias))
+        self.check_ids("stop_token_ids", list(query.stops.tokens))
+        salt = hashlib.sha256(query.cache_salt.encode()).digest() if query.cache_salt else b""
+        return [self._plan(query, prompt, salt) for prompt in query.prompts]
+
+    def encode(self, prompt: Prompt, add_special_tokens: bool | None) -> tuple[list[int], str]:
+        """Its tokens, and its text if it has any. A chat template brings its own special tokens."""
+        if isinstance(prompt, list):
+            self.check_ids("prompt", prompt)
+            return prompt, ""
+        text = self._model.render(prompt) if isinstance(prompt, Chat) else prompt
+        special = isinstance(prompt, str) if add_special_tokens is None else add_special_tokens
+        return self._model.encode(text, special), text
+
+    def check_ids(self, param: str, tokens: list[int]) -> None:
+        size = self._model.config.vocab_size
+        for token in (min(tokens), max(tokens)) if tokens else ():
+            if not 0 <= token < size:
+                raise invalid(param, f"token id {token} in `{param}` is out of range; ids run from 0 to {size - 1}")
+
+    def _plan(self, query: Query, prompt: Prompt, salt: bytes) -> Plan:
+        chat = prompt if isinstance(prompt, Chat) else None
+        tokens, text = self.encode(prompt, query.add_special_tokens)
+        if not tokens:
+            raise invalid("messages" if chat else "prompt", "the prompt is empty")
+        self.check_ids("messages" if chat else "prompt", tokens)
+
+        expected = self._expect(chat, text, query) if chat else Expectation()
+        written = write_grammar(query.structure, chat, lambda text: self._model.token_for(text) is not None)
+        sampling = Sampling.model_validate(
+            self._defaults.tuning
+            | query.tuning
+            | {
+                "seed": secrets.randbits(64) if query.seed is None else query.seed % 2**64,
+                "logit_bias": sorted(query.logit_bias.items()),
+                "grammar": self._bind(written[0], query, expected) if written else None,
+                "top_logprobs": query.top_logprobs or 0,
+                "score_prompt": query.echo and query.top_logprobs is not None,
+                "min_tokens": query.min_tokens,
+                "max_tokens": self._limit(query, len(tokens)),
+                "stop_tokens": (*query.stops.tokens, *(() if query.ignore_eos else self._model.stop_tokens)),
+            }
+        )
+        if sampling.score_prompt and len(tokens) * (1 + sampling.top_logprobs) > MAX_PROMPT_SCORES:
+            raise invalid("echo", f"`echo` with `logprobs` gives at most {MAX_PROMPT_SCORES:,} logprobs for a prompt")
+
+        needs = _needs(query, sampling) | ({"grammar": written[1]} if written else {})
+        return Plan(tuple(tokens), sampling, query.max_tokens is None, salt, needs, expected)
+
+    def _limit(self, query: Query, prompt_tokens: int) -> int:
+        """A default gives way to the context, and what the client asked for does not."""
+        room = self._model.context - prompt_tokens
+        if (query.max_tokens or 1) > room:
+            raise too_long(self._model.context, prompt_tokens, query.max_tokens)
+        if query.max_tokens is None:
+            limit = min(room, self._defaults.max_tokens or query.usual_max_tokens or room)
+        else:
+            limit = max(1, query.max_tokens)  # With 0, the one token is not shown.
+        if query.min_tokens > limit:
+            raise invalid("min_tokens", f"`min_tokens` is {query.min_tokens}, and the reply can have only {limit}")
+        return limit
+
+    def _expect(self, chat: Chat, text: str, query: Query) -> Expectation:
+        if chat.thinking and not self._model.thinks:
+            raise unavailable("enable_thinking", "reasoning")
+        form = ENFORCED if chat.must_call or query.structure else self._model.tool_format
+        if chat.callable and form is None:
+            raise unavailable("tools", "tools")
+
+        tail = text.rstrip()
+        return Expectation(
+            may_think=self._model.thinks and not tail.endswith(END_THINK),
+            is_thinking=self._model.thinks and tail.endswith(THINK),
+            format=form if chat.callable else None,
+            schemas={tool.name: tool.parameters or {} for tool in chat.callable},
+            only_calls=chat.must_call,
+            max_calls=chat.max_calls,
+        )
+
+    def _bind(self, source: str, query: Query, expected: Expectation) -> Grammar:
+        if query.ignore_eos or not self._model.stop_tokens:
+            raise invalid("ignore_eos", "a structured reply must be able to end, so it needs the model's end token")
+
+        opening, closing = self._model.token_for(THINK), self._model.token_for(END_THINK)
+        if expected.may_think and opening is not None and closing is not None:
+            thinking = {"thinking": (opening, closing), "is_thinking": expected.is_thinking}
+            return Grammar.model_validate({"source": source, "end_tokens": self._model.stop_tokens} | thinking)
+        if expected.is_thinking:
+            raise invalid("enable_thinking", f"a structured reply can follow thinking only if {END_THINK} is one token")
+        return Grammar(source=source, end_tokens=self._model.stop_tokens)
+
+
+def _needs(query: Query, sampling: Sampling) -> dict[str, str]:
+    """The capabilities that its decode node must have, each with a field that asks for it."""
+    neutral = Sampling(seed=0, max_tokens=1)
+    needs = {need: name for name, need in _CAPABILITIES.items() if getattr(sampling, name) != getattr(neutral, name)}
+    asked = {
+        "seed": query.seed is not None,
+        "logprobs": query.top_logprobs is not None,
+        "ignore_eos": query.ignore_eos,
+        "stop_token_ids": query.stops.tokens,
+        "cache_salt": query.cache_salt,
+    }
+    needs |= {name: name for name, is_asked in asked.items() if is_asked}
+    return needs | ({"prompt_logprobs": "echo"} if sampling.score_prompt else {})

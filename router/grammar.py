@@ -1,0 +1,132 @@
+"""Writes the grammar for a structured reply or an enforced tool call. Decode nodes compile it."""
+
+import json
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from llguidance import LLMatcher, StructTag, grammar_from
+
+from router.errors import invalid
+from router.query import Chat, Structure, Tool
+
+MAX_DEPTH = 64
+MAX_SUBSCHEMAS = 1_000
+MAX_ENUM_VALUES = 10_000
+MAX_SOURCE_CHARACTERS = 2**20
+
+_JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": ", "coerce_one_of": True}
+"""With white space left free, a model can write nothing else until it runs out of tokens."""
+
+_NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": False}
+_HOLD_NAMED_SCHEMAS = ("properties", "patternProperties", "dependentSchemas", "$defs", "definitions")
+_HOLD_DATA = ("enum", "const", "default", "examples")
+
+
+def write_grammar(
+    structure: Structure | None, chat: Chat | None, is_token: Callable[[str], bool]
+) -> tuple[str, str] | None:
+    """The source, and the field that asked for it."""
+    if chat is not None and chat.must_call:
+        source, param = f"start: calls\n{_calls(chat)}", "tools"
+    elif structure is None:
+        return None
+    elif chat is not None and chat.callable:
+        if structure.kind != "json":
+            raise invalid(
+                structure.param, f"`{structure.param}` goes with tools only as JSON, or with tool_choice none"
+            )
+        reply = _json(structure.value, structure.param)
+        source, param = f"start: reply | calls\nreply: {reply}\n{_calls(chat)}", structure.param
+    else:
+        source, param = _of_structure(structure, is_token), structure.param
+
+    if len(source) > MAX_SOURCE_CHARACTERS:
+        raise invalid(
+            param, f"`{param}` makes a grammar of {len(source):,} characters; the limit is {MAX_SOURCE_CHARACTERS:,}"
+        )
+    return source, param
+
+
+def _of_structure(structure: Structure, is_token: Callable[[str], bool]) -> str:
+    param, value = structure.param, structure.value
+    try:
+        match structure.kind:
+            case "json":
+                return f"start: {_json(value, param)}"
+            case "regex":
+                return LLMatcher.grammar_from_regex(value)
+            case "choice":
+                _check_limit(param, "choices", len(value), MAX_ENUM_VALUES)
+                return f"start: {' | '.join(map(_literal, value))}"
+            case "ebnf":
+                _check_limit(param, "characters", len(value), MAX_SOURCE_CHARACTERS)
+                return grammar_from("ebnf", value)
+            case "structural_tag":
+                return _of_tags(value, param, is_token)
+    except ValueError as error:
+        raise invalid(param, f"`{param}` is no valid grammar: {error!s:.300}") from error
+
+
+def _of_tags(value: dict[str, Any], param: str, is_token: Callable[[str], bool]) -> str:
+    tags, triggers = [], [trigger for trigger in value["triggers"] if trigger]
+    for each in value["structures"]:
+        trigger = next((trigger for trigger in triggers if each["begin"].startswith(trigger)), None)
+        if trigger is None:
+            raise ValueError(f"no trigger starts {each['begin']!r:.80}")
+        tags.append(
+            StructTag(trigger=trigger, begin=each["begin"], grammar=_styled(each["schema"], param), end=each["end"])
+        )
+    return StructTag.to_grammar(
+        tags, assume_special=all(is_token(tag.trigger) for tag in tags if tag.trigger.endswith(">"))
+    )
+
+
+def _calls(chat: Chat) -> str:
+    more = "" if chat.max_calls == 1 else '(", " call)*'
+    names = [f"call_{index}" for index in range(len(chat.callable))]
+    rules = [f'calls: "[" call {more} "]"', f"call: {' | '.join(names)}"]
+    return "\n".join([*rules, *map(_call, names, chat.callable)])
+
+
+def _call(rule: str, tool: Tool) -> str:
+    head = _literal(f'{{"name": {_literal(tool.name)}, "arguments": ')
+    schema = {"type": "object"} | tool.parameters if tool.parameters else _NO_PARAMETERS
+    if schema.get("properties") == {}:
+        schema = _NO_PARAMETERS | schema
+    return f'{rule}: {head} {rule}_arguments "}}"\n{rule}_arguments: {_json(schema, "tools")}'
+
+
+def _literal(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
+
+
+def _json(schema: dict[str, Any], param: str) -> str:
+    return f"%json {json.dumps(_styled(schema, param))}"
+
+
+def _styled(schema: dict[str, Any], param: str) -> dict[str, Any]:
+    level, subschemas, enum_values = [schema], 0, 0
+    for _ in range(MAX_DEPTH):
+        subschemas += len(level)
+        enum_values += sum(len(each["enum"]) for each in level if isinstance(each.get("enum"), list))
+        _check_limit(param, "subschemas", subschemas, MAX_SUBSCHEMAS)
+        _check_limit(param, "enum values", enum_values, MAX_ENUM_VALUES)
+        level = [child for each in level for child in _children(each) if isinstance(child, dict)]
+    if level:
+        raise invalid(param, f"`{param}` nests schemas deeper than {MAX_DEPTH}")
+    return schema | {"x-guidance": _JSON_STYLE}
+
+
+def _children(schema: dict[str, Any]) -> Sequence[object]:
+    found: list[object] = []
+    for keyword, value in schema.items():
+        if keyword in _HOLD_NAMED_SCHEMAS and isinstance(value, dict):
+            found += value.values()
+        elif keyword not in _HOLD_DATA:
+            found += value if isinstance(value, list) else [value]
+    return found
+
+
+def _check_limit(param: str, what: str, count: int, limit: int) -> None:
+    if count > limit:
+        raise invalid(param, f"`{param}` has more than {limit:,} {what}")

@@ -1,0 +1,146 @@
+"""The fields that make up a chat: messages, tools, and what the template is told."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, field_validator
+
+from router.errors import invalid, unavailable
+from router.openai.fields import Fields
+from router.query import Call, Chat, Message, Tool
+
+_OWN_VARIABLES = ("messages", "tools", "add_generation_prompt")
+
+
+class Part(Fields):
+    type: Literal["text", "refusal", "image_url", "input_audio", "file", "audio_url", "video_url"]
+    text: str | None = None
+    refusal: str | None = None
+
+    def read(self, path: str) -> str:
+        if self.type not in ("text", "refusal"):
+            raise unavailable(f"{path}.{self.type}", "multimodal")
+        text = self.text if self.type == "text" else self.refusal
+        if text is None:
+            raise invalid(f"{path}.{self.type}", f"`{path}.{self.type}` is required")
+        return text
+
+
+class CalledFunction(Fields):
+    name: str
+    arguments: str = ""
+
+
+class ToolCall(Fields):
+    id: str = ""
+    index: int | None = None
+    type: Literal["function"] = "function"
+    function: CalledFunction
+
+
+class ChatMessage(Fields):
+    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
+    content: Annotated[list[Part], Field(max_length=1000, fail_fast=True)] | None = None
+    name: str | None = None
+    refusal: str | None = None
+    reasoning: str | None = None
+    reasoning_content: str | None = None
+    tool_calls: list[ToolCall] = Field(default=[], max_length=1000, fail_fast=True)
+    tool_call_id: str | None = None
+
+    @field_validator("content", mode="before", json_schema_input_type=str | list[Part] | None)
+    @classmethod
+    def _text_is_one_part(cls, content: Any) -> Any:
+        if not isinstance(content, str | list):
+            raise ValueError("Input should be a string or a list of parts")
+        return [{"type": "text", "text": content}] if isinstance(content, str) else content
+
+    def read(self, path: str) -> Message:
+        if self.role == "function":
+            raise unavailable(f"{path}.role", "legacy_functions")
+        if self.content is None and self.role != "assistant":
+            raise invalid(f"{path}.content", f"`{path}.content` is required")
+
+        texts = [part.read(f"{path}.content[{index}]") for index, part in enumerate(self.content or [])]
+        return Message(
+            role="system" if self.role == "developer" else self.role,
+            content="\n".join(texts) or self.refusal or "",
+            name=self.name,
+            reasoning=self.reasoning or self.reasoning_content,
+            calls=tuple(Call(call.id, call.function.name, call.function.arguments) for call in self.tool_calls),
+            call_id=self.tool_call_id,
+        )
+
+
+class Function(Fields):
+    name: str = Field(pattern=r"^[^\s\"<>\\]{1,128}$")
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+
+
+class ChatTool(Fields):
+    type: Literal["function"] = "function"
+    function: Function
+
+
+class FunctionName(Fields):
+    name: str
+
+
+class ToolChoice(Fields):
+    type: Literal["none", "auto", "required", "function"] = "function"
+    function: FunctionName | None = None
+
+
+class ChatFields(Fields):
+    messages: list[ChatMessage] = Field(min_length=1, max_length=10_000, fail_fast=True)
+    tools: list[ChatTool] = Field(default=[], max_length=512, fail_fast=True)
+    tool_choice: ToolChoice = Field(default="auto", validate_default=True)
+    parallel_tool_calls: bool = True
+    enable_thinking: bool | None = None
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+    chat_template_kwargs: dict[str, Any] = Field(default={})
+    add_generation_prompt: bool = True
+
+    @field_validator(
+        "tool_choice", mode="before", json_schema_input_type=Literal["none", "auto", "required"] | ToolChoice
+    )
+    @classmethod
+    def _a_word_is_a_type(cls, choice: Any) -> Any:
+        if isinstance(choice, str) and choice not in ("none", "auto", "required"):
+            raise ValueError("Input should be 'none', 'auto', 'required' or an object that names a function")
+        return {"type": choice} if isinstance(choice, str) else choice
+
+    def chat(self) -> Chat:
+        variables = self.chat_template_kwargs
+        for name in variables.keys() & _OWN_VARIABLES:
+            raise invalid(
+                "chat_template_kwargs", f"`chat_template_kwargs` cannot set `{name}`; the request's field does"
+            )
+
+        tools = tuple(
+            Tool(each.function.name, each.function.description, each.function.parameters) for each in self.tools
+        )
+        choice = self.tool_choice.type
+        thinking = self.enable_thinking
+        if self.reasoning_effort is not None:
+            thinking = self.reasoning_effort != "none" if thinking is None else thinking
+            variables = {"reasoning_effort": self.reasoning_effort} | variables
+        return Chat(
+            messages=tuple(message.read(f"messages[{index}]") for index, message in enumerate(self.messages)),
+            tools=tools,
+            callable=self._callable(tools),
+            must_call=choice in ("required", "function"),
+            max_calls=1 if choice == "function" or not self.parallel_tool_calls else None,
+            thinking=thinking,
+            add_generation_prompt=self.add_generation_prompt,
+            template_variables=variables,
+        )
+
+    def _callable(self, tools: tuple[Tool, ...]) -> tuple[Tool, ...]:
+        choice = self.tool_choice
+        if choice.type == "function":
+            name = choice.function.name if choice.function else None
+            tools = tuple(tool for tool in tools if tool.name == name)
+        if choice.type in ("required", "function") and not tools:
+            raise invalid("tool_choice", "`tool_choice` asks for a function that is not in `tools`")
+        return () if choice.type == "none" else tools

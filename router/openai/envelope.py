@@ -1,0 +1,92 @@
+"""What surrounds every route: a request id, CORS, and errors in OpenAI's envelope."""
+
+import logging
+import secrets
+
+from aiohttp import web
+from aiohttp.typedefs import Handler
+
+from pd.config import ApiSettings
+from pd.http import require_key
+from router.errors import RequestError
+from router.openai.replies import error_body
+
+MAX_BODY_BYTES = 8 * 2**20
+RETRY_AFTER_S = 1
+REQUEST_ID_HEADER = "x-request-id"
+UNKNOWN_FIELDS_HEADER = "x-pd-unknown-fields"
+
+log = logging.getLogger(__name__)
+
+
+def make_app(settings: ApiSettings) -> web.Application:
+    def is_allowed(request: web.Request) -> bool:
+        return "Origin" in request.headers and not {"*", request.headers["Origin"]}.isdisjoint(settings.allowed_origins)
+
+    @web.middleware
+    async def answer_preflight(request: web.Request, handler: Handler) -> web.StreamResponse:
+        if request.method != "OPTIONS" or not is_allowed(request):
+            return await handler(request)
+        wanted = request.headers.get("Access-Control-Request-Headers", "")
+        allowed = {"Access-Control-Allow-Methods": "GET, POST", "Access-Control-Allow-Headers": _ascii(wanted)}
+        return web.Response(status=204, headers=allowed)
+
+    async def add_headers(request: web.Request, response: web.StreamResponse) -> None:
+        response.headers.update(own_headers(request))
+        if settings.allowed_origins:
+            response.headers["Vary"] = "Origin"
+        if is_allowed(request):
+            response.headers["Access-Control-Allow-Origin"] = _ascii(request.headers["Origin"])
+            response.headers["Access-Control-Expose-Headers"] = "*"
+
+    middlewares = [_envelope_errors, answer_preflight, require_key(settings.api_key)]
+    app = web.Application(middlewares=middlewares, client_max_size=MAX_BODY_BYTES)
+    app.on_response_prepare.append(add_headers)
+    return app
+
+
+_OWN_HEADERS = web.RequestKey("headers", dict[str, str])
+
+
+def own_headers(request: web.Request) -> dict[str, str]:
+    """Those that the reply will have, whatever it turns out to be."""
+    if _OWN_HEADERS not in request:
+        request[_OWN_HEADERS] = {REQUEST_ID_HEADER: secrets.token_hex(12)}
+    return request[_OWN_HEADERS]
+
+
+async def read_body(request: web.Request) -> bytes:
+    if (request.content_length or 0) > MAX_BODY_BYTES:
+        raise web.HTTPRequestEntityTooLarge(MAX_BODY_BYTES, request.content_length or 0)
+    return await request.read()
+
+
+@web.middleware
+async def _envelope_errors(request: web.Request, handler: Handler) -> web.StreamResponse:
+    headers = {}
+    try:
+        return await handler(request)
+    except RequestError as error:
+        failure = error
+    except web.HTTPRequestEntityTooLarge:
+        failure = RequestError(413, f"the body is larger than {MAX_BODY_BYTES >> 20} MiB")
+    except web.HTTPError as error:
+        headers = {name: error.headers[name] for name in ("Allow", "WWW-Authenticate") if name in error.headers}
+        failure = RequestError(error.status, f"{error.reason}: {request.method} {request.path:.200}")
+        if isinstance(error, web.HTTPUnauthorized):
+            failure = RequestError(401, "this route needs `Authorization: Bearer KEY`", code="invalid_api_key")
+    except web.RequestPayloadError:
+        failure = RequestError(400, "the body does not match its Content-Encoding or Transfer-Encoding")
+    except Exception:
+        log.exception("%s crashed its handler", own_headers(request)[REQUEST_ID_HEADER])
+        failure = RequestError(500, "the router failed; its log has the cause")
+
+    if failure.status in (429, 503):
+        headers["Retry-After"] = str(RETRY_AFTER_S)
+    if failure.status == 501:
+        headers["x-should-retry"] = "false"
+    return web.json_response(error_body(failure), status=failure.status, headers=headers)
+
+
+def _ascii(text: str) -> str:
+    return text.encode("ascii", "ignore").decode()

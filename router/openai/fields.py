@@ -1,0 +1,64 @@
+"""Reads request bodies. A field is honoured, refused by name, or reported as unknown: never dropped in silence."""
+
+import json
+from collections.abc import Iterator
+from typing import Any, TypeVar
+
+import pydantic_core
+from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+
+from router.errors import invalid
+from router.openai.unbuilt import is_known
+
+
+class Fields(BaseModel):
+    model_config = ConfigDict(strict=True, extra="allow", allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _null_means_unset(cls, value: Any) -> Any:
+        return {name: item for name, item in value.items() if item is not None} if isinstance(value, dict) else value
+
+    def unknown(self, path: str = "") -> Iterator[str]:
+        """The paths of the fields that pd does not know. Raises for one that it knows and cannot honour."""
+        for name, value in (self.model_extra or {}).items():
+            if not is_known(name, value, path + name):
+                yield path + name
+        for name in type(self).model_fields:
+            value = getattr(self, name)
+            if isinstance(value, Fields):
+                yield from value.unknown(f"{path}{name}.")
+            elif isinstance(value, list) and value and isinstance(value[0], Fields):
+                for index, item in enumerate(value):
+                    yield from item.unknown(f"{path}{name}[{index}].")
+
+
+Kind = TypeVar("Kind", bound=Fields)
+
+
+def load_json(raw: bytes | str, param: str | None = None) -> dict[str, Any]:
+    """Too deep a nesting, invalid UTF-8 and lone surrogates are all errors here."""
+    what = "the body" if param is None else f"`{param}`"
+    try:
+        fields = pydantic_core.from_json(
+            raw.removeprefix(b"\xef\xbb\xbf") if isinstance(raw, bytes) else raw, allow_inf_nan=False
+        )
+    except ValueError as error:
+        raise invalid(param, f"{what} is not valid JSON: {error}") from error
+    if not isinstance(fields, dict):
+        raise invalid(param, f"{what} should be a JSON object")
+    return fields
+
+
+def validate(kind: type[Kind], fields: dict[str, Any], within: str = "") -> Kind:
+    try:
+        return kind.model_validate(fields)
+    except ValidationError as error:
+        first = error.errors()[0]
+        steps = (f"[{step}]" if isinstance(step, int) else f".{step:.80}" for step in first["loc"])
+        path = (within + "".join(steps)).lstrip(".")
+        if first["type"] == "missing":
+            raise invalid(path, f"`{path}` is required") from error
+        cause = "Input should be an object" if first["type"] == "model_type" else first["msg"]
+        cause = cause.removeprefix("Value error, ").replace("Input", "it")
+        raise invalid(path, f"`{path}` is {json.dumps(first['input']):.60}, but {cause}") from error

@@ -1,0 +1,110 @@
+"""The fields that ask for structured output: OpenAI's `response_format`, and vLLM's `structured_outputs`."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, field_validator
+
+from router.errors import invalid
+from router.openai.fields import Fields, load_json, validate
+from router.query import Structure
+
+Schema = dict[str, Any]
+Texts = Annotated[list[str], Field(min_length=1, fail_fast=True)]
+
+_ANY_OBJECT = {"type": "object"}
+
+
+class NamedSchema(Fields):
+    name: str | None = None
+    description: str | None = None
+    schema_: Schema = Field(default=_ANY_OBJECT, alias="schema")
+    strict: bool = True  # A schema is always enforced.
+
+
+class Tag(Fields):
+    begin: str
+    schema_: Schema = Field(alias="schema")
+    end: str
+
+
+class Tags(Fields):
+    structures: list[Tag] = Field(min_length=1, max_length=128, fail_fast=True)
+    triggers: Texts = Field(max_length=128)
+
+    def structure(self, param: str) -> Structure:
+        return Structure("structural_tag", self.model_dump(by_alias=True), param)
+
+
+class ResponseFormat(Fields):
+    type: Literal["text", "json_object", "json_schema", "structural_tag"]
+    json_schema: NamedSchema | None = None
+    structures: Any = None
+    triggers: Any = None
+
+    def structure(self) -> Structure | None:
+        if self.type == "structural_tag":
+            return validate(Tags, dict(self), "response_format").structure("response_format")
+        if self.type == "json_schema":
+            if self.json_schema is None:
+                raise invalid("response_format.json_schema", "`response_format.json_schema` is required")
+            return Structure("json", self.json_schema.schema_, "response_format")
+        return Structure("json", _ANY_OBJECT, "response_format") if self.type == "json_object" else None
+
+
+class StructuredOutputs(Fields):
+    json_: Schema | None = Field(default=None, alias="json")
+    json_object: bool = False
+    regex: str | None = None
+    choice: Texts | None = None
+    grammar: str | None = None
+    structural_tag: str | None = None
+
+    @field_validator("json_", mode="before", json_schema_input_type=Schema | str | None)
+    @classmethod
+    def _may_be_text(cls, schema: Any) -> Any:
+        return load_json(schema, "structured_outputs.json") if isinstance(schema, str) else schema
+
+    def structures(self) -> list[Structure]:
+        found = [
+            Structure("json", self.json_, "structured_outputs.json"),
+            Structure("json", _ANY_OBJECT if self.json_object else None, "structured_outputs.json_object"),
+            Structure("regex", self.regex, "structured_outputs.regex"),
+            Structure("choice", self.choice, "structured_outputs.choice"),
+            Structure("ebnf", self.grammar, "structured_outputs.grammar"),
+        ]
+        if self.structural_tag is not None:
+            param = "structured_outputs.structural_tag"
+            found.append(validate(Tags, load_json(self.structural_tag, param), param).structure(param))
+        return [structure for structure in found if structure.value is not None]
+
+
+class StructureFields(Fields):
+    response_format: ResponseFormat | None = None
+    structured_outputs: StructuredOutputs = StructuredOutputs()
+
+    # vLLM's older names
+    guided_json: Schema | None = None
+    guided_regex: str | None = None
+    guided_choice: Texts | None = None
+    guided_grammar: str | None = None
+
+    @field_validator("guided_json", mode="before", json_schema_input_type=Schema | str | None)
+    @classmethod
+    def _may_be_text(cls, schema: Any) -> Any:
+        return load_json(schema, "guided_json") if isinstance(schema, str) else schema
+
+    def structure(self) -> Structure | None:
+        asked = [
+            self.response_format.structure() if self.response_format else None,
+            *self.structured_outputs.structures(),
+            Structure("json", self.guided_json, "guided_json"),
+            Structure("regex", self.guided_regex, "guided_regex"),
+            Structure("choice", self.guided_choice, "guided_choice"),
+            Structure("ebnf", self.guided_grammar, "guided_grammar"),
+        ]
+        found = [structure for structure in asked if structure is not None and structure.value is not None]
+        if len(found) > 1:
+            raise invalid(
+                found[1].param, f"`{found[0].param}` and `{found[1].param}` each ask for a structure; give one"
+            )
+        return found[0] if found else None

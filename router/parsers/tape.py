@@ -1,0 +1,83 @@
+"""What parsers read from. A parser is a generator that yields when it has run out of text.
+
+It sees one character at a time and cannot tell where a token ended, so every split of a reply parses alike.
+"""
+
+from collections.abc import Callable, Generator, Sequence
+from typing import TypeVar
+
+from router.text.scanner import Scanner
+
+T = TypeVar("T")
+Reading = Generator[None, None, T]
+Sink = Callable[[str], None]
+
+
+class Ended(Exception):
+    """The reply has no more text."""
+
+
+class Tape:
+    def __init__(self) -> None:
+        self.characters: list[str] = []
+        self.position = 0  # A parser may set it back.
+        self.is_whole = False
+
+    def peek(self) -> Reading[str]:
+        """Empty at the end."""
+        while self.position == len(self.characters) and not self.is_whole:
+            yield
+        return self.characters[self.position] if self.position < len(self.characters) else ""
+
+    def next(self) -> Reading[str]:
+        character = yield from self.peek()
+        if not character:
+            raise Ended
+        self.position += 1
+        return character
+
+    def skip_space(self) -> Reading[None]:
+        while (yield from self.peek()).isspace():
+            self.position += 1
+
+    def take(self, *words: str) -> Reading[bool]:
+        """Reads these words, with any white space before each, or else reads nothing."""
+        start = self.position
+        for word in words:
+            yield from self.skip_space()
+            for wanted in word:
+                if (yield from self.peek()) != wanted:
+                    self.position = start
+                    return False
+                self.position += 1
+        return True
+
+    def pass_until(self, markers: Sequence[str], sink: Sink) -> Reading[str]:
+        """Passes text on as far as the first marker, and returns that."""
+        scanner = Scanner(markers)
+        while (yield from self.peek()):
+            released, marker = scanner.step((yield from self.next()))
+            sink(released)
+            if marker is not None:
+                return marker
+        sink(scanner.held)
+        raise Ended
+
+    def read_until(self, *markers: str) -> Reading[str]:
+        pieces: list[str] = []
+        yield from self.pass_until(markers, pieces.append)
+        return "".join(pieces)
+
+    def pass_json(self, sink: Sink) -> Reading[None]:
+        """Passes on one object, array or string, as far as its brackets or quotes tell."""
+        depth, in_string, escaped = 0, False, False
+        while True:
+            character = yield from self.next()
+            sink(character)
+            if in_string:
+                in_string, escaped = escaped or character != '"', character == "\\" and not escaped
+            else:
+                in_string = character == '"'
+                depth += (character in "{[") - (character in "]}")
+            if depth <= 0 and not in_string:
+                return

@@ -1,0 +1,81 @@
+"""What a client asks for, in no API's own terms."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+
+@dataclass(frozen=True)
+class Tool:
+    name: str
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+
+
+@dataclass(frozen=True)
+class Call:
+    id: str
+    name: str
+    arguments: str
+
+
+@dataclass(frozen=True)
+class Message:
+    role: Literal["system", "user", "assistant", "tool"]
+    content: str
+    name: str | None = None
+    reasoning: str | None = None
+    calls: tuple[Call, ...] = ()
+    call_id: str | None = None  # of the call that a tool answers
+
+
+@dataclass(frozen=True)
+class Chat:
+    messages: tuple[Message, ...]
+    tools: tuple[Tool, ...] = ()
+    callable: tuple[Tool, ...] = ()  # those that the reply may call
+    must_call: bool = False
+    max_calls: int | None = None
+    thinking: bool | None = None
+    add_generation_prompt: bool = True
+    template_variables: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Structure:
+    """A form that the reply must have."""
+
+    kind: Literal["json", "regex", "choice", "ebnf", "structural_tag"]
+    value: Any
+    param: str  # the field that asked for it
+
+
+@dataclass(frozen=True)
+class Stops:
+    strings: tuple[str, ...] = ()
+    tokens: tuple[int, ...] = ()
+    are_shown: bool = False
+
+
+Prompt = Chat | str | list[int]
+
+
+@dataclass(frozen=True)
+class Query:
+    prompts: tuple[Prompt, ...]
+    choices: int = 1  # for each prompt
+    tuning: dict[str, float] = field(default_factory=dict)
+    """The fields of `Sampling` that have defaults, where the client has set them."""
+
+    max_tokens: int | None = None
+    usual_max_tokens: int | None = None  # the API's own default, which the operator's beats
+    min_tokens: int = 0
+    seed: int | None = None
+    logit_bias: dict[int, float] = field(default_factory=dict)
+    top_logprobs: int | None = None  # None: no logprobs
+    ignore_eos: bool = False
+    stops: Stops = Stops()
+    structure: Structure | None = None
+    echo: bool = False
+    add_special_tokens: bool | None = None
+    skip_special_tokens: bool = True
+    cache_salt: str | None = None
