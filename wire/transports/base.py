@@ -14,6 +14,10 @@ class LinkError(Exception):
     """The link is of no more use."""
 
 
+class NameSpent(LinkError):
+    """The receiver may have seen the link come up. Its `down` would be taken for that of a new link of the name."""
+
+
 class Unavailable(Exception):
     """This host cannot offer a transport. The text says what would mend that."""
 
@@ -39,7 +43,7 @@ class Link(ABC):
 
     @abstractmethod
     def write(self, ticket: Ticket, copies: Copies) -> None:
-        """Returns once the bytes are in the receiver's pool."""
+        """Returns once the bytes are in the receiver's pool. A write that fails closes the link."""
 
     @abstractmethod
     def is_open(self) -> bool:

@@ -11,6 +11,7 @@ import secrets
 import socket
 import struct
 import sys
+from collections.abc import Callable
 
 import numpy as np
 
@@ -18,7 +19,7 @@ from wire.memory import PoolMemory
 from wire.messages import Endpoint, Ticket
 from wire.plan import Copies, Ranges
 from wire.transports.base import Link, LinkError, LinkEvents, Listener, Options, Transport, Unavailable
-from wire.transports.sockets import OK, SocketLink, SocketListener, as_link_error
+from wire.transports.sockets import OK, SocketLink, SocketListener, as_link_error, read_ok
 
 _CREDENTIALS = struct.Struct("iII")  # process, user, group
 
@@ -26,23 +27,22 @@ _CREDENTIALS = struct.Struct("iII")  # process, user, group
 class ShmLink(SocketLink):
     def __init__(self, source: PoolMemory, endpoint: Endpoint, key: str, name: str) -> None:
         self._source = source.bytes
-        super().__init__(socket.AF_UNIX, f"\0{endpoint.address}", key, name)
+        super().__init__("shm", socket.AF_UNIX, f"\0{endpoint.address}", key, name)
 
-    def _finish_greeting(self) -> None:
+    def _set_up(self, name: str, deadline: float) -> None:
+        read_ok(self._socket, deadline)
         _, descriptors, _, _ = socket.recv_fds(self._socket, len(OK), 1)
         if not descriptors:
-            raise ConnectionError("the receiver passed no memory")
+            raise LinkError("the receiver passed no memory")
         try:
             self._target = np.frombuffer(mmap.mmap(descriptors[0], 0), np.uint8)
         finally:
             os.close(descriptors[0])
 
-    def write(self, ticket: Ticket, copies: Copies) -> None:
-        if not self.is_open():
-            raise LinkError("the shm link has ended")
-        with as_link_error("writing over shm"):
-            for source, target in zip(copies.source.slices(), copies.target.slices(), strict=True):
-                self._target[target] = self._source[source]  # numpy releases the GIL.
+    def _write(self, ticket: Ticket, copies: Copies) -> None:
+        for source, target in zip(copies.source.slices(), copies.target.slices(), strict=True):
+            self._target[target] = self._source[source]  # numpy releases the GIL.
+        self._require_open()  # A copy into a dead receiver's memory succeeds.
 
     def close(self) -> None:
         self._target = np.empty(0, np.uint8)
@@ -59,13 +59,15 @@ class ShmListener(SocketListener):
         server.listen()
         super().__init__(server, "shm", address, key, events)
 
-    def _serve(self, connection: socket.socket, link: str) -> None:
+    def _serve(self, connection: socket.socket, link: str, deadline: float, confirm: Callable[[], None]) -> None:
         credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
         _, user, _ = _CREDENTIALS.unpack(credentials)
         if user != os.geteuid():
             raise LinkError(f"the writer runs as user {user}, and this node as {os.geteuid()}")
 
+        connection.sendall(OK)
         socket.send_fds(connection, [OK], [self._descriptor])
+        confirm()
         while connection.recv(1):
             pass
 

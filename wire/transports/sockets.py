@@ -1,21 +1,30 @@
-"""What the transports that are set up over a stream socket share: the greeting, and a thread for each link."""
+"""What the transports that are set up over a stream socket share: a link's life, and a thread for each."""
 
 import contextlib
-import hmac
 import logging
-import selectors
+import select
 import socket
+import struct
 import threading
+import time
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
-from wire.messages import Endpoint
-from wire.transports.base import Link, LinkError, LinkEvents, Listener
+from wire.messages import Endpoint, Ticket
+from wire.plan import Copies
+from wire.transports.base import Link, LinkError, LinkEvents, Listener, NameSpent
+from wire.transports.greeting import GREETING_WAIT_S, greet_receiver, greet_writer
+from wire.transports.streams import read_exactly, tune
 
 MAX_LINKS = 1024
-GREETING_WAIT_S = 5.0
-NAME_BYTES = 32
+SET_UP_WAIT_S = 60.0
+"""From the greeting until the link is up. Registering a large pool with a NIC touches all its pages."""
+STALL_S = 30.0
+"""A write fails when it has not advanced for this long."""
+
 OK = b"\x01"
+REFUSED = b"\x00"
+_CAUSE_LENGTH = struct.Struct("<H")
 
 log = logging.getLogger(__name__)
 
@@ -24,42 +33,82 @@ log = logging.getLogger(__name__)
 def as_link_error(doing: str) -> Iterator[None]:
     try:
         yield
-    except (OSError, ValueError) as error:
+    except NameSpent:
+        raise
+    except (OSError, ValueError, LinkError) as error:
         raise LinkError(f"{doing}: {error}") from error
 
 
-def read_exactly(connection: socket.socket, size: int) -> bytes:
-    received = bytearray()
-    while len(received) < size:
-        piece = connection.recv(size - len(received))
-        if not piece:
-            raise ConnectionError("the peer closed the connection")
-        received += piece
-    return bytes(received)
+def read_ok(connection: socket.socket, deadline: float, speaker: str = "the peer") -> None:
+    answer = read_exactly(connection, len(OK), deadline)
+    if answer == REFUSED:
+        (length,) = _CAUSE_LENGTH.unpack(read_exactly(connection, _CAUSE_LENGTH.size, deadline))
+        raise LinkError(f"{speaker} refused: {read_exactly(connection, length, deadline).decode(errors='replace')}")
+    if answer != OK:
+        raise LinkError(f"{speaker} sent {answer!r} where {OK!r} was due")
+
+
+def refuse(connection: socket.socket, cause: str) -> None:
+    text = cause.encode()[: 2**16 - 1]
+    with contextlib.suppress(OSError):
+        connection.sendall(REFUSED + _CAUSE_LENGTH.pack(len(text)) + text)
 
 
 class SocketLink(Link):
-    def __init__(self, family: socket.AddressFamily, address: str | tuple[str, int], key: str, name: str) -> None:
+    def __init__(
+        self, transport: str, family: socket.AddressFamily, address: str | tuple[str, int], key: str, name: str
+    ) -> None:
+        self._transport = transport
         self._socket = socket.socket(family)
         try:
+            deadline = time.monotonic() + GREETING_WAIT_S
             self._socket.settimeout(GREETING_WAIT_S)
             self._socket.connect(address)
-            self._socket.sendall(key.encode() + name.encode())
-            self._finish_greeting()
+            tune(self._socket)
+            greet_receiver(self._socket, transport, key, name, deadline)
+
+            deadline = time.monotonic() + SET_UP_WAIT_S
+            self._set_up(name, deadline)
+            self._confirm(deadline)
+            self._socket.settimeout(STALL_S)
         except BaseException:
-            self._socket.close()
+            self.close()
             raise
 
     @abstractmethod
-    def _finish_greeting(self) -> None: ...
+    def _set_up(self, name: str, deadline: float) -> None: ...
+
+    @abstractmethod
+    def _write(self, ticket: Ticket, copies: Copies) -> None: ...
+
+    def _confirm(self, deadline: float) -> None:
+        read_ok(self._socket, deadline)
+        try:
+            self._socket.sendall(OK)
+            read_ok(self._socket, deadline)
+        except (OSError, LinkError) as error:
+            raise NameSpent(f"the {self._transport} link ended as it came up: {error}") from error
+
+    def write(self, ticket: Ticket, copies: Copies) -> None:
+        try:
+            with as_link_error(f"writing over {self._transport}"):
+                self._require_open()
+                self._write(ticket, copies)
+        except BaseException:
+            self.close()  # The caller may now reuse the source, so nothing may stay queued.
+            raise
+
+    def _require_open(self) -> None:
+        if not self.is_open():
+            raise LinkError("the link has ended")
 
     def is_open(self) -> bool:
-        try:
-            with selectors.DefaultSelector() as selector:
-                selector.register(self._socket, selectors.EVENT_READ)
-                return not selector.select(0)
-        except (OSError, ValueError):
+        """A receiver sends nothing unasked, so anything to read is the end."""
+        if self._socket.fileno() < 0:
             return False
+        readable = select.poll()
+        readable.register(self._socket, select.POLLIN)
+        return not readable.poll(0)
 
     def close(self) -> None:
         self._socket.close()
@@ -77,8 +126,8 @@ class SocketListener(Listener):
         threading.Thread(target=self._accept, name=f"{transport}-accept", daemon=True).start()
 
     @abstractmethod
-    def _serve(self, connection: socket.socket, link: str) -> None:
-        """Answers the greeting, and returns or raises only when the link can write no more."""
+    def _serve(self, connection: socket.socket, link: str, deadline: float, confirm: Callable[[], None]) -> None:
+        """Sets the link up by the deadline, calls `confirm`, and ends only when the link can write no more."""
 
     def _shut_down(self, link: str, how: int) -> None:
         if connection := self._links.get(link):
@@ -103,36 +152,49 @@ class SocketListener(Listener):
             if self._room.acquire(blocking=False):
                 threading.Thread(target=self._host, args=(connection,), name="link", daemon=True).start()
             else:
+                log.warning("refused a %s link: this node has its limit of %d", self.endpoint.transport, MAX_LINKS)
                 connection.close()
 
     def _host(self, connection: socket.socket) -> None:
-        with connection:
-            try:
-                link = self._greet(connection)
-            except (OSError, ValueError) as error:
-                log.warning("refused a %s link: %s", self.endpoint.transport, error)
-            else:
-                self._run(connection, link)
-        self._room.release()
-
-    def _greet(self, connection: socket.socket) -> str:
-        connection.settimeout(GREETING_WAIT_S)
-        if not hmac.compare_digest(read_exactly(connection, NAME_BYTES), self._key.encode()):
-            raise ValueError("wrong key")
-        link = read_exactly(connection, NAME_BYTES).decode("ascii")
-        connection.settimeout(None)
-        if self._links.setdefault(link, connection) is not connection:
-            raise ValueError("its name is in use")
-        return link
+        try:
+            tune(connection)
+            link = greet_writer(connection, self.endpoint.transport, self._key, time.monotonic() + GREETING_WAIT_S)
+        except (OSError, ValueError, LinkError) as error:
+            log.warning("refused a %s link: %s", self.endpoint.transport, error)
+        else:
+            self._run(connection, link)
+        finally:
+            connection.close()
+            self._room.release()
 
     def _run(self, connection: socket.socket, link: str) -> None:
-        self._events.up(link)
+        deadline = time.monotonic() + SET_UP_WAIT_S
+        is_up = False
+
+        def confirm() -> None:
+            """A writer whose set-up fails takes its name to the next transport. So events wait for its word."""
+            nonlocal is_up
+            connection.sendall(OK)
+            read_ok(connection, deadline)
+            connection.settimeout(None)
+            is_up = True
+            self._events.up(link)
+            connection.sendall(OK)
+
         try:
-            self._serve(connection, link)
-        except OSError:
-            pass  # The writer has gone.
-        except LinkError as error:
-            log.warning("ended a %s link: %s", self.endpoint.transport, error)
+            if self._links.setdefault(link, connection) is not connection:
+                raise LinkError("the link's name is in use")
+            if self._closed.is_set():
+                raise LinkError("the listener has closed")
+            self._serve(connection, link, deadline, confirm)
+        except (OSError, LinkError) as error:
+            if not is_up:
+                log.warning("refused a %s link: %s", self.endpoint.transport, error)
+                refuse(connection, str(error))
+            elif isinstance(error, LinkError):  # Any other error says that the writer has gone.
+                log.warning("ended a %s link: %s", self.endpoint.transport, error)
         finally:
-            del self._links[link]
-            self._events.down(link)
+            if self._links.get(link) is connection:
+                del self._links[link]
+            if is_up:
+                self._events.down(link)

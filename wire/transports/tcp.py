@@ -4,6 +4,7 @@ import select
 import socket
 import struct
 import threading
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -12,38 +13,28 @@ from wire.memory import PoolMemory
 from wire.messages import Endpoint, Ticket
 from wire.plan import Copies, Ranges
 from wire.transports.base import Link, LinkError, LinkEvents, Listener, Transport
-from wire.transports.sockets import OK, SocketLink, SocketListener, as_link_error, read_exactly
+from wire.transports.sockets import OK, SocketLink, SocketListener, as_link_error
+from wire.transports.streams import listen_on, read_exactly, split_address
 
 MAX_FRAME_RANGES = 65_536
-STALL_S = 30.0
-"""A write fails when it has moved no byte for this long."""
 
 _HEADER = struct.Struct("<QQQ")  # slot, generation, count of ranges
 _WORD = np.dtype("<i8")
 
 
-def _tune(connection: socket.socket) -> None:
-    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-
-
 class TcpLink(SocketLink):
     def __init__(self, source: PoolMemory, endpoint: Endpoint, key: str, name: str) -> None:
         self._source = source.bytes.data
-        host, _, port = endpoint.address.rpartition(":")
-        super().__init__(socket.AF_INET, (host, int(port)), key, name)
+        super().__init__("tcp", socket.AF_INET, split_address(endpoint.address), key, name)
 
-    def _finish_greeting(self) -> None:
-        _tune(self._socket)
-        read_exactly(self._socket, len(OK))
-        self._socket.settimeout(STALL_S)
+    def _set_up(self, name: str, deadline: float) -> None:
+        """The socket is all that this link needs."""
 
-    def write(self, ticket: Ticket, copies: Copies) -> None:
-        with as_link_error("writing over tcp"):
-            for first in range(0, len(copies.target.offsets), MAX_FRAME_RANGES):
-                part = slice(first, first + MAX_FRAME_RANGES)
-                source, target = (Ranges(side.offsets[part], side.lengths[part]) for side in copies)
-                self._write_frame(ticket, source, target)
+    def _write(self, ticket: Ticket, copies: Copies) -> None:
+        for first in range(0, len(copies.target.offsets), MAX_FRAME_RANGES):
+            part = slice(first, first + MAX_FRAME_RANGES)
+            source, target = (Ranges(side.offsets[part], side.lengths[part]) for side in copies)
+            self._write_frame(ticket, source, target)
 
     def _write_frame(self, ticket: Ticket, source: Ranges, target: Ranges) -> None:
         header = _HEADER.pack(ticket.slot, ticket.generation, len(target.offsets))
@@ -74,8 +65,8 @@ class TcpListener(SocketListener):
     def __init__(self, pool: PoolMemory, host: str, key: str, events: LinkEvents) -> None:
         self._pool = pool.bytes.data
         self._grants: dict[tuple[int, int], _Grant] = {}
-        server = socket.create_server((host, 0))
-        super().__init__(server, "tcp", f"{host}:{server.getsockname()[1]}", key, events)
+        server, address = listen_on(host)
+        super().__init__(server, "tcp", address, key, events)
 
     def allow(self, link: str, ticket: Ticket, extent: Ranges) -> None:
         if link in self._links:
@@ -89,15 +80,20 @@ class TcpListener(SocketListener):
     def fence(self, link: str) -> None:
         self._shut_down(link, socket.SHUT_RDWR)
 
-    def _serve(self, connection: socket.socket, link: str) -> None:
-        _tune(connection)
+    def _serve(self, connection: socket.socket, link: str, deadline: float, confirm: Callable[[], None]) -> None:
+        confirm()
+        # Closing then resets the connection. A mere end of file would leave a writer that is sending blocked.
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
         readable = select.poll()
         readable.register(connection, select.POLLIN)
-        while True:
+        while connection.recv(1, socket.MSG_PEEK):
+            try:
+                grant, ranges = self._read_header(connection, link)
+                for piece in ranges.slices():
+                    _read_into(connection, readable, self._pool[piece], grant)
+            except ConnectionError as error:
+                raise LinkError(f"a frame was cut off: {error}") from error
             connection.sendall(OK)
-            grant, ranges = self._read_header(connection, link)
-            for piece in ranges.slices():
-                _read_into(connection, readable, self._pool[piece], grant)
 
     def _read_header(self, connection: socket.socket, link: str) -> tuple[_Grant, Ranges]:
         slot, generation, count = _HEADER.unpack(read_exactly(connection, _HEADER.size))

@@ -1,0 +1,129 @@
+"""The two nodes of a handoff, cut down to their state machines and a transport. A pipe carries their messages."""
+
+import contextlib
+import random
+import secrets
+import time
+
+import numpy as np
+
+from tests.support.links import PROCESSES, SIZE, WAIT_S, Far, Receiver, Writer, midway, stop_this_process
+from wire.codec import decode, encode
+from wire.layout import Layout, Plane
+from wire.messages import Admit, Claim
+from wire.plan import PageTable, RankPair, Route, checksum, extent, plan_copies
+from wire.sender import Ended, Send, Sender, Write
+from wire.tenancy import Allow, Check, Completed, Fence, Freed, Reply, Tenancies
+from wire.transports.base import LinkError
+
+TOKENS, CHUNK_TOKENS = 200, 64
+LAYERS, HEADS, HEAD_BYTES, PAGE_TOKENS = 4, 3, 128, 16
+PLANES = tuple(
+    Plane(name=name, layers=tuple(range(LAYERS)), dtype="bfloat16", heads=HEADS, head_bytes=HEAD_BYTES)
+    for name in ("keys", "values")
+)
+LAYOUT = Layout(planes=PLANES, page_tokens=PAGE_TOKENS)
+SOURCE_PAGES = (40, 2, 17, 9, 33, 5, 28, 11, 60, 0, 21, 50, 7)
+TARGET_PAGES = (3, 70, 12, 44, 1, 30, 8, 55, 19, 26, 6, 38, 15)
+
+
+def pool_holding(seed, pages):
+    """A pool with one prompt's KV in these pages, laid out token by token without the copy plan."""
+    pool = np.zeros(SIZE, np.uint8)
+    shape = (len(PLANES), LAYERS, HEADS, PAGE_TOKENS, HEAD_BYTES)
+    paged = pool[: 80 * np.prod(shape)].reshape(80, *shape)
+    cache = np.random.default_rng(seed).integers(1, 256, (TOKENS, len(PLANES), LAYERS, HEADS, HEAD_BYTES), np.uint8)
+    for token in range(TOKENS):
+        paged[pages[token // PAGE_TOKENS], :, :, :, token % PAGE_TOKENS] = cache[token]
+    return pool
+
+
+class PrefillEnd(Writer):
+    def __init__(self, options, control):
+        super().__init__(options)
+        self._control = control
+
+    def hand_off(self, endpoint, ticket, seed, stop_midway):
+        """Returns the sender's error, if any."""
+        self.pool.bytes[:] = pool_holding(seed, SOURCE_PAGES)
+        claim = Claim(ticket, RankPair(0, 0), secrets.token_hex(16))
+        self.connect(endpoint, claim.link)
+
+        sender = Sender(Admit(claim=claim, fingerprint="print", layout=LAYOUT, end_token=TOKENS), random.Random(), 0)
+        sender.link_ready(0)
+        sender.computed(CHUNK_TOKENS)
+        with midway(stop_this_process) if stop_midway else contextlib.nullcontext():
+            while True:
+                while not sender.effects:
+                    sender.receive(decode(self._control.recv_bytes()), 0)
+                match sender.effects.popleft():
+                    case Send(message):
+                        self._control.send_bytes(encode(message))
+                    case Write(target, span):
+                        self._write_span(sender, target, span)
+                    case Ended(error):
+                        return error
+
+    def _write_span(self, sender, target, span):
+        copies = plan_copies(Route(LAYOUT, LAYOUT, sender.claim.ranks), PageTable(SOURCE_PAGES), target, span)
+        try:
+            self.link.write(sender.claim.ticket, copies)
+        except LinkError as error:
+            sender.write_failed(str(error))
+        else:
+            sender.written(checksum(self.pool.bytes, copies.source), 0)
+            sender.computed(min(span.end + CHUNK_TOKENS, TOKENS))
+
+
+class DecodeEnd(Receiver):
+    """Its clock stands still, unless a test ticks the tenancies."""
+
+    def __init__(self, options):
+        super().__init__(options)
+        self.tenancies = Tenancies("life", "print", LAYOUT, slots=1, max_writers=4)
+        self.spans_checked = 0
+        self._options = options
+        self._controls = []
+
+    @contextlib.contextmanager
+    def prefill(self, attempt, seed, stop_midway=False):
+        """Reserves the target pages, and has a new process write them. Yields the tenancy and that process."""
+        tenancy = self.tenancies.reserve(attempt, PageTable(TARGET_PAGES), TOKENS, now=0)
+        ours, theirs = PROCESSES.Pipe()
+        self._controls.append(ours)
+        with theirs, Far(PrefillEnd, self._options, theirs) as far:
+            far.start("hand_off", self.endpoint(), tenancy.ticket, seed, stop_midway)
+            yield tenancy, far
+            self._controls.remove(ours)
+            ours.close()
+
+    def run_until(self, condition):
+        deadline = time.monotonic() + WAIT_S
+        self.step()
+        while not condition():
+            assert time.monotonic() < deadline, "the condition never held"
+            self.step()
+
+    def step(self):
+        messages = [(index, decode(pipe.recv_bytes())) for index, pipe in enumerate(self._controls) if pipe.poll(0.01)]
+        while not self.events.empty():
+            event, link = self.events.get()
+            self.tenancies.link_up(link) if event == "up" else self.tenancies.link_down(link, 0)
+        for index, message in messages:
+            self.tenancies.receive(bytes([index]), message, 0)
+        while self.tenancies.effects:
+            self._perform(self.tenancies.effects.popleft())
+
+    def _perform(self, effect):
+        match effect:
+            case Reply(peer, message):
+                self._controls[peer[0]].send_bytes(encode(message))
+            case Allow(tenancy, link):
+                self.listener.allow(link, tenancy.ticket, extent(LAYOUT, tenancy.table))
+            case Check():
+                self.spans_checked += 1
+                self.tenancies.checked(effect.ticket, checksum(self.pool.bytes, effect.ranges) == effect.checksum, 0)
+            case Fence(link):
+                self.listener.fence(link)
+            case Completed(tenancy) | Freed(tenancy):
+                self.listener.revoke(tenancy.ticket)

@@ -1,0 +1,247 @@
+"""Both ends of a link, here or in another process. Nothing heavy is imported, so that this runs under emulation."""
+
+import contextlib
+import ctypes
+import functools
+import multiprocessing
+import os
+import queue
+import resource
+import signal
+import time
+
+import numpy as np
+import psutil
+import pytest
+
+from wire.memory import PoolMemory
+from wire.messages import Ticket
+from wire.plan import Copies, Ranges
+from wire.transports import libucp
+from wire.transports.base import LinkEvents, Options, Unavailable
+from wire.transports.choice import TRANSPORTS, usable
+from wire.transports.rdma import rdma_ports
+
+SIZE = 16 * 2**20
+TICKET = Ticket("life", 3, 5)
+NAME = "n" * 32
+KEY = "k" * 32
+WAIT_S = 60
+LIBUCP = os.environ.get("TEST_LIBUCP") or None
+REQUIRE_VERBS = bool(os.environ.get("TEST_VERBS"))
+
+every_transport = pytest.mark.parametrize("options", list(TRANSPORTS), indirect=True)
+
+PROCESSES = multiprocessing.get_context("forkserver")
+PROCESSES.set_forkserver_preload([__name__])
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + WAIT_S
+    while not condition():
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.005)
+
+
+@functools.cache
+def has_verbs():
+    """Some virtual machines list an RDMA device that UCX cannot use."""
+    return bool(rdma_ports()) and "ucx" in [transport.name for transport in usable(Options(libucp=LIBUCP))]
+
+
+def options_for(name):
+    """`ucx` is over whatever the host has, and `ucx over tcp` is over UCX's tcp lane on any host."""
+    if not name.startswith("ucx"):
+        return Options(name)
+    try:
+        libucp.load(LIBUCP)
+    except Unavailable as error:
+        (pytest.fail if REQUIRE_VERBS else pytest.skip)(str(error))
+    assert has_verbs() or not REQUIRE_VERBS, "ucx has no RDMA device that it can use"
+    needs_steering = rdma_ports() and (name == "ucx over tcp" or not has_verbs())
+    return Options("ucx", SIZE, LIBUCP, "lo" if needs_steering else None)
+
+
+def ranges(*pieces):
+    return Ranges(*np.array(pieces, np.int64).T)
+
+
+def in_place(count, length):
+    """Copies of the first pieces of a pool, each to the same offset."""
+    pieces = ranges(*((index * length, length) for index in range(count)))
+    return Copies(pieces, pieces)
+
+
+def source_bytes(size=SIZE):
+    """Never 0, which a fresh pool holds, nor 255, which tests use as a mark."""
+    return np.resize(np.random.default_rng(0).integers(1, 255, 100_003, np.uint8), size)
+
+
+@contextlib.contextmanager
+def midway(action):
+    """Acts once, when this process is half way through the pieces of a copy."""
+    whole, pending = Ranges.slices, [action]
+
+    def slices(self):
+        for index, piece in enumerate(whole(self)):
+            if index == len(self.offsets) // 2 and pending:
+                pending.pop()()
+            yield piece
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Ranges, "slices", slices)
+        yield
+
+
+def stop_this_process():
+    signal.raise_signal(signal.SIGSTOP)
+
+
+class Receiver:
+    def __init__(self, options):
+        self.pool = PoolMemory(SIZE, shareable=True)
+        self.events = queue.Queue()
+        events = LinkEvents(lambda link: self.events.put(("up", link)), lambda link: self.events.put(("down", link)))
+        self.listener = usable(options)[0].listen(self.pool, "127.0.0.1", KEY, events)
+
+    def endpoint(self):
+        return self.listener.endpoint
+
+    def expect(self, event, name=NAME):
+        assert self.events.get(timeout=WAIT_S) == (event, name)
+
+    def admit(self, name=NAME, allowed=(0, SIZE)):
+        self.expect("up", name)
+        self.listener.allow(name, TICKET, ranges(allowed))
+
+    def descriptor(self):
+        return self.pool.descriptor
+
+    def contents(self):
+        return self.pool.bytes
+
+    def clear(self):
+        self.pool.bytes[:] = 0
+
+    def wait_for_byte(self, offset):
+        wait_until(lambda: self.pool.bytes[offset])
+
+    def fence(self, name):
+        self.listener.fence(name)
+
+
+class LimitedNode:
+    """Gives its process a memlock limit, and takes away the capabilities that would void it."""
+
+    def __init__(self, limit_bytes):
+        resource.setrlimit(resource.RLIMIT_MEMLOCK, (limit_bytes, limit_bytes))
+        header, no_capabilities = (ctypes.c_uint32 * 2)(0x20080522, 0), (ctypes.c_uint32 * 6)()  # version 3, of self
+        assert ctypes.CDLL(None).capset(header, no_capabilities) == 0
+
+    def listen(self, options):
+        self._receiver = Receiver(options)
+        return self._receiver.endpoint()
+
+
+class Writer:
+    def __init__(self, options):
+        (self.transport,) = usable(options)
+        self.pool = PoolMemory(SIZE, shareable=False)
+        self.pool.bytes[:] = source_bytes()
+
+    def connect(self, endpoint, name=NAME, key=KEY):
+        self.link = self.transport.connect(self.pool, endpoint, key, name)
+
+    def link_to(self, receiver, name=NAME, allowed=(0, SIZE)):
+        self.connect(receiver.endpoint(), name)
+        receiver.admit(name, allowed)
+        return self.link
+
+    def write(self, copies):
+        self.link.write(TICKET, copies)
+
+    def close(self):
+        self.link.close()
+
+    def write_and_stop_midway(self, copies):
+        with midway(stop_this_process):
+            self.link.write(TICKET, copies)
+
+    def write_for_ever(self, copies):
+        while True:
+            self.link.write(TICKET, copies)
+
+
+class Far:
+    """An object in a process of its own. Its methods are called as if it were here, or through `start`."""
+
+    def __init__(self, kind, *arguments):
+        self._pipe, theirs = PROCESSES.Pipe()
+        self.process = PROCESSES.Process(target=_obey, args=(theirs, kind, arguments), daemon=True)
+        self.process.start()
+        theirs.close()
+
+    def __getattr__(self, method):
+        def call(*arguments):
+            self.start(method, *arguments)
+            return self.result()
+
+        return call
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.kill()
+        self.process.close()
+        self._pipe.close()
+
+    def start(self, method, *arguments):
+        self._pipe.send((method, arguments))
+
+    def result(self):
+        assert self._pipe.poll(WAIT_S), "the other process did not answer"
+        result = self._pipe.recv()
+        if isinstance(result, Exception):
+            raise result
+        return result
+
+    def stop(self):
+        self._signal(signal.SIGSTOP)
+        self.wait_until_stopped()
+
+    def wait_until_stopped(self):
+        wait_until(lambda: all(_is_stopped(thread.id) for process in self._family() for thread in process.threads()))
+
+    def resume(self):
+        self._signal(signal.SIGCONT)
+
+    def _family(self):
+        """With any deputies."""
+        process = psutil.Process(self.process.pid)
+        return [process, *process.children()]
+
+    def _signal(self, number):
+        for process in self._family():
+            process.send_signal(number)
+
+    def kill(self):
+        self.process.kill()
+        self.process.join()
+
+
+def _is_stopped(thread):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return psutil.Process(thread).status() == psutil.STATUS_STOPPED
+    return True
+
+
+def _obey(pipe, kind, arguments):
+    subject = kind(*arguments)
+    with contextlib.suppress(EOFError):
+        while True:
+            method, arguments = pipe.recv()
+            try:
+                pipe.send(getattr(subject, method)(*arguments))
+            except Exception as error:
+                pipe.send(error)

@@ -1,0 +1,112 @@
+"""What holds only over RDMA. `make test-rdma` runs these on any host."""
+
+import json
+import os
+import subprocess
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from tests.support.links import (
+    KEY,
+    NAME,
+    REQUIRE_VERBS,
+    SIZE,
+    Far,
+    LimitedNode,
+    Receiver,
+    has_verbs,
+    in_place,
+    options_for,
+    source_bytes,
+)
+from wire.messages import Endpoint
+from wire.transports.base import LinkError, Options, Unavailable
+from wire.transports.choice import open_link, usable
+from wire.transports.rdma import UCX_LOCKED_BYTES, Lane
+
+WHOLE = in_place(256, SIZE // 256)
+ELSEWHERE = Endpoint(transport="shm", address="on-another-host")
+
+
+@pytest.fixture
+def options():
+    if not has_verbs():
+        (pytest.fail if REQUIRE_VERBS else pytest.skip)("ucx has no RDMA device here; see `make test-rdma`")
+    return options_for("ucx")
+
+
+@pytest.fixture
+def tcp_receiver():
+    receiver = Receiver(Options("tcp"))
+    yield receiver
+    receiver.listener.close()
+
+
+def registrations():
+    """The kernel's own list of this process's memory regions."""
+    listing = subprocess.run(["rdma", "-json", "resource", "show", "mr"], capture_output=True, check=True).stdout
+    return [region for region in json.loads(listing) if region.get("pid") == os.getpid()]
+
+
+def test_writes_land_while_the_receiver_is_stopped(options, writer):
+    assert writer.transport.lane is Lane.VERBS
+    with Far(Receiver, options) as receiver:
+        writer.link_to(receiver)
+        descriptor = receiver.descriptor()
+        receiver.stop()
+        writer.write(WHOLE)
+        pool = np.fromfile(f"/proc/{receiver.process.pid}/fd/{descriptor}", np.uint8)
+    assert np.array_equal(pool, source_bytes())
+
+
+def test_each_pool_is_registered_once_for_a_link_and_nothing_for_a_write(writer, receiver):
+    def newest_number():
+        """The kernel numbers regions in turn, so a new one tells how many came and went before it."""
+        before = {region["mrn"] for region in registrations()}
+        worker = writer.transport.start_worker("127.0.0.1", 0)
+        worker.register(np.zeros(12_345, np.uint8))
+        number = max({region["mrn"] for region in registrations()} - before)
+        worker.close()
+        return number
+
+    writer.link_to(receiver)
+    writer.write(WHOLE)
+    first, second = newest_number(), newest_number()
+    writer.write(in_place(64, SIZE // 64))
+    assert newest_number() - second == second - first > 0
+    assert [region["mrlen"] for region in registrations()].count(SIZE) == 2
+
+    writer.close()
+    receiver.expect("down")
+    assert SIZE not in [region["mrlen"] for region in registrations()]
+
+
+def test_auto_takes_ucx_where_shm_does_not_connect(options, writer, receiver, tcp_receiver, caplog):
+    ours = usable(replace(options, setting="auto"))
+    theirs = (ELSEWHERE, tcp_receiver.endpoint(), receiver.endpoint())
+    transport, writer.link = open_link(writer.pool, ours, theirs, KEY, NAME)
+    assert (transport, caplog.text) == ("ucx", "")
+
+
+def test_auto_falls_back_to_tcp_with_the_cause_when_a_peer_has_no_verbs(options, writer, tcp_receiver, caplog):
+    ours = usable(replace(options, setting="auto"))
+    with Far(Receiver, options_for("ucx over tcp")) as peer:
+        transport, writer.link = open_link(writer.pool, ours, (peer.endpoint(), tcp_receiver.endpoint()), KEY, NAME)
+    assert transport == "tcp"
+    assert "over tcp: connecting over ucx: this node has UCX's verbs lane, and its peer tcp" in caplog.text
+
+
+def test_a_low_memlock_limit_is_named_at_start_up(options):
+    with Far(LimitedNode, 8 * 2**20) as node, pytest.raises(Unavailable, match=r"memlock limit is 8 MiB.*ulimit -l"):
+        node.listen(options)
+
+
+def test_a_memlock_limit_with_room_for_one_link_refuses_the_second_with_its_fix(options, writer):
+    with Far(LimitedNode, SIZE + UCX_LOCKED_BYTES + 2**20) as node:
+        endpoint = node.listen(options)
+        writer.connect(endpoint)
+        with pytest.raises(LinkError, match=r"the peer refused: the memlock limit is .*ulimit -l"):
+            writer.connect(endpoint, "m" * 32)
+        writer.write(WHOLE)

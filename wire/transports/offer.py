@@ -1,0 +1,67 @@
+"""How a ucx link is set up: the receiver offers its pool, and the writer proves the way with a trial write."""
+
+import socket
+import struct
+import time
+from ctypes import c_void_p
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from wire.transports.base import LinkError
+from wire.transports.rdma import Lane
+from wire.transports.sockets import OK, as_link_error, read_ok
+from wire.transports.streams import read_exactly, seconds_until
+from wire.transports.ucp import Remote, Worker
+
+TRIAL_BYTES = 4096
+TRIAL_WAIT_S = 5.0
+
+# the lane; the pool's address and size; the trial area's address; the lengths of the three blobs that follow
+_OFFER = struct.Struct("<BQQQHHH")
+
+
+@dataclass(frozen=True)
+class RemotePool:
+    remote: Remote
+    address: int
+    size: int
+    key: c_void_p
+
+
+def make_offer(
+    worker: Worker, memory: NDArray[np.uint8], connection: socket.socket, link: str, deadline: float
+) -> None:
+    """Registers the pool, and returns once the writer's trial has landed in an area apart from it."""
+    pool, trial = worker.register(memory), worker.register(np.zeros(TRIAL_BYTES, np.uint8))
+    blobs = worker.address(), worker.remote_key(pool), worker.remote_key(trial)
+    offer = _OFFER.pack(worker.lane, pool.address, memory.size, trial.address, *map(len, blobs))
+    connection.sendall(OK + offer + b"".join(blobs))
+
+    while not worker.wait(connection, seconds_until(deadline)):
+        pass
+    with as_link_error("the writer gave up on its trial write"):
+        read_ok(connection, deadline)
+    if trial.memory.tobytes() != _trial_pattern(link):
+        raise LinkError("the trial write did not arrive")
+
+
+def take_offer(worker: Worker, connection: socket.socket, link: str, deadline: float) -> RemotePool:
+    read_ok(connection, deadline)
+    lane, pool_address, size, trial_address, *lengths = _OFFER.unpack(read_exactly(connection, _OFFER.size, deadline))
+    address, pool_key, trial_key = (read_exactly(connection, length, deadline) for length in lengths)
+    if lane != worker.lane:
+        raise LinkError(f"this node has UCX's {worker.lane.name.lower()} lane, and its peer {Lane(lane).name.lower()}")
+
+    remote = worker.reach(address)
+    trial = worker.register(np.frombuffer(bytearray(_trial_pattern(link)), np.uint8))
+    with as_link_error("the trial write failed"):
+        remote.put(trial, slice(0, TRIAL_BYTES), trial_address, remote.unpack(trial_key))
+        remote.flush(connection, time.monotonic() + TRIAL_WAIT_S)
+    connection.sendall(OK)
+    return RemotePool(remote, pool_address, size, remote.unpack(pool_key))
+
+
+def _trial_pattern(link: str) -> bytes:
+    return link.encode() * (TRIAL_BYTES // len(link))

@@ -1,0 +1,47 @@
+"""Reading and opening stream sockets."""
+
+import socket
+import time
+
+KEEPALIVE = {"TCP_KEEPIDLE": 30, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 3}
+"""An idle link to a host that has vanished ends after a minute, and gives back its thread and registration."""
+
+
+def read_exactly(connection: socket.socket, size: int, deadline: float | None = None) -> bytes:
+    """A deadline is a time of `time.monotonic`. It holds for all the bytes, however slowly they trickle in."""
+    received = bytearray()
+    while len(received) < size:
+        if deadline is not None:
+            connection.settimeout(seconds_until(deadline))
+        piece = connection.recv(size - len(received))
+        if not piece:
+            raise ConnectionError(f"the peer closed the connection after {len(received):,} of {size:,} bytes")
+        received += piece
+    return bytes(received)
+
+
+def seconds_until(deadline: float) -> float:
+    if (left := deadline - time.monotonic()) <= 0:
+        raise TimeoutError("timed out")
+    return left
+
+
+def listen_on(host: str) -> tuple[socket.socket, str]:
+    """A TCP server on a free port, and its address."""
+    server = socket.create_server((host, 0))
+    return server, f"{host}:{server.getsockname()[1]}"
+
+
+def split_address(address: str) -> tuple[str, int]:
+    host, _, port = address.rpartition(":")
+    return host, int(port)
+
+
+def tune(connection: socket.socket) -> None:
+    if connection.family != socket.AF_INET:
+        return
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    for name, value in KEEPALIVE.items():
+        if hasattr(socket, name):
+            connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)

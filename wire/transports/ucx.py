@@ -1,0 +1,171 @@
+"""Over RDMA: the writer's NIC puts bytes straight into the receiver's pool, through UCX.
+
+A TCP socket sets each link up, and its end is the link's end. Each end of a link has a UCP context and worker of
+its own. To fence, the receiver destroys both along with the registration, which leaves nothing to write through.
+"""
+
+import contextlib
+import logging
+import select
+import socket
+import struct
+import time
+from collections.abc import Callable
+
+import numpy as np
+
+from wire.memory import PoolMemory
+from wire.messages import Endpoint, Ticket
+from wire.plan import Copies, Ranges
+from wire.transports import libucp
+from wire.transports.base import Link, LinkError, LinkEvents, Listener, Options, Transport, Unavailable
+from wire.transports.deputy import Deputy
+from wire.transports.offer import make_offer, take_offer
+from wire.transports.rdma import Devices, Lane, choose_devices, interface_of, memlock_shortage, rdma_ports
+from wire.transports.sockets import OK, STALL_S, SocketLink, SocketListener, as_link_error, read_ok
+from wire.transports.streams import listen_on, read_exactly, split_address
+from wire.transports.ucp import Worker
+
+FLUSH_PIECES = 1024
+FLUSH_BYTES = 64 * 2**20
+"""A writer waits for what it has started once that reaches either bound."""
+
+_NOTICE = struct.Struct("<?QQ")  # whether a write starts or has ended, slot, generation
+
+log = logging.getLogger(__name__)
+
+
+def _require_inside(ranges: Ranges, size: int, whose: str) -> None:
+    """UCX takes bare addresses, and on its tcp lane nothing else would check them."""
+    if np.any((ranges.offsets < 0) | (ranges.lengths < 0) | (ranges.lengths > size - ranges.offsets)):
+        raise LinkError(f"a range lies outside the {size:,} bytes of the {whose} pool")
+
+
+class UcxLink(SocketLink):
+    def __init__(self, ucx: "Ucx", source: PoolMemory, endpoint: Endpoint, key: str, name: str) -> None:
+        self._ucx = ucx
+        self._pool = source.bytes
+        self._held = contextlib.ExitStack()
+        super().__init__("ucx", socket.AF_INET, split_address(endpoint.address), key, name)
+
+    def _set_up(self, name: str, deadline: float) -> None:
+        worker = self._ucx.start_worker(self._socket.getsockname()[0], self._pool.size)
+        self._held.callback(worker.close)
+        self._source = worker.register(self._pool)
+        self._target = take_offer(worker, self._socket, name, deadline)
+
+    def _write(self, ticket: Ticket, copies: Copies) -> None:
+        _require_inside(copies.source, self._pool.size, "writer's")
+        _require_inside(Ranges(copies.target.offsets, copies.source.lengths), self._target.size, "receiver's")
+        self._give_notice(ticket, starts=True)
+
+        remote, pieces, size = self._target.remote, 0, 0
+        for source, target in zip(copies.source.slices(), copies.target.slices(), strict=True):
+            if pieces >= FLUSH_PIECES or size >= FLUSH_BYTES:
+                remote.flush(self._socket, time.monotonic() + STALL_S)
+                pieces = size = 0
+            remote.put(self._source, source, self._target.address + target.start, self._target.key)
+            pieces += 1
+            size += source.stop - source.start
+        remote.flush(self._socket, time.monotonic() + STALL_S)
+        self._give_notice(ticket, starts=False)
+
+    def _give_notice(self, ticket: Ticket, *, starts: bool) -> None:
+        if self._ucx.lane is Lane.TCP:
+            self._socket.sendall(_NOTICE.pack(starts, ticket.slot, ticket.generation))
+            read_ok(self._socket, time.monotonic() + STALL_S)
+
+    def close(self) -> None:
+        self._held.close()
+        super().close()
+
+
+class UcxListener(SocketListener):
+    def __init__(self, ucx: "Ucx", pool: PoolMemory, host: str, key: str, events: LinkEvents) -> None:
+        self._ucx = ucx
+        self._pool = pool
+        self._writing: dict[Deputy, tuple[int, int]] = {}  # the slot and generation of each write under way
+        server, address = listen_on(host)
+        super().__init__(server, "ucx", address, key, events)
+
+    def allow(self, link: str, ticket: Ticket, extent: Ranges) -> None:
+        """A writer that has the remote key can write anywhere."""
+
+    def revoke(self, ticket: Ticket) -> None:
+        """On the tcp lane, what a failed write left in socket buffers outlives its writer's promise to stop."""
+        for deputy, tenancy in self._writing.copy().items():
+            if tenancy == (ticket.slot, ticket.generation):
+                deputy.stop()
+
+    def fence(self, link: str) -> None:
+        self._shut_down(link, socket.SHUT_RDWR)
+
+    def _serve(self, connection: socket.socket, link: str, deadline: float, confirm: Callable[[], None]) -> None:
+        serve = self._serve_verbs if self._ucx.lane is Lane.VERBS else self._serve_tcp_lane
+        serve(connection, link, deadline, confirm)
+
+    def _serve_verbs(self, connection: socket.socket, link: str, deadline: float, confirm: Callable[[], None]) -> None:
+        with contextlib.closing(self._ucx.start_worker(connection.getsockname()[0], self._pool.bytes.size)) as worker:
+            make_offer(worker, self._pool.bytes, connection, link, deadline)
+            confirm()
+            while not worker.wait(connection, None):  # The NIC lands the bytes, so this sleeps through writes.
+                pass
+
+    def _serve_tcp_lane(
+        self, connection: socket.socket, link: str, deadline: float, confirm: Callable[[], None]
+    ) -> None:
+        assert self._pool.descriptor is not None
+        (interface,) = self._ucx.devices_for(connection.getsockname()[0]).names
+        deputy = Deputy(self._ucx.options.libucp, interface, self._pool.descriptor, connection, link, deadline)
+        try:
+            read_ok(deputy.channel, deadline, "the deputy")
+            confirm()
+            self._take_notices(connection, deputy)
+        finally:
+            deputy.close()
+            self._writing.pop(deputy, None)
+
+    def _take_notices(self, connection: socket.socket, deputy: Deputy) -> None:
+        watched = select.poll()
+        watched.register(connection, select.POLLIN)
+        watched.register(deputy.channel, select.POLLIN)
+        while connection.fileno() in dict(watched.poll()):
+            starts, slot, generation = _NOTICE.unpack(read_exactly(connection, _NOTICE.size))
+            if starts:
+                self._writing[deputy] = (slot, generation)
+            else:
+                self._writing.pop(deputy, None)
+            connection.sendall(OK)
+        raise LinkError("its deputy was stopped or has died")
+
+
+class Ucx(Transport):
+    name = "ucx"
+
+    def __init__(self, options: Options) -> None:
+        super().__init__(options)
+        self._devices = choose_devices(options)
+        self._library = libucp.load(options.libucp)
+        self.lane = self._devices.lane
+        if self.lane is Lane.TCP and rdma_ports():
+            log.warning("--nic %s is no RDMA device, so ucx runs over TCP", options.nic)
+        try:
+            self.start_worker("127.0.0.1", options.pool_bytes).close()
+        except LinkError as error:
+            raise Unavailable(f"the ucx transport cannot start: {error}") from error
+
+    def devices_for(self, local_address: str) -> Devices:
+        """The tcp lane listens on each interface that it is given, and a cluster on loopback must stay there."""
+        return Devices(self.lane, self._devices.names or (interface_of(local_address),))
+
+    def start_worker(self, local_address: str, pool_bytes: int) -> Worker:
+        if self.lane is Lane.VERBS and (shortage := memlock_shortage(pool_bytes)):
+            raise LinkError(shortage)
+        return Worker(self._library, self.devices_for(local_address))
+
+    def listen(self, pool: PoolMemory, host: str, key: str, events: LinkEvents) -> Listener:
+        return UcxListener(self, pool, host, key, events)
+
+    def connect(self, source: PoolMemory, endpoint: Endpoint, key: str, name: str) -> Link:
+        with as_link_error("connecting over ucx"):
+            return UcxLink(self, source, endpoint, key, name)
