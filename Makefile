@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --disable-pip-version-check -c constraints.txt
 
-.PHONY: serve test test-install lint format bench
+.PHONY: serve test test-install test-rdma lint format bench
 
 serve: $(VENV)/installed ## make serve MODEL=... ARGS="--port 9000"
 	@exec $(BIN)/pd serve $(MODEL) $(ARGS)
@@ -13,6 +13,9 @@ test: $(VENV)/installed-dev
 
 test-install: $(VENV)/installed-dev ## installs a wheel and a git URL elsewhere, and serves from them
 	$(BIN)/pytest -m install $(ARGS)
+
+test-rdma: $(VENV)/installed-dev ## the transports over real verbs; without an RDMA device, in a virtual machine
+	tests/rdma/run $(BIN)/python $(ARGS)
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .
@@ -26,6 +29,7 @@ format: $(VENV)/installed-dev
 
 bench: $(VENV)/installed-dev ## needs two idle cores
 	$(BIN)/python -m benchmarks.kernels
+	$(BIN)/python -m benchmarks.transports
 	$(BIN)/python -m benchmarks.cluster
 
 $(BIN)/python:

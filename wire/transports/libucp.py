@@ -19,8 +19,6 @@ LOAD_SETTINGS = {
     "UCX_HANDLE_ERRORS": "none",
     "UCX_ERROR_SIGNALS": "",
     "UCX_DEBUG_SIGNO": "0",
-    # Else it patches mmap and malloc in a running process, for a registration cache that links do not need.
-    "UCX_MEM_EVENTS": "n",
 }
 """UCX reads these from the environment as it is loaded, and has no call to set them."""
 
@@ -117,14 +115,18 @@ def load(path: str | None) -> ctypes.CDLL:
             "conda-forge's ucx, and name a libucp.so.0 outside the loader's path with --libucp"
         ) from error
 
-    major, minor, patch = c_uint(), c_uint(), c_uint()
-    library.ucp_get_version(ctypes.byref(major), ctypes.byref(minor), ctypes.byref(patch))
-    if (major.value, minor.value) < API_VERSION:
+    if (found := version(library)) < API_VERSION:
         raise Unavailable(
-            f"libucp is version {major.value}.{minor.value}, and the ucx transport needs "
+            f"libucp is version {found[0]}.{found[1]}, and the ucx transport needs "
             f"{API_VERSION[0]}.{API_VERSION[1]} or newer; install conda-forge's ucx, and name it with --libucp"
         )
     return library
+
+
+def version(library: ctypes.CDLL) -> tuple[int, int]:
+    major, minor, patch = c_uint(), c_uint(), c_uint()
+    library.ucp_get_version(ctypes.byref(major), ctypes.byref(minor), ctypes.byref(patch))
+    return major.value, minor.value
 
 
 def check(library: ctypes.CDLL, status: int, doing: str) -> None:

@@ -13,7 +13,7 @@ from wire.transports.base import LinkError, Options, Unavailable
 
 DEVICES = Path("/sys/class/infiniband")
 PROCESS = Path("/proc/self")
-UCX_LOCKED_BYTES = 64 * 2**20
+UCX_LOCKED_BYTES = 128 * 2**20
 """Allowed for the queues and buffers that UCX locks for each link, beside the pool."""
 
 _CAP_IPC_LOCK = 14

@@ -21,6 +21,8 @@ CLOSE_WAIT_S = 1.0
 
 _LANES = {Lane.VERBS: "rc", Lane.TCP: "tcp"}
 """Never shared memory: a peer's mapping would outlive the fence."""
+_PUTS_TAKE_REGISTRATIONS = (1, 16)
+"""An older put may ignore the registration that it is given, and must find it in the registration cache."""
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,9 @@ class Worker:
             "NET_DEVICES": ",".join(devices.names),
             "KEEPALIVE_INTERVAL": "inf",  # The link's socket tells of a death, and an idle writer cannot answer.
         }
+        if libucp.version(self.library) >= _PUTS_TAKE_REGISTRATIONS:
+            settings["RCACHE_ENABLE"] = "n"  # The cache would watch every munmap of the process, for nothing.
+
         config = c_void_p()
         self.check(self.library.ucp_config_read(None, None, byref(config)), "read its UCX_* variables")
         try:

@@ -1,11 +1,12 @@
 """What holds only over RDMA. `make test-rdma` runs these on any host."""
 
+import contextlib
 import json
-import os
 import subprocess
 from dataclasses import replace
 
 import numpy as np
+import psutil
 import pytest
 
 from tests.support.links import (
@@ -21,6 +22,7 @@ from tests.support.links import (
     options_for,
     source_bytes,
 )
+from wire.memory import PoolMemory
 from wire.messages import Endpoint
 from wire.transports.base import LinkError, Options, Unavailable
 from wire.transports.choice import open_link, usable
@@ -46,8 +48,9 @@ def tcp_receiver():
 
 def registrations():
     """The kernel's own list of this process's memory regions."""
-    listing = subprocess.run(["rdma", "-json", "resource", "show", "mr"], capture_output=True, check=True).stdout
-    return [region for region in json.loads(listing) if region.get("pid") == os.getpid()]
+    listing = subprocess.run(["rdma", "-j", "resource", "show", "mr"], capture_output=True, check=True).stdout
+    threads = {thread.id for thread in psutil.Process().threads()}
+    return [region for region in json.loads(listing) if region.get("pid") in threads]
 
 
 def test_writes_land_while_the_receiver_is_stopped(options, writer):
@@ -62,20 +65,17 @@ def test_writes_land_while_the_receiver_is_stopped(options, writer):
 
 
 def test_each_pool_is_registered_once_for_a_link_and_nothing_for_a_write(writer, receiver):
-    def newest_number():
+    def next_number():
         """The kernel numbers regions in turn, so a new one tells how many came and went before it."""
-        before = {region["mrn"] for region in registrations()}
-        worker = writer.transport.start_worker("127.0.0.1", 0)
-        worker.register(np.zeros(12_345, np.uint8))
-        number = max({region["mrn"] for region in registrations()} - before)
-        worker.close()
-        return number
+        marker.register(PoolMemory(4096, shareable=True).bytes)
+        return max(region["mrn"] for region in registrations())
 
     writer.link_to(receiver)
-    writer.write(WHOLE)
-    first, second = newest_number(), newest_number()
-    writer.write(in_place(64, SIZE // 64))
-    assert newest_number() - second == second - first > 0
+    writer.write(in_place(4, 65_536))
+    with contextlib.closing(writer.transport.start_worker("127.0.0.1", 0)) as marker:
+        before = next_number()
+        writer.write(WHOLE)
+        assert next_number() == before + 1
     assert [region["mrlen"] for region in registrations()].count(SIZE) == 2
 
     writer.close()

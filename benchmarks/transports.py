@@ -1,0 +1,158 @@
+"""One prompt's KV from pool to pool, between two processes, against what the machine can do at best."""
+
+import argparse
+import contextlib
+import multiprocessing
+import queue
+import socket
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from multiprocessing.connection import Connection
+
+import numpy as np
+
+from benchmarks.report import print_machine, print_result
+from wire.layout import Layout, Plane
+from wire.memory import PoolMemory
+from wire.messages import Ticket
+from wire.plan import Copies, PageTable, RankPair, Route, Span, checksum, extent, landing, plan_copies
+from wire.transports.base import LinkEvents, Options, Unavailable
+from wire.transports.choice import usable
+from wire.transports.streams import tune
+
+TOKENS, SPAN_TOKENS, POOL_PAGES = 2048, 256, 512
+ROUNDS = 25
+TARGET = 1.2
+KEY, LINK, TICKET = "k" * 32, "n" * 32, Ticket("benchmark", 0, 1)
+
+PLANES = tuple(
+    Plane(name=name, layers=tuple(range(30)), dtype="bfloat16", heads=3, head_bytes=64 * 2)
+    for name in ("keys", "values")
+)
+LAYOUT = Layout(planes=PLANES, page_tokens=16)
+ROUTE = Route(LAYOUT, LAYOUT, RankPair(0, 0))
+SPANS = [Span(start, start + SPAN_TOKENS, start + SPAN_TOKENS == TOKENS) for start in range(0, TOKENS, SPAN_TOKENS)]
+PAGES = TOKENS // LAYOUT.page_tokens
+KV_BYTES, POOL_BYTES = PAGES * LAYOUT.page_bytes, POOL_PAGES * LAYOUT.page_bytes
+SOURCE, TARGET_TABLE = (
+    PageTable(tuple(np.random.default_rng(seed).permutation(POOL_PAGES)[:PAGES].tolist())) for seed in (1, 2)
+)
+
+Work = Callable[[], object]
+
+
+def plan() -> list[Copies]:
+    return [plan_copies(ROUTE, SOURCE, TARGET_TABLE, span) for span in SPANS]
+
+
+def receive(options: Options, pipe: Connection) -> None:
+    """The decode node's end. It answers with the checksums of what landed."""
+    pool = PoolMemory(POOL_BYTES, shareable=True)
+    links: queue.Queue[str] = queue.Queue()
+    listener = usable(options)[0].listen(pool, "127.0.0.1", KEY, LinkEvents(links.put, links.put))
+    pipe.send(listener.endpoint)
+    listener.allow(links.get(), TICKET, extent(LAYOUT, TARGET_TABLE))
+    pipe.send("admitted")
+    links.get()
+    pipe.send([checksum(pool.bytes, landing(ROUTE, TARGET_TABLE, span)) for span in SPANS])
+
+
+def receive_bare(pipe: Connection) -> None:
+    memory = PoolMemory(KV_BYTES, shareable=True).bytes.data
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        pipe.send(server.getsockname())
+        connection, _ = server.accept()
+    tune(connection)
+    while connection.recv_into(memory, KV_BYTES, socket.MSG_WAITALL):
+        connection.sendall(b"!")
+
+
+@contextlib.contextmanager
+def process(work: Callable[..., None], *arguments: object) -> Iterator[Connection]:
+    ours, theirs = multiprocessing.Pipe()
+    child = multiprocessing.get_context("spawn").Process(target=work, args=(*arguments, theirs), daemon=True)
+    child.start()
+    theirs.close()
+    yield ours
+    child.join()
+
+
+@contextlib.contextmanager
+def handoff(options: Options, source: PoolMemory) -> Iterator[Work]:
+    """Writes span by span, as a prefill node's copying thread does."""
+    (transport,) = usable(options)
+    plans = plan()
+    with process(receive, options) as pipe:
+        link = transport.connect(source, pipe.recv(), KEY, LINK)
+        pipe.recv()
+
+        def write() -> None:
+            for copies in plans:
+                link.write(TICKET, copies)
+
+        yield write
+        link.close()
+        if pipe.recv() != [checksum(source.bytes, landing(ROUTE, SOURCE, span)) for span in SPANS]:
+            raise RuntimeError(f"the bytes that came over {options.setting} failed their checksums")
+
+
+@contextlib.contextmanager
+def bare_socket(source: PoolMemory) -> Iterator[Work]:
+    with process(receive_bare) as pipe, socket.create_connection(pipe.recv()) as connection:
+        tune(connection)
+
+        def send() -> None:
+            connection.sendall(source.bytes[:KV_BYTES].data)
+            connection.recv(1)
+
+        yield send
+
+
+def in_turns(*works: Work) -> list[float]:
+    """Median milliseconds. Taking turns spreads the machine's noise evenly, and the first round only warms up."""
+    times: list[list[float]] = [[] for _ in works]
+    for _ in range(1 + ROUNDS):
+        for work, its_times in zip(works, times, strict=True):
+            start = time.perf_counter()
+            work()
+            its_times.append(1000 * (time.perf_counter() - start))
+    return [statistics.median(its_times[1:]) for its_times in times]
+
+
+def compare(name: str, work: Work, limit_name: str, limit: Work, target: float | None) -> None:
+    ours, best = in_turns(work, limit)
+    figures = f"{ours:.2f} ms; {limit_name} {best:.2f} ms; {ours / best:.2f}x"
+    print_result(name, figures, f"{target}x" if target else "", target is None or ours <= target * best)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--libucp")
+    parser.add_argument("--nic")
+    arguments = parser.parse_args()
+
+    print_machine()
+    print(f"{TOKENS:,} tokens: {KV_BYTES / 2**20:.0f} MiB in {PAGES} scattered pages and {len(SPANS)} spans")
+    source, copy = PoolMemory(POOL_BYTES, shareable=False), PoolMemory(KV_BYTES, shareable=True)
+    source.bytes[:] = np.frombuffer(np.random.default_rng(0).bytes(POOL_BYTES), np.uint8)
+
+    with handoff(Options("shm"), source) as write:
+        compare("shm", write, "memcpy", lambda: np.copyto(copy.bytes, source.bytes[:KV_BYTES]), TARGET)
+    with bare_socket(source) as send:
+        with handoff(Options("tcp"), source) as write:
+            compare("tcp", write, "a bare socket", send, TARGET)
+        try:
+            with handoff(Options("ucx", POOL_BYTES, arguments.libucp, arguments.nic), source) as write:
+                compare("ucx", write, "a bare socket", send, None)
+        except Unavailable as error:
+            print_result("ucx", f"not measured: {error}")
+
+    spans = [landing(ROUTE, SOURCE, span) for span in SPANS]
+    planning, hashing = in_turns(plan, lambda: [checksum(source.bytes, ranges) for ranges in spans])
+    print_result("planning the copies", f"{planning:.2f} ms")
+    print_result("checksums, on each node", f"{hashing:.2f} ms")
+
+
+if __name__ == "__main__":
+    main()
