@@ -50,7 +50,7 @@ def has_verbs():
 
 
 def options_for(name):
-    """`ucx` is over whatever the host has, and `ucx over tcp` is over UCX's tcp lane on any host."""
+    """`ucx` is over whatever the host has, and `ucx-tcp` is over UCX's tcp lane on any host."""
     if not name.startswith("ucx"):
         return Options(name)
     try:
@@ -58,7 +58,7 @@ def options_for(name):
     except Unavailable as error:
         (pytest.fail if REQUIRE_VERBS else pytest.skip)(str(error))
     assert has_verbs() or not REQUIRE_VERBS, "ucx has no RDMA device that it can use"
-    needs_steering = rdma_ports() and (name == "ucx over tcp" or not has_verbs())
+    needs_steering = rdma_ports() and (name == "ucx-tcp" or not has_verbs())
     return Options("ucx", SIZE, LIBUCP, "lo" if needs_steering else None)
 
 

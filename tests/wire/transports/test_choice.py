@@ -138,7 +138,7 @@ def test_a_low_memlock_limit_is_named_with_its_fix(options, devices, limit):
         usable(replace(options, nic=None))
 
 
-@pytest.mark.parametrize("options", ["ucx over tcp"], indirect=True)
+@pytest.mark.parametrize("options", ["ucx-tcp"], indirect=True)
 def test_the_tcp_lane_of_a_cluster_on_loopback_listens_nowhere_else(options, writer):
     with Far(Receiver, options) as receiver:
         writer.link_to(receiver)

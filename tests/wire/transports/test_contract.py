@@ -32,7 +32,7 @@ PIECE = 4096
 SMALL = in_place(16, PIECE)
 WHOLE = in_place(256, SIZE // 256)
 
-through_sockets = pytest.mark.parametrize("options", ["tcp", "ucx over tcp"], indirect=True)
+through_sockets = pytest.mark.parametrize("options", ["tcp", "ucx-tcp"], indirect=True)
 
 
 def stop_in_mid_copy(writer, receiver):

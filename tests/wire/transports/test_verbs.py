@@ -92,7 +92,7 @@ def test_auto_takes_ucx_where_shm_does_not_connect(options, writer, receiver, tc
 
 def test_auto_falls_back_to_tcp_with_the_cause_when_a_peer_has_no_verbs(options, writer, tcp_receiver, caplog):
     ours = usable(replace(options, setting="auto"))
-    with Far(Receiver, options_for("ucx over tcp")) as peer:
+    with Far(Receiver, options_for("ucx-tcp")) as peer:
         transport, writer.link = open_link(writer.pool, ours, (peer.endpoint(), tcp_receiver.endpoint()), KEY, NAME)
     assert transport == "tcp"
     assert "over tcp: connecting over ucx: this node has UCX's verbs lane, and its peer tcp" in caplog.text
