@@ -17,6 +17,7 @@ from tests.support.links import (
     Far,
     LimitedNode,
     Receiver,
+    Writer,
     has_verbs,
     in_place,
     options_for,
@@ -27,6 +28,7 @@ from wire.messages import Endpoint
 from wire.transports.base import LinkError, Options, Unavailable
 from wire.transports.choice import open_link, usable
 from wire.transports.rdma import UCX_LOCKED_BYTES, Lane
+from wire.transports.ucp import Remote
 
 WHOLE = in_place(256, SIZE // 256)
 ELSEWHERE = Endpoint(transport="shm", address="on-another-host")
@@ -90,12 +92,20 @@ def test_auto_takes_ucx_where_shm_does_not_connect(options, writer, receiver, tc
     assert (transport, caplog.text) == ("ucx", "")
 
 
-def test_auto_falls_back_to_tcp_with_the_cause_when_a_peer_has_no_verbs(options, writer, tcp_receiver, caplog):
+def test_auto_falls_back_with_a_warning_when_the_trial_write_is_lost(
+    options, writer, receiver, tcp_receiver, caplog, monkeypatch
+):
+    monkeypatch.setattr(Remote, "put", lambda *_: None)
     ours = usable(replace(options, setting="auto"))
-    with Far(Receiver, options_for("ucx-tcp")) as peer:
-        transport, writer.link = open_link(writer.pool, ours, (peer.endpoint(), tcp_receiver.endpoint()), KEY, NAME)
+    transport, writer.link = open_link(writer.pool, ours, (receiver.endpoint(), tcp_receiver.endpoint()), KEY, NAME)
     assert transport == "tcp"
-    assert "over tcp: connecting over ucx: this node has UCX's verbs lane, and its peer tcp" in caplog.text
+    assert "over tcp: connecting over ucx: the peer refused: the trial write did not arrive" in caplog.text
+    assert receiver.events.empty()
+
+
+def test_ends_on_different_lanes_are_told_so(receiver):
+    with pytest.raises(LinkError, match="this node has UCX's tcp lane, and its peer verbs"):
+        Writer(options_for("ucx-tcp")).connect(receiver.endpoint())
 
 
 def test_a_low_memlock_limit_is_named_at_start_up(options):
