@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --disable-pip-version-check -c constraints.txt
 
-.PHONY: serve test test-install test-rdma lint format bench
+.PHONY: serve test test-install test-rdma test-long lint format bench
 
 serve: $(VENV)/installed ## make serve MODEL=... ARGS="--port 9000"
 	@exec $(BIN)/pd serve $(MODEL) $(ARGS)
@@ -16,6 +16,10 @@ test-install: $(VENV)/installed-dev ## installs a wheel and a git URL elsewhere,
 
 test-rdma: $(VENV)/installed-dev ## the transports over real verbs; without an RDMA device, in a virtual machine
 	tests/rdma/run $(BIN)/python $(ARGS)
+
+test-long: $(VENV)/installed-dev ## the soak, and 100,000 seeds of the simulator
+	$(BIN)/pytest -m long $(ARGS)
+	$(BIN)/python -m tests.simulation 0 100000
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .

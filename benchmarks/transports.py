@@ -40,6 +40,7 @@ SOURCE, TARGET_TABLE = (
 )
 
 Work = Callable[[], object]
+Write = Callable[[list[Copies]], None]
 
 
 def plan() -> list[Copies]:
@@ -79,15 +80,14 @@ def process(work: Callable[..., None], *arguments: object) -> Iterator[Connectio
 
 
 @contextlib.contextmanager
-def handoff(options: Options, source: PoolMemory) -> Iterator[Work]:
+def handoff(options: Options, source: PoolMemory) -> Iterator[Write]:
     """Writes span by span, as a prefill node's copying thread does."""
     (transport,) = usable(options)
-    plans = plan()
     with process(receive, options) as pipe:
         link = transport.connect(source, pipe.recv(), KEY, LINK)
         pipe.recv()
 
-        def write() -> None:
+        def write(plans: list[Copies]) -> None:
             for copies in plans:
                 link.write(TICKET, copies)
 
@@ -120,10 +120,12 @@ def in_turns(*works: Work) -> list[float]:
     return [statistics.median(its_times[1:]) for its_times in times]
 
 
-def compare(name: str, work: Work, limit_name: str, limit: Work, target: float | None) -> None:
-    ours, best = in_turns(work, limit)
-    figures = f"{ours:.2f} ms; {limit_name} {best:.2f} ms; {ours / best:.2f}x"
-    print_result(name, figures, f"{target}x" if target else "", target is None or ours <= target * best)
+def compare(name: str, write: Write, limit_name: str, limit: Work, target: float | None) -> None:
+    plans = plan()
+    for label, work in ((name, lambda: write(plans)), (f"{name}, with planning", lambda: write(plan()))):
+        ours, best = in_turns(work, limit)
+        figures = f"{ours:.2f} ms; {limit_name} {best:.2f} ms; {ours / best:.2f}x"
+        print_result(label, figures, f"{target}x" if target else "", target is None or ours <= target * best)
 
 
 def main() -> None:
@@ -149,8 +151,7 @@ def main() -> None:
             print_result("ucx", f"not measured: {error}")
 
     spans = [landing(ROUTE, SOURCE, span) for span in SPANS]
-    planning, hashing = in_turns(plan, lambda: [checksum(source.bytes, ranges) for ranges in spans])
-    print_result("planning the copies", f"{planning:.2f} ms")
+    (hashing,) = in_turns(lambda: [checksum(source.bytes, ranges) for ranges in spans])
     print_result("checksums, on each node", f"{hashing:.2f} ms")
 
 

@@ -71,9 +71,9 @@ class Peer:
         assert self._writes == 0
         self._task.cancel()
         self._control.close()
-        self._copier.shutdown(wait=False)
         if self._link is not None:
-            self._link.close()
+            self._copier.submit(self._link.close)  # Deregistering a pool takes a while.
+        self._copier.shutdown(wait=False)
 
     async def _run(
         self,

@@ -1,5 +1,6 @@
 """From two layouts and their page tables to a list of copies, and the checksum of what they move."""
 
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -102,7 +103,29 @@ def checksum(pool: NDArray[np.uint8], ranges: Ranges) -> int:
 
 
 def _pieces(route: Route, layout: Layout, rank: int, table: PageTable, span: Span) -> tuple[Offsets, Offsets]:
-    """Offsets and lengths on one side, by run, plane, layer and head. A run lies in one page on both sides."""
+    """Offsets and lengths on one side. Between equal layouts a whole page is one piece, which is quick to plan."""
+    size = layout.page_tokens
+    start, end = -(-span.start // size) * size, span.end // size * size
+    if route.source != route.target or route.ranks.source != route.ranks.target or start >= end:
+        return _small_pieces(route, layout, rank, table, span)
+
+    pages = np.array(table.pages[(start - table.first_token) // size : (end - table.first_token) // size], np.int64)
+    page_bytes = layout.page_bytes
+    parts = [(pages * page_bytes, np.full(len(pages), page_bytes))]
+    if span.start < start:
+        parts.insert(0, _small_pieces(route, layout, rank, table, Span(span.start, start, last=False)))
+    if end < span.end:
+        parts.append(_small_pieces(route, layout, rank, table, Span(end, span.end, last=False)))
+    if span.last and layout.state_bytes:
+        parts.append((np.array([table.state_offset]), np.array([layout.state_bytes])))
+    if len(parts) == 1:
+        return parts[0]
+    offsets, lengths = zip(*parts, strict=True)
+    return np.concatenate(offsets), np.concatenate(lengths)
+
+
+def _small_pieces(route: Route, layout: Layout, rank: int, table: PageTable, span: Span) -> tuple[Offsets, Offsets]:
+    """By run, plane, layer and head. A run lies in one page on both sides."""
     tokens = np.arange(span.start + 1, span.end, dtype=np.int64)
     inner = tokens[(tokens % route.source.page_tokens == 0) | (tokens % route.target.page_tokens == 0)]
     borders = np.concatenate([[span.start], inner, [span.end]])
@@ -119,6 +142,7 @@ def _pieces(route: Route, layout: Layout, rank: int, table: PageTable, span: Spa
     return np.concatenate([offsets, table.state_offset + starts]), np.concatenate([lengths, sizes])
 
 
+@functools.lru_cache(64)
 def _heads(route: Route, layout: Layout, rank: int, per: str) -> tuple[Offsets, Offsets]:
     """Where each of the route's heads starts in a page or a state, and its bytes for one token or sequence."""
     found: list[tuple[int, int]] = []
@@ -142,6 +166,8 @@ def _join(lengths: Offsets, *sides: Offsets) -> list[Ranges]:
     for offsets in sides:
         opens[1:] |= offsets[1:] != offsets[:-1] + lengths[:-1]
 
+    if opens.all():
+        return [Ranges(offsets, lengths) for offsets in sides]
     firsts = np.flatnonzero(opens)
     joined = np.add.reduceat(lengths, firsts)
     return [Ranges(offsets[firsts], joined) for offsets in sides]

@@ -50,7 +50,8 @@ def test_each_byte_that_a_rank_needs_reaches_it_once(data):
     shapes = st.builds(
         Layout, planes=st.just(planes), page_tokens=st.sampled_from([2, 3, 8]), ranks=st.sampled_from([1, 2, 4, 8])
     )
-    source, target = data.draw(shapes), data.draw(shapes)
+    source = data.draw(shapes)
+    target = data.draw(st.just(source) | shapes)
     first = target.page_tokens * data.draw(st.integers(0, 1))
     borders = sorted({first, *data.draw(st.sets(st.integers(first + 1, 20), min_size=1, max_size=3))})
     source_table = PageTable(tuple(data.draw(st.permutations(range(10)))), 0, 50_000)
