@@ -143,8 +143,8 @@ def serve(model, command=(PD,), options=None, **settings):
 
 
 @contextlib.contextmanager
-def router(model, **settings):
-    with Process([PD, "router", model, *flags({"port": 0, "control_port": 0} | settings)]) as process:
+def router(model, options=None, **settings):
+    with Process([PD, "router", model, *flags({"port": 0, "control_port": 0} | settings)], **options or {}) as process:
         url, control = process.expect(r"listening on (\S+); nodes join at (\S+)\n").groups()
         cluster = Cluster(url, model, process)
         cluster.control = control

@@ -5,15 +5,16 @@ from openai.types.chat.completion_create_params import CompletionCreateParamsBas
 from openai.types.completion_create_params import CompletionCreateParamsBase as CompletionParams
 
 from router.errors import RequestError
-from router.generation import Chat
-from router.openai.bodies import ChatBody, CompletionBody, parse
+from router.openai.bodies import ChatBody, CompletionBody
+from router.openai.fields import load_json, validate
+from router.query import Chat, Message
 
 REQUIRED = {ChatBody: {"messages": [{"role": "user", "content": "Hi"}]}, CompletionBody: {"prompt": "Hi"}}
 
 
 def read(kind=ChatBody, **fields):
     """The query and the unknown fields."""
-    body = parse(kind, json.dumps(REQUIRED[kind] | fields).encode())
+    body = validate(kind, load_json(json.dumps(REQUIRED[kind] | fields)))
     return body.query(), list(body.unknown())
 
 
@@ -30,7 +31,7 @@ def refusal(kind=ChatBody, **fields):
 )
 def test_what_is_no_json_object_is_a_400(raw):
     with pytest.raises(RequestError, match="JSON") as caught:
-        parse(CompletionBody, raw)
+        load_json(raw)
     assert caught.value.status == 400
 
 
@@ -52,6 +53,12 @@ def test_what_is_no_json_object_is_a_400(raw):
         ({"stream": "yes"}, "stream"),
         ({"logprobs": True, "top_logprobs": 21}, "top_logprobs"),
         ({"n": "two"}, "n"),
+        ({"store": "yes"}, "store"),
+        ({"logit_bias": {"5": 101}}, "logit_bias.5"),
+        ({"tool_choice": "required"}, "tool_choice"),
+        ({"tools": [{"function": {"name": "a b"}}]}, "tools[0].function.name"),
+        ({"guided_regex": "a", "response_format": {"type": "json_object"}}, "guided_regex"),
+        ({"chat_template_kwargs": {"messages": []}}, "chat_template_kwargs"),
         ({"stop": 5}, "stop"),
         ({"messages": [{"role": "user", "content": [{"type": "txt"}]}]}, "messages[0].content[0].type"),
         ({"messages": [{"role": "user", "content": [{"type": "text", "text": ""}] * 1001}]}, "messages[0].content"),
@@ -70,13 +77,10 @@ def test_a_prompt_is_text_or_token_ids(prompt):
 @pytest.mark.parametrize(
     ("name", "neutral", "asking"),
     [
-        ("n", 1, 2),
-        ("stop", [], ["\n"]),
-        ("frequency_penalty", 0.0, 0.5),
-        ("repetition_penalty", 1.0, 1.1),
-        ("logit_bias", {}, {"5": 1}),
-        ("tools", [], [{"type": "function"}]),
-        ("response_format", {"type": "text"}, {"type": "json_object"}),
+        ("best_of", 1, 2),
+        ("bad_words", [], ["a"]),
+        ("store", False, True),
+        ("modalities", ["text"], ["text", "audio"]),
     ],
 )
 def test_a_field_that_is_not_built_is_refused_by_name_unless_neutral(name, neutral, asking):
@@ -84,10 +88,9 @@ def test_a_field_that_is_not_built_is_refused_by_name_unless_neutral(name, neutr
     assert refusal(**{name: asking}) == (501, name)
 
 
-def test_images_and_lists_of_prompts_are_refused():
+def test_images_are_refused():
     content = [{"type": "image_url", "image_url": {"url": "data:,"}}]
     assert refusal(messages=[{"role": "user", "content": content}]) == (501, "messages[0].content[0].image_url")
-    assert refusal(CompletionBody, prompt=["a", "b"]) == (501, "prompt")
 
 
 @pytest.mark.parametrize(("kind", "params"), [(ChatBody, ChatParams), (CompletionBody, CompletionParams)])
@@ -101,14 +104,18 @@ def test_no_field_of_the_openai_client_is_dropped_in_silence(kind, params):
 
 def test_unknown_fields_are_accepted_and_named():
     messages = [{"role": "user", "content": "Hi", "mood": "fine"}]
-    assert read(messages=messages, flavour=1) == (read()[0], ["flavour", "messages[0].mood"])
+    query, unknown = read(messages=messages, flavour=1, stream_options={"continuous_usage_stats": True})
+    assert (query, set(unknown)) == (
+        read()[0],
+        {"flavour", "messages[0].mood", "stream_options.continuous_usage_stats"},
+    )
 
 
 def test_parts_roles_and_limits_are_read_as_openai_does():
     parts = [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]
     query, _ = read(messages=[{"role": "developer", "content": parts}], max_tokens=5, max_completion_tokens=7)
-    assert (query.prompt, query.max_tokens) == (Chat([{"role": "system", "content": "a\nb"}]), 7)
-    assert (read()[0].max_tokens, read(CompletionBody)[0].max_tokens) == (None, 16)
+    assert (query.prompts, query.max_tokens) == ((Chat((Message("system", "a\nb"),)),), 7)
+    assert (read()[0].usual_max_tokens, read(CompletionBody)[0].usual_max_tokens) == (None, 16)
 
 
 def test_a_body_with_many_mistakes_is_refused_at_the_first():

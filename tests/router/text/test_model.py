@@ -10,8 +10,11 @@ from tokenizers import Tokenizer, decoders, models, normalizers
 from transformers import AutoTokenizer
 
 from pd.checkpoint.files import ModelFiles
+from pd.config import RoutingSettings
 from pd.errors import StartupError
 from router.errors import RequestError
+from router.parsers.reply import FORMATS
+from router.query import Chat, Message
 from router.text.model import TextModel
 from router.text.vocabulary import Detokenizer, Vocabulary
 from tests.support.checkpoints import SMOL
@@ -26,7 +29,7 @@ CHAT = [
 
 @pytest.fixture(scope="module")
 def smol(cache):
-    return TextModel(ModelFiles(SMOL, cache))
+    return TextModel(ModelFiles(SMOL, cache), RoutingSettings())
 
 
 @pytest.fixture(scope="module")
@@ -39,14 +42,18 @@ def with_template(tiny, tmp_path, cache):
     def load(source):
         shutil.copytree(tiny, tmp_path, dirs_exist_ok=True)
         (tmp_path / "chat_template.jinja").write_text(source)
-        return TextModel(ModelFiles(str(tmp_path), cache))
+        return TextModel(ModelFiles(str(tmp_path), cache), RoutingSettings())
 
     return load
 
 
 def pieces(vocabulary, tokens):
-    detokenizer = Detokenizer(vocabulary, stop_tokens=())
+    detokenizer = Detokenizer(vocabulary, vocabulary.special_but(()))
     return [*map(detokenizer.add, tokens), detokenizer.finish()]
+
+
+def encode_chat(model, messages):
+    return model.encode(model.render(Chat(tuple(Message(**each) for each in messages))), add_special_tokens=False)
 
 
 def chat_tokens(tokenizer, messages):
@@ -55,7 +62,7 @@ def chat_tokens(tokenizer, messages):
 
 @pytest.mark.parametrize("messages", [CHAT, [{"role": "system", "content": "Be brief."}, *CHAT]])
 def test_a_chat_has_the_tokens_that_transformers_gives_it(smol, oracle, messages):
-    assert smol.encode_chat(messages) == chat_tokens(oracle, messages)
+    assert encode_chat(smol, messages) == chat_tokens(oracle, messages)
 
 
 def test_a_template_has_what_transformers_gives_it(with_template, tmp_path):
@@ -64,7 +71,7 @@ def test_a_template_has_what_transformers_gives_it(with_template, tmp_path):
         "{% generation %}{{ message | tojson(indent=1) }}{% endgeneration %}{{ eos_token }}{{ bos_token }}\n"
         "{% endfor %}{{ strftime_now('%%') }}{{ tools is none }}"
     )
-    assert model.encode_chat(CHAT) == chat_tokens(AutoTokenizer.from_pretrained(tmp_path), CHAT)
+    assert encode_chat(model, CHAT) == chat_tokens(AutoTokenizer.from_pretrained(tmp_path), CHAT)
 
 
 @pytest.mark.parametrize(
@@ -73,7 +80,7 @@ def test_a_template_has_what_transformers_gives_it(with_template, tmp_path):
 )
 def test_a_template_that_objects_or_leaves_its_sandbox_gives_a_400(with_template, source, cause):
     with pytest.raises(RequestError, match=cause) as caught:
-        with_template(source).encode_chat(CHAT)
+        encode_chat(with_template(source), CHAT)
     assert caught.value.status == 400
 
 
@@ -85,7 +92,7 @@ def test_a_template_that_does_not_parse_ends_start_up(with_template):
 def test_stop_tokens_come_from_every_file_that_names_one(tiny, tmp_path, cache):
     shutil.copytree(tiny, tmp_path, dirs_exist_ok=True)
     (tmp_path / "generation_config.json").write_text(json.dumps({"eos_token_id": [7, 9]}))
-    assert TextModel(ModelFiles(str(tmp_path), cache)).stop_tokens == (0, 7, 9)
+    assert TextModel(ModelFiles(str(tmp_path), cache), RoutingSettings()).stop_tokens == (0, 7, 9)
 
 
 def test_text_is_never_cut_inside_a_character(smol):
@@ -105,3 +112,18 @@ def test_a_sentencepiece_vocabulary_keeps_its_spaces_and_joins_its_bytes():
     tokenizer.normalizer = normalizers.Replace(" ", "▁")
     tokenizer.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()])
     assert "".join(pieces(Vocabulary(tokenizer), tokenizer.encode(TEXT).ids)) == TEXT
+
+
+@pytest.mark.parametrize(
+    ("markup", "form"),
+    [
+        ("<tool_call>{}</tool_call>", "hermes"),
+        ("<tool_call><function=f><parameter=a>", "qwen3_coder"),
+        ("<tool_call>f<arg_key>", "glm47"),
+        ("<\uff5cDSML\uff5cfunction_calls>", "deepseek_v32"),
+        ('<|start_header_id|>{"name": f, "parameters": {}}', "llama3_json"),
+        ("[TOOL_CALLS]", None),
+    ],
+)
+def test_the_template_tells_the_format_of_calls(with_template, markup, form):
+    assert with_template("{{ tools }}" + markup).tool_format == FORMATS.get(form)

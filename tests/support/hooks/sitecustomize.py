@@ -1,8 +1,10 @@
 """Loaded by the processes of a cluster with traps. tests/support/traps.py is the other end."""
 
+import json
 import os
 import threading
 import time
+from dataclasses import replace
 from pathlib import Path
 
 from decode_node.receiver import Receiver
@@ -25,6 +27,20 @@ def spring(name):
     return True
 
 
+def without_penalties(history):
+    neutral = {"frequency_penalty": 0, "repetition_penalty": 1}
+    return history and replace(history, sampling=history.sampling.model_copy(update=neutral))
+
+
+def follow_script(work, tokens):
+    """The script has the token for some positions."""
+    script = json.loads((FOLDER / "script").read_text()) if (FOLDER / "script").exists() else {}
+    positions = [str(piece.start + index + 1) for piece in work for index in piece.draws]
+    return [
+        token.model_copy(update={"id": script.get(at, token.id)}) for at, token in zip(positions, tokens, strict=True)
+    ]
+
+
 def launch(step, original=Step.launch):
     for work in step.work:
         spring(f"step at {work.start}")
@@ -35,7 +51,9 @@ def launch(step, original=Step.launch):
             os.abort()
         if any(piece.tokens[:5] == RAISES for piece in work):
             raise ArithmeticError("planted")
-        return runner(work)
+        if (FOLDER / "ignore penalties").exists():
+            work = [replace(piece, history=without_penalties(piece.history)) for piece in work]
+        return follow_script(work, runner(work))
 
     step.runner = run
     original(step)

@@ -1,0 +1,85 @@
+"""Penalties and filters, against transformers' processors and OpenAI's formula."""
+
+import math
+from collections import Counter
+
+import pytest
+import torch
+import transformers
+
+from pd.core.sampling import History
+from pd.shaping import shape
+from tests.support.checkpoints import oracle_logprobs, random_prompt
+from tests.support.engines import load_model, run, sequence
+from wire.messages import Sampling
+
+PROMPT, GENERATED = [1, 2, 2, 3], [3, 4, 4, 4, 5]
+
+
+def shaped(logits, **fields):
+    scores = logits.clone()
+    shape(scores, History(Sampling(seed=0, max_tokens=99, **fields), PROMPT + GENERATED, len(PROMPT), None))
+    return scores
+
+
+@pytest.fixture
+def logits():
+    return torch.randn(8, generator=torch.Generator().manual_seed(0)) * 3
+
+
+@pytest.mark.parametrize(
+    ("fields", "processor"),
+    [
+        ({"repetition_penalty": 1.7}, transformers.RepetitionPenaltyLogitsProcessor(1.7)),
+        ({"logit_bias": ((6, -2.5),)}, transformers.SequenceBiasLogitsProcessor([[[6], -2.5]])),
+        ({"min_tokens": 6, "stop_tokens": (7,)}, transformers.MinNewTokensLengthLogitsProcessor(len(PROMPT), 6, 7)),
+        ({"min_tokens": 5, "stop_tokens": (7,)}, transformers.MinNewTokensLengthLogitsProcessor(len(PROMPT), 5, 7)),
+    ],
+)
+def test_scores_match_transformers(logits, fields, processor):
+    assert torch.equal(shaped(logits, **fields), processor(torch.tensor([PROMPT + GENERATED]), logits[None])[0])
+
+
+def test_frequency_and_presence_count_generated_tokens_only(logits):
+    costs = torch.tensor([0, 0, 0, 0.5 + 0.25, 3 * 0.5 + 0.25, 0.5 + 0.25, 0, 0])
+    assert torch.equal(shaped(logits, frequency_penalty=0.5, presence_penalty=0.25), logits - costs)
+
+
+@pytest.mark.parametrize("backend", ["cpu", "reference"])
+def test_sampled_frequencies_fit_the_distribution_that_transformers_gives(tiny, backend):
+    prompt, draws = random_prompt(12), 2000
+    fields = {"temperature": 0.8, "min_p": 0.08, "top_k": 14, "top_p": 0.9, "logit_bias": ((5, 4.0),)}
+    processors = [
+        transformers.SequenceBiasLogitsProcessor([[[5], 4.0]]),
+        transformers.TemperatureLogitsWarper(0.8),
+        transformers.MinPLogitsWarper(0.08),
+        transformers.TopKLogitsWarper(14),
+        transformers.TopPLogitsWarper(0.9),
+    ]
+    scores = transformers.LogitsProcessorList(processors)(torch.tensor([prompt]), oracle_logprobs(tiny, prompt, [0]))
+    expected = {token: draws * share for token, share in enumerate(scores[0].softmax(-1).tolist()) if share}
+
+    engine, seen = load_model(tiny, dtype="float32", backend=backend).engine, Counter()
+    for first in range(0, draws, 50):
+        replies = run(engine, [sequence(prompt, 1, seed, **fields) for seed in range(first, first + 50)])
+        seen.update(token.id for [token] in replies)
+
+    assert seen.keys() == expected.keys()
+    freedom = len(expected) - 1
+    chi_squared = sum((seen[token] - count) ** 2 / count for token, count in expected.items())
+    assert freedom >= 3
+    assert chi_squared < freedom + 4.5 * math.sqrt(2 * freedom)
+
+
+@pytest.mark.parametrize("settings", [{}, {"chunk_tokens": 7}, {"max_sequences": 2}, {"kv_tokens": 112}])
+def test_a_prompts_own_logprobs_follow_transformers_even_when_it_is_cached(tiny, settings):
+    engine, prompt = load_model(tiny, dtype="float32", **settings).engine, random_prompt(90)
+    run(engine, [sequence(prompt, 1)])
+    scored = sequence(prompt, 3, score_prompt=True, top_logprobs=2, repetition_penalty=2)
+    run(engine, [sequence([1, 2, 3], 60), scored])
+
+    expected = oracle_logprobs(tiny, prompt[:1], prompt[1:])
+    assert [token.id for token in scored.prompt_scores] == prompt[1:]
+    for row, token in zip(expected, scored.prompt_scores, strict=True):
+        assert token.logprob == pytest.approx(float(row[token.id]), abs=1e-3)
+        assert token.top[0][1] == pytest.approx(float(row.max()), abs=1e-3)
