@@ -49,7 +49,11 @@ class PrefillEnd(Writer):
         claim = Claim(ticket, RankPair(0, 0), secrets.token_hex(16))
         self.connect(endpoint, claim.link)
 
-        sender = Sender(Admit(claim=claim, fingerprint="print", layout=LAYOUT, end_token=TOKENS), random.Random(), 0)
+        sender = Sender(
+            Admit(claim=claim, incarnation="writer", fingerprint="print", layout=LAYOUT, end_token=TOKENS),
+            random.Random(),
+            0,
+        )
         sender.link_ready(0)
         sender.computed(CHUNK_TOKENS)
         with midway(stop_this_process) if stop_midway else contextlib.nullcontext():
