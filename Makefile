@@ -9,7 +9,7 @@ serve: $(VENV)/installed ## make serve MODEL=... ARGS="--port 9000"
 	@exec $(BIN)/pd serve $(MODEL) $(ARGS)
 
 test: $(VENV)/installed-dev
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 test-install: $(VENV)/installed-dev ## installs a wheel and a git URL elsewhere, and serves from them
 	$(BIN)/pytest -m install $(ARGS)
