@@ -1,19 +1,22 @@
-"""Holds orders back while their grammars compile on other threads."""
+"""Holds orders back while their grammars compile, off the node's own thread."""
 
 import asyncio
 import logging
+from collections import OrderedDict
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
+from llguidance import LLMatcher
+
 from decode_node.grammars import Grammars, Matcher
+from decode_node.taster import Taster
 from pd.errors import GrammarError
 from pd.node.role import Parts
 from pd.textfiles import read_text
 from wire.messages import AttemptId, Reserve
 
-COMPILE_WAIT_S = 10.0
-THREADS = 2
+COMPILED_KEPT = 64
 
 log = logging.getLogger(__name__)
 
@@ -25,12 +28,16 @@ class Waiting:
 
 
 class Compiler:
-    def __init__(self, grammars: Grammars) -> None:
+    """Routers count what waits here among the node's requests, which bounds it."""
+
+    def __init__(self, grammars: Grammars, taster: Taster) -> None:
         self.waiting: dict[AttemptId, Waiting] = {}
         self._grammars = grammars
-        self._threads = ThreadPoolExecutor(THREADS, thread_name_prefix="grammar")
+        self._taster = taster
+        self._compiled: OrderedDict[str, LLMatcher] = OrderedDict()
+        self._threads = ThreadPoolExecutor(2, thread_name_prefix="grammar")
 
-    def start(self, router: str, order: Reserve, done: Callable[[Matcher | GrammarError], None]) -> None:
+    def start(self, router: str, order: Reserve, done: Callable[[Matcher | Exception], None]) -> None:
         if order.attempt not in self.waiting:
             self.waiting[order.attempt] = Waiting(router, asyncio.create_task(self._run(order, done)))
 
@@ -38,22 +45,29 @@ class Compiler:
         if waiting := self.waiting.pop(attempt, None):
             waiting.task.cancel()
 
-    async def _run(self, order: Reserve, done: Callable[[Matcher | GrammarError], None]) -> None:
-        outcome: Matcher | GrammarError
+    async def _run(self, order: Reserve, done: Callable[[Matcher | Exception], None]) -> None:
+        outcome: Matcher | Exception
         try:
-            async with asyncio.timeout(COMPILE_WAIT_S):
-                outcome = await asyncio.get_running_loop().run_in_executor(self._threads, self._compile, order)
-        except TimeoutError:
-            outcome = GrammarError(f"it did not compile within {COMPILE_WAIT_S:g} s")
-        except (GrammarError, ValueError) as error:
-            outcome = GrammarError(str(error))
+            outcome = await self._prepare(order)
+        except Exception as error:
+            if not isinstance(error, GrammarError):
+                log.exception("the grammar of %s could not be tried", order.attempt.request)
+            outcome = error
         del self.waiting[order.attempt]
         done(outcome)
 
-    def _compile(self, order: Reserve) -> Matcher:
-        assert order.sampling.grammar is not None
-        matcher = self._grammars.start(order.sampling.grammar)
-        matcher.allowed(order.generated)  # A resumed reply's replay stays off the step too.
+    async def _prepare(self, order: Reserve) -> Matcher:
+        grammar, loop = order.sampling.grammar, asyncio.get_running_loop()
+        assert grammar is not None
+        if (compiled := self._compiled.pop(grammar.source, None)) is None:
+            await self._taster.taste(grammar.source)
+            compiled = await loop.run_in_executor(self._threads, self._grammars.compile, grammar.source)
+        self._compiled[grammar.source] = compiled
+        if len(self._compiled) > COMPILED_KEPT:
+            self._compiled.popitem(last=False)
+
+        matcher = self._grammars.start(compiled, grammar)
+        await loop.run_in_executor(self._threads, matcher.allowed, order.generated)  # a resumed reply's replay
         return matcher
 
 
@@ -62,7 +76,8 @@ def load_compiler(parts: Parts) -> Compiler | None:
     try:
         if parts.tokenizer is None:
             raise ValueError("the model has no tokenizer.json")
-        return Compiler(Grammars(read_text(parts.tokenizer), parts.vocabulary))
+        grammars = Grammars(read_text(parts.tokenizer), parts.vocabulary)
+        return Compiler(grammars, Taster(parts.tokenizer, parts.vocabulary))
     except ValueError as error:
         log.warning("this node cannot enforce grammars: %s", error)
         return None

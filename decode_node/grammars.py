@@ -1,6 +1,6 @@
 """Compiles grammars with llguidance, and says which tokens they allow."""
 
-import functools
+import re
 from collections.abc import Sequence
 
 import numpy as np
@@ -10,20 +10,19 @@ from numpy.typing import NDArray
 from pd.errors import GrammarError
 from wire.messages import Grammar
 
-COMPILED_KEPT = 64
+_DIAGNOSTICS = re.compile(r"\n +\d+ \||<state>|<backtrace>|<grammar>")
 
 
 class Grammars:
     def __init__(self, tokenizer_json: str, vocabulary: int) -> None:
         """Raises ValueError for a tokenizer that llguidance cannot read."""
         self._tokenizer = LLTokenizer(tokenizer_json, n_vocab=vocabulary)
-        self._compiled = functools.lru_cache(COMPILED_KEPT)(self._compile)
 
-    def start(self, grammar: Grammar) -> "Matcher":
-        """Compiling may take a second, and releases the GIL."""
-        return Matcher(self._compiled(grammar.source).deep_copy(), grammar, self._tokenizer.eos_tokens)
+    def start(self, compiled: LLMatcher, grammar: Grammar) -> "Matcher":
+        return Matcher(compiled.deep_copy(), grammar, self._tokenizer.eos_tokens)
 
-    def _compile(self, source: str) -> LLMatcher:
+    def compile(self, source: str) -> LLMatcher:
+        """It may take seconds, and releases the GIL."""
         matcher = LLMatcher(self._tokenizer, source, log_level=0)
         _check(matcher)
         trial = matcher.deep_copy()  # Some grammars are found too complex only at their first mask.
@@ -65,4 +64,4 @@ class Matcher:
 
 def _check(matcher: LLMatcher) -> None:
     if matcher.is_error():
-        raise GrammarError(" ".join(matcher.get_error().partition("\n   1 |")[0].split())[:300])
+        raise GrammarError(" ".join(_DIAGNOSTICS.split(matcher.get_error())[0].split())[:300])

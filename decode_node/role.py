@@ -129,11 +129,10 @@ class DecodeRole(NodeRole):
         named = order.prompt + order.generated + sampling.named_tokens
         return self._parts.objection(named, len(order.prompt) + sampling.max_tokens)
 
-    def _answer(self, router: str, order: Reserve, constraint: Constraint | GrammarError | None) -> None:
-        if isinstance(constraint, GrammarError):
-            self._shell.to_router(
-                router, Declined(attempt=order.attempt, reason=Reason.BAD_GRAMMAR, detail=str(constraint))
-            )
+    def _answer(self, router: str, order: Reserve, constraint: Constraint | Exception | None) -> None:
+        if isinstance(constraint, Exception):
+            reason = Reason.BAD_GRAMMAR if isinstance(constraint, GrammarError) else Reason.INCOMPATIBLE
+            self._shell.to_router(router, Declined(attempt=order.attempt, reason=reason, detail=str(constraint)))
         else:
             self._shell.to_router(router, self._reserve(router, order, constraint))
             self._settle()

@@ -80,4 +80,4 @@ class Choice:
             piece.stop_reason = token.id if token.id in stops.tokens else None
 
         piece.deltas += self._parser.feed(text, last=finish is not None)
-        piece.finish = "tool_calls" if finish == "stop" and self._parser.has_calls else finish
+        piece.finish = "tool_calls" if finish == "stop" and self._parser.has_whole_calls else finish

@@ -12,8 +12,8 @@ from router.query import Chat, Prompt, Query
 from router.text.model import TextModel
 from wire.messages import Grammar, Sampling
 
-MAX_PROMPT_SCORES = 500_000
-"""A prompt's logprobs, with their alternatives, must fit one control frame."""
+MAX_ECHOED = 2**18
+"""Tokens and their alternatives, over all choices. They come at once, in a control frame and then in the reply."""
 
 _CAPABILITIES = {
     "temperature": "temperature",
@@ -49,7 +49,12 @@ class Gate:
         self.check_ids("logit_bias", list(query.logit_bias))
         self.check_ids("stop_token_ids", list(query.stops.tokens))
         salt = hashlib.sha256(query.cache_salt.encode()).digest() if query.cache_salt else b""
-        return [self._plan(query, prompt, salt) for prompt in query.prompts]
+        plans = [self._plan(query, prompt, salt) for prompt in query.prompts]
+
+        echoed = sum(len(plan.prompt) for plan in plans) * query.choices * (1 + (query.top_logprobs or 0))
+        if query.echo and echoed > MAX_ECHOED:
+            raise invalid("echo", f"`echo` would give {echoed:,} tokens and alternatives; the limit is {MAX_ECHOED:,}")
+        return plans
 
     def encode(self, prompt: Prompt, add_special_tokens: bool | None) -> tuple[list[int], str]:
         """Its tokens, and its text if it has any. A chat template brings its own special tokens."""
@@ -89,9 +94,6 @@ class Gate:
                 "stop_tokens": (*query.stops.tokens, *(() if query.ignore_eos else self._model.stop_tokens)),
             }
         )
-        if sampling.score_prompt and len(tokens) * (1 + sampling.top_logprobs) > MAX_PROMPT_SCORES:
-            raise invalid("echo", f"`echo` with `logprobs` gives at most {MAX_PROMPT_SCORES:,} logprobs for a prompt")
-
         needs = _needs(query, sampling) | ({"grammar": written[1]} if written else {})
         return Plan(tuple(tokens), sampling, query.max_tokens is None, salt, needs, expected)
 
@@ -110,7 +112,9 @@ class Gate:
 
     def _expect(self, chat: Chat, text: str, query: Query) -> Expectation:
         if chat.thinking and not self._model.thinks:
-            raise unavailable("enable_thinking", "reasoning")
+            raise unavailable(
+                "reasoning_effort" if "reasoning_effort" in chat.template_variables else "enable_thinking", "reasoning"
+            )
         form = ENFORCED if chat.must_call or query.structure else self._model.tool_format
         if chat.callable and form is None:
             raise unavailable("tools", "tools")

@@ -90,8 +90,10 @@ def _calls(chat: Chat) -> str:
 
 def _call(rule: str, tool: Tool) -> str:
     head = _literal(f'{{"name": {_literal(tool.name)}, "arguments": ')
-    schema = {"type": "object"} | tool.parameters if tool.parameters else _NO_PARAMETERS
-    if schema.get("properties") == {}:
+    schema: dict[str, Any] = {"type": "object"} | tool.parameters if tool.parameters else _NO_PARAMETERS
+    if schema["type"] != "object":
+        raise invalid("tools", f"the parameters of `{tool.name}` in `tools` should have the type object")
+    if "properties" in schema:  # A function takes no argument that it does not list.
         schema = _NO_PARAMETERS | schema
     return f'{rule}: {head} {rule}_arguments "}}"\n{rule}_arguments: {_json(schema, "tools")}'
 

@@ -1,5 +1,6 @@
 """The fields that make up a chat: messages, tools, and what the template is told."""
 
+from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, field_validator
@@ -75,6 +76,7 @@ class Function(Fields):
     name: str = Field(pattern=r"^[^\s\"<>\\]{1,128}$")
     description: str | None = None
     parameters: dict[str, Any] | None = None
+    strict: bool = False
 
 
 class ChatTool(Fields):
@@ -109,6 +111,13 @@ class ChatFields(Fields):
         if isinstance(choice, str) and choice not in ("none", "auto", "required"):
             raise ValueError("Input should be 'none', 'auto', 'required' or an object that names a function")
         return {"type": choice} if isinstance(choice, str) else choice
+
+    def unknown(self, path: str = "") -> Iterator[str]:
+        """`strict` is honoured only where a grammar makes the calls."""
+        yield from super().unknown(path)
+        for index, tool in enumerate(self.tools):
+            if tool.function.strict and self.tool_choice.type == "auto":
+                yield f"tools[{index}].function.strict"
 
     def chat(self) -> Chat:
         variables = self.chat_template_kwargs

@@ -8,7 +8,7 @@ import pydantic_core
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 
 from router.errors import invalid
-from router.openai.unbuilt import is_known
+from router.openai.unbuilt import OF_MESSAGES, is_known
 
 
 class Fields(BaseModel):
@@ -22,7 +22,7 @@ class Fields(BaseModel):
     def unknown(self, path: str = "") -> Iterator[str]:
         """The paths of the fields that pd does not know. Raises for one that it knows and cannot honour."""
         for name, value in (self.model_extra or {}).items():
-            if not is_known(name, value, path + name):
+            if (path and name not in OF_MESSAGES) or not is_known(name, value, path + name):
                 yield path + name
         for name in type(self).model_fields:
             value = getattr(self, name)

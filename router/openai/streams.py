@@ -5,6 +5,7 @@ import json
 
 from aiohttp import web
 
+from router.choice import Piece
 from router.errors import RequestError
 from router.generation import Generation
 from router.openai.replies import Json, Reply, error_body
@@ -15,6 +16,7 @@ KEEP_ALIVE_S = 10.0
 READER_WAIT_S = 600.0
 """A client that takes no data for this long is dropped."""
 
+_INLINE_TOKENS = 64
 _HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 
 
@@ -37,15 +39,21 @@ async def _send_events(response: web.StreamResponse, reply: Reply, generation: G
             await response.write(text.encode())
         return loop.time() + KEEP_ALIVE_S
 
+    def render(piece: Piece) -> str:
+        return _events([reply.chunk(piece)])
+
     try:
         speak_by = await write(_events(reply.opening()))
         while not generation.is_done:
             try:
                 async with asyncio.timeout_at(speak_by):
-                    text = _events([reply.chunk(piece) for piece in await generation.take()])
+                    pieces = await generation.take()
             except TimeoutError:
-                text = ": keep-alive\n\n"
-            speak_by = await write(text) if text else speak_by
+                speak_by = await write(": keep-alive\n\n")
+                continue
+            for piece in pieces:
+                is_large = len(piece.tokens) > _INLINE_TOKENS
+                speak_by = await write(await asyncio.to_thread(render, piece) if is_large else render(piece))
         await write(_events(reply.closing()))
     except RequestError as error:
         await write(_events([error_body(error)]))

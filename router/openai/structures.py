@@ -38,12 +38,14 @@ class Tags(Fields):
 class ResponseFormat(Fields):
     type: Literal["text", "json_object", "json_schema", "structural_tag"]
     json_schema: NamedSchema | None = None
-    structures: Any = None
-    triggers: Any = None
+    structures: Annotated[list[Tag], Field(fail_fast=True)] | None = None
+    triggers: Texts | None = None
 
     def structure(self) -> Structure | None:
+        if self.json_schema is not None and self.type != "json_schema":
+            raise invalid("response_format.type", "`response_format.json_schema` needs the type json_schema")
         if self.type == "structural_tag":
-            return validate(Tags, dict(self), "response_format").structure("response_format")
+            return validate(Tags, self.model_dump(by_alias=True), "response_format").structure("response_format")
         if self.type == "json_schema":
             if self.json_schema is None:
                 raise invalid("response_format.json_schema", "`response_format.json_schema` is required")

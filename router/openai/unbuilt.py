@@ -31,6 +31,9 @@ _FIELDS: dict[str, tuple[str, list[Any]]] = {
     "verbosity": ("text_options", ["medium"]),
     "web_search_options": ("hosted_tools", []),
 }
+OF_MESSAGES = ("audio", "function_call")
+"""The others count only at the top of a body."""
+
 _KINDS = {bool: "a boolean", int: "a number", float: "a number", str: "a string", list: "a list", dict: "an object"}
 
 

@@ -1,5 +1,6 @@
 """How each family writes a tool call. A reader returns False, having written nothing, if it finds none."""
 
+import itertools
 import json
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,6 +11,9 @@ import pydantic_core
 from router.parsers.deltas import Deltas
 from router.parsers.tape import Reading, Tape
 
+DSML = "\uff5cDSML\uff5c"
+
+_SCHEMAS_READ = 32
 _NOT_JSON = object()
 _TYPES = {bool: "boolean", int: "integer", float: "number", list: "array", dict: "object", type(None): "null"}
 
@@ -55,6 +59,8 @@ class Calls:
         """<tool_call>NAME<arg_key>KEY</arg_key><arg_value>VALUE</arg_value></tool_call>"""
         name: list[str] = []
         has_more = (yield from self.tape.pass_until(["<arg_key>", "</tool_call>"], name.append)) == "<arg_key>"
+        if len("".join(name).split()) != 1:
+            return False
         arguments = self._open("".join(name))
         while has_more:
             key = yield from self.tape.read_until("</arg_key>")
@@ -118,23 +124,20 @@ class Calls:
         return _load("".join(pieces))
 
 
-DSML = "\uff5cDSML\uff5c"
-
-
 class _Arguments:
     """Writes a JSON object from values in plain text. Strings stream, and other values wait for their end."""
 
     def __init__(self, tape: Tape, out: Deltas, schema: dict[str, Any]) -> None:
         self._tape = tape
         self._write = out.arguments
-        self._properties = schema.get("properties")
+        self._schema = schema
         self._separator = ""
         self._write("{")
 
     def read(self, key: str, *ends: str, types: set[str] | None = None) -> Reading[None]:
         key = key.strip()
         if types is None:
-            types = _types_of(self._properties.get(key)) if isinstance(self._properties, dict) else set()
+            types = _types_of(_follow(self._schema, ["properties", key]), self._schema)
         self._write(f"{self._separator}{_dump(key)}: ")
         self._separator = ", "
 
@@ -149,12 +152,30 @@ class _Arguments:
         self._write("}")
 
 
-def _types_of(schema: object) -> set[str]:
-    if not isinstance(schema, dict):
-        return set()
-    named, options = schema.get("type"), schema.get("anyOf")
-    types = {kind for kind in (named if isinstance(named, list) else [named]) if isinstance(kind, str)}
-    return types.union(*map(_types_of, options if isinstance(options, list) else []))
+def _types_of(schema: object, root: object) -> set[str]:
+    """The JSON types that a schema names, itself or through the first of those that it refers to."""
+    types: set[str] = set()
+    found = [schema]
+    for each in itertools.islice(found, _SCHEMAS_READ):
+        if not isinstance(each, dict):
+            continue
+        types.update(kind for kind in _as_list(each.get("type")) if isinstance(kind, str))
+        values = [each["const"]] if "const" in each else _as_list(each.get("enum", []))
+        types.update(_TYPES.get(type(value), "string") for value in values)
+        found += [option for keyword in ("anyOf", "oneOf", "allOf") for option in _as_list(each.get(keyword, []))]
+        if isinstance(reference := each.get("$ref"), str):
+            found.append(_follow(root, reference.split("/")[1:]))
+    return types
+
+
+def _follow(schema: object, keys: list[str]) -> object:
+    for key in keys:
+        schema = schema.get(key) if isinstance(schema, dict) else None
+    return schema
+
+
+def _as_list(value: object) -> list[object]:
+    return value if isinstance(value, list) else [value]
 
 
 def _convert(text: str, types: set[str]) -> Any:
@@ -165,10 +186,12 @@ def _convert(text: str, types: set[str]) -> Any:
 
 def _load(text: str) -> Any:
     try:
-        return pydantic_core.from_json(text, allow_inf_nan=False)
+        value = pydantic_core.from_json(text, allow_inf_nan=False)
+        _dump(value)  # 1e999 reads as infinity, which cannot be written.
     except ValueError:
         return _NOT_JSON
+    return value
 
 
 def _dump(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False)
+    return json.dumps(value, ensure_ascii=False, allow_nan=False)

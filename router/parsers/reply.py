@@ -61,11 +61,12 @@ class ReplyParser:
         self._tape = Tape()
         self._out = Deltas(expected.max_calls)
         self._calls = Calls(self._tape, self._out, expected.schemas)
+        self._ended_in_a_call = False
         self._reading = self._read()
 
     @property
-    def has_calls(self) -> bool:
-        return self._out.calls > 0
+    def has_whole_calls(self) -> bool:
+        return self._out.calls > 0 and not self._ended_in_a_call
 
     def feed(self, text: str, *, last: bool) -> list[Delta]:
         if not self._expected.markup:
@@ -107,6 +108,7 @@ class ReplyParser:
                 return True
         except Ended:
             if self._out.calls > calls:
+                self._ended_in_a_call = True
                 raise
         self._tape.position = start
         return False

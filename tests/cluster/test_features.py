@@ -217,6 +217,22 @@ def test_a_bad_grammar_is_a_400_before_any_prefill(cluster, fields, param):
     assert (caught.value.param, cluster.total("prompt_tokens_computed")) == (param, before)
 
 
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"guided_grammar": "start: r0\n" + "".join(f'r{n}: "a" r{n + 1}\n' for n in range(9000)) + 'r9000: "b"'},
+        {"guided_regex": "a?" * 100_000},
+    ],
+    ids=["overflows the stack", "never ends"],
+)
+def test_a_grammar_that_would_take_the_node_down_is_a_400(cluster, fields):
+    before = cluster.nodes()
+    with pytest.raises(openai.BadRequestError, match=r"nested too deeply|within 5 s"):
+        chat(cluster, **fields)
+    assert chat(cluster, guided_choice=[str(len(str(fields)))]).choices[0].finish_reason == "stop"
+    assert [node["pid"] for node in cluster.nodes()] == [node["pid"] for node in before]
+
+
 def test_a_required_call_goes_round_trip_on_a_model_that_knows_no_tools(cluster):
     reply = chat(cluster, tools=TOOLS, tool_choice={"type": "function", "function": {"name": "adopt"}})
     message = ChatCompletion.model_validate(reply.to_dict()).choices[0].message
@@ -236,6 +252,7 @@ def test_a_required_call_goes_round_trip_on_a_model_that_knows_no_tools(cluster)
 def test_a_call_that_is_cut_off_finishes_with_length(cluster):
     [choice] = chat(cluster, tools=TOOLS[:1], tool_choice="required", max_tokens=45).choices
     assert (choice.finish_reason, choice.message.tool_calls[0].function.name) == ("length", "adopt")
+    assert chat(cluster, tools=TOOLS[:1], tool_choice="required", stop="legs").choices[0].finish_reason == "stop"
 
 
 def test_a_decode_node_killed_inside_a_json_reply_changes_no_byte_of_it(nodes, cluster):

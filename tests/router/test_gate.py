@@ -58,6 +58,13 @@ def test_a_request_needs_only_what_it_uses(plan):
     }
 
 
+def test_an_echo_is_bounded_over_all_choices(plan):
+    fields = {"prompt": [1] * 2048, "echo": True, "logprobs": 1}
+    assert plan(**fields, n=64).sampling.score_prompt
+    with pytest.raises(RequestError, match="`echo` would give 266,240"):
+        plan(**fields, n=65)
+
+
 def nested(depth):
     return functools.reduce(lambda inner, _: {"type": "array", "items": inner}, range(depth - 1), {"type": "null"})
 

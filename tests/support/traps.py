@@ -18,7 +18,8 @@ _seeds = itertools.count(1)
 
 
 def variables(folder):
-    return os.environ | {"TRAPS": str(folder), "PYTHONPATH": str(Path(__file__).with_name("hooks"))}
+    paths = Path(__file__).with_name("hooks"), Path(__file__).parents[2]
+    return os.environ | {"TRAPS": str(folder), "PYTHONPATH": os.pathsep.join(map(str, paths))}
 
 
 class Trap:

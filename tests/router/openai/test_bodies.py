@@ -111,6 +111,19 @@ def test_unknown_fields_are_accepted_and_named():
     )
 
 
+def test_a_name_that_is_refused_at_the_top_is_merely_unknown_deeper_down():
+    content = [{"type": "text", "text": "Hi", "priority": 1}]
+    assert read(messages=[{"role": "user", "content": content}])[1] == ["messages[0].content[0].priority"]
+
+
+def test_a_strict_function_is_named_only_where_it_is_not_enforced():
+    tools = [{"function": {"name": "f", "strict": True}}]
+    assert [read(tools=tools, tool_choice=choice)[1] for choice in ("required", "auto")] == [
+        [],
+        ["tools[0].function.strict"],
+    ]
+
+
 def test_parts_roles_and_limits_are_read_as_openai_does():
     parts = [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]
     query, _ = read(messages=[{"role": "developer", "content": parts}], max_tokens=5, max_completion_tokens=7)

@@ -43,7 +43,9 @@ REPLIES = {
 
 def parse(pieces, form=None, last=True, **expected):
     """The reasoning, the content, and each call's name and arguments."""
-    parser = ReplyParser(Expectation(format=FORMATS.get(form, form), schemas=SCHEMAS, **{"may_think": True} | expected))
+    parser = ReplyParser(
+        Expectation(format=FORMATS.get(form, form), **{"schemas": SCHEMAS, "may_think": True} | expected)
+    )
     deltas = [delta for piece in pieces for delta in parser.feed(piece, last=False)] + parser.feed("", last=last)
     calls = []
     for kind, text in deltas:
@@ -95,6 +97,7 @@ def test_arguments_stream_and_a_cut_off_call_keeps_what_it_has(form):
         ("hermes", "Write <tool_call> to call, then </tool_call>."),
         ("hermes", 'Cut off: <tool_call>\n{"na'),
         ("hermes", '<tool_call>{"name": 5}</tool_call>'),
+        ("glm47", "Use the <tool_call> tag like so, and close it with </tool_call>."),
         ("qwen3_coder", "a <tool_call> b <tool_c"),
         ("llama3_json", '{"name": "Ada", "parameters": {}}'),
         ("llama3_json", "[1, 2] and {braces}"),
@@ -102,6 +105,23 @@ def test_arguments_stream_and_a_cut_off_call_keeps_what_it_has(form):
 )
 def test_what_is_no_call_stays_content(form, text):
     assert parse(text, form) == ("", text, [])
+
+
+@pytest.mark.parametrize(
+    ("schema", "text", "value"),
+    [
+        ({"enum": ["1", "2"]}, "1", "1"),
+        ({"$ref": "#/$defs/code"}, "1", "1"),
+        ({"$ref": "#/properties/a"}, "1", 1),
+        ({"oneOf": [{"const": "1"}, {"type": "null"}]}, "null", None),
+        ({"type": "boolean"}, "True", True),
+        ({"type": "number"}, "1e999", "1e999"),
+    ],
+)
+def test_a_plain_value_takes_its_type_from_the_schema(schema, text, value):
+    schemas = {"f": {"properties": {"a": schema}, "$defs": {"code": {"type": "string"}}}}
+    reply = f"<tool_call>f<arg_key>a</arg_key><arg_value>{text}</arg_value></tool_call>"
+    assert parse(reply, "glm47", schemas=schemas)[2] == [["f", json.dumps({"a": value})]]
 
 
 def test_a_thought_may_be_opened_by_the_prompt_or_never_closed():
