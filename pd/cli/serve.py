@@ -57,6 +57,7 @@ class Console:
 def serve(settings: ServeSettings) -> None:
     console = Console()
     configure_logging("serve", settings.log_level)
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell script starts its background jobs ignoring it.
     signal.signal(signal.SIGTERM, _terminate)
     with contextlib.suppress(Terminated), Children() as children:
         _run(settings, console, children)

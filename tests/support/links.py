@@ -223,7 +223,8 @@ class Far:
 
     def _signal(self, number):
         for process in self._family():
-            process.send_signal(number)
+            with contextlib.suppress(psutil.NoSuchProcess):  # A receiver that wakes may end its deputy at once.
+                process.send_signal(number)
 
     def kill(self):
         self.process.kill()
