@@ -10,6 +10,7 @@ import jsonschema
 import openai
 import pydantic
 import pytest
+from openai.lib.streaming.chat import ChatCompletionStreamState
 from openai.types.chat import ChatCompletion
 from transformers import AutoTokenizer
 
@@ -169,6 +170,32 @@ def test_parse_gives_a_pydantic_model_with_both_clients(cluster):
     parsed = cluster.client.chat.completions.parse(**request).choices[0].message.parsed
     assert isinstance(parsed, Home)
     assert asyncio.run(parse_streamed()).choices[0].message.parsed == parsed
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"n": 2, "stop": ["e"], "logprobs": True, "top_logprobs": 2},
+        {"min_p": 0.1, "presence_penalty": 1, "logit_bias": {70: 3}, "min_tokens": 9, "max_tokens": 20},
+        {"guided_regex": "[ab]{9}"},
+        {"tools": TOOLS, "tool_choice": "required", "parallel_tool_calls": False},
+    ],
+    ids=["text", "sampling", "grammar", "tools"],
+)
+async def test_the_async_client_streams_what_the_sync_one_gets_whole(cluster, fields):
+    def said(choice):
+        calls = [(call.function.name, call.function.arguments) for call in choice.message.tool_calls or ()]
+        return choice.message.content or "", calls, choice.finish_reason, choice.logprobs and choice.logprobs.content
+
+    state = ChatCompletionStreamState()
+    async with openai.AsyncOpenAI(base_url=cluster.client.base_url, api_key="unused") as client:
+        async for chunk in await client.chat.completions.create(
+            messages=HELLO, stream=True, **arguments(cluster, fields)
+        ):
+            state.handle_chunk(chunk)
+    assert list(map(said, state.current_completion_snapshot.choices)) == list(
+        map(said, chat(cluster, **fields).choices)
+    )
 
 
 TAGS = {"structures": [{"begin": "<f=1>", "schema": {"enum": [7]}, "end": "</f>"}], "triggers": ["<"]}

@@ -49,6 +49,15 @@ def test_a_router_fetches_no_weights_and_a_cached_model_needs_no_hub(mock_hub):
     assert mock_hub.asked == []
 
 
+def test_a_revision_is_fetched_by_its_name_and_a_folder_has_none(mock_hub, tiny):
+    command = [PD, "router", "test/tiny", "--revision", "v2", "--port", 0, "--control-port", 0]
+    with Process(command, env=mock_hub.variables) as process:
+        process.expect("listening on")
+    assert "/test/tiny/resolve/v2/config.json" in mock_hub.asked
+    assert not any("/main/" in path for path in mock_hub.asked)
+    assert "has no revision v2" in error_line("serve", tiny, "--revision", "v2")
+
+
 def test_a_cache_that_another_program_filled_in_part_is_completed(mock_hub):
     download = [Path(PD).with_name("hf"), "download", "test/tiny"]
     for name in ("config.json", "tokenizer.json"):
