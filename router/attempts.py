@@ -7,6 +7,8 @@ from router.pools import Holding, Node
 from router.request import Request
 from wire.messages import AttemptId, FromRouter, Prefill, Release, Reserve, Ticket
 
+ASK_AGAIN_S = 6.0
+
 Send = Callable[[Node, FromRouter], None]
 
 
@@ -25,7 +27,7 @@ class Attempt:
         self.decode.holdings[self.id] = Holding(now, self.decode.new_pages(request))
         if self.prefill is not None:
             self.prefill.holdings[self.id] = Holding(now, 0)
-        order = Reserve(
+        self._order = Reserve(
             attempt=self.id,
             prompt=request.prompt,
             generated=tuple(request.generated),
@@ -33,7 +35,14 @@ class Attempt:
             local_below=placement.local_below,
             salt=request.salt,
         )
-        send(self.decode, order)
+        self._ask_at = now
+        self.ask(now)
+
+    def ask(self, now: float) -> None:
+        """Again and again until there is a lease, since the node would hold one whose grant was lost for ever."""
+        if not self.leased and now >= self._ask_at:
+            self._ask_at = now + ASK_AGAIN_S
+            self._send(self.decode, self._order)
 
     @property
     def nodes(self) -> list[Node]:

@@ -112,6 +112,9 @@ class Dispatcher:
 
     def expire(self, now: float) -> None:
         self._suspects.expire(now)
+        for entry in self._queue:
+            if entry.attempt is not None:
+                entry.attempt.ask(now)
         for entry in [entry for entry in self._queue if entry.attempt is None]:
             waited_s = now - entry.waiting_since
             is_patient = entry.has_begun or entry.request.is_sibling

@@ -171,7 +171,8 @@ def test_a_prompt_that_kills_two_decode_nodes_is_refused_for_a_while_and_bystand
     story.submit("again", prompt_tokens=10)
     story.wait(599)
     assert story.errors("poison") == story.errors("again") == [(422, "prompt_crashes_nodes")]
-    assert [reserve.attempt.request for reserve in story.reserves("decode-2")] == ["bystander"]
+    assert {reserve.attempt.request for reserve in story.reserves("decode-2")} == {"bystander"}
+    story.cluster.dispatcher.cancel(story.requests["bystander"])
 
     story.wait(2)
     story.submit("later", prompt_tokens=10)
@@ -280,3 +281,13 @@ def test_a_slow_reader_gives_up_its_lease_and_resumes_when_it_has_caught_up():
     [reserve] = story.mail("decode")
     assert isinstance(reserve, Reserve)
     assert (len(reserve.generated), story.errors("a")) == (MAX_UNREAD_TOKENS, [])
+
+
+def test_a_lease_whose_grant_was_lost_is_asked_for_again():
+    story = cluster("decode")
+    story.submit("a")
+    [reserve] = story.mail("decode")
+    for _ in range(2):
+        story.beat("decode", reserve.attempt)
+        story.wait(3)
+    assert story.mail("decode") == [reserve]

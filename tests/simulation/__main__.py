@@ -1,5 +1,6 @@
 """`python -m tests.simulation FIRST END [PROCESSES]` runs the seeds from FIRST up to END."""
 
+import gc
 import logging
 import multiprocessing
 import sys
@@ -20,6 +21,7 @@ def run(seed):
 
 if __name__ == "__main__":
     first, end, *processes = map(int, sys.argv[1:])
+    gc.set_threshold(200_000)  # Each seed is one large cycle of objects.
     happened = Counter()
     with multiprocessing.Pool(*processes) as pool:
         for done, counts in enumerate(pool.imap_unordered(run, range(first, end), chunksize=50), 1):
