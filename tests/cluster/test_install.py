@@ -73,4 +73,4 @@ def test_it_needs_no_home_no_writable_install_and_little_shared_memory(place, wh
     with serve(SMOL, command=[*confined, install(place, wheel)], options=options) as cluster:
         assert "Paris" in chat(cluster)
         assert "over shm" in cluster.process.log
-    assert {folder.name for folder in (tmp_path / "pd-54321").iterdir()} == {"hub", "kernels", "weights"}
+    assert {folder.name for folder in (tmp_path / "pd-54321").iterdir()} == {"hub", "kernels", "secret", "weights"}
