@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --disable-pip-version-check -c constraints.txt
 
-.PHONY: serve test test-install test-rdma test-long lint format bench
+.PHONY: serve test test-install test-operations test-rdma test-long lint format bench
 
 serve: $(VENV)/installed ## make serve MODEL=... ARGS="--port 9000"
 	@exec $(BIN)/pd serve $(MODEL) $(ARGS)
@@ -13,6 +13,9 @@ test: $(VENV)/installed-dev
 
 test-install: $(VENV)/installed-dev ## installs a wheel and a git URL elsewhere, and serves from them
 	$(BIN)/pytest -m install $(ARGS)
+
+test-operations: $(VENV)/installed-dev ## launching, deploy/, Prometheus and the page; .ci/run shows what they need
+	$(BIN)/pytest -m operations $(ARGS)
 
 test-rdma: $(VENV)/installed-dev ## the transports over real verbs; without an RDMA device, in a virtual machine
 	tests/rdma/run $(BIN)/python $(ARGS)

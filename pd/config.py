@@ -13,6 +13,8 @@ from pd.errors import StartupError
 from pd.textfiles import read_text
 
 ENV_PREFIX = "PD_"
+KV_PORTS = 3
+"""A decode node listens for writers' control messages, for tcp links and for ucx links, in that order."""
 
 Port = Annotated[int, Field(ge=0, le=65535)]
 UserPath = Annotated[Path, AfterValidator(lambda path: Path(os.path.expanduser(path)))]  # noqa: PTH111 (it never raises)
@@ -79,6 +81,9 @@ class ProcessSettings(ClusterSettings):
 
     log_level: Literal["debug", "info", "warning", "error"] = "info"
     """The least severe messages to log."""
+
+    log_format: Literal["text", "json"] = "text"
+    """json: one object a line."""
 
 
 class ApiSettings(ProcessSettings):
@@ -210,8 +215,14 @@ class NodeSettings(EngineSettings):
     status_port: Port = 0
     """The port of the node's status routes. 0: any free one."""
 
+    kv_port: int = Field(default=0, ge=0, le=65535 - (KV_PORTS - 1))
+    """The first of a decode node's three ports for prefill nodes. 0: any free ones."""
+
+    advertise_host: str | None = Field(default=None, pattern=r"^[A-Za-z0-9_.-]{1,253}$")
+    """The address or name that others reach this node at. Unset: the one bound, or on 0.0.0.0 that facing a router."""
+
     router: Annotated[str, AfterValidator(_check_addresses)] = "127.0.0.1:8001"
-    """The router's control address, or several with commas between them."""
+    """The router's control address, or several with commas between them. A name stands for all its addresses."""
 
     node_id: str | None = Field(default=None, pattern=r"^[A-Za-z0-9_.-]{1,64}$")
     """The node's name. Unset: its role and process id."""

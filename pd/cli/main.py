@@ -1,6 +1,7 @@
 """Parses the command line. Flags are made from the settings' own declarations."""
 
 import argparse
+import importlib
 import os
 import sys
 from collections.abc import Callable
@@ -12,6 +13,7 @@ from typing import Any, Literal, NoReturn, get_args, get_origin
 
 from pd.cli.children import command_for
 from pd.cli.drain import drain
+from pd.cli.parser import Parser
 from pd.cli.probe import probe
 from pd.cli.serve import serve
 from pd.cli.status import show_status
@@ -56,10 +58,11 @@ COMMANDS = {
 }
 
 
-class Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        print_error(f"{message}; see `{self.prog} --help`")
-        sys.exit(2)
+TOOLS = {
+    "launch": ("Start, stop or restart a cluster on many hosts.", "pd.launch.command"),
+    "bench": ("Measure any OpenAI-compatible server.", "pd.bench.command"),
+}
+"""Commands that are no part of a cluster. Each module's `main` parses its own arguments."""
 
 
 def build_parser() -> Parser:
@@ -76,6 +79,8 @@ def build_parser() -> Parser:
             default = "" if field.default in (None, ()) else f"default: {field.default}; "
             explanation = f"{field.description} [{default}{variable(setting)}]"
             sub.add_argument(flag(setting), help=explanation, **_form(setting, field.annotation))
+    for name, (summary, _) in TOOLS.items():
+        subparsers.add_parser(name, help=summary)
     return parser
 
 
@@ -87,11 +92,11 @@ def _form(setting: str, annotation: Any) -> dict[str, Any]:
     return form | {"action": "extend", "nargs": "+"} if get_origin(annotation) is tuple else form
 
 
-def main() -> None:
+def parse_command(arguments: list[str]) -> tuple[Command, Settings]:
     parser = build_parser()
-    known, unknown = parser.parse_known_args()
+    known, unknown = parser.parse_known_args(arguments)
     given = {name: value for name, value in vars(known).items() if value is not None}
-    if "command" not in given:
+    if given.get("command") not in COMMANDS:
         parser.print_help()
         sys.exit(2)
 
@@ -104,9 +109,17 @@ def main() -> None:
             parser.error(f"the {command.positional} is given twice")
         given[command.positional] = given.pop("positional")
     file = given.pop("config", None) or os.environ.get(variable("config"))
+    return command, load_settings(command.settings, given, Path(file) if file else None)
 
+
+def main() -> None:
+    arguments = sys.argv[1:]
     try:
-        command.run(load_settings(command.settings, given, Path(file) if file else None))
+        if arguments and arguments[0] in TOOLS:
+            importlib.import_module(TOOLS[arguments[0]][1]).main(arguments[1:])
+        else:
+            command, settings = parse_command(arguments)
+            command.run(settings)
     except StartupError as error:
         print_error(str(error))
         sys.exit(1)
