@@ -17,7 +17,7 @@ from wire.layout import Layout, Plane
 from wire.memory import PoolMemory
 from wire.messages import Ticket
 from wire.plan import Copies, PageTable, RankPair, Route, Span, checksum, extent, landing, plan_copies
-from wire.transports.base import LinkEvents, Options, Unavailable
+from wire.transports.base import Binding, LinkEvents, Options, Unavailable
 from wire.transports.choice import usable
 from wire.transports.streams import tune
 
@@ -51,7 +51,7 @@ def receive(options: Options, pipe: Connection) -> None:
     """The decode node's end. It answers with the checksums of what landed."""
     pool = PoolMemory(POOL_BYTES, shareable=True)
     links: queue.Queue[str] = queue.Queue()
-    listener = usable(options)[0].listen(pool, "127.0.0.1", KEY, LinkEvents(links.put, links.put))
+    listener = usable(options)[0].listen(pool, Binding(), KEY, LinkEvents(links.put, links.put))
     pipe.send(listener.endpoint)
     listener.allow(links.get(), TICKET, extent(LAYOUT, TARGET_TABLE))
     pipe.send("admitted")

@@ -14,6 +14,7 @@ from wire.messages import FromWriter, Target, Ticket
 from wire.plan import checksum, extent
 from wire.tenancy import Allow, Check, Fence, Reply, Tenancies
 from wire.transports.base import LinkEvents
+from wire.transports.streams import split_address
 
 log = logging.getLogger(__name__)
 
@@ -36,13 +37,19 @@ class Receiver:
             down=lambda link: self._post(lambda: tenancies.link_down(link, self._now())),
         )
         key = secrets.token_hex(16)
+        binding, port = shell.binding, shell.binding.first_port
+        self._listeners = []
         try:
-            self._server = ControlServer(shell.host, 0, key)
-            self._listeners = [each.listen(parts.memory, shell.host, key, events) for each in parts.transports]
+            self._server = ControlServer(binding.host, port, key)
+            for transport in parts.transports:
+                port = binding.port(transport.port_offset)
+                self._listeners.append(transport.listen(parts.memory, binding, key, events))
         except OSError as error:
-            raise cannot_listen(shell.host, 0, error, "--cluster-host") from error
+            raise cannot_listen(binding.host, port, error, "--kv-port") from error
+
+        control = binding.address(split_address(self._server.address)[1])
         endpoints = tuple(listener.endpoint for listener in self._listeners)
-        self.target = Target(control=self._server.address, key=key, endpoints=endpoints, layout=parts.layout)
+        self.target = Target(control=control, key=key, endpoints=endpoints, layout=parts.layout)
 
     async def serve(self) -> None:
         async for peer, message in self._server.receive():

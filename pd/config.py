@@ -7,12 +7,13 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationError
-from pydantic_settings import BaseSettings, EnvSettingsSource, NoDecode, SettingsConfigDict
+from pydantic_settings import BaseSettings, EnvSettingsSource, NoDecode, PydanticBaseSettingsSource, SettingsConfigDict
 
 from pd.errors import StartupError
 from pd.textfiles import read_text
 
 ENV_PREFIX = "PD_"
+ANY_ADDRESS = "0.0.0.0"
 KV_PORTS = 3
 """A decode node listens for writers' control messages, for tcp links and for ucx links, in that order."""
 
@@ -47,10 +48,17 @@ class Settings(BaseSettings):
         env_prefix=ENV_PREFIX, env_ignore_empty=True, frozen=True, use_attribute_docstrings=True, allow_inf_nan=False
     )
 
+    @classmethod
+    def settings_customise_sources(  # type: ignore[override]
+        cls, settings_cls: type[BaseSettings], init_settings: PydanticBaseSettingsSource, **_: Any
+    ) -> tuple[PydanticBaseSettingsSource, ...]:
+        """`load_settings` alone reads the environment."""
+        return (init_settings,)
+
 
 class KeySettings(Settings):
     api_key: Several = Field(default=(), repr=False)
-    """One or several keys, of which every route but /health and /live needs one. A client sends the first."""
+    """One or several keys, of which all routes but /, /health, /live and /metrics need one. Clients send the first."""
 
 
 class ClusterSettings(KeySettings):
@@ -77,7 +85,7 @@ class ProcessSettings(ClusterSettings):
     """The address that HTTP listens on."""
 
     cluster_host: str = Field(default="127.0.0.1", min_length=1)
-    """The IPv4 address that control messages and KV come to. Any but loopback needs a secret."""
+    """The IPv4 address that control messages and KV come to, or 0.0.0.0. Any but loopback needs a secret."""
 
     log_level: Literal["debug", "info", "warning", "error"] = "info"
     """The least severe messages to log."""
@@ -266,7 +274,9 @@ def variable(name: str) -> str:
 
 def load_settings(kind: type[Kind], flags: dict[str, Any], file: Path | None = None) -> Kind:
     stored = {name: value for name, value in _read_file(file).items() if name in kind.model_fields}
-    environment = EnvSettingsSource(kind)()
+    environment = {
+        name: value for name, value in EnvSettingsSource(kind)().items() if not _is_service_link(name, value)
+    }
     try:
         return kind(**stored | environment | flags)
     except ValidationError as error:
@@ -276,6 +286,11 @@ def load_settings(kind: type[Kind], flags: dict[str, Any], file: Path | None = N
         cause = first["msg"].removeprefix("Value error, ").replace("Input", "it")
         shown = "given" if name == "api_key" else f"{first['input']!r:.80}"
         raise StartupError(f"{source} is {shown}, but {cause}") from error
+
+
+def _is_service_link(name: str, value: Any) -> bool:
+    """Kubernetes and Docker set PD_PORT=tcp://... for a Service or a link that is named pd."""
+    return name.endswith("port") and str(value).startswith(("tcp://", "udp://", "sctp://"))
 
 
 def as_variables(kind: type[Settings], values: dict[str, Any]) -> dict[str, str]:

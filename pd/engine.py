@@ -4,10 +4,12 @@ One thread calls everything here. Only a step's `launch` may run on another, and
 """
 
 import logging
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import islice
 
+from pd.core.meter import Meter
 from pd.core.sampling import Draw, History, draw_at, score_of
 from pd.core.scheduler import Chunk, Scheduler
 from pd.core.sequence import Sequence
@@ -53,6 +55,8 @@ class Step:
     chunks: list[Chunk]
     work: list[Work]
     runner: Runner
+    began_at: float
+    left_out: int  # how many sequences wait for a later step
     outcomes: list[Outcome] | None = None
 
     def launch(self) -> None:
@@ -88,7 +92,7 @@ def _outcome(tokens: list[Token | None]) -> Outcome:
 
 
 class Engine:
-    def __init__(self, scheduler: Scheduler, runner: Runner) -> None:
+    def __init__(self, scheduler: Scheduler, runner: Runner, now: Callable[[], float] = time.monotonic) -> None:
         self.pool = scheduler.pool
         self.cached_tokens = scheduler.cached_tokens
         self.growth = scheduler.growth
@@ -98,6 +102,8 @@ class Engine:
 
         self._scheduler = scheduler
         self._runner = runner
+        self._now = now
+        self._meter = Meter()
         self._prompt_tokens_computed = 0
         self._tokens_generated = 0
 
@@ -110,12 +116,16 @@ class Engine:
         return self.commit(step)
 
     def schedule(self) -> Step | None:
-        chunks = self._scheduler.schedule()
-        return Step(chunks, [_work(chunk) for chunk in chunks], self._runner) if chunks else None
+        began_at, chunks = self._now(), self._scheduler.schedule()
+        if not chunks:
+            return None
+        left_out = self._scheduler.unfinished - len(chunks)
+        return Step(chunks, [_work(chunk) for chunk in chunks], self._runner, began_at, left_out)
 
     def commit(self, step: Step) -> list[Progress]:
         """A sequence that finishes or fails is aborted here, so its pages go back at once."""
         assert step.outcomes is not None
+        self._meter.add_step(self._now() - step.began_at, len(step.chunks), step.left_out)
         outcomes = list(zip(step.chunks, step.outcomes, strict=True))
         computed = [chunk for chunk, outcome in outcomes if not isinstance(outcome, Failure)]
         for chunk in computed:
@@ -127,10 +137,15 @@ class Engine:
     def metrics(self) -> Load:
         return Load(
             pages_held=self.pool.held,
+            pages_cached=self.pool.idle,
             waiting=self._scheduler.waiting,
             preemptions=self._scheduler.preemptions,
             prompt_tokens_computed=self._prompt_tokens_computed,
+            tokens_cached=self._scheduler.tokens_cached,
             tokens_generated=self._tokens_generated,
+            steps=self._meter.steps,
+            busy_s=self._meter.busy_s,
+            waited_s=self._meter.waited_s,
         )
 
     def _apply(self, chunk: Chunk, outcome: Outcome) -> Progress:

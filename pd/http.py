@@ -14,7 +14,7 @@ from aiohttp.typedefs import Handler, Middleware
 
 from pd.errors import StartupError
 
-OPEN_ROUTES = ("/health", "/live", "/metrics")
+OPEN_ROUTES = ("/", "/health", "/live", "/metrics")
 
 
 class Server:
@@ -22,6 +22,7 @@ class Server:
 
     def __init__(self, app: web.Application) -> None:
         self.url = ""
+        self._scheme, self._port = "http", 0
         self._is_stopping = False
         self._handlers: set[asyncio.Task[Any]] = set()
         app.router.add_get("/live", _live)
@@ -36,8 +37,11 @@ class Server:
             raise cannot_listen(host, port, error, port_flag) from error
         await web.SockSite(self._runner, server, backlog=1024, ssl_context=tls).start()
 
-        shown = {"0.0.0.0": "127.0.0.1", "::": "[::1]"}.get(host, f"[{host}]" if ":" in host else host)
-        self.url = f"{'https' if tls else 'http'}://{shown}:{server.getsockname()[1]}"
+        self._scheme, self._port = "https" if tls else "http", server.getsockname()[1]
+        self.url = self.url_at({"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host))
+
+    def url_at(self, host: str) -> str:
+        return f"{self._scheme}://{f'[{host}]' if ':' in host else host}:{self._port}"
 
     async def stop(self, wait_s: float) -> None:
         """Takes no more connections, and waits for the requests in hand. aiohttp alone would stop reading bodies."""

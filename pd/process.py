@@ -18,8 +18,9 @@ from collections.abc import Awaitable, Callable
 from dataclasses import asdict, dataclass
 from typing import Literal, NoReturn, TypeVar
 
-from pd.config import ProcessSettings, load_settings
+from pd.config import ProcessSettings, load_settings, variable
 from pd.errors import StartupError
+from pd.logs import configure_logging, json_line
 
 PARENT_VARIABLE = "_PD_PARENT_SOCKET"
 
@@ -47,7 +48,7 @@ def run_service(name: str, kind: type[Kind], main: Callable[[Kind, Reporter], Aw
         status = 1
         try:
             settings = load_settings(kind, {})
-            configure_logging(name, settings.log_level)
+            configure_logging(getattr(settings, "node_id", None) or name, settings)
             await main(settings, report)
             status = 0
         except* StartupError as errors:
@@ -58,13 +59,6 @@ def run_service(name: str, kind: type[Kind], main: Callable[[Kind, Reporter], Aw
         os._exit(status)  # A thread may be deep in a kernel or a download.
 
     asyncio.run(run())
-
-
-def configure_logging(name: str, level: str) -> None:
-    logging.basicConfig(format=f"%(asctime)s {name} %(levelname)s %(message)s", datefmt="%H:%M:%S")
-    for package in ("wire", "pd", "router", "prefill_node", "decode_node"):
-        logging.getLogger(package).setLevel(level.upper())
-    logging.getLogger("huggingface_hub").setLevel(logging.DEBUG if level == "debug" else logging.ERROR)
 
 
 def print_error(text: str) -> None:
@@ -78,7 +72,10 @@ def _first(error: BaseException) -> BaseException:
 
 def _reporter(name: str) -> Reporter:
     def to_terminal(report: Report) -> None:
-        if report.kind == "failed":
+        if os.environ.get(variable("log_format")) == "json":
+            level, process = "error" if report.kind == "failed" else "info", os.environ.get(variable("node_id")) or name
+            print(json_line(process, level, report.text), file=sys.stderr, flush=True)
+        elif report.kind == "failed":
             print_error(report.text)
         else:
             print(f"{name}: {report.text}", file=sys.stderr, flush=True)

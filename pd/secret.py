@@ -26,7 +26,7 @@ def load_secrets(settings: ClusterSettings, hosts: Iterable[str]) -> tuple[str, 
         return _parse(os.environ[VARIABLE], VARIABLE)
 
     for host in hosts:
-        if not _is_loopback(host):
+        if not is_loopback(host):
             raise StartupError(
                 f"{host} is not a loopback address, so the cluster needs a secret: make one with "
                 f"`openssl rand -hex 32`, and give it to every process with --secret-file or {VARIABLE}"
@@ -46,7 +46,7 @@ def _parse(text: str, source: str) -> tuple[str, ...]:
     return found
 
 
-def _is_loopback(host: str) -> bool:
+def is_loopback(host: str) -> bool:
     try:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:

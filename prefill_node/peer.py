@@ -3,8 +3,10 @@
 import asyncio
 import logging
 import secrets
+import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
 
 from wire.control import ControlClient
 from wire.memory import PoolMemory
@@ -14,6 +16,12 @@ from wire.transports.base import Link, LinkError, Transport
 from wire.transports.choice import open_link
 
 log = logging.getLogger(__name__)
+
+
+class Sent(NamedTuple):
+    checksum: int
+    transport: str
+    seconds: float
 
 
 class Peer:
@@ -33,6 +41,7 @@ class Peer:
 
         self._memory = memory
         self._link: Link | None = None
+        self._transport = ""
         self._writes = 0
         self._copier = ThreadPoolExecutor(1, thread_name_prefix="copy")
         self._control = ControlClient(target.control, self.link_name, [target.key], queue_while_down=True)
@@ -45,15 +54,17 @@ class Peer:
     def send(self, message: FromWriter) -> None:
         self._control.send(message)
 
-    def write(self, ticket: Ticket, copies: Copies, done: Callable[[int | None], None]) -> None:
-        """`done` gets the checksum, or None if the link failed."""
+    def write(self, ticket: Ticket, copies: Copies, done: Callable[[Sent | None], None]) -> None:
+        """`done` gets None if the link failed."""
 
-        def copy() -> int:
+        def copy() -> Sent:
             assert self._link is not None
+            began_at = time.monotonic()
             self._link.write(ticket, copies)
-            return checksum(self._memory.bytes, copies.source)
+            seconds = time.monotonic() - began_at
+            return Sent(checksum(self._memory.bytes, copies.source), self._transport, seconds)
 
-        def finish(result: asyncio.Future[int]) -> None:
+        def finish(result: asyncio.Future[Sent]) -> None:
             self._writes -= 1
             if error := result.exception():
                 self.error = self.error or str(error)
@@ -83,10 +94,10 @@ class Peer:
         on_message: Callable[["Peer", ToWriter], None],
     ) -> None:
         try:
-            transport, self._link = await asyncio.get_running_loop().run_in_executor(
+            self._transport, self._link = await asyncio.get_running_loop().run_in_executor(
                 self._copier, open_link, self._memory, transports, target.endpoints, target.key, self.link_name
             )
-            log.info("writing KV to the decode node at %s over %s", target.control, transport)
+            log.info("writing KV to the decode node at %s over %s", target.control, self._transport)
         except LinkError as error:
             self.error = str(error)
         on_link()

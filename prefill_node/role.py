@@ -1,6 +1,7 @@
 """A prefill node's logic: computes each prompt, and sends every chunk while the next one computes."""
 
 import random
+from collections import defaultdict
 from dataclasses import dataclass
 from functools import partial
 
@@ -8,7 +9,7 @@ from pd.capabilities import OF_THE_CACHE
 from pd.core.sequence import Sequence
 from pd.engine import Progress
 from pd.node.role import NodeRole, Parts, Shell
-from prefill_node.peer import Peer
+from prefill_node.peer import Peer, Sent
 from wire.messages import (
     Admit,
     AttemptId,
@@ -39,8 +40,23 @@ class Job:
     target: Target
     peer: Peer
     sender: Sender
+    taken_at: float
     renewed_at: float
+    began_at: float | None = None
+    computed_at: float | None = None
     retry: bool = True
+
+    def note_progress(self, now: float) -> None:
+        if self.began_at is None and self.sequence.pages:
+            self.began_at = now
+        if self.computed_at is None and not self.sequence.uncomputed:
+            self.computed_at = now
+        self.sender.computed(self.sequence.computed, self.sequence.cached or 0)
+
+    def report(self, now: float) -> Prefilled:
+        assert self.began_at is not None and self.computed_at is not None
+        waited_s, transfer_s = self.began_at - self.taken_at, now - self.computed_at
+        return Prefilled(attempt=self.sequence.attempt, waited_s=waited_s, transfer_s=transfer_s)
 
 
 class PrefillRole(NodeRole):
@@ -53,6 +69,8 @@ class PrefillRole(NodeRole):
         self._peers: dict[str, Peer] = {}  # by the decode node's incarnation
         self._broken_peers: list[Peer] = []  # closed once their last job has ended
         self._tombstones = Tombstones()
+        self._sent_bytes: defaultdict[str, int] = defaultdict(int)  # by transport
+        self._sending_s: defaultdict[str, float] = defaultdict(float)
         self._jitter = random.Random(shell.incarnation)
 
     def capabilities(self) -> set[str]:
@@ -80,7 +98,7 @@ class PrefillRole(NodeRole):
         )
         sequence = Sequence(order.attempt, list(order.tokens), len(order.tokens), sampling=None, salt=order.salt)
         sender = Sender(admit, self._jitter, now)
-        self._jobs[order.attempt] = Job(router, sequence, route, order.target, peer, sender, now)
+        self._jobs[order.attempt] = Job(router, sequence, route, order.target, peer, sender, now, now)
         self._engine.submit(sequence)
         self._settle()
         self._shell.changed()
@@ -102,7 +120,7 @@ class PrefillRole(NodeRole):
                 job.retry = False
                 job.sender.stop(item.error.detail)
         for job in self._jobs.values():
-            job.sender.computed(job.sequence.computed, job.sequence.cached or 0)
+            job.note_progress(self._shell.now())
         self._settle()
 
     def tick(self) -> None:
@@ -119,7 +137,8 @@ class PrefillRole(NodeRole):
         return tuple(attempt for attempt, job in self._jobs.items() if job.router == router)
 
     def load(self) -> Load:
-        return self._engine.metrics().model_copy(update={"requests": len(self._jobs)})
+        own = {"requests": len(self._jobs), "sent_bytes": dict(self._sent_bytes), "sending_s": dict(self._sending_s)}
+        return self._engine.metrics().model_copy(update=own)
 
     def _objection(self, order: Prefill) -> tuple[Reason, str] | None:
         if order.attempt in self._tombstones:
@@ -150,12 +169,14 @@ class PrefillRole(NodeRole):
         elif isinstance(message, Cancel):
             peer.send(Stopped(claim=message.claim))
 
-    def _wrote(self, job: Job, transfer: int, checksum: int | None) -> None:
+    def _wrote(self, job: Job, transfer: int, size: int, sent: Sent | None) -> None:
         self._shell.transfers.end(transfer)
-        if checksum is None:
+        if sent is None:
             job.sender.write_failed(job.peer.error or "the write failed")
         else:
-            job.sender.written(checksum, self._shell.now())
+            self._sent_bytes[sent.transport] += size
+            self._sending_s[sent.transport] += sent.seconds
+            job.sender.written(sent.checksum, self._shell.now())
         self._settle()
 
     def _settle(self) -> None:
@@ -186,15 +207,14 @@ class PrefillRole(NodeRole):
                 job.peer.send(message)
             case Write(target, span):
                 copies = plan_copies(job.route, PageTable(tuple(job.sequence.pages)), target, span)
-                job.peer.write(
-                    job.sender.claim.ticket, copies, partial(self._wrote, job, self._shell.transfers.begin())
-                )
+                done = partial(self._wrote, job, self._shell.transfers.begin(), int(copies.source.lengths.sum()))
+                job.peer.write(job.sender.claim.ticket, copies, done)
             case Ended(error):
                 del self._jobs[attempt]
                 self._tombstones.add(attempt, self._shell.now())
                 self._engine.abort(job.sequence)
                 if error is None:
-                    self._shell.to_router(job.router, Prefilled(attempt=attempt))
+                    self._shell.to_router(job.router, job.report(self._shell.now()))
                 else:
                     self._shell.to_router(job.router, Failed(attempt=attempt, detail=error, retry=job.retry))
                 self._shell.changed()

@@ -20,6 +20,7 @@ class Attempt:
         self.decode = placement.decode
         self.prefill = placement.prefill
         self.leased = False
+        self.has_tokens = False
         self.began_at = now
         self._request = request
         self._send = send

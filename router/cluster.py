@@ -1,6 +1,7 @@
 """The router's end of the control plane: who is a member, who is lost, and what each message means. No I/O."""
 
 import logging
+import secrets
 from collections.abc import Callable
 
 from pd.config import RoutingSettings
@@ -46,6 +47,7 @@ class Cluster:
         self.pools = Pools(config_digest)
         self.dispatcher = Dispatcher(self.pools, settings, self._send_to_node)
         self._send = send
+        self._welcome = Welcome(incarnation=secrets.token_hex(8))
         self._roster_at = 0.0
         self._ticked_at = 0.0
         self._disconnected: set[Node] = set()
@@ -110,7 +112,7 @@ class Cluster:
                 self._send(peer, Refused(detail=objection))
                 return
             self.pools.add(peer, hello, now)
-        self._send(peer, Welcome())
+        self._send(peer, self._welcome)
 
     def _drain(self, operator: bytes, order: Drain) -> None:
         node = next((node for node in self.pools.nodes.values() if node.hello.incarnation == order.incarnation), None)

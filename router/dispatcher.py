@@ -3,17 +3,19 @@
 import bisect
 import itertools
 import logging
+from collections import Counter
 from dataclasses import dataclass, field
 
 from pd.config import RoutingSettings
 from router import errors
 from router.attempts import Attempt, Send
 from router.errors import RequestError
+from router.monitor.trace import Way
 from router.placement import Lessons, Placement, Search, misfit, suitable
 from router.pools import Node, Pools
 from router.request import Generated, Leased, Request
 from router.suspects import REMEMBER_S, Stay, Suspects
-from wire.messages import AttemptId, Declined, Failed, Output, Prefilled, Reason, Reserved
+from wire.messages import AttemptId, Declined, Failed, Output, Prefilled, Reason, Reserved, Role
 
 MAX_OVERTAKES = 8
 """Once this many later requests have got leases first, nothing behind a request is tried."""
@@ -52,6 +54,8 @@ class Dispatcher:
     """After any event, `dispatch` starts the attempts that have become possible."""
 
     def __init__(self, pools: Pools, settings: RoutingSettings, send: Send) -> None:
+        self.retries = 0
+        self.failovers = 0
         self._pools = pools
         self._settings = settings
         self._send = send
@@ -67,6 +71,11 @@ class Dispatcher:
     @property
     def is_idle(self) -> bool:
         return not self._entries
+
+    def queued_for(self) -> Counter[Role]:
+        """Those behind the first wait for what it does."""
+        first = next((entry for entry in self._queue if entry.attempt is None), None)
+        return Counter({self._search(first).lacks(): self.queued} if first else {})
 
     def submit(self, request: Request, now: float) -> None:
         entry = self._entries[request.id] = Entry(request, next(self._arrivals), now)
@@ -139,6 +148,8 @@ class Dispatcher:
                 self._take_lease(entry, attempt, message, now)
             case Prefilled():
                 attempt.drop_prefill()
+                if (way := entry.request.trace.way) and not entry.request.generated:
+                    way.prefilled_at, way.waited_s, way.transfer_s = now, message.waited_s, message.transfer_s
             case Declined(reason=Reason.BUSY) if node is attempt.prefill:
                 node.others_requests = node.hello.max_requests  # It is full for everyone, until its next heartbeat.
                 self._requeue(entry, now)
@@ -160,6 +171,8 @@ class Dispatcher:
         assert entry.attempt is not None
         if not any(node.is_draining for node in entry.attempt.nodes):
             log.warning("attempt %d of %s failed: %r", attempt.number, attempt.request, why)
+            self.retries += 1
+            self.failovers += any(node.lost_because is not None for node in entry.attempt.nodes)
             entry.lessons.failures += 1
             entry.lessons.failed_on |= dict.fromkeys(entry.attempt.nodes, Stay(entry.attempt.began_at, now))
 
@@ -231,6 +244,10 @@ class Dispatcher:
             earlier.overtaken += 1
         del self._queue[position]
         attempt.leased = True
+        entry.request.trace.attempts += 1
+        if not entry.request.generated:
+            names = attempt.decode.hello.node, attempt.prefill.hello.node if attempt.prefill else None
+            entry.request.trace.way = Way(now, *names, len(entry.request.prompt) - lease.cached_tokens > 1)
         if not entry.has_begun:
             entry.has_begun = True
             entry.request.emit(Leased())
@@ -243,11 +260,13 @@ class Dispatcher:
             self.retry(attempt.id, "a message from the decode node was lost", now)
             return
 
-        attempt.drop_prefill()
+        if not attempt.has_tokens:
+            attempt.has_tokens = True
+            attempt.drop_prefill()
+            entry.lessons = Lessons(attempt.decode.hello.arithmetic_id)
+            request.fingerprint = attempt.decode.hello.fingerprint
+            entry.wanted_room_for_s, entry.overtaken = 0.0, 0
         self._suspects.clear(request)
-        entry.lessons = Lessons(attempt.decode.hello.arithmetic_id)
-        request.fingerprint = attempt.decode.hello.fingerprint
-        entry.wanted_room_for_s, entry.overtaken = 0.0, 0
         entry.unread_tokens += len(output.tokens)
         request.generated += [token.id for token in output.tokens]
         request.emit(

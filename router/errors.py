@@ -1,5 +1,16 @@
 """The ways that a request can fail, whatever API it came through."""
 
+_OF_CODES = (
+    "pool_full",
+    "no_decode_node",
+    "prompt_crashes_nodes",
+    "attempts_failed",
+    "engine_error",
+    "router_stopping",
+)
+_OF_STATUSES = {401: "unauthorized", 500: "internal", 501: "unsupported"}
+REASONS = ("invalid", "too_long", *_OF_STATUSES.values(), *_OF_CODES)
+
 
 class RequestError(Exception):
     def __init__(self, status: int, message: str, *, code: str | None = None, param: str | None = None) -> None:
@@ -8,6 +19,13 @@ class RequestError(Exception):
         self.message = message
         self.code = code
         self.param = param
+
+    @property
+    def reason(self) -> str:
+        """One of REASONS."""
+        if self.code in _OF_CODES:
+            return self.code
+        return "too_long" if self.code == "context_length_exceeded" else _OF_STATUSES.get(self.status, "invalid")
 
 
 def invalid(param: str | None, message: str) -> RequestError:

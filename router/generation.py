@@ -11,6 +11,8 @@ from router.choice import Choice, Piece
 from router.dispatcher import Dispatcher
 from router.errors import RequestError
 from router.gate import Gate, Plan
+from router.monitor.monitor import Monitor
+from router.monitor.trace import Trace
 from router.query import Query
 from router.request import Event, Generated, Request
 from router.text.vocabulary import Vocabulary
@@ -27,7 +29,7 @@ class Generation:
     """Each choice is a request of its own. A prompt's other choices follow its first, to the node that has its KV."""
 
     def __init__(
-        self, id: str, query: Query, plans: list[Plan], vocabulary: Vocabulary, dispatcher: Dispatcher
+        self, id: str, query: Query, plans: list[Plan], vocabulary: Vocabulary, dispatcher: Dispatcher, monitor: Monitor
     ) -> None:
         self.id = id
         self.usage = Usage(sum(len(plan.prompt) for plan in plans))
@@ -36,6 +38,7 @@ class Generation:
         self._plans = plans
         self._vocabulary = vocabulary
         self._dispatcher = dispatcher
+        self._monitor = monitor
         self._open: dict[int, tuple[Request, Choice]] = {}
         self._events: asyncio.Queue[tuple[int, Event]] = asyncio.Queue()  # The dispatcher bounds what is unread.
 
@@ -43,9 +46,9 @@ class Generation:
     def is_done(self) -> bool:
         return not self._open
 
-    def submit(self) -> None:
+    def submit(self, arrived_at: float) -> None:
         for number, plan in enumerate(self._plans):
-            self._submit(number * self._query.choices, plan, follows=None)
+            self._submit(number * self._query.choices, plan, arrived_at, follows=None)
 
     async def leased(self) -> None:
         _, first = await self._events.get()
@@ -69,12 +72,17 @@ class Generation:
         if pieces[-1].finish is None:
             self._dispatcher.was_read(request, len(event.tokens), time.monotonic())
         else:
-            self._dispatcher.cancel(self._open.pop(index)[0])
+            del self._open[index]
+            self._end(request, "length" if pieces[-1].finish == "length" else "stop")
         return pieces
 
     def cancel(self) -> None:
         for request, _ in self._open.values():
-            self._dispatcher.cancel(request)
+            self._end(request, "cancelled")
+
+    def _end(self, request: Request, outcome: str) -> None:
+        self._dispatcher.cancel(request)
+        self._monitor.ended(request.trace, outcome, time.monotonic())
 
     def _follow(self, index: int, leader: Request, first: Generated) -> list[Piece]:
         """Starts a prompt's other choices, and returns the echoes."""
@@ -82,16 +90,17 @@ class Generation:
         plan = self._plans[index // self._query.choices]
         for number in range(1, self._query.choices):
             sampling = leader.sampling.model_copy(update={"choice": number, "score_prompt": False})
-            self._submit(index + number, replace(plan, sampling=sampling), follows=first.node)
+            self._submit(index + number, replace(plan, sampling=sampling), leader.trace.arrived_at, follows=first.node)
 
         prompt = self._query.prompts[index // self._query.choices]
         text = prompt if isinstance(prompt, str) else None
         echoing = range(index, index + self._query.choices) if self._query.echo else ()
         return [self._open[each][1].echo(leader.prompt, text, first.prompt_scores) for each in echoing]
 
-    def _submit(self, index: int, plan: Plan, follows: bytes | None) -> None:
+    def _submit(self, index: int, plan: Plan, arrived_at: float, follows: bytes | None) -> None:
+        id = self.id if self.choices == 1 else f"{self.id}-{index}"
         request = Request(
-            id=self.id if self.choices == 1 else f"{self.id}-{index}",
+            id=id,
             prompt=plan.prompt,
             sampling=plan.sampling,
             open_ended=plan.open_ended,
@@ -100,28 +109,39 @@ class Generation:
             needs=plan.needs,
             is_sibling=index > 0,
             follows=follows,
+            trace=Trace(id, arrived_at, len(plan.prompt)),
         )
+        self._monitor.began(request.trace)
         self._open[index] = request, Choice(index, self._query, plan.expected, self._vocabulary)
         self._dispatcher.submit(request, time.monotonic())
 
     def _emit(self, index: int, event: Event) -> None:
+        request, _ = self._open[index]
+        if isinstance(event, Generated):
+            self._monitor.generated(request, event, time.monotonic())
+        elif isinstance(event, RequestError):
+            self._monitor.ended(request.trace, event.reason, time.monotonic())
         self._events.put_nowait((index, event))
 
 
 class Generator:
-    def __init__(self, gate: Gate, vocabulary: Vocabulary, dispatcher: Dispatcher, wake: asyncio.Event) -> None:
+    def __init__(
+        self, gate: Gate, vocabulary: Vocabulary, dispatcher: Dispatcher, monitor: Monitor, wake: asyncio.Event
+    ) -> None:
         self._gate = gate
         self._vocabulary = vocabulary
         self._dispatcher = dispatcher
+        self._monitor = monitor
         self._wake = wake
 
     @asynccontextmanager
     async def generate(self, id: str, query: Query) -> AsyncIterator[Generation]:
         """Enters once the reply has a lease. Leaving, in any way, gives back all that it holds."""
+        arrived_at = time.monotonic()
         plans = await asyncio.to_thread(self._gate.plan, query)
-        generation = Generation(id, query, plans, self._vocabulary, self._dispatcher)
+        generation = Generation(id, query, plans, self._vocabulary, self._dispatcher, self._monitor)
         try:
-            generation.submit()
+            generation.submit(arrived_at)
             self._wake.set()
             await generation.leased()
             yield generation

@@ -7,6 +7,7 @@ from router.errors import RequestError, too_long, unavailable
 from router.pools import Node, Pools
 from router.request import Request
 from router.suspects import Stay
+from wire.messages import Role
 
 ALWAYS_LOCAL = 2**32
 FAILURES_BEFORE_LOCAL = 2
@@ -90,6 +91,10 @@ class Search:
             if prefill:
                 return Placement(decode, prefill, below)
         return None
+
+    def lacks(self) -> Role:
+        """The pool that a request waits for, if it must."""
+        return "prefill" if self._with_room(suitable(self.pools, self.request)) else "decode"
 
     def prefill_for(self, decode: Node) -> Node | None:
         candidates = self._with_room(self._partners(decode))

@@ -17,7 +17,7 @@ LOST_NODES_SHOWN = 64
 TOKENS_PER_REQUEST = 256
 """In choosing a node, each request that it has in hand weighs as much as this many uncached tokens."""
 
-_SHOWN = {"role", "incarnation", "host", "pid", "url", "arithmetic_id", "pages_total", "transports"}
+_SHOWN = {"role", "incarnation", "host", "pid", "url", "arithmetic_id", "pages_total", "max_requests", "transports"}
 
 log = logging.getLogger(__name__)
 
@@ -56,6 +56,10 @@ class Node:
     @property
     def requests(self) -> int:
         return self.others_requests + len(self.holdings)
+
+    @property
+    def state(self) -> str:
+        return "lost" if self.lost_because is not None else "draining" if self.is_draining else "ready"
 
     def absorb(self, heartbeat: Heartbeat, now: float) -> None:
         self.heartbeats += 1
@@ -96,7 +100,7 @@ class Node:
     def describe(self) -> dict[str, Any]:
         return {
             "id": self.hello.node,
-            "state": "lost" if self.lost_because is not None else "draining" if self.is_draining else "ready",
+            "state": self.state,
             "lost_because": self.lost_because,
             "earlier_loss": self.earlier_loss,
             **self.hello.model_dump(include=_SHOWN),
@@ -108,6 +112,7 @@ class Node:
 class Pools:
     def __init__(self, config_digest: str) -> None:
         self.nodes: dict[bytes, Node] = {}
+        self.losses = 0
         self._config_digest = config_digest
         self._lost: deque[Node] = deque(maxlen=LOST_NODES_SHOWN)
 
@@ -144,8 +149,9 @@ class Pools:
 
     def remove(self, node: Node, reason: str) -> None:
         del self.nodes[node.peer]
+        self.losses += not node.is_draining
         node.lost_because = reason
-        node.load = node.load.model_copy(update={"requests": 0, "pages_held": 0, "waiting": 0})
+        node.load = node.load.model_copy(update={"requests": 0, "pages_held": 0, "pages_cached": 0, "waiting": 0})
         node.prefixes.clear()
         self._lost.append(node)
         log.log(logging.INFO if node.is_draining else logging.WARNING, "lost %r: %r", node.hello.node, reason)
@@ -158,11 +164,10 @@ class Pools:
             offered.discard("exact")
         return offered
 
-    def describe(self) -> list[dict[str, Any]]:
-        nodes = sorted(
-            [*self.nodes.values(), *self._lost], key=lambda node: (node.hello.role != "prefill", node.hello.node)
-        )
-        return [node.describe() for node in nodes]
+    def listed(self) -> list[Node]:
+        """The members, and the latest that were lost."""
+        nodes = [*self.nodes.values(), *self._lost]
+        return sorted(nodes, key=lambda node: (node.hello.role != "prefill", node.hello.node))
 
 
 def _summary(layout: Layout) -> str:

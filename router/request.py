@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from router.errors import RequestError
+from router.monitor.trace import Trace
 from wire.messages import Finish, Sampling, Token
 
 
@@ -45,6 +46,7 @@ class Request:
 
     is_sibling: bool = False  # Another request of the same reply decides whether it gets a 429.
     follows: bytes | None = None  # the decode node that has just read the same prompt
+    trace: Trace = field(default_factory=Trace)
 
     fingerprint: str | None = None  # of the weights that made its tokens
     generated: list[int] = field(default_factory=list)

@@ -16,6 +16,7 @@ from pd.config import RouterSettings
 from pd.errors import StartupError
 from pd.folders import cache_folder
 from pd.http import Server, cannot_listen
+from pd.metrics import scrape
 from pd.process import Report, Reporter
 from pd.secret import load_secrets
 from router.cluster import ROSTER_S, Cluster
@@ -23,9 +24,11 @@ from router.defaults import Defaults, load_defaults
 from router.errors import stopping
 from router.gate import Gate
 from router.generation import Generator
+from router.monitor.monitor import Monitor
 from router.openai.document import openapi_document
 from router.openai.envelope import make_app
 from router.openai.routes import OpenAiRoutes
+from router.page import serve_page
 from router.text.model import TextModel
 from wire.control import ControlServer
 
@@ -46,14 +49,18 @@ class RouterService:
             raise cannot_listen(settings.cluster_host, settings.control_port, error, "--control-port") from error
         self._model = model
         self._cluster = Cluster(settings, model.config.digest(), self.control.send)
+        self._monitor = Monitor(self._cluster, time.monotonic())
         self._wake = asyncio.Event()
 
         gate = Gate(model, defaults)
-        generator = Generator(gate, model.vocabulary, self._cluster.dispatcher, self._wake)
-        self.app = make_app(settings)
+        generator = Generator(gate, model.vocabulary, self._cluster.dispatcher, self._monitor, self._wake)
+        self.app = make_app(settings, self._monitor.rejected)
         self.app.add_routes(OpenAiRoutes(settings, model, gate, generator).table())
         self.app.add_routes(
             [
+                web.get("/", serve_page),
+                web.get("/overview", self._overview),
+                web.get("/metrics", self._metrics),
                 web.get("/health", self._health),
                 web.get("/capabilities", self._capabilities),
                 web.get("/pool_status", self._pool_status),
@@ -89,6 +96,7 @@ class RouterService:
     async def _tick(self) -> NoReturn:
         while True:
             self._cluster.tick(time.monotonic())
+            self._monitor.history.tick(time.monotonic())
             if not self._cluster.dispatcher.is_idle:
                 await asyncio.sleep(BUSY_TICK_S)
                 continue
@@ -117,8 +125,15 @@ class RouterService:
         return web.json_response(await asyncio.to_thread(openapi_document))
 
     async def _pool_status(self, request: web.Request) -> web.Response:
-        own = {"model": self._model.name, "control": self.control.address, "queued": self._cluster.dispatcher.queued}
-        return web.json_response(own | {"nodes": self._cluster.pools.describe()})
+        return web.json_response({"model": self._model.name, "control": self.control.address} | self._monitor.status())
+
+    async def _overview(self, request: web.Request) -> web.Response:
+        """For the page alone."""
+        recent = self._monitor.recent(time.monotonic())
+        return web.json_response({"model": self._model.name} | self._monitor.status() | recent)
+
+    async def _metrics(self, request: web.Request) -> web.Response:
+        return scrape(self._monitor.metrics.registry)
 
 
 def _tls(settings: RouterSettings) -> ssl.SSLContext | None:

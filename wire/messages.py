@@ -16,6 +16,7 @@ DRAINED = "it was drained"
 Role = Literal["prefill", "decode"]
 Finish = Literal["stop", "length"]
 Uint64 = Annotated[int, Field(ge=0, lt=2**64)]
+Seconds = Annotated[FiniteFloat, Field(ge=0)]
 TokenIds = Annotated[tuple[NonNegativeInt, ...], Field(fail_fast=True)]
 
 
@@ -130,10 +131,17 @@ class Reason(StrEnum):
 class Load(Frozen):
     requests: int = 0
     pages_held: int = 0
+    pages_cached: int = 0  # and not held
     waiting: int = 0  # sequences that wait for pages: on a decode node, the preempted
     preemptions: int = 0
     prompt_tokens_computed: int = 0
+    tokens_cached: int = 0
     tokens_generated: int = 0
+    steps: int = 0
+    busy_s: Seconds = 0.0
+    waited_s: Seconds = 0.0  # what sequences lost to each other
+    sent_bytes: dict[str, int] = Field(default_factory=dict)  # by transport
+    sending_s: dict[str, Seconds] = Field(default_factory=dict)
     kv_bytes_received: int = 0
     bad_checksums: int = 0
     fences: int = 0
@@ -200,6 +208,8 @@ class Declined(Frozen):
 class Prefilled(Frozen):
     type: Literal["prefilled"] = "prefilled"
     attempt: AttemptId
+    waited_s: Seconds = 0.0  # before its first chunk
+    transfer_s: Seconds = 0.0  # after its last
 
 
 class Tokens(Frozen):
@@ -220,6 +230,7 @@ class Failed(Frozen):
 
 class Welcome(Frozen):
     type: Literal["welcome"] = "welcome"
+    incarnation: str = ""  # the router's
 
 
 class Refused(Frozen):

@@ -22,6 +22,7 @@ class PoolStatus:
     model: str
     control: str
     queued: int
+    bottleneck: str
     nodes: list[dict[str, Any]]
 
 
@@ -55,7 +56,8 @@ class Remote:
     def pool_status(self) -> PoolStatus:
         try:
             status = self.ask("/pool_status")
-            return PoolStatus(self.url, status["model"], status["control"], status["queued"], status["nodes"])
+            sentence = status["bottleneck"]["sentence"]
+            return PoolStatus(self.url, status["model"], status["control"], status["queued"], sentence, status["nodes"])
         except (Refusal, LookupError, TypeError) as error:
             raise self.stranger() from error
 

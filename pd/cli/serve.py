@@ -14,10 +14,11 @@ from pd.cli.children import Child, Children, stop_gently
 from pd.config import NodeSettings, RouterSettings, ServeSettings, as_variables
 from pd.errors import StartupError
 from pd.folders import cache_folder
+from pd.logs import configure_logging, json_line
 from pd.models.families import parse_config
 from pd.node.resources import available_bytes, usable_cores
 from pd.node.sizing import Size, readable, size_node
-from pd.process import Report, configure_logging
+from pd.process import Report
 from pd.secret import VARIABLE, load_secrets
 
 LAST_STREAMS_S = 5.0
@@ -29,12 +30,16 @@ class Terminated(BaseException):
 
 
 class Console:
-    def __init__(self) -> None:
+    def __init__(self, *, as_json: bool = False) -> None:
+        self._as_json = as_json
         self._started = time.monotonic()
 
     def say(self, text: str) -> None:
+        line = (
+            json_line("serve", "info", text) if self._as_json else f"[{time.monotonic() - self._started:5.1f} s] {text}"
+        )
         with contextlib.suppress(BrokenPipeError):  # The cluster outlives whatever read its start-up.
-            print(f"[{time.monotonic() - self._started:5.1f} s] {text}", flush=True)
+            print(line, flush=True)
 
     def follow_start(self, reports: Iterator[tuple[Child, Report]]) -> Report:
         """Shows progress until the next child is ready. A first start that fails would fail again."""
@@ -55,8 +60,8 @@ class Console:
 
 
 def serve(settings: ServeSettings) -> None:
-    console = Console()
-    configure_logging("serve", settings.log_level)
+    console = Console(as_json=settings.log_format == "json")
+    configure_logging("serve", settings)
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell script starts its background jobs ignoring it.
     signal.signal(signal.SIGTERM, _terminate)
     with contextlib.suppress(Terminated), Children() as children:
@@ -91,6 +96,7 @@ def _run(settings: ServeSettings, console: Console, children: Children) -> None:
         console.follow_start(reports)
 
     try:
+        console.say(f"watch it, or chat, at {listening.url}/")
         console.say(f"ready at {listening.url}/v1. Try:\n\n{_curl_line(listening.url, settings)}\n")
         console.follow_restarts(reports)
     except Terminated:

@@ -9,7 +9,20 @@ from rich.text import Text
 from pd.cli.remote import Remote
 from pd.config import StatusSettings
 
-_COLUMNS = ("node", "role", "state", "pid", "requests", "pages held", "prefilled", "generated", "KV received", "")
+_COLUMNS = (
+    "node",
+    "role",
+    "state",
+    "host",
+    "pid",
+    "busy",
+    "requests",
+    "pages held",
+    "prefilled",
+    "generated",
+    "KV received",
+    "",
+)
 
 
 def show_status(settings: StatusSettings) -> None:
@@ -21,6 +34,7 @@ def show_status(settings: StatusSettings) -> None:
     console = Console(width=1000)  # A narrow terminal wraps the lines, and no figure is cut short.
     console.print(Text(f"{status.model} at {status.url}: {status.queued} queued"))
     console.print(table if status.nodes else "No node has joined.")
+    console.print(Text(status.bottleneck))
 
 
 def _row(node: dict[str, Any]) -> list[str]:
@@ -29,7 +43,9 @@ def _row(node: dict[str, Any]) -> list[str]:
         node["id"],
         node["role"],
         node["state"],
+        node["host"],
         str(node["pid"]),
+        f"{node['busy']:.0%}",
         str(node["requests"]),
         f"{node['pages_held']:,} of {node['pages_total']:,}",
         f"{node['prompt_tokens_computed']:,}",

@@ -29,6 +29,10 @@ class PagePool:
     def held(self) -> int:
         return self.total - self.available
 
+    @property
+    def idle(self) -> int:
+        return len(self._idle)
+
     def look_up(self, keys: Iterable[bytes]) -> list[int]:
         """The pages of the longest cached run of `keys`."""
         return [self.cached[key] for key in takewhile(self.cached.__contains__, keys)]

@@ -35,6 +35,7 @@ class Scheduler:
     def __init__(self, pool: PagePool, budget: Budget) -> None:
         self.pool = pool
         self.preemptions = 0
+        self.tokens_cached = 0
         self._budget = budget
         self._sequences: list[Sequence] = []  # oldest first
         self._in_flight: set[Sequence] = set()
@@ -44,6 +45,10 @@ class Scheduler:
     def waiting(self) -> int:
         """How many submitted sequences have no pages."""
         return sum(not sequence.pages for sequence in self._sequences)
+
+    @property
+    def unfinished(self) -> int:
+        return sum(sequence.uncomputed > 0 for sequence in self._sequences)
 
     def cached_tokens(self, sequence: Sequence) -> int:
         return len(self.pool.look_up(self._reusable_keys(sequence))) * self.pool.page_tokens
@@ -66,6 +71,7 @@ class Scheduler:
         sequence.computed = sequence.published * size
         if sequence.cached is None:
             sequence.cached = sequence.computed
+            self.tokens_cached += sequence.computed
         return True
 
     def submit(self, sequence: Sequence) -> None:

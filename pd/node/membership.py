@@ -30,22 +30,29 @@ log = logging.getLogger(__name__)
 
 
 class Membership:
-    def __init__(
-        self, hello: Hello, role: NodeRole, pool: PagePool, routers: list[str], send: Callable[[str, FromNode], None]
-    ) -> None:
+    def __init__(self, hello: Hello, role: NodeRole, pool: PagePool, send: Callable[[str, FromNode], None]) -> None:
         self.joined: set[str] = set()
         self.has_joined = False
         self.is_draining = False
         self._hello = hello
         self._role = role
         self._pool = pool
-        self._routers = routers
+        self._routers: list[str] = []
         self._send = send
         self._refusals: dict[str, str] = {}
 
     @property
     def is_drained(self) -> bool:
         return self.is_draining and not any(self._role.attempts(router) for router in self._routers)
+
+    def add_router(self, router: str) -> None:
+        self._routers.append(router)
+
+    def remove_router(self, router: str) -> None:
+        """Its leases are left to expire."""
+        self._routers.remove(router)
+        self.joined.discard(router)
+        self._refusals.pop(router, None)
 
     def drain(self) -> None:
         """Takes no more orders, and asks every router to move what is here."""

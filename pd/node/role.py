@@ -11,7 +11,7 @@ from pd.node.watchdog import Backlog
 from wire.layout import Layout
 from wire.memory import PoolMemory
 from wire.messages import AttemptId, FromNode, Load, Prefill, Reason, Reserve, Target
-from wire.transports.base import Transport
+from wire.transports.base import Binding, Transport
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ class Shell:
     """What the process does for its role. Routers are known by their addresses."""
 
     incarnation: str
-    host: str  # where the role may listen for other nodes
+    binding: Binding  # where the role may listen for other nodes
     now: Callable[[], float]
     to_router: Callable[[str, FromNode], None]
     changed: Callable[[], None]

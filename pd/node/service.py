@@ -12,9 +12,10 @@ from typing import NoReturn
 from pd.config import NodeSettings
 from pd.node.membership import Membership
 from pd.node.role import NodeRole, Parts, Shell
+from pd.node.routers import Routers
 from pd.node.watchdog import Stall, start_watchdog
-from wire.control import ControlClient
-from wire.messages import DRAINED, FromNode, Hello
+from wire.messages import DRAINED, Hello
+from wire.transports.base import Binding
 
 HEARTBEAT_S = 0.5
 BUSY_TICK_S = 0.05
@@ -31,7 +32,8 @@ class NodeService:
         settings: NodeSettings,
         parts: Parts,
         incarnation: str,
-        routers: dict[str, ControlClient],
+        binding: Binding,
+        routers: Routers,
         make_role: Callable[[Parts, Shell], NodeRole],
         make_hello: Callable[[NodeRole], Hello],
     ) -> None:
@@ -45,25 +47,24 @@ class NodeService:
         self._steps = 0
         self._is_stepping = False
 
-        shell = Shell(incarnation, settings.cluster_host, time.monotonic, self._send, self._changed)
+        shell = Shell(incarnation, binding, time.monotonic, routers.send, self._changed)
         self._transfers = shell.transfers
         self.role = make_role(parts, shell)
         self.hello = make_hello(self.role)
-        self.membership = Membership(self.hello, self.role, parts.engine.pool, list(routers), self._send)
+        self.membership = Membership(self.hello, self.role, parts.engine.pool, routers.send)
 
     async def run(self, on_joining: Callable[[], None]) -> None:
         """Returns once the node is drained."""
         self._guard()
         async with asyncio.TaskGroup() as group:
-            jobs = [self.role.serve(), self._step(), *(self._listen(router, on_joining) for router in self._routers)]
+            jobs = [self.role.serve(), self._step(), self._routers.serve(self.membership, on_joining)]
             tasks = [group.create_task(job) for job in jobs]
             await self._tick_until_drained()
             for task in tasks:
                 task.cancel()
 
         self.membership.say_goodbye(DRAINED, drained=True)
-        for router in self._routers.values():
-            router.close(FLUSH_S)
+        self._routers.close(FLUSH_S)
 
     def _guard(self) -> None:
         loop = asyncio.get_running_loop()
@@ -77,9 +78,6 @@ class NodeService:
         stalls["copy or checksum"] = Stall(self._transfers.oldest, TRANSFER_PATIENCE)
         start_watchdog(stalls, self._settings.stall_timeout, last_words)
 
-    def _send(self, router: str, message: FromNode) -> None:
-        self._routers[router].send(message)
-
     def _changed(self) -> None:
         self._work.set()
         if not self._beat_is_due:
@@ -89,13 +87,6 @@ class NodeService:
     def _beat(self) -> None:
         self._beat_is_due = False
         self.membership.beat()
-
-    async def _listen(self, router: str, on_joining: Callable[[], None]) -> None:
-        async for message in self._routers[router].receive():
-            had_joined = self.membership.has_joined
-            self.membership.receive(router, message)
-            if self.membership.has_joined and not had_joined:
-                on_joining()
 
     async def _step(self) -> NoReturn:
         loop = asyncio.get_running_loop()

@@ -2,6 +2,7 @@
 
 import logging
 import secrets
+from collections.abc import Callable
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
@@ -19,7 +20,7 @@ UNKNOWN_FIELDS_HEADER = "x-pd-unknown-fields"
 log = logging.getLogger(__name__)
 
 
-def make_app(settings: ApiSettings) -> web.Application:
+def make_app(settings: ApiSettings, on_failure: Callable[[RequestError], None]) -> web.Application:
     def is_allowed(request: web.Request) -> bool:
         return "Origin" in request.headers and not {"*", request.headers["Origin"]}.isdisjoint(settings.allowed_origins)
 
@@ -41,11 +42,18 @@ def make_app(settings: ApiSettings) -> web.Application:
 
     middlewares = [_envelope_errors, answer_preflight, require_key(settings.api_key)]
     app = web.Application(middlewares=middlewares, client_max_size=MAX_BODY_BYTES)
+    app[_ON_FAILURE] = on_failure
     app.on_response_prepare.append(add_headers)
     return app
 
 
 _OWN_HEADERS = web.RequestKey("headers", dict[str, str])
+_ON_FAILURE: web.AppKey[Callable[[RequestError], None]] = web.AppKey("on_failure")
+
+
+def note_failure(request: web.Request, failure: RequestError) -> None:
+    if request.method == "POST":  # A scanner's or a browser's GET is no client's request.
+        request.app[_ON_FAILURE](failure)
 
 
 def own_headers(request: web.Request) -> dict[str, str]:
@@ -81,6 +89,7 @@ async def _envelope_errors(request: web.Request, handler: Handler) -> web.Stream
         log.exception("%s crashed its handler", own_headers(request)[REQUEST_ID_HEADER])
         failure = RequestError(500, "the router failed; its log has the cause")
 
+    note_failure(request, failure)
     if failure.status in (429, 503):
         headers["Retry-After"] = str(RETRY_AFTER_S)
     if failure.status == 501:

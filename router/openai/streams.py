@@ -8,6 +8,7 @@ from aiohttp import web
 from router.choice import Piece
 from router.errors import RequestError
 from router.generation import Generation
+from router.openai.envelope import note_failure
 from router.openai.replies import Json, Reply, error_body
 
 KEEP_ALIVE_S = 10.0
@@ -24,14 +25,16 @@ async def stream(request: web.Request, reply: Reply, generation: Generation) -> 
     response = web.StreamResponse(headers=_HEADERS)
     try:
         await response.prepare(request)
-        await _send_events(response, reply, generation)
+        await _send_events(request, response, reply, generation)
     except (ConnectionError, TimeoutError):  # The client hung up, or reads no more.
         if request.transport is not None:
             request.transport.abort()
     return response
 
 
-async def _send_events(response: web.StreamResponse, reply: Reply, generation: Generation) -> None:
+async def _send_events(
+    request: web.Request, response: web.StreamResponse, reply: Reply, generation: Generation
+) -> None:
     loop = asyncio.get_running_loop()
 
     async def write(text: str) -> float:
@@ -56,6 +59,7 @@ async def _send_events(response: web.StreamResponse, reply: Reply, generation: G
                 speak_by = await write(await asyncio.to_thread(render, piece) if is_large else render(piece))
         await write(_events(reply.closing()))
     except RequestError as error:
+        note_failure(request, error)
         await write(_events([error_body(error)]))
     await write("data: [DONE]\n\n")
 

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from pd.config import ALL_FIELDS, NodeSettings, ServeSettings, as_variables, flag, load_settings
+from pd.config import ALL_FIELDS, NodeSettings, RouterSettings, ServeSettings, as_variables, flag, load_settings
 from pd.errors import StartupError
 
 FILE = 'model = "some/model"\nport = 9000\nkv_tokens = 4096\nqueue-timeout = 2.5\nrouter = "localhost:1"\n'
@@ -58,6 +58,14 @@ def test_a_bad_value_is_named_by_where_it_came_from(monkeypatch):
     monkeypatch.setenv("PD_DTYPE", "half")
     with pytest.raises(StartupError, match=r"PD_DTYPE is 'half', but .*'bfloat16'"):
         load_settings(NodeSettings, {})
+
+
+def test_what_kubernetes_sets_for_a_service_named_like_a_port_is_no_setting(file, monkeypatch):
+    file.write_text("port = 9000")
+    for name in ("PD_PORT", "PD_CONTROL_PORT"):
+        monkeypatch.setenv(name, "tcp://10.96.0.7:8000")
+    settings = load_settings(RouterSettings, {}, file)
+    assert (settings.port, settings.control_port) == (9000, 8001)
 
 
 def test_a_child_gets_exactly_its_parents_settings(monkeypatch):

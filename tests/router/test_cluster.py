@@ -9,7 +9,7 @@ from wire.messages import Refused, Stranger, Welcome
 @pytest.fixture
 def story():
     story = Story()
-    assert story.join("decode") == Welcome()
+    assert isinstance(story.join("decode"), Welcome)
     return story
 
 
@@ -30,7 +30,7 @@ def test_a_node_that_does_not_fit_is_refused_with_both_values(story, changes, va
 
 
 def test_a_repeated_hello_gets_the_same_reply_and_a_stranger_is_told_so(story):
-    assert story.join("decode") == Welcome()
+    assert isinstance(story.join("decode"), Welcome)
     story.beat("prefill")
     assert story.mail("prefill") == [Stranger()]
     assert story.states() == {"decode": "ready"}
@@ -50,7 +50,7 @@ def test_a_silent_node_is_lost_within_ten_seconds_and_may_join_again(story):
     assert story.states() == {"decode": "ready"}
     story.wait(1)
     assert story.states() == {"decode": "lost"}
-    assert story.join("decode") == Welcome()
+    assert isinstance(story.join("decode"), Welcome)
     assert story.states() == {"decode": "ready"}
 
 

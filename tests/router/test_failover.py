@@ -109,9 +109,9 @@ def test_nodes_of_one_arithmetic_are_paired_and_a_reply_stays_with_its_own():
 def test_a_loss_is_shown_with_its_cause_also_after_a_restart():
     story = cluster("decode")
     story.say("decode", Goodbye(detail="its engine was stuck", drained=False))
-    [lost] = story.cluster.pools.describe()
+    [lost] = [node.describe() for node in story.cluster.pools.listed()]
     story.join("decode")
-    [back] = story.cluster.pools.describe()
+    [back] = [node.describe() for node in story.cluster.pools.listed()]
     assert (lost["state"], lost["lost_because"]) == ("lost", "its engine was stuck")
     assert (back["state"], back["lost_because"], back["earlier_loss"]) == ("ready", None, "its engine was stuck")
 

@@ -1,5 +1,6 @@
 """Stand-ins for a node's I/O towards its peers. A copy takes two steps, so a pause can fall inside it."""
 
+from prefill_node.peer import Sent
 from wire.messages import Target
 from wire.plan import checksum
 from wire.tenancy import Check, Fence, Reply
@@ -145,4 +146,4 @@ class Peer:
     def _finish(self, attempt, pieces, copies, done):
         self._copy(attempt, pieces)
         self._writes -= 1
-        done(None if self.error else checksum(self._memory.bytes, copies.source))
+        done(None if self.error else Sent(checksum(self._memory.bytes, copies.source), "tcp", 0.1))

@@ -62,7 +62,7 @@ class Node(Process):
 
         self._layout = model.layout(page_tokens, ranks)
         self.parts = [self._make_parts(rank, slots, max_writers) for rank in range(ranks)]
-        shell = Shell(self.name, "", lambda: self.world.now, self._to_router, self._changed)
+        shell = Shell(self.name, None, lambda: self.world.now, self._to_router, self._changed)
         if name.startswith("decode"):
             self.role = DecodeRole(self.parts[0], shell, self._make_receiver)
         elif ranks == 1:
@@ -74,7 +74,9 @@ class Node(Process):
         pool = self.parts[0].engine.pool
         own = {"layout": self._layout, "pages_total": pool.total, "max_requests": slots, "target": self.role.target}
         greeting = hello(name, incarnation=self.name, **own)
-        self.membership = Membership(greeting, self.role, pool, list(cluster.routers), self._to_router)
+        self.membership = Membership(greeting, self.role, pool, self._to_router)
+        for router in cluster.routers:
+            self.membership.add_router(router)
         self._change_is_due = False
         self.every(0.5, self._tick)
         self.after(0, self.membership.beat)
@@ -122,7 +124,7 @@ class Node(Process):
         size = self._layout.page_tokens
         pool = bytearray(POOL_TOKENS // size * self._layout.page_bytes)
         runner = model.Runner(pool, size, self._layout.planes[0].heads_on(rank, self._layout.ranks))
-        engine = Engine(Scheduler(PagePool(POOL_TOKENS // size, size), Budget(8, 4)), runner)
+        engine = Engine(Scheduler(PagePool(POOL_TOKENS // size, size), Budget(8, 4)), runner, lambda: self.world.now)
         memory = SimpleNamespace(bytes=np.frombuffer(pool, np.uint8))
         limits = {"vocabulary": 256, "max_length": POOL_TOKENS, "max_requests": slots, "max_writers": max_writers}
         return Parts(engine, None, memory, (), self._layout, "weights", "", exact=True, rank=rank, **limits)

@@ -4,7 +4,7 @@ import hashlib
 import itertools
 
 from pd.checkpoint.files import ModelFiles
-from pd.config import NodeSettings
+from pd.config import NodeSettings, load_settings
 from pd.core.pool import PagePool
 from pd.core.scheduler import Budget, Scheduler
 from pd.core.sequence import Sequence
@@ -51,7 +51,7 @@ def cheap_engine(pages, chunk=8, shared_chunk=8, runner=None):
 
 
 def load_model(model, **changes):
-    settings = NodeSettings(**{"model": str(model), "threads": 1, "kv_tokens": 4096} | changes)
+    settings = load_settings(NodeSettings, {"model": str(model), "threads": 1, "kv_tokens": 4096} | changes)
     cache = cache_folder(settings.cache_dir)
     files = ModelFiles(settings.model, cache)
     config = parse_config(files.config())

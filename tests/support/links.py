@@ -18,7 +18,7 @@ from wire.memory import PoolMemory
 from wire.messages import Ticket
 from wire.plan import Copies, Ranges
 from wire.transports import libucp
-from wire.transports.base import LinkEvents, Options, Unavailable
+from wire.transports.base import Binding, LinkEvents, Options, Unavailable
 from wire.transports.choice import TRANSPORTS, usable
 from wire.transports.rdma import rdma_ports
 
@@ -102,7 +102,7 @@ class Receiver:
         self.pool = PoolMemory(SIZE, shareable=True)
         self.events = queue.Queue()
         events = LinkEvents(lambda link: self.events.put(("up", link)), lambda link: self.events.put(("down", link)))
-        self.listener = usable(options)[0].listen(self.pool, "127.0.0.1", KEY, events)
+        self.listener = usable(options)[0].listen(self.pool, Binding(), KEY, events)
 
     def endpoint(self):
         return self.listener.endpoint

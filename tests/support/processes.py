@@ -16,6 +16,7 @@ import urllib.request
 from pathlib import Path
 
 import openai
+from prometheus_client.parser import text_string_to_metric_families
 
 from wire.messages import Token
 
@@ -45,6 +46,13 @@ def fetch(url, body=None):
         response = error
     with response:
         return response.status, response.headers, json.load(response)
+
+
+def scrape(url):
+    """Each sample's value, by its name and its labels' values."""
+    with urllib.request.urlopen(f"{url}/metrics", timeout=120) as response:
+        families = text_string_to_metric_families(response.read().decode())
+    return {(each.name, *each.labels.values()): each.value for family in families for each in family.samples}
 
 
 def flags(settings):

@@ -80,7 +80,7 @@ class Story:
         return [message for message in self.mail(name) if isinstance(message, Reserve)]
 
     def states(self):
-        return {node["id"]: node["state"] for node in self.cluster.pools.describe()}
+        return {node.hello.node: node.state for node in self.cluster.pools.listed()}
 
     def say(self, name, message):
         self.cluster.receive(name.encode(), message, self.now)

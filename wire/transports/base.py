@@ -31,6 +31,21 @@ class Options:
 
 
 @dataclass(frozen=True)
+class Binding:
+    """Where a receiver listens, and what it tells writers to dial."""
+
+    host: str = "127.0.0.1"
+    first_port: int = 0  # 0: any free ones
+    advertised: str | None = None
+
+    def port(self, offset: int) -> int:
+        return self.first_port and self.first_port + offset
+
+    def address(self, port: int) -> str:
+        return f"{self.advertised or self.host}:{port}"
+
+
+@dataclass(frozen=True)
 class LinkEvents:
     """Both are called on a transport's thread, once for each link. After `down` the link writes no byte."""
 
@@ -78,12 +93,13 @@ class Transport(ABC):
     """Making one raises Unavailable if this host cannot offer it."""
 
     name: ClassVar[str]
+    port_offset: ClassVar[int] = 0  # from the control port, if it listens on TCP
 
     def __init__(self, options: Options) -> None:
         self.options = options
 
     @abstractmethod
-    def listen(self, pool: PoolMemory, host: str, key: str, events: LinkEvents) -> Listener:
+    def listen(self, pool: PoolMemory, binding: Binding, key: str, events: LinkEvents) -> Listener:
         """Gives links to writers that prove the key."""
 
     @abstractmethod

@@ -18,7 +18,7 @@ import numpy as np
 from wire.memory import PoolMemory
 from wire.messages import Endpoint, Ticket
 from wire.plan import Copies, Ranges
-from wire.transports.base import Link, LinkError, LinkEvents, Listener, Options, Transport, Unavailable
+from wire.transports.base import Binding, Link, LinkError, LinkEvents, Listener, Options, Transport, Unavailable
 from wire.transports.sockets import OK, SocketLink, SocketListener, as_link_error, read_ok
 
 _CREDENTIALS = struct.Struct("iII")  # process, user, group
@@ -90,7 +90,7 @@ class Shm(Transport):
             raise Unavailable("the shm transport needs Linux; use --transport tcp")
         super().__init__(options)
 
-    def listen(self, pool: PoolMemory, host: str, key: str, events: LinkEvents) -> Listener:
+    def listen(self, pool: PoolMemory, binding: Binding, key: str, events: LinkEvents) -> Listener:
         return ShmListener(pool, key, events)
 
     def connect(self, source: PoolMemory, endpoint: Endpoint, key: str, name: str) -> Link:

@@ -3,6 +3,8 @@
 import socket
 import time
 
+from wire.transports.base import Binding
+
 KEEPALIVE = {"TCP_KEEPIDLE": 30, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 3}
 """An idle link to a host that has vanished ends after a minute, and gives back its thread and registration."""
 
@@ -26,10 +28,10 @@ def seconds_until(deadline: float) -> float:
     return left
 
 
-def listen_on(host: str) -> tuple[socket.socket, str]:
-    """A TCP server on a free port, and its address."""
-    server = socket.create_server((host, 0))
-    return server, f"{host}:{server.getsockname()[1]}"
+def listen_on(binding: Binding, port_offset: int) -> tuple[socket.socket, str]:
+    """A TCP server, and the address to dial it at."""
+    server = socket.create_server((binding.host, binding.port(port_offset)))
+    return server, binding.address(server.getsockname()[1])
 
 
 def split_address(address: str) -> tuple[str, int]:

@@ -12,7 +12,7 @@ import numpy as np
 from wire.memory import PoolMemory
 from wire.messages import Endpoint, Ticket
 from wire.plan import Copies, Ranges
-from wire.transports.base import Link, LinkError, LinkEvents, Listener, Transport
+from wire.transports.base import Binding, Link, LinkError, LinkEvents, Listener, Transport
 from wire.transports.sockets import OK, SocketLink, SocketListener, as_link_error
 from wire.transports.streams import listen_on, read_exactly, split_address
 
@@ -62,10 +62,10 @@ class _Grant:
 
 
 class TcpListener(SocketListener):
-    def __init__(self, pool: PoolMemory, host: str, key: str, events: LinkEvents) -> None:
+    def __init__(self, pool: PoolMemory, binding: Binding, key: str, events: LinkEvents) -> None:
         self._pool = pool.bytes.data
         self._grants: dict[tuple[int, int], _Grant] = {}
-        server, address = listen_on(host)
+        server, address = listen_on(binding, Tcp.port_offset)
         super().__init__(server, "tcp", address, key, events)
 
     def allow(self, link: str, ticket: Ticket, extent: Ranges) -> None:
@@ -127,9 +127,10 @@ def _read_into(connection: socket.socket, readable: "select.poll", rest: memoryv
 
 class Tcp(Transport):
     name = "tcp"
+    port_offset = 1
 
-    def listen(self, pool: PoolMemory, host: str, key: str, events: LinkEvents) -> Listener:
-        return TcpListener(pool, host, key, events)
+    def listen(self, pool: PoolMemory, binding: Binding, key: str, events: LinkEvents) -> Listener:
+        return TcpListener(pool, binding, key, events)
 
     def connect(self, source: PoolMemory, endpoint: Endpoint, key: str, name: str) -> Link:
         with as_link_error("connecting over tcp"):

@@ -18,7 +18,7 @@ from wire.memory import PoolMemory
 from wire.messages import Endpoint, Ticket
 from wire.plan import Copies, Ranges
 from wire.transports import libucp
-from wire.transports.base import Link, LinkError, LinkEvents, Listener, Options, Transport, Unavailable
+from wire.transports.base import Binding, Link, LinkError, LinkEvents, Listener, Options, Transport, Unavailable
 from wire.transports.deputy import Deputy
 from wire.transports.offer import make_offer, take_offer
 from wire.transports.rdma import Devices, Lane, choose_devices, interface_of, memlock_shortage, rdma_ports
@@ -81,11 +81,11 @@ class UcxLink(SocketLink):
 
 
 class UcxListener(SocketListener):
-    def __init__(self, ucx: "Ucx", pool: PoolMemory, host: str, key: str, events: LinkEvents) -> None:
+    def __init__(self, ucx: "Ucx", pool: PoolMemory, binding: Binding, key: str, events: LinkEvents) -> None:
         self._ucx = ucx
         self._pool = pool
         self._writing: dict[Deputy, tuple[int, int]] = {}  # the slot and generation of each write under way
-        server, address = listen_on(host)
+        server, address = listen_on(binding, Ucx.port_offset)
         super().__init__(server, "ucx", address, key, events)
 
     def allow(self, link: str, ticket: Ticket, extent: Ranges) -> None:
@@ -141,6 +141,7 @@ class UcxListener(SocketListener):
 
 class Ucx(Transport):
     name = "ucx"
+    port_offset = 2
 
     def __init__(self, options: Options) -> None:
         super().__init__(options)
@@ -163,8 +164,8 @@ class Ucx(Transport):
             raise LinkError(shortage)
         return Worker(self._library, self.devices_for(local_address))
 
-    def listen(self, pool: PoolMemory, host: str, key: str, events: LinkEvents) -> Listener:
-        return UcxListener(self, pool, host, key, events)
+    def listen(self, pool: PoolMemory, binding: Binding, key: str, events: LinkEvents) -> Listener:
+        return UcxListener(self, pool, binding, key, events)
 
     def connect(self, source: PoolMemory, endpoint: Endpoint, key: str, name: str) -> Link:
         with as_link_error("connecting over ucx"):

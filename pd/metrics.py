@@ -1,0 +1,38 @@
+"""Serves Prometheus metrics."""
+
+from collections.abc import Callable, Iterable
+
+import prometheus_client
+from aiohttp import web
+from prometheus_client import CollectorRegistry, Metric, ProcessCollector
+from prometheus_client.registry import Collector
+
+
+class _Readings(Collector):
+    def __init__(self, read: Callable[[], Iterable[Metric]]) -> None:
+        self._read = read
+
+    def collect(self) -> Iterable[Metric]:
+        return self._read()
+
+
+def make_registry(read: Callable[[], Iterable[Metric]]) -> CollectorRegistry:
+    """`read` is called at each scrape, on the event loop."""
+    prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
+    registry = CollectorRegistry()
+    registry.register(_Readings(read))
+    ProcessCollector(registry=registry)
+    return registry
+
+
+def scrape(registry: CollectorRegistry) -> web.Response:
+    headers = {"Content-Type": "text/plain; version=0.0.4; charset=utf-8"}
+    return web.Response(body=prometheus_client.generate_latest(registry), headers=headers)
+
+
+def family(name: str, meaning: str, *samples: tuple[dict[str, str], float]) -> Metric:
+    """A name that ends in _total is a counter's, and any other a gauge's."""
+    metric = Metric(name.removesuffix("_total"), meaning, "counter" if name.endswith("_total") else "gauge")
+    for labels, value in samples:
+        metric.add_sample(name, labels, value)
+    return metric

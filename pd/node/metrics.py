@@ -1,0 +1,45 @@
+"""A node's Prometheus metrics. docs/monitoring.md lists them."""
+
+from collections.abc import Iterator, Mapping
+
+from prometheus_client import Metric
+
+from pd.metrics import family
+from wire.messages import Hello, Load, Reason
+from wire.transports.choice import TRANSPORTS
+
+
+def read_metrics(hello: Hello, load: Load, routers: int) -> Iterator[Metric]:
+    def one(name: str, meaning: str, value: float) -> Metric:
+        return family(name, meaning, ({"role": hello.role}, value))
+
+    def by(label: str, name: str, meaning: str, values: Mapping[str, float]) -> Metric:
+        return family(name, meaning, *(({"role": hello.role, label: key}, value) for key, value in values.items()))
+
+    free = hello.pages_total - load.pages_held - load.pages_cached
+    pages = {"held": load.pages_held, "cached": load.pages_cached, "free": free}
+    tokens = {
+        "prefilled": load.prompt_tokens_computed,
+        "cached": load.tokens_cached,
+        "generated": load.tokens_generated,
+    }
+    yield one("pd_node_routers", "Routers that the node has joined.", routers)
+    yield one("pd_node_requests", "Requests in hand.", load.requests)
+    yield by("state", "pd_node_pages", "Pages of the pool.", pages)
+    yield by("kind", "pd_node_tokens_total", "Tokens computed, found in the prefix cache, or sampled.", tokens)
+    yield one("pd_node_steps_total", "Steps of the engine.", load.steps)
+    yield one("pd_node_busy_seconds_total", "Time spent in steps.", load.busy_s)
+    yield one("pd_node_waited_seconds_total", "Time that requests lost to each other.", load.waited_s)
+    yield one("pd_node_preemptions_total", "Sequences that gave up their pages.", load.preemptions)
+
+    if hello.role == "prefill":
+        sent = {name: load.sent_bytes.get(name, 0) for name in TRANSPORTS}
+        seconds = {name: load.sending_s.get(name, 0) for name in TRANSPORTS}
+        yield by("transport", "pd_transfer_bytes_total", "KV written to decode nodes.", sent)
+        yield by("transport", "pd_transfer_seconds_total", "Time spent writing KV.", seconds)
+    else:
+        rejections = {reason.value: load.rejections.get(reason, 0) for reason in Reason}
+        yield one("pd_received_bytes_total", "KV received.", load.kv_bytes_received)
+        yield by("reason", "pd_writer_rejections_total", "Writers that were not admitted.", rejections)
+        yield one("pd_fences_total", "Links that were fenced.", load.fences)
+        yield one("pd_bad_checksums_total", "Spans of KV that arrived damaged.", load.bad_checksums)

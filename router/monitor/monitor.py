@@ -1,0 +1,74 @@
+"""Hears of each request's tokens and end, and keeps the traces, the history and the metrics. No I/O or clock."""
+
+from collections import deque
+from dataclasses import asdict
+from typing import Any
+
+from router.cluster import Cluster
+from router.errors import RequestError
+from router.monitor.bottleneck import diagnose
+from router.monitor.history import History
+from router.monitor.metrics import Metrics
+from router.monitor.trace import Trace
+from router.request import Generated, Request
+
+TRACES_SHOWN = 32
+_OUTCOMES = {"stop": "finished", "length": "finished", "cancelled": "cancelled"}
+
+
+class Monitor:
+    def __init__(self, cluster: Cluster, now: float) -> None:
+        self.history = History(cluster.pools, cluster.dispatcher, now)
+        self.metrics = Metrics(cluster, self.history)
+        self._cluster = cluster
+        self._traces: deque[Trace] = deque(maxlen=TRACES_SHOWN)
+
+    def began(self, trace: Trace) -> None:
+        self._traces.appendleft(trace)
+
+    def generated(self, request: Request, event: Generated, now: float) -> None:
+        trace, sample = request.trace, self.history.current
+        if trace.first_token_at is None:
+            self._first_token(request, event, now)
+        else:
+            self.metrics.gap.observe(now - trace.last_token_at)
+            sample.gap_s.add(now - trace.last_token_at)
+
+        trace.last_token_at = now
+        trace.generated_tokens += len(event.tokens)
+        sample.generated_tokens += len(event.tokens)
+        self.metrics.tokens["generated"] += len(event.tokens)
+
+    def ended(self, trace: Trace, outcome: str, now: float) -> None:
+        """Only the first end counts."""
+        if trace.ended_at is None:
+            trace.ended_at, trace.outcome = now, outcome
+            self.metrics.requests[_OUTCOMES.get(outcome, "failed")] += 1
+
+    def rejected(self, error: RequestError) -> None:
+        self.metrics.rejections[error.reason] += 1
+
+    def status(self) -> dict[str, Any]:
+        nodes = [node.describe() | {"busy": self.history.busy(node)} for node in self._cluster.pools.listed()]
+        bottleneck = asdict(diagnose(self.history.waits()))
+        return {"queued": self._cluster.dispatcher.queued, "bottleneck": bottleneck, "nodes": nodes}
+
+    def recent(self, now: float) -> dict[str, Any]:
+        return {
+            "samples": [sample.describe(now) for sample in self.history.samples],
+            "requests": [trace.describe(now) for trace in self._traces],
+        }
+
+    def _first_token(self, request: Request, event: Generated, now: float) -> None:
+        trace = request.trace
+        trace.first_token_at, trace.cached_tokens = now, event.cached_tokens
+        if request.sampling.choice == 0:  # As in usage, a prompt's choices count it once.
+            self.metrics.tokens["prompt"] += trace.prompt_tokens
+            self.metrics.tokens["cached"] += trace.cached_tokens
+
+        phases = trace.phases(now)
+        for phase, seconds in phases.items():
+            self.metrics.phases[phase].observe(seconds)
+        self.metrics.first_token.observe(now - trace.arrived_at)
+        self.history.current.first_token_s.add(now - trace.arrived_at)
+        self.history.current.transfer_s += phases["transfer"]

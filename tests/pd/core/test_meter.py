@@ -1,0 +1,21 @@
+from pd.core.meter import Meter
+
+
+def waited(*steps):
+    meter = Meter()
+    for step in steps:
+        meter.add_step(*step)
+    return meter.waited_s
+
+
+def test_a_lone_sequence_never_waits_however_slow_its_steps_grow():
+    assert waited((1, 1, 0), (9, 1, 0)) == 0
+
+
+def test_a_sequence_that_is_left_out_waits_for_the_whole_step():
+    assert waited((2, 1, 3)) == 6
+
+
+def test_sharing_a_step_is_free_until_the_step_grows():
+    assert waited((2, 1, 0), (2, 8, 0)) == 0
+    assert waited((2, 1, 0), (3, 8, 0)) == 8

@@ -1,0 +1,118 @@
+"""A node's connections, with real sockets and a DNS that the test plays."""
+
+import asyncio
+import contextlib
+import socket
+from types import SimpleNamespace
+
+import pytest
+
+from pd.core.pool import PagePool
+from pd.node import routers as module
+from pd.node.membership import Membership
+from tests.support.processes import free_port
+from tests.support.routers import hello
+from wire.control import ControlServer
+from wire.messages import Load, Welcome
+
+SECRET = "a secret for these tests"
+
+
+async def until(condition):
+    async with asyncio.timeout(30):
+        while not condition():  # noqa: ASYNC110
+            await asyncio.sleep(0.01)
+
+
+class Network:
+    def __init__(self, stack):
+        self.port = free_port()
+        self.records = []
+        self.lookups = 0
+        self.routers = module.Routers([f"routers.test:{self.port}"], "node", [SECRET])
+        role = SimpleNamespace(load=Load, attempts=lambda router: ())
+        self.membership = Membership(hello("decode"), role, PagePool(1, 1), self.routers.send)
+        self._stack = stack
+
+    def look_up(self, host, port, *_, **__):
+        self.lookups += 1
+        if not self.records:
+            raise socket.gaierror(socket.EAI_NONAME, "no such name")
+        return [(socket.AF_INET, socket.SOCK_STREAM, 0, "", (record, port)) for record in self.records]
+
+    def spawn(self, job):
+        task = asyncio.create_task(job)
+        self._stack.callback(task.cancel)
+        return task
+
+    def start_router(self, host, incarnation=None):
+        """It welcomes whatever it hears, until its task is cancelled."""
+        server = ControlServer(host, self.port, SECRET)
+        self._stack.callback(server.close)
+
+        async def welcome():
+            async for peer, _ in server.receive():
+                server.send(peer, Welcome(incarnation=incarnation or host))
+
+        return self.spawn(welcome())
+
+    async def joined(self, *hosts):
+        await until(lambda: self.membership.joined == {f"{host}:{self.port}" for host in hosts})
+
+    async def after_lookups(self, count):
+        wanted = self.lookups + count
+        await until(lambda: self.lookups >= wanted)
+
+    async def beat(self):
+        while True:
+            self.membership.beat()
+            await asyncio.sleep(0.02)
+
+
+@pytest.fixture
+async def network(monkeypatch):
+    monkeypatch.setattr(module, "LOOK_UP_S", 0.05)
+    monkeypatch.setattr(module, "SILENT_S", 1.0)
+    with contextlib.ExitStack() as stack:
+        made = Network(stack)
+        monkeypatch.setattr(socket, "getaddrinfo", made.look_up)
+        stack.callback(made.routers.close, 0)
+        made.spawn(made.routers.serve(made.membership, lambda: None))
+        made.spawn(made.beat())
+        yield made
+
+
+async def test_a_node_follows_a_name_as_routers_come_and_go(network):
+    first = network.start_router("127.0.0.2")
+    network.start_router("127.0.0.3")
+    await network.after_lookups(2)
+    assert not network.membership.joined
+
+    network.records = ["127.0.0.2"]
+    await network.joined("127.0.0.2")
+
+    network.records = ["127.0.0.3"]  # The first is terminating, and still has streams.
+    await network.after_lookups(30)
+    await network.joined("127.0.0.2", "127.0.0.3")
+
+    first.cancel()
+    await network.joined("127.0.0.3")
+    assert list(network.routers._connections) == [f"127.0.0.3:{network.port}"]
+
+
+async def test_a_router_that_starts_while_dns_is_down_is_found_at_its_old_address(network):
+    network.records = ["127.0.0.2"]
+    await network.after_lookups(2)
+    network.records = []
+    await network.after_lookups(30)
+    network.start_router("127.0.0.2")
+    await network.joined("127.0.0.2")
+
+
+async def test_a_router_with_two_addresses_is_joined_once(network):
+    for host in ("127.0.0.2", "127.0.0.3"):
+        network.start_router(host, "the same")
+    network.records = ["127.0.0.2", "127.0.0.3"]
+    await until(lambda: network.membership.joined)
+    await network.after_lookups(20)
+    assert len(network.membership.joined) == len(network.routers._connections) == 1
