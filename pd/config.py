@@ -189,11 +189,14 @@ class EngineSettings(ProcessSettings):
     dtype: Literal["auto", "bfloat16", "float32"] = "auto"
     """Of weights and KV. auto: float32 for a float32 checkpoint, else bfloat16."""
 
+    quantize: Literal["none", "int8"] = "none"
+    """int8: round the weights to 8 bits as they are loaded."""
+
     kv_tokens: int | None = Field(default=None, ge=16)
     """The size of each node's pool. Unset: from the memory that is free."""
 
     threads: int | None = Field(default=None, ge=1, le=1024)
-    """Each node's threads. Unset: its share of the cores."""
+    """Each node's threads. Unset: its share of the cores, and those of idle nodes on its host."""
 
     chunk_tokens: int = Field(default=256, ge=1, le=16384)
     """Prompt tokens in a step."""

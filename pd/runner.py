@@ -47,12 +47,16 @@ class ModelRunner:
         last_rows = torch.from_numpy(self._last_rows)
 
         self._forward = ops.record(lambda rows: model.forward(batch.first(rows), self._cache), max_rows)
+        self._fill = ops.record(lambda rows: model.forward(batch.first(rows), self._cache, only_cache=True), max_rows)
         self._logits = ops.record(lambda rows: model.logits(last_rows[:rows]), max_sequences)
 
     def __call__(self, work: list[Work]) -> list[Token | None]:
         ends = self._pack(work)
-        hidden = self._forward(ends[-1])
+        if not any(piece.draws for piece in work):
+            self._fill(ends[-1])
+            return []
 
+        hidden = self._forward(ends[-1])
         wanted = [
             _Wanted(end - len(piece.tokens) + index, draw, piece.history if draw.given is None else None)
             for piece, end in zip(work, ends, strict=True)

@@ -15,19 +15,20 @@ from wire.messages import Sampling
 
 def shape(scores: Tensor, history: History) -> None:
     """Changes one row in place."""
-    sampling, tokens = history.sampling, np.array(history.tokens, np.int64)
-    generated = tokens[history.prompt_length :]
+    sampling = history.sampling
     if sampling.logit_bias:
         ids, biases = zip(*sampling.logit_bias, strict=True)
         scores[list(ids)] += torch.tensor(biases)
-    _penalize(scores, sampling, tokens, generated)
+    if sampling.is_penalized:
+        tokens = np.array(history.tokens, np.int64)
+        _penalize(scores, sampling, tokens, tokens[history.prompt_length :])
 
     if history.constraint is not None:
         allowed = history.constraint.allowed(history.tokens[history.prompt_length :])
         if allowed is not None:
             scores.masked_fill_(torch.from_numpy(~allowed), -math.inf)
 
-    if len(generated) < sampling.min_tokens:
+    if len(history.tokens) - history.prompt_length < sampling.min_tokens:
         stops = list(sampling.stop_tokens)
         before = scores[stops]
         scores[stops] = -math.inf

@@ -39,6 +39,7 @@ class Matrix:
     data: Tensor
     outputs: int
     inputs: int
+    scales: Tensor | None = None  # for each output, if the data are int8
 
 
 class Backend(ABC):

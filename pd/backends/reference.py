@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn.functional import silu
 
 from pd.backends.base import Backend, Batch, Matrix
+from pd.backends.quantize import quantize, scales_of
 from pd.core.sampling import Draw
 from wire.messages import Token
 
@@ -15,16 +16,19 @@ from wire.messages import Token
 class ReferenceBackend(Backend):
     exact = False  # torch orders a matmul's sums by the batch's shape.
 
-    def __init__(self, dtype: torch.dtype) -> None:
+    def __init__(self, dtype: torch.dtype, *, int8: bool = False) -> None:
         self._dtype = dtype
+        self._int8 = int8
         self._products = 0
-        self.arithmetic_id = f"reference-{torch.__version__}-{str(dtype).removeprefix('torch.')}"
+        self.arithmetic_id = f"reference-{torch.__version__}-{str(dtype).removeprefix('torch.')}{'-int8' * int8}"
 
     def progress(self) -> int:
         return self._products
 
     def matrix(self, name: str, outputs: int, inputs: int, read: Callable[[], Tensor]) -> Matrix:
-        return Matrix(read().to(self._dtype), outputs, inputs)
+        weights = read()
+        data = quantize(weights) * scales_of(weights)[:, None] if self._int8 else weights.to(self._dtype)
+        return Matrix(data, outputs, inputs)
 
     def record(self, function: Callable[[int], Tensor], max_rows: int) -> Callable[[int], Tensor]:
         return function

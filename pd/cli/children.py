@@ -1,6 +1,7 @@
 """The processes that `pd serve` starts, what they report, and their restarts."""
 
 import contextlib
+import itertools
 import json
 import math
 import os
@@ -14,6 +15,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Self
 
+from pd.cores import Board
 from pd.process import PARENT_VARIABLE, Report
 
 FIRST_BACKOFF_S = 0.25
@@ -32,6 +34,7 @@ class Child:
     name: str
     package: str
     variables: dict[str, str]
+    slot: int | None = None  # a node's, on the board of cores
     process: subprocess.Popen[bytes] | None = None
     unread: bytes = b""
     start_at: float = 0.0
@@ -46,6 +49,8 @@ class Children:
         self.variables: dict[str, str] = {}  # for every child
         self._children: list[Child] = []
         self._selector = selectors.DefaultSelector()
+        self._board = Board()
+        self._slots = itertools.count()
 
     def __enter__(self) -> Self:
         return self
@@ -57,9 +62,10 @@ class Children:
         for process in processes:
             process.wait()
         self._selector.close()
+        self._board.close()
 
     def add(self, name: str, package: str, variables: dict[str, str]) -> Child:
-        self._children.append(Child(name, package, variables))
+        self._children.append(Child(name, package, variables, None if package == "router" else next(self._slots)))
         return self._children[-1]
 
     def reports(self) -> Iterator[tuple[Child, Report]]:
@@ -75,12 +81,15 @@ class Children:
 
     def _start(self, child: Child) -> None:
         ours, theirs = socket.socketpair()
+        own = {PARENT_VARIABLE: str(theirs.fileno())} | (
+            {} if child.slot is None else self._board.variables(child.slot)
+        )
         with theirs:
             child.process = subprocess.Popen(
                 command_for(child.package),
-                env=os.environ | self.variables | child.variables | {PARENT_VARIABLE: str(theirs.fileno())},
+                env=os.environ | self.variables | child.variables | own,
                 stdin=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
+                pass_fds=[theirs.fileno(), self._board.descriptor],
                 start_new_session=True,  # Ctrl-C reaches the parent alone.
             )
         self._selector.register(ours.detach(), selectors.EVENT_READ, child)
@@ -90,6 +99,8 @@ class Children:
         if not data:
             self._selector.unregister(channel)
             os.close(channel)
+            if child.slot is not None:
+                self._board.clear(child.slot)
             return [_bury(child)]
 
         *lines, child.unread = (child.unread + data).split(b"\n")

@@ -88,7 +88,7 @@ def _run(settings: ServeSettings, console: Console, children: Children) -> None:
     console.say("finding the weights")
     files.weights()
     console.say(f"starting {settings.prefill} prefill and {settings.decode} decode, {_describe(size)}")
-    node = shared | {"router": listening.control, "kv_tokens": size.kv_tokens, "threads": size.threads}
+    node = shared | {"router": listening.control, "kv_tokens": size.kv_tokens, "host_nodes": count}
     for role, wanted in (("prefill", settings.prefill), ("decode", settings.decode)):
         for name in (f"{role}-{index}" for index in range(wanted)):
             children.add(name, f"{role}_node", as_variables(NodeSettings, node | {"node_id": name}))

@@ -25,8 +25,8 @@ Cache = Callable[[str, int], "Tensor"]
 
 
 class Model(Protocol):
-    def forward(self, batch: Batch, cache: Cache) -> Tensor:
-        """Fills the cache, and returns each row's hidden state."""
+    def forward(self, batch: Batch, cache: Cache, *, only_cache: bool = False) -> Tensor:
+        """Fills the cache, and returns each row's hidden state. With `only_cache` the result means nothing."""
 
     def logits(self, hidden: Tensor) -> Tensor: ...
 

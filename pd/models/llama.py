@@ -89,15 +89,19 @@ class Layer:
         self.up = loader.matrix({f"{name}.mlp.up_proj": inner}, hidden)
         self.down = loader.matrix({f"{name}.mlp.down_proj": hidden}, inner)
 
-    def forward(self, hidden: Tensor, rotation: Tensor, batch: Batch, cache: Cache) -> Tensor:
+    def remember(self, hidden: Tensor, rotation: Tensor, batch: Batch, cache: Cache) -> Tensor:
+        """Fills this layer's cache, and returns the queries."""
         ops = self.ops
-        key_cache, value_cache = cache("keys", self.index), cache("values", self.index)
-
         normed = ops.rms_norm(hidden, self.attention_gain, self.epsilon)
         queries, keys, values = ops.linear(normed, self.qkv).split_with_sizes(self.widths, dim=1)
-        ops.store(ops.rotate(keys, rotation), key_cache, batch)
-        ops.store(values, value_cache, batch)
-        attended = ops.attend(ops.rotate(queries, rotation), key_cache, value_cache, batch)
+        ops.store(ops.rotate(keys, rotation), cache("keys", self.index), batch)
+        ops.store(values, cache("values", self.index), batch)
+        return queries
+
+    def forward(self, hidden: Tensor, rotation: Tensor, batch: Batch, cache: Cache) -> Tensor:
+        ops = self.ops
+        queries = ops.rotate(self.remember(hidden, rotation, batch, cache), rotation)
+        attended = ops.attend(queries, cache("keys", self.index), cache("values", self.index), batch)
         hidden = ops.linear(attended, self.output, residual=hidden)
 
         normed = ops.rms_norm(hidden, self.mlp_gain, self.epsilon)
@@ -116,12 +120,13 @@ class Llama:
         if not config.tie_word_embeddings:
             self.head = loader.matrix({"lm_head": config.vocab_size}, config.hidden_size)
 
-    def forward(self, batch: Batch, cache: Cache) -> Tensor:
+    def forward(self, batch: Batch, cache: Cache, *, only_cache: bool = False) -> Tensor:
         hidden = self.ops.embed(batch.tokens, self.embedding)
         rotation = self.ops.rotation(batch.positions, self.frequencies)
-        for layer in self.layers:
+        *layers, last = self.layers
+        for layer in layers:
             hidden = layer.forward(hidden, rotation, batch, cache)
-        return hidden
+        return (last.remember if only_cache else last.forward)(hidden, rotation, batch, cache)
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self.ops.linear(self.ops.rms_norm(hidden, self.gain, self.epsilon), self.head)

@@ -11,14 +11,16 @@ from pd.backends.cpu.isa import Isa, best_isa
 from pd.backends.reference import ReferenceBackend
 from pd.checkpoint.files import ModelFiles
 from pd.checkpoint.weights import Weights
-from pd.config import EngineSettings
+from pd.config import NodeSettings
 from pd.core.pool import PagePool
 from pd.core.sampling import draw_at
 from pd.core.scheduler import Budget, Scheduler
+from pd.cores import Cores, share_cores
 from pd.engine import Engine, Work
 from pd.errors import StartupError
 from pd.models.base import ModelConfig
 from pd.models.loader import Loader
+from pd.node.resources import usable_cores
 from pd.node.role import Parts
 from pd.node.sizing import Size
 from pd.runner import ModelRunner
@@ -29,7 +31,7 @@ from wire.transports.base import Transport
 
 def load_parts(
     role: Role,
-    settings: EngineSettings,
+    settings: NodeSettings,
     config: ModelConfig,
     files: ModelFiles,
     size: Size,
@@ -39,7 +41,8 @@ def load_parts(
 ) -> Parts:
     report("loading weights")
     weights = Weights(files.weights())
-    ops = _backend(settings, size, cache, weights)
+    cores = share_cores(size.threads, settings.threads or usable_cores(), settings.host_nodes)
+    ops = _backend(settings, size, cores, cache, weights)
     model = config.build(Loader(weights, ops))
 
     report("loading kernels (they are compiled on the first start)")
@@ -69,16 +72,18 @@ def load_parts(
         max_requests=max_requests,
         max_writers=settings.max_writers,
         tokenizer=files.find("tokenizer.json") if role == "decode" else None,
+        cores=cores,
     )
 
 
-def _backend(settings: EngineSettings, size: Size, cache: Path, weights: Weights) -> Backend:
+def _backend(settings: NodeSettings, size: Size, cores: Cores, cache: Path, weights: Weights) -> Backend:
     dtype: torch.dtype = getattr(torch, size.dtype)
+    int8 = settings.quantize == "int8"
     torch.set_num_threads(size.threads)
     if settings.backend == "reference":
-        return ReferenceBackend(dtype)
+        return ReferenceBackend(dtype, int8=int8)
 
     isa = best_isa() if settings.kernels == "auto" else Isa(settings.kernels)
     if isa not in (best_isa(), Isa.PORTABLE):
         raise StartupError(f"this processor lacks {isa}; use --kernels portable")
-    return CpuBackend(dtype, isa, size.threads, cache, weights.derived_folder(cache))
+    return CpuBackend(dtype, isa, cores, cache, weights.derived_folder(cache), int8=int8)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from pd.cores import Cores
 from pd.engine import Engine, Progress
 from pd.node.watchdog import Backlog
 from wire.layout import Layout
@@ -34,6 +35,7 @@ class Parts:
     max_writers: int
     rank: int = 0
     tokenizer: Path | None = None
+    cores: Cores = field(default_factory=lambda: Cores(1))
 
     def objection(self, tokens: tuple[int, ...], length: int) -> tuple[Reason, str] | None:
         """Kernels check no bounds, so a node checks for itself whatever a router sends."""

@@ -96,6 +96,7 @@ class NodeService:
             step = self._engine.schedule()
             self.role.stepped([])
             self._is_stepping = step is not None
+            self._parts.cores.set_busy(self._is_stepping)
             if step is None:
                 await self._work.wait()
                 continue

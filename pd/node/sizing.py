@@ -38,7 +38,7 @@ def size_node(settings: EngineSettings, config: ModelConfig, nodes: int, cores: 
     """For one of `nodes` equal nodes. They map one copy of the weights."""
     dtype = config.served_dtype(settings.dtype)
     layout = Layout(planes=config.planes(dtype), page_tokens=PAGE_TOKENS)
-    weights = config.parameter_count() * DTYPE_BYTES[dtype]
+    weights = config.parameter_count() * (1 if settings.quantize == "int8" else DTYPE_BYTES[dtype])
     fixed = weights + nodes * PROCESS_BYTES
 
     if settings.kv_tokens is not None:

@@ -15,6 +15,7 @@ KERNELS = {
     "portable-float32": {"kernels": "portable", "dtype": "float32"},
     "portable-bfloat16": {"kernels": "portable", "dtype": "bfloat16"},
     "avx512-bfloat16": {"kernels": "avx512bf16", "dtype": "bfloat16"},
+    "int8": {"quantize": "int8"},
 }
 
 

@@ -9,8 +9,8 @@ A task is one KV head and a run of one sequence's tokens. All query heads of the
 import math
 from typing import NamedTuple
 
-from pd.backends.cpu.jit import Floats, Ints, Pointer, inline
-from pd.backends.cpu.tiles import TILE_COLUMNS, TILE_ROWS, Panels, multiply, transpose
+from pd.backends.cpu.jit import Floats, Ints, Pointer, inline, retype
+from pd.backends.cpu.tiles import TILE_COLUMNS, TILE_ROWS, Panels, PlainRows, multiply, transpose, transpose_words
 from pd.backends.cpu.vectors import (
     LANES,
     exp,
@@ -189,6 +189,43 @@ def _add_values(call: Attend, work: _Work, queries: int, first_visible: int) -> 
             multiply(count, weights, BLOCK_KEYS, values, work.sums + (first * size + column), size, True)
 
 
+@inline
+def _attend_in_place(call: Attend, work: _Work, queries: int, table: Ints, head: int, start: int, length: int) -> None:
+    """A block, for one token. So few queries would not repay widening it, so the tiles read it as it is stored.
+
+    Memory is slower than this arithmetic, so the next block is asked for in small pieces all the way through.
+    """
+    size, per_word, visible = call.head_size, call.line_size // LANES, min(BLOCK_KEYS, length - start)
+    lines, last = size // per_word, (length - 1) // LANES * LANES
+
+    for key in range(0, visible, KEYS_AT_ONCE):
+        if key % LANES == 0:
+            _prefetch_rows(call, call.keys + _offset(call, table, head, min(last, start + BLOCK_KEYS + key)))
+        rows, (panel, column) = call.keys + _offset(call, table, head, start + key), divmod(key, LANES)
+        for line in range(0, lines, 8):
+            transpose_words(rows + line * per_word, size, work.block + ((panel * lines + line) * LANES + column))
+
+    for quarter in range(4):
+        ahead = min(last, start + BLOCK_KEYS + quarter * LANES) + KEYS_AT_ONCE
+        _prefetch_rows(call, call.keys + _offset(call, table, head, ahead))
+        line = quarter * lines // 4
+        keys = Panels(retype(work.block + line * LANES, call.keys), lines // 4, call.line_size, lines * call.line_size)
+        for first in range(0, queries, TILE_ROWS):
+            source, scores = work.queries + (first * size + line * per_word), work.scores + first * BLOCK_KEYS
+            multiply(min(TILE_ROWS, queries - first), source, size, keys, scores, BLOCK_KEYS, quarter > 0)
+    for query in range(queries):
+        _soften(call, work, query, work.scores + query * BLOCK_KEYS, visible)
+
+    for key in range(0, visible, LANES):
+        offset = _offset(call, table, head, start + key)
+        ahead = _offset(call, table, head, min(last, start + BLOCK_KEYS + key)) - offset
+        for column in range(0, size, TILE_COLUMNS):
+            values = PlainRows(call.values + (offset + column), min(LANES, visible - key), size, ahead)
+            for first in range(0, queries, TILE_ROWS):
+                weights, sums = work.scores + (first * BLOCK_KEYS + key), work.sums + (first * size + column)
+                multiply(min(TILE_ROWS, queries - first), weights, BLOCK_KEYS, values, sums, size, True)
+
+
 def attend(arguments: Pointer[Attend], first: int, end: int, head: int, scratch: Floats) -> None:
     """Called for each row. The row that opens a run does the whole run."""
     call = arguments[0]
@@ -208,6 +245,9 @@ def attend(arguments: Pointer[Attend], first: int, end: int, head: int, scratch:
         _begin(call, work, query, call.queries + ((first + token) * call.query_stride + column))
 
     for start in range(0, position + tokens, BLOCK_KEYS):
+        if tokens == 1 and call.head_size == call.padded_size:
+            _attend_in_place(call, work, queries, table, head, start, position + 1)
+            continue
         _read_keys(call, work, table, head, start, position + tokens)
         _weigh_keys(call, work, queries, position + 1 - start)
         _read_values(call, work, table, head, start, position + tokens)

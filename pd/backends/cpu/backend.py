@@ -15,22 +15,29 @@ from pd.backends.base import Backend, Batch, Matrix
 from pd.backends.cpu import attention, linear, rowwise, sampling
 from pd.backends.cpu.isa import Isa, has_bfloat16_dot
 from pd.backends.cpu.jit import Kernel, Pointer, source_digest
-from pd.backends.cpu.packing import load_packed, padded
-from pd.backends.cpu.program import Call, Program, Team, aligned_zeros
+from pd.backends.cpu.packing import PACKING_VERSION, load_packed, padded
+from pd.backends.cpu.program import Call, Program, aligned_zeros
+from pd.backends.cpu.shelf import Shelf
+from pd.backends.cpu.team import Team
 from pd.backends.cpu.tiles import TILE_COLUMNS
 from pd.backends.cpu.vectors import LANES
 from pd.core.sampling import Draw
+from pd.cores import Cores
 from pd.errors import StartupError
 from wire.messages import Token
 
 _ELEMENTS: dict[torch.dtype, np.dtype[Any]] = {
     torch.float32: np.dtype(np.float32),
     torch.bfloat16: np.dtype(np.uint16),
+    torch.int8: np.dtype(np.int8),
+    torch.int16: np.dtype(np.int16),
     torch.int32: np.dtype(np.int32),
 }
 
 
-def pointer(tensor: Tensor) -> Pointer[Any]:
+def pointer(tensor: Tensor | None) -> Pointer[Any]:
+    if tensor is None:
+        return Pointer(0, _ELEMENTS[torch.float32])
     assert tensor.stride(-1) == 1
     return Pointer(tensor.data_ptr(), _ELEMENTS[tensor.dtype])
 
@@ -58,24 +65,26 @@ class _Recording:
 class CpuBackend(Backend):
     exact = True
 
-    def __init__(self, dtype: torch.dtype, isa: Isa, threads: int, cache: Path, weights_folder: Path) -> None:
-        self._dtype = dtype
-        self._narrow_inputs = isa is Isa.AVX512_BF16 and dtype is torch.bfloat16
-        self._team = Team(threads, cache)
-        self._weights_folder = weights_folder
+    def __init__(
+        self, dtype: torch.dtype, isa: Isa, cores: Cores, cache: Path, weights_folder: Path, *, int8: bool = False
+    ) -> None:
+        self._weights_dtype = torch.int8 if int8 else dtype
+        self._narrow_inputs = isa is Isa.AVX512_BF16 and self._weights_dtype is torch.bfloat16
+        self._team = Team(cores, cache)
+        self._shelf = Shelf(weights_folder, f"{str(self._weights_dtype).removeprefix('torch.')}-{PACKING_VERSION}")
         self._recording: _Recording | None = None
 
         unit = f"{platform.machine()}-{Isa.PORTABLE}"
         if self._narrow_inputs:
             unit = isa if has_bfloat16_dot() else f"{isa}-emulated"
-        self.arithmetic_id = f"cpu-{source_digest()}-{unit}-{str(dtype).removeprefix('torch.')}"
+        self.arithmetic_id = f"cpu-{source_digest()}-{unit}-{str(dtype).removeprefix('torch.')}{'-int8' * int8}"
 
     def progress(self) -> Hashable:
         return self._team.progress()
 
     def matrix(self, name: str, outputs: int, inputs: int, read: Callable[[], Tensor]) -> Matrix:
         _require_whole_vectors(f"the input of {name}", inputs)
-        return Matrix(load_packed(self._weights_folder, name, outputs, inputs, self._dtype, read), outputs, inputs)
+        return load_packed(self._shelf, name, outputs, inputs, self._weights_dtype, read)
 
     def record(self, function: Callable[[int], Tensor], max_rows: int) -> Callable[[int], Tensor]:
         recording = self._recording = _Recording()
@@ -95,7 +104,7 @@ class CpuBackend(Backend):
     def embed(self, tokens: Tensor, table: Matrix) -> Tensor:
         rows, width = len(tokens), table.inputs
         target = self._empty(rows, width)
-        gathered = self._empty(rows, width, self._dtype)
+        gathered = self._empty(rows, width, self._weights_dtype)
         arguments = rowwise.Embed(
             tokens=pointer(tokens),
             table=pointer(table.data),
@@ -104,6 +113,8 @@ class CpuBackend(Backend):
             target=pointer(target),
             width=width,
             gathered=pointer(gathered),
+            is_int8=int(table.scales is not None),
+            scales=pointer(table.scales),
         )
         self._launch(Call(rowwise.embed, arguments, rowwise.TASK_ROWS), rows)
         return target
@@ -112,11 +123,12 @@ class CpuBackend(Backend):
         return self._map_rows(rowwise.rms_norm, source, gain, self._empty(*source.shape), epsilon)
 
     def linear(self, source: Tensor, matrix: Matrix, residual: Tensor | None = None) -> Tensor:
-        product = self._multiply(linear.linear, source, matrix, matrix)
-        return product if residual is None else self._map_rows(rowwise.add, product, residual, product)
+        if residual is not None:
+            _require_whole_vectors("a layer", matrix.outputs)
+        return self._multiply(linear.linear, source, matrix, matrix, residual)
 
     def gated_linear(self, source: Tensor, gate: Matrix, up: Matrix) -> Tensor:
-        return self._multiply(linear.gated_linear, source, gate, up)
+        return self._multiply(linear.gated_linear, source, gate, up, None)
 
     def rotation(self, positions: Tensor, frequencies: Tensor) -> Tensor:
         target = self._empty(len(positions), 2 * len(frequencies))
@@ -147,7 +159,7 @@ class CpuBackend(Backend):
 
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor, batch: Batch) -> Tensor:
         _, kv_heads, page_tokens, head_size = keys.shape
-        assert page_tokens % attention.KEYS_AT_ONCE == 0 and keys.stride() == values.stride()
+        assert page_tokens % LANES == 0 and keys.stride() == values.stride()
         group = queries.shape[1] // (kv_heads * head_size)
         target = self._empty(*queries.shape)
         arguments = attention.Attend(
@@ -202,10 +214,17 @@ class CpuBackend(Backend):
             results.append(None if ids[0] == sampling.NO_TOKEN else Token(id=ids[0], logprob=values[0], top=top))
         return results
 
-    def _multiply(self, kernel: Kernel, source: Tensor, matrix: Matrix, up: Matrix) -> Tensor:
-        if self._narrow_inputs:
-            narrow = self._empty(len(source), matrix.inputs, torch.bfloat16)
-            source = self._map_rows(rowwise.convert, source, source, narrow)
+    def _multiply(self, kernel: Kernel, source: Tensor, matrix: Matrix, up: Matrix, residual: Tensor | None) -> Tensor:
+        steps = None
+        if matrix.scales is not None:
+            steps = self._empty(len(source), LANES)
+            source = self._map_rows(
+                rowwise.round_rows, source, steps, self._empty(len(source), matrix.inputs, torch.int16)
+            )
+        elif self._narrow_inputs:
+            source = self._map_rows(
+                rowwise.convert, source, source, self._empty(len(source), matrix.inputs, torch.bfloat16)
+            )
 
         target = self._empty(len(source), padded(matrix.outputs))
         arguments = linear.Linear(
@@ -218,6 +237,13 @@ class CpuBackend(Backend):
             up_weights=pointer(up.data),
             target=pointer(target),
             target_stride=target.stride(0),
+            residual=pointer(residual),
+            residual_stride=0 if residual is None else residual.stride(0),
+            residual_width=0 if residual is None else matrix.outputs,
+            is_int8=int(steps is not None),
+            steps=pointer(steps),
+            scales=pointer(matrix.scales),
+            up_scales=pointer(up.scales),
         )
         parts = target.shape[1] // TILE_COLUMNS
         self._launch(Call(kernel, arguments, linear.TASK_ROWS, parts, linear.SCRATCH_FLOATS), len(source))

@@ -25,6 +25,10 @@ def has_bfloat16_dot() -> bool:
     return "avx512bf16" in _features()
 
 
+def has_integer_dot() -> bool:
+    return "avx512vnni" in _features()
+
+
 def streams_past_cache() -> bool:
     """Whether data that is read once should bypass the caches. That gains a tenth on AMD's Zen 2."""
     return "sse4a" in _features()  # Only AMD has it.

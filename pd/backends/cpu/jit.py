@@ -81,6 +81,12 @@ def define_operator(symbol: Any, operands: tuple[Any, Any], emit: Callable[..., 
 define_operator(operator.add, (types.CPointer, types.Integer), lambda builder, at, by: builder.gep(at, [by]))
 
 
+@primitive
+def retype(typing: Any, pointer: Any, like: Any) -> Any:
+    """The first pointer, to the second one's kind of element."""
+    return like(pointer, like), lambda context, builder, signature, values: builder.bitcast(values[0], values[1].type)
+
+
 @functools.cache
 def source_digest() -> str:
     """Changes with any kernel. numba alone would miss a change to a helper in another file."""

@@ -1,21 +1,19 @@
-"""Weights in the order that the tiles read them, in files that all of a host's nodes map."""
+"""Weights in the order that the tiles read them."""
 
-import hashlib
 import math
-import os
 from collections.abc import Callable
-from pathlib import Path
 
 import torch
-from filelock import FileLock
 from torch import Tensor
+from torch.nn.functional import pad
 
+from pd.backends.base import Matrix
+from pd.backends.cpu.shelf import Shelf
 from pd.backends.cpu.tiles import TILE_COLUMNS, TILE_PANELS
 from pd.backends.cpu.vectors import LANES
-from pd.errors import StartupError
+from pd.backends.quantize import quantize, scales_of
 
 PACKING_VERSION = 1
-PACKING_WAIT_S = 600
 
 
 def padded(columns: int) -> int:
@@ -40,35 +38,13 @@ def pack(weights: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def load_packed(
-    folder: Path, name: str, outputs: int, inputs: int, dtype: torch.dtype, read: Callable[[], Tensor]
-) -> Tensor:
-    """Maps a matrix from the folder. The first node to want it packs it there."""
+    shelf: Shelf, name: str, outputs: int, inputs: int, dtype: torch.dtype, read: Callable[[], Tensor]
+) -> Matrix:
     shape = packed_shape(outputs, inputs, dtype)
-    key = hashlib.sha256(f"{PACKING_VERSION} {name} {shape} {dtype}".encode()).hexdigest()
-    path = folder / f"{key[:32]}.bin"
+    if dtype is not torch.int8:
+        return Matrix(shelf.get(name, shape, dtype, lambda: pack(read(), dtype)), outputs, inputs)
 
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        with FileLock(folder / "lock", timeout=PACKING_WAIT_S):
-            if not path.exists() or path.stat().st_size != math.prod(shape) * dtype.itemsize:
-                _write_whole(path, pack(read(), dtype))
-    except OSError as error:
-        raise StartupError(
-            f"cannot keep packed weights in {folder}: {error.strerror or error}; make room or set --cache-dir"
-        ) from error
-
-    # A private mapping that is never written shares the page cache with every other node.
-    return torch.from_file(str(path), shared=False, size=math.prod(shape), dtype=dtype).view(shape)
-
-
-def _write_whole(path: Path, packed: Tensor) -> None:
-    """The file appears only once all of it is on disk, so a crash leaves no matrix half written."""
-    partial = path.with_name("partial")
-    try:
-        with partial.open("wb") as file:
-            file.write(packed.flatten().view(torch.uint8).numpy().data)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    data = shelf.get(name, shape, dtype, lambda: pack(quantize(read()), dtype))
+    padding = (0, padded(outputs) - outputs)
+    scales = shelf.get(name, (padded(outputs),), torch.float32, lambda: pad(scales_of(read()), padding))
+    return Matrix(data, outputs, inputs, scales)

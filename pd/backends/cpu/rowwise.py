@@ -1,4 +1,4 @@
-"""The kernels that treat each row by itself: embedding, norm, RoPE, sums and cache writes."""
+"""The kernels that treat each row by itself: embedding, norm, RoPE, rounding and cache writes."""
 
 import math
 from typing import NamedTuple
@@ -7,9 +7,13 @@ import numpy as np
 
 from pd.backends.cpu.jit import Floats, Ints, Pointer
 from pd.backends.cpu.tiles import TILE_COLUMNS
-from pd.backends.cpu.vectors import LANES, fma, load, splat, store, total
+from pd.backends.cpu.vectors import LANES, fma, larger, largest, load, splat, store, store_whole, total
 
 TASK_ROWS = 16
+
+_LARGEST_WHOLE = 32_766
+_LARGEST_SUM = 2**24  # of a row's sizes: times 127, it fits an int32
+_FINEST_STEP = 1e-30
 
 
 class Embed(NamedTuple):
@@ -20,6 +24,8 @@ class Embed(NamedTuple):
     target: Floats
     width: int
     gathered: Floats  # [rows, width] in the table's dtype
+    is_int8: int
+    scales: Floats
 
 
 def embed(arguments: Pointer[Embed], first: int, end: int, part: int, scratch: Floats) -> None:
@@ -33,8 +39,9 @@ def embed(arguments: Pointer[Embed], first: int, end: int, part: int, scratch: F
             for within in range(call.per_line):
                 gathered[index + within] = source[index * LANES + within]
 
+        scale = splat(call.scales[call.tokens[row]]) if call.is_int8 else splat(1.0)
         for index in range(0, call.width, LANES):
-            store(call.target + (row * call.width + index), load(gathered + index))
+            store(call.target + (row * call.width + index), load(gathered + index) * scale)
 
 
 class Rows(NamedTuple):
@@ -58,13 +65,22 @@ def convert(arguments: Pointer[Rows], first: int, end: int, part: int, scratch: 
             store(call.target + (row * call.target_stride + index), value)
 
 
-def add(arguments: Pointer[Rows], first: int, end: int, part: int, scratch: Floats) -> None:
+def round_rows(arguments: Pointer[Rows], first: int, end: int, part: int, scratch: Floats) -> None:
+    """To int16, in steps that go to `other`. They are as fine as lets no sum with int8 weights overflow."""
     call = arguments[0]
     for row in range(first, end):
+        source = call.source + row * call.source_stride
+        peaks = sums = splat(0.0)
         for index in range(0, call.width, LANES):
-            value = load(call.source + (row * call.source_stride + index))
-            other = load(call.other + (row * call.other_stride + index))
-            store(call.target + (row * call.target_stride + index), value + other)
+            sizes = larger(load(source + index), splat(0.0) - load(source + index))
+            peaks, sums = larger(peaks, sizes), sums + sizes
+
+        step = splat(total(sums) / (_LARGEST_SUM - call.width))
+        step = larger(splat(max(largest(peaks) / _LARGEST_WHOLE, _FINEST_STEP)), step)  # It stays NaN if it is.
+        store(call.other + row * call.other_stride, step)
+        per_step = splat(1.0) / step
+        for index in range(0, call.width, LANES):
+            store_whole(call.target + (row * call.target_stride + index), load(source + index) * per_step)
 
 
 def rms_norm(arguments: Pointer[Rows], first: int, end: int, part: int, scratch: Floats) -> None:

@@ -12,6 +12,9 @@ from wire.messages import MAX_TOP_LOGPROBS
 RESULTS = 1 + MAX_TOP_LOGPROBS
 NO_TOKEN = -1
 
+_RUN = 16 * LANES
+"""Weights are summed in float32 over this many tokens, and those sums in float64."""
+
 
 class Sample(NamedTuple):
     logits: Floats
@@ -26,16 +29,28 @@ class Sample(NamedTuple):
 
 
 def scratch_floats(vocabulary: int) -> int:
-    return 3 * (vocabulary + LANES)
+    return 3 * (vocabulary + _RUN)
 
 
 @routine
-def _weigh(logits: Floats, size: int, peak: float, temperature: float, weights: Floats) -> float:
-    mass = 0.0
+def _weigh(logits: Floats, size: int, peak: float, temperature: float, weights: Floats) -> None:
     for index in range(0, size, LANES):
-        lanes = exp((load(logits + index) - splat(peak)) * splat(1 / temperature))
-        store(weights + index, lanes)
-        mass += total(lanes)
+        store(weights + index, exp((load(logits + index) - splat(peak)) * splat(1 / temperature)))
+
+
+@inline
+def _run_mass(weights: Floats, start: int) -> float:
+    lanes = splat(0.0)
+    for index in range(start, start + _RUN, LANES):
+        lanes = lanes + load(weights + index)
+    return np.float64(total(lanes))
+
+
+@routine
+def _mass(weights: Floats, size: int) -> float:
+    mass = 0.0
+    for start in range(0, size, _RUN):
+        mass += _run_mass(weights, start)
     return mass
 
 
@@ -76,16 +91,17 @@ def _keep_best(logits: Floats, size: int, peak: float, amounts: Floats, goal: fl
 
 @inline
 def _pick(weights: Floats, size: int, uniform: float) -> int:
-    mass = 0.0
-    for token in range(size):
-        mass += weights[token]
+    goal, passed, start = uniform * _mass(weights, size), 0.0, 0
+    while start + _RUN < size and passed + _run_mass(weights, start) <= goal:
+        passed += _run_mass(weights, start)
+        start += _RUN
 
-    passed = 0.0
-    for token in range(size):
-        passed += weights[token]
-        if passed > uniform * mass:
-            return token
-    return NO_TOKEN
+    picked = NO_TOKEN
+    for token in range(start, start + _RUN):
+        if weights[token] > 0 and passed <= goal:
+            picked = token
+            passed += weights[token]
+    return picked
 
 
 @routine
@@ -108,9 +124,7 @@ def _rank(logits: Floats, size: int, count: int, best: Ints) -> None:
 
 @inline
 def _draw(logits: Floats, size: int, peak: float, draw: Floats, weights: Floats) -> int:
-    temperature, top_k, top_p, uniform, min_p = draw[0], draw[1], draw[2], draw[3], draw[4]
-    _weigh(logits, size, peak, temperature, weights)
-
+    top_k, top_p, uniform, min_p = draw[1], draw[2], draw[3], draw[4]
     if min_p > 0:
         for index in range(0, size, LANES):
             lanes = load(weights + index)
@@ -142,13 +156,14 @@ def _read_row(row: Floats, vocabulary: int, size: int, padded: Floats) -> float:
 
 def sample(arguments: Pointer[Sample], row: int, end: int, part: int, scratch: Floats) -> None:
     call = arguments[0]
-    size = (call.vocabulary + LANES - 1) // LANES * LANES
+    size = (call.vocabulary + _RUN - 1) // _RUN * _RUN
     logits, values, weights = call.logits + row * call.logit_stride, scratch, scratch + size
     draw, tokens = call.draws + row * 7, call.tokens + row * RESULTS
     tokens[0] = NO_TOKEN
 
     peak = top_score = _read_row(logits, call.vocabulary, size, values)
-    log_mass = math.log(_weigh(values, size, peak, 1.0, weights))
+    _weigh(values, size, peak, 1.0, weights)
+    log_mass = math.log(_mass(weights, size))
     if math.isnan(log_mass):
         return
     count = int(draw[5])
@@ -163,6 +178,8 @@ def sample(arguments: Pointer[Sample], row: int, end: int, part: int, scratch: F
     elif draw[0] == 0:
         _rank(values, size, 1, tokens)
     else:
+        if call.has_scores or draw[0] != 1:
+            _weigh(values, size, top_score, draw[0], weights)
         tokens[0] = _draw(values, size, top_score, draw, weights)
 
     for index in range(1 + count if tokens[0] != NO_TOKEN else 0):

@@ -1,7 +1,7 @@
 """The register tiles that linear layers and attention are built from, written in LLVM IR.
 
 The right operand of a product lies in *panels* of 16 columns. A panel is a series of *lines* of 64 bytes:
-one float32 for each column, or two bfloat16 that follow each other in the sum. Every output is one chain of
+for each column one float32, or two bfloat16 or four int8 that follow each other in the sum. Every output is one chain of
 multiply-adds in that order, so it is the same in a tile of any shape.
 """
 
@@ -11,17 +11,19 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from pd.backends.cpu.isa import has_bfloat16_dot, streams_past_cache, vector_registers
+from pd.backends.cpu.isa import has_bfloat16_dot, has_integer_dot, streams_past_cache, vector_registers
 from pd.backends.cpu.jit import Floats, primitive, routine
 from pd.backends.cpu.vectors import (
     FLOATS,
     LANES,
+    PAIRED_HALVES,
     WORD,
     WORDS,
     emit_call,
     emit_fma,
     emit_half,
     emit_load,
+    emit_numbers,
     emit_prefetch,
     emit_shuffle,
     emit_splat,
@@ -46,6 +48,15 @@ class Panels(NamedTuple):
     panel_stride: int
 
 
+class PlainRows(NamedTuple):
+    """Four panels side by side, whose lines have one number for each column, in any dtype."""
+
+    data: Floats
+    lines: int
+    line_stride: int
+    ahead: int  # from each line to one that will be read soon
+
+
 class _Bfloat16(ir.Type):  # type: ignore[misc]
     def _to_string(self) -> str:
         return "bfloat"
@@ -65,13 +76,28 @@ def emit_dot(builder: Any, left: Any, right: Any, addend: Any) -> Any:
     return addend
 
 
+def _emit_whole_dot(builder: Any, left: Any, right: Any, addend: Any) -> Any:
+    """The same for pairs of int16, on lanes that hold int32. Without VNNI, LLVM finds the nearest instructions."""
+    if has_integer_dot():  # No sum saturates, but for Intel LLVM would split the other form in two.
+        operands = builder.bitcast(addend, WORDS), left, right
+        return builder.bitcast(emit_call(builder, "llvm.x86.avx512.vpdpwssds.512", WORDS, *operands), FLOATS)
+
+    wide = ir.VectorType(WORD, 2 * LANES)
+    products = builder.mul(*(builder.sext(builder.bitcast(each, PAIRED_HALVES), wide) for each in (left, right)))
+    even, odd = (emit_shuffle(builder, products, products, list(range(first, 2 * LANES, 2))) for first in (0, 1))
+    return builder.bitcast(builder.add(builder.bitcast(addend, WORDS), builder.add(even, odd)), FLOATS)
+
+
 class _Product:
     """Emits target[rows, 64] (+)= source[rows, :] @ panels."""
 
-    def __init__(self, builder: Any, values: tuple[Any, ...]) -> None:
+    def __init__(self, builder: Any, values: tuple[Any, ...], is_plain: bool) -> None:
         self.builder = builder
         self.source, self.source_stride, panels, self.target, self.target_stride, self.accumulate = values
         self.panels = Panels(*cgutils.unpack_tuple(builder, panels))
+        self.ahead = None
+        if is_plain:
+            self.ahead, self.panels = self.panels.panel_stride, self.panels._replace(panel_stride=LANES)
 
     def at(self, base: Any, *terms: tuple[Any, Any]) -> Any:
         for count, stride in terms:
@@ -101,7 +127,8 @@ class _Product:
 
         # Several streams keep memory busy by themselves. A lone one computes for longer, so it looks a panel ahead.
         ahead = (_PREFETCH_LINES if len(panels) > 1 else self.panels.lines, self.panels.line_stride)
-        last_use = len(panels) > 1 and rows < TILE_ROWS and streams_past_cache()
+        ahead = ahead if self.ahead is None else (self.ahead, 1)
+        last_use = self.ahead is None and len(panels) > 1 and rows < TILE_ROWS and streams_past_cache()
         with cgutils.for_range(builder, self.panels.lines) as loop:
             lines = [self.at(start, (loop.index, self.panels.line_stride)) for start in starts]
             for line in lines:
@@ -114,37 +141,49 @@ class _Product:
     def update(self, sums: list[Any], scalars: list[Any], vectors: list[Any], multiply_add: Any) -> None:
         """Adds the outer product of the scalars at these addresses and the vectors."""
         builder = self.builder
-        splats = [emit_splat(builder, emit_load(builder, address, vectors[0].type.element)) for address in scalars]
-        for column, vector in enumerate(vectors):
-            for splat, cell in zip(splats, sums[column :: len(vectors)], strict=True):
+        for row, address in enumerate(scalars):
+            splat = emit_splat(builder, emit_load(builder, address, vectors[0].type.element))
+            for vector, cell in zip(vectors, sums[row * len(vectors) :], strict=False):
                 builder.store(multiply_add(builder, splat, vector, builder.load(cell)), cell)
 
     def step_floats(self, sources: list[Any], index: Any, lines: list[Any], sums: list[Any]) -> None:
-        vectors = [emit_load(self.builder, line, FLOATS) for line in lines]
+        vectors = [emit_numbers(self.builder, line) for line in lines]
         self.update(sums, [self.at(source, (index, 1)) for source in sources], vectors, emit_fma)
 
     def step_widened(self, sources: list[Any], index: Any, lines: list[Any], sums: list[Any]) -> None:
         for half in (0, 1):
             vectors = [emit_half(self.builder, emit_load(self.builder, line, WORDS), half) for line in lines]
             self.update(sums, [self.at(source, (index, 2), (half, 1)) for source in sources], vectors, emit_fma)
+            # An empty instruction that loads cannot cross. LLVM would hoist them, and run out of AVX2's registers.
+            self.builder.asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], side_effect=True)
 
     def step_pairs(self, sources: list[Any], index: Any, lines: list[Any], sums: list[Any]) -> None:
         vectors = [emit_load(self.builder, line, WORDS) for line in lines]
         self.update(sums, [self.at(source, (index, 2)) for source in sources], vectors, emit_dot)
+
+    def step_bytes(self, sources: list[Any], index: Any, lines: list[Any], sums: list[Any]) -> None:
+        builder, eight = self.builder, PAIRED_HALVES([8] * 2 * LANES)
+        for half in (0, 1):
+            pairs = [emit_load(builder, line, PAIRED_HALVES) for line in lines]
+            halves = [builder.ashr(each if half else builder.shl(each, eight), eight) for each in pairs]
+            vectors = [builder.bitcast(each, WORDS) for each in halves]
+            self.update(sums, [self.at(source, (index, 4), (half, 2)) for source in sources], vectors, _emit_whole_dot)
 
 
 @primitive
 def _multiply(
     typing: Any, rows: Any, source: Any, source_stride: Any, panels: Any, target: Any, stride: Any, add: Any
 ) -> Any:
+    is_plain = panels.instance_class is PlainRows
     step = {
         (types.float32, types.float32): _Product.step_floats,
         (types.float32, types.uint16): _Product.step_widened,
         (types.uint16, types.uint16): _Product.step_pairs,
-    }[source.dtype, panels[0].dtype]
+        (types.int16, types.int8): _Product.step_bytes,
+    }[source.dtype, types.float32 if is_plain else panels[0].dtype]
 
     def emit(builder: Any, row_count: Any, *values: Any) -> None:
-        product = _Product(builder, values)
+        product = _Product(builder, values, is_plain)
         for count in range(1, TILE_ROWS + 1):
             with builder.if_then(builder.icmp_signed("==", row_count, _INDEX(count))):
                 product.emit(count, step)
@@ -155,7 +194,13 @@ def _multiply(
 
 @routine
 def multiply(
-    rows: int, source: Floats, source_stride: int, panels: Panels, target: Floats, target_stride: int, add: bool
+    rows: int,
+    source: Floats,
+    source_stride: int,
+    panels: Panels | PlainRows,
+    target: Floats,
+    target_stride: int,
+    add: bool,
 ) -> None:
     """Writes, or adds, source @ panels to the target's first 64 columns, for up to TILE_ROWS rows."""
     _multiply(rows, source, source_stride, panels, target, target_stride, add)
@@ -191,6 +236,19 @@ def transpose(typing: Any, source: Any, source_stride: Any, target: Any) -> Any:
         else:
             lines = [emit_half(builder, pairs, half) for pairs in columns(0) for half in (0, 1)]
         for index, line in enumerate(lines):
+            emit_store(builder, builder.gep(panel, [_INDEX(index * LANES)]), line)
+
+    return lowered(types.void(source, types.int64, target), emit)
+
+
+@primitive
+def transpose_words(typing: Any, source: Any, source_stride: Any, target: Any) -> Any:
+    """Turns 8 rows of 8 words into 8 columns of 8 lines of a panel. A word is a float32 or two bfloat16."""
+
+    def emit(builder: Any, start: Any, stride: Any, panel: Any) -> None:
+        starts = [builder.gep(start, [builder.mul(stride, _INDEX(row))]) for row in range(8)]
+        rows = [emit_load(builder, address, ir.VectorType(WORD, 8)) for address in starts]
+        for index, line in enumerate(_emit_transpose(builder, rows)):
             emit_store(builder, builder.gep(panel, [_INDEX(index * LANES)]), line)
 
     return lowered(types.void(source, types.int64, target), emit)

@@ -25,6 +25,7 @@ Vector = Any
 WORD = ir.IntType(32)
 FLOATS = ir.VectorType(ir.FloatType(), LANES)
 WORDS = ir.VectorType(WORD, LANES)
+PAIRED_HALVES = ir.VectorType(ir.IntType(16), 2 * LANES)
 _HALVES = ir.VectorType(ir.IntType(16), LANES)
 
 
@@ -86,6 +87,15 @@ def emit_half(builder: Any, pairs: Any, half: int) -> Any:
     return builder.bitcast(bits, ir.VectorType(ir.FloatType(), count))
 
 
+def emit_numbers(builder: Any, address: Any) -> Any:
+    """16 numbers from float32, bfloat16 or int8 memory."""
+    element = address.type.pointee
+    numbers = emit_load(builder, address, ir.VectorType(element, LANES))
+    if element == ir.IntType(16):
+        return emit_half(builder, builder.zext(numbers, WORDS), 0)
+    return builder.sitofp(numbers, FLOATS) if element == ir.IntType(8) else numbers
+
+
 def _words(value: int) -> Any:
     return WORDS([value] * LANES)
 
@@ -126,14 +136,7 @@ def lowered(signature: Any, emit: Callable[..., Any]) -> tuple[Any, Callable[...
 
 @primitive
 def load(typing: Any, source: Any) -> Any:
-    """16 numbers from float32 or bfloat16 memory."""
-
-    def emit(builder: Any, address: Any) -> Any:
-        if source.dtype == types.float32:
-            return emit_load(builder, address, FLOATS)
-        return emit_half(builder, builder.zext(emit_load(builder, address, _HALVES), WORDS), 0)
-
-    return lowered(_VECTOR(source), emit)
+    return lowered(_VECTOR(source), emit_numbers)
 
 
 @primitive
@@ -144,6 +147,25 @@ def store(typing: Any, target: Any, vector: Any) -> Any:
         emit_store(builder, address, value if target.dtype == types.float32 else _emit_narrow(builder, value))
 
     return lowered(types.void(target, _VECTOR), emit)
+
+
+@primitive
+def store_whole(typing: Any, target: Any, vector: Any) -> Any:
+    """16 numbers, rounded, to int16 memory. Each four lie as first, third, second, fourth, to meet int8 weights."""
+
+    def emit(builder: Any, address: Any, value: Any) -> None:
+        biased = builder.fadd(value, FLOATS([1.5 * 2**23] * LANES))  # This leaves the whole number in the low bits.
+        halves = builder.trunc(builder.bitcast(biased, WORDS), _HALVES)
+        order = [first + within for first in range(0, LANES, 4) for within in (0, 2, 1, 3)]
+        emit_store(builder, address, emit_shuffle(builder, halves, halves, order))
+
+    return lowered(types.void(target, _VECTOR), emit)
+
+
+@primitive
+def from_integers(typing: Any, vector: Any) -> Any:
+    """For lanes that were loaded as floats and hold int32."""
+    return lowered(_VECTOR(_VECTOR), lambda builder, lanes: builder.sitofp(builder.bitcast(lanes, WORDS), FLOATS))
 
 
 @primitive

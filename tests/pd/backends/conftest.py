@@ -3,6 +3,7 @@ import torch
 
 from pd.backends.cpu.backend import CpuBackend
 from pd.backends.cpu.isa import Isa
+from pd.cores import Cores
 
 VARIANTS = {
     "portable-float32": (torch.float32, Isa.PORTABLE),
@@ -19,4 +20,4 @@ def variant(request):
 @pytest.fixture
 def cpu(variant, cache, tmp_path):
     torch.manual_seed(0)
-    return CpuBackend(*variant, threads=3, cache=cache, weights_folder=tmp_path)
+    return CpuBackend(*variant, Cores(3), cache=cache, weights_folder=tmp_path)

@@ -8,7 +8,10 @@ import torch
 from torch.testing import assert_close
 
 from pd.backends.base import Batch
+from pd.backends.cpu.backend import CpuBackend
+from pd.backends.cpu.isa import Isa
 from pd.backends.reference import ReferenceBackend
+from pd.cores import Cores
 from pd.errors import StartupError
 
 PAGE = 16
@@ -64,6 +67,39 @@ def test_linear_layers(cpu, reference, rows, outputs, inputs):
     assert_close(cpu.gated_linear(source, gates[0], ups[0]), reference.gated_linear(source, gates[1], ups[1]), **close)
 
 
+@pytest.fixture
+def int8(cache, tmp_path):
+    torch.manual_seed(0)
+    return CpuBackend(torch.bfloat16, Isa.PORTABLE, Cores(3), cache, tmp_path, int8=True)
+
+
+def whole_weights(outputs, inputs):
+    """Multiples of a step for each output, which int8 holds as they are."""
+    numbers = torch.randint(-127, 128, (outputs, inputs)).index_fill(1, torch.tensor(3), 127)
+    return numbers * (torch.rand(outputs, 1) + 0.1) / 127 / math.sqrt(inputs)
+
+
+@pytest.mark.parametrize("rows", [1, 2, 3, 4, 5, 6, 140])
+def test_int8_layers(int8, rows):
+    source, residual = torch.randn(rows, 592), torch.randn(rows, 208)
+    weights = {name: whole_weights(208, 592) for name in ("gate", "up")}
+    gate, up = (int8.matrix(name, 208, 592, weights[name].clone) for name in weights)
+    close = {"atol": 3e-4, "rtol": 1e-4}
+
+    assert_close(int8.linear(source, up, residual), residual + source @ weights["up"].T, **close)
+    gated = torch.nn.functional.silu(source @ weights["gate"].T) * (source @ weights["up"].T)
+    assert_close(int8.gated_linear(source, gate, up), gated, **close)
+    assert_close(int8.embed(torch.arange(208, dtype=torch.int32), up), weights["up"])
+
+
+def test_int8_sums_do_not_overflow_and_keep_zero_and_nan(int8):
+    ones = int8.matrix("ones", 16, 28_672, lambda: torch.ones(16, 28_672))
+    source = torch.tensor([[3.0], [-1e20], [0.0], [1.0]]).repeat(1, 28_672)
+    source[3, 100] = math.nan
+    expected = torch.tensor([[3.0], [-1e20], [0.0], [math.nan]]).repeat(1, 16) * 28_672
+    assert_close(int8.linear(source, ones), expected, atol=0, rtol=1e-3, equal_nan=True)
+
+
 def test_a_gate_far_from_zero_does_not_overflow(cpu, reference):
     source = torch.tensor([[-1024.0], [-96.0], [0.0], [96.0], [1024.0]]).repeat(1, 16)
     ours, theirs = both(cpu, reference, "identity", torch.eye(16))
@@ -116,7 +152,7 @@ def test_attention(cpu, reference, variant, kv_heads, group, head_size):
     assert_close(ours, theirs, atol=2e-5, rtol=1e-4)
 
 
-@pytest.mark.parametrize(("group", "head_size"), [(3, 64), (1, 80), (4, 128)])
+@pytest.mark.parametrize(("group", "head_size"), [(3, 64), (1, 80), (7, 128)])
 def test_prefill_and_decode_attend_alike_bit_for_bit(cpu, variant, group, head_size):
     whole = ragged((0, 200))
     keys, values = caches(whole, 2, head_size, variant[0])

@@ -9,6 +9,7 @@ from pd.backends.cpu.backend import CpuBackend
 from pd.backends.cpu.isa import best_isa
 from pd.backends.reference import ReferenceBackend
 from pd.core.sampling import Draw, draw_at
+from pd.cores import Cores
 from wire.messages import Sampling
 
 SHARES = [0.1, 0.4, 0.05, 0.25, 0.2]
@@ -18,7 +19,7 @@ SHARES = [0.1, 0.4, 0.05, 0.25, 0.2]
 def ops(request, cache, tmp_path):
     if request.param == "reference":
         return ReferenceBackend(torch.float32)
-    return CpuBackend(torch.float32, best_isa(), 2, cache, tmp_path)
+    return CpuBackend(torch.float32, best_isa(), Cores(2), cache, tmp_path)
 
 
 def frequencies(ops, logits, temperature=1.0, top_k=0, top_p=1.0, count=1000):

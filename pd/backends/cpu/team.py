@@ -1,0 +1,138 @@
+"""The threads that run programs: the caller's, and helpers.
+
+A helper stays in compiled code from one step to the next, and sleeps when no step comes. One on a borrowed core looks
+at the board before each run of tasks, and leaves as soon as the lender has work.
+"""
+
+import functools
+import threading
+import weakref
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numba import types
+
+from pd.backends.cpu.atomics import fetch_add, nap, observe, words_at, yield_core
+from pd.backends.cpu.jit import Ints, compile_function, inline
+from pd.backends.cpu.program import FINISHED, WAITING, Program, aligned_zeros, work_on
+from pd.cores import Cores
+
+_TABLE, _CALLS, _ROWS, _SCRATCH, _SCRATCH_BYTES, _BOARD, _NODES, _OWN, _MOST = range(9)
+_RUN = 16  # counts up, and is odd while helpers may enter
+_INSIDE = 24  # how many have
+_STATE_WORDS = 32
+
+_SPINS_BEFORE_YIELDING = 2000
+_YIELDS_BEFORE_SLEEPING = 2000  # about a millisecond
+_NAP_MICROSECONDS = 4000
+
+
+@inline
+def _usable_threads(state: Ints) -> int:
+    board, busy = words_at(state[_BOARD]), 0
+    for node in range(state[_NODES]):
+        busy += observe(board + node)
+    return max(state[_OWN], state[_MOST] // max(1, busy))
+
+
+@inline
+def _work(state: Ints, thread: int) -> bool:
+    """False if the thread had to give its core back."""
+    table, scratch = words_at(state[_TABLE]), state[_SCRATCH] + thread * state[_SCRATCH_BYTES]
+    index = spins = 0
+    while index < state[_CALLS]:
+        threads = _usable_threads(state)
+        if thread >= threads:
+            return False
+        outcome = work_on(table, index, state[_ROWS], threads, scratch)
+        index += outcome == FINISHED
+        spins = spins + 1 if outcome == WAITING else 0
+        if spins > _SPINS_BEFORE_YIELDING:
+            yield_core()
+    return True
+
+
+def _lead(address: int, thread: int) -> None:
+    state = words_at(address)
+    fetch_add(state + _RUN, 1)
+    _work(state, thread)
+    fetch_add(state + _RUN, 1)
+    while observe(state + _INSIDE):
+        yield_core()
+
+
+def _help(address: int, thread: int) -> None:
+    state, finished, yields = words_at(address), 0, 0
+    while yields < _YIELDS_BEFORE_SLEEPING:
+        run = observe(state + _RUN)
+        if thread >= _usable_threads(state):
+            nap(_NAP_MICROSECONDS)
+            yields = 0 if observe(state + _RUN) % 2 else _YIELDS_BEFORE_SLEEPING
+        elif run % 2 == 0 or run == finished:
+            yield_core()
+            yields += 1
+        else:
+            fetch_add(state + _INSIDE, 1)
+            if observe(state + _RUN) == run and _work(state, thread):
+                finished = run
+            fetch_add(state + _INSIDE, -1)
+            yields = 0
+
+
+class _Helper(threading.Thread):
+    def __init__(self, work: Callable[[], None], keep: object) -> None:
+        super().__init__(name="kernels", daemon=True)
+        self.wake = threading.Event()
+        self._is_dismissed = False
+        self._work = work
+        self._keep = keep
+
+    def run(self) -> None:
+        while self.wake.wait():
+            self.wake.clear()
+            if self._is_dismissed:
+                return
+            self._work()
+
+    def dismiss(self) -> None:
+        self._is_dismissed = True
+        self.wake.set()
+
+
+class Team:
+    def __init__(self, cores: Cores, cache: Path) -> None:
+        self.cache = cache
+        self._threads = max(cores.own, cores.most)
+        self._scratch = aligned_zeros(self._threads, 0)
+        self._program: Program | None = None
+        self._state = aligned_zeros(1, 2 * _STATE_WORDS).view(np.int64)[0]
+        self._state[_BOARD : _MOST + 1] = cores.board.ctypes.data, len(cores.board), cores.own, cores.most
+        self._cores = cores
+
+        self._lead = self._bind(_lead, 0)
+        self._helpers = [_Helper(self._bind(_help, thread), (self._state, cores)) for thread in range(1, self._threads)]
+        for helper in self._helpers:
+            helper.start()
+            weakref.finalize(self, helper.dismiss)
+
+    def progress(self) -> tuple[int, int]:
+        return int(self._state[_RUN]), self._program.progress() if self._program else 0
+
+    def run(self, program: Program, rows: int) -> None:
+        if self._scratch.shape[1] < program.scratch_floats:
+            self._scratch = aligned_zeros(self._threads, program.scratch_floats)
+        program.rewind()
+        self._program = program
+
+        scratch = self._scratch.ctypes.data, self._scratch.strides[0]
+        self._state[_TABLE : _SCRATCH_BYTES + 1] = program.table.ctypes.data, len(program.table), rows, *scratch
+        for helper in self._helpers:
+            helper.wake.set()
+        self._lead()
+
+    def _bind(self, function: Callable[[int, int], None], thread: int) -> Callable[[], Any]:
+        """ctypes releases the GIL."""
+        compiled = compile_function(function, types.void(types.int64, types.int64), self.cache)
+        return functools.partial(compiled.ctypes, self._state.ctypes.data, thread)

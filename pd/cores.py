@@ -1,0 +1,56 @@
+"""How the nodes of one host lend each other their cores.
+
+They share a board with a word for each node, which is 1 while it has work. A node may always use its own share of
+the cores, and an equal share of those of idle nodes.
+"""
+
+import mmap
+import os
+import tempfile
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+BOARD_VARIABLE = "_PD_CORE_BOARD"
+MAX_NODES = 1024
+
+
+@dataclass(frozen=True)
+class Cores:
+    own: int
+    most: int = 0  # with all that can be borrowed
+    board: NDArray[np.int64] = field(default_factory=lambda: np.zeros(1, np.int64))
+    slot: int = 0
+
+    def set_busy(self, is_busy: bool) -> None:
+        self.board[self.slot] = is_busy
+
+
+class Board:
+    """The parent's end. A child inherits its descriptor."""
+
+    def __init__(self) -> None:
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115
+        self._file.write(bytes(8 * MAX_NODES))
+        self._file.flush()
+        self.descriptor = self._file.fileno()
+
+    def variables(self, slot: int) -> dict[str, str]:
+        return {BOARD_VARIABLE: f"{self.descriptor} {slot}"}
+
+    def clear(self, slot: int) -> None:
+        """For a node that has died."""
+        os.pwrite(self.descriptor, bytes(8), 8 * slot)
+
+    def close(self) -> None:
+        self._file.close()
+
+
+def share_cores(own: int, most: int, nodes: int) -> Cores:
+    """A node that was started by itself has no board, and keeps to its own."""
+    if BOARD_VARIABLE not in os.environ:
+        return Cores(own)
+    descriptor, slot = map(int, os.environ.pop(BOARD_VARIABLE).split())
+    board = np.frombuffer(mmap.mmap(descriptor, 0), np.int64)
+    return Cores(own, most, board[: max(nodes, slot + 1)], slot)

@@ -1,0 +1,86 @@
+"""Threads on borrowed cores. A kernel notes which thread's scratch memory did each of its tasks."""
+
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
+import numpy as np
+import pytest
+
+from pd.backends.cpu.atomics import nap, observe, words_at
+from pd.backends.cpu.jit import Ints, Pointer
+from pd.backends.cpu.program import Call, Program
+from pd.backends.cpu.team import Team
+from pd.cores import BOARD_VARIABLE, Board, Cores, share_cores
+from tests.support.processes import wait_until
+
+TASKS = 16
+
+
+class Note(NamedTuple):
+    gate: int
+    counts: Ints
+
+
+def count_tasks(arguments, first, end, part, scratch):
+    """Each thread numbers its own tasks, and waits at the gate."""
+    scratch[0] += 1
+    arguments[0].counts[first] = int(scratch[0])
+    while not observe(words_at(arguments[0].gate)):
+        nap(100)
+
+
+class Run:
+    """Two calls in a row, each with a gate of its own."""
+
+    def __init__(self, cache, board):
+        self.gates, self.counts = np.zeros(2, np.int64), np.zeros((2, TASKS), np.int64)
+        notes = [
+            Note(self.gates[call:].ctypes.data, Pointer(counts.ctypes.data, counts.dtype))
+            for call, counts in enumerate(self.counts)
+        ]
+        program = Program([Call(count_tasks, note, 1, scratch_floats=1) for note in notes], cache)
+        self.done = ThreadPoolExecutor(1).submit(Team(Cores(1, 2, board), cache).run, program, TASKS)
+
+    def wait_for_threads(self, call, count):
+        wait_until(lambda: np.count_nonzero(self.counts[call]) == count)
+
+
+@pytest.fixture
+def start(cache):
+    runs = []
+    yield lambda board: runs.append(Run(cache, board)) or runs[-1]
+    for run in runs:
+        run.gates[:] = 1
+        run.done.result(30)
+
+
+def test_a_core_is_borrowed_in_mid_program_and_handed_back_before_the_next_call(start):
+    board = np.array([1, 1])
+    run = start(board)
+    run.wait_for_threads(0, 1)
+
+    board[1] = 0
+    run.wait_for_threads(0, 2)
+
+    board[1] = 1
+    run.gates[:] = 1
+    run.done.result(30)
+    assert run.counts.all()
+    assert np.diff(run.counts[1]).tolist() == [1] * (TASKS - 1)
+
+
+def test_siblings_see_each_others_work_and_a_dead_one_has_none(monkeypatch):
+    board, nodes = Board(), []
+    for slot in range(2):
+        monkeypatch.setenv(BOARD_VARIABLE, board.variables(slot)[BOARD_VARIABLE])
+        nodes.append(share_cores(1, 2, nodes=2))
+
+    nodes[1].set_busy(True)
+    assert nodes[0].board.tolist() == [0, 1]
+    board.clear(1)
+    assert nodes[0].board.tolist() == [0, 0]
+    board.close()
+
+
+def test_a_node_without_siblings_keeps_to_its_own_cores():
+    assert max((cores := share_cores(1, 8, nodes=8)).own, cores.most) == 1
