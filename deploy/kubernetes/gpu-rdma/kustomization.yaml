@@ -1,0 +1,16 @@
+# Gives each node a GPU and an RDMA device. pd computes on CPUs only, so the GPU is reserved and stays idle.
+
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+
+resources: [../base]
+
+configMapGenerator:
+  - name: pd
+    behavior: merge
+    literals:
+      - PD_TRANSPORT=ucx # With auto, a broken RDMA link would fall back to tcp.
+
+patches:
+  - path: every-node.yaml
+    target: {kind: Deployment, name: pd-(prefill|decode)}
