@@ -23,6 +23,7 @@ needs_hosts = needs(*PROGRAMS, root=True)
 ROLES = ("router", "prefill", "decode")
 PROMPT = list(range(1, 200))
 SERVICE_ADDRESS = "192.0.2.250"
+SECRET_LINE = f"PD_SECRET={secrets.token_hex(32)}\n"
 
 
 def kustomize(folder, variant, secret_lines):
@@ -33,7 +34,7 @@ def kustomize(folder, variant, secret_lines):
 
 
 class Manifests:
-    def __init__(self, folder, variant="base", secret_lines=f"PD_SECRET={secrets.token_hex(32)}\n"):
+    def __init__(self, folder, variant="base", secret_lines=SECRET_LINE):
         result = kustomize(folder, variant, secret_lines)
         assert (result.returncode, result.stderr) == (0, "")
         self.objects = list(yaml.safe_load_all(result.stdout))
