@@ -23,7 +23,7 @@ fail() {
 
 mapfile -t hosts < <(scontrol show hostnames "$SLURM_JOB_NODELIST")
 prefill=${PREFILL_HOSTS:-$((${#hosts[@]} / 2))}
-[[ $prefill =~ ^(0|[1-9][0-9]{0,5})$ ]] && ((prefill < ${#hosts[@]})) ||
+[[ $prefill =~ ^(0|[1-9][0-9]{0,5})$ && $prefill -lt ${#hosts[@]} ]] ||
     fail "PREFILL_HOSTS should be a number below ${#hosts[@]}, so that a host is left to decode"
 
 export PD_MODEL=${1:-${PD_MODEL-}}

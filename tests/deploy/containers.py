@@ -19,9 +19,7 @@ class Container:
         first = ["unshare", "--pid", "--fork", "--mount-proc"]
         unprivileged = ["unshare", f"--map-user={user}", f"--map-group={group}"]
         variables = variables | {"PD_CACHE_DIR": str(cache), "TMPDIR": str(scratch)}
-        self.process = network.enter_context(
-            self.host.start(*first, *unprivileged, *entrypoint(), *arguments, **variables)
-        )
+        self.process = self.host.start(*first, *unprivileged, *entrypoint(), *arguments, **variables)
 
     def terminate(self):
         [unshare] = psutil.Process(self.process.popen.pid).children()

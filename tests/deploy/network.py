@@ -25,11 +25,13 @@ class Host:
             [*unshare, *ALIVE_WHILE_INPUT_IS_OPEN], stdin=subprocess.PIPE, stdout=subprocess.PIPE
         )
         assert self._holder.stdout.readline() == b"started\n"
-        [self._init] = psutil.Process(self._holder.pid).children()
-        self.pid = self._init.pid
+        [init] = psutil.Process(self._holder.pid).children()
+        self.pid = init.pid
+        self._started = contextlib.ExitStack()
 
     def close(self):
-        self._holder.communicate(timeout=60)
+        with self._started:  # Killed first, an nsenter would leave its child for the machine's init to reap.
+            self._holder.communicate(timeout=60)
 
     def run(self, *command, check=True, **variables):
         result = subprocess.run(
@@ -39,7 +41,7 @@ class Host:
         return result.stdout
 
     def start(self, *command, **variables):
-        return Process(self._enter(command), env=self._variables | variables)
+        return self._started.enter_context(Process(self._enter(command), env=self._variables | variables))
 
     def commands(self):
         """The command line of everything that runs here."""

@@ -132,7 +132,7 @@ def test_the_services_lead_to_the_routers(manifests):
         assert manifests.ports("router")[port["targetPort"]] == port["port"]
 
     assert not services["pd"].get("publishNotReadyAddresses")
-    assert services["pd-routers"]["clusterIP"] == "None"
+    assert services["pd-routers"]["clusterIP"] == "None" and services["pd-routers"]["publishNotReadyAddresses"]
 
 
 def test_each_role_has_a_budget_and_time_to_drain(manifests):
@@ -229,7 +229,7 @@ def test_the_pods_find_each_other_serve_and_drain(network, tiny, cache, tmp_path
     old = kubelet.client(old_router)
     assert {node["id"] for node in old.nodes()} == {pod.name for pod in nodes}
     expected = old.complete(PROMPT, 3000)
-    assert old.total("kv_bytes_received", "decode") > 0
+    wait_until(lambda: old.total("kv_bytes_received", "decode"))
 
     # The router is replaced in mid-stream.
     new_router = kubelet.start("router")

@@ -102,11 +102,11 @@ def slurm(cache):
             network.publish({host.name: [host] for host in (head, *hosts)})
 
             files = [f"--{kind}-file={folder / kind}" for kind in ("key", "pid", "seed")]
-            network.enter_context(head.start("munged", "--foreground", "--force", f"--socket={folder}/munge", *files))
+            head.start("munged", "--foreground", "--force", f"--socket={folder}/munge", *files)
             wait_until((folder / "munge").exists)
-            network.enter_context(head.start("slurmctld", "-D"))
+            head.start("slurmctld", "-D")
             for host in hosts:
-                network.enter_context(host.start("slurmd", "-D"))
+                host.start("slurmd", "-D")
 
             wait_until(lambda: head.run("sinfo", "--noheader", "--format=%D %T", check=False) == "3 idle\n", 60)
             yield Slurm(head, hosts)
