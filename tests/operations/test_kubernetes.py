@@ -217,6 +217,7 @@ def network(tmp_path):
 
 
 @needs_hosts
+@pytest.mark.timeout(600)  # It may be the first to compile the kernels.
 def test_the_pods_find_each_other_serve_and_drain(network, tiny, cache, tmp_path):
     kubelet = Kubelet(Manifests(tmp_path), network, tiny, cache, tmp_path)
     prefill, *decoders = nodes = [kubelet.start(role) for role in ("prefill", "decode", "decode")]
