@@ -1,0 +1,1 @@
+"""`pd launch`: a cluster on many hosts, from one file, over ssh."""

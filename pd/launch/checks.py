@@ -1,0 +1,116 @@
+"""What an agent finds out about its host before anything starts."""
+
+import contextlib
+import errno
+import http.client
+import socket
+import ssl
+from concurrent.futures import ThreadPoolExecutor
+from http import HTTPStatus
+from importlib.util import find_spec
+
+import psutil
+
+from pd.checkpoint.files import ModelFiles
+from pd.config import NodeSettings, ProcessSettings, variable
+from pd.errors import StartupError
+from pd.folders import cache_folder
+from pd.launch.credentials import API_KEY
+from pd.launch.messages import Member, Port, Target
+from pd.models.base import ModelConfig
+from pd.models.families import parse_config
+from pd.node.resources import available_bytes, usable_cores
+from pd.node.sizing import readable, size_node
+from pd.secret import VARIABLE
+from wire.transports.base import Options, Unavailable
+from wire.transports.choice import usable
+from wire.transports.rdma import rdma_ports
+
+DIAL_WAIT_S = 5.0
+DIALS_AT_ONCE = 64
+
+
+def check_host(members: tuple[Member, ...], *, is_idle: bool) -> str:
+    """Returns a summary."""
+    settings = members[0].settings(ProcessSettings)
+    files = ModelFiles(settings.model, cache_folder(settings.cache_dir), settings.revision)
+    config = parse_config(files.config())
+    if any(member.role == "router" for member in members):
+        files.tokenizer()
+
+    node = next((member for member in members if member.role != "router"), None)
+    return "has the model" if node is None else _check_nodes(node.settings(NodeSettings), config, is_idle=is_idle)
+
+
+def _check_nodes(settings: NodeSettings, config: ModelConfig, *, is_idle: bool) -> str:
+    device, cores, free = _check_device(settings), usable_cores(), available_bytes()
+    memory = free if is_idle else psutil.virtual_memory().total  # Running nodes are about to give theirs back.
+    size = size_node(settings, config, settings.host_nodes, cores, memory)
+    try:
+        transports = usable(Options(settings.transport, size.pool_bytes, settings.libucp, settings.nic))
+    except Unavailable as error:
+        raise StartupError(str(error)) from error
+
+    names = ", ".join(transport.name for transport in transports)
+    rdma = ", ".join(rdma_ports()) or "none"
+    return f"device {device}; cores {cores}; free memory {readable(free)}; RDMA {rdma}; transports {names}"
+
+
+def _check_device(settings: NodeSettings) -> str:
+    for package in ("torch", "numba"):
+        if find_spec(package) is None:
+            raise StartupError(f"a node needs {package}, which is not installed beside this pd")
+    return "cpu" if settings.device == "auto" else settings.device
+
+
+def check_credentials(keeper: psutil.Process, successor: Member) -> None:
+    """A restart from another shell or machine must not lock a node out, or open the API to all."""
+    with contextlib.suppress(psutil.Error):
+        for before in (child.environ() for child in keeper.children()):
+            if VARIABLE in before and not {*before[VARIABLE].split()} & {*successor.variables[VARIABLE].split()}:
+                raise StartupError(f"{successor.name} runs with another secret; give it with secret_file or {VARIABLE}")
+            if before.get(API_KEY) and not successor.variables[API_KEY]:
+                raise StartupError(f"{successor.name} runs with an API key; give one with api_key or {API_KEY}")
+
+
+def listen(member: Member, port: Port) -> socket.socket:
+    family = socket.AF_INET6 if ":" in port.bind else socket.AF_INET
+    try:
+        return socket.create_server((port.bind, port.number), family=family, backlog=1024)
+    except OSError as error:
+        if error.errno == errno.EADDRINUSE:
+            raise StartupError(f"port {port.number} ({port.key} of {member.name}) is already in use") from error
+        key = "host" if port.key in ("port", "status_port") else "cluster_host"
+        cause = str(error.strerror).partition(" (while")[0]
+        raise StartupError(f"{member.name} cannot listen on {key} {port.bind}, port {port.number}: {cause}") from error
+
+
+def dial_all(targets: tuple[Target, ...]) -> None:
+    with ThreadPoolExecutor(DIALS_AT_ONCE) as pool:
+        list(pool.map(_dial, targets))
+
+
+def _dial(target: Target) -> None:
+    try:
+        with socket.socket() as connection:
+            connection.settimeout(DIAL_WAIT_S)
+            connection.connect((target.address, target.port))
+    except (OSError, UnicodeError) as error:
+        where = f"{target.address}:{target.port} ({target.name})"
+        raise StartupError(f"cannot reach {where}: {error}; check the firewall, and advertise_host") from error
+
+
+def is_healthy(member: Member) -> bool:
+    port = member.ports[0]
+    address = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(port.bind, port.bind)
+    connection = http.client.HTTPConnection(address, port.number, timeout=DIAL_WAIT_S)
+    if member.variables.get(variable("ssl_certfile")):
+        # The certificate is for the name that clients use, and this asks its own host nothing private.
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+        connection = http.client.HTTPSConnection(address, port.number, timeout=DIAL_WAIT_S, context=context)
+
+    with contextlib.suppress(OSError, http.client.HTTPException), contextlib.closing(connection):
+        connection.request("GET", "/health")
+        return connection.getresponse().status == HTTPStatus.OK
+    return False

@@ -1,0 +1,170 @@
+"""Turns a cluster file into a plan: each host's processes, with their names, settings and ports."""
+
+import itertools
+import re
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pd.config import KV_PORTS, NodeSettings, RouterSettings, as_variables
+from pd.errors import StartupError
+from pd.launch.messages import SETTINGS, Member, Port, Role
+from pd.launch.ssh import Login
+from pd.launch.tables import ClusterKeys, HostKeys, Table, read_tables
+
+EVERYWHERE = "0.0.0.0"
+FIRST_STATUS_PORT = 8100
+FIRST_KV_PORT = 8200
+LAST_PORT = 65535
+
+
+@dataclass(frozen=True)
+class Host:
+    login: Login
+    address: str
+    """What the other hosts dial."""
+
+    members: tuple[Member, ...]
+
+    @property
+    def name(self) -> str:
+        return self.login.destination
+
+    def names(self, *roles: Role) -> tuple[str, ...]:
+        return tuple(member.name for member in self.members if not roles or member.role in roles)
+
+    def ports(self) -> Iterator[tuple[Member, Port]]:
+        return ((member, port) for member in self.members for port in member.ports)
+
+
+@dataclass(frozen=True)
+class Cluster:
+    file: Path
+    name: str
+    secret_file: Path | None
+    hosts: tuple[Host, ...]
+
+    def members(self, *roles: Role) -> Iterator[tuple[Host, Member]]:
+        everyone = ((host, member) for host in self.hosts for member in host.members)
+        return ((host, member) for host, member in everyone if not roles or member.role in roles)
+
+    def names(self, *roles: Role) -> list[str]:
+        return [member.name for _, member in self.members(*roles)]
+
+
+@dataclass(frozen=True)
+class _Draft:
+    """A host whose nodes do not know the routers yet."""
+
+    table: Table
+    login: Login
+    address: str
+    roles: list[Role]
+    router: RouterSettings
+    node: NodeSettings
+
+
+def load_cluster(file: Path) -> Cluster:
+    top, tables = read_tables(file)
+    keys = top.validate(ClusterKeys)
+    for kind in (RouterSettings, NodeSettings):
+        top.validate(kind)
+
+    drafts = [_draft(table) for table in tables]
+    _check_hosts(top, drafts)
+    routers = ",".join(f"{draft.address}:{draft.router.control_port}" for draft in drafts if "router" in draft.roles)
+    counts: Counter[Role] = Counter()
+    hosts = tuple(Host(draft.login, draft.address, tuple(_members(draft, routers, counts))) for draft in drafts)
+    _check_ports(hosts, tables)
+
+    secret_file = file.parent / keys.secret_file if keys.secret_file else None
+    return Cluster(file, keys.name, secret_file, hosts)
+
+
+def _draft(table: Table) -> _Draft:
+    keys = table.validate(HostKeys)
+    taken = {name for role in keys.roles for name in SETTINGS[role].model_fields}
+    if idle := sorted(table.own.keys() - taken - {"advertise_host", *HostKeys.model_fields}):
+        raise table.mistake(idle[0], "is for none of that host's roles; a key for all goes above the first [[hosts]]")
+
+    bind = table.values.get("cluster_host", EVERYWHERE)
+    defaults = {
+        "cluster_host": bind,
+        "host": bind if isinstance(bind, str) and bind else EVERYWHERE,
+        "status_port": FIRST_STATUS_PORT,
+        "kv_port": FIRST_KV_PORT,
+        "host_nodes": max(1, sum(role != "router" for role in keys.roles)),
+    }
+    router = table.validate(RouterSettings, {name: defaults[name] for name in ("cluster_host", "host")})
+    node = table.validate(NodeSettings, defaults)
+
+    login = Login(keys.ssh, tuple(keys.ssh_options), keys.pd, table.file.parent)
+    address = node.advertise_host or (login.host_name() if bind == EVERYWHERE else bind)
+    if not re.fullmatch(r"[A-Za-z0-9_.-]+", address):
+        raise table.mistake("advertise_host", f"is needed, since {address!r} is no host name or IPv4 address")
+    return _Draft(table, login, address, keys.roles, router, node)
+
+
+def _check_hosts(top: Table, drafts: list[_Draft]) -> None:
+    seen: set[str] = set()
+    for draft in drafts:
+        if draft.login.destination in seen:
+            raise draft.table.mistake("ssh", "names an earlier host again; give one table all of a host's roles")
+        if draft.roles.count("router") > 1:
+            raise draft.table.mistake("roles", "has router twice; a host runs at most one")
+        seen.add(draft.login.destination)
+
+    for role in ("router", "decode"):
+        if not any(role in draft.roles for draft in drafts):
+            raise top.mistake("roles", f"should have {role!r} on at least one host")
+
+
+def _members(draft: _Draft, routers: str, counts: Counter[Role]) -> Iterator[Member]:
+    status_ports = itertools.count(draft.node.status_port)
+    kv_ports = itertools.count(draft.node.kv_port, KV_PORTS)
+    for role in draft.roles:
+        name = f"{role}-{counts[role]}"
+        counts[role] += 1
+
+        values = _as_written(draft.router if role == "router" else draft.node, draft.table)
+        if role != "router":
+            values |= {"node_id": name, "router": routers, "advertise_host": draft.address}
+            values |= {"status_port": next(status_ports), "kv_port": next(kv_ports) if role == "decode" else 0}
+        yield Member(name=name, role=role, ports=_ports(role, values), variables=as_variables(SETTINGS[role], values))
+
+
+def _as_written(settings: RouterSettings | NodeSettings, table: Table) -> dict[str, Any]:
+    """A `~` in a path means the home on that host. The secret's file is here, and only its content travels."""
+    values = settings.model_dump() | {"secret_file": None}
+    return values | {name: table.values[name] for name, value in values.items() if isinstance(value, Path)}
+
+
+def _ports(role: Role, values: dict[str, Any]) -> tuple[Port, ...]:
+    http, cluster = values["host"], values["cluster_host"]
+    if role == "router":
+        control = Port(number=values["control_port"], key="control_port", bind=cluster)
+        return Port(number=values["port"], key="port", bind=http), control
+
+    offsets = range(KV_PORTS if role == "decode" else 0)
+    kv = (Port(number=values["kv_port"] + offset, key="kv_port", bind=cluster) for offset in offsets)
+    return Port(number=values["status_port"], key="status_port", bind=http), *kv
+
+
+def _check_ports(hosts: tuple[Host, ...], tables: list[Table]) -> None:
+    users: dict[tuple[str, int], str] = {}
+    for host, table in zip(hosts, tables, strict=True):
+        for member, port in host.ports():
+            user = f"{port.key} of {member.name}"
+            if not 0 < port.number <= LAST_PORT:
+                raise table.mistake(port.key, f"gives {member.name} port {port.number}; use one from 1 to {LAST_PORT}")
+            if (earlier := users.setdefault((host.address, port.number), user)) != user:
+                free = _nearest_free(port.number, [other for other in hosts if other.address == host.address])
+                clash = f"{user} and {earlier} are both {port.number} on {host.address}"
+                raise StartupError(f"{table.file}: {clash}; the nearest free port is {free}")
+
+
+def _nearest_free(number: int, hosts: list[Host]) -> int:
+    used = {port.number for host in hosts for _, port in host.ports()}
+    return min(set(range(1, LAST_PORT + 1)) - used, key=lambda free: (abs(free - number), -free))

@@ -1,0 +1,74 @@
+"""The command line of `pd launch`."""
+
+import argparse
+import asyncio
+import signal
+import sys
+from pathlib import Path
+
+from pd.cli.parser import Parser
+from pd.errors import StartupError
+from pd.launch.agent import run_agent
+from pd.launch.cluster import Cluster, load_cluster
+from pd.launch.console import printable
+from pd.launch.credentials import drop_variables, with_credentials
+from pd.launch.fleet import Fleet
+from pd.launch.preview import preview
+from pd.launch.restart import restart
+from pd.launch.ssh import AGENT_FLAG
+from pd.launch.start import start
+from pd.launch.stop import stop
+from pd.launch.watch import show_logs
+from pd.process import print_error
+
+
+def build_parser() -> Parser:
+    summary = "Check the hosts of a cluster file, start the cluster over ssh, and follow its logs."
+    parser = Parser(prog="pd launch", description=summary, allow_abbrev=False)
+    parser.add_argument("file", type=Path, metavar="FILE", help="A TOML file with the model and the hosts.")
+
+    action = parser.add_mutually_exclusive_group()
+    action.add_argument("--dry-run", action="store_true", help="Print the commands and the ports, and start nothing.")
+    action.add_argument("--detach", action="store_true", help="Return once the cluster is ready, and leave it running.")
+    action.add_argument("--logs", action="store_true", help="Show what runs where, and follow its logs.")
+    action.add_argument("--stop", action="store_true", help="Stop it, once the routers have finished their requests.")
+    restart_help = "Restart these processes one at a time. With no name: all that clients will not miss."
+    action.add_argument("--restart", nargs="*", metavar="NAME", help=restart_help)
+    return parser
+
+
+def main(arguments: list[str]) -> None:
+    if arguments == [AGENT_FLAG]:
+        run_agent()
+
+    flags = build_parser().parse_args(arguments)
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell script starts its background jobs ignoring it.
+    try:
+        _run(flags)
+    except* StartupError as failures:
+        for failure in failures.exceptions:
+            print_error(printable(" ".join(str(failure).split())))
+        sys.exit(1)
+
+
+def _run(flags: argparse.Namespace) -> None:
+    cluster = load_cluster(flags.file)
+    if flags.dry_run:
+        preview(cluster)
+    elif flags.stop or flags.logs:
+        drop_variables()
+        asyncio.run(_act(cluster, flags))
+    else:
+        asyncio.run(_act(with_credentials(cluster), flags))
+
+
+async def _act(cluster: Cluster, flags: argparse.Namespace) -> None:
+    async with Fleet(cluster) as fleet:
+        if flags.stop:
+            await stop(fleet)
+        elif flags.logs:
+            await show_logs(fleet)
+        elif flags.restart is not None:
+            await restart(fleet, flags.restart)
+        else:
+            await start(fleet, detach=flags.detach)

@@ -1,0 +1,147 @@
+"""The process that keeps one member running, and writes its log. It outlives ssh if it is released.
+
+Its input brings the member, and later a line that releases it. If the input ends before that, so does the keeper. Its
+output is one event, on how the first start went. SIGTERM lets the member drain, and SIGINT ends it at once.
+"""
+
+import contextlib
+import logging
+import os
+import signal
+import subprocess
+import sys
+import threading
+from pathlib import Path
+from typing import NoReturn
+
+from pd.cli.children import Children, command_for, stop_gently
+from pd.cli.serve import LAST_STREAMS_S
+from pd.config import ProcessSettings
+from pd.errors import StartupError
+from pd.launch.claims import Claims
+from pd.launch.logs import copy_to_log
+from pd.launch.messages import Event, Member, encode
+from pd.process import configure_logging
+
+LAST_LINES_S = 1.0
+
+log = logging.getLogger("pd.launch.keeper")
+
+
+class Keeper:
+    """The agent's end."""
+
+    def __init__(self, member: Member, folder: Path) -> None:
+        self._name = member.name
+        self.process = subprocess.Popen(
+            [*command_for("pd.launch.keeper"), str(folder)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,  # ssh would wait for whoever shares its pipes.
+            start_new_session=True,
+        )
+        self._tell(encode(member))
+
+    def fileno(self) -> int:
+        assert self.process.stdout is not None
+        return self.process.stdout.fileno()
+
+    def await_ready(self) -> None:
+        assert self.process.stdout is not None
+        line = self.process.stdout.readline()
+        event = Event.model_validate_json(line) if line else Event(kind="failed", text="its keeper ended")
+        if event.kind == "failed":
+            raise StartupError(f"{self._name} did not start: {event.text}")
+
+    def release(self) -> None:
+        self._tell(b"\n")
+
+    def _tell(self, line: bytes) -> None:
+        assert self.process.stdin is not None
+        try:
+            self.process.stdin.write(line)
+            self.process.stdin.flush()
+        except BrokenPipeError as error:
+            raise StartupError(f"the keeper of {self._name} has ended") from error
+
+
+class _Drain(BaseException):
+    pass
+
+
+def _drain(*_: object) -> NoReturn:
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    raise _Drain
+
+
+def _interrupt(*_: object) -> NoReturn:
+    for number in (signal.SIGINT, signal.SIGTERM):  # The end of the input and an agent may both send one.
+        signal.signal(number, signal.SIG_IGN)
+    raise KeyboardInterrupt
+
+
+def _end_unless_released() -> None:
+    if not sys.stdin.buffer.readline():
+        os.kill(os.getpid(), signal.SIGINT)
+
+
+def _keep(member: Member, outcome: int) -> Event | None:
+    """Returns why the first start failed. It would only fail again."""
+    settings = member.settings(ProcessSettings)
+    configure_logging("keeper", "info")
+    with Children() as children:
+        package = "router" if member.role == "router" else f"{member.role}_node"
+        child, reports = children.add(member.name, package, member.variables), children.reports()
+        try:
+            for _, report in reports:
+                log.info("%s", report.text)
+                if report.kind == "ready":
+                    break
+                if report.kind != "progress":
+                    return Event(kind="failed", text=report.text)
+
+            os.write(outcome, encode(Event(kind="done")))
+            for _, report in reports:
+                again = f"; starting it again in {child.backoff_s:g} s" if report.kind == "ended" else ""
+                log.info("%s%s", report.text, again)
+        except _Drain:
+            stop_gently(child, settings.drain_timeout + LAST_STREAMS_S)
+    return None
+
+
+def _capture_output(path: Path) -> threading.Thread:
+    source, sink = os.pipe()
+    for descriptor in (1, 2):
+        os.dup2(sink, descriptor)
+    os.close(sink)
+    writer = threading.Thread(target=copy_to_log, args=(os.fdopen(source, "rb"), path), daemon=True)
+    writer.start()
+    return writer
+
+
+def main(folder: Path) -> NoReturn:
+    signal.signal(signal.SIGINT, _interrupt)
+    signal.signal(signal.SIGTERM, _drain)
+    member, outcome = Member.model_validate_json(sys.stdin.buffer.readline()), os.dup(1)
+    writer = _capture_output(folder / f"{member.name}.log")
+
+    failure: Event | None = Event(kind="failed", text="it is running already")
+    try:
+        threading.Thread(target=_end_unless_released, daemon=True).start()
+        if Claims(folder).take(member.name):
+            failure = _keep(member, outcome)
+    except (KeyboardInterrupt, _Drain):
+        failure = None
+    except Exception as error:
+        log.exception("the keeper crashed")
+        failure = Event(kind="failed", text=repr(error))
+
+    os.closerange(1, 3)
+    writer.join(LAST_LINES_S)
+    with contextlib.suppress(BrokenPipeError):
+        os.write(outcome, encode(failure) if failure else b"")
+    os._exit(1 if failure else 0)  # A thread is reading the input.
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

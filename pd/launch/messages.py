@@ -1,0 +1,133 @@
+"""What the launcher and a host's agent say to each other, as lines of JSON through ssh."""
+
+from importlib.metadata import version
+from typing import Annotated, Literal, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field, TypeAdapter
+
+from pd.config import NodeSettings, RouterSettings, Settings, variable
+from wire.messages import PROTOCOL_VERSION
+
+MARK = b"pd-agent: "
+"""Begins each event, since a login script may print things of its own."""
+
+PULSE_S = 5.0
+
+Role = Literal["router", "prefill", "decode"]
+Purpose = Literal["launch", "restart"]
+Kind = TypeVar("Kind", bound=Settings)
+
+SETTINGS: dict[Role, type[RouterSettings | NodeSettings]] = {
+    "router": RouterSettings,
+    "prefill": NodeSettings,
+    "decode": NodeSettings,
+}
+
+
+def own_version() -> str:
+    return f"pd {version('pd-serve')} (protocol {PROTOCOL_VERSION})"
+
+
+class Message(BaseModel):
+    model_config = ConfigDict(frozen=True, hide_input_in_errors=True)
+
+
+class Port(Message):
+    number: int
+    key: Literal["port", "control_port", "status_port", "kv_port"]
+    bind: str
+
+
+class Member(Message):
+    """One process of a cluster."""
+
+    name: str
+    role: Role
+    ports: tuple[Port, ...]
+    variables: dict[str, str] = Field(repr=False)
+
+    def settings(self, kind: type[Kind]) -> Kind:
+        given = {name: self.variables.get(variable(name)) for name in kind.model_fields}
+        return kind.model_validate({name: text for name, text in given.items() if text})
+
+
+class Target(Message):
+    name: str
+    address: str
+    port: int
+
+
+class Open(Message):
+    """Comes first. The answer names the members that are running."""
+
+    order: Literal["open"] = "open"
+    cluster: str
+    host: str
+
+
+class Check(Message):
+    """Takes the host for this purpose, and listens on the ports of the members that are yet to start."""
+
+    order: Literal["check"] = "check"
+    purpose: Purpose
+    members: tuple[Member, ...]
+
+
+class Dial(Message):
+    order: Literal["dial"] = "dial"
+    targets: tuple[Target, ...]
+
+
+class Start(Message):
+    """They end with this connection, unless they are detached."""
+
+    order: Literal["start"] = "start"
+    names: tuple[str, ...]
+
+
+class Replace(Message):
+    """Once begun it is carried through, even if the launcher leaves."""
+
+    order: Literal["replace"] = "replace"
+    name: str
+
+
+class AwaitHealth(Message):
+    order: Literal["health"] = "health"
+    names: tuple[str, ...]
+    wait_s: float
+
+
+class Detach(Message):
+    order: Literal["detach"] = "detach"
+
+
+class Follow(Message):
+    order: Literal["follow"] = "follow"
+    past_bytes: int = 0
+
+
+class StopRouters(Message):
+    """They finish their requests first."""
+
+    order: Literal["stop routers"] = "stop routers"
+
+
+class Stop(Message):
+    order: Literal["stop"] = "stop"
+
+
+Order = Open | Check | Dial | Start | Replace | AwaitHealth | Detach | Follow | StopRouters | Stop
+ORDERS: TypeAdapter[Order] = TypeAdapter(Annotated[Order, Field(discriminator="order")])
+
+
+class Event(Message):
+    """The agent greets with a `done` that has its version, and answers each order with `done` or `failed`."""
+
+    kind: Literal["done", "failed", "log", "pulse", "stopped"]
+    text: str = ""
+    names: tuple[str, ...] = ()
+
+
+def encode(message: Message) -> bytes:
+    return message.model_dump_json().encode() + b"\n"

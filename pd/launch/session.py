@@ -1,0 +1,137 @@
+"""The launcher's end of the ssh connection to one host's agent."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import AsyncIterator
+from subprocess import PIPE
+
+from pydantic import ValidationError
+
+from pd.errors import StartupError
+from pd.launch.cluster import Host
+from pd.launch.console import say
+from pd.launch.messages import MARK, Event, Open, Order, encode
+from pd.launch.ssh import cannot_run_ssh
+
+SILENCE_S = 60.0
+"""An agent that owes an answer and sends no pulse for this long is given up."""
+
+ANSWER_WAIT_S = 300.0
+LEAVE_WAIT_S = 20.0
+MAX_LINE_BYTES = 2**20
+_NOT_RUNNABLE = (126, 127)  # a shell's statuses
+
+
+class Session:
+    """The agent ends what it still owns when its input ends, which the kernel sees to if the launcher is killed."""
+
+    def __init__(self, host: Host) -> None:
+        self.host = host
+        self.version = ""
+        self.running: tuple[str, ...] = ()
+        self.was_stopped = False
+        self._ssh: asyncio.subprocess.Process | None = None
+        self._answers: asyncio.Queue[Event] = asyncio.Queue(maxsize=1)
+        self._heard_at = 0.0
+        self._last_words = ""
+        self._reader: asyncio.Task[str]
+
+    async def open(self, cluster: str) -> None:
+        login = self.host.login
+        try:
+            self._ssh = await asyncio.create_subprocess_exec(
+                *login.command(),
+                cwd=login.folder,
+                stdin=PIPE,
+                stdout=PIPE,
+                stderr=PIPE,
+                limit=MAX_LINE_BYTES,
+                start_new_session=True,  # Ctrl-C reaches the launcher alone, which then waits for the hosts.
+            )
+        except OSError as error:
+            raise cannot_run_ssh(error) from error
+        self._reader = asyncio.create_task(self._read(self._ssh))
+        self.version = (await self._answer(SILENCE_S)).text
+        self.running = (await self.ask(Open(cluster=cluster, host=self.host.name))).names
+
+    async def ask(self, order: Order, wait_s: float = ANSWER_WAIT_S) -> Event:
+        assert self._ssh is not None and self._ssh.stdin is not None
+        if not self._reader.done():
+            self._ssh.stdin.write(encode(order))
+        return await self._answer(wait_s)
+
+    async def ended(self) -> str:
+        """Why the connection ended, once it has."""
+        return await asyncio.shield(self._reader)
+
+    async def close(self) -> None:
+        if self._ssh is None or self._ssh.stdin is None:
+            return
+        self._ssh.stdin.close()
+        if self.version:
+            await asyncio.wait([self._reader], timeout=LEAVE_WAIT_S)
+            if not self._reader.done():
+                say(f"{self.host.name}: has not confirmed that it is done; `--stop` makes sure that nothing runs")
+        with contextlib.suppress(ProcessLookupError):
+            self._ssh.terminate()
+        await asyncio.wait([self._reader], timeout=1)
+
+    def failure(self, cause: str) -> StartupError:
+        return StartupError(f"{self.host.name}: {cause}")
+
+    async def _answer(self, wait_s: float) -> Event:
+        asked_at = self._heard_at = time.monotonic()
+        answer = asyncio.ensure_future(self._answers.get())
+        try:
+            while not answer.done():
+                if self._reader.done() and self._answers.empty():
+                    raise self.failure(self._reader.result())
+                if time.monotonic() > min(self._heard_at + SILENCE_S, asked_at + wait_s):
+                    raise self.failure(f"gave no answer in {time.monotonic() - asked_at:.0f} s")
+                await asyncio.wait([answer, self._reader], timeout=1, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            answer.cancel()
+
+        if answer.result().kind == "failed":
+            raise self.failure(answer.result().text)
+        return answer.result()
+
+    async def _read(self, ssh: asyncio.subprocess.Process) -> str:
+        assert ssh.stdout is not None and ssh.stderr is not None
+        await asyncio.gather(self._read_events(ssh.stdout), self._read_complaints(ssh.stderr))
+        status = await ssh.wait()
+        if self.was_stopped:
+            return "was stopped from elsewhere"
+        cause = self._last_words or f"ssh ended with status {status}"
+        if status in _NOT_RUNNABLE and not self.version:
+            return f"{cause}; install pd there, and give its path with the key `pd`"
+        return cause
+
+    async def _read_events(self, stream: asyncio.StreamReader) -> None:
+        async for line in _lines(stream):
+            try:
+                event = Event.model_validate_json(line.partition(MARK)[2])
+            except ValidationError:
+                continue
+
+            self._heard_at = time.monotonic()
+            if event.kind == "log":
+                say(f"{event.names[0]} | {event.text}")
+            elif event.kind == "stopped":
+                self.was_stopped = True
+            elif event.kind != "pulse" and self._answers.empty():
+                self._last_words = ""
+                self._answers.put_nowait(event)
+
+    async def _read_complaints(self, stream: asyncio.StreamReader) -> None:
+        async for line in _lines(stream):
+            if text := line.decode(errors="replace").strip():
+                self._last_words = text
+                say(f"{self.host.name} | {text}")
+
+
+async def _lines(stream: asyncio.StreamReader) -> AsyncIterator[bytes]:
+    while not stream.at_eof():
+        with contextlib.suppress(ValueError):  # A line over the limit is dropped.
+            yield await stream.readline()

@@ -1,0 +1,72 @@
+"""Launching: check every host, start the routers and then the nodes, and follow the logs or leave."""
+
+import asyncio
+import shlex
+import signal
+
+from pd.config import RouterSettings
+from pd.launch.cluster import EVERYWHERE, Cluster, Host
+from pd.launch.console import say
+from pd.launch.fleet import HEALTH_WAIT_S, START_WAIT_S, Fleet, attempt
+from pd.launch.messages import AwaitHealth, Detach, Dial, Follow, Start, Stop, Target
+from pd.launch.session import Session
+from pd.launch.stop import stop_sessions
+from pd.launch.watch import watch
+
+
+async def start(fleet: Fleet, *, detach: bool) -> None:
+    async def check(session: Session) -> None:
+        await fleet.open(session)
+        await fleet.check(session, "launch")
+
+    await fleet.each(check)
+    await fleet.each(lambda session: session.ask(Dial(targets=_targets(fleet.cluster, session.host))))
+
+    await fleet.together(lambda session: session.ask(Follow()))
+    await fleet.together(lambda session: session.ask(Start(names=session.host.names("router")), START_WAIT_S))
+    await fleet.together(lambda session: session.ask(Start(names=session.host.names()), START_WAIT_S))
+    await fleet.together(lambda session: session.ask(AwaitHealth(names=session.host.names(), wait_s=HEALTH_WAIT_S)))
+
+    await (_detach(fleet) if detach else _stay(fleet))
+
+
+def _targets(cluster: Cluster, host: Host) -> tuple[Target, ...]:
+    """The ports that this host's nodes will dial."""
+    keys = {"control_port"} if host.names("prefill", "decode") else set()
+    keys |= {"kv_port"} if host.names("prefill") else set()
+    return tuple(
+        Target(name=f"{port.key} of {member.name}", address=other.address, port=port.number)
+        for other in cluster.hosts
+        for member, port in other.ports()
+        if port.key in keys
+    )
+
+
+async def _detach(fleet: Fleet) -> None:
+    try:
+        await fleet.each(lambda session: session.ask(Detach()))
+    except* Exception:
+        await attempt(lambda session: session.ask(Stop()), fleet.sessions)
+        raise
+    _announce(fleet.cluster)
+    say(f"detached; stop it with: {shlex.join(['pd', 'launch', str(fleet.cluster.file), '--stop'])}")
+
+
+async def _stay(fleet: Fleet) -> None:
+    terminated = asyncio.Event()
+    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, terminated.set)
+    _announce(fleet.cluster)
+    say("following the logs; Ctrl-C stops the cluster")
+
+    if left := await watch(fleet.sessions, terminated):
+        say("stopping, once the routers have finished their requests")
+        await stop_sessions(left)
+
+
+def _announce(cluster: Cluster) -> None:
+    for host, member in cluster.members("router"):
+        settings = member.settings(RouterSettings)
+        shown = host.address if settings.host in (EVERYWHERE, "::") else settings.host
+        url = f"{'https' if settings.ssl_certfile else 'http'}://{f'[{shown}]' if ':' in shown else shown}"
+        warning = "" if settings.api_key else ", for anyone who can reach it, as there is no api_key"
+        say(f"ready at {url}:{settings.port}/v1{warning}")
