@@ -8,13 +8,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from pd.config import KV_PORTS, NodeSettings, RouterSettings, as_variables
+from pd.config import ANY_ADDRESS, KV_PORTS, NodeSettings, RouterSettings, as_variables
 from pd.errors import StartupError
 from pd.launch.messages import SETTINGS, Member, Port, Role
 from pd.launch.ssh import Login
 from pd.launch.tables import ClusterKeys, HostKeys, Table, read_tables
 
-EVERYWHERE = "0.0.0.0"
 FIRST_STATUS_PORT = 8100
 FIRST_KV_PORT = 8200
 LAST_PORT = 65535
@@ -89,10 +88,10 @@ def _draft(table: Table) -> _Draft:
     if idle := sorted(table.own.keys() - taken - {"advertise_host", *HostKeys.model_fields}):
         raise table.mistake(idle[0], "is for none of that host's roles; a key for all goes above the first [[hosts]]")
 
-    bind = table.values.get("cluster_host", EVERYWHERE)
+    bind = table.values.get("cluster_host", ANY_ADDRESS)
     defaults = {
         "cluster_host": bind,
-        "host": bind if isinstance(bind, str) and bind else EVERYWHERE,
+        "host": bind if isinstance(bind, str) and bind else ANY_ADDRESS,
         "status_port": FIRST_STATUS_PORT,
         "kv_port": FIRST_KV_PORT,
         "host_nodes": max(1, sum(role != "router" for role in keys.roles)),
@@ -101,7 +100,7 @@ def _draft(table: Table) -> _Draft:
     node = table.validate(NodeSettings, defaults)
 
     login = Login(keys.ssh, tuple(keys.ssh_options), keys.pd, table.file.parent)
-    address = node.advertise_host or (login.host_name() if bind == EVERYWHERE else bind)
+    address = node.advertise_host or (login.host_name() if bind == ANY_ADDRESS else bind)
     if not re.fullmatch(r"[A-Za-z0-9_.-]+", address):
         raise table.mistake("advertise_host", f"is needed, since {address!r} is no host name or IPv4 address")
     return _Draft(table, login, address, keys.roles, router, node)

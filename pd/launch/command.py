@@ -11,7 +11,7 @@ from pd.errors import StartupError
 from pd.launch.agent import run_agent
 from pd.launch.cluster import Cluster, load_cluster
 from pd.launch.console import printable
-from pd.launch.credentials import drop_variables, with_credentials
+from pd.launch.credentials import with_credentials
 from pd.launch.fleet import Fleet
 from pd.launch.preview import preview
 from pd.launch.restart import restart
@@ -56,7 +56,6 @@ def _run(flags: argparse.Namespace) -> None:
     if flags.dry_run:
         preview(cluster)
     elif flags.stop or flags.logs:
-        drop_variables()
         asyncio.run(_act(cluster, flags))
     else:
         asyncio.run(_act(with_credentials(cluster), flags))

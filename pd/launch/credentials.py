@@ -30,7 +30,6 @@ def with_credentials(cluster: Cluster) -> Cluster:
     if keys := load_settings(KeySettings, {}).api_key:
         say(f"the API key is from {API_KEY}")
         added[API_KEY] = ",".join(keys)
-    drop_variables()
 
     def entrust(member: Member) -> Member:
         return member.model_copy(update={"variables": member.variables | added})
@@ -40,7 +39,7 @@ def with_credentials(cluster: Cluster) -> Cluster:
 
 
 def _secret(cluster: Cluster) -> str:
-    settings = ClusterSettings(secret_file=cluster.secret_file)
+    settings = load_settings(ClusterSettings, {"secret_file": cluster.secret_file})
     if cluster.secret_file is not None or os.environ.get(VARIABLE):
         say(f"the secret is from {cluster.secret_file or VARIABLE}")
     else:

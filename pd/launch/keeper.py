@@ -21,7 +21,7 @@ from pd.errors import StartupError
 from pd.launch.claims import Claims
 from pd.launch.logs import copy_to_log
 from pd.launch.messages import Event, Member, encode
-from pd.process import configure_logging
+from pd.logs import configure_logging
 
 LAST_LINES_S = 1.0
 
@@ -88,7 +88,7 @@ def _end_unless_released() -> None:
 def _keep(member: Member, outcome: int) -> Event | None:
     """Returns why the first start failed. It would only fail again."""
     settings = member.settings(ProcessSettings)
-    configure_logging("keeper", "info")
+    configure_logging("keeper", settings.model_copy(update={"log_level": "info"}))
     with Children() as children:
         package = "router" if member.role == "router" else f"{member.role}_node"
         child, reports = children.add(member.name, package, member.variables), children.reports()

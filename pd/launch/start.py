@@ -4,8 +4,8 @@ import asyncio
 import shlex
 import signal
 
-from pd.config import RouterSettings
-from pd.launch.cluster import EVERYWHERE, Cluster, Host
+from pd.config import ANY_ADDRESS, RouterSettings
+from pd.launch.cluster import Cluster, Host
 from pd.launch.console import say
 from pd.launch.fleet import HEALTH_WAIT_S, START_WAIT_S, Fleet, attempt
 from pd.launch.messages import AwaitHealth, Detach, Dial, Follow, Start, Stop, Target
@@ -66,7 +66,7 @@ async def _stay(fleet: Fleet) -> None:
 def _announce(cluster: Cluster) -> None:
     for host, member in cluster.members("router"):
         settings = member.settings(RouterSettings)
-        shown = host.address if settings.host in (EVERYWHERE, "::") else settings.host
+        shown = host.address if settings.host in (ANY_ADDRESS, "::") else settings.host
         url = f"{'https' if settings.ssl_certfile else 'http'}://{f'[{shown}]' if ':' in shown else shown}"
         warning = "" if settings.api_key else ", for anyone who can reach it, as there is no api_key"
         say(f"ready at {url}:{settings.port}/v1{warning}")

@@ -67,11 +67,9 @@ class Table:
         return StartupError(f"{self.file}: {key}{place} {text}")
 
     def validate(self, kind: type[Model], defaults: dict[str, Any] | None = None) -> Model:
-        """Every field is given, so that no variable of this process fills a gap."""
-        declared = {name: field.default for name, field in kind.model_fields.items() if not field.is_required()}
         given = {name: value for name, value in self.values.items() if name in kind.model_fields}
         try:
-            return kind(**declared | (defaults or {}) | given)
+            return kind(**(defaults or {}) | given)
         except ValidationError as error:
             first = error.errors()[0]
             key = str(first["loc"][0])

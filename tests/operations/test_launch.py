@@ -1,7 +1,6 @@
 """`pd launch` on three hosts that are namespaces, through a real sshd on each."""
 
 import contextlib
-import itertools
 import json
 import os
 import re
@@ -111,10 +110,11 @@ def load(cluster, expected):
     enough = threading.Event()
 
     def keep_asking():
-        for count, seed in enumerate(itertools.cycle(SEEDS)):
-            if enough.is_set():
-                return count
-            assert tokens_of(ask(cluster, seed)) == expected[seed]
+        rounds = 0
+        while not enough.is_set():
+            assert all(tokens_of(ask(cluster, seed)) == expected[seed] for seed in SEEDS)
+            rounds += 1
+        return rounds
 
     with ThreadPoolExecutor() as pool:
         clients = [pool.submit(keep_asking) for _ in range(2)]
