@@ -45,10 +45,11 @@ def main(arguments: list[str]) -> None:
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell script starts its background jobs ignoring it.
     try:
         _run(flags)
+        return
     except* StartupError as failures:
         for failure in failures.exceptions:
             print_error(printable(" ".join(str(failure).split())))
-        sys.exit(1)
+    sys.exit(1)
 
 
 def _run(flags: argparse.Namespace) -> None:

@@ -16,7 +16,7 @@ import pytest
 
 from tests.support.checkpoints import random_prompt
 from tests.support.hosts import network, why_not
-from tests.support.processes import PD, Cluster, Process, fetch, serve, tokens_of, wait_until
+from tests.support.processes import PD, Cluster, Process, fetch, paused, serve, tokens_of, wait_until
 from wire.messages import DRAINED
 
 pytestmark = pytest.mark.operations
@@ -157,11 +157,15 @@ class TestADetachedCluster:
         assert set(site.processes()) == set(before)
 
     def test_cutting_a_link_in_mid_stream_changes_no_reply_and_the_node_rejoins(self, site, cluster, expected):
+        first, second = (site.service(host, "decode_node").pid for host in (1, 2))
+        cluster.wait_until_idle()
         stream = ask(cluster, 9, LONG_REPLY)
         beginning = [next(stream)]
-        [busy] = wait_until(lambda: [node for node in cluster.nodes("decode") if node["requests"]])
 
-        with site.hosts[{"decode-0": 1, "decode-1": 2}[busy["id"]]].dropping():
+        with contextlib.ExitStack() as cut:
+            with paused(first), paused(second):  # so that the reply cannot end before the cut
+                [busy] = wait_until(lambda: [node for node in cluster.nodes("decode") if node["requests"]])
+                cut.enter_context(site.hosts[{"decode-0": 1, "decode-1": 2}[busy["id"]]].dropping())
             assert tokens_of([*beginning, *stream]) == expected["long"]
             assert busy["id"] not in nodes_by_name(cluster)
 

@@ -1,0 +1,115 @@
+"""Reading a cluster file."""
+
+from pathlib import Path
+
+import pytest
+
+from pd.config import NodeSettings, RouterSettings
+from pd.errors import StartupError
+from pd.launch.cluster import load_cluster
+
+HOSTS = """
+[[hosts]]
+ssh = "a"
+advertise_host = "10.0.0.1"
+roles = ["router", "prefill"]
+
+[[hosts]]
+ssh = "b"
+advertise_host = "10.0.0.2"
+roles = ["decode", "decode"]
+"""
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(text, encoding="utf-8"):
+        (tmp_path / "cluster.toml").write_bytes(text.encode(encoding))
+        return load_cluster(tmp_path / "cluster.toml")
+
+    return load
+
+
+def members(cluster):
+    return {member.name: member for _, member in cluster.members()}
+
+
+def test_every_process_has_a_name_and_fixed_ports(load):
+    assert {name: [port.number for port in member.ports] for name, member in members(load(HOSTS)).items()} == {
+        "router-0": [8000, 8001],
+        "prefill-0": [8100],
+        "decode-0": [8100, 8200, 8201, 8202],
+        "decode-1": [8101, 8203, 8204, 8205],
+    }
+
+
+def test_a_node_binds_one_address_advertises_another_and_dials_every_router(load):
+    second = '[[hosts]]\nssh = "c"\nroles = ["router"]\ncluster_host = "10.0.0.3"\ncontrol_port = 9001'
+    node = members(load(HOSTS + second))["decode-1"].settings(NodeSettings)
+    assert (node.cluster_host, node.advertise_host, node.host_nodes) == ("0.0.0.0", "10.0.0.2", 2)
+    assert node.router == "10.0.0.1:8001,10.0.0.3:9001"
+
+
+def test_a_host_overrides_the_top_and_no_variable_overrides_either(load, monkeypatch):
+    monkeypatch.setenv("PD_THREADS", "7")
+    monkeypatch.setenv("PD_PORT", "7")
+    found = members(load(f"threads = 2\n{HOSTS}threads = 3"))
+    assert [found[name].settings(NodeSettings).threads for name in ("prefill-0", "decode-0")] == [2, 3]
+    assert found["router-0"].settings(RouterSettings).port == 8000
+
+
+def test_paths_are_the_hosts_own_but_for_the_secret(load, tmp_path):
+    cluster = load(f'cache_dir = "~/fast"\nsecret_file = "key"\n{HOSTS}')
+    variables = members(cluster)["decode-0"].variables
+    assert (variables["PD_CACHE_DIR"], variables["PD_SECRET_FILE"]) == ("~/fast", "")
+    assert cluster.secret_file == tmp_path / "key"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_byte_order_mark_and_crlf_change_nothing(load, encoding):
+    text = f'chat_template = """one\ntwo"""\n{HOSTS}'
+    assert load(text.replace("\n", "\r\n"), encoding) == load(text)
+
+
+MISTAKES = [
+    (f"modle = 'x'\n{HOSTS}", "modle is an unknown key; the nearest is 'model'"),
+    (HOSTS.replace('roles = ["d', 'role = ["d'), "role of host 2 is an unknown key; the nearest is 'roles'"),
+    (HOSTS.replace("hosts]]", "host]]"), "the nearest table is [[hosts]]"),
+    (HOSTS.replace('"prefill"', '"prefil"'), "roles of host 1 is 'prefil', but it should be 'router', 'prefill' or"),
+    (f"{HOSTS}dtype = 'bf16'", "the nearest is 'bfloat16'"),
+    (f"port = 'eighty'\n{HOSTS}", "port is 'eighty', but it should be a valid integer"),
+    (f"{HOSTS}threads = true", "threads of host 2 is true, but it is not a switch"),
+    (f"ssh_options = '-v'\n{HOSTS}", "ssh_options is '-v', but it should be a valid list"),
+    (f"api_key = ['hunter2', 3]\n{HOSTS}", "api_key is given, but"),
+    (f"secret = 'hunter2'\n{HOSTS}", "secret cannot be set"),
+    (f"{HOSTS}api_key = 'hunter2'", "api_key of host 2 belongs above the first [[hosts]]"),
+    (f"{HOSTS}port = 9000", "port of host 2 is for none of that host's roles"),
+    (f"kv-port = 1\nkv_port = 2\n{HOSTS}", "kv_port is set twice"),
+    (f'model = "a\\u0000"\n{HOSTS}', "model has a NUL character"),
+    (f"port = 8001\n{HOSTS}", "control_port of router-0 and port of router-0 are both 8001 on 10.0.0.1"),
+    (f"{HOSTS}status_port = 8202", "are both 8202 on 10.0.0.2; the nearest free port is 8199"),
+    (HOSTS.replace("10.0.0.2", "10.0.0.1"), "status_port of decode-0 and status_port of prefill-0 are both 8100"),
+    (f"port = 0\n{HOSTS}", "gives router-0 port 0"),
+    (f"{HOSTS}kv_port = 65533", "gives decode-1 port 65536"),
+    (HOSTS.replace('ssh = "b"', ""), "ssh of host 2 is missing"),
+    (HOSTS.replace('ssh = "b"', 'ssh = "a"'), "ssh of host 2 names an earlier host again"),
+    (HOSTS.replace('"decode"', '"prefill"'), "roles should have 'decode' on at least one host"),
+    ('hosts = ["a", "b"]', "hosts should be one or more [[hosts]] tables"),
+    ("model = ", "is not valid TOML"),
+]
+
+
+@pytest.mark.parametrize(("text", "message"), MISTAKES, ids=[message for _, message in MISTAKES])
+def test_a_mistake_is_named_with_its_file_and_key(load, tmp_path, text, message):
+    with pytest.raises(StartupError) as caught:
+        load(text)
+    assert str(caught.value).startswith(str(tmp_path / "cluster.toml"))
+    assert message in str(caught.value)
+    assert "hunter2" not in str(caught.value)
+
+
+def test_the_example_reads(load):
+    example = (Path(__file__).parents[3] / "deploy/cluster.toml").read_text()
+    for address in ("10.0.0.1", "10.0.0.2"):  # so that ssh need not be asked
+        example = example.replace(f'ssh = "{address}"', f'advertise_host = "{address}"\nssh = "{address}"')
+    assert list(members(load(example))) == ["router-0", "prefill-0", "decode-0", "decode-1", "decode-2"]
