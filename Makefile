@@ -14,8 +14,8 @@ test: $(VENV)/installed-dev
 test-install: $(VENV)/installed-dev ## installs a wheel and a git URL elsewhere, and serves from them
 	$(BIN)/pytest -m install $(ARGS)
 
-test-operations: $(VENV)/installed-dev ## launching, deploy/, Prometheus and the page; .ci/run shows what they need
-	$(BIN)/pytest -m operations $(ARGS)
+test-operations: $(VENV)/installed-dev ## launching, deploy/, Prometheus and the page; as root, after .ci/programs
+	PATH=$(abspath $(VENV))/programs/bin:$$PATH:/usr/sbin $(BIN)/pytest -m operations $(ARGS)
 
 test-rdma: $(VENV)/installed-dev ## the transports over real verbs; without an RDMA device, in a virtual machine
 	tests/rdma/run $(BIN)/python $(ARGS)
@@ -36,6 +36,7 @@ format: $(VENV)/installed-dev
 
 bench: $(VENV)/installed-dev ## needs two idle cores
 	$(BIN)/python -m benchmarks.kernels
+	$(BIN)/python -m benchmarks.perplexity
 	$(BIN)/python -m benchmarks.transports
 	$(BIN)/python -m benchmarks.cluster
 

@@ -4,18 +4,13 @@ import os
 import random
 from statistics import median
 
+from benchmarks.engines import load_engine, model_files
 from benchmarks.limits import fastest_read, peak_multiply, seconds
-from benchmarks.report import MODEL, print_machine, print_result
+from benchmarks.report import print_machine, print_result
 from pd.backends.cpu.isa import best_isa
-from pd.checkpoint.files import ModelFiles
-from pd.config import NodeSettings
 from pd.core.sequence import Sequence
 from pd.engine import Engine
-from pd.folders import cache_folder
 from pd.models.llama import LlamaConfig
-from pd.node.loading import load_parts
-from pd.node.resources import available_bytes
-from pd.node.sizing import size_node
 from wire.messages import AttemptId, Sampling
 
 PREFILL_TOKENS = 512
@@ -72,17 +67,12 @@ def measure_prefill(engine: Engine, config: LlamaConfig, rng: random.Random) -> 
 
 def main() -> None:
     os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
-    settings = NodeSettings(model=MODEL, dtype="bfloat16", threads=1, kv_tokens=8192)
-    files = ModelFiles(MODEL, cache_folder())
-    config = LlamaConfig.model_validate(files.config())
-    size = size_node(settings, config, nodes=1, cores=1, memory=available_bytes())
-    parts = load_parts("decode", settings, config, files, size, cache_folder(), (), lambda text: None)
+    config, engine = LlamaConfig.model_validate(model_files().config()), load_engine()
 
     print_machine()
-    print(parts.arithmetic_id)
     rng = random.Random(0)
-    measure_decode(parts.engine, config, rng)
-    measure_prefill(parts.engine, config, rng)
+    measure_decode(engine, config, rng)
+    measure_prefill(engine, config, rng)
 
 
 if __name__ == "__main__":
