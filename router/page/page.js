@@ -1,0 +1,452 @@
+// The operator's page. Whatever comes from the router or the user reaches the document as text, never as markup.
+"use strict";
+
+const POLL_MS = 1000;
+const POLL_TIMEOUT_MS = 5000;
+const CHART_S = 120;
+const RECENT_S = 10;
+const MAX_NODES_SHOWN = 256;
+
+const PHASES = {
+  queue: "queue",
+  prefill: "prefill",
+  transfer: "transfer",
+  first_step: "first step",
+  generation: "generation",
+};
+const WAITS = Object.keys(PHASES).filter((phase) => phase !== "generation");
+
+// A proxy may serve the page at /prefix as well as at /prefix/.
+const BASE = location.origin + location.pathname.replace(/\/?$/, "/");
+
+const session = { key: "", isLocked: false, isPaused: false, heardAt: null, polling: null };
+const chat = { messages: [], replying: null };
+
+// Figures
+
+const sum = (values) => values.reduce((total, value) => total + value, 0);
+const count = (value) => value.toLocaleString("en", { maximumFractionDigits: value < 10 ? 1 : 0 });
+const compact = (value) => value.toLocaleString("en", { notation: "compact" });
+const percent = (part, whole) => `${whole > 0 ? Math.min(100, (100 * part) / whole) : 0}%`;
+
+function duration(seconds) {
+  if (seconds < 0.9995) return `${count(seconds * 1000)} ms`;
+  if (seconds < 120) return `${count(seconds)} s`;
+  return seconds < 7200 ? `${count(seconds / 60)} min` : `${count(seconds / 3600)} h`;
+}
+
+function roundUp(value) {
+  const power = 10 ** Math.floor(Math.log10(value));
+  return power * [1, 1.5, 2, 3, 4, 6, 8, 10].find((step) => step * power >= value || step === 10);
+}
+
+// The document
+
+const find = (selector, within = document) => within.querySelector(selector);
+const copyOf = (template) => find(template).content.firstElementChild.cloneNode(true);
+const element = (tag, className, textContent = "") =>
+  Object.assign(document.createElement(tag), { className, textContent });
+
+/** Text that has not changed is left alone, so that it stays selected. */
+function write(within, texts) {
+  for (const [selector, text] of Object.entries(texts)) {
+    const target = find(selector, within);
+    if (target.textContent !== text) target.textContent = text;
+  }
+}
+
+/** An item keeps its row from one poll to the next, and with it the focus and whether it is open. */
+function showRows(list, items, keyOf, create, update) {
+  const wanted = new Map(items.map((item) => [keyOf(item), item]));
+  const rows = new Map([...list.children].map((row) => [row.dataset.key, row]));
+  for (const [key, row] of rows) if (!wanted.has(key)) row.remove();
+
+  let next = list.firstElementChild;
+  for (const [key, item] of wanted) {
+    const row = rows.get(key) ?? create();
+    row.dataset.key = key;
+    update(row, item);
+    if (row === next) next = row.nextElementSibling;
+    else list.insertBefore(row, next);
+  }
+}
+
+// Charts
+
+const CHARTS = [
+  { title: "Time to first token", field: "first_token_s", ink: "first_step", isLatency: true },
+  { title: "Gap between tokens", field: "gap_s", peak: "longest_gap_s", ink: "decode", isLatency: true },
+  { title: "Prompt tokens", field: "prompt_tokens_per_s", ink: "prefill" },
+  { title: "Generated tokens", field: "generated_tokens_per_s", ink: "decode" },
+];
+
+function createChart(chart) {
+  const figure = copyOf("#chart");
+  figure.classList.add(chart.ink);
+  write(figure, { h2: chart.title });
+  return figure;
+}
+
+/** The stretches of samples that have a value, as points. A second with nothing to measure breaks the line. */
+function stretches(samples, field, top) {
+  const found = [[]];
+  for (const sample of samples) {
+    if (sample[field] == null) found.push([]);
+    else found.at(-1).push([CHART_S - sample.age_s, 100 * (1 - sample[field] / top)]);
+  }
+  return found.filter((points) => points.length);
+}
+
+function headline(chart, samples) {
+  const recent = samples.filter((sample) => sample.age_s <= RECENT_S);
+  if (!chart.isLatency) {
+    return [count(sum(recent.map((sample) => sample[chart.field])) / (recent.length || 1)), "a second"];
+  }
+
+  const latest = samples.findLast((sample) => sample[chart.field] != null);
+  if (!latest) return ["–", "none lately"];
+  if (latest.age_s > RECENT_S) return [duration(latest[chart.field]), `${duration(latest.age_s)} ago`];
+  return [duration(latest[chart.field]), chart.peak ? `longest ${duration(latest[chart.peak])}` : "latest"];
+}
+
+function showChart(figure, chart, samples) {
+  const highest = Math.max(0, ...samples.map((sample) => sample[chart.peak ?? chart.field] ?? 0));
+  const top = roundUp(highest || 1);
+  const format = chart.isLatency ? duration : compact;
+  const [value, remark] = headline(chart, samples);
+  write(figure, { strong: value, ".aside": remark, ".top": format(top) });
+  find("svg", figure).setAttribute("aria-label", `At most ${format(highest)} in the last two minutes`);
+
+  const draw = (path, shapes) => find(path, figure).setAttribute("d", shapes.join(""));
+  const line = (points) => `M${points.join("L")}`;
+  const lines = stretches(samples, chart.field, top);
+  draw(".line", lines.map(line));
+  draw(".peak", chart.peak ? stretches(samples, chart.peak, top).map(line) : []);
+  draw(".area", lines.map((points) => `${line(points)}V100H${points[0][0]}Z`));
+  draw(".dots", lines.filter((points) => points.length === 1).map((points) => `${line(points)}h0`));
+}
+
+// Nodes
+
+function remarkOn(node) {
+  if (node.state === "lost") return `Lost: ${node.lost_because}`;
+  if (node.state === "draining") return "Draining";
+  return node.earlier_loss ? `Back after a loss: ${node.earlier_loss}` : "";
+}
+
+function showNode(row, node) {
+  Object.assign(row.dataset, { role: node.role, state: node.state });
+  const waiting = node.waiting ? `, ${count(node.waiting)} waiting for pages` : "";
+  write(row, {
+    ".name": node.id,
+    ".where": `${node.role} on ${node.host}`,
+    ".busy .figure": `${Math.round(100 * node.busy)}% busy`,
+    ".load .figure": `${count(node.requests)} of ${count(node.max_requests)} requests${waiting}`,
+    ".pages .figure": `${count(node.pages_held)} of ${count(node.pages_total)} pages held, ${count(node.pages_cached)} cached`,
+    ".remark": remarkOn(node),
+  });
+
+  find(".busy i", row).style.width = percent(node.busy, 1);
+  find(".load i", row).style.width = percent(node.requests, node.max_requests);
+  find(".held", row).style.width = percent(node.pages_held, node.pages_total);
+  find(".cached", row).style.width = percent(node.pages_cached, node.pages_total);
+}
+
+function showNodes(nodes) {
+  const keyOf = (node) => `${node.incarnation} ${node.id}`;
+  showRows(find("#nodes"), nodes.slice(0, MAX_NODES_SHOWN), keyOf, () => copyOf("#node"), showNode);
+
+  const others = nodes.length - MAX_NODES_SHOWN;
+  const note = others > 0 ? `And ${count(others)} more, which pd status lists.` : "";
+  write(document, { "#nodes-note": nodes.length ? note : "No node has joined." });
+}
+
+// Requests
+
+const waitOf = (request) => sum(WAITS.map((phase) => request.phases[phase]));
+
+function createRequest() {
+  const row = copyOf("#request");
+  find(".waiting .steps", row).append(...WAITS.map((phase) => element("i", phase)));
+  for (const [phase, name] of Object.entries(PHASES)) {
+    const step = find(".waterfall", row).appendChild(copyOf("#phase"));
+    step.classList.add(phase);
+    write(step, { ".name": name });
+  }
+  return row;
+}
+
+function showStep(bar, seconds, scale) {
+  bar.style.width = percent(seconds, scale);
+  bar.classList.toggle("spent", seconds > 0);
+}
+
+function showWaterfall(waterfall, phases) {
+  const whole = sum(Object.values(phases));
+  let start = 0;
+  for (const phase of Object.keys(PHASES)) {
+    const step = find(`.${phase}`, waterfall);
+    write(step, { ".figure": duration(phases[phase]) });
+    showStep(find("i", step), phases[phase], whole);
+    find("i", step).style.marginLeft = percent(start, whole);
+    start += phases[phase];
+  }
+}
+
+function routeOf(request) {
+  return [
+    request.prefill_node && `prefill on ${request.prefill_node}`,
+    request.decode_node && `${request.prefill_node ? "decode" : "all"} on ${request.decode_node}`,
+    `${count(request.cached_tokens)} of ${count(request.prompt_tokens)} prompt tokens cached`,
+    request.attempts > 1 && `${request.attempts} attempts`,
+  ]
+    .filter(Boolean)
+    .join(" · ");
+}
+
+function showRequest(row, request, scales) {
+  const { phases } = request;
+  row.dataset.outcome = request.outcome;
+  write(row, {
+    ".began": `${duration(Math.max(1, Math.round(request.age_s)))} ago`,
+    ".tokens": `${count(request.prompt_tokens)} in, ${count(request.generated_tokens)} out`,
+    ".waiting .figure": duration(waitOf(request)),
+    ".generating .figure": phases.generation ? duration(phases.generation) : "",
+    ".outcome": request.outcome.replaceAll("_", " "),
+    ".route": routeOf(request),
+    ".id": request.id,
+  });
+
+  for (const phase of WAITS) showStep(find(`.waiting .${phase}`, row), phases[phase], scales.wait);
+  showStep(find(".generating i", row), phases.generation, scales.generation);
+  showWaterfall(find(".waterfall", row), phases);
+}
+
+/** Generation has a scale of its own, since it would dwarf the waits. An opened row has one scale for all. */
+function showRequests(requests) {
+  const scales = {
+    wait: Math.max(...requests.map(waitOf)),
+    generation: Math.max(...requests.map((request) => request.phases.generation)),
+  };
+  const update = (row, request) => showRequest(row, request, scales);
+  showRows(find("#requests"), requests, (request) => request.id, createRequest, update);
+
+  find("#request-list").hidden = !requests.length;
+  write(document, { "#requests-note": requests.length ? "" : "No requests yet. Send one from the chat." });
+}
+
+// The router
+
+class Refusal extends Error {}
+
+async function call(path, options) {
+  // A header's value is bytes, and the router reads them as UTF-8.
+  const key = String.fromCharCode(...new TextEncoder().encode(session.key));
+  const headers = { ...options.headers, ...(key && { Authorization: `Bearer ${key}` }) };
+  const response = await fetch(BASE + path, { ...options, headers, cache: "no-store" });
+  if (response.ok) return response;
+
+  if (response.status === 401) lock();
+  const body = await response.json().catch(() => null);
+  throw new Refusal(body?.error?.message ?? `HTTP ${response.status}`);
+}
+
+function showState(state, trouble = "") {
+  document.body.dataset.state = state;
+  write(document, { "#connection": state, "#trouble": trouble, "#pause": session.isPaused ? "Resume" : "Pause" });
+}
+
+function showOverview(overview) {
+  write(document, {
+    "#model": overview.model,
+    "#sentence": overview.bottleneck.sentence,
+    "#queued": `${count(overview.queued)} queued`,
+  });
+  const canServe = overview.nodes.some((node) => node.role === "decode" && node.state === "ready");
+  find("#verdict").classList.toggle("strained", overview.bottleneck.pool !== null || !canServe);
+
+  const samples = overview.samples.filter((sample) => sample.age_s <= CHART_S);
+  CHARTS.forEach((chart, index) => showChart(find("#charts").children[index], chart, samples));
+  showNodes(overview.nodes);
+  showRequests(overview.requests);
+}
+
+function showLocked(isLocked) {
+  find("#lock").hidden = !isLocked;
+  for (const part of ["#cluster", "#model", "#pause"]) find(part).hidden = isLocked;
+}
+
+function lock() {
+  write(document, { "#refusal": session.key ? "That key was not accepted." : "" });
+  Object.assign(session, { key: "", isLocked: true, isPaused: false, heardAt: null });
+  restartPolling();
+  showState("Locked");
+  showLocked(true);
+  find("#key").focus();
+}
+
+function unlock(event) {
+  event.preventDefault();
+  Object.assign(session, { key: find("#key").value.trim(), isLocked: false });
+  find("#lock").reset();
+  write(document, { "#refusal": "" });
+  restartPolling();
+}
+
+async function poll(stopped) {
+  try {
+    const response = await call("overview", { signal: AbortSignal.timeout(POLL_TIMEOUT_MS) });
+    const overview = await response.json();
+    if (stopped.aborted) return;
+    showOverview(overview);
+    showLocked(false);
+    showState("Live");
+    session.heardAt = new Date();
+  } catch (error) {
+    if (stopped.aborted) return;
+    const cause = error instanceof Refusal ? ` (${error.message})` : "";
+    const age = session.heardAt ? ` These figures are from ${session.heardAt.toLocaleTimeString()}.` : "";
+    showState("Disconnected", `The router does not answer${cause}. Trying again.${age}`);
+  }
+}
+
+/** Ends the loop that is running, and starts another if there is anyone to show the figures to. */
+async function restartPolling() {
+  session.polling?.abort();
+  if (document.hidden || session.isPaused || session.isLocked) return;
+
+  const { signal } = (session.polling = new AbortController());
+  while (!signal.aborted) {
+    await Promise.all([poll(signal), new Promise((resolve) => setTimeout(resolve, POLL_MS))]);
+  }
+}
+
+function togglePause() {
+  session.isPaused = !session.isPaused;
+  showState(session.isPaused ? "Paused" : "Connecting");
+  restartPolling();
+}
+
+// Chat
+
+async function* chunksOf(response) {
+  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
+  let unfinished = "";
+  for (let read = await reader.read(); !read.done; read = await reader.read()) {
+    const lines = (unfinished + read.value).split("\n");
+    unfinished = lines.pop();
+    for (const line of lines.filter((line) => line.startsWith("data: "))) {
+      if (line === "data: [DONE]") return;
+      const chunk = JSON.parse(line.slice("data: ".length));
+      if (chunk.error) throw new Refusal(chunk.error.message);
+      yield chunk;
+    }
+  }
+  throw new Error("the stream ended early");
+}
+
+/** The conversation follows its end, unless the reader has scrolled away from it. */
+function following(change) {
+  const turns = find("#turns");
+  const isAtEnd = turns.scrollHeight - turns.scrollTop - turns.clientHeight < 32;
+  change();
+  if (isAtEnd) turns.scrollTop = turns.scrollHeight;
+}
+
+/** Streams a reply into its turn, and returns a line about how it went. */
+async function streamReply(turn, messages, signal) {
+  const sentAt = performance.now();
+  const response = await call("v1/chat/completions", {
+    method: "POST",
+    headers: { "Content-Type": "application/json" },
+    body: JSON.stringify({ messages, stream: true, stream_options: { include_usage: true } }),
+    signal,
+  });
+
+  const facts = { tokens: "", first: "", limit: "" };
+  for await (const { choices, usage } of chunksOf(response)) {
+    const { content, reasoning } = choices[0]?.delta ?? {};
+    if (content || reasoning) {
+      facts.first ||= `first after ${duration((performance.now() - sentAt) / 1000)}`;
+      following(() => {
+        if (reasoning) find(".thought", turn).append(reasoning);
+        if (content) find(".reply", turn).append(content);
+        write(turn, { ".ending": "" });
+      });
+    }
+    if (usage) facts.tokens = `${count(usage.completion_tokens)} tokens`;
+    if (choices[0]?.finish_reason === "length") facts.limit = "cut at the length limit";
+  }
+  return Object.values(facts).filter(Boolean).join(" · ");
+}
+
+function showReplying(replying) {
+  if (document.activeElement.matches("#send, #stop")) find("#message").focus();
+  chat.replying = replying;
+  find("#send").hidden = Boolean(replying);
+  find("#stop").hidden = !replying;
+  find("#turns").setAttribute("aria-busy", Boolean(replying));
+}
+
+function openTurn(prompt) {
+  const turn = find("#turns").appendChild(copyOf("#turn"));
+  write(turn, { ".prompt": prompt, ".ending": "Waiting for the first token…" });
+  find("#turns").scrollTop = find("#turns").scrollHeight;
+  return turn;
+}
+
+function endingOf(error) {
+  if (error.name === "AbortError") return { ".ending": "Stopped" };
+  const cause = error instanceof Refusal ? error.message : "The connection to the router was lost.";
+  return { ".ending": "", ".error": cause };
+}
+
+async function send(event) {
+  event.preventDefault();
+  const box = find("#message");
+  const asked = { role: "user", content: box.value };
+  if (chat.replying || !asked.content.trim()) return;
+
+  box.value = "";
+  showReplying(new AbortController());
+  const turn = openTurn(asked.content);
+  const ending = await streamReply(turn, [...chat.messages, asked], chat.replying.signal).then(
+    (line) => ({ ".ending": line }),
+    endingOf,
+  );
+  following(() => write(turn, ending));
+  showReplying(null);
+  if (!turn.isConnected) return;
+
+  // Templates want roles to alternate, so a prompt with no reply stays out of the history. It can be sent again.
+  const reply = find(".reply", turn).textContent;
+  if (reply) chat.messages.push(asked, { role: "assistant", content: reply });
+  else box.value ||= asked.content;
+}
+
+function clearChat() {
+  chat.replying?.abort();
+  chat.messages = [];
+  find("#turns").replaceChildren();
+  find("#message").focus();
+}
+
+function onChatKey(event) {
+  if (event.isComposing) return;
+  if (event.key === "Escape") chat.replying?.abort();
+  if (event.key === "Enter" && !event.shiftKey) send(event);
+}
+
+// Start
+
+find("#charts").append(...CHARTS.map(createChart));
+find("#phases").append(...Object.entries(PHASES).map(([phase, name]) => element("li", phase, name)));
+
+find("#lock").addEventListener("submit", unlock);
+find("#pause").addEventListener("click", togglePause);
+find("#composer").addEventListener("submit", send);
+find("#message").addEventListener("keydown", onChatKey);
+find("#stop").addEventListener("click", () => chat.replying?.abort());
+find("#clear").addEventListener("click", clearChat);
+document.addEventListener("visibilitychange", restartPolling);
+restartPolling();
