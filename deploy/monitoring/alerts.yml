@@ -1,4 +1,5 @@
-# Each `runbook` is a section of pd's documentation. Set the two limits on latency to what your users need.
+# Each `runbook` is a section of pd's documentation.
+# Set the two limits on latency to what your users need. A limit is exact if it is the edge of a bucket.
 groups:
   - name: pd
     rules:
@@ -21,8 +22,9 @@ groups:
       # What a client brought on itself, such as a prompt that is too long, does not count.
       - alert: PdRequestsFailing
         expr: |
-          sum by (job) (rate(pd_rejections_total{reason=~"no_decode_node|attempts_failed|engine_error|router_stopping|internal"}[5m]))
-            > 0.01 * sum by (job) (rate(pd_requests_total[5m]))
+          sum by (job) (
+            rate(pd_rejections_total{reason=~"no_decode_node|attempts_failed|engine_error|router_stopping|internal"}[5m])
+          ) > 0.01 * sum by (job) (rate(pd_requests_total[5m]))
         for: 5m
         labels: {severity: critical}
         annotations:
@@ -103,7 +105,7 @@ groups:
           runbook: docs/alerts.md#pdbottleneck
 
       - alert: PdSlowFirstToken
-        expr: histogram_quantile(0.95, sum by (job, le) (rate(pd_first_token_seconds_bucket[5m]))) > 10
+        expr: histogram_quantile(0.95, sum by (job, le) (rate(pd_first_token_seconds_bucket[5m]))) > 8
         for: 10m
         labels: {severity: warning}
         annotations:

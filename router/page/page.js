@@ -4,7 +4,7 @@
 const POLL_MS = 1000;
 const POLL_TIMEOUT_MS = 5000;
 const CHART_S = 120;
-const RECENT_S = 10;
+const RECENT_S = 5;
 const MAX_NODES_SHOWN = 256;
 
 const PHASES = {
@@ -74,10 +74,10 @@ function showRows(list, items, keyOf, create, update) {
 // Charts
 
 const CHARTS = [
-  { title: "Time to first token", field: "first_token_s", ink: "first_step", isLatency: true },
-  { title: "Gap between tokens", field: "gap_s", peak: "longest_gap_s", ink: "decode", isLatency: true },
-  { title: "Prompt tokens", field: "prompt_tokens_per_s", ink: "prefill" },
-  { title: "Generated tokens", field: "generated_tokens_per_s", ink: "decode" },
+  { title: "Time to first token", field: "first_token_s", ink: "first_step", isScatter: true },
+  { title: "Gap between tokens", field: "gap_s", peak: "longest_gap_s", ink: "decode" },
+  { title: "Prompt tokens", field: "prompt_tokens_per_s", ink: "prefill", isRate: true },
+  { title: "Generated tokens", field: "generated_tokens_per_s", ink: "decode", isRate: true },
 ];
 
 function createChart(chart) {
@@ -87,43 +87,57 @@ function createChart(chart) {
   return figure;
 }
 
+/** Prompts are counted a chunk at a time, so single seconds would jump between nothing and a burst. */
+function smoothed(samples, field) {
+  return samples.map((sample, index) => {
+    const recent = samples.slice(Math.max(0, index + 1 - RECENT_S), index + 1);
+    return { ...sample, [field]: sum(recent.map((each) => each[field])) / recent.length };
+  });
+}
+
 /** The stretches of samples that have a value, as points. A second with nothing to measure breaks the line. */
 function stretches(samples, field, top) {
   const found = [[]];
   for (const sample of samples) {
-    if (sample[field] == null) found.push([]);
+    if (sample[field] === null) found.push([]);
     else found.at(-1).push([CHART_S - sample.age_s, 100 * (1 - sample[field] / top)]);
   }
   return found.filter((points) => points.length);
 }
 
 function headline(chart, samples) {
-  const recent = samples.filter((sample) => sample.age_s <= RECENT_S);
-  if (!chart.isLatency) {
-    return [count(sum(recent.map((sample) => sample[chart.field])) / (recent.length || 1)), "a second"];
-  }
-
-  const latest = samples.findLast((sample) => sample[chart.field] != null);
+  const latest = samples.findLast((sample) => sample[chart.field] !== null);
   if (!latest) return ["–", "none lately"];
-  if (latest.age_s > RECENT_S) return [duration(latest[chart.field]), `${duration(latest.age_s)} ago`];
-  return [duration(latest[chart.field]), chart.peak ? `longest ${duration(latest[chart.peak])}` : "latest"];
+
+  const value = latest[chart.field];
+  if (chart.isRate) return [count(value), `a second, over ${RECENT_S} s`];
+  if (latest.age_s > RECENT_S) return [duration(value), `${duration(latest.age_s)} ago`];
+  return [duration(value), chart.peak ? `longest ${duration(latest[chart.peak])}` : "latest"];
 }
 
-function showChart(figure, chart, samples) {
+function plot(svg, chart, samples, top) {
+  const draw = (path, shapes) => find(path, svg).setAttribute("d", shapes.join(""));
+  const line = (points) => `M${points.join("L")}`;
+  const found = stretches(samples, chart.field, top);
+  const lines = found.filter((points) => points.length > 1 && !chart.isScatter);
+  const dots = found.filter((points) => !lines.includes(points)).flat();
+
+  draw(".line", lines.map(line));
+  draw(".area", lines.map((points) => `${line(points)}V100H${points[0][0]}Z`));
+  draw(".dots", dots.map((point) => `M${point}h0`));
+  draw(".peak", chart.peak ? stretches(samples, chart.peak, top).map(line) : []);
+}
+
+function showChart(figure, chart, measured) {
+  const samples = chart.isRate ? smoothed(measured, chart.field) : measured;
   const highest = Math.max(0, ...samples.map((sample) => sample[chart.peak ?? chart.field] ?? 0));
   const top = roundUp(highest || 1);
-  const format = chart.isLatency ? duration : compact;
+  const format = chart.isRate ? compact : duration;
   const [value, remark] = headline(chart, samples);
+
   write(figure, { strong: value, ".aside": remark, ".top": format(top) });
   find("svg", figure).setAttribute("aria-label", `At most ${format(highest)} in the last two minutes`);
-
-  const draw = (path, shapes) => find(path, figure).setAttribute("d", shapes.join(""));
-  const line = (points) => `M${points.join("L")}`;
-  const lines = stretches(samples, chart.field, top);
-  draw(".line", lines.map(line));
-  draw(".peak", chart.peak ? stretches(samples, chart.peak, top).map(line) : []);
-  draw(".area", lines.map((points) => `${line(points)}V100H${points[0][0]}Z`));
-  draw(".dots", lines.filter((points) => points.length === 1).map((points) => `${line(points)}h0`));
+  plot(find("svg", figure), chart, samples, top);
 }
 
 // Nodes
@@ -137,12 +151,13 @@ function remarkOn(node) {
 function showNode(row, node) {
   Object.assign(row.dataset, { role: node.role, state: node.state });
   const waiting = node.waiting ? `, ${count(node.waiting)} waiting for pages` : "";
+  const held = `${count(node.pages_held)} of ${count(node.pages_total)}`;
   write(row, {
     ".name": node.id,
     ".where": `${node.role} on ${node.host}`,
     ".busy .figure": `${Math.round(100 * node.busy)}% busy`,
     ".load .figure": `${count(node.requests)} of ${count(node.max_requests)} requests${waiting}`,
-    ".pages .figure": `${count(node.pages_held)} of ${count(node.pages_total)} pages held, ${count(node.pages_cached)} cached`,
+    ".pages .figure": `${held} pages held, ${count(node.pages_cached)} cached`,
     ".remark": remarkOn(node),
   });
 
@@ -262,8 +277,7 @@ function showOverview(overview) {
     "#sentence": overview.bottleneck.sentence,
     "#queued": `${count(overview.queued)} queued`,
   });
-  const canServe = overview.nodes.some((node) => node.role === "decode" && node.state === "ready");
-  find("#verdict").classList.toggle("strained", overview.bottleneck.pool !== null || !canServe);
+  find("#verdict").classList.toggle("strained", overview.bottleneck.pool !== null);
 
   const samples = overview.samples.filter((sample) => sample.age_s <= CHART_S);
   CHARTS.forEach((chart, index) => showChart(find("#charts").children[index], chart, samples));

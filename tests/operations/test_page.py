@@ -118,15 +118,25 @@ def test_a_waterfall_is_to_scale(page, cluster):
 
 
 def test_a_chart_is_to_scale_and_leaves_out_seconds_without_a_value(page, cluster):
-    idle = {"prompt_tokens_per_s": 0, "generated_tokens_per_s": 0, "gap_s": None, "longest_gap_s": None}
-    seconds = {61: None, 60: 0.4, 59: 0.2, 58: None, 0: 0.1}
-    samples = [idle | {"age_s": age, "first_token_s": value} for age, value in seconds.items()]
+    rest = {"prompt_tokens_per_s": 0, "generated_tokens_per_s": 70, "first_token_s": None}
+    gaps = {61: None, 60: 0.4, 59: 0.2, 58: None, 0: 0.1}
+    samples = [rest | {"age_s": age, "gap_s": gap, "longest_gap_s": gap} for age, gap in gaps.items()]
+    samples[2]["prompt_tokens_per_s"] = 1000
     show(page, cluster, overview_after_a_request(cluster) | {"samples": samples})
 
-    chart = page.locator(".chart", has_text="Time to first token")
-    expect(chart.locator("strong")).to_have_text("100 ms")
+    expect(page.locator(".chart strong")).to_have_text(["\N{EN DASH}", "100 ms", "200", "70"])
+    chart = page.locator(".chart", has_text="Gap between tokens")
     expect(chart.locator(".top")).to_have_text("400 ms")
-    expect(chart.locator(".line")).to_have_attribute("d", "M60,0L61,50M120,75")
+    expect(chart.locator(".line")).to_have_attribute("d", "M60,0L61,50")
+    expect(chart.locator(".dots")).to_have_attribute("d", "M120,75h0")
+
+
+def test_each_choice_of_a_request_has_a_row(page, cluster):
+    cluster.client.completions.create(
+        model=cluster.model, prompt=list(range(41)), max_tokens=2, n=3, extra_body={"ignore_eos": True}
+    )
+    page.goto(cluster.url)
+    expect(page.locator("#requests > li", has_text="41 in, 2 out")).to_have_count(3)
 
 
 def test_names_prompts_and_replies_stay_text_and_fit_a_phone(page, cluster):
