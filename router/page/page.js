@@ -3,6 +3,7 @@
 
 const POLL_MS = 1000;
 const POLL_TIMEOUT_MS = 5000;
+const REDRAW_MS = 50;
 const CHART_S = 120;
 const RECENT_S = 5;
 const MAX_NODES_SHOWN = 256;
@@ -360,14 +361,21 @@ async function* chunksOf(response) {
 }
 
 /** The conversation follows its end, unless the reader has scrolled away from it. */
-function following(change) {
+function showTurn(turn) {
   const turns = find("#turns");
   const isAtEnd = turns.scrollHeight - turns.scrollTop - turns.clientHeight < 32;
-  change();
+  write(turn.row, { ".thought": turn.thought, ".reply": turn.reply, ".error": turn.error, ".ending": turn.ending });
   if (isAtEnd) turns.scrollTop = turns.scrollHeight;
+  turn.redraw = null;
 }
 
-/** Streams a reply into its turn, and returns a line about how it went. */
+function openTurn(prompt) {
+  const row = find("#turns").appendChild(copyOf("#turn"));
+  write(row, { ".prompt": prompt, ".ending": "Waiting for the first token…" });
+  find("#turns").scrollTop = find("#turns").scrollHeight;
+  return { row, thought: "", reply: "", error: "", ending: "", redraw: null };
+}
+
 async function streamReply(turn, messages, signal) {
   const sentAt = performance.now();
   const response = await call("v1/chat/completions", {
@@ -382,16 +390,14 @@ async function streamReply(turn, messages, signal) {
     const { content, reasoning } = choices[0]?.delta ?? {};
     if (content || reasoning) {
       facts.first ||= `first after ${duration((performance.now() - sentAt) / 1000)}`;
-      following(() => {
-        if (reasoning) find(".thought", turn).append(reasoning);
-        if (content) find(".reply", turn).append(content);
-        write(turn, { ".ending": "" });
-      });
+      turn.thought += reasoning ?? "";
+      turn.reply += content ?? "";
+      turn.redraw ??= setTimeout(showTurn, REDRAW_MS, turn); // A layout for each token would freeze the tab.
     }
     if (usage) facts.tokens = `${count(usage.completion_tokens)} tokens`;
     if (choices[0]?.finish_reason === "length") facts.limit = "cut at the length limit";
   }
-  return Object.values(facts).filter(Boolean).join(" · ");
+  turn.ending = Object.values(facts).filter(Boolean).join(" · ");
 }
 
 function showReplying(replying) {
@@ -400,19 +406,6 @@ function showReplying(replying) {
   find("#send").hidden = Boolean(replying);
   find("#stop").hidden = !replying;
   find("#turns").setAttribute("aria-busy", Boolean(replying));
-}
-
-function openTurn(prompt) {
-  const turn = find("#turns").appendChild(copyOf("#turn"));
-  write(turn, { ".prompt": prompt, ".ending": "Waiting for the first token…" });
-  find("#turns").scrollTop = find("#turns").scrollHeight;
-  return turn;
-}
-
-function endingOf(error) {
-  if (error.name === "AbortError") return { ".ending": "Stopped" };
-  const cause = error instanceof Refusal ? error.message : "The connection to the router was lost.";
-  return { ".ending": "", ".error": cause };
 }
 
 async function send(event) {
@@ -424,17 +417,18 @@ async function send(event) {
   box.value = "";
   showReplying(new AbortController());
   const turn = openTurn(asked.content);
-  const ending = await streamReply(turn, [...chat.messages, asked], chat.replying.signal).then(
-    (line) => ({ ".ending": line }),
-    endingOf,
-  );
-  following(() => write(turn, ending));
+  try {
+    await streamReply(turn, [...chat.messages, asked], chat.replying.signal);
+  } catch (error) {
+    if (chat.replying.signal.aborted) turn.ending = "Stopped";
+    else turn.error = error instanceof Refusal ? error.message : "The connection to the router was lost.";
+  }
+  showTurn(turn);
   showReplying(null);
-  if (!turn.isConnected) return;
+  if (!turn.row.isConnected) return;
 
   // Templates want roles to alternate, so a prompt with no reply stays out of the history. It can be sent again.
-  const reply = find(".reply", turn).textContent;
-  if (reply) chat.messages.push(asked, { role: "assistant", content: reply });
+  if (turn.reply) chat.messages.push(asked, { role: "assistant", content: turn.reply });
   else box.value ||= asked.content;
 }
 

@@ -181,9 +181,12 @@ def test_a_reply_shows_as_it_comes_and_stop_cancels_it(page, cluster):
     page.route("**/chat/completions", endless)
     page.goto(cluster.url)
     [decode] = cluster.nodes("decode")
-    say(page, "Go on.")
-    page.locator(".reply").wait_for()
+    with page.expect_response("**/chat/completions"):
+        say(page, "Go on.")
+
+    wait_until(lambda: fetch(f"{cluster.url}/overview")[2]["requests"][0]["generated_tokens"] > REPLY_TOKENS)
     with paused(decode["pid"]):
+        expect(page.locator(".reply")).not_to_be_empty()
         page.get_by_role("button", name="Stop").click()
         expect(page.locator(".ending")).to_have_text("Stopped")
 
