@@ -91,7 +91,8 @@ function createChart(chart) {
 /** Prompts are counted a chunk at a time, so single seconds would jump between nothing and a burst. */
 function smoothed(samples, field) {
   return samples.map((sample, index) => {
-    const recent = samples.slice(Math.max(0, index + 1 - RECENT_S), index + 1);
+    const first = Math.max(0, index + 1 - RECENT_S);
+    const recent = samples.slice(first, first + RECENT_S);
     return { ...sample, [field]: sum(recent.map((each) => each[field])) / recent.length };
   });
 }
@@ -124,7 +125,7 @@ function plot(svg, chart, samples, top) {
   const dots = found.filter((points) => !lines.includes(points)).flat();
 
   draw(".line", lines.map(line));
-  draw(".area", lines.map((points) => `${line(points)}V100H${points[0][0]}Z`));
+  draw(".area", chart.isRate ? lines.map((points) => `${line(points)}V100H${points[0][0]}Z`) : []);
   draw(".dots", dots.map((point) => `M${point}h0`));
   draw(".peak", chart.peak ? stretches(samples, chart.peak, top).map(line) : []);
 }
@@ -151,7 +152,7 @@ function remarkOn(node) {
 
 function showNode(row, node) {
   Object.assign(row.dataset, { role: node.role, state: node.state });
-  const waiting = node.waiting ? `, ${count(node.waiting)} waiting for pages` : "";
+  const waiting = node.waiting ? `, ${count(node.waiting)} waiting` : "";
   const held = `${count(node.pages_held)} of ${count(node.pages_total)}`;
   write(row, {
     ".name": node.id,
@@ -213,7 +214,7 @@ function routeOf(request) {
   return [
     request.prefill_node && `prefill on ${request.prefill_node}`,
     request.decode_node && `${request.prefill_node ? "decode" : "all"} on ${request.decode_node}`,
-    `${count(request.cached_tokens)} of ${count(request.prompt_tokens)} prompt tokens cached`,
+    request.cached_tokens && `${count(request.cached_tokens)} prompt tokens cached`,
     request.attempts > 1 && `${request.attempts} attempts`,
   ]
     .filter(Boolean)
@@ -276,7 +277,7 @@ function showOverview(overview) {
   write(document, {
     "#model": overview.model,
     "#sentence": overview.bottleneck.sentence,
-    "#queued": `${count(overview.queued)} queued`,
+    "#queued": overview.queued ? `${count(overview.queued)} in the router's queue` : "",
   });
   find("#verdict").classList.toggle("strained", overview.bottleneck.pool !== null);
 
