@@ -23,7 +23,9 @@ groups:
       - alert: PdRequestsFailing
         expr: |
           sum by (job) (
-            rate(pd_rejections_total{reason=~"no_decode_node|attempts_failed|engine_error|router_stopping|internal"}[5m])
+            rate(pd_rejections_total{
+              reason=~"no_decode_node|attempts_failed|engine_error|router_stopping|internal"
+            }[5m])
           ) > 0.01 * sum by (job) (rate(pd_requests_total[5m]))
         for: 5m
         labels: {severity: critical}

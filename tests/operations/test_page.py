@@ -1,5 +1,6 @@
 """The operator's page in headless Chromium, served by a real cluster."""
 
+import itertools
 import json
 import re
 import shutil
@@ -7,7 +8,7 @@ import shutil
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from tests.support.checkpoints import TINY_CONTEXT
+from tests.support.checkpoints import TINY_CONTEXT, TINY_VOCABULARY
 from tests.support.processes import fetch, paused, router, serve, wait_until
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
@@ -88,7 +89,17 @@ def test_it_shows_the_nodes_and_follows_a_request(page, cluster):
     expect(row.locator(".outcome")).to_have_text("length")
     row.locator("summary").press("Enter")
     expect(row.get_by_text("prefill on prefill-0 · decode on decode-0")).to_be_visible()
-    expect(page.locator(".chart strong")).to_have_text([re.compile("[1-9]")] * 4)
+
+
+def test_every_chart_shows_traffic(page, cluster):
+    def all_show_some():
+        cluster.complete([next(firsts), *range(40)])
+        figures = page.locator(".chart strong").all_text_contents()
+        return len(figures) == 4 and all(re.search("[1-9]", figure) for figure in figures)
+
+    firsts = itertools.cycle(range(TINY_VOCABULARY))
+    page.goto(cluster.url)
+    wait_until(all_show_some)
 
 
 def test_an_open_request_keeps_the_focus_while_others_arrive(page, cluster):

@@ -195,7 +195,7 @@ def test_the_dashboard_finds_the_job(prometheus):
 def test_rules_and_dashboard_name_only_metrics_and_labels_that_the_cluster_has(prometheus):
     selectors = set()
     for query in [*QUERIES, *(rule["expr"] for rule in RULES)]:
-        for name, matchers in re.findall(r"(pd_\w+)(\{.*?\})?", query):
+        for name, matchers in re.findall(r"(pd_\w+)(\{[^}]*\})?", query):
             selectors.add(name)
             for label, values in re.findall(r'(\w+)=~?"(.*?)"', matchers):
                 selectors |= {f'{name}{{{label}="{value}"}}' for value in values.split("|")}
