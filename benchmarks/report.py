@@ -15,4 +15,4 @@ def print_machine() -> None:
 
 def print_result(name: str, figures: str, target: str = "", met: bool = True) -> None:
     verdict = f"  [target {target}: {'met' if met else 'MISSED'}]" if target else ""
-    print(f"{name:<44}{figures}{verdict}", flush=True)
+    print(f"{name:<50}{figures}{verdict}", flush=True)

@@ -13,13 +13,12 @@ from pd.backends.cpu.jit import Floats, Ints, Pointer, inline, retype
 from pd.backends.cpu.tiles import TILE_COLUMNS, TILE_ROWS, Panels, PlainRows, multiply, transpose, transpose_words
 from pd.backends.cpu.vectors import (
     LANES,
-    exp,
-    fma,
     lane_numbers,
     larger,
     largest,
     load,
     prefetch,
+    small_exp,
     splat,
     store,
     total,
@@ -140,24 +139,25 @@ def _soften(call: Attend, work: _Work, query: int, scores: Floats, visible: int)
             seen = where_less(lane_numbers(), splat(visible - key), load(scores + key), splat(-math.inf))
             store(scores + key, seen)
 
-    old_peak = load(work.peaks + query * LANES)
-    peak = old_peak
+    peak = highest = load(work.peaks + query * LANES)
     for key in range(0, BLOCK_KEYS, LANES):
-        peak = larger(peak, load(scores + key))
-    peak = splat(largest(peak))
-    store(work.peaks + query * LANES, peak)
+        highest = larger(highest, load(scores + key))
+    mass = load(work.masses + query * LANES)
 
-    mass = splat(0.0)
+    if largest(highest) > work.peaks[query * LANES]:  # Ever more rarely, as the context grows.
+        old_peak, peak = peak, splat(largest(highest))
+        store(work.peaks + query * LANES, peak)
+        shrink = small_exp(old_peak - peak)
+        mass = mass * shrink
+        for index in range(0, call.head_size, LANES):
+            cell = work.sums + (query * call.padded_size + index)
+            store(cell, load(cell) * shrink)
+
     for key in range(0, BLOCK_KEYS, LANES):
-        weights = exp(load(scores + key) - peak)
+        weights = small_exp(load(scores + key) - peak)
         store(scores + key, weights)
         mass = mass + weights
-
-    shrink = exp(old_peak - peak)
-    store(work.masses + query * LANES, fma(load(work.masses + query * LANES), shrink, mass))
-    for index in range(0, call.head_size, LANES):
-        cell = work.sums + (query * call.padded_size + index)
-        store(cell, load(cell) * shrink)
+    store(work.masses + query * LANES, mass)
 
 
 @inline

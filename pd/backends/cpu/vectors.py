@@ -222,14 +222,17 @@ def _low_bits_as_exponent(typing: Any, vector: Any) -> Any:
 
 @inline
 def exp(power: Vector) -> Vector:
-    """Within 3e-7. Exactly 1 at 0, and exactly 0 below -80, which keeps slow subnormals out of the sums."""
-    bounded = where_less(splat(88.0), power, splat(88.0), power)
+    return small_exp(where_less(splat(88.0), power, splat(88.0), power))
 
+
+@inline
+def small_exp(power: Vector) -> Vector:
+    """For powers up to 88, within 3e-7. Exactly 1 at 0, and 0 below -80, which keeps slow subnormals out of sums."""
     # Adding 2**23 rounds to a whole number and leaves it, with float32's bias, in the low bits.
     rounder = splat(2.0**23 + 127)
-    biased = fma(bounded, splat(LOG2_E), rounder)
+    biased = fma(power, splat(LOG2_E), rounder)
     twos = biased - rounder
-    rest = fma(twos, splat(-0.693359375), bounded)  # ln 2 in two parts, the first with few bits
+    rest = fma(twos, splat(-0.693359375), power)  # ln 2 in two parts, the first with few bits
     rest = fma(twos, splat(2.12194440e-4), rest)
 
     series = fma(splat(1 / 720), rest, splat(1 / 120))
