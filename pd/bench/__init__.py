@@ -1,0 +1,1 @@
+"""`pd bench`: measures any OpenAI-compatible server."""

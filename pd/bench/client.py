@@ -1,0 +1,220 @@
+"""Sends one request to an OpenAI-compatible server, and notes when its tokens come."""
+
+import asyncio
+import json
+import time
+from dataclasses import dataclass, field
+from http import HTTPStatus
+from typing import Any, NamedTuple
+
+import aiohttp
+
+MAX_LINE_BYTES = 2**20
+MAX_ERROR_CHARACTERS = 200
+SPARE_CHUNKS = 10_000
+"""How many chunks a stream may have beyond one for each token."""
+
+_TEXT_FIELDS = ("content", "reasoning_content", "reasoning", "refusal", "tool_calls")
+
+
+@dataclass(frozen=True)
+class Server:
+    url: str  # up to and with /v1
+    model: str
+    authorization: str = field(default="", repr=False)
+    takes_ignore_eos: bool = True
+    takes_stream_options: bool = True
+    timeout_s: float = 600.0  # for each chunk
+
+    @property
+    def headers(self) -> dict[str, str]:
+        return {"Authorization": self.authorization} if self.authorization else {}
+
+
+@dataclass(frozen=True)
+class Message:
+    role: str
+    content: str
+
+
+Prompt = list[int] | str | tuple[Message, ...]
+
+
+class Chunk(NamedTuple):
+    at: float
+    text: str
+
+
+@dataclass
+class Reply:
+    """Filled in as the stream comes. Times are those of `time.monotonic`."""
+
+    due_at: float = field(default_factory=time.monotonic)
+    sent_at: float | None = None
+    ended_at: float | None = None
+    http_status: int | None = None
+    chunks: list[Chunk] = field(default_factory=list)  # those that may hold a token
+    finish_reason: str | None = None
+    prompt_tokens: int | None = None
+    cached_tokens: int | None = None
+    output_tokens: int | None = None
+    error: str | None = None
+
+    @property
+    def text(self) -> str:
+        return "".join(chunk.text for chunk in self.chunks)
+
+    @property
+    def token_times_s(self) -> list[float]:
+        """When each chunk with tokens came, counted from when the request was due.
+
+        A chunk with no text may be a special token, a part of a character, or mere padding, which servers put first
+        or last. It counts only as far as the usage leaves room for it, and the first has to fill the room exactly.
+        """
+        chunks, tokens = len(self.chunks), self.output_tokens or 0
+        blanks = [index for index, chunk in enumerate(self.chunks) if not chunk.text]
+        blanks.sort(key=lambda index: 0 < index < chunks - 1)
+        padding = set(blanks[: max(0, chunks - tokens)])
+        if 0 in blanks and 1 < chunks < tokens:
+            padding.add(0)
+        return [chunk.at - self.due_at for index, chunk in enumerate(self.chunks) if index not in padding]
+
+
+class _BadStream(Exception):
+    pass
+
+
+def connect() -> aiohttp.ClientSession:
+    """Each request gets a new connection, so none waits for another or meets one that the server just closed."""
+    return aiohttp.ClientSession(
+        connector=aiohttp.TCPConnector(limit=0, force_close=True),
+        timeout=aiohttp.ClientTimeout(total=None),
+        cookie_jar=aiohttp.DummyCookieJar(),
+        headers={"Accept-Encoding": "identity"},  # A compressor holds tokens back.
+    )
+
+
+async def send(
+    http: aiohttp.ClientSession, server: Server, prompt: Prompt, max_tokens: int, reply: Reply | None = None
+) -> Reply:
+    """A failure is noted in the reply, not raised. Pass a reply to watch it fill, or to say when it was due."""
+    reply = reply or Reply()
+    route, body = _request(server, prompt, max_tokens)
+    reply.sent_at = time.monotonic()
+    try:
+        async with (
+            asyncio.timeout(server.timeout_s) as patience,
+            http.post(server.url + route, json=body, headers=server.headers, allow_redirects=False) as response,
+        ):
+            reply.http_status = response.status
+            await _check_status(response)
+            await _read_stream(response, reply, max_tokens, patience, server.timeout_s)
+    except TimeoutError:
+        reply.error = f"no token for {server.timeout_s:g} s"
+    except aiohttp.ClientPayloadError:
+        reply.error = "the stream was cut short"
+    except (_BadStream, aiohttp.ClientError, OSError) as error:
+        reply.error = describe(error, server)
+    finally:
+        reply.ended_at = time.monotonic()
+    return reply
+
+
+def describe(error: Exception, server: Server) -> str:
+    """One short line without the key, which a server may quote."""
+    is_wordy = isinstance(error, aiohttp.ClientResponseError)
+    text = "the answer is not HTTP" if is_wordy else str(error) or type(error).__name__
+    if key := server.authorization.partition(" ")[2]:
+        text = text.replace(key, "***")
+    return " ".join(text.encode(errors="replace").decode().split())[:MAX_ERROR_CHARACTERS]
+
+
+def _request(server: Server, prompt: Prompt, max_tokens: int) -> tuple[str, dict[str, Any]]:
+    # Servers differ in their default sampling, and in what it costs.
+    body: dict[str, Any] = {"model": server.model, "max_tokens": max_tokens, "temperature": 0, "stream": True}
+    if server.takes_ignore_eos:
+        body["ignore_eos"] = True
+    if server.takes_stream_options:
+        body["stream_options"] = {"include_usage": True}
+
+    if isinstance(prompt, tuple):
+        return "/chat/completions", body | {"messages": [vars(message) for message in prompt]}
+    return "/completions", body | {"prompt": prompt}
+
+
+async def _check_status(response: aiohttp.ClientResponse) -> None:
+    if response.status != HTTPStatus.OK:
+        text = (await response.content.read(MAX_LINE_BYTES)).decode(errors="replace")
+        try:
+            text = _message(json.loads(text))
+        except (ValueError, RecursionError):
+            text = response.reason or ""
+        raise _BadStream(f"HTTP {response.status}: {text}")
+    if response.content_type == "application/json":
+        raise _BadStream("the reply was not streamed")
+
+
+async def _read_stream(
+    response: aiohttp.ClientResponse, reply: Reply, max_tokens: int, patience: asyncio.Timeout, timeout_s: float
+) -> None:
+    rest = b""
+    async for data in response.content.iter_any():
+        now, known = time.monotonic(), len(reply.chunks)
+        *lines, rest = (rest + data).split(b"\n")
+        if any(_read_line(line, reply, now) for line in lines):
+            break
+        if len(rest) > MAX_LINE_BYTES or len(reply.chunks) > max_tokens + SPARE_CHUNKS:
+            raise _BadStream("the stream is far longer than was asked for")
+        if len(reply.chunks) > known:
+            patience.reschedule(asyncio.get_running_loop().time() + timeout_s)
+
+    if reply.finish_reason in ("abort", "error"):
+        raise _BadStream(f"the server ended the reply with {reply.finish_reason}")
+    if reply.finish_reason is None and (reply.output_tokens or 0) < max_tokens:
+        raise _BadStream("the stream was cut short")
+
+
+def _read_line(line: bytes, reply: Reply, now: float) -> bool:
+    """Whether the stream is over."""
+    name, _, value = line.decode(errors="replace").partition(":")
+    value = value.strip()
+    if name not in ("data", "error") or not value:
+        return False
+    if value == "[DONE]":
+        return True
+
+    try:
+        event = json.loads(value)
+        if name == "error" or event.get("error") or event.get("object") == "error":
+            raise _BadStream(f"error in the stream: {_message(event)}")
+        for choice in event.get("choices") or ():
+            _read_choice(choice, reply, now)
+        if event.get("usage"):
+            _read_usage(event["usage"], reply)
+    except (ValueError, TypeError, AttributeError, RecursionError) as error:
+        raise _BadStream("the stream has an event that is not OpenAI's") from error
+    return False
+
+
+def _read_choice(choice: dict[str, Any], reply: Reply, now: float) -> None:
+    delta = choice.get("delta") or {}
+    text = str(choice.get("text") or next(filter(None, map(delta.get, _TEXT_FIELDS)), ""))
+    reply.finish_reason = choice.get("finish_reason") or reply.finish_reason
+    if text or not delta.get("role") or reply.chunks:
+        reply.chunks.append(Chunk(now, text))
+
+
+def _read_usage(usage: dict[str, Any], reply: Reply) -> None:
+    def count(value: Any) -> int | None:
+        return value if isinstance(value, int) and 0 <= value < 2**24 else None
+
+    reply.prompt_tokens = count(usage.get("prompt_tokens"))
+    reply.output_tokens = count(usage.get("completion_tokens"))
+    reply.cached_tokens = count((usage.get("prompt_tokens_details") or {}).get("cached_tokens"))
+
+
+def _message(body: Any) -> str:
+    for name in ("error", "detail", "message"):
+        if isinstance(body, dict) and name in body:
+            body = body[name]
+    return str(body)

@@ -1,0 +1,149 @@
+"""The saved results. Every later release must open them: add only fields with defaults, and change none."""
+
+import json
+import stat
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import TypeAdapter, ValidationError
+
+from pd.bench.search import Bracket
+from pd.bench.targets import Miss, Targets
+from pd.errors import StartupError
+
+FORMAT = "pd-bench"
+VERSION = 1
+MAX_RESULTS_BYTES = 16 * 2**30
+
+Status = Literal["ok", "short", "error", "cancelled"]
+
+
+@dataclass(frozen=True)
+class Record:
+    """One request. `due_s` counts from the trial's start, and the other times from `due_s`."""
+
+    conversation: int
+    turn: int
+    status: Status
+    miss: Miss | None
+    error: str | None
+    due_s: float
+    sent_s: float
+    ended_s: float
+    token_times_s: list[float]
+    prompt_tokens: int
+    output_tokens: int
+    cached_tokens: int | None
+    has_usage: bool
+
+
+@dataclass(frozen=True)
+class Load:
+    """With neither, a trace's requests arrive at its own times."""
+
+    rate: float | None = None
+    concurrency: int | None = None
+
+    def __str__(self) -> str:
+        if self.concurrency:
+            return f"concurrency {self.concurrency}"
+        return f"{self.rate:.4g} requests/s" if self.rate else "the trace's times"
+
+
+@dataclass
+class Trial:
+    load: Load
+    round: int
+    planned: int
+    outcome: Literal["passed", "failed", "stopped", "interrupted"] = "interrupted"
+    duration_s: float = 0
+    requests: list[Record] = field(default_factory=list)
+    aftermath: Literal["quiet", "busy", "gone"] = "quiet"
+
+
+@dataclass
+class ServerResults:
+    label: str
+    url: str
+    model: str
+    software: str
+    prompts: str
+    ignore_eos: bool
+    trials: list[Trial] = field(default_factory=list)
+
+    @property
+    def is_gone(self) -> bool:
+        return any(trial.aftermath == "gone" for trial in self.trials)
+
+    def bracket(self, number: int) -> Bracket:
+        """Where this round's search stands."""
+        ended = (trial for trial in self.trials if trial.round == number and trial.outcome != "interrupted")
+        return Bracket.of((trial.load.rate, trial.outcome == "passed") for trial in ended if trial.load.rate)
+
+    def brackets(self) -> list[Bracket]:
+        return [self.bracket(number) for number in sorted({trial.round for trial in self.trials})]
+
+
+@dataclass
+class Results:
+    command: list[str]
+    started: str
+    versions: dict[str, str]
+    hardware: dict[str, str | int]
+    workload: dict[str, str | int]
+    targets: Targets
+    is_search: bool
+    is_complete: bool = False
+    servers: list[ServerResults] = field(default_factory=list)
+
+
+_ADAPTER = TypeAdapter(Results)
+
+
+def encode(results: Results) -> bytes:
+    document = {"format": FORMAT, "version": VERSION} | _ADAPTER.dump_python(results)
+    return json.dumps(document, separators=(",", ":")).encode() + b"\n"
+
+
+def read_results(path: Path) -> Results:
+    document = _read_document(path)
+    if not isinstance(document, dict) or document.get("format") != FORMAT:
+        raise StartupError(f"{path} holds no results of pd bench")
+    if document.get("version") != VERSION:
+        version = f"{document.get('version')!r:.20}"
+        raise StartupError(f"{path} has version {version} of the format, and this pd reads {VERSION}; upgrade pd")
+    try:
+        return _ADAPTER.validate_python(document)
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise StartupError(f"{path} is damaged at {'.'.join(map(str, first['loc']))}: {first['msg']}") from error
+
+
+def read_together(paths: list[Path]) -> Results:
+    """Runs of one workload, as if they had been one run."""
+    runs = [read_results(path) for path in paths]
+    for path, run in zip(paths, runs, strict=True):
+        for name, what in (("workload", "workload"), ("targets", "set of targets"), ("is_search", "kind of load")):
+            if getattr(run, name) != getattr(runs[0], name):
+                raise StartupError(f"{path} has another {what} than {paths[0]}; show them one at a time")
+
+    labels = [server.label for run in runs for server in run.servers]
+    servers = [
+        replace(server, label=f"{server.label} ({path.stem})") if labels.count(server.label) > 1 else server
+        for path, run in zip(paths, runs, strict=True)
+        for server in run.servers
+    ]
+    return replace(runs[0], servers=servers, is_complete=all(run.is_complete for run in runs))
+
+
+def _read_document(path: Path) -> Any:
+    """A long run's results outgrow the bound on files that people edit."""
+    try:
+        if not stat.S_ISREG((found := path.stat()).st_mode) or found.st_size > MAX_RESULTS_BYTES:
+            raise StartupError(f"{path} is not a plain file of at most {MAX_RESULTS_BYTES >> 30} GiB")
+        return json.loads(path.read_bytes())
+    except OSError as error:
+        raise StartupError(f"cannot read {path}: {error.strerror}") from error
+    except (ValueError, RecursionError) as error:
+        raise StartupError(f"{path} is not valid JSON: {error}") from error

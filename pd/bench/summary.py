@@ -1,0 +1,89 @@
+"""Figures from the requests of one or several trials."""
+
+import itertools
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from pd.bench.results import Load, Record, Results, ServerResults, Trial
+from pd.bench.targets import rank
+
+
+def percentile(values: Sequence[float], percent: float) -> float | None:
+    """The nearest rank, so always a value that was seen."""
+    return sorted(values)[rank(percent, len(values)) - 1] if values else None
+
+
+def gaps_s(record: Record) -> list[float]:
+    """Tokens that share a chunk have no gap between them."""
+    between_chunks = [later - earlier for earlier, later in itertools.pairwise(record.token_times_s)]
+    return between_chunks + [0.0] * (record.output_tokens - len(record.token_times_s))
+
+
+@dataclass(frozen=True)
+class Summary:
+    """Times and throughput are those of the requests that were answered."""
+
+    trials: Sequence[Trial]
+
+    @cached_property
+    def requests(self) -> list[Record]:
+        return [record for trial in self.trials for record in trial.requests]
+
+    @cached_property
+    def answered(self) -> list[Record]:
+        return [record for record in self.requests if record.status in ("ok", "short")]
+
+    @cached_property
+    def first_tokens_s(self) -> list[float]:
+        return sorted(record.token_times_s[0] for record in self.answered if record.token_times_s)
+
+    @cached_property
+    def gaps_s(self) -> list[float]:
+        return sorted(gap for record in self.answered for gap in gaps_s(record))
+
+    @property
+    def met(self) -> int:
+        return sum(record.miss is None for record in self.answered)
+
+    @property
+    def misses(self) -> Counter[str]:
+        return Counter(record.miss for record in self.requests if record.miss)
+
+    @property
+    def requests_per_s(self) -> float:
+        return self._per_s(len(self.answered))
+
+    @property
+    def prompt_tokens_per_s(self) -> float:
+        return self._per_s(sum(record.prompt_tokens for record in self.answered))
+
+    @property
+    def output_tokens_per_s(self) -> float:
+        return self._per_s(sum(record.output_tokens for record in self.answered))
+
+    def count(self, status: str) -> int:
+        return sum(record.status == status for record in self.requests)
+
+    def _per_s(self, count: int) -> float:
+        duration_s = sum(trial.duration_s for trial in self.trials)
+        return count / duration_s if duration_s else 0.0
+
+
+def goodput(server: ServerResults) -> float | None:
+    """The median of the rounds, and of two middle ones the lower. None unless a rate passed in that round."""
+    rates = [bracket.passed or 0.0 for bracket in server.brackets() if bracket.passed or bracket.failed]
+    return percentile(rates, 50) or None
+
+
+def compare(results: Results) -> dict[str, list[Summary]]:
+    """For each load, a summary for each server, with its rounds taken together."""
+    if results.is_search:
+        return {"each server's goodput": [_at(server, Load(goodput(server)), "passed") for server in results.servers]}
+    loads = dict.fromkeys(trial.load for server in results.servers for trial in server.trials)
+    return {str(load): [_at(server, load) for server in results.servers] for load in loads}
+
+
+def _at(server: ServerResults, load: Load, outcome: str | None = None) -> Summary:
+    return Summary([trial for trial in server.trials if trial.load == load and outcome in (None, trial.outcome)])
