@@ -109,3 +109,5 @@ def _search(axes: Axes, results: Results) -> None:
     axes.set_ylim(len(results.servers) - 0.4, -0.6)
     axes.grid(alpha=0.3)
     _scale(axes, rates)
+    if axes.get_xscale() == "linear":
+        axes.set_xlim(0, 1.05 * max(rates, default=1))

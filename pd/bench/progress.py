@@ -46,7 +46,8 @@ class Progress:
             else:
                 self.say(f"{title}: {line}")
 
-        self.say(f"{title}: sending {trial.planned} requests")
+        span = f" over about {trial.planned / trial.load.rate:,.0f} s" if trial.load.rate else ""
+        self.say(f"{title}: sending {trial.planned} requests{span}")
         with live if is_live else contextlib.nullcontext():
             yield show
         self.say(f"{title}: {verdict(trial)}")

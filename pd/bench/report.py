@@ -87,8 +87,11 @@ def _goodput_rows(servers: list[ServerResults]) -> list[list[str]]:
         return [", ".join(bound(end(bracket)) for bracket in server.brackets()) for server in servers]
 
     def headline(server: ServerResults) -> str:
-        is_open = goodput(server) and any(bracket.failed is None for bracket in server.brackets())
-        return ("at least " if is_open else "") + bound(goodput(server))
+        if best := goodput(server):
+            is_open = any(bracket.passed == best and not bracket.failed for bracket in server.brackets())
+            return f"at least {best:.4g}" if is_open else f"{best:.4g}"
+        failed = [bracket.failed for bracket in server.brackets() if bracket.failed and not bracket.passed]
+        return f"under {max(failed):.4g}" if failed else "-"
 
     return [
         ["requests/s", *map(headline, servers)],

@@ -105,10 +105,11 @@ def test_the_search_saves_each_trial_and_counts_failures_as_misses(capsys):
     assert Path("out.png").read_bytes().startswith(b"\x89PNG")
 
 
-def test_a_search_that_finds_no_limit_says_so(capsys):
+@pytest.mark.parametrize(("ttft_ms", "goodput"), [("60000", "at least 200"), ("0.001", "under 50")])
+def test_a_search_that_finds_only_one_bound_says_so(ttft_ms, goodput, capsys):
     with Scripted() as server:
-        main([server.url, *SMALL, "--goodput", "--rate", "100", "--max-trials", "2", "--gap-ms", "60000"])
-    assert "requests/s at least 200" in lines(capsys)
+        main([server.url, *SMALL, "--goodput", "--rate", "100", "--max-trials", "2", "--ttft-ms", ttft_ms])
+    assert f"requests/s {goodput}" in lines(capsys)
 
 
 def test_a_server_that_dies_gets_no_more_trials_and_the_others_go_on(monkeypatch):
