@@ -122,8 +122,13 @@ async def send(
 
 def describe(error: Exception, server: Server) -> str:
     """One short line without the key, which a server may quote."""
-    is_wordy = isinstance(error, aiohttp.ClientResponseError)
-    text = "the answer is not HTTP" if is_wordy else str(error) or type(error).__name__
+    text = str(error) or type(error).__name__
+    if isinstance(error, aiohttp.ClientResponseError):
+        text = "the answer is not HTTP"
+    elif isinstance(error, aiohttp.ClientConnectorError):
+        is_refused = isinstance(error.os_error, ConnectionRefusedError)
+        text = "the connection was refused" if is_refused else f"cannot connect: {error.os_error}"
+
     if key := server.authorization.partition(" ")[2]:
         text = text.replace(key, "***")
     return " ".join(text.encode(errors="replace").decode().split())[:MAX_ERROR_CHARACTERS]
