@@ -1,5 +1,6 @@
 """The memory that a pool lives in."""
 
+import contextlib
 import mmap
 import os
 
@@ -22,4 +23,6 @@ class PoolMemory:
             mapping = mmap.mmap(self.descriptor, size)
         else:
             mapping = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+        with contextlib.suppress(AttributeError, OSError):
+            mapping.madvise(mmap.MADV_HUGEPAGE)
         self.bytes: NDArray[np.uint8] = np.frombuffer(mapping, np.uint8)

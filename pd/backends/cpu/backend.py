@@ -1,5 +1,6 @@
 """Turns operations into kernel calls: run at once, or recorded into a program."""
 
+import functools
 import platform
 import weakref
 from collections import defaultdict
@@ -12,11 +13,12 @@ import torch
 from torch import Tensor
 
 from pd.backends.base import Backend, Batch, Matrix
-from pd.backends.cpu import attention, linear, rowwise, sampling
+from pd.backends.cpu import attention, linear, rowwise
 from pd.backends.cpu.isa import Isa, has_bfloat16_dot
 from pd.backends.cpu.jit import Kernel, Pointer, source_digest
 from pd.backends.cpu.packing import PACKING_VERSION, load_packed, padded
 from pd.backends.cpu.program import Call, Program, aligned_zeros
+from pd.backends.cpu.sampler import Sampler
 from pd.backends.cpu.shelf import Shelf
 from pd.backends.cpu.team import Team
 from pd.backends.cpu.tiles import TILE_COLUMNS
@@ -73,6 +75,8 @@ class CpuBackend(Backend):
         self._team = Team(cores, cache)
         self._shelf = Shelf(weights_folder, f"{str(self._weights_dtype).removeprefix('torch.')}-{PACKING_VERSION}")
         self._recording: _Recording | None = None
+        self._sampler: Sampler | None = None
+        self._sampler_place: object = None
 
         unit = f"{platform.machine()}-{Isa.PORTABLE}"
         if self._narrow_inputs:
@@ -94,10 +98,12 @@ class CpuBackend(Backend):
             self._recording = None
         program = Program(recording.calls, self._team.cache, keep=(function, recording.memory))
 
+        first_rows = functools.lru_cache(maxsize=64)(lambda rows: result[:rows])
+
         def replay(rows: int) -> Tensor:
             assert rows <= max_rows
             self._team.run(program, rows)
-            return result[:rows]
+            return first_rows(rows)
 
         return replay
 
@@ -187,32 +193,13 @@ class CpuBackend(Backend):
         return target
 
     def sample(self, logits: Tensor, draws: list[Draw], scores: Tensor | None = None) -> list[Token | None]:
-        rows, vocabulary = logits.shape
-        counts = [min(draw.top_logprobs, vocabulary) for draw in draws]
-        settings = np.array(
-            [
-                (
-                    *(draw.temperature, min(draw.top_k, vocabulary), draw.top_p, draw.uniform, draw.min_p),
-                    *(count, sampling.NO_TOKEN if draw.given is None else draw.given),
-                )
-                for draw, count in zip(draws, counts, strict=True)
-            ],
-            np.float64,
-        )
-        tokens = np.empty((rows, sampling.RESULTS), np.int32)
-        logprobs = np.empty((rows, sampling.RESULTS), np.float32)
-
-        arrays = [Pointer[Any](array.ctypes.data, array.dtype) for array in (settings, tokens, logprobs)]
         scores = logits if scores is None else scores
-        matrices = (pointer(logits), logits.stride(0), pointer(scores), scores.stride(0))
-        arguments = sampling.Sample(*matrices, int(scores is not logits), vocabulary, *arrays)
-        self._launch(Call(sampling.sample, arguments, 1, 1, sampling.scratch_floats(vocabulary)), rows)
-
-        results: list[Token | None] = []
-        for ids, values, count in zip(tokens.tolist(), logprobs.tolist(), counts, strict=True):
-            top = tuple(zip(ids[1 : 1 + count], values[1:], strict=False))
-            results.append(None if ids[0] == sampling.NO_TOKEN else Token(id=ids[0], logprob=values[0], top=top))
-        return results
+        rows, vocabulary = logits.shape
+        place = logits.data_ptr(), logits.stride(), scores.data_ptr(), scores.stride(), vocabulary
+        if place != self._sampler_place or self._sampler is None or self._sampler.rows < rows:
+            matrices = ((pointer(each), each.stride(0)) for each in (logits, scores))
+            self._sampler, self._sampler_place = Sampler(self._team, rows, vocabulary, *matrices), place
+        return self._sampler(draws)
 
     def _multiply(self, kernel: Kernel, source: Tensor, matrix: Matrix, up: Matrix, residual: Tensor | None) -> Tensor:
         steps = None

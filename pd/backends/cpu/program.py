@@ -35,17 +35,21 @@ class Program:
         self.scratch_floats = max(call.scratch_floats for call in calls)
 
         self.table = aligned_zeros(len(calls), 2 * _ENTRY_WORDS).view(np.int64)
+        self.address, self.calls = self.table.ctypes.data, len(calls)
         for entry, call, arguments in zip(self.table, calls, self._arguments, strict=True):
             entry[_KERNEL] = compile_kernel(call.kernel, call.arguments, cache).address
             entry[_ARGUMENTS] = arguments.ctypes.data
             entry[_TASK_ROWS] = call.task_rows
             entry[_PARTS] = call.parts
 
-    def rewind(self) -> None:
-        self.table[:, _CLAIMED : _DONE + 1] = 0
-
     def progress(self) -> int:
         return int(self.table[:, _CLAIMED].sum())
+
+
+@inline
+def rewind(table: Ints, calls: int) -> None:
+    for index in range(calls):
+        table[index * _ENTRY_WORDS + _CLAIMED] = table[index * _ENTRY_WORDS + _DONE] = 0
 
 
 @inline

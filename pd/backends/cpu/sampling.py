@@ -11,6 +11,7 @@ from wire.messages import MAX_TOP_LOGPROBS
 
 RESULTS = 1 + MAX_TOP_LOGPROBS
 NO_TOKEN = -1
+DRAW_FIELDS = 7
 
 _RUN = 16 * LANES
 """Weights are summed in float32 over this many tokens, and those sums in float64."""
@@ -158,7 +159,7 @@ def sample(arguments: Pointer[Sample], row: int, end: int, part: int, scratch: F
     call = arguments[0]
     size = (call.vocabulary + _RUN - 1) // _RUN * _RUN
     logits, values, weights = call.logits + row * call.logit_stride, scratch, scratch + size
-    draw, tokens = call.draws + row * 7, call.tokens + row * RESULTS
+    draw, tokens = call.draws + row * DRAW_FIELDS, call.tokens + row * RESULTS
     tokens[0] = NO_TOKEN
 
     peak = top_score = _read_row(logits, call.vocabulary, size, values)

@@ -9,14 +9,13 @@ import threading
 import weakref
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from numba import types
 
 from pd.backends.cpu.atomics import fetch_add, nap, observe, words_at, yield_core
 from pd.backends.cpu.jit import Ints, compile_function, inline
-from pd.backends.cpu.program import FINISHED, WAITING, Program, aligned_zeros, work_on
+from pd.backends.cpu.program import FINISHED, WAITING, Program, aligned_zeros, rewind, work_on
 from pd.cores import Cores
 
 _TABLE, _CALLS, _ROWS, _SCRATCH, _SCRATCH_BYTES, _BOARD, _NODES, _OWN, _MOST = range(9)
@@ -54,10 +53,12 @@ def _work(state: Ints, thread: int) -> bool:
     return True
 
 
-def _lead(address: int, thread: int) -> None:
+def _lead(address: int, table: int, calls: int, rows: int) -> None:
     state = words_at(address)
+    state[_TABLE], state[_CALLS], state[_ROWS] = table, calls, rows
+    rewind(words_at(table), calls)
     fetch_add(state + _RUN, 1)
-    _work(state, thread)
+    _work(state, 0)
     fetch_add(state + _RUN, 1)
     while observe(state + _INSIDE):
         yield_core()
@@ -111,8 +112,9 @@ class Team:
         self._state[_BOARD : _MOST + 1] = cores.board.ctypes.data, len(cores.board), cores.own, cores.most
         self._cores = cores
 
-        self._lead = self._bind(_lead, 0)
-        self._helpers = [_Helper(self._bind(_help, thread), (self._state, cores)) for thread in range(1, self._threads)]
+        self._lead = self._bind(_lead, 3)
+        work, keep = self._bind(_help, 1), (self._state, cores)
+        self._helpers = [_Helper(functools.partial(work, thread), keep) for thread in range(1, self._threads)]
         for helper in self._helpers:
             helper.start()
             weakref.finalize(self, helper.dismiss)
@@ -123,16 +125,14 @@ class Team:
     def run(self, program: Program, rows: int) -> None:
         if self._scratch.shape[1] < program.scratch_floats:
             self._scratch = aligned_zeros(self._threads, program.scratch_floats)
-        program.rewind()
+            self._state[_SCRATCH : _SCRATCH_BYTES + 1] = self._scratch.ctypes.data, self._scratch.strides[0]
         self._program = program
-
-        scratch = self._scratch.ctypes.data, self._scratch.strides[0]
-        self._state[_TABLE : _SCRATCH_BYTES + 1] = program.table.ctypes.data, len(program.table), rows, *scratch
         for helper in self._helpers:
-            helper.wake.set()
-        self._lead()
+            if not helper.wake.is_set():
+                helper.wake.set()
+        self._lead(program.address, program.calls, rows)
 
-    def _bind(self, function: Callable[[int, int], None], thread: int) -> Callable[[], Any]:
+    def _bind(self, function: Callable[..., None], more_arguments: int) -> Callable[..., None]:
         """ctypes releases the GIL."""
-        compiled = compile_function(function, types.void(types.int64, types.int64), self.cache)
-        return functools.partial(compiled.ctypes, self._state.ctypes.data, thread)
+        compiled = compile_function(function, types.void(*[types.int64] * (1 + more_arguments)), self.cache)
+        return functools.partial(compiled.ctypes, self._state.ctypes.data)

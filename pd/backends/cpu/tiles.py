@@ -1,8 +1,8 @@
 """The register tiles that linear layers and attention are built from, written in LLVM IR.
 
 The right operand of a product lies in *panels* of 16 columns. A panel is a series of *lines* of 64 bytes:
-for each column one float32, or two bfloat16 or four int8 that follow each other in the sum. Every output is one chain of
-multiply-adds in that order, so it is the same in a tile of any shape.
+for each column one float32, or two bfloat16 or four int8 that follow each other in the sum. Every output is one
+chain of multiply-adds in that order, so it is the same in a tile of any shape.
 """
 
 from typing import Any, NamedTuple
