@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 import traceback
 from datetime import UTC, datetime
 from typing import Any
@@ -34,11 +35,17 @@ class _Formatter(logging.Formatter):
         self._as_json = as_json
 
     def format(self, record: logging.LogRecord) -> str:
-        message, trace = record.getMessage(), _trace(record)
+        message, trace = _message(record), _trace(record)
         if self._as_json:
             more = {"traceback": trace} if trace else {}
             return json_line(self._process, record.levelname.lower(), message, **more)
         return f"{self.formatTime(record, '%H:%M:%S')} {self._process} {record.levelname} {message}\n{trace}".rstrip()
+
+
+def _message(record: logging.LogRecord) -> str:
+    """asyncio goes on to show a callback's arguments, or a task with its exception's message."""
+    message = record.getMessage()
+    return re.split(r"[(\n]", message)[0] if record.name == "asyncio" else message
 
 
 def _trace(record: logging.LogRecord) -> str:
@@ -47,5 +54,10 @@ def _trace(record: logging.LogRecord) -> str:
         return ""
     if not record.name.startswith(_SEE_CLIENTS_TEXT):
         return "".join(traceback.format_exception(error))
+    return _without_messages(error)
+
+
+def _without_messages(error: BaseException) -> str:
     frames = "".join(traceback.format_tb(error.__traceback__))
-    return f"Traceback (most recent call last):\n{frames}{type(error).__name__}"
+    members = map(_without_messages, error.exceptions) if isinstance(error, BaseExceptionGroup) else ()
+    return "\n".join([f"Traceback (most recent call last):\n{frames}{type(error).__name__}", *members])
