@@ -13,4 +13,4 @@ scrape_configs:
       - targets:
           - 127.0.0.1:8000 # pd router
           - 127.0.0.1:8100 # pd prefill --status-port 8100
-          - 127.0.0.1:8200 # pd decode --status-port 8200
+          - 127.0.0.1:8101 # pd decode --status-port 8101

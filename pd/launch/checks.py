@@ -8,11 +8,12 @@ import ssl
 from concurrent.futures import ThreadPoolExecutor
 from http import HTTPStatus
 from importlib.util import find_spec
+from pathlib import Path
 
 import psutil
 
 from pd.checkpoint.files import ModelFiles
-from pd.config import NodeSettings, ProcessSettings, variable
+from pd.config import ANY_ADDRESS, NodeSettings, ProcessSettings, variable
 from pd.errors import StartupError
 from pd.folders import cache_folder
 from pd.launch.credentials import API_KEY
@@ -33,6 +34,9 @@ DIALS_AT_ONCE = 64
 def check_host(members: tuple[Member, ...], *, is_idle: bool) -> str:
     """Returns a summary."""
     settings = members[0].settings(ProcessSettings)
+    if settings.model.startswith(".") and not Path(settings.model).is_dir():
+        raise StartupError(f"the model {settings.model} is not a folder; on this host that path starts at {Path.cwd()}")
+
     files = ModelFiles(settings.model, cache_folder(settings.cache_dir), settings.revision)
     config = parse_config(files.config())
     if any(member.role == "router" for member in members):
@@ -82,6 +86,8 @@ def listen(member: Member, port: Port) -> socket.socket:
             raise StartupError(f"port {port.number} ({port.key} of {member.name}) is already in use") from error
         key = "host" if port.key in ("port", "status_port") else "cluster_host"
         cause = str(error.strerror).partition(" (while")[0]
+        if error.errno == errno.EADDRNOTAVAIL:
+            cause = f"this host has no such address; use {ANY_ADDRESS}, or set {key} in each host's own table"
         raise StartupError(f"{member.name} cannot listen on {key} {port.bind}, port {port.number}: {cause}") from error
 
 

@@ -84,6 +84,8 @@ def load_cluster(file: Path) -> Cluster:
 
 def _draft(table: Table) -> _Draft:
     keys = table.validate(HostKeys)
+    if re.fullmatch(r"[^:]+:\d+", keys.ssh):
+        raise table.mistake("ssh", 'has a port, which ssh takes as an option: ssh_options = ["-p", "PORT"]')
     taken = {name for role in keys.roles for name in SETTINGS[role].model_fields}
     if idle := sorted(table.own.keys() - taken - {"advertise_host", *HostKeys.model_fields}):
         raise table.mistake(idle[0], "is for none of that host's roles; a key for all goes above the first [[hosts]]")
@@ -91,12 +93,11 @@ def _draft(table: Table) -> _Draft:
     bind = table.values.get("cluster_host", ANY_ADDRESS)
     defaults = {
         "cluster_host": bind,
-        "host": bind if isinstance(bind, str) and bind else ANY_ADDRESS,
         "status_port": FIRST_STATUS_PORT,
         "kv_port": FIRST_KV_PORT,
         "host_nodes": max(1, sum(role != "router" for role in keys.roles)),
     }
-    router = table.validate(RouterSettings, {name: defaults[name] for name in ("cluster_host", "host")})
+    router = table.validate(RouterSettings, {"cluster_host": bind})
     node = table.validate(NodeSettings, defaults)
 
     login = Login(keys.ssh, tuple(keys.ssh_options), keys.pd, table.file.parent)

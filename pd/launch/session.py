@@ -21,6 +21,7 @@ ANSWER_WAIT_S = 300.0
 LEAVE_WAIT_S = 20.0
 MAX_LINE_BYTES = 2**20
 _NOT_RUNNABLE = (126, 127)  # a shell's statuses
+_SSH_FAILED = 255
 
 
 class Session:
@@ -106,6 +107,8 @@ class Session:
         cause = self._last_words or f"ssh ended with status {status}"
         if status in _NOT_RUNNABLE and not self.version:
             return f"{cause}; install pd there, and give its path with the key `pd`"
+        if status == _SSH_FAILED and not self.version:
+            return f"{cause.rstrip('.')}; ssh must log in there without asking for a password or about the host key"
         return cause
 
     async def _read_events(self, stream: asyncio.StreamReader) -> None:

@@ -12,6 +12,7 @@ from pd.launch.messages import AwaitHealth, Detach, Dial, Follow, Start, Stop, T
 from pd.launch.session import Session
 from pd.launch.stop import stop_sessions
 from pd.launch.watch import watch
+from pd.secret import is_loopback
 
 
 async def start(fleet: Fleet, *, detach: bool) -> None:
@@ -65,8 +66,14 @@ async def _stay(fleet: Fleet) -> None:
 
 def _announce(cluster: Cluster) -> None:
     for host, member in cluster.members("router"):
-        settings = member.settings(RouterSettings)
-        shown = host.address if settings.host in (ANY_ADDRESS, "::") else settings.host
-        url = f"{'https' if settings.ssl_certfile else 'http'}://{f'[{shown}]' if ':' in shown else shown}"
-        warning = "" if settings.api_key else ", for anyone who can reach it, as there is no api_key"
-        say(f"ready at {url}:{settings.port}/v1{warning}")
+        say(ready_line(host, member.settings(RouterSettings)))
+
+
+def ready_line(host: Host, settings: RouterSettings) -> str:
+    shown = host.address if settings.host in (ANY_ADDRESS, "::") else settings.host
+    scheme = "https" if settings.ssl_certfile else "http"
+    line = f"ready at {scheme}://{f'[{shown}]' if ':' in shown else shown}:{settings.port}/v1"
+    if is_loopback(settings.host):
+        keys = f'host = "{ANY_ADDRESS}"' + ("" if settings.api_key else " and an api_key")
+        return f"{line} on {host.name}, for that host alone; to let others in, put {keys} at the top of the file"
+    return line if settings.api_key else f"{line}, for anyone who can reach it, as there is no api_key"

@@ -16,7 +16,7 @@ import pytest
 
 from tests.support.checkpoints import random_prompt
 from tests.support.hosts import network, why_not
-from tests.support.processes import PD, Cluster, Process, fetch, paused, serve, tokens_of, wait_until
+from tests.support.processes import PD, Cluster, Process, paused, serve, tokens_of, wait_until
 from wire.messages import DRAINED
 
 pytestmark = pytest.mark.operations
@@ -91,7 +91,7 @@ def expected(site, tiny):
 
 @pytest.fixture(scope="class")
 def cluster(site, expected):
-    site.write(last_host={"pd": str(site.folder / ODD_NAME / "pd")})
+    site.write(last_host={"pd": str(site.folder / ODD_NAME / "pd")}, host="0.0.0.0")
     shown = site.launch("--detach", PD_PORT="9999")
     assert "ignoring PD_PORT" in shown
     made = Cluster(re.search(r"ready at (\S+)/v1", shown)[1], "tiny")
@@ -174,7 +174,7 @@ class TestADetachedCluster:
 
     def test_a_rolling_restart_under_load_drops_nothing(self, site, cluster, expected):
         before, router = nodes_by_name(cluster), site.service(0, "router")
-        site.write(kv_tokens=4096)
+        site.write(kv_tokens=4096, host="0.0.0.0")
         with load(cluster, expected):
             assert "left router-0 running" in site.launch("--restart")
 
@@ -215,11 +215,13 @@ class TestADetachedCluster:
         assert "nothing to restart" in site.launch("--restart", status=1)
 
 
-def test_ctrl_c_stops_an_attached_cluster_whose_key_came_from_a_variable(site):
+def test_an_attached_cluster_keeps_http_on_loopback_takes_a_key_from_a_variable_and_ends_with_ctrl_c(site):
     site.write(SMALL)
     with Process(site.command(), env=os.environ | {"PD_API_KEY": "the-key-itself"}) as launcher:
-        url = launcher.expect(r"ready at (\S+)/v1")[1]
-        assert fetch(f"{url}/v1/models")[0] == 401
+        url = launcher.expect(r"ready at (\S+)/v1 on one, for that host alone")[1]
+        assert [host.listening("127.0.0.1") for host in site.hosts[:2]] == [{8000}, {8100}]
+        status = subprocess.run(site.hosts[0].command(PD, "status", "--url", url), capture_output=True, text=True)
+        assert "wants a key" in status.stderr
         assert not any("the-key-itself" in " ".join(process.cmdline()) for process in site.processes())
         assert "runs with an API key" in site.launch("--restart", status=1)
 
@@ -263,6 +265,14 @@ def test_another_version_and_a_missing_rdma_device_fail_the_check(site):
     two, one = site.launch(status=1).splitlines()
     assert one.startswith("pd: error: one: has pd 0.0.1")
     assert two.startswith("pd: error: two: --nic none_0 is no device of this host")
+
+
+def test_a_newcomers_mistakes_each_get_their_remedy(site):
+    site.write(SMALL | {"nobody@three": ["prefill"]}, host=site.hosts[0].address, model="./model")
+    one, two, three = site.launch(status=1).splitlines()
+    assert re.match("pd: error: one: the model ./model is not a folder; on this host that path starts at /", one)
+    assert re.match("pd: error: two: decode-0 cannot listen on host 10.77.0.1, .*; use 0.0.0.0", two)
+    assert re.match("pd: error: nobody@three: .*Permission denied.*; ssh must log in there without asking", three)
 
 
 def test_a_firewall_in_the_way_of_kv_is_found_before_anything_starts(site):

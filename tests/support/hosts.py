@@ -16,7 +16,7 @@ import psutil
 
 from tests.support.processes import wait_until
 
-NEEDED = ("ip", "nft", "nsenter", "ssh", "ssh-keygen", "sshd", "unshare")
+NEEDED = ("ip", "nft", "nsenter", "ss", "ssh", "ssh-keygen", "sshd", "unshare")
 NETWORK = "10.77.0"
 _CLONE_NEWNET = 0x40000000
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -65,9 +65,11 @@ class Host:
     def run(self, *command, text=None):
         return _run(*self.command(*command), text=text)
 
-    def listening(self):
-        rows = [line.split() for line in Path(f"/proc/{self._boot.pid}/net/tcp").read_text().splitlines()[1:]]
-        return {int(row[1].partition(":")[2], 16) for row in rows if row[3] == "0A"}
+    def listening(self, address=None):
+        """The ports that are bound to this address, or else to whichever."""
+        rows = self.run("ss", "--no-header", "--numeric", "--listening", "--tcp", "--ipv4").splitlines()
+        bound = (row.split()[3].partition(":") for row in rows)
+        return {int(port) for host, _, port in bound if address in (None, host)}
 
     def processes(self):
         """Whatever runs there, but for the system itself."""

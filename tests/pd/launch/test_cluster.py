@@ -1,5 +1,6 @@
 """Reading a cluster file."""
 
+import re
 from pathlib import Path
 
 import pytest
@@ -7,6 +8,7 @@ import pytest
 from pd.config import NodeSettings, RouterSettings
 from pd.errors import StartupError
 from pd.launch.cluster import load_cluster
+from pd.launch.start import ready_line
 
 HOSTS = """
 [[hosts]]
@@ -48,6 +50,28 @@ def test_a_node_binds_one_address_advertises_another_and_dials_every_router(load
     node = members(load(HOSTS + second))["decode-1"].settings(NodeSettings)
     assert (node.cluster_host, node.advertise_host, node.host_nodes) == ("0.0.0.0", "10.0.0.2", 2)
     assert node.router == "10.0.0.1:8001,10.0.0.3:9001"
+
+
+@pytest.mark.parametrize(("top", "http"), [("", "127.0.0.1"), ("host = '0.0.0.0'", "0.0.0.0")])
+def test_http_is_on_loopback_unless_the_file_says_otherwise(load, top, http):
+    found = members(load(f"{top}{HOSTS}cluster_host = '10.0.0.2'"))
+    assert {member.variables["PD_HOST"] for member in found.values()} == {http}
+    assert [port.bind for port in found["router-0"].ports] == [http, "0.0.0.0"]
+    assert [port.bind for port in found["decode-0"].ports] == [http, *["10.0.0.2"] * 3]
+
+
+READY_LINES = [
+    ("", 'http://127.0.0.1:8000/v1 on a, for that host alone; .* put host = "0.0.0.0" and an api_key'),
+    ("api_key = 'k'", 'for that host alone; to let others in, put host = "0.0.0.0" at the top of the file$'),
+    ("host = '0.0.0.0'", "http://10.0.0.1:8000/v1, for anyone who can reach it, as there is no api_key$"),
+    ("host = '0.0.0.0'\napi_key = 'k'", "^ready at http://10.0.0.1:8000/v1$"),
+]
+
+
+@pytest.mark.parametrize(("top", "pattern"), READY_LINES)
+def test_the_ready_line_says_where_the_api_is_and_who_can_reach_it(load, top, pattern):
+    [(host, router)] = load(top + HOSTS).members("router")
+    assert re.search(pattern, ready_line(host, router.settings(RouterSettings)))
 
 
 def test_a_host_overrides_the_top_and_no_variable_overrides_either(load, monkeypatch):
@@ -93,6 +117,7 @@ MISTAKES = [
     (f"{HOSTS}kv_port = 65533", "gives decode-1 port 65536"),
     (HOSTS.replace('ssh = "b"', ""), "ssh of host 2 is missing"),
     (HOSTS.replace('ssh = "b"', 'ssh = "a"'), "ssh of host 2 names an earlier host again"),
+    (HOSTS.replace('ssh = "b"', 'ssh = "me@b:2222"'), "ssh of host 2 has a port"),
     (HOSTS.replace('"decode"', '"prefill"'), "roles should have 'decode' on at least one host"),
     ('hosts = ["a", "b"]', "hosts should be one or more [[hosts]] tables"),
     ("model = ", "is not valid TOML"),
