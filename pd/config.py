@@ -163,8 +163,8 @@ class RoutingSettings(ApiSettings):
     max_queue: int = Field(default=1024, ge=0)
     """How many requests may wait. One more gets a 429."""
 
-    local_prefill_below: int = Field(default=16, ge=0, le=2**31)
-    """The decode node prefills an uncached suffix shorter than this. 0: never for its length."""
+    local_prefill_below: int | None = Field(default=None, ge=0, le=2**31)
+    """The decode node prefills an uncached suffix shorter than this. 0: never for its length. Unset: as measured."""
 
 
 class EngineSettings(ProcessSettings):

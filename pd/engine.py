@@ -9,12 +9,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import islice
 
-from pd.core.meter import Meter
+from pd.core.meter import Meter, Speedometer
 from pd.core.sampling import Draw, History, draw_at, score_of
 from pd.core.scheduler import Chunk, Scheduler
 from pd.core.sequence import Sequence
 from pd.errors import GrammarError
-from wire.messages import Load, Reason, Token
+from wire.messages import Load, Pace, Reason, Token
 
 log = logging.getLogger(__name__)
 
@@ -104,6 +104,7 @@ class Engine:
         self._runner = runner
         self._now = now
         self._meter = Meter()
+        self._speed = Speedometer()
         self._prompt_tokens_computed = 0
         self._tokens_generated = 0
 
@@ -125,7 +126,7 @@ class Engine:
     def commit(self, step: Step) -> list[Progress]:
         """A sequence that finishes or fails is aborted here, so its pages go back at once."""
         assert step.outcomes is not None
-        self._meter.add_step(self._now() - step.began_at, len(step.chunks), step.left_out)
+        self._measure(step)
         outcomes = list(zip(step.chunks, step.outcomes, strict=True))
         computed = [chunk for chunk, outcome in outcomes if not isinstance(outcome, Failure)]
         for chunk in computed:
@@ -146,7 +147,20 @@ class Engine:
             steps=self._meter.steps,
             busy_s=self._meter.busy_s,
             waited_s=self._meter.waited_s,
+            pace=Pace(
+                backlog_tokens=self._scheduler.backlog,
+                streams=self._scheduler.sampling,
+                token_s=self._speed.token_s,
+                stream_step_s=self._speed.stream_step_s,
+                prompt_step_s=self._speed.prompt_step_s,
+            ),
         )
+
+    def _measure(self, step: Step) -> None:
+        seconds = self._now() - step.began_at
+        streams = sum(chunk.samples and chunk.end - chunk.start == 1 for chunk in step.chunks)
+        self._meter.add_step(seconds, len(step.chunks), step.left_out)
+        self._speed.add_step(seconds, streams, sum(len(work.tokens) for work in step.work) - streams)
 
     def _apply(self, chunk: Chunk, outcome: Outcome) -> Progress:
         sequence = chunk.sequence

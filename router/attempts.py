@@ -25,9 +25,10 @@ class Attempt:
         self._request = request
         self._send = send
 
-        self.decode.holdings[self.id] = Holding(now, self.decode.new_pages(request))
+        reads = self.decode.uncached_tokens(request) if self.prefill is None else 0
+        self.decode.hold(self.id, Holding(now, self.decode.new_pages(request), reads))
         if self.prefill is not None:
-            self.prefill.holdings[self.id] = Holding(now, 0)
+            self._queue_on(self.prefill, now)
         self._order = Reserve(
             attempt=self.id,
             prompt=request.prompt,
@@ -56,18 +57,22 @@ class Attempt:
     def start_prefill(self, prefill: Node, ticket: Ticket, now: float) -> None:
         target, tokens = self.decode.hello.target, (*self._request.prompt, *self._request.generated)[:-1]
         assert target is not None
-        self.prefill = prefill
-        prefill.holdings[self.id] = Holding(now, 0)
+        self.drop_prefill()
+        self._queue_on(prefill, now)
         self._send(
             prefill, Prefill(attempt=self.id, tokens=tokens, ticket=ticket, target=target, salt=self._request.salt)
         )
 
     def drop_prefill(self) -> None:
         if self.prefill is not None:
-            del self.prefill.holdings[self.id]
+            self.prefill.drop(self.id)
             self.prefill = None
 
     def release(self) -> None:
         for node in self.nodes:
-            del node.holdings[self.id]
+            node.drop(self.id)
             self._send(node, Release(attempt=self.id))
+
+    def _queue_on(self, prefill: Node, now: float) -> None:
+        self.prefill = prefill
+        prefill.hold(self.id, Holding(now, tokens=prefill.uncached_tokens(self._request)))

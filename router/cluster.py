@@ -95,6 +95,8 @@ class Cluster:
                 return  # The heartbeat that follows a sequence's end says what room there is.
             case Heartbeat():
                 node.absorb(message, now)
+                if message.draining:
+                    self.pools.drain(node)
                 for attempt, holding in list(node.holdings.items()):
                     if now - holding.heard_at >= UNLISTED_S:
                         self.dispatcher.retry(attempt, f"{node.hello.node} does not know the attempt", now)
@@ -119,7 +121,7 @@ class Cluster:
         if node is None:
             self._send(operator, Refused(detail="that node is no member"))
             return
-        node.is_draining = True
+        self.pools.drain(node)
         self._send_roster(node)
         self._send(operator, Draining())
 

@@ -7,21 +7,22 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from pd.config import RoutingSettings
+from pd.core.meter import smooth
 from router import errors
 from router.attempts import Attempt, Send
 from router.errors import RequestError
 from router.monitor.trace import Way
-from router.placement import Lessons, Placement, Search, misfit, suitable
+from router.placement import Lessons, Placement, Search, misfit, smallest_suitable
 from router.pools import Node, Pools
 from router.request import Generated, Leased, Request
 from router.suspects import REMEMBER_S, Stay, Suspects
 from wire.messages import AttemptId, Declined, Failed, Output, Prefilled, Reason, Reserved, Role
 
 MAX_OVERTAKES = 8
-"""Once this many later requests have got leases first, nothing behind a request is tried."""
+"""Once this many later requests have got leases first, nothing behind a request that lacks a decode node is tried."""
 
 LOOK_AHEAD = 16
-"""How many requests that must wait are looked past."""
+"""How many requests that must wait are looked past. Beyond them the shortest are tried, until one must wait."""
 
 MAX_FAILURES = 4
 """In a row, with no token gained."""
@@ -46,6 +47,7 @@ class Entry:
     unread_tokens: int = 0
     has_begun: bool = False
     is_parked: bool = False
+    lacks_prefill: bool = False  # The next open place there is its own, so those that pass it take nothing from it.
     wanted_room_for_s: float = 0.0
     lessons: Lessons = field(default_factory=Lessons)
 
@@ -104,20 +106,16 @@ class Dispatcher:
 
     def dispatch(self, now: float) -> None:
         self._evacuate(now)
-        passed = 0
-        for entry in list(self._queue):
-            if entry.attempt is None:
-                if self._refuse_if_hopeless(entry):
-                    continue
-                search = self._search(entry)
-                if placement := search.place(self._settings.local_prefill_below):
-                    self._begin(entry, placement, now)
-                elif search.barred:
-                    continue  # It waits for another suspect's trial, and need hold nobody up.
-                else:
-                    passed += 1
-            if passed >= LOOK_AHEAD or entry.overtaken >= MAX_OVERTAKES:
+        passed, queue = 0, iter(list(self._queue))
+        for entry in queue:
+            passed += self._must_wait(entry, now)
+            if entry.overtaken >= MAX_OVERTAKES and not entry.lacks_prefill:
+                return
+            if passed >= LOOK_AHEAD:
                 break
+        for entry in sorted(queue, key=lambda entry: len(entry.request.prompt)):
+            if self._must_wait(entry, now):
+                return
 
     def expire(self, now: float) -> None:
         self._suspects.expire(now)
@@ -127,7 +125,7 @@ class Dispatcher:
         for entry in [entry for entry in self._queue if entry.attempt is None]:
             waited_s = now - entry.waiting_since
             is_patient = entry.has_begun or entry.request.is_sibling
-            if is_patient and entry.wanted_room_for_s < RESUME_WAIT_S and suitable(self._pools, entry.request):
+            if is_patient and entry.wanted_room_for_s < RESUME_WAIT_S and smallest_suitable(self._pools, entry.request):
                 entry.wanted_room_for_s += waited_s
                 entry.waiting_since = now
             elif waited_s >= self._settings.queue_timeout:
@@ -147,6 +145,7 @@ class Dispatcher:
             case Reserved() if node is attempt.decode and not attempt.leased:
                 self._take_lease(entry, attempt, message, now)
             case Prefilled():
+                node.transfer_s = smooth(node.transfer_s, message.transfer_s)
                 attempt.drop_prefill()
                 if (way := entry.request.trace.way) and not entry.request.generated:
                     way.prefilled_at, way.waited_s, way.transfer_s = now, message.waited_s, message.transfer_s
@@ -196,6 +195,17 @@ class Dispatcher:
         for attempt in list(node.holdings):
             self.retry(attempt, f"{node.hello.node} was lost: {node.lost_because}", now)
 
+    def _must_wait(self, entry: Entry, now: float) -> bool:
+        """Begins an attempt if it can. One that waits for another suspect's trial need hold nobody up."""
+        if entry.attempt is not None or self._refuse_if_hopeless(entry):
+            return False
+        search = self._search(entry)
+        if placement := search.place(self._settings.local_prefill_below):
+            self._begin(entry, placement, now)
+            return False
+        entry.lacks_prefill = search.lacks() == "prefill"
+        return not search.barred
+
     def _search(self, entry: Entry) -> Search:
         is_on_trial = self._suspects.is_on_trial(entry.request)
         barred: set[Node] = set()
@@ -206,7 +216,7 @@ class Dispatcher:
 
     def _evacuate(self, now: float) -> None:
         """A request stays on a draining node for as long as no other has room for it."""
-        for node in self._pools.draining():
+        for node in self._pools.draining:
             for entry in [self._entries[attempt.request] for attempt in node.holdings]:
                 if placement := self._search(entry).place(self._settings.local_prefill_below):
                     self._requeue(entry, now)
@@ -223,11 +233,13 @@ class Dispatcher:
         request = entry.request
         if request.open_ended:
             # At first the limit is that of the smallest pool, so that it does not depend on the node.
-            nodes = [placement.decode] if entry.attempts else suitable(self._pools, request)
-            limit = min(request.sampling.max_tokens, *(node.pool_tokens - len(request.prompt) for node in nodes))
+            smallest = None if entry.attempts else smallest_suitable(self._pools, request)
+            limit = min(request.sampling.max_tokens, (smallest or placement.decode).pool_tokens - len(request.prompt))
             request.sampling = request.sampling.model_copy(update={"max_tokens": limit})
         entry.attempts += 1
         entry.attempt = Attempt(request, entry.attempts, placement, self._send, now)
+        for node in entry.attempt.nodes:
+            self._pools.of[node.hello.role].give_turn(node)
 
     def _take_lease(self, entry: Entry, attempt: Attempt, lease: Reserved, now: float) -> None:
         if not lease.needs_transfer:
@@ -241,7 +253,7 @@ class Dispatcher:
 
         position = self._queue.index(entry)
         for earlier in self._queue[:position]:
-            earlier.overtaken += 1
+            earlier.overtaken += not earlier.lacks_prefill
         del self._queue[position]
         attempt.leased = True
         entry.request.trace.attempts += 1
@@ -281,6 +293,7 @@ class Dispatcher:
 
     def _requeue(self, entry: Entry, now: float) -> None:
         self._release(entry)
+        entry.lacks_prefill = False
         if entry not in self._queue:
             entry.waiting_since = now
             bisect.insort(self._queue, entry, key=lambda other: other.arrival)
@@ -290,7 +303,7 @@ class Dispatcher:
         was_tried, entry.lessons.is_out_of_time = entry.lessons.is_out_of_time, True
         if not was_tried and (placement := self._search(entry).place(local_below=0)):
             self._begin(entry, placement, now)
-        elif suitable(self._pools, entry.request):
+        elif smallest_suitable(self._pools, entry.request):
             self._end(entry, RequestError(429, f"the cluster is full, and {how_long}", code="pool_full"))
         else:
             which = "decode node that could go on with this reply" if self._pools.ready("decode") else "decode node"

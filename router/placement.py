@@ -1,8 +1,9 @@
 """Chooses the nodes for a request's next attempt."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 
+from router import costs
 from router.errors import RequestError, too_long, unavailable
 from router.pools import Node, Pools
 from router.request import Request
@@ -12,7 +13,10 @@ from wire.messages import Role
 ALWAYS_LOCAL = 2**32
 FAILURES_BEFORE_LOCAL = 2
 SPILL_FACTOR = 16
-"""While every prefill queue is full, decode nodes read suffixes this many times longer than usual."""
+"""While every prefill queue is full, decode nodes read suffixes this many times longer than the setting."""
+
+SPILL_TOKENS = 256
+"""With no setting, they then take on this many tokens to read at a time."""
 
 
 @dataclass
@@ -35,26 +39,26 @@ class Placement:
     local_below: int
 
 
-def capable(pools: Pools, request: Request) -> list[Node]:
-    return [
-        node
-        for node in pools.ready("decode")
-        if request.needs.keys() <= node.capabilities and request.fingerprint in (None, node.hello.fingerprint)
-    ]
+def is_capable(decode: Node, request: Request) -> bool:
+    return request.needs.keys() <= decode.capabilities and request.fingerprint in (None, decode.hello.fingerprint)
 
 
-def suitable(pools: Pools, request: Request) -> list[Node]:
-    """The decode nodes that can honour the request, and whose pool could hold it to its end."""
+def suits(decode: Node, request: Request) -> bool:
+    """Whether it can honour the request, and its pool could hold it to its end."""
     reply = len(request.generated) + 1 if request.open_ended else request.sampling.max_tokens
-    return [node for node in capable(pools, request) if node.pool_tokens >= len(request.prompt) + reply]
+    return decode.pool_tokens >= len(request.prompt) + reply and is_capable(decode, request)
+
+
+def smallest_suitable(pools: Pools, request: Request) -> Node | None:
+    return next((node for node in pools.of["decode"].smallest_first if suits(node, request)), None)
 
 
 def misfit(pools: Pools, request: Request) -> RequestError | None:
     """Why none of the decode nodes would ever take the request. With no nodes there is no telling."""
     nodes = pools.ready("decode")
-    if not nodes or suitable(pools, request):
+    if not nodes or smallest_suitable(pools, request):
         return None
-    if able := capable(pools, request):
+    if able := [node for node in nodes if is_capable(node, request)]:
         max_tokens = None if request.open_ended else request.sampling.max_tokens
         limit = max(node.pool_tokens for node in able)
         return too_long(limit, len(request.prompt), max_tokens, " here, as the KV pool holds no more")
@@ -69,24 +73,26 @@ class Search:
     lessons: Lessons
     is_on_trial: bool  # Then it goes to a prefill node if it can, which the cluster can better spare.
     barred: Collection[Node]
+    _prefills: dict[tuple[str, ...], Node | None] = field(default_factory=dict)  # by what a decode node asks of one
 
-    def place(self, local_below: int) -> Placement | None:
+    def place(self, local_below: int | None) -> Placement | None:
         """None if the request must wait. It takes no lease that it could only give back."""
-        request, nodes = self.request, suitable(self.pools, self.request)
+        request = self.request
         is_new = not request.generated and not self.lessons.failures
-        if home := [node for node in nodes if node.peer == request.follows and is_new]:
-            return Placement(home[0], None, ALWAYS_LOCAL) if self._with_room(home) else None
+        home = self.pools.nodes.get(request.follows) if request.follows and is_new else None
+        if home and not home.is_draining and suits(home, request):
+            return Placement(home, None, ALWAYS_LOCAL) if self._has_room(home) else None
 
         scores_prompt = request.sampling.score_prompt and not request.generated
         keeps_failing = self.lessons.failures >= FAILURES_BEFORE_LOCAL + self.is_on_trial
-        local_below = 0 if self.is_on_trial else local_below
-        for decode in sorted(self._with_room(nodes), key=self._decode_rank):
-            if self.lessons.is_out_of_time or keeps_failing or scores_prompt or not self._partners(decode):
+        must_be_local = self.lessons.is_out_of_time or keeps_failing or scores_prompt
+        for decode in self._best_first("decode", self._could_decode, self._decode_drawbacks):
+            if must_be_local or not (partner := self._partner(decode)):
                 return Placement(decode, None, ALWAYS_LOCAL)
 
             prefill = self.prefill_for(decode)
-            below = local_below if prefill else local_below * SPILL_FACTOR
-            if not self.lessons.needs_prefill and decode.uncached_tokens(self.request) < max(1, below):
+            below = self._local_below(local_below, decode, prefill, partner)
+            if not self.lessons.needs_prefill and decode.uncached_tokens(request) < max(1, below):
                 return Placement(decode, None, below)
             if prefill:
                 return Placement(decode, prefill, below)
@@ -94,36 +100,70 @@ class Search:
 
     def lacks(self) -> Role:
         """The pool that a request waits for, if it must."""
-        return "prefill" if self._with_room(suitable(self.pools, self.request)) else "decode"
+        return "prefill" if any(map(self._could_decode, self.pools.ready("decode"))) else "decode"
 
     def prefill_for(self, decode: Node) -> Node | None:
-        candidates = self._with_room(self._partners(decode))
-        return min(candidates, key=lambda node: (node in self.lessons.failed_on, node.cost(self.request)), default=None)
+        wants = (decode.hello.arithmetic_id, *decode.hello.transports)
+        if wants not in self._prefills:
+            may_mix = self._mixes_arithmetic(decode)
 
-    def _decode_rank(self, decode: Node) -> tuple[int, ...]:
-        arithmetic = decode.hello.arithmetic_id
-        changes_arithmetic = self.lessons.arithmetic_id not in (None, arithmetic)
-        mixes_arithmetic = any(node.hello.arithmetic_id != arithmetic for node in self._partners(decode))
-        request, has_failed = self.request, decode in self.lessons.failed_on
+            def fits(node: Node) -> bool:
+                is_akin = may_mix or node.hello.arithmetic_id == decode.hello.arithmetic_id
+                return is_akin and self._has_room(node) and self._could_serve(node, decode)
+
+            ranked = self._best_first("prefill", fits, lambda node: (node in self.lessons.failed_on,))
+            self._prefills[wants] = next(ranked, None)
+        return self._prefills[wants]
+
+    def _local_below(self, setting: int | None, decode: Node, prefill: Node | None, partner: Node) -> int:
+        if self.is_on_trial:
+            return 0
+        if setting is not None:
+            return setting if prefill else setting * SPILL_FACTOR
+        below = costs.local_below(self.request, decode, prefill or partner)
+        return below if prefill else max(below, SPILL_TOKENS - decode.backlog_tokens)
+
+    def _best_first(
+        self, role: Role, fits: Callable[[Node], bool], drawbacks: Callable[[Node], tuple[bool, ...]]
+    ) -> Iterator[Node]:
+        """The whole pool is looked at only if no node of its shortlist will do."""
+        pool, request = self.pools.of[role], self.request
+        flawless = [node for node in pool.shortlist(request) if fits(node) and not any(drawbacks(node))]
+        yield from sorted(flawless, key=lambda node: node.cost(request))
+        others = [node for node in pool.nodes if node not in flawless and fits(node)]
+        yield from sorted(others, key=lambda node: (drawbacks(node), node.cost(request)))
+
+    def _decode_drawbacks(self, decode: Node) -> tuple[bool, ...]:
+        """The worst first."""
+        request = self.request
+        changes_arithmetic = self.lessons.arithmetic_id not in (None, decode.hello.arithmetic_id)
         cuts_short = bool(request.generated) and decode.pool_tokens < len(request.prompt) + request.sampling.max_tokens
-        return changes_arithmetic, cuts_short, has_failed, mixes_arithmetic, decode.cost(request)
+        return changes_arithmetic, cuts_short, decode in self.lessons.failed_on, self._mixes_arithmetic(decode)
 
-    def _partners(self, decode: Node) -> list[Node]:
-        """The prefill nodes that could serve this decode node: those of its own arithmetic, if there are any."""
-        able = [
-            node
-            for node in self.pools.ready("prefill")
-            if node.pool_tokens >= self.request.length - 1
-            and (not self.request.salt or "cache_salt" in node.capabilities)
-            and set(node.hello.transports) & set(decode.hello.transports)
-        ]
-        return [node for node in able if node.hello.arithmetic_id == decode.hello.arithmetic_id] or able
+    def _mixes_arithmetic(self, decode: Node) -> bool:
+        partner = self._partner(decode)
+        return partner is not None and partner.hello.arithmetic_id != decode.hello.arithmetic_id
 
-    def _with_room(self, nodes: list[Node]) -> list[Node]:
-        return [
-            node
-            for node in nodes
-            if node not in self.barred
-            and self.lessons.declined.get(node) != node.heartbeats
-            and node.may_have_room(self.request)
-        ]
+    def _partner(self, decode: Node) -> Node | None:
+        """Some prefill node that could serve this decode node: one of its own arithmetic, if there is any."""
+        partner = None
+        for node in self.pools.ready("prefill"):
+            if self._could_serve(node, decode):
+                partner = node
+                if node.hello.arithmetic_id == decode.hello.arithmetic_id:
+                    break
+        return partner
+
+    def _could_serve(self, prefill: Node, decode: Node) -> bool:
+        return (
+            prefill.pool_tokens >= self.request.length - 1
+            and (not self.request.salt or "cache_salt" in prefill.capabilities)
+            and not set(prefill.hello.transports).isdisjoint(decode.hello.transports)
+        )
+
+    def _could_decode(self, node: Node) -> bool:
+        return self._has_room(node) and suits(node, self.request)
+
+    def _has_room(self, node: Node) -> bool:
+        is_allowed = node not in self.barred and self.lessons.declined.get(node) != node.heartbeats
+        return is_allowed and node.may_have_room(self.request)

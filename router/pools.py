@@ -1,21 +1,35 @@
 """What the router knows of each node, and which nodes may join."""
 
 import logging
+from bisect import bisect_left
 from collections import deque
 from dataclasses import dataclass, field
 from functools import cached_property
+from operator import attrgetter
 from typing import Any
 
 from pd.core.pool import pages_for
-from pd.core.prefix import extend_keys
 from router.request import Request
 from wire.layout import LAYOUT_VERSION, Layout
 from wire.messages import AttemptId, Heartbeat, Hello, Load, Role
 
 MAX_NODES = 4096
 LOST_NODES_SHOWN = 64
+
+# A node's burden is counted in tokens that wait to be read.
 TOKENS_PER_REQUEST = 256
-"""In choosing a node, each request that it has in hand weighs as much as this many uncached tokens."""
+UNCACHED_WEIGHT = 4
+"""A token that must be computed again also delays later requests, so it weighs more than one that is waited for."""
+
+TURNS_PER_NODE = 16
+FAIR_TURNS = 20
+TOKENS_PER_EXTRA_TURN = 4096
+"""A pool remembers who took its latest attempts, so that a prefix that all share draws no node much over its share."""
+
+KEPT_SHARE = 4
+"""One in this many places of a prefill node's queue is kept for prompts that are short beside those that it has."""
+
+SHORTLIST = 2
 
 _SHOWN = {"role", "incarnation", "host", "pid", "url", "arithmetic_id", "pages_total", "max_requests", "transports"}
 
@@ -27,7 +41,10 @@ class Holding:
     """One of this router's attempts on a node."""
 
     heard_at: float
-    unreported_pages: int  # what it will take that the node's load does not show yet
+
+    # What it will take, and give the node to read, that the node's load does not show yet:
+    pages: int = 0
+    tokens: int = 0
 
 
 @dataclass(eq=False)
@@ -44,8 +61,13 @@ class Node:
     is_draining: bool = False
     lost_because: str | None = None
     earlier_loss: str | None = None  # why the last node of this name was lost
+    transfer_s: float = 0.0  # of late, from a prompt's last chunk until its KV has arrived
+    turns: int = 0  # of its pool's latest
+    burden: int = 0
+    _unreported_pages: int = 0
+    _unreported_tokens: int = 0
 
-    @property
+    @cached_property
     def pool_tokens(self) -> int:
         return self.hello.pages_total * self.hello.layout.page_tokens
 
@@ -58,12 +80,15 @@ class Node:
         return self.others_requests + len(self.holdings)
 
     @property
+    def backlog_tokens(self) -> int:
+        return self.load.pace.backlog_tokens + self._unreported_tokens
+
+    @property
     def state(self) -> str:
         return "lost" if self.lost_because is not None else "draining" if self.is_draining else "ready"
 
     def absorb(self, heartbeat: Heartbeat, now: float) -> None:
         self.heartbeats += 1
-        self.is_draining |= heartbeat.draining
         self.load = heartbeat.load
         self.others_requests = heartbeat.load.requests - len(heartbeat.attempts)
         self.prefixes.difference_update(heartbeat.prefixes_evicted)
@@ -71,15 +96,30 @@ class Node:
         if len(self.prefixes) > 2 * self.hello.pages_total:  # Lost heartbeats have left stale hints.
             self.prefixes.clear()
         for attempt in self.holdings.keys() & heartbeat.attempts:
-            self.holdings[attempt] = Holding(now, 0)
+            self._count(self.holdings[attempt], -1)
+            self.holdings[attempt] = Holding(now)
+        self.weigh()
+
+    def hold(self, attempt: AttemptId, holding: Holding) -> None:
+        self.holdings[attempt] = holding
+        self._count(holding, 1)
+        self.weigh()
+
+    def drop(self, attempt: AttemptId) -> None:
+        self._count(self.holdings.pop(attempt), -1)
+        self.weigh()
+
+    def weigh(self) -> None:
+        """The burden is kept up to date, so that ranking a pool takes no arithmetic."""
+        for_turns = self.turns + TOKENS_PER_EXTRA_TURN * max(0, self.turns - FAIR_TURNS)
+        self.burden = self.backlog_tokens + TOKENS_PER_REQUEST * self.requests + for_turns
 
     def uncached_tokens(self, request: Request) -> int:
-        """A hint at how many tokens before the last this node would lack."""
+        """A hint at how many tokens before the last this node would lack. A prefix outlives what follows it."""
         size = self.hello.layout.page_tokens
-        keys = extend_keys(
-            request.keys.setdefault(size, []), request.prompt, len(request.prompt) - 1, size, request.salt
-        )
-        cached = next((index for index, key in enumerate(keys) if key not in self.prefixes), len(keys))
+        keys = request.keys(size)
+        has_any = bool(keys) and keys[0] in self.prefixes
+        cached = bisect_left(keys, True, key=lambda key: key not in self.prefixes) if has_any else 0
         return request.length - 1 - cached * size
 
     def new_pages(self, request: Request) -> int:
@@ -90,12 +130,13 @@ class Node:
         if self.is_quiet or self.requests >= self.hello.max_requests:
             return False
         if self.hello.role == "prefill":
-            return True
-        taken = self.load.pages_held + sum(holding.unreported_pages for holding in self.holdings.values())
+            is_open = self.requests < self.hello.max_requests - self.hello.max_requests // KEPT_SHARE
+            return is_open or 2 * self.uncached_tokens(request) * self.requests <= self.backlog_tokens
+        taken = self.load.pages_held + self._unreported_pages
         return self.load.waiting == 0 and taken + self.new_pages(request) <= self.hello.pages_total
 
     def cost(self, request: Request) -> int:
-        return self.uncached_tokens(request) + TOKENS_PER_REQUEST * self.requests
+        return UNCACHED_WEIGHT * self.uncached_tokens(request) + self.burden
 
     def describe(self) -> dict[str, Any]:
         return {
@@ -105,8 +146,53 @@ class Node:
             "earlier_loss": self.earlier_loss,
             **self.hello.model_dump(include=_SHOWN),
             "page_tokens": self.hello.layout.page_tokens,
-            **self.load.model_dump(),
+            **self.load.model_dump(exclude={"pace"}),
         }
+
+    def _count(self, holding: Holding, sign: int) -> None:
+        self._unreported_pages += sign * holding.pages
+        self._unreported_tokens += sign * holding.tokens
+
+
+class Pool:
+    """The nodes of one role that take new attempts."""
+
+    def __init__(self) -> None:
+        self.nodes: list[Node] = []
+        self.smallest_first: list[Node] = []
+        self._turns: deque[Node] = deque()
+
+    def fill(self, nodes: list[Node]) -> None:
+        self.nodes = nodes
+        self.smallest_first = sorted(nodes, key=attrgetter("pool_tokens"))
+
+    def give_turn(self, node: Node) -> None:
+        self._turns.append(node)
+        node.turns += 1
+        node.weigh()
+        while len(self._turns) > TURNS_PER_NODE * len(self.nodes):
+            earliest = self._turns.popleft()
+            earliest.turns -= 1
+            earliest.weigh()
+
+    def shortlist(self, request: Request) -> list[Node]:
+        """The least burdened nodes, and the least burdened of those that have the most of the prompt."""
+        if len(self.nodes) <= 2 * SHORTLIST:
+            return self.nodes
+        lightest = holders = sorted(self.nodes, key=attrgetter("burden"))
+        keys = request.keys(lightest[0].hello.layout.page_tokens)
+
+        # To beat the lightest node, another must have the first page that it lacks.
+        low, high = bisect_left(keys, True, key=lambda key: key not in lightest[0].prefixes), len(keys)
+        middle = low
+        while low < high:
+            key = keys[middle]
+            if found := [node for node in holders if key in node.prefixes]:
+                holders, low = found, middle + 1
+            else:
+                high = middle
+            middle = (low + high) // 2
+        return list(dict.fromkeys(lightest[:SHORTLIST] + holders[:SHORTLIST]))
 
 
 class Pools:
@@ -115,12 +201,16 @@ class Pools:
         self.losses = 0
         self._config_digest = config_digest
         self._lost: deque[Node] = deque(maxlen=LOST_NODES_SHOWN)
+        self.of: dict[Role, Pool] = {"prefill": Pool(), "decode": Pool()}
+        self.draining: list[Node] = []
 
     def ready(self, role: Role) -> list[Node]:
-        return [node for node in self.nodes.values() if node.hello.role == role and not node.is_draining]
+        return self.of[role].nodes
 
-    def draining(self) -> list[Node]:
-        return [node for node in self.nodes.values() if node.is_draining]
+    def drain(self, node: Node) -> None:
+        if not node.is_draining:
+            node.is_draining = True
+            self._regroup()
 
     def objection(self, hello: Hello) -> str | None:
         """The router has no weights, so the nodes that are here set the fingerprint."""
@@ -142,6 +232,7 @@ class Pools:
 
     def add(self, peer: bytes, hello: Hello, now: float) -> None:
         newcomer = self.nodes[peer] = Node(peer, hello, now)
+        self._regroup()
         for earlier in [node for node in self._lost if node.hello.node == hello.node]:
             self._lost.remove(earlier)
             newcomer.earlier_loss = earlier.lost_because
@@ -149,6 +240,7 @@ class Pools:
 
     def remove(self, node: Node, reason: str) -> None:
         del self.nodes[node.peer]
+        self._regroup()
         self.losses += not node.is_draining
         node.lost_because = reason
         node.load = node.load.model_copy(update={"requests": 0, "pages_held": 0, "pages_cached": 0, "waiting": 0})
@@ -168,6 +260,11 @@ class Pools:
         """The members, and the latest that were lost."""
         nodes = [*self.nodes.values(), *self._lost]
         return sorted(nodes, key=lambda node: (node.hello.role != "prefill", node.hello.node))
+
+    def _regroup(self) -> None:
+        self.draining = [node for node in self.nodes.values() if node.is_draining]
+        for role, pool in self.of.items():
+            pool.fill([node for node in self.nodes.values() if node.hello.role == role and not node.is_draining])
 
 
 def _summary(layout: Layout) -> str:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 
+from pd.core.prefix import extend_keys
 from router.errors import RequestError
 from router.monitor.trace import Trace
 from wire.messages import Finish, Sampling, Token
@@ -50,7 +51,13 @@ class Request:
 
     fingerprint: str | None = None  # of the weights that made its tokens
     generated: list[int] = field(default_factory=list)
-    keys: dict[int, list[bytes]] = field(default_factory=dict)  # of the prompt's pages, by page size
+    _keys: dict[int, list[bytes]] = field(default_factory=dict)
+
+    def keys(self, page_tokens: int) -> list[bytes]:
+        """Those of the prompt's pages that a cache could supply."""
+        if page_tokens not in self._keys:
+            self._keys[page_tokens] = extend_keys([], self.prompt, len(self.prompt) - 1, page_tokens, self.salt)
+        return self._keys[page_tokens]
 
     @property
     def length(self) -> int:

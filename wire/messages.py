@@ -128,6 +128,16 @@ class Reason(StrEnum):
         return self not in (Reason.BUSY, Reason.CANCELLING)
 
 
+class Pace(Frozen):
+    """What a router needs to foresee a node's delays. A time is 0 until it has been measured."""
+
+    backlog_tokens: NonNegativeInt = 0  # of prompts, still to be read
+    streams: NonNegativeInt = 0
+    token_s: Seconds = 0.0  # what a prompt token adds to a step
+    stream_step_s: Seconds = 0.0  # a step that reads no prompt
+    prompt_step_s: Seconds = 0.0  # one that does
+
+
 class Load(Frozen):
     requests: int = 0
     pages_held: int = 0
@@ -146,6 +156,7 @@ class Load(Frozen):
     bad_checksums: int = 0
     fences: int = 0
     rejections: dict[Reason, int] = Field(default_factory=dict)  # of writers
+    pace: Pace = Pace()
 
 
 # From a node to a router.

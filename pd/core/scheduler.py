@@ -1,14 +1,18 @@
 """Decides which tokens each step computes, and which sequences hold pages.
 
 There are no phases: a sequence has tokens, and some are not computed yet. Sequences rank by age. When pages
-run out a sequence may take them from a younger one, so the oldest always advances.
+run out a sequence may take them from a younger one, so the oldest always advances. Prompts are read shortest first.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from pd.core.pool import PagePool, pages_for
 from pd.core.prefix import extend_keys
 from pd.core.sequence import Sequence
+
+MAX_PASSED_OVER = 7
+"""Once this many steps in a row have read only younger prompts, the oldest goes first."""
 
 
 @dataclass(frozen=True)
@@ -37,9 +41,10 @@ class Scheduler:
         self.preemptions = 0
         self.tokens_cached = 0
         self._budget = budget
-        self._sequences: list[Sequence] = []  # oldest first
+        self._sequences: dict[Sequence, None] = {}  # oldest first
         self._in_flight: set[Sequence] = set()
-        self._abandoned: list[Sequence] = []
+        self._abandoned: dict[Sequence, None] = {}
+        self._passed_over = 0
 
     @property
     def waiting(self) -> int:
@@ -49,6 +54,15 @@ class Scheduler:
     @property
     def unfinished(self) -> int:
         return sum(sequence.uncomputed > 0 for sequence in self._sequences)
+
+    @property
+    def sampling(self) -> int:
+        return sum(sequence.sampling is not None for sequence in self._sequences)
+
+    @property
+    def backlog(self) -> int:
+        """How many tokens of prompts are still to be read."""
+        return sum(map(self._unread, self._prompts()))
 
     def cached_tokens(self, sequence: Sequence) -> int:
         return len(self.pool.look_up(self._reusable_keys(sequence))) * self.pool.page_tokens
@@ -76,51 +90,70 @@ class Scheduler:
 
     def submit(self, sequence: Sequence) -> None:
         """Lets a sequence run. One that has no pages is placed when its turn comes."""
-        self._sequences.append(sequence)
+        self._sequences[sequence] = None
         self._publish(sequence)
 
     def abort(self, sequence: Sequence) -> None:
         """Gives back a sequence's pages, as soon as no step can touch them."""
-        if sequence in self._sequences:
-            self._sequences.remove(sequence)
+        self._sequences.pop(sequence, None)
         if sequence in self._in_flight:
-            self._abandoned.append(sequence)
+            self._abandoned[sequence] = None
         else:
             self._release(sequence)
 
     def schedule(self) -> list[Chunk]:
         assert not self._in_flight
         streams = [sequence for sequence in self._sequences if self._is_stream(sequence)]
-        chunks = [self._chunk(stream, 1) for stream in streams if stream.pages and self._grow(stream)]
+        victims = reversed(self._sequences)
+        chunks = [self._chunk(stream, 1) for stream in streams if stream.pages and self._grow(stream, victims)]
 
-        left = self._budget.shared_chunk_tokens if chunks else self._budget.chunk_tokens
-        left = min(left, self._budget.chunk_tokens)
-        may_place = True
-        for sequence in self._sequences:
-            if left == 0:
-                break
-            if sequence.pages and self._is_stream(sequence):
-                continue
-            # Nothing overtakes a sequence that waits for pages, or a long one would starve.
-            if not sequence.pages and not (may_place := may_place and self.place(sequence)):
-                continue
-            if count := min(left, sequence.uncomputed):
-                chunks.append(self._chunk(sequence, count))
-                left -= count
-
+        budget = self._budget
+        chunks += self._read_prompts(
+            min(budget.shared_chunk_tokens, budget.chunk_tokens) if chunks else budget.chunk_tokens
+        )
         self._in_flight = {chunk.sequence for chunk in chunks}
         return chunks
 
-    def commit(self, computed: list[Chunk]) -> list[Sequence]:
+    def commit(self, computed: list[Chunk]) -> set[Sequence]:
         """Ends the step in flight. Returns its sequences that were aborted meanwhile."""
         for chunk in computed:
             chunk.sequence.computed = chunk.end
             self._publish(chunk.sequence)
 
-        abandoned, self._abandoned, self._in_flight = self._abandoned, [], set()
+        abandoned, self._abandoned, self._in_flight = self._abandoned, {}, set()
         for sequence in abandoned:
             self._release(sequence)
-        return abandoned
+        return set(abandoned)
+
+    def _prompts(self) -> list[Sequence]:
+        return [each for each in self._sequences if each.uncomputed and not (each.pages and self._is_stream(each))]
+
+    def _unread(self, sequence: Sequence) -> int:
+        return sequence.uncomputed - (0 if sequence.pages else self.cached_tokens(sequence))
+
+    def _read_prompts(self, left: int) -> list[Chunk]:
+        prompts = self._prompts()
+        overdue = prompts[0] if prompts and self._passed_over >= MAX_PASSED_OVER else None
+        # While a preempted or an overdue sequence waits for pages no other gets any, or a long one would starve.
+        owed = (each for each in prompts if not each.pages and (each.cached is not None or each is overdue))
+        first_owed = next(owed, None)
+
+        chunks: list[Chunk] = []
+        for sequence in sorted(prompts, key=lambda each: (each is not overdue, self._unread(each))):
+            # A prompt that ends in this step is not kept waiting for a part of another.
+            if chunks and self._unread(sequence) > left:
+                break
+            if not sequence.pages and not (first_owed in (None, sequence) and self.place(sequence)):
+                continue
+            if sequence is first_owed:
+                first_owed = next(owed, None)
+            if count := min(left, sequence.uncomputed):
+                chunks.append(self._chunk(sequence, count))
+                left -= count
+
+        passes_over = bool(prompts) and all(chunk.sequence is not prompts[0] for chunk in chunks)
+        self._passed_over = self._passed_over + bool(chunks) if passes_over else 0
+        return chunks
 
     def _reusable_keys(self, sequence: Sequence) -> list[bytes]:
         size, reusable = self.pool.page_tokens, sequence.reusable
@@ -134,13 +167,13 @@ class Scheduler:
     def _chunk(sequence: Sequence, count: int) -> Chunk:
         return Chunk(sequence, sequence.computed, sequence.computed + count)
 
-    def _grow(self, sequence: Sequence) -> bool:
+    def _grow(self, sequence: Sequence, youngest_first: Iterator[Sequence]) -> bool:
         """Makes room for the sequence's newest token. False: it must sit this step out."""
         if len(sequence.tokens) <= len(sequence.pages) * self.pool.page_tokens:
             return True
 
         while self.pool.available == 0:
-            youngest = next(other for other in reversed(self._sequences) if other.pages)
+            youngest = next((other for other in youngest_first if other.pages), sequence)
             if youngest is sequence:
                 return False
             self._release(youngest)

@@ -131,7 +131,7 @@ def test_a_step_packs_streams_and_prompts_and_keeps_the_streams_wait_short():
         sizes.append([len(work.tokens) for work in step.work])
         step.launch()
         engine.commit(step)
-    assert sizes == [[5, 3], [1, 3]]
+    assert sizes == [[5], [1, 3]]
 
 
 def test_a_sequence_that_does_not_sample_keeps_its_pages_until_aborted():

@@ -1,4 +1,6 @@
-from pd.core.meter import Meter
+import pytest
+
+from pd.core.meter import Meter, Speedometer
 
 
 def waited(*steps):
@@ -19,3 +21,16 @@ def test_a_sequence_that_is_left_out_waits_for_the_whole_step():
 def test_sharing_a_step_is_free_until_the_step_grows():
     assert waited((2, 1, 0), (2, 8, 0)) == 0
     assert waited((2, 1, 0), (3, 8, 0)) == 8
+
+
+def test_a_prompt_token_costs_what_it_adds_to_the_streams_step_until_that_is_long_ago():
+    speed = Speedometer()
+    speed.add_step(0.02, streams=2, prompt_tokens=0)
+    assert speed.token_s == 0
+    for _ in range(4):
+        speed.add_step(0.02 + 16 * 0.003, streams=2, prompt_tokens=16)
+    assert speed.token_s == pytest.approx(0.003)
+
+    for _ in range(1000):
+        speed.add_step(0.04, streams=2, prompt_tokens=0)
+    assert (speed.token_s, speed.stream_step_s) == (0, pytest.approx(0.04))

@@ -1,0 +1,34 @@
+"""Whether a decode node should read a prompt itself, by what the nodes have measured."""
+
+import math
+
+from router.pools import Node
+from router.request import Request
+
+UNMEASURED_BELOW = 16
+SLIGHT_SHARE = 0.25
+"""Reading that lengthens one step by this share of it is always worth saving a handoff."""
+
+MAX_DISTURBANCE_S = 0.25
+"""The most that one prompt may delay running streams in all."""
+
+
+def local_below(request: Request, decode: Node, prefill: Node) -> int:
+    """The length of suffix at which reading it on the decode node starts to cost more waiting than it saves."""
+    here, there = decode.load.pace, prefill.load.pace
+    if not there.token_s:
+        return UNMEASURED_BELOW
+    token_s = here.token_s or there.token_s
+
+    uncached = prefill.uncached_tokens(request)
+    remote_s = uncached * there.token_s + prefill.transfer_s + here.stream_step_s
+    # A busy prefill node is no reason to disturb streams, unless the request goes on from a reply of this node's.
+    if prefill.backlog_tokens and (not here.streams or decode.uncached_tokens(request) < uncached):
+        remote_s += there.prompt_step_s / 2
+
+    # Each stream waits as long as the request does. Where none runs, one may begin at any moment.
+    reading_s = remote_s / (1 + max(1, here.streams))
+    if here.streams:
+        reading_s = min(reading_s, MAX_DISTURBANCE_S)
+    tokens = max(reading_s, SLIGHT_SHARE * here.stream_step_s) / token_s - decode.backlog_tokens
+    return math.ceil(min(max(0, tokens), request.length))

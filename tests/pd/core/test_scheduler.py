@@ -1,0 +1,100 @@
+"""The order in which prompts are read. Pages hold 4 tokens, and a step reads 8."""
+
+import itertools
+import sys
+
+import pytest
+
+from pd.core.sequence import Sequence
+from tests.support.engines import cheap_engine, run, sequence
+from wire.messages import AttemptId, Token
+
+_numbers = itertools.count()
+
+
+def submit(engine, length):
+    """A prompt on a prefill node, which shares no prefix."""
+    number = next(_numbers)
+    prompt = Sequence(AttemptId("fill", number), [number] * length, length, sampling=None)
+    engine.submit(prompt)
+    return prompt
+
+
+def read(engine):
+    """One step's sequences. Those that end leave."""
+    stepped = [progress.sequence for progress in engine.step()]
+    for each in stepped:
+        if not each.uncomputed:
+            engine.abort(each)
+    return stepped
+
+
+def test_short_prompts_overtake_a_long_one_at_the_next_chunk_and_do_not_wait_for_a_part_of_it():
+    engine = cheap_engine(pages=100)
+    long = submit(engine, 100)
+    read(engine)
+    middling, short, shortest = (submit(engine, length) for length in (12, 3, 2))
+    assert [read(engine) for _ in range(4)] == [[shortest, short], [middling], [middling], [long]]
+
+
+def test_a_cached_prefix_does_not_count_as_work():
+    engine = cheap_engine(pages=100)
+    run(engine, [sequence(range(60), 1)])
+    submit(engine, 20)
+    engine.submit(turn := sequence(range(64), 1))
+    assert engine.metrics().pace.backlog_tokens == 20 + 4
+    assert read(engine) == [turn]
+
+
+def test_a_long_prompt_gets_every_eighth_step_however_many_short_ones_come():
+    engine = cheap_engine(pages=100)
+    long = submit(engine, 40)
+    turns = []
+    for step in range(32):
+        submit(engine, 8)
+        turns += [step] if long in read(engine) else []
+    assert turns == [7, 15, 23, 31]
+
+
+def test_a_short_prompt_passes_one_that_waits_for_pages_but_cannot_keep_them_from_it():
+    engine = cheap_engine(pages=12)
+    submit(engine, 16)
+    read(engine)
+    long, short = submit(engine, 48), submit(engine, 4)
+    assert read(engine) == [short]
+
+    unsent = []  # A prompt keeps its pages until its KV has gone, so the pool is never empty by chance.
+    for _ in range(80):
+        submit(engine, 8)
+        for each in unsent:
+            engine.abort(each)
+        unsent = [progress.sequence for progress in engine.step() if not progress.sequence.uncomputed]
+    assert long.cached is not None, "it was never placed"
+
+
+@pytest.mark.parametrize("spare_pages", [1, 0], ids=["roomy", "half are preempted"])
+def test_the_lines_run_for_a_step_grow_no_faster_than_the_batch(spare_pages):
+    def lines_run(streams):
+        def runner(work):
+            return [Token(id=0, logprob=0.0)] * len(work)
+
+        engine = cheap_engine(streams * (1 + spare_pages), chunk=4 * streams, runner=runner)
+        for index in range(streams):
+            engine.submit(sequence([index] * 4, 2))
+        engine.step()
+
+        lines = itertools.count()
+
+        def trace(*_):
+            next(lines)
+            return trace
+
+        earlier = sys.gettrace()
+        sys.settrace(trace)
+        try:
+            engine.step()
+        finally:
+            sys.settrace(earlier)
+        return next(lines)
+
+    assert lines_run(512) <= 16.5 * lines_run(32)
