@@ -11,7 +11,7 @@ from router.text.vocabulary import Detokenizer, Vocabulary
 from wire.messages import Finish, Token
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Shown:
     """A token, for logprobs. The first of an echoed prompt has none."""
 
@@ -20,7 +20,7 @@ class Shown:
     offset: int  # where its text starts
 
 
-@dataclass
+@dataclass(slots=True)
 class Piece:
     choice: int
     tokens: list[Shown] = field(default_factory=list)

@@ -106,6 +106,8 @@ class Dispatcher:
 
     def dispatch(self, now: float) -> None:
         self._evacuate(now)
+        if not self._queue:
+            return
         passed, queue = 0, iter(list(self._queue))
         for entry in queue:
             passed += self._must_wait(entry, now)

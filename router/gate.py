@@ -15,6 +15,7 @@ from wire.messages import Grammar, Sampling
 MAX_ECHOED = 2**18
 """Tokens and their alternatives, over all choices. They come at once, in a control frame and then in the reply."""
 
+_NEUTRAL = Sampling(seed=0, max_tokens=1)
 _CAPABILITIES = {
     "temperature": "temperature",
     "top_k": "top_k",
@@ -144,8 +145,7 @@ class Gate:
 
 def _needs(query: Query, sampling: Sampling) -> dict[str, str]:
     """The capabilities that its decode node must have, each with a field that asks for it."""
-    neutral = Sampling(seed=0, max_tokens=1)
-    needs = {need: name for name, need in _CAPABILITIES.items() if getattr(sampling, name) != getattr(neutral, name)}
+    needs = {need: name for name, need in _CAPABILITIES.items() if getattr(sampling, name) != getattr(_NEUTRAL, name)}
     asked = {
         "seed": query.seed is not None,
         "logprobs": query.top_logprobs is not None,

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections import deque
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
@@ -16,6 +17,8 @@ from router.monitor.trace import Trace
 from router.query import Query
 from router.request import Event, Generated, Request
 from router.text.vocabulary import Vocabulary
+
+MAX_EVENTS_TAKEN = 64
 
 
 @dataclass
@@ -40,7 +43,8 @@ class Generation:
         self._dispatcher = dispatcher
         self._monitor = monitor
         self._open: dict[int, tuple[Request, Choice]] = {}
-        self._events: asyncio.Queue[tuple[int, Event]] = asyncio.Queue()  # The dispatcher bounds what is unread.
+        self._events: deque[tuple[int, Event]] = deque()  # The dispatcher bounds what is unread.
+        self._news: asyncio.Future[None] | None = None
 
     @property
     def is_done(self) -> bool:
@@ -51,20 +55,41 @@ class Generation:
             self._submit(number * self._query.choices, plan, arrived_at, follows=None)
 
     async def leased(self) -> None:
-        _, first = await self._events.get()
+        if not self._events:
+            await self._wait()
+        _, first = self._events.popleft()
         if isinstance(first, RequestError):
             raise first
 
     async def take(self) -> list[Piece]:
-        """Waits for news, which may be none. Nothing is lost if the wait is cancelled."""
-        index, event = await self._events.get()
-        if index not in self._open:
-            return []
-        if isinstance(event, RequestError):
-            raise event
-        if not isinstance(event, Generated):
-            return []
+        """Waits for news, which may be none, and returns what has come. An error is raised only after all before it."""
+        if not self._events:
+            await self._wait()
+        pieces: list[Piece] = []
+        while self._events and len(pieces) < MAX_EVENTS_TAKEN:
+            if pieces and isinstance(self._events[0][1], RequestError):
+                break
+            index, event = self._events.popleft()
+            if index in self._open and isinstance(event, Generated):
+                pieces += self._read(index, event)
+            elif index in self._open and isinstance(event, RequestError):
+                raise event
+        return pieces
 
+    def wake(self) -> None:
+        """Ends the wait in `take`."""
+        if self._news is not None and not self._news.done():
+            self._news.set_result(None)
+
+    def cancel(self) -> None:
+        for request, _ in self._open.values():
+            self._end(request, "cancelled")
+
+    def _wait(self) -> asyncio.Future[None]:
+        self._news = asyncio.get_running_loop().create_future()
+        return self._news
+
+    def _read(self, index: int, event: Generated) -> list[Piece]:
         request, choice = self._open[index]
         pieces = self._follow(index, request, event) if not choice.generated and not request.sampling.choice else []
         pieces.append(choice.read(event.tokens, event.finish))
@@ -75,10 +100,6 @@ class Generation:
             del self._open[index]
             self._end(request, "length" if pieces[-1].finish == "length" else "stop")
         return pieces
-
-    def cancel(self) -> None:
-        for request, _ in self._open.values():
-            self._end(request, "cancelled")
 
     def _end(self, request: Request, outcome: str) -> None:
         self._dispatcher.cancel(request)
@@ -121,7 +142,8 @@ class Generation:
             self._monitor.generated(request, event, time.monotonic())
         elif isinstance(event, RequestError):
             self._monitor.ended(request.trace, event.reason, time.monotonic())
-        self._events.put_nowait((index, event))
+        self._events.append((index, event))
+        self.wake()
 
 
 class Generator:

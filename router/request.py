@@ -17,7 +17,7 @@ class Leased:
     """The request has room, so its reply may begin."""
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Generated:
     tokens: tuple[Token, ...]
     finish: Finish | None

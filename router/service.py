@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import logging
 import signal
 import ssl
@@ -37,6 +38,8 @@ SETTLE_S = 0.02
 """ZeroMQ reports a closed connection a moment before sending to it fails."""
 
 LAST_WORDS_S = 1.0
+YOUNG_OBJECTS = 50_000
+"""Tokens in flight make many objects that soon die by themselves. The collector should not take them for old ones."""
 
 log = logging.getLogger(__name__)
 
@@ -158,6 +161,8 @@ async def run_router(settings: RouterSettings, report: Reporter) -> None:
     model = TextModel(files, settings)
     service = RouterService(settings, model, load_defaults(settings, files), secret)
     server = Server(service.app)
+    gc.freeze()
+    gc.set_threshold(YOUNG_OBJECTS)
     await server.listen(settings.host, settings.port, "--port", _tls(settings))
     url, control = server.url, service.control.address
     report(Report("ready", f"listening on {url}; nodes join at {control}", url=url, control=control))

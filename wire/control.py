@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import itertools
 import logging
+import time
 from collections.abc import AsyncIterator, Sequence
 from enum import Enum, auto
 
@@ -26,6 +27,8 @@ UNACKNOWLEDGED_MS = 15_000
 """TCP gives up on a peer that is cut off after this long, so that it is dialled again."""
 
 REDIAL_S = 0.5
+TURN_S = 0.02
+"""Waiting for a message that has come already lets no other task run, so a flood is read this much at a time."""
 
 log = logging.getLogger(__name__)
 
@@ -56,6 +59,14 @@ class _Socket:
 
     def _notice(self, event: zmq.Event, value: int) -> None:
         raise NotImplementedError
+
+    async def _frames(self) -> AsyncIterator[list[bytes]]:
+        turn_ends_at = 0.0
+        while True:
+            if time.monotonic() >= turn_ends_at:
+                await asyncio.sleep(0)
+                turn_ends_at = time.monotonic() + TURN_S
+            yield await self._socket.recv_multipart()
 
     def _send(self, frames: list[bytes]) -> Delivery:
         # With DONTWAIT the future is done already.
@@ -95,8 +106,7 @@ class ControlServer(_Socket):
         return self._send([peer, encode(message)])
 
     async def receive(self) -> AsyncIterator[tuple[bytes, Message]]:
-        while True:
-            peer, *frames = await self._socket.recv_multipart()
+        async for peer, *frames in self._frames():
             try:
                 message = decode(frames[-1])
             except BadFrame as error:
@@ -151,9 +161,9 @@ class ControlClient(_Socket):
         return self._send([encode(message)])
 
     async def receive(self) -> AsyncIterator[Message]:
-        while True:
+        async for frames in self._frames():
             try:
-                message = decode(await self._socket.recv())
+                message = decode(frames[-1])
             except BadFrame as error:
                 log.warning("dropped a control message: %s", error)
             else:

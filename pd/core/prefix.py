@@ -11,7 +11,11 @@ def extend_keys(
     keys: list[bytes], tokens: Sequence[int], length: int, page_tokens: int, salt: bytes = b""
 ) -> list[bytes]:
     """Grows `keys` to cover each whole page in the first `length` tokens. Other salts' keys never match."""
-    for end in range((len(keys) + 1) * page_tokens, length + 1, page_tokens):
-        page = struct.pack(f"<{page_tokens}I", *tokens[end - page_tokens : end])
-        keys.append(hashlib.sha256((keys[-1] if keys else salt) + page).digest()[:KEY_BYTES])
+    start, end = len(keys) * page_tokens, length - length % page_tokens
+    if end > start:
+        packed, page_bytes = struct.pack(f"<{end - start}I", *tokens[start:end]), 4 * page_tokens
+        key = keys[-1] if keys else salt
+        for offset in range(0, len(packed), page_bytes):
+            key = hashlib.sha256(key + packed[offset : offset + page_bytes]).digest()[:KEY_BYTES]
+            keys.append(key)
     return keys

@@ -53,6 +53,10 @@ class Reply(ABC):
     def closing(self) -> list[Json]:
         return [self._chunk([]) | {"usage": self._usage()}] if self._streams_usage else []
 
+    @property
+    @abstractmethod
+    def shows_logprobs(self) -> bool: ...
+
     @abstractmethod
     def _whole_text(self, piece: Piece) -> Json: ...
 
@@ -96,6 +100,10 @@ class ChatReply(Reply):
         super().__init__(body, model, generation, force_usage=force_usage)
         self._calls: Counter[int] = Counter()  # by choice
 
+    @property
+    def shows_logprobs(self) -> bool:
+        return self._body.logprobs
+
     def opening(self) -> list[Json]:
         first = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
         return [self._chunk([{"index": index} | first]) for index in range(self._generation.choices)]
@@ -135,7 +143,7 @@ class ChatReply(Reply):
         return said | {"tool_calls": calls} if calls else said
 
     def _logprobs(self, tokens: list[Shown]) -> Json | None:
-        if not self._body.logprobs:
+        if not self.shows_logprobs:
             return None
         content = [
             self._entry(token.id, token.logprob) | {"top_logprobs": [self._entry(*other) for other in token.top]}
@@ -154,6 +162,10 @@ class CompletionReply(Reply):
     whole_object = chunk_object = "text_completion"
     _body: CompletionBody
 
+    @property
+    def shows_logprobs(self) -> bool:
+        return self._body.logprobs is not None
+
     def _whole_text(self, piece: Piece) -> Json:
         return {"text": _text(piece, "content")}
 
@@ -161,7 +173,7 @@ class CompletionReply(Reply):
         return self._whole_text(piece)
 
     def _logprobs(self, tokens: list[Shown]) -> Json | None:
-        if self._body.logprobs is None:
+        if not self.shows_logprobs:
             return None
         scored = [shown.scored for shown in tokens]
         return {
@@ -176,4 +188,4 @@ class CompletionReply(Reply):
 
 
 def _text(piece: Piece, kind: str) -> str:
-    return "".join(delta.text for delta in piece.deltas if delta.kind == kind)
+    return "".join([delta.text for delta in piece.deltas if delta.kind == kind])

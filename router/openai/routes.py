@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import json
 import time
+from collections.abc import Callable
 from typing import TypeVar
 from urllib.parse import quote
 
@@ -30,8 +31,11 @@ from router.openai.streams import stream
 from router.text.model import TextModel
 
 _NAMED_FIELDS = 32
+_INLINE_BYTES = 8192
+"""A body of up to this size is read in about the time of a hop to a thread and back."""
 
 Kind = TypeVar("Kind", bound=ModelField)
+Result = TypeVar("Result")
 
 
 class OpenAiRoutes:
@@ -82,7 +86,7 @@ class OpenAiRoutes:
         return web.json_response({"prompt": await asyncio.to_thread(self._model.decode, body.tokens)})
 
     async def _answer(self, request: web.Request, body: Body, kind: type[Reply]) -> web.StreamResponse:
-        query = await asyncio.to_thread(body.query)
+        query = await _work_on_body(request, body.query)
         if request.transport is not None:  # A reply counts as finished only once the kernel has all of it.
             request.transport.set_write_buffer_limits(0)
 
@@ -100,7 +104,8 @@ class OpenAiRoutes:
 
     @staticmethod
     async def _load(request: web.Request) -> Json:
-        return await asyncio.to_thread(load_json, await read_body(request))
+        raw = await read_body(request)
+        return await _work_on_body(request, lambda: load_json(raw))
 
     async def _check(self, request: web.Request, form: type[Kind], fields: Json) -> Kind:
         def check() -> tuple[Kind, list[str]]:
@@ -108,7 +113,7 @@ class OpenAiRoutes:
             self._check_model(body.model)
             return body, list(body.unknown())
 
-        body, unknown = await asyncio.to_thread(check)
+        body, unknown = await _work_on_body(request, check)
         if unknown and self._settings.strict_fields:
             raise invalid(unknown[0][:200], f"`{unknown[0]:.200}` is not a field that this server knows")
         if unknown:
@@ -125,3 +130,8 @@ class OpenAiRoutes:
     def _card(self, name: str) -> Json:
         own = {"max_model_len": self._model.context, "eos_token_ids": self._model.stop_tokens}
         return {"id": name, "object": "model", "created": self._created, "owned_by": "pd"} | own
+
+
+async def _work_on_body(request: web.Request, work: Callable[[], Result]) -> Result:
+    """Its size is taken once it has been read, as it may have been compressed."""
+    return work() if len(await request.read()) <= _INLINE_BYTES else await asyncio.to_thread(work)

@@ -2,6 +2,8 @@
 
 import asyncio
 import json
+from collections.abc import Iterable
+from contextlib import closing
 
 from aiohttp import web
 
@@ -10,6 +12,7 @@ from router.errors import RequestError
 from router.generation import Generation
 from router.openai.envelope import note_failure
 from router.openai.replies import Json, Reply, error_body
+from router.parsers.deltas import Delta
 
 KEEP_ALIVE_S = 10.0
 """Proxies cut a stream that stays silent."""
@@ -18,51 +21,94 @@ READER_WAIT_S = 600.0
 """A client that takes no data for this long is dropped."""
 
 _INLINE_TOKENS = 64
+_BLANK = "\0"
 _HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+_to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+
+
+class _Outlet:
+    """Writes a stream. One timer watches its silences, since a timeout for each token costs as much as the token."""
+
+    def __init__(self, request: web.Request, response: web.StreamResponse, generation: Generation) -> None:
+        self._request = request
+        self._response = response
+        self._generation = generation
+        self._loop = asyncio.get_running_loop()
+        self._wrote_at = self._loop.time()
+        self._timer = self._loop.call_later(KEEP_ALIVE_S, self._look)
+        self._is_due = False
+
+    async def write(self, text: str) -> None:
+        if text or self._is_due:
+            self._is_due = False
+            await self._response.write((text or ": keep-alive\n\n").encode())
+            self._wrote_at = self._loop.time()
+
+    def drop_client(self) -> None:
+        if self._request.transport is not None:
+            self._request.transport.abort()
+
+    def close(self) -> None:
+        self._timer.cancel()
+
+    def _look(self) -> None:
+        silent_s = self._loop.time() - self._wrote_at
+        if silent_s >= READER_WAIT_S:
+            self.drop_client()
+        elif silent_s >= KEEP_ALIVE_S:
+            self._is_due = True
+            self._generation.wake()
+        self._timer = self._loop.call_later(KEEP_ALIVE_S - silent_s % KEEP_ALIVE_S, self._look)
+
+
+class _Renderer:
+    """Most events differ from their choice's others only in their text, so what surrounds that is made once."""
+
+    def __init__(self, reply: Reply) -> None:
+        self._reply = reply
+        self._frames: dict[int, tuple[str, str]] = {}
+
+    def render(self, pieces: list[Piece]) -> str:
+        return "".join(map(self._event, pieces))
+
+    def _event(self, piece: Piece) -> str:
+        is_content = len(piece.deltas) == 1 and piece.deltas[0].kind == "content"
+        if not is_content or piece.finish or self._reply.shows_logprobs:
+            return _events([self._reply.chunk(piece)])
+        if piece.choice not in self._frames:
+            sample = Piece(piece.choice, deltas=[Delta("content", _BLANK)])
+            before, _, after = _events([self._reply.chunk(sample)]).rpartition(_to_json(_BLANK))
+            self._frames[piece.choice] = before, after
+        before, after = self._frames[piece.choice]
+        return before + _to_json(piece.deltas[0].text) + after
 
 
 async def stream(request: web.Request, reply: Reply, generation: Generation) -> web.StreamResponse:
     response = web.StreamResponse(headers=_HEADERS)
-    try:
-        await response.prepare(request)
-        await _send_events(request, response, reply, generation)
-    except (ConnectionError, TimeoutError):  # The client hung up, or reads no more.
-        if request.transport is not None:
-            request.transport.abort()
+    with closing(_Outlet(request, response, generation)) as outlet:
+        try:
+            await response.prepare(request)
+            await _send_events(request, outlet, reply, generation)
+        except ConnectionError:
+            outlet.drop_client()
     return response
 
 
-async def _send_events(
-    request: web.Request, response: web.StreamResponse, reply: Reply, generation: Generation
-) -> None:
-    loop = asyncio.get_running_loop()
-
-    async def write(text: str) -> float:
-        async with asyncio.timeout(READER_WAIT_S):
-            await response.write(text.encode())
-        return loop.time() + KEEP_ALIVE_S
-
-    def render(piece: Piece) -> str:
-        return _events([reply.chunk(piece)])
+async def _send_events(request: web.Request, outlet: _Outlet, reply: Reply, generation: Generation) -> None:
+    render = _Renderer(reply).render
 
     try:
-        speak_by = await write(_events(reply.opening()))
+        await outlet.write(_events(reply.opening()))
         while not generation.is_done:
-            try:
-                async with asyncio.timeout_at(speak_by):
-                    pieces = await generation.take()
-            except TimeoutError:
-                speak_by = await write(": keep-alive\n\n")
-                continue
-            for piece in pieces:
-                is_large = len(piece.tokens) > _INLINE_TOKENS
-                speak_by = await write(await asyncio.to_thread(render, piece) if is_large else render(piece))
-        await write(_events(reply.closing()))
+            pieces = await generation.take()
+            is_large = sum([len(piece.tokens) for piece in pieces]) > _INLINE_TOKENS
+            await outlet.write(await asyncio.to_thread(render, pieces) if is_large else render(pieces))
+        last = reply.closing()
     except RequestError as error:
         note_failure(request, error)
-        await write(_events([error_body(error)]))
-    await write("data: [DONE]\n\n")
+        last = [error_body(error)]
+    await outlet.write(_events(last) + "data: [DONE]\n\n")
 
 
-def _events(events: list[Json]) -> str:
-    return "".join(f"data: {json.dumps(event, separators=(',', ':'))}\n\n" for event in events)
+def _events(events: Iterable[Json]) -> str:
+    return "".join([f"data: {_to_json(event)}\n\n" for event in events])

@@ -58,6 +58,7 @@ class Expectation:
 class ReplyParser:
     def __init__(self, expected: Expectation) -> None:
         self._expected = expected
+        self._is_plain = not expected.markup
         self._tape = Tape()
         self._out = Deltas(expected.max_calls)
         self._calls = Calls(self._tape, self._out, expected.schemas)
@@ -69,7 +70,7 @@ class ReplyParser:
         return self._out.calls > 0 and not self._ended_in_a_call
 
     def feed(self, text: str, *, last: bool) -> list[Delta]:
-        if not self._expected.markup:
+        if self._is_plain:
             return [Delta("content", text)] if text else []
         self._tape.characters += text
         self._tape.is_whole = last

@@ -1,0 +1,243 @@
+"""Replays a Mooncake trace through the real router logic, schedulers and page pools, on a fake clock."""
+
+import argparse
+import gc
+import heapq
+import itertools
+import time
+from collections import Counter, OrderedDict
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from statistics import quantiles
+
+from benchmarks.report import print_result
+from benchmarks.simulated import PAGE_TOKENS, ROUTER, TOKEN, Shared, SimulatedNode
+from pd.bench.traces import BLOCK_TOKENS, TraceRequest, read_trace
+from pd.config import RoutingSettings
+from pd.core.pool import PagePool, pages_for
+from pd.core.scheduler import Budget, Scheduler
+from pd.core.sequence import Sequence
+from pd.engine import Engine, Step, Work
+from pd.errors import StartupError
+from router.cluster import Cluster
+from router.errors import RequestError
+from router.request import Event, Generated, Request
+from wire.control import Delivery
+from wire.messages import AttemptId, FromNode, FromRouter, Load, Role, Sampling, Token
+
+NODES = 4
+WORKING_SET_SHARE = 0.1
+PREFILL_LOADS = (0.3, 0.8)
+"""How busy the prefill pool would be with one pooled cache. The engines' speed is set to give each."""
+
+STEP_S, STREAM_S = 0.02, 0.0005
+BUDGET = Budget(chunk_tokens=2048, shared_chunk_tokens=128)
+HEARTBEAT_S, MESSAGE_S = 0.5, 0.0002
+ROLES: tuple[Role, ...] = ("prefill", "decode")
+
+Action = Callable[[], object]
+
+
+class Clock:
+    def __init__(self) -> None:
+        self.now = 0.0
+        self._events: list[tuple[float, int, Action]] = []
+        self._order = itertools.count()
+
+    def after(self, delay_s: float, action: Action) -> None:
+        heapq.heappush(self._events, (self.now + delay_s, next(self._order), action))
+
+    def every(self, period_s: float, action: Action) -> None:
+        action()
+        self.after(period_s, partial(self.every, period_s, action))
+
+    def advance(self) -> None:
+        self.now, _, action = heapq.heappop(self._events)
+        action()
+
+
+def sample(work: list[Work]) -> list[Token | None]:
+    return [TOKEN for piece in work if piece.draws]
+
+
+class TimedNode(SimulatedNode):
+    def __init__(self, role: Role, name: str, replay: "Replay") -> None:
+        self.taken: Counter[str] = Counter()
+        self.engine = Engine(Scheduler(PagePool(replay.pages, PAGE_TOKENS), BUDGET), sample, lambda: replay.clock.now)
+        self._replay = replay
+        self._is_stepping = False
+        super().__init__(role, name, self.engine.pool, replay.shared, partial(replay.to_router, name.encode()))
+
+    def load(self) -> Load:
+        return self.engine.metrics().model_copy(update={"requests": len(self.sequences)})
+
+    def place(self, sequence: Sequence) -> bool:
+        return self.engine.place(sequence)
+
+    def abort(self, sequence: Sequence) -> None:
+        self.engine.abort(sequence)
+
+    def submit(self, sequence: Sequence) -> None:
+        self.taken.update(requests=1, tokens=len(sequence.tokens))
+        self.engine.submit(sequence)
+        self._replay.clock.after(0, self._begin_step)
+
+    def _begin_step(self) -> None:
+        if self._is_stepping:
+            return
+        step = self.engine.schedule()
+        self.stepped([])
+        if step is not None:
+            self._is_stepping = True
+            streams = sum(len(work.tokens) == 1 for work in step.work)
+            read = sum(len(work.tokens) for work in step.work) - streams
+            seconds = (STEP_S + STREAM_S * streams if streams else 0) + self._replay.token_s * read
+            self._replay.clock.after(seconds, partial(self._end_step, step))
+
+    def _end_step(self, step: Step) -> None:
+        step.launch()
+        self.stepped(self.engine.commit(step))
+        self._is_stepping = False
+        self._begin_step()
+
+
+class Replay:
+    def __init__(self, pages: int, token_s: float) -> None:
+        self.pages = pages
+        self.token_s = token_s
+        self.clock = Clock()
+        self.shared = Shared("none", {})
+        self.first_token_s: list[float] = []
+        self.endings: Counter[str] = Counter()
+        self._router = Cluster(RoutingSettings(), "none", self._to_node)
+
+        names = {f"{role}-{index}": role for role in ROLES for index in range(NODES)}
+        self.nodes = {name.encode(): TimedNode(role, name, self) for name, role in names.items()}
+        for node in self.nodes.values():
+            self.clock.every(HEARTBEAT_S, node.tick)
+        self.clock.every(HEARTBEAT_S, lambda: self._router.tick(self.clock.now))
+
+    def run(self, trace: list[TraceRequest]) -> None:
+        for number, request in enumerate(trace):
+            self.clock.after(HEARTBEAT_S + request.arrival_s, partial(self._submit, str(number), request))
+        while self.endings.total() < len(trace):
+            self.clock.advance()
+
+    def to_router(self, peer: bytes, message: FromNode) -> None:
+        self.clock.after(MESSAGE_S, lambda: self._router.receive(peer, message, self.clock.now))
+
+    def _to_node(self, peer: bytes, message: FromRouter) -> Delivery:
+        self.clock.after(MESSAGE_S, partial(self.nodes[peer].membership.receive, ROUTER, message))
+        return Delivery.QUEUED
+
+    def _submit(self, name: str, wanted: TraceRequest) -> None:
+        arrived_at = self.clock.now
+
+        def read(event: Event) -> None:
+            if isinstance(event, RequestError):
+                self.endings["refused"] += 1
+            elif isinstance(event, Generated):
+                self._router.dispatcher.was_read(request, len(event.tokens), self.clock.now)
+                if len(request.generated) == 1:
+                    self.first_token_s.append(self.clock.now - arrived_at)
+                if event.finish:
+                    self.endings["answered"] += 1
+
+        prompt = tuple(itertools.chain.from_iterable([block] * BLOCK_TOKENS for block in wanted.block_ids))
+        sampling = Sampling(seed=0, max_tokens=wanted.output_tokens)
+        request = Request(name, prompt[: wanted.prompt_tokens], sampling, open_ended=False, emit=read)
+        self._router.dispatcher.submit(request, self.clock.now)
+
+
+def whole_pages(request: TraceRequest) -> list[tuple[int, int]]:
+    """Names those before the prompt's last token. A block's id stands for all that comes before it, too."""
+    starts = range(0, request.prompt_tokens - PAGE_TOKENS, PAGE_TOKENS)
+    return [(request.block_ids[start // BLOCK_TOKENS], start) for start in starts]
+
+
+def pooled_hits(trace: list[TraceRequest], pages: int) -> int:
+    """The tokens found in one LRU cache, which holds only prompts and has each from the moment that it arrives."""
+    cache: OrderedDict[tuple[int, int], None] = OrderedDict()
+    hits = 0
+    for names in map(whole_pages, trace):
+        hits += len(list(itertools.takewhile(cache.__contains__, names)))
+        for name in reversed(names):
+            cache[name] = None
+            cache.move_to_end(name)
+        while len(cache) > pages:
+            cache.popitem(last=False)
+    return hits * PAGE_TOKENS
+
+
+def measure_routing(trace: list[TraceRequest]) -> None:
+    pages = int(WORKING_SET_SHARE * len({name for request in trace for name in whole_pages(request)}))
+    tokens, span_s = sum(request.prompt_tokens for request in trace), trace[-1].arrival_s
+    pooled = pooled_hits(trace, NODES * pages) / tokens
+    print_result("offered", f"{len(trace):,} requests in {span_s:.0f} s; {tokens / span_s:,.0f} prompt tokens a second")
+    print_result("each node's pool", f"{pages * PAGE_TOKENS:,} tokens; {NODES} nodes a pool")
+
+    for load in PREFILL_LOADS:
+        replay = Replay(pages, token_s=load * NODES * span_s / (tokens * (1 - pooled)))
+        replay.run(trace)
+        print_result(f"at {load:.0%} load", f"a node reads {1 / replay.token_s:,.0f} tokens a second")
+        report(replay, tokens, pooled)
+
+
+def report(replay: Replay, tokens: int, pooled: float) -> None:
+    rate = 1 - sum(node.load().prompt_tokens_computed for node in replay.nodes.values()) / tokens
+    refused = replay.endings["refused"]
+    figures = f"{rate:.1%}; one pooled cache {pooled:.1%}; {rate / pooled:.1%} of it; {refused} refused"
+    print_result("  prompt tokens that no node computed", figures, "90%", rate >= 0.9 * pooled and not refused)
+
+    for role in ROLES:
+        taken = [node.taken for node in replay.nodes.values() if node.role == role]
+        requests, prompts = (share_of_most([each[unit] for each in taken]) for unit in ("requests", "tokens"))
+        figures = f"{requests:.2f}x its share of requests; {prompts:.2f}x of prompt tokens"
+        print_result(f"  the busiest {role} node", figures, "1.5x", max(requests, prompts) <= 1.5)
+
+    cuts = quantiles(replay.first_token_s, n=100)
+    print_result("  first token", f"median {cuts[49]:.2f} s; p99 {cuts[98]:.1f} s")
+
+
+def share_of_most(counts: list[int]) -> float:
+    return max(counts) * len(counts) / sum(counts)
+
+
+def scheduling_s(streams: int, prompt_tokens: int = 256, steps: int = 64) -> float:
+    """For each stream and step."""
+    pool = PagePool(streams * pages_for(prompt_tokens + steps + 1, PAGE_TOKENS), PAGE_TOKENS)
+    engine = Engine(Scheduler(pool, Budget(streams * prompt_tokens, 1)), sample)
+    sampling = Sampling(seed=0, max_tokens=steps + 1)
+    for number in range(streams):
+        engine.submit(Sequence(AttemptId("", number), [number] * prompt_tokens, prompt_tokens, sampling))
+    engine.step()
+
+    started = time.process_time()
+    for _ in range(steps):
+        engine.step()
+    return (time.process_time() - started) / steps / streams
+
+
+def measure_scheduling() -> None:
+    costs = {streams: min(scheduling_s(streams) for _ in range(3)) for streams in (16, 128, 1024)}
+    figures = "; ".join(f"{cost * 1e6:.1f} µs with {streams:,}" for streams, cost in costs.items())
+    print_result("scheduling a stream for a step", figures, "flat, within 1.5x", costs[1024] <= 1.5 * costs[16])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("trace", type=Path, help="lines of JSON in Mooncake's format")
+    try:
+        trace = read_trace(parser.parse_args().trace)
+    except StartupError as error:
+        parser.error(str(error))
+    if not trace[-1].block_ids or not trace[-1].arrival_s:
+        parser.error("the trace needs hash_ids, and arrivals at more than one time")
+    gc.set_threshold(1_000_000)  # Each collection would walk through millions of tokens and pages.
+    measure_routing(trace)
+    measure_scheduling()
+
+
+if __name__ == "__main__":
+    main()

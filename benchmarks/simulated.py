@@ -1,0 +1,162 @@
+"""Nodes that have no model and move no KV. Towards a router they speak the real protocol."""
+
+from abc import abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from pd.capabilities import OF_THE_CACHE, OF_THE_SAMPLER
+from pd.core.pool import PagePool
+from pd.core.sequence import Sequence
+from pd.engine import Progress
+from pd.node.membership import Membership
+from pd.node.role import NodeRole
+from wire.layout import LAYOUT_VERSION, Layout, Plane
+from wire.messages import (
+    AttemptId,
+    Declined,
+    FromNode,
+    Hello,
+    Output,
+    Prefill,
+    Prefilled,
+    Reason,
+    Reserve,
+    Reserved,
+    Role,
+    Target,
+    Ticket,
+    Token,
+    Tokens,
+)
+
+PAGE_TOKENS = 16
+ROUTER = "router"
+MAX_REQUESTS: dict[Role, int] = {"prefill": 8, "decode": 64}
+TOKEN = Token(id=1000, logprob=-1.0)
+
+_LAYOUT = Layout(
+    planes=(Plane(name="keys", layers=(0,), dtype="uint8", heads=1, head_bytes=1),), page_tokens=PAGE_TOKENS
+)
+
+
+@dataclass(frozen=True)
+class Shared:
+    """What the nodes of one cluster have in common."""
+
+    config_digest: str
+    awaiting_kv: dict[AttemptId, "SimulatedNode"]
+
+
+class SimulatedNode(NodeRole):
+    """A subclass says how sequences get their pages and their tokens."""
+
+    def __init__(
+        self, role: Role, name: str, pool: PagePool, shared: Shared, send: Callable[[FromNode], object]
+    ) -> None:
+        self.role = role
+        self.sequences: dict[AttemptId, Sequence] = {}
+        self._shared = shared
+        self._send = send
+        hello = Hello(
+            layout_version=LAYOUT_VERSION,
+            role=role,
+            node=name,
+            incarnation=name,
+            config_digest=shared.config_digest,
+            fingerprint="none",
+            arithmetic_id="none",
+            profile="none",
+            engine="simulated",
+            capabilities=dict.fromkeys(self.capabilities(), True),
+            layout=_LAYOUT,
+            pages_total=pool.total,
+            max_requests=MAX_REQUESTS[role],
+            transports=("tcp",),
+            target=Target(control="", key="", endpoints=(), layout=_LAYOUT) if role == "decode" else None,
+            host="",
+            pid=0,
+            url="",
+        )
+        self.membership = Membership(hello, self, pool, self._to_router)
+        self.membership.add_router(ROUTER)
+
+    @abstractmethod
+    def place(self, sequence: Sequence) -> bool: ...
+
+    @abstractmethod
+    def submit(self, sequence: Sequence) -> None: ...
+
+    @abstractmethod
+    def abort(self, sequence: Sequence) -> None: ...
+
+    def capabilities(self) -> set[str]:
+        return {*OF_THE_CACHE, *OF_THE_SAMPLER}
+
+    async def serve(self) -> None:
+        """It has no sockets of its own."""
+
+    def renew(self, attempt: AttemptId) -> None:
+        """Its leases never expire."""
+
+    def tick(self) -> None:
+        self.membership.beat()
+
+    def attempts(self, router: str) -> tuple[AttemptId, ...]:
+        return tuple(self.sequences)
+
+    def take(self, router: str, order: Reserve | Prefill) -> None:
+        if isinstance(order, Reserve):
+            self._reserve(order)
+        else:
+            self.sequences[order.attempt] = Sequence(order.attempt, list(order.tokens), len(order.tokens), None)
+            self.submit(self.sequences[order.attempt])
+        self.membership.beat()
+
+    def release(self, attempt: AttemptId) -> None:
+        if sequence := self.sequences.pop(attempt, None):
+            if self.role == "decode":
+                self._shared.awaiting_kv.pop(attempt, None)
+            self.abort(sequence)
+            self.membership.beat()
+
+    def stepped(self, progress: list[Progress]) -> None:
+        sampled = [item.sequence for item in progress if item.token]
+        if sampled:
+            self._send(Tokens(outputs=tuple(map(_output, sampled))))
+        for sequence in [sequence for sequence in sampled if sequence.finish]:
+            self.release(sequence.attempt)
+        if self.role == "prefill":
+            for sequence in [sequence for sequence in self.sequences.values() if not sequence.uncomputed]:
+                self._hand_over(sequence)
+
+    def _to_router(self, router: str, message: FromNode) -> None:
+        self._send(message)
+
+    def _reserve(self, order: Reserve) -> None:
+        attempt = order.attempt
+        sequence = Sequence(attempt, [*order.prompt, *order.generated], len(order.prompt), order.sampling)
+        if not self.place(sequence):
+            self._send(Declined(attempt=attempt, reason=Reason.BUSY, detail="the pool is full"))
+            return
+
+        self.sequences[attempt] = sequence
+        is_remote = sequence.uncomputed - 1 >= max(1, order.local_below)
+        ticket = Ticket("", 0, 0)
+        self._send(Reserved(attempt=attempt, ticket=ticket, cached_tokens=sequence.computed, needs_transfer=is_remote))
+        if is_remote:
+            self._shared.awaiting_kv[attempt] = self
+        else:
+            self.submit(sequence)
+
+    def _hand_over(self, filled: Sequence) -> None:
+        self._send(Prefilled(attempt=filled.attempt))
+        if decode := self._shared.awaiting_kv.pop(filled.attempt, None):
+            sequence = decode.sequences[filled.attempt]
+            sequence.computed, sequence.cached = filled.computed, filled.cached
+            decode.submit(sequence)
+            decode.membership.beat()
+        self.release(filled.attempt)
+
+
+def _output(sequence: Sequence) -> Output:
+    return Output(attempt=sequence.attempt, first_index=sequence.generated - 1, tokens=(TOKEN,), finish=sequence.finish)
