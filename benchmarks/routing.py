@@ -7,6 +7,8 @@ import itertools
 import time
 from collections import Counter, OrderedDict
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from statistics import quantiles
@@ -37,6 +39,14 @@ HEARTBEAT_S, MESSAGE_S = 0.5, 0.0002
 ROLES: tuple[Role, ...] = ("prefill", "decode")
 
 Action = Callable[[], object]
+
+
+@dataclass(frozen=True)
+class Outcome:
+    tokens_computed: int  # of prompts, by any node
+    refused: int
+    taken: dict[Role, list[Counter[str]]]  # each node's requests and their prompts' tokens
+    first_token_s: list[float]
 
 
 class Clock:
@@ -177,26 +187,34 @@ def measure_routing(trace: list[TraceRequest]) -> None:
     print_result("offered", f"{len(trace):,} requests in {span_s:.0f} s; {tokens / span_s:,.0f} prompt tokens a second")
     print_result("each node's pool", f"{pages * PAGE_TOKENS:,} tokens; {NODES} nodes a pool")
 
-    for load in PREFILL_LOADS:
-        replay = Replay(pages, token_s=load * NODES * span_s / (tokens * (1 - pooled)))
-        replay.run(trace)
-        print_result(f"at {load:.0%} load", f"a node reads {1 / replay.token_s:,.0f} tokens a second")
-        report(replay, tokens, pooled)
+    token_s = [load * NODES * span_s / (tokens * (1 - pooled)) for load in PREFILL_LOADS]
+    with ProcessPoolExecutor(len(token_s)) as workers:
+        outcomes = list(workers.map(partial(replay, trace, pages), token_s))
+    for load, seconds, outcome in zip(PREFILL_LOADS, token_s, outcomes, strict=True):
+        print_result(f"at {load:.0%} load", f"a node reads {1 / seconds:,.0f} tokens a second")
+        report(outcome, tokens, pooled)
 
 
-def report(replay: Replay, tokens: int, pooled: float) -> None:
-    rate = 1 - sum(node.load().prompt_tokens_computed for node in replay.nodes.values()) / tokens
-    refused = replay.endings["refused"]
+def replay(trace: list[TraceRequest], pages: int, token_s: float) -> Outcome:
+    gc.set_threshold(1_000_000)  # Each collection would walk through millions of tokens and pages.
+    run = Replay(pages, token_s)
+    run.run(trace)
+    computed = sum(node.load().prompt_tokens_computed for node in run.nodes.values())
+    taken = {role: [node.taken for node in run.nodes.values() if node.role == role] for role in ROLES}
+    return Outcome(computed, run.endings["refused"], taken, run.first_token_s)
+
+
+def report(outcome: Outcome, tokens: int, pooled: float) -> None:
+    rate, refused = 1 - outcome.tokens_computed / tokens, outcome.refused
     figures = f"{rate:.1%}; one pooled cache {pooled:.1%}; {rate / pooled:.1%} of it; {refused} refused"
     print_result("  prompt tokens that no node computed", figures, "90%", rate >= 0.9 * pooled and not refused)
 
-    for role in ROLES:
-        taken = [node.taken for node in replay.nodes.values() if node.role == role]
+    for role, taken in outcome.taken.items():
         requests, prompts = (share_of_most([each[unit] for each in taken]) for unit in ("requests", "tokens"))
         figures = f"{requests:.2f}x its share of requests; {prompts:.2f}x of prompt tokens"
         print_result(f"  the busiest {role} node", figures, "1.5x", max(requests, prompts) <= 1.5)
 
-    cuts = quantiles(replay.first_token_s, n=100)
+    cuts = quantiles(outcome.first_token_s, n=100)
     print_result("  first token", f"median {cuts[49]:.2f} s; p99 {cuts[98]:.1f} s")
 
 
@@ -234,7 +252,6 @@ def main() -> None:
         parser.error(str(error))
     if not trace[-1].block_ids or not trace[-1].arrival_s:
         parser.error("the trace needs hash_ids, and arrivals at more than one time")
-    gc.set_threshold(1_000_000)  # Each collection would walk through millions of tokens and pages.
     measure_routing(trace)
     measure_scheduling()
 

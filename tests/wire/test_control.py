@@ -147,3 +147,17 @@ async def test_a_bad_frame_is_refused_with_its_cause_and_the_server_reads_on(ser
         assert (await anext(server.receive()))[1] == RELEASE
         assert cause in decode(await raw_peer.recv()).detail
     assert cause in caplog.text
+
+
+async def test_a_flood_of_messages_lets_other_tasks_run(server, monkeypatch):
+    monkeypatch.setattr("wire.control.TURN_S", 0)
+    with dial(server, "right") as client:
+        messages = server.receive()
+        for _ in range(100):
+            client.send(RELEASE)
+        await anext(messages)
+        for _ in range(99):
+            others_ran = asyncio.Event()
+            asyncio.get_running_loop().call_soon(others_ran.set)
+            await anext(messages)
+            assert others_ran.is_set()
