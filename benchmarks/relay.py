@@ -33,7 +33,7 @@ from wire.control import ControlClient
 from wire.messages import Load, Role
 
 STREAMS = 1000
-OFFERED_TOKENS_PER_S = 22_000
+OFFERED_TOKENS_PER_S = 25_000
 WARM_UP_S, RELAY_S = 2.0, 10.0
 
 CLIENTS = 32

@@ -27,8 +27,11 @@ UNACKNOWLEDGED_MS = 15_000
 """TCP gives up on a peer that is cut off after this long, so that it is dialled again."""
 
 REDIAL_S = 0.5
-TURN_S = 0.02
-"""Waiting for a message that has come already lets no other task run, so a flood is read this much at a time."""
+TURN_S = 0.1
+"""Waiting for a message that has come already lets no other task run, so a flood is read this much at a time.
+
+A router that is behind thus reads several steps' tokens in a turn, and catches up by writing them together.
+"""
 
 log = logging.getLogger(__name__)
 

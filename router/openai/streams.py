@@ -68,8 +68,10 @@ class _Renderer:
         self._reply = reply
         self._frames: dict[int, tuple[str, str]] = {}
 
-    def render(self, pieces: list[Piece]) -> str:
-        return "".join(map(self._event, pieces))
+    async def render(self, pieces: list[Piece]) -> str:
+        events = map(self._event, pieces)
+        is_large = sum([len(piece.tokens) for piece in pieces]) > _INLINE_TOKENS
+        return await asyncio.to_thread("".join, events) if is_large else "".join(events)
 
     def _event(self, piece: Piece) -> str:
         is_content = len(piece.deltas) == 1 and piece.deltas[0].kind == "content"
@@ -95,14 +97,11 @@ async def stream(request: web.Request, reply: Reply, generation: Generation) -> 
 
 
 async def _send_events(request: web.Request, outlet: _Outlet, reply: Reply, generation: Generation) -> None:
-    render = _Renderer(reply).render
-
+    renderer = _Renderer(reply)
     try:
         await outlet.write(_events(reply.opening()))
         while not generation.is_done:
-            pieces = await generation.take()
-            is_large = sum([len(piece.tokens) for piece in pieces]) > _INLINE_TOKENS
-            await outlet.write(await asyncio.to_thread(render, pieces) if is_large else render(pieces))
+            await outlet.write(await renderer.render(await generation.take()))
         last = reply.closing()
     except RequestError as error:
         note_failure(request, error)
