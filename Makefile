@@ -39,6 +39,7 @@ bench: $(VENV)/installed-dev ## needs two idle cores
 	$(BIN)/python -m benchmarks.perplexity
 	$(BIN)/python -m benchmarks.transports
 	$(BIN)/python -m benchmarks.cluster
+	$(BIN)/python -m benchmarks.relay
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(None if sys.version_info >= (3, 11) else "pd needs Python 3.11 or newer: make PYTHON=python3.11")'

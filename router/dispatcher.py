@@ -171,7 +171,8 @@ class Dispatcher:
         entry = self._entries[attempt.request]
         assert entry.attempt is not None
         if not any(node.is_draining for node in entry.attempt.nodes):
-            log.warning("attempt %d of %s failed: %r", attempt.number, attempt.request, why)
+            names = [node.hello.node for node in entry.attempt.nodes]
+            log.warning("attempt %d of %s failed on %r: %r", attempt.number, attempt.request, names, why)
             self.retries += 1
             self.failovers += any(node.lost_because is not None for node in entry.attempt.nodes)
             entry.lessons.failures += 1

@@ -139,6 +139,6 @@ def test_the_model_is_listed(cluster):
 
 def test_pd_status_shows_each_node(cluster):
     lines = subprocess.check_output([PD, "status", f"{cluster.url}/v1"], text=True).splitlines()
-    expected = [[node["id"], node["role"], "ready", str(node["pid"])] for node in cluster.nodes()]
-    assert [line.split()[:4] for line in lines[2:]] == expected
+    expected = [[node["id"], node["role"], "ready", node["host"], str(node["pid"])] for node in cluster.nodes()]
+    assert [line.split()[:5] for line in lines[2:-1]] == expected
     assert [row[0] for row in expected] == ["prefill-0", "decode-0"]
