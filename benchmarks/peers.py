@@ -59,16 +59,22 @@ async def crowd(client: Client) -> Seconds:
     return {CROWD: (time.monotonic() - began_at) / (16 * 2 * 128)}
 
 
+async def more_tokens(streams: list[Reply], count: int) -> None:
+    goals = [len(stream.chunks) + count for stream in streams]
+    async with asyncio.timeout(60):
+        while any(len(stream.chunks) < goal for stream, goal in zip(streams, goals, strict=True)):  # noqa: ASYNC110
+            await asyncio.sleep(0.05)
+
+
 async def disturbed(client: Client) -> Seconds:
     """The gaps are those that end while three long prompts are read, one after another."""
     streams = [Reply() for _ in range(4)]
     running = [asyncio.create_task(client.ask(new_prompt(32), 4000, stream)) for stream in streams]
-    async with asyncio.timeout(60):
-        while any(len(stream.chunks) < 8 for stream in streams):  # noqa: ASYNC110
-            await asyncio.sleep(0.05)
+    await more_tokens(streams, 8)
 
     began_at = time.monotonic()
     firsts = [(await client.ask(new_prompt(2048), 1)).token_times_s[0] for _ in range(3)]
+    await more_tokens(streams, 1)
     for task in running:
         task.cancel()
 

@@ -186,6 +186,7 @@ def measure_routing(trace: list[TraceRequest]) -> None:
     pooled = pooled_hits(trace, NODES * pages) / tokens
     print_result("offered", f"{len(trace):,} requests in {span_s:.0f} s; {tokens / span_s:,.0f} prompt tokens a second")
     print_result("each node's pool", f"{pages * PAGE_TOKENS:,} tokens; {NODES} nodes a pool")
+    print_result("one cache as large as both pools would hit", f"{pooled_hits(trace, 2 * NODES * pages) / tokens:.1%}")
 
     token_s = [load * NODES * span_s / (tokens * (1 - pooled)) for load in PREFILL_LOADS]
     with ProcessPoolExecutor(len(token_s)) as workers:

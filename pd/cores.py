@@ -8,6 +8,7 @@ import mmap
 import os
 import tempfile
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
@@ -30,18 +31,19 @@ class Cores:
 class Board:
     """The parent's end. A child inherits its descriptor."""
 
-    def __init__(self) -> None:
-        self._file = tempfile.TemporaryFile()  # noqa: SIM115
-        self._file.write(bytes(8 * MAX_NODES))
-        self._file.flush()
+    def __init__(self, path: Path | None = None) -> None:
+        """With a path, several parents share it."""
+        self._file = path.open("a+b") if path else tempfile.TemporaryFile()  # noqa: SIM115
+        self._file.truncate(8 * MAX_NODES)
         self.descriptor = self._file.fileno()
 
     def variables(self, slot: int) -> dict[str, str]:
         return {BOARD_VARIABLE: f"{self.descriptor} {slot}"}
 
     def clear(self, slot: int) -> None:
-        """For a node that has died."""
-        os.pwrite(self.descriptor, bytes(8), 8 * slot)
+        """For a node that is not running."""
+        with mmap.mmap(self.descriptor, 0) as words:
+            words[8 * slot : 8 * slot + 8] = bytes(8)
 
     def close(self) -> None:
         self._file.close()

@@ -57,8 +57,10 @@ class Attempt:
     def start_prefill(self, prefill: Node, ticket: Ticket, now: float) -> None:
         target, tokens = self.decode.hello.target, (*self._request.prompt, *self._request.generated)[:-1]
         assert target is not None
-        self.drop_prefill()
-        self._queue_on(prefill, now)
+        if prefill is self.prefill:
+            prefill.holdings[self.id].heard_at = now
+        else:
+            self._queue_on(prefill, now)
         self._send(
             prefill, Prefill(attempt=self.id, tokens=tokens, ticket=ticket, target=target, salt=self._request.salt)
         )
@@ -75,4 +77,5 @@ class Attempt:
 
     def _queue_on(self, prefill: Node, now: float) -> None:
         self.prefill = prefill
-        prefill.hold(self.id, Holding(now, tokens=prefill.uncached_tokens(self._request)))
+        tokens = prefill.uncached_tokens(self._request)
+        prefill.hold(self.id, Holding(now, tokens=tokens, is_in_kept_place=not prefill.has_open_place))

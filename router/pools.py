@@ -3,7 +3,7 @@
 import logging
 from bisect import bisect_left
 from collections import deque
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from operator import attrgetter
 from typing import Any
@@ -41,6 +41,7 @@ class Holding:
     """One of this router's attempts on a node."""
 
     heard_at: float
+    is_in_kept_place: bool = field(default=False, kw_only=True)
 
     # What it will take, and give the node to read, that the node's load does not show yet:
     pages: int = 0
@@ -80,6 +81,12 @@ class Node:
         return self.others_requests + len(self.holdings)
 
     @property
+    def has_open_place(self) -> bool:
+        """On a prefill node: one for a prompt of any length."""
+        kept = sum(holding.is_in_kept_place for holding in self.holdings.values())
+        return self.requests - kept < self.hello.max_requests - self.hello.max_requests // KEPT_SHARE
+
+    @property
     def backlog_tokens(self) -> int:
         return self.load.pace.backlog_tokens + self._unreported_tokens
 
@@ -97,7 +104,7 @@ class Node:
             self.prefixes.clear()
         for attempt in self.holdings.keys() & heartbeat.attempts:
             self._count(self.holdings[attempt], -1)
-            self.holdings[attempt] = Holding(now)
+            self.holdings[attempt] = replace(self.holdings[attempt], heard_at=now, pages=0, tokens=0)
         self.weigh()
 
     def hold(self, attempt: AttemptId, holding: Holding) -> None:
@@ -130,8 +137,7 @@ class Node:
         if self.is_quiet or self.requests >= self.hello.max_requests:
             return False
         if self.hello.role == "prefill":
-            is_open = self.requests < self.hello.max_requests - self.hello.max_requests // KEPT_SHARE
-            return is_open or 2 * self.uncached_tokens(request) * self.requests <= self.backlog_tokens
+            return self.has_open_place or 2 * self.uncached_tokens(request) * self.requests <= self.backlog_tokens
         taken = self.load.pages_held + self._unreported_pages
         return self.load.waiting == 0 and taken + self.new_pages(request) <= self.hello.pages_total
 

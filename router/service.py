@@ -165,5 +165,9 @@ async def run_router(settings: RouterSettings, report: Reporter) -> None:
     gc.set_threshold(YOUNG_OBJECTS)
     await server.listen(settings.host, settings.port, "--port", _tls(settings))
     url, control = server.url, service.control.address
-    report(Report("ready", f"listening on {server.url_at(settings.host)}; nodes join at {control}", url=url, control=control))
+    report(
+        Report(
+            "ready", f"listening on {server.url_at(settings.host)}; nodes join at {control}", url=url, control=control
+        )
+    )
     await service.run(server, settings.drain_timeout)

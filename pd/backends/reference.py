@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import silu
 
 from pd.backends.base import Backend, Batch, Matrix
-from pd.backends.quantize import quantize, scales_of
+from pd.backends.cpu.quantize import quantize, scales_of
 from pd.core.sampling import Draw
 from wire.messages import Token
 

@@ -40,9 +40,9 @@ class Weights:
         tensors: list[Tensor] = [self._files[name].get_tensor(name) for name in names]
         return torch.cat(tensors) if len(tensors) > 1 else tensors[0]
 
-    def fingerprint(self, config_digest: str, cache_dtype: str) -> str:
+    def fingerprint(self, config_digest: str, dtypes: str) -> str:
         """Covers each tensor's header and some of its rows, however the tensors are dealt out to files."""
-        digest = hashlib.sha256(f"{config_digest} {cache_dtype}".encode())
+        digest = hashlib.sha256(f"{config_digest} {dtypes}".encode())
         for name, file in sorted(self._files.items()):
             tensor = file.get_slice(name)
             shape = tensor.get_shape()

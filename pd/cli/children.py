@@ -1,7 +1,6 @@
 """The processes that `pd serve` starts, what they report, and their restarts."""
 
 import contextlib
-import itertools
 import json
 import math
 import os
@@ -13,6 +12,7 @@ import sys
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Self
 
 from pd.cores import Board
@@ -45,12 +45,11 @@ class Child:
 class Children:
     """Leaving the context ends them all."""
 
-    def __init__(self) -> None:
+    def __init__(self, board: Path | None = None) -> None:
         self.variables: dict[str, str] = {}  # for every child
         self._children: list[Child] = []
         self._selector = selectors.DefaultSelector()
-        self._board = Board()
-        self._slots = itertools.count()
+        self._board = Board(board)
 
     def __enter__(self) -> Self:
         return self
@@ -61,11 +60,13 @@ class Children:
             process.kill()
         for process in processes:
             process.wait()
+        for slot in (child.slot for child in self._children if child.slot is not None):
+            self._board.clear(slot)
         self._selector.close()
         self._board.close()
 
-    def add(self, name: str, package: str, variables: dict[str, str]) -> Child:
-        self._children.append(Child(name, package, variables, None if package == "router" else next(self._slots)))
+    def add(self, name: str, package: str, variables: dict[str, str], slot: int | None = None) -> Child:
+        self._children.append(Child(name, package, variables, slot))
         return self._children[-1]
 
     def reports(self) -> Iterator[tuple[Child, Report]]:

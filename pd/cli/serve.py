@@ -89,9 +89,10 @@ def _run(settings: ServeSettings, console: Console, children: Children) -> None:
     files.weights()
     console.say(f"starting {settings.prefill} prefill and {settings.decode} decode, {_describe(size)}")
     node = shared | {"router": listening.control, "kv_tokens": size.kv_tokens, "host_nodes": count}
-    for role, wanted in (("prefill", settings.prefill), ("decode", settings.decode)):
-        for name in (f"{role}-{index}" for index in range(wanted)):
-            children.add(name, f"{role}_node", as_variables(NodeSettings, node | {"node_id": name}))
+    wanted = {"prefill": settings.prefill, "decode": settings.decode}
+    names = [(role, f"{role}-{index}") for role in wanted for index in range(wanted[role])]
+    for slot, (role, name) in enumerate(names):
+        children.add(name, f"{role}_node", as_variables(NodeSettings, node | {"node_id": name}), slot)
     for _ in range(count):
         console.follow_start(reports)
 

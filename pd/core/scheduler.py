@@ -138,22 +138,34 @@ class Scheduler:
         owed = (each for each in prompts if not each.pages and (each.cached is not None or each is overdue))
         first_owed = next(owed, None)
 
-        chunks: list[Chunk] = []
-        for sequence in sorted(prompts, key=lambda each: (each is not overdue, self._unread(each))):
+        # A prompt that is about to compute the next page of one without pages takes its turn, so both share it.
+        readers = {key: each for each in prompts if each.pages and (key := self._next_key(each))}
+        chunks: dict[Sequence, Chunk] = {}
+        for due in sorted(prompts, key=lambda each: (each is not overdue, self._unread(each))):
             # A prompt that ends in this step is not kept waiting for a part of another.
-            if chunks and self._unread(sequence) > left:
+            if chunks and self._unread(due) > left:
                 break
+            key = self._next_key(due)
+            sequence = readers.get(key, due) if key and not due.pages else due
             if not sequence.pages and not (first_owed in (None, sequence) and self.place(sequence)):
                 continue
             if sequence is first_owed:
                 first_owed = next(owed, None)
-            if count := min(left, sequence.uncomputed):
-                chunks.append(self._chunk(sequence, count))
+            if sequence not in chunks and (count := min(left, sequence.uncomputed)):
+                chunks[sequence] = self._chunk(sequence, count)
                 left -= count
+                if key:
+                    readers[key] = sequence
 
-        passes_over = bool(prompts) and all(chunk.sequence is not prompts[0] for chunk in chunks)
+        passes_over = bool(prompts) and prompts[0] not in chunks
         self._passed_over = self._passed_over + bool(chunks) if passes_over else 0
-        return chunks
+        return list(chunks.values())
+
+    def _next_key(self, sequence: Sequence) -> bytes | None:
+        """Of the first whole page that it would compute."""
+        keys = self._reusable_keys(sequence)
+        page = sequence.published if sequence.pages else len(self.pool.look_up(keys))
+        return keys[page] if page < len(keys) else None
 
     def _reusable_keys(self, sequence: Sequence) -> list[bytes]:
         size, reusable = self.pool.page_tokens, sequence.reusable

@@ -124,6 +124,7 @@ def _check_hosts(top: Table, drafts: list[_Draft]) -> None:
 def _members(draft: _Draft, routers: str, counts: Counter[Role]) -> Iterator[Member]:
     status_ports = itertools.count(draft.node.status_port)
     kv_ports = itertools.count(draft.node.kv_port, KV_PORTS)
+    slots = itertools.count()
     for role in draft.roles:
         name = f"{role}-{counts[role]}"
         counts[role] += 1
@@ -132,7 +133,8 @@ def _members(draft: _Draft, routers: str, counts: Counter[Role]) -> Iterator[Mem
         if role != "router":
             values |= {"node_id": name, "router": routers, "advertise_host": draft.address}
             values |= {"status_port": next(status_ports), "kv_port": next(kv_ports) if role == "decode" else 0}
-        yield Member(name=name, role=role, ports=_ports(role, values), variables=as_variables(SETTINGS[role], values))
+        variables, slot = as_variables(SETTINGS[role], values), None if role == "router" else next(slots)
+        yield Member(name=name, role=role, ports=_ports(role, values), variables=variables, slot=slot)
 
 
 def _as_written(settings: RouterSettings | NodeSettings, table: Table) -> dict[str, Any]:

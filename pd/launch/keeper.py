@@ -85,13 +85,13 @@ def _end_unless_released() -> None:
         os.kill(os.getpid(), signal.SIGINT)
 
 
-def _keep(member: Member, outcome: int) -> Event | None:
+def _keep(member: Member, folder: Path, outcome: int) -> Event | None:
     """Returns why the first start failed. It would only fail again."""
     settings = member.settings(ProcessSettings)
     configure_logging("keeper", settings.model_copy(update={"log_level": "info"}))
-    with Children() as children:
+    with Children(folder / "cores") as children:
         package = "router" if member.role == "router" else f"{member.role}_node"
-        child, reports = children.add(member.name, package, member.variables), children.reports()
+        child, reports = children.add(member.name, package, member.variables, member.slot), children.reports()
         try:
             for _, report in reports:
                 log.info("%s", report.text)
@@ -129,7 +129,7 @@ def main(folder: Path) -> NoReturn:
     try:
         threading.Thread(target=_end_unless_released, daemon=True).start()
         if Claims(folder).take(member.name):
-            failure = _keep(member, outcome)
+            failure = _keep(member, folder, outcome)
     except (KeyboardInterrupt, _Drain):
         failure = None
     except Exception as error:

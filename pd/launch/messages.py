@@ -45,6 +45,7 @@ class Member(Message):
     role: Role
     ports: tuple[Port, ...]
     variables: dict[str, str] = Field(repr=False)
+    slot: int | None = None  # a node's number among its host's
 
     def settings(self, kind: type[Kind]) -> Kind:
         given = {name: self.variables.get(variable(name)) for name in kind.model_fields}

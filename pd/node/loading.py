@@ -64,7 +64,7 @@ def load_parts(
         memory=memory,
         transports=transports,
         layout=size.layout,
-        fingerprint=weights.fingerprint(config.digest(), size.dtype),
+        fingerprint=weights.fingerprint(config.digest(), size.dtype + (" int8" if settings.quantize == "int8" else "")),
         arithmetic_id=ops.arithmetic_id,
         exact=ops.exact,
         vocabulary=config.vocab_size,

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from pd.config import EngineSettings
+from pd.config import EngineSettings, NodeSettings
 from pd.core.pool import pages_for
 from pd.errors import StartupError
 from pd.models.base import DTYPE_BYTES, Dtype, ModelConfig
@@ -38,7 +38,9 @@ def size_node(settings: EngineSettings, config: ModelConfig, nodes: int, cores: 
     """For one of `nodes` equal nodes. They map one copy of the weights."""
     dtype = config.served_dtype(settings.dtype)
     layout = Layout(planes=config.planes(dtype), page_tokens=PAGE_TOKENS)
-    weights = config.parameter_count() * (1 if settings.quantize == "int8" else DTYPE_BYTES[dtype])
+    weights = config.parameter_count() * (
+        1 if (settings.quantize, settings.backend) == ("int8", "cpu") else DTYPE_BYTES[dtype]
+    )
     fixed = weights + nodes * PROCESS_BYTES
 
     if settings.kv_tokens is not None:
@@ -56,6 +58,13 @@ def size_node(settings: EngineSettings, config: ModelConfig, nodes: int, cores: 
             f"(weights {readable(weights)}, KV {readable(pools)}, processes {readable(fixed - weights)}); {remedy}"
         )
     return Size(dtype, layout, pages, settings.threads or max(1, cores // nodes))
+
+
+def size_own(settings: NodeSettings, config: ModelConfig, cores: int, memory: int) -> Size:
+    """For the node that is starting. Its siblings may have taken their memory already, so a given pool is its own."""
+    if settings.kv_tokens is None:
+        return size_node(settings, config, settings.host_nodes, cores, memory)
+    return size_node(settings, config, 1, cores // settings.host_nodes, memory)
 
 
 def readable(count: int) -> str:

@@ -24,7 +24,7 @@ from pd.node.resources import available_bytes, usable_cores
 from pd.node.role import NodeRole, Parts, Shell
 from pd.node.routers import Routers
 from pd.node.service import NodeService
-from pd.node.sizing import size_node
+from pd.node.sizing import size_own
 from pd.process import Report, Reporter
 from pd.secret import is_loopback, load_secrets
 from wire.layout import LAYOUT_VERSION
@@ -132,7 +132,7 @@ def _load(role: Role, settings: NodeSettings, report: Reporter) -> tuple[ModelCo
     cache = cache_folder(settings.cache_dir)
     files = ModelFiles(settings.model, cache, settings.revision)
     config = parse_config(files.config())
-    size = size_node(settings, config, settings.host_nodes, usable_cores(), available_bytes())
+    size = size_own(settings, config, usable_cores(), available_bytes())
     try:
         transports = usable(Options(settings.transport, size.pool_bytes, settings.libucp, settings.nic))
     except Unavailable as error:

@@ -64,6 +64,7 @@ def test_the_fingerprint_follows_weights_config_and_dtype_but_not_sharding(tiny,
         load_model(save_tiny_llama(tmp_path / "other", seed=1)),
         load_model(copy),
         load_model(tiny, dtype="float32"),
+        load_model(tiny, quantize="int8"),
     ]
     assert usual not in [parts.fingerprint for parts in others]
 

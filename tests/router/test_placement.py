@@ -47,6 +47,21 @@ def test_measured_costs_choose_who_reads_a_prompt(expected, case):
     assert is_read_locally(**case) == expected
 
 
+def test_a_long_prompt_gets_the_next_open_place_although_short_ones_fill_the_kept():
+    story = Story()
+    story.join("decode", max_requests=64, **LARGE)
+    story.join("prefill", max_requests=8, **LARGE)
+    for name in (*(f"long-{index}" for index in range(7)), "short-0", "short-1", "short-2"):
+        story.submit(name, 1000 if name.startswith("long") else 20)
+    first, *others = story.reserves()
+    assert len(others) == 7
+    for reserve in (first, *others):
+        story.grant("decode", reserve, needs_transfer=True)
+
+    story.say("prefill", Prefilled(attempt=first.attempt))
+    assert [reserve.attempt.request for reserve in story.reserves()] == ["long-6"]
+
+
 def test_short_prompts_pass_any_number_of_long_ones_that_wait_for_a_prefill_node():
     story = Story()
     story.join("decode", max_requests=64, **LARGE)

@@ -8,10 +8,10 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from pd.backends.base import Matrix
+from pd.backends.cpu.quantize import quantize, scales_of
 from pd.backends.cpu.shelf import Shelf
 from pd.backends.cpu.tiles import TILE_COLUMNS, TILE_PANELS
 from pd.backends.cpu.vectors import LANES
-from pd.backends.quantize import quantize, scales_of
 
 PACKING_VERSION = 1
 

@@ -32,6 +32,7 @@ class Shelf:
         self._data = folder / f"{name}.bin"
         self._index = folder / f"{name}.json"
         self._mapped = torch.empty(0, dtype=torch.uint8)
+        self._mapped_file = 0
 
     def get(self, key: str, shape: tuple[int, ...], dtype: torch.dtype, make: Callable[[], Tensor]) -> Tensor:
         key = f"{key} {shape} {dtype}"
@@ -56,13 +57,24 @@ class Shelf:
                 return index
         self._index.unlink(missing_ok=True)
         self._data.unlink(missing_ok=True)
-        self._mapped = self._mapped[:0]
         return {}
 
     def _append(self, index: Index, key: str, tensor: Tensor) -> None:
         """The index names a tensor only once all of it is on disk."""
         start = _round_up(_end(index), _LINE)
         self._data.touch()
+        try:
+            self._write(start, tensor)
+        except OSError:
+            os.truncate(self._data, _end(index))
+            raise
+
+        index[key] = [start, start + tensor.nbytes]
+        partial = self._index.with_suffix(".partial")
+        partial.write_text(json.dumps(index))
+        partial.replace(self._index)
+
+    def _write(self, start: int, tensor: Tensor) -> None:
         with self._data.open("r+b") as file:
             file.seek(start)
             file.write(tensor.flatten().view(torch.uint8).numpy().data)
@@ -71,13 +83,10 @@ class Shelf:
             if hasattr(os, "posix_fadvise"):  # Writing has cached it in small pages.
                 os.posix_fadvise(file.fileno(), start // HUGE_PAGE * HUGE_PAGE, 0, os.POSIX_FADV_DONTNEED)
 
-        index[key] = [start, start + tensor.nbytes]
-        partial = self._index.with_suffix(".partial")
-        partial.write_text(json.dumps(index))
-        partial.replace(self._index)
-
     def _map(self, start: int, end: int) -> Tensor:
-        if end > len(self._mapped):
+        file_number = self._data.stat().st_ino  # Another node may have started the file afresh.
+        if end > len(self._mapped) or file_number != self._mapped_file:
+            self._mapped_file = file_number
             with self._data.open("rb") as file:
                 mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
             with contextlib.suppress(AttributeError, OSError):

@@ -69,9 +69,9 @@ def test_a_core_is_borrowed_in_mid_program_and_handed_back_before_the_next_call(
     assert np.diff(run.counts[1]).tolist() == [1] * (TASKS - 1)
 
 
-def test_siblings_see_each_others_work_and_a_dead_one_has_none(monkeypatch):
-    board, nodes = Board(), []
-    for slot in range(2):
+def test_siblings_see_each_others_work_and_a_dead_one_has_none(monkeypatch, tmp_path):
+    parents, nodes = [Board(tmp_path / "cores") for _ in range(2)], []
+    for slot, board in enumerate(parents):
         monkeypatch.setenv(BOARD_VARIABLE, board.variables(slot)[BOARD_VARIABLE])
         nodes.append(share_cores(1, 2, nodes=2))
 
@@ -79,7 +79,8 @@ def test_siblings_see_each_others_work_and_a_dead_one_has_none(monkeypatch):
     assert nodes[0].board.tolist() == [0, 1]
     board.clear(1)
     assert nodes[0].board.tolist() == [0, 0]
-    board.close()
+    for board in parents:
+        board.close()
 
 
 def test_a_node_without_siblings_keeps_to_its_own_cores():

@@ -37,6 +37,19 @@ def test_short_prompts_overtake_a_long_one_at_the_next_chunk_and_do_not_wait_for
     assert [read(engine) for _ in range(4)] == [[shortest, short], [middling], [middling], [long]]
 
 
+@pytest.mark.parametrize("head_start", [0, 2])
+def test_prompts_that_share_a_prefix_compute_it_once(head_start):
+    engine = cheap_engine(pages=200)
+    prompts = [Sequence(AttemptId("shared", tail), [0] * 100 + [tail] * tail, 100 + tail, None) for tail in (40, 9, 2)]
+    for prompt in prompts:
+        engine.submit(prompt)
+        for _ in range(head_start):
+            read(engine)
+    while read(engine):
+        pass
+    assert engine.metrics().prompt_tokens_computed == 100 + 40 + 9 + 2
+
+
 def test_a_cached_prefix_does_not_count_as_work():
     engine = cheap_engine(pages=100)
     run(engine, [sequence(range(60), 1)])

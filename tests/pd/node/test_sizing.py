@@ -6,7 +6,7 @@ from pd.config import NodeSettings
 from pd.errors import StartupError
 from pd.models.families import parse_config
 from pd.node.resources import available_bytes, usable_cores
-from pd.node.sizing import size_node
+from pd.node.sizing import size_node, size_own
 
 MIB, GIB = 2**20, 2**30
 SMOLLM2_135M = parse_config(
@@ -82,3 +82,8 @@ def test_a_pool_is_no_larger_than_its_sequences_can_fill():
 def test_too_little_memory_is_named_with_its_remedy(settings, remedy):
     with pytest.raises(StartupError, match=f"too little memory: .* GiB is free.*{remedy}"):
         size_node(NodeSettings(**settings), SMOLLM2_135M, 2, 2, memory=(2 if settings else 1) * GIB)
+
+
+def test_a_node_can_start_again_beside_siblings_whose_pools_are_full():
+    size = size_own(NodeSettings(kv_tokens=40_000, host_nodes=4), SMOLLM2_135M, cores=8, memory=2 * GIB)
+    assert (size.kv_tokens, size.threads) == (40_000, 2)

@@ -1,4 +1,4 @@
-"""Weights in 8 bits, with a scale for each output."""
+"""Weights in 8 bits, with a scale for each output. A change here must raise PACKING_VERSION."""
 
 import torch
 from torch import Tensor

@@ -1,0 +1,34 @@
+import errno
+
+import pytest
+import torch
+
+from pd.backends.cpu.shelf import Shelf
+from pd.errors import StartupError
+
+
+def get(shelf, value, size=1000):
+    return shelf.get(str(value), (size,), torch.float32, lambda: torch.full((size,), float(value)))
+
+
+def test_two_nodes_share_a_shelf_even_if_one_starts_it_afresh(tmp_path):
+    first, second = Shelf(tmp_path, "shelf"), Shelf(tmp_path, "shelf")
+    one = get(first, 1)
+    assert second.get("1", (1000,), torch.float32, lambda: pytest.fail("it was made twice")).eq(1).all()
+
+    (tmp_path / "shelf.bin").unlink()
+    get(second, 2)
+    assert get(first, 2).eq(2).all() and one.eq(1).all()
+
+
+def test_a_full_disk_is_named_and_gets_its_room_back(tmp_path, monkeypatch):
+    def fail(descriptor):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    shelf = Shelf(tmp_path, "shelf")
+    one = get(shelf, 1)
+    with monkeypatch.context() as patch, pytest.raises(StartupError, match=r"No space left.*--cache-dir"):
+        patch.setattr("os.fsync", fail)
+        get(shelf, 2, 10**6)
+    assert (tmp_path / "shelf.bin").stat().st_size == 4000
+    assert get(shelf, 2).eq(2).all() and one.eq(1).all()
