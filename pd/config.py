@@ -201,7 +201,7 @@ class EngineSettings(ProcessSettings):
     chunk_tokens: int = Field(default=256, ge=1, le=16384)
     """Prompt tokens in a step."""
 
-    shared_chunk_tokens: int = Field(default=16, ge=1, le=16384)
+    shared_chunk_tokens: int = Field(default=12, ge=1, le=16384)
     """Prompt tokens in a step of a decode node that has streams running."""
 
     max_sequences: int = Field(default=64, ge=1, le=4096)

@@ -10,7 +10,13 @@ SLIGHT_SHARE = 0.25
 """Reading that lengthens one step by this share of it is always worth saving a handoff."""
 
 MAX_DISTURBANCE_S = 0.25
-"""The most that one prompt may delay running streams in all."""
+"""The most that one prompt may delay running streams in all, while prefill keeps up."""
+
+SPILL_TOKENS = 1024
+"""While it does not, a decode node has up to this many to read: its steps have arithmetic to spare."""
+
+SPILL_SLOWDOWN = 4
+"""A decode node that reads more slowly than this, beside the prefill node, is no help."""
 
 
 def local_below(request: Request, decode: Node, prefill: Node) -> int:
@@ -31,4 +37,9 @@ def local_below(request: Request, decode: Node, prefill: Node) -> int:
     if here.streams:
         reading_s = min(reading_s, MAX_DISTURBANCE_S)
     tokens = max(reading_s, SLIGHT_SHARE * here.stream_step_s) / token_s - decode.backlog_tokens
+
+    # This prompt would hold up those that the prefill node has, if they outlast both it and the step in flight.
+    is_behind = prefill.backlog_tokens > max(uncached, there.prompt_step_s / there.token_s)
+    if is_behind and token_s <= SPILL_SLOWDOWN * there.token_s:
+        tokens = max(tokens, min(uncached + 1, SPILL_TOKENS - decode.backlog_tokens))
     return math.ceil(min(max(0, tokens), request.length))

@@ -15,9 +15,6 @@ FAILURES_BEFORE_LOCAL = 2
 SPILL_FACTOR = 16
 """While every prefill queue is full, decode nodes read suffixes this many times longer than the setting."""
 
-SPILL_TOKENS = 256
-"""With no setting, they then take on this many tokens to read at a time."""
-
 
 @dataclass
 class Lessons:
@@ -121,7 +118,7 @@ class Search:
         if setting is not None:
             return setting if prefill else setting * SPILL_FACTOR
         below = costs.local_below(self.request, decode, prefill or partner)
-        return below if prefill else max(below, SPILL_TOKENS - decode.backlog_tokens)
+        return below if prefill else max(below, costs.SPILL_TOKENS - decode.backlog_tokens)
 
     def _best_first(
         self, role: Role, fits: Callable[[Node], bool], drawbacks: Callable[[Node], tuple[bool, ...]]

@@ -11,7 +11,7 @@ from pd.core.pool import PagePool, pages_for
 from pd.core.prefix import extend_keys
 from pd.core.sequence import Sequence
 
-MAX_PASSED_OVER = 7
+MAX_PASSED_OVER = 15
 """Once this many steps in a row have read only younger prompts, the oldest goes first."""
 
 

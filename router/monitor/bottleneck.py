@@ -52,7 +52,7 @@ def diagnose(waits: Waits) -> Bottleneck:
         return Bottleneck(pool, "requests wait for their KV to arrive: use RDMA or a faster network")
     if pool == "prefill":
         return Bottleneck(pool, f"requests wait for prefill; decode is {decode.busy:.0%} busy: add a prefill node")
-    if waits.decode_reads_prompts and not prefill.nodes:
+    if waits.decode_reads_prompts and (not prefill.nodes or prefill.busy >= NEARLY_FULL):
         return Bottleneck("prefill", "requests wait while decode nodes read prompts: add a prefill node")
 
     other = f"; prefill is {prefill.busy:.0%} busy" if prefill.nodes else ""

@@ -59,14 +59,14 @@ def test_a_cached_prefix_does_not_count_as_work():
     assert read(engine) == [turn]
 
 
-def test_a_long_prompt_gets_every_eighth_step_however_many_short_ones_come():
+def test_a_long_prompt_gets_every_sixteenth_step_however_many_short_ones_come():
     engine = cheap_engine(pages=100)
     long = submit(engine, 40)
     turns = []
-    for step in range(32):
+    for step in range(64):
         submit(engine, 8)
         turns += [step] if long in read(engine) else []
-    assert turns == [7, 15, 23, 31]
+    assert turns == [15, 31, 47, 63]
 
 
 def test_a_short_prompt_passes_one_that_waits_for_pages_but_cannot_keep_them_from_it():
