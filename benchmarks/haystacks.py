@@ -1,0 +1,40 @@
+"""Long made-up texts with facts planted at even depths, and a question for each."""
+
+import random
+from collections.abc import Callable
+from dataclasses import dataclass
+
+_WHO = ["The baker", "A tired clerk", "Her cousin", "The old pilot", "One of the farmers", "A child", "The night guard"]
+_DID = ["mended", "painted", "carried", "lost", "sold", "washed", "borrowed", "measured", "found", "packed"]
+_WHAT = ["a wooden chair", "the red kettle", "some rope", "a map", "two lamps", "the spare wheel", "a box of nails"]
+_WHERE = ["by the river", "in the yard", "behind the mill", "at the market", "on the hill", "near the station"]
+_WHEN = ["before dawn", "after lunch", "in the rain", "last spring", "at dusk", "on a cold morning", "once more"]
+_PLACES = ["library", "lighthouse", "museum", "greenhouse", "observatory", "theatre", "hospital", "aquarium", "castle"]
+_SENTENCES_A_PARAGRAPH = 6
+
+Encode = Callable[[str], list[int]]
+
+
+@dataclass(frozen=True)
+class Question:
+    prompt: list[int]  # All of one text's prompts share it as a prefix.
+    answer: str
+
+
+def plant(seed: int, tokens: int, facts: int, encode: Encode) -> list[Question]:
+    """Prompts of about this length, in SmolLM2's chat format. The reply has been begun, so the code comes next."""
+    chance = random.Random(seed)
+    codes = {place: str(chance.randrange(10_000, 100_000)) for place in chance.sample(_PLACES, facts)}
+    sentences: list[str] = []
+    while len(encode(" ".join(sentences))) < tokens - 20 * facts - 60:
+        for _ in range(_SENTENCES_A_PARAGRAPH):
+            sentences.append(" ".join(chance.choice(words) for words in (_WHO, _DID, _WHAT, _WHERE, _WHEN)) + ".")
+
+    for number, (place, code) in enumerate(codes.items()):
+        depth = (number + chance.random()) / facts
+        sentences.insert(int(depth * len(sentences)), f"The secret door code of the {place} is {code}.")
+
+    text = f"<|im_start|>user\nRead this, and then answer a question.\n\n{' '.join(sentences)}\n\n"
+    asked = "What is the secret door code of the {0}?<|im_end|>\n<|im_start|>assistant\n"
+    begun = "The secret door code of the {0} is"
+    return [Question(encode(text + (asked + begun).format(place)), code) for place, code in codes.items()]
