@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --disable-pip-version-check -c constraints.txt
 
-.PHONY: serve test test-models test-triton test-gpu test-install test-operations test-rdma test-long lint format bench bench-gpu
+.PHONY: serve test test-models test-features test-triton test-gpu test-install test-operations test-rdma test-long lint format bench bench-gpu
 
 serve: $(VENV)/installed ## make serve MODEL=... ARGS="--port 9000"
 	@exec $(BIN)/pd serve $(MODEL) $(ARGS)
@@ -13,6 +13,9 @@ test: $(VENV)/installed-dev
 
 test-models: $(VENV)/installed-dev ## each family and each tensor-parallel size
 	$(BIN)/pytest --numprocesses 2 --dist loadfile -m models $(ARGS)
+
+test-features: $(VENV)/installed-dev ## the optional features, through real clusters
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -m features $(ARGS)
 
 test-triton: $(VENV)/installed-dev ## the cuda back end without a GPU: in Triton's interpreter, and through its compiler
 	TRITON_INTERPRET=1 OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile -m triton $(ARGS)

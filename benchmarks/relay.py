@@ -108,7 +108,7 @@ class QuickNode(SimulatedNode):
                 streams = [sequence for sequence in self._running if sequence.sampling and not self.is_paused]
                 for sequence in streams:
                     sequence.tokens.append(TOKEN.id)
-                self.stepped([Progress(sequence, TOKEN) for sequence in streams])
+                self.stepped([Progress(sequence, (TOKEN,)) for sequence in streams])
                 due_at += self._step_s
                 await asyncio.sleep(due_at - time.monotonic())
             self._has_work.clear()

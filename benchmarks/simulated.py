@@ -120,7 +120,7 @@ class SimulatedNode(NodeRole):
             self.membership.beat()
 
     def stepped(self, progress: list[Progress]) -> None:
-        sampled = [item.sequence for item in progress if item.token]
+        sampled = [item.sequence for item in progress if item.tokens]
         if sampled:
             self._send(Tokens(outputs=tuple(map(_output, sampled))))
         for sequence in [sequence for sequence in sampled if sequence.finish]:

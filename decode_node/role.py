@@ -80,9 +80,9 @@ class DecodeRole(NodeRole):
             if item.error is not None:
                 failure = Failed(attempt=attempt, detail=item.error.detail, retry=False, reason=item.error.reason)
                 self._shell.to_router(router, failure)
-            elif item.token is not None:
-                outputs[router].append(_output(sequence, item.token))
-            if item.error is not None or (item.token is not None and sequence.finish is not None):
+            elif item.tokens:
+                outputs[router].append(_output(sequence, item.tokens))
+            if item.error is not None or (item.tokens and sequence.finish is not None):
                 self._tenancies.release(attempt, self._shell.now())
 
         for router, batch in outputs.items():
@@ -197,13 +197,14 @@ class DecodeRole(NodeRole):
         }
 
 
-def _output(sequence: Sequence, token: Token) -> Output:
-    is_first = sequence.generated == 1
+def _output(sequence: Sequence, tokens: tuple[Token, ...]) -> Output:
+    is_first = sequence.generated == len(tokens)
     return Output(
         attempt=sequence.attempt,
-        first_index=sequence.generated - 1,
-        tokens=(token,),
+        first_index=sequence.generated - len(tokens),
+        tokens=tokens,
         finish=sequence.finish,
+        is_partial=sequence.is_partial,
         cached_tokens=(sequence.cached or 0) if is_first else 0,
         prompt_scores=tuple(sequence.prompt_scores) if is_first else (),
     )

@@ -22,7 +22,9 @@ OF_THE_SAMPLER = (
     "top_k",
     "top_p",
 )
-OF_NODES = (*OF_THE_CACHE, *OF_THE_SAMPLER, "grammar", "exact", "vendor_matmul")
+LOSSY = ("bounded_residency", "prompt_compression")
+ACCELERATIONS = ("speculation", "offload", *LOSSY)
+OF_NODES = (*OF_THE_CACHE, *OF_THE_SAMPLER, *ACCELERATIONS, "grammar", "exact", "vendor_matmul")
 OF_ROUTERS = ("chat", "choices", "echo", "prompt_lists", "reasoning", "stop", "tool_choice", "tools")
 NOT_BUILT = (
     "beam_search",
@@ -30,8 +32,8 @@ NOT_BUILT = (
     "legacy_functions",
     "logit_filters",
     "multimodal",
+    "predicted_outputs",
     "priority",
-    "speculation",
     "storage",
     "suffix",
     "template_options",

@@ -251,6 +251,39 @@ class EngineSettings(ProcessSettings):
     stall_timeout: float = Field(default=30.0, ge=1, le=86400)
     """Seconds without progress inside a step, after which a node dumps its stacks and exits."""
 
+    speculate: Literal["none", "ngram", "draft", "mtp"] = "none"
+    """What guesses tokens ahead: the context, --draft-model, or the checkpoint's own layer. Answers stay the same."""
+
+    draft_model: str | None = Field(default=None, min_length=1)
+    """For --speculate draft: a small model with the same vocabulary."""
+
+    draft_tokens: int = Field(default=22, ge=1, le=256)
+    """The most guesses that a step verifies, over all its streams. On a GPU the default is 128."""
+
+    offload: bool = False
+    """Keep pages that leave the pool in host memory, and then in a folder."""
+
+    offload_host_gib: float = Field(default=1.0, ge=0, le=2**20)
+    """For --offload: each node's host memory."""
+
+    offload_disk_gib: float = Field(default=8.0, ge=0, le=2**20)
+    """For --offload: each node's share of the folder. 0: use none."""
+
+    offload_dir: UserPath | None = None
+    """For --offload: the folder. Unset: in the cache folder."""
+
+    resident_tokens: int | None = Field(default=None, ge=128, le=2**31)
+    """Lossy, with --offload: a longer sequence attends to only this many of its tokens at a time."""
+
+    compress_above: int | None = Field(default=None, ge=256, le=2**31)
+    """Lossy: of a longer prompt, the model reads only what --compress-model scores highest."""
+
+    compress_keep: float = Field(default=0.25, gt=0, lt=1)
+    """For --compress-above: the share of a prompt that is read."""
+
+    compress_model: str | None = Field(default=None, min_length=1)
+    """For --compress-above: a small model with the same vocabulary."""
+
     def tp(self, role: str) -> int:
         return self.prefill_tp if role == "prefill" else self.decode_tp
 

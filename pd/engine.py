@@ -7,7 +7,8 @@ On a device, a step of streams also starts the next, so the device computes whil
 
 import logging
 import time
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
@@ -18,6 +19,8 @@ from pd.core.scheduler import Chunk, Scheduler
 from pd.core.sequence import NO_STATE, Sequence
 from pd.errors import DeviceLost, GrammarError
 from wire.messages import Load, Pace, Reason, Token
+
+NO_PARENT = -1
 
 log = logging.getLogger(__name__)
 
@@ -32,6 +35,9 @@ class Work:
     draws: dict[int, Draw]  # by the index of the token whose logits each is for, in rising order
     history: History | None = None  # shapes the last token's draw
     states: tuple[int, int] = (NO_STATE, NO_STATE)  # the slots that recurrent state is read from and written to
+    skipped: int = 0  # `start` counts in `pages`, and the first token's position is this much more
+    parent: int = NO_PARENT  # for a branch of a tree: the earlier piece of the pass that has the token before its first
+    following: int | None = None  # the token after its last, if that is known
 
 
 Runner = Callable[[list[Work]], list[Token | None]]
@@ -53,7 +59,7 @@ Outcome = list[Token] | Failure
 @dataclass(frozen=True)
 class Progress:
     sequence: Sequence
-    token: Token | None = None
+    tokens: tuple[Token, ...] = ()
     error: Failure | None = None
 
 
@@ -101,6 +107,20 @@ def _outcome(tokens: list[Token | None]) -> Outcome:
     return found if len(found) == len(tokens) else Failure("the model's logits are not numbers")
 
 
+class Aid:
+    """A part that works beside the scheduler. An engine that has one starts no step ahead."""
+
+    def prepare(self) -> None:
+        """Before a step is scheduled. None is in flight."""
+
+    def plan(self, step: Step) -> None:
+        """It may give the step a first try, if no earlier aid has."""
+
+    def settle(self, step: Step, progress: list[Progress]) -> list[Progress]:
+        """After the step's commit."""
+        return progress
+
+
 class Engine:
     def __init__(
         self,
@@ -108,6 +128,8 @@ class Engine:
         runner: Runner,
         now: Callable[[], float] = time.monotonic,
         overlap: Overlap | None = None,
+        aids: Iterable[Aid] = (),
+        events: Counter[str] | None = None,
     ) -> None:
         self.pool = scheduler.pool
         self.states = scheduler.states
@@ -119,7 +141,9 @@ class Engine:
 
         self._scheduler = scheduler
         self._runner = runner
-        self._overlap = overlap
+        self._aids = list(aids)
+        self._overlap = None if self._aids else overlap
+        self._events = Counter[str]() if events is None else events
         self._ahead: list[Chunk] = []
         self._now = now
         self._meter = Meter()
@@ -136,6 +160,8 @@ class Engine:
         return self.commit(step)
 
     def schedule(self) -> Step | None:
+        for aid in self._aids:
+            aid.prepare()
         began_at, chunks, self._ahead = self._now(), self._ahead or self._scheduler.schedule(), []
         if not chunks:
             return None
@@ -147,6 +173,8 @@ class Engine:
             coming = {chunk.sequence: ~index for index, chunk in enumerate(chunks)}
             if ahead := [_work(chunk, coming.get(chunk.sequence, 0)) for chunk in self._ahead]:
                 step.first_try = partial(self._overlap, ahead)
+        for aid in self._aids:
+            aid.plan(step)
         return step
 
     def commit(self, step: Step) -> list[Progress]:
@@ -159,7 +187,11 @@ class Engine:
             self._prompt_tokens_computed += max(0, min(chunk.end, chunk.sequence.prompt_length) - chunk.start)
 
         abandoned = self._scheduler.commit(computed)
-        return [self._apply(chunk, outcome) for chunk, outcome in outcomes if chunk.sequence not in abandoned]
+        progress = [self._apply(chunk, outcome) for chunk, outcome in outcomes if chunk.sequence not in abandoned]
+        for aid in self._aids:
+            progress = aid.settle(step, progress)
+        self._tokens_generated += sum(len(item.tokens) for item in progress)
+        return progress
 
     def metrics(self) -> Load:
         return Load(
@@ -173,6 +205,7 @@ class Engine:
             steps=self._meter.steps,
             busy_s=self._meter.busy_s,
             waited_s=self._meter.waited_s,
+            events=dict(self._events),
             pace=Pace(
                 backlog_tokens=self._scheduler.backlog,
                 streams=self._scheduler.sampling,
@@ -194,14 +227,12 @@ class Engine:
             self.abort(sequence)
             return Progress(sequence, error=outcome)
 
-        token = outcome.pop() if chunk.samples else None
+        tokens = (outcome.pop(),) if chunk.samples else ()
         sequence.prompt_scores += outcome
-        if token is not None:
-            sequence.tokens.append(token.id)
-            self._tokens_generated += 1
-            if sequence.finish is not None:
-                self.abort(sequence)
-        return Progress(sequence, token)
+        sequence.tokens += [token.id for token in tokens]
+        if tokens and sequence.finish is not None:
+            self.abort(sequence)
+        return Progress(sequence, tokens)
 
 
 def _work(chunk: Chunk, stand_in: int = 0) -> Work:
@@ -215,4 +246,6 @@ def _work(chunk: Chunk, stand_in: int = 0) -> Work:
             draws[chunk.end - 1 - chunk.start] = draw_at(sampling, chunk.end)
             history = None if chunk.is_blind or sequence.finish else sequence.history
     tokens = sequence.tokens[chunk.start : chunk.end] or [stand_in]
-    return Work(tokens, chunk.start, list(sequence.pages), draws, history, chunk.states)
+    following = sequence.tokens[chunk.end] if chunk.end < len(sequence.tokens) else sequence.following
+    start, skipped = chunk.start - sequence.skipped, sequence.skipped
+    return Work(tokens, start, list(sequence.pages), draws, history, chunk.states, skipped, following=following)

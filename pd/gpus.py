@@ -15,7 +15,7 @@ from pd.errors import StartupError
 SEATS_VARIABLE = "_PD_SEATS"
 """How many of the host's ranks belong to the nodes before this one, and how many it has in all."""
 
-GPU_DEFAULTS = {"chunk_tokens": 2048, "shared_chunk_tokens": 128, "max_sequences": 256}
+GPU_DEFAULTS = {"chunk_tokens": 2048, "shared_chunk_tokens": 128, "max_sequences": 256, "draft_tokens": 128}
 UNTRIED = "the cuda back end has never run on a GPU; `make test-gpu` checks it on yours"
 PROBE_WAIT_S = 120
 

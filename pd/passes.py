@@ -1,7 +1,8 @@
 """Passes of this process's share of the model, over inputs that stay in place so that a pass can be replayed."""
 
+import copy
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
 import torch
@@ -12,7 +13,7 @@ from pd.backends.device import Device
 from pd.core.pool import pages_for
 from pd.core.sequence import NO_STATE
 from pd.engine import Work
-from pd.models.base import Model
+from pd.models.base import Model, Watch
 from pd.models.ranks import Ranks
 from pd.node.sizing import Size
 from pd.ranks.messages import Piece
@@ -47,19 +48,20 @@ class ModelPasses:
 
         # One more sequence fills a batch up to its bucket.
         sequences, pages = limits.sequences + 1, pages_for(max(limits.context, limits.rows), layout.page_tokens)
-        shapes = [*3 * [(limits.rows,)], (sequences + 1,), (sequences, pages), (sequences, 2)]
+        shapes = [*3 * [(limits.rows,)], (sequences + 1,), (sequences, pages), (sequences, 2), (limits.rows,)]
         self._staged = [np.zeros(shape, np.int32) for shape in shapes]
         self._inputs = [device.upload(array) for array in self._staged]
-        batch = Batch(*self._inputs)
+        self._model = model
+        batch = self._batch = Batch(*self._inputs)
 
         self.drawn = device.upload(np.zeros(limits.sequences, np.int32))
         """On rank 0, the latest step's tokens, for a step that starts ahead."""
 
         self._hidden = torch.empty(0)
         last_rows = self._last_rows = device.upload(np.zeros((limits.sequences, limits.hidden_size), np.float32))
-        self._forward = device.record(lambda rows: model.forward(batch.first(rows), self._cache), limits.rows)
+        self._forward = device.record(lambda rows: model.forward(batch.first(rows), self.cache), limits.rows)
         self._fill = device.record(
-            lambda rows: model.forward(batch.first(rows), self._cache, only_cache=True), limits.rows
+            lambda rows: model.forward(batch.first(rows), self.cache, only_cache=True), limits.rows
         )
         self._logits = device.record(lambda rows: model.logits(last_rows[:rows]), limits.sequences)
 
@@ -82,6 +84,14 @@ class ModelPasses:
         torch.index_select(self._hidden, 0, wanted, out=self._last_rows[:count])
         return self._logits(self._device.padded(count, self._limits.sequences))[:count]
 
+    def watched(self, watch: Watch) -> Self:
+        """Passes over the same pool that show their queries. On the cpu, `watch` runs once, as they are recorded."""
+        other = copy.copy(self)
+        other._forward = self._device.record(
+            lambda rows: self._model.forward(self._batch.first(rows), self.cache, watch=watch), self._limits.rows
+        )
+        return other
+
     def filler(self, rows: int) -> Piece:
         """Rows that write only to the page and the slot that no sequence ever gets."""
         size = self._size
@@ -96,12 +106,13 @@ class ModelPasses:
 
     def _pack(self, work: Sequence[Work | Piece]) -> int:
         """Fills the batch, and returns its count of rows."""
-        tokens, positions, owners, starts, tables, states = self._staged
+        tokens, positions, owners, starts, tables, states, angles = self._staged
         ends = [0]
         for owner, piece in enumerate(work):
             rows = slice(ends[-1], ends[-1] + len(piece.tokens))
             tokens[rows] = piece.tokens
             positions[rows] = range(piece.start, piece.start + len(piece.tokens))
+            angles[rows] = positions[rows] + piece.skipped if piece.skipped else positions[rows]
             owners[rows] = owner
             tables[owner, : len(piece.pages)] = piece.pages
             states[owner] = piece.states
@@ -110,12 +121,13 @@ class ModelPasses:
 
         if self._device.is_asynchronous:  # Else the inputs are these very arrays.
             table = np.s_[: len(work), : max(len(piece.pages) for piece in work)]
-            used: list[Any] = [*3 * [np.s_[: ends[-1]]], np.s_[: len(ends)], table, np.s_[: len(work)]]
+            by_row = np.s_[: ends[-1]]
+            used: list[Any] = [*3 * [by_row], np.s_[: len(ends)], table, np.s_[: len(work)], by_row]
             for array, tensor, part in zip(self._staged, self._inputs, used, strict=True):
                 tensor[part] = self._device.upload(np.ascontiguousarray(array[part]))
         return ends[-1]
 
-    def _cache(self, name: str, layer: int) -> Tensor:
+    def cache(self, name: str, layer: int) -> Tensor:
         layout = self._size.layout
         plane = next(plane for plane in layout.planes if plane.name == name)
         start = layout.plane_offset(plane) + plane.layers.index(layer) * layout.layer_stride(plane)

@@ -104,6 +104,7 @@ class PrefillRole(NodeRole):
         self._probe()
         now, pairs = self._shell.now(), writer_pairs(self._parts.layout, order.target.layout)
         sequence = Sequence(order.attempt, list(order.tokens), len(order.tokens), sampling=None, salt=order.salt)
+        sequence.following = order.following
         writers = [self._writer(order, ranks) for ranks in sorted(pairs)]
         self._jobs[order.attempt] = Job(router, sequence, order.target, writers, now, now)
         self._engine.submit(sequence)
@@ -153,7 +154,7 @@ class PrefillRole(NodeRole):
             return Reason.STALE, "the attempt has ended"
         if order.target.layout.planes != self._parts.layout.planes:
             return Reason.INCOMPATIBLE, "this node cannot write the decode node's layout"
-        if objection := self._parts.objection(order.tokens, len(order.tokens)):
+        if objection := self._parts.objection((*order.tokens, order.following or 0), len(order.tokens)):
             return objection
         return (Reason.BUSY, "the queue is full") if len(self._jobs) >= self._parts.max_requests else None
 

@@ -55,15 +55,15 @@ class Attempt:
         return (self.prefill or self.decode) if self.leased else None
 
     def start_prefill(self, prefill: Node, ticket: Ticket, now: float) -> None:
-        target, tokens = self.decode.hello.target, (*self._request.prompt, *self._request.generated)[:-1]
+        target, (*tokens, last) = self.decode.hello.target, (*self._request.prompt, *self._request.generated)
         assert target is not None
         if prefill is self.prefill:
             prefill.holdings[self.id].heard_at = now
         else:
             self._queue_on(prefill, now)
-        self._send(
-            prefill, Prefill(attempt=self.id, tokens=tokens, ticket=ticket, target=target, salt=self._request.salt)
-        )
+        salt = self._request.salt
+        order = Prefill(attempt=self.id, tokens=tuple(tokens), ticket=ticket, target=target, salt=salt, following=last)
+        self._send(prefill, order)
 
     def drop_prefill(self) -> None:
         if self.prefill is not None:

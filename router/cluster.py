@@ -7,6 +7,7 @@ from collections.abc import Callable
 from pd.config import RoutingSettings
 from router.dispatcher import Dispatcher
 from router.pools import Node, Pools
+from router.selections import Selections
 from wire.control import Delivery
 from wire.messages import (
     Declined,
@@ -22,6 +23,7 @@ from wire.messages import (
     Refused,
     Reserved,
     Roster,
+    Selected,
     Stranger,
     Tokens,
     Welcome,
@@ -46,6 +48,7 @@ class Cluster:
     ) -> None:
         self.pools = Pools(config_digest)
         self.dispatcher = Dispatcher(self.pools, settings, self._send_to_node)
+        self.selections = Selections(self.pools, self._send_to_node)
         self._send = send
         self._welcome = Welcome(incarnation=secrets.token_hex(8))
         self._roster_at = 0.0
@@ -86,6 +89,7 @@ class Cluster:
 
         self.dispatcher.dispatch(now)
         self.dispatcher.expire(now)
+        self.selections.tick(now)
 
     def _hear(self, node: Node, message: Message, now: float) -> None:
         match message:
@@ -100,6 +104,8 @@ class Cluster:
                 for attempt, holding in list(node.holdings.items()):
                     if now - holding.heard_at >= UNLISTED_S:
                         self.dispatcher.retry(attempt, f"{node.hello.node} does not know the attempt", now)
+            case Selected():
+                self.selections.receive(node, message)
             case Goodbye():
                 node.is_draining = message.drained
                 self._lose(node, message.detail, now, crashed=not message.drained)

@@ -284,9 +284,8 @@ class Dispatcher:
         self._suspects.clear(request)
         entry.unread_tokens += len(output.tokens)
         request.generated += [token.id for token in output.tokens]
-        request.emit(
-            Generated(output.tokens, output.finish, attempt.decode.peer, output.cached_tokens, output.prompt_scores)
-        )
+        first = output.cached_tokens, output.prompt_scores
+        request.emit(Generated(output.tokens, output.finish, attempt.decode.peer, *first, is_partial=output.is_partial))
 
         if output.finish is not None:
             self._end(entry)

@@ -8,6 +8,7 @@ from functools import cached_property
 from operator import attrgetter
 from typing import Any
 
+from pd.capabilities import LOSSY
 from pd.core.pool import pages_for
 from router.request import Request
 from wire.layout import LAYOUT_VERSION, Layout
@@ -100,7 +101,8 @@ class Node:
         self.others_requests = heartbeat.load.requests - len(heartbeat.attempts)
         self.prefixes.difference_update(heartbeat.prefixes_evicted)
         self.prefixes.update(heartbeat.prefixes_added)
-        if len(self.prefixes) > 2 * self.hello.pages_total:  # Lost heartbeats have left stale hints.
+        most = self.hello.pages_total + self.hello.pages_offloaded
+        if len(self.prefixes) > 2 * most:  # Lost heartbeats have left stale hints.
             self.prefixes.clear()
         for attempt in self.holdings.keys() & heartbeat.attempts:
             self._count(self.holdings[attempt], -1)
@@ -260,6 +262,10 @@ class Pools:
         offered = {name for node in self.ready("decode") for name in node.capabilities}
         arithmetics = {node.hello.arithmetic_id for node in self.nodes.values()}
         if len(arithmetics) > 1 or not all("exact" in node.capabilities for node in self.nodes.values()):
+            offered.discard("exact")
+        if any(node.hello.compress_above for node in self.ready("prefill")):
+            offered.add("prompt_compression")
+        if not offered.isdisjoint(LOSSY):
             offered.discard("exact")
         if any("vendor_matmul" in node.capabilities for node in self.nodes.values()):
             offered.add("vendor_matmul")

@@ -22,6 +22,7 @@ class Generated:
     tokens: tuple[Token, ...]
     finish: Finish | None
     node: bytes
+    is_partial: bool = field(default=False, kw_only=True)
 
     # With the first token:
     cached_tokens: int = 0

@@ -109,6 +109,7 @@ class Output(Frozen):
     first_index: NonNegativeInt
     tokens: tuple[Token, ...] = Field(min_length=1)
     finish: Finish | None = None
+    is_partial: bool = False  # By now the sequence has attended to only some of its pages.
 
     # With the first token:
     cached_tokens: NonNegativeInt = 0  # of the prompt, those that no node had to compute
@@ -157,6 +158,7 @@ class Load(Frozen):
     bad_checksums: int = 0
     fences: int = 0
     rejections: dict[Reason, int] = Field(default_factory=dict)  # of writers
+    events: dict[str, int] = Field(default_factory=dict)  # what the accelerations have done
     pace: Pace = Pace()
 
 
@@ -177,6 +179,8 @@ class Hello(Frozen):
     capabilities: dict[str, bool]
     layout: Layout
     pages_total: PositiveInt
+    pages_offloaded: NonNegativeInt = 0  # the most that its tiers hold
+    compress_above: PositiveInt | None = None  # It answers Select, for longer prompts.
     max_requests: PositiveInt
     transports: tuple[str, ...]
     target: Target | None  # on a decode node
@@ -237,6 +241,13 @@ class Failed(Frozen):
     reason: Reason | None = None  # if the request itself is at fault
 
 
+class Selected(Frozen):
+    type: Literal["selected"] = "selected"
+    request: str
+    kept: tuple[tuple[NonNegativeInt, PositiveInt], ...] = ()  # runs of tokens, in order; none if it failed
+    detail: str = ""
+
+
 # From a router to a node.
 
 
@@ -282,6 +293,16 @@ class Prefill(Frozen):
     tokens: TokenIds = Field(min_length=1)
     ticket: Ticket
     target: Target
+    salt: bytes = b""
+    following: NonNegativeInt | None = None  # the last token, for a layer that predicts the one after it
+
+
+class Select(Frozen):
+    """Which parts of this prompt should be read? With no tokens, it withdraws the question."""
+
+    type: Literal["select"] = "select"
+    request: str
+    tokens: TokenIds = ()
     salt: bytes = b""
 
 
@@ -367,8 +388,8 @@ class Cancel(Frozen):
     claim: Claim
 
 
-FromNode = Hello | Heartbeat | Goodbye | Reserved | Declined | Prefilled | Tokens | Failed
-FromRouter = Welcome | Refused | Stranger | Roster | Reserve | Prefill | Release | Draining
+FromNode = Hello | Heartbeat | Goodbye | Reserved | Declined | Prefilled | Tokens | Failed | Selected
+FromRouter = Welcome | Refused | Stranger | Roster | Reserve | Prefill | Select | Release | Draining
 FromWriter = Admit | Written | Done | Stopped
 ToWriter = Accepted | Rejected | Received | Cancel
 Message = FromNode | FromRouter | FromWriter | ToWriter | Drain

@@ -40,9 +40,11 @@ class Batch:
     starts: Tensor  # [sequences + 1], each sequence's first row
     tables: Tensor  # [sequences, pages], each sequence's pages
     states: Tensor  # [sequences, 2], the slots that its state is read from (if negative, it is zero) and written to
+    angles: Tensor  # [rows], the positions that RoPE takes. They are higher where a table leaves pages out.
 
     def first(self, rows: int) -> Batch:
-        return replace(self, tokens=self.tokens[:rows], positions=self.positions[:rows], owners=self.owners[:rows])
+        by_row = "tokens", "positions", "owners", "angles"
+        return replace(self, **{name: getattr(self, name)[:rows] for name in by_row})
 
 
 @dataclass(frozen=True)

@@ -88,6 +88,10 @@ class PagePool:
             del self._idle[page]
             self._blank.append(page)
 
+    def known(self) -> tuple[bytes, ...]:
+        """The keys that routers should know of."""
+        return tuple(self.cached)
+
     def take_changes(self) -> tuple[tuple[bytes, ...], tuple[bytes, ...]]:
         """The keys added and the keys evicted since the last call."""
         changes, self._changes = self._changes, {}

@@ -78,10 +78,8 @@ class Scheduler:
 
     def growth(self, steps: int) -> int:
         """How many more pages the submitted sequences may take in this many steps."""
-        return sum(
-            max(0, pages_for(min(len(each.tokens) + steps, each.longest), self.pool.page_tokens) - len(each.pages))
-            for each in self._sequences
-        )
+        lengths = ((each, min(len(each.tokens) + steps, each.longest) - each.skipped) for each in self._sequences)
+        return sum(max(0, pages_for(length, self.pool.page_tokens) - len(each.pages)) for each, length in lengths)
 
     def place(self, sequence: Sequence, spare_pages: int = 0, *, to_receive: bool = False) -> bool:
         """Pins the cached prefix, and takes pages for the other tokens. False if they and the spare do not fit."""
@@ -154,9 +152,7 @@ class Scheduler:
         """Ends the oldest step in flight. Returns the sequences that were aborted meanwhile."""
         for chunk in computed:
             if not chunk.is_blind:
-                chunk.sequence.computed = chunk.end
-                self.states.advance(chunk.sequence)
-                self._publish(chunk.sequence)
+                self.advance(chunk.sequence, chunk.end)
 
         del self._in_flight[0]
         abandoned = list(self._abandoned)
@@ -165,6 +161,12 @@ class Scheduler:
                 del self._abandoned[sequence]
                 self._release(sequence)
         return set(abandoned)
+
+    def advance(self, sequence: Sequence, end: int) -> None:
+        """Its pages now hold its tokens up to `end`, and its next slot their state."""
+        sequence.computed = end
+        self.states.advance(sequence)
+        self._publish(sequence)
 
     def _fly(self, chunks: list[Chunk]) -> list[Chunk]:
         if chunks:
@@ -231,7 +233,7 @@ class Scheduler:
 
     def _grow(self, sequence: Sequence, youngest_first: Iterator[Sequence]) -> bool:
         """Makes room for the sequence's newest token. False: it must sit this step out."""
-        if len(sequence.tokens) <= len(sequence.pages) * self.pool.page_tokens:
+        if len(sequence.tokens) - sequence.skipped <= len(sequence.pages) * self.pool.page_tokens:
             return True
 
         while self.pool.available == 0:
@@ -244,6 +246,8 @@ class Scheduler:
         return True
 
     def _publish(self, sequence: Sequence) -> None:
+        if sequence.skipped:  # What it computes is not what its tokens alone would give.
+            return
         size = self.pool.page_tokens
         extend_keys(sequence.keys, sequence.tokens, sequence.computed, size, sequence.salt)
         for index in range(sequence.published, sequence.computed // size):
@@ -256,4 +260,4 @@ class Scheduler:
             self.states.release(sequence)
         self.pool.release(sequence.pages)
         sequence.pages = []
-        sequence.computed = sequence.published = 0
+        sequence.computed = sequence.published = sequence.skipped = 0

@@ -19,11 +19,14 @@ class Sequence:
 
     salt: bytes = b""
     constraint: Constraint | None = None
+    following: int | None = None  # the token after its last, if it samples none and that is known
     prompt_scores: list[Token] = field(default_factory=list)  # from its second token on, if asked for
 
     cached: int | None = None  # how many tokens it found in the cache when it was first placed
     computed: int = 0
     pages: list[int] = field(default_factory=list)
+    skipped: int = 0  # how many of its computed tokens lie in whole pages that `pages` leaves out
+    is_partial: bool = False  # whether it has ever drawn a token so
     keys: list[bytes] = field(default_factory=list)
     published: int = 0  # how many of its pages have been offered to the prefix cache
     state: int = NO_STATE  # the slot of its recurrent state after the computed tokens

@@ -22,6 +22,13 @@ class States:
         """For a step beside the one in flight."""
         return True
 
+    def lend(self, count: int) -> list[int] | None:
+        """Up to so many slots, for one step's guesses. None: they need none."""
+        return None
+
+    def give_back(self, *slots: int) -> None:
+        """Slots that were lent."""
+
     def resumable(self, keys: list[bytes]) -> list[bytes]:
         """The longest start of these pages that computing can go on from."""
         return keys
@@ -64,6 +71,9 @@ class RecurrentStates(States):
     def has_spare(self, count: int) -> bool:
         return count <= self.slots.available
 
+    def lend(self, count: int) -> list[int]:
+        return [self.slots.allocate() for _ in range(min(count, self.slots.available))]
+
     def resumable(self, keys: list[bytes]) -> list[bytes]:
         counts = range(len(self._pages.look_up(keys)), 0, -1)
         return keys[: next((count for count in counts if keys[count - 1] in self.slots.cached), 0)]
@@ -91,7 +101,7 @@ class RecurrentStates(States):
         return min(end, regular, *(stop for stop in self._stops[sequence] if stop > start))
 
     def advance(self, sequence: Sequence) -> None:
-        self._give_back(sequence.state)
+        self.give_back(sequence.state)
         sequence.state = sequence.next_states.pop(0)
 
     def publish(self, sequence: Sequence) -> None:
@@ -107,8 +117,8 @@ class RecurrentStates(States):
     def release(self, sequence: Sequence) -> None:
         del self._stops[sequence]
         self._latest.pop(sequence, None)
-        self._give_back(sequence.state, *sequence.next_states)
+        self.give_back(sequence.state, *sequence.next_states)
         sequence.state, sequence.next_states = NO_STATE, []
 
-    def _give_back(self, *slots: int) -> None:
+    def give_back(self, *slots: int) -> None:
         self.slots.release([slot for slot in slots if slot != NO_STATE])

@@ -29,6 +29,9 @@ MAX_LAYERS = 1024
 Cache = Callable[[str, int], "Tensor"]
 """From a plane's name and a layer to [pages, heads, page tokens, head size], or for a state [slots, heads, size]."""
 
+Watch = Callable[[int, "Tensor"], None]
+"""It is shown each plain attention layer's number, and its rotated queries."""
+
 
 def plane_of(name: str, layers: Sequence[int], dtype: CacheDtype, heads: int, size: int, per: Per = "token") -> Plane:
     return Plane(
@@ -37,7 +40,7 @@ def plane_of(name: str, layers: Sequence[int], dtype: CacheDtype, heads: int, si
 
 
 class Model(Protocol):
-    def forward(self, batch: Batch, cache: Cache, *, only_cache: bool = False) -> Tensor:
+    def forward(self, batch: Batch, cache: Cache, *, only_cache: bool = False, watch: Watch | None = None) -> Tensor:
         """Fills the cache, and returns each row's hidden state. With `only_cache` the result means nothing."""
 
     def logits(self, hidden: Tensor) -> Tensor: ...

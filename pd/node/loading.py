@@ -4,6 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from pd.checkpoint.files import ModelFiles
+from pd.compression.fitting import fit_compression
 from pd.config import NodeSettings
 from pd.core.pool import PagePool
 from pd.core.sampling import draw_at
@@ -13,6 +14,7 @@ from pd.engine import Engine, Work
 from pd.errors import StartupError
 from pd.models.base import ModelConfig
 from pd.models.ranks import Ranks
+from pd.node.assembly import Assembly
 from pd.node.role import Parts
 from pd.node.share import Share
 from pd.node.sizing import Size
@@ -20,9 +22,14 @@ from pd.passes import ModelPasses
 from pd.ranks.leader import Leader
 from pd.ranks.lockstep import Lockstep
 from pd.ranks.passes import AllPasses, PassesInStep, convene
+from pd.residency.fitting import fit_residency
 from pd.runner import ModelRunner
+from pd.speculation.fitting import fit_speculation
+from pd.tiers.fitting import fit_tiers
 from wire.messages import Role, Sampling
 from wire.transports.base import Transport
+
+ACCELERATIONS = (fit_tiers, fit_residency, fit_speculation, fit_compression)
 
 
 def load_parts(
@@ -50,10 +57,16 @@ def load_parts(
     budget = Budget(settings.chunk_tokens, settings.shared_chunk_tokens)
     pool = PagePool(size.pages, size.layout.page_tokens)
     states = RecurrentStates(size.state_slots, pool) if size.state_slots else None
+    scheduler = Scheduler(pool, budget, states)
+    assembly = Assembly(role, settings, config, files, cache, report, share, memory, own, passes, runner, scheduler)
+    with device.starting():
+        for fit in ACCELERATIONS:
+            fit(assembly)
+
+    overlap = runner.overlap if device.is_asynchronous else None
     return Parts(
-        engine=Engine(
-            Scheduler(pool, budget, states), runner, overlap=runner.overlap if device.is_asynchronous else None
-        ),
+        engine=Engine(scheduler, runner, overlap=overlap, aids=assembly.aids, events=assembly.events),
+        additions=assembly.additions,
         progress=device.ops.progress,
         memory=memory,
         transports=transports,
@@ -75,7 +88,7 @@ def _warm_up(runner: ModelRunner, passes: ModelPasses, share: Share) -> None:
     """Each kind of pass, at each bucket. The largest goes first, so that the others can use its memory."""
     draw, limits = draw_at(Sampling(seed=0, max_tokens=1), 1), share.limits
     for rows in sorted({1, *(bucket for bucket in share.device.buckets if bucket <= limits.rows)}, reverse=True):
-        tokens, start, pages, states = passes.filler(rows)
+        tokens, start, pages, states, *_ = passes.filler(rows)
         for draws in ({}, dict.fromkeys(range(min(rows, limits.sequences)), draw)):
             if None in runner([Work(tokens, start, pages, draws, states=states)]):
                 raise StartupError("the model's logits are not numbers; its weights are damaged")

@@ -19,6 +19,7 @@ from wire.messages import (
     Release,
     Reserve,
     Roster,
+    Select,
     Stranger,
     Welcome,
 )
@@ -73,6 +74,8 @@ class Membership:
                 self._send(router, Declined(attempt=message.attempt, reason=Reason.BUSY, detail="the node is draining"))
             case Reserve() | Prefill():
                 self._role.take(router, message)
+            case Select():
+                self._role.select(router, message)
             case Release():
                 self._role.release(message.attempt)
             case Roster():
@@ -84,7 +87,7 @@ class Membership:
                 self.joined.add(router)
                 self.has_joined = True
                 self._refusals.pop(router, None)
-                self._beat(router, tuple(self._pool.cached), ())
+                self._beat(router, self._pool.known(), ())
             case Stranger():
                 self.joined.discard(router)
                 self._send(router, self._hello)

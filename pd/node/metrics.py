@@ -31,6 +31,7 @@ def read_metrics(hello: Hello, load: Load, routers: int) -> Iterator[Metric]:
     yield one("pd_node_busy_seconds_total", "Time spent in steps.", load.busy_s)
     yield one("pd_node_waited_seconds_total", "Time that requests lost to each other.", load.waited_s)
     yield one("pd_node_preemptions_total", "Sequences that gave up their pages.", load.preemptions)
+    yield by("event", "pd_node_events_total", "What the accelerations have done.", load.events)
 
     if hello.role == "prefill":
         sent = {name: load.sent_bytes.get(name, 0) for name in TRANSPORTS}

@@ -2,10 +2,12 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable
+from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from pd.capabilities import LOSSY
 from pd.core.pool import pages_for
 from pd.core.sequence import NO_STATE, Sequence
 from pd.cores import Cores
@@ -14,7 +16,7 @@ from pd.node.watchdog import Backlog
 from pd.ranks.line import RankIO
 from wire.layout import Layout
 from wire.memory import Memory
-from wire.messages import AttemptId, FromNode, Load, Prefill, Reason, Reserve, Target
+from wire.messages import AttemptId, FromNode, Load, Prefill, Reason, Reserve, Select, Target
 from wire.plan import PageTable
 from wire.transports.base import Binding, Transport
 
@@ -40,10 +42,13 @@ class Parts:
     vendor_matmul: bool = False
     tokenizer: Path | None = None
     cores: Cores = field(default_factory=lambda: Cores(1))
+    additions: "Additions" = field(default_factory=lambda: Additions())
 
     @property
     def capabilities(self) -> set[str]:
-        return {name for name, has in (("exact", self.exact), ("vendor_matmul", self.vendor_matmul)) if has}
+        added = self.additions.capabilities
+        own = {"exact": self.exact and added.isdisjoint(LOSSY), "vendor_matmul": self.vendor_matmul}
+        return added | {name for name, has in own.items() if has}
 
     def table(self, sequence: Sequence, start: int, end: int) -> PageTable:
         """Where these of its tokens lie, from a page border, and its state. States follow the pages and a spare one."""
@@ -89,6 +94,9 @@ class Shell:
     transfers: Backlog = field(default_factory=Backlog)
     """The copies and checksums in flight."""
 
+    worker: Executor = field(default_factory=lambda: ThreadPoolExecutor(1, thread_name_prefix="step"))
+    """The thread that steps compute on."""
+
 
 class NodeRole(ABC):
     target: Target | None = None
@@ -105,6 +113,9 @@ class NodeRole(ABC):
 
     @abstractmethod
     def take(self, router: str, order: Reserve | Prefill) -> None: ...
+
+    def select(self, router: str, order: Select) -> None:  # noqa: B027 (only a node that compresses is asked)
+        """Answers with Selected."""
 
     @abstractmethod
     def renew(self, attempt: AttemptId) -> None: ...
@@ -129,3 +140,18 @@ class NodeRole(ABC):
     def routes(self) -> dict[str, Callable[[], Any]]:
         """The role's own status routes."""
         return {}
+
+
+@dataclass
+class Additions:
+    """What the accelerations bring to a node, beyond its engine."""
+
+    capabilities: set[str] = field(default_factory=set)
+    fronts: list[Callable[[NodeRole, Shell], NodeRole]] = field(default_factory=list)
+    pages_offloaded: int = 0
+    compress_above: int | None = None
+
+    def around(self, role: NodeRole, shell: Shell) -> NodeRole:
+        for front in self.fronts:
+            role = front(role, shell)
+        return role

@@ -5,7 +5,6 @@ import math
 import signal
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import NoReturn
 
@@ -33,6 +32,7 @@ class NodeService:
         self._parts = parts
         self._engine = parts.engine
         self._transfers = shell.transfers
+        self._worker = shell.worker
         self._routers = routers
         self._work = asyncio.Event()
         self._beat_is_due = False
@@ -83,7 +83,6 @@ class NodeService:
 
     async def _step(self) -> NoReturn:
         loop = asyncio.get_running_loop()
-        worker = ThreadPoolExecutor(1, thread_name_prefix="step")
         while True:
             self._work.clear()
             step = self._engine.schedule()
@@ -94,7 +93,7 @@ class NodeService:
                 await self._work.wait()
                 continue
 
-            await loop.run_in_executor(worker, step.launch)
+            await loop.run_in_executor(self._worker, step.launch)
             self._steps += 1
             held = self._engine.pool.held
             self.role.stepped(self._engine.commit(step))

@@ -151,7 +151,7 @@ class _Start:
         own = self._kind.make_io(RankPool(0, parts.memory, parts.layout, parts.transports, binding))
         ranks = [own, *(self._leader.lines if self._leader else ())]
         shell = Shell(self._incarnation, binding, time.monotonic, routers.send, lambda: service.changed(), ranks)
-        role = self._kind.make_role(parts, shell)
+        role = parts.additions.around(self._kind.make_role(parts, shell), shell)
         await role.open()
         if self._leader is not None:
             self._leader.patience_s = settings.stall_timeout
@@ -187,6 +187,8 @@ class _Start:
             capabilities=dict.fromkeys(role.capabilities() | parts.capabilities, True),
             layout=parts.layout,
             pages_total=parts.engine.pool.total,
+            pages_offloaded=parts.additions.pages_offloaded,
+            compress_above=parts.additions.compress_above,
             max_requests=parts.max_requests,
             transports=tuple(transport.name for transport in parts.transports),
             target=role.target,

@@ -84,6 +84,8 @@ class Piece(NamedTuple):
     start: int
     pages: list[int]
     states: tuple[int, int]
+    skipped: int = 0
+    parent: int = -1
 
 
 class Forward(Body):

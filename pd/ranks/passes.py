@@ -63,7 +63,7 @@ class AllPasses:
         self._leader = leader
 
     def forward(self, work: Sequence[Work | Piece], *, only_cache: bool) -> None:
-        pieces = [Piece(piece.tokens, piece.start, piece.pages, piece.states) for piece in work]
+        pieces = [Piece._make(getattr(piece, name) for name in Piece._fields) for piece in work]
         order = Forward(pieces=pieces, only_cache=only_cache)
         self._everywhere(order, lambda: self._own.forward(work, only_cache=only_cache))
 

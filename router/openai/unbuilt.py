@@ -19,7 +19,7 @@ _FIELDS: dict[str, tuple[str, list[Any]]] = {
     "length_penalty": ("beam_search", [1]),
     "logits_processors": ("logit_filters", [[]]),
     "modalities": ("multimodal", [["text"]]),
-    "prediction": ("speculation", []),
+    "prediction": ("predicted_outputs", []),
     "priority": ("priority", [0]),
     "prompt_embeds": ("multimodal", []),
     "prompt_logprobs": ("text_options", []),

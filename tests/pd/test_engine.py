@@ -93,7 +93,7 @@ def test_overload_with_no_limit_but_the_pool_makes_steady_progress():
 
     barren = 0
     while not all(each.finish for each in sequences):
-        barren = 0 if any(progress.token for progress in engine.step()) else barren + 1
+        barren = 0 if any(progress.tokens for progress in engine.step()) else barren + 1
         assert barren <= 16 * PAGE // 8, "no longer without a token than it takes to refill the pool"
         assert [bool(each.finish) for each in sequences] == sorted((bool(e.finish) for e in sequences), reverse=True)
 
@@ -138,7 +138,7 @@ def test_a_sequence_that_does_not_sample_keeps_its_pages_until_aborted():
     engine = cheap_engine(pages=10)
     filled = Sequence(AttemptId("fill", 0), PROMPT, len(PROMPT), sampling=None)
     engine.submit(filled)
-    assert [[progress.token for progress in engine.step()] for _ in range(4)] == [[None], [None], [None], []]
+    assert [[progress.tokens for progress in engine.step()] for _ in range(4)] == [[()], [()], [()], []]
     assert (filled.computed, engine.pool.held) == (22, 6)
     engine.abort(filled)
     assert engine.pool.held == 0

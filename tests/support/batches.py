@@ -30,7 +30,7 @@ def ragged(*spans):
         torch.randperm(len(spans) * pages).view(len(spans), pages).tolist(),
         [(2 * owner if start else -1, 2 * owner + 1) for owner, (start, _) in enumerate(spans)],
     )
-    return Batch(*(torch.tensor(column, dtype=torch.int32) for column in columns))
+    return Batch(*(torch.tensor(column, dtype=torch.int32) for column in (*columns, columns[1])))
 
 
 def caches(batch, heads, head_size, dtype, other_size=None):

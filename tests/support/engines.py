@@ -100,6 +100,6 @@ def run(engine, sequences, max_steps=20_000):
             return list(tokens.values())
         for progress in engine.step():
             assert progress.error is None
-            if progress.token and progress.sequence in tokens:
-                tokens[progress.sequence].append(progress.token)
+            if progress.sequence in tokens:
+                tokens[progress.sequence] += progress.tokens
     raise AssertionError("the sequences did not finish")

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, ClassVar, Literal, Protocol, Self
 from pydantic import PositiveFloat, model_validator
 
 from pd.checkpoint.cuts import BLANK, Cut
-from pd.models.base import Cache, ModelConfig
+from pd.models.base import Cache, ModelConfig, Watch
 from pd.models.loader import Loader, weight
 
 if TYPE_CHECKING:
@@ -26,6 +26,7 @@ class Pass:
     batch: Batch
     cache: Cache
     rotation: Tensor
+    watch: Watch | None = None
     chosen: Tensor | None = None  # the positions that the latest indexer picked for each row
 
 
@@ -126,9 +127,10 @@ class Decoder:
         is_tied = config.tie_word_embeddings and not (loader.has(head.name) and loader.differ(embedding, head))
         self.head = self.embedding if is_tied else loader.matrix(head)
 
-    def forward(self, batch: Batch, cache: Cache, *, only_cache: bool = False) -> Tensor:
+    def forward(self, batch: Batch, cache: Cache, *, only_cache: bool = False, watch: Watch | None = None) -> Tensor:
         hidden = self.ranks.add(self.ops, self.ops.embed(batch.tokens, self.embedding, self.first_token))
-        shared = Pass(batch, cache, self.ops.rotation(batch.positions, self.frequencies, self.config.rope.amplitude))
+        rotation = self.ops.rotation(batch.angles, self.frequencies, self.config.rope.amplitude)
+        shared = Pass(batch, cache, rotation, watch)
         *blocks, last = self.blocks
         for block in blocks:
             hidden = block(hidden, shared)

@@ -81,7 +81,7 @@ def run_model(fields, dtype, cache_dtypes, row_counts):
     model = config.build(Loader(Fp8Weights(config.quantization_config), ops, Ranks()))
 
     for rows in row_counts:
-        shapes = *3 * [(rows,)], (SEQUENCES + 1,), (SEQUENCES, config.context // PAGE), (SEQUENCES, 2)
+        shapes = *3 * [(rows,)], (SEQUENCES + 1,), (SEQUENCES, config.context // PAGE), (SEQUENCES, 2), (rows,)
         batch = Batch(*(torch.empty(shape, dtype=torch.int32, device=META) for shape in shapes))
         for cache_dtype in cache_dtypes:
             hidden = model.forward(batch, cache_of(config, cache_dtype))

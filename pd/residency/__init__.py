@@ -1,0 +1,1 @@
+"""Bounded residency: a long sequence attends to only some of its pages at a time."""

@@ -1,0 +1,1 @@
+"""Tree speculation: tokens are guessed ahead, and one pass verifies them all."""

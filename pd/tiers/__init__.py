@@ -1,0 +1,1 @@
+"""Pages that have left the pool: in host memory, and then in a folder."""
