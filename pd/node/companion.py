@@ -1,0 +1,81 @@
+"""A small second model that rank 0 runs by itself, on the node's cores and with a pool of its own."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from tokenizers import Tokenizer
+
+from pd.backends.device import Device
+from pd.checkpoint.files import ModelFiles
+from pd.checkpoint.weights import Weights
+from pd.core.pool import PagePool
+from pd.core.scheduler import Budget, Scheduler
+from pd.errors import StartupError
+from pd.models.families import parse_config
+from pd.models.ranks import Ranks
+from pd.node.assembly import Assembly
+from pd.node.resources import available_bytes
+from pd.node.share import Share
+from pd.node.sizing import size_node
+from pd.passes import Limits, ModelPasses
+from pd.runner import ModelRunner
+
+
+class Companion(Share):
+    """Only the step's thread may use it."""
+
+    def __init__(self, assembly: Assembly, flag: str, model: str, kv_tokens: int, sequences: int) -> None:
+        """`sequences`: the most that one pass takes."""
+        self._lender, self._sequences = assembly.share, sequences
+        with _blamed_on(flag):
+            files = ModelFiles(model, assembly.cache)
+            self.config = parse_config(files.config())
+            _require_same_vocabulary(files, assembly.files)
+            if any(plane.per == "sequence" for plane in self.config.planes("float32")):
+                raise StartupError(f"{model} has recurrent state, and that is not built for a second model")
+
+            settings = assembly.settings.model_copy(update={"kv_tokens": kv_tokens, "speculate": "none"})
+            size = size_node(settings, self.config, 1, assembly.share.size.threads, available_bytes())
+            super().__init__("prefill", settings, self.config, files, size, assembly.cache, Ranks(), assembly.report)
+            self._memory, pool = self.device.make_pool(size.pool_bytes, shareable=False)
+            self.passes = ModelPasses(self._model, self.device, Ranks(), pool, size, self.limits)
+
+        self.pages = pool.view(-1, size.layout.page_bytes)
+        self.runner = ModelRunner(self.passes, self.device, self.passes.drawn)
+        budget = Budget(settings.chunk_tokens, settings.chunk_tokens)
+        self.scheduler = Scheduler(PagePool(size.pages, size.layout.page_tokens), budget)
+
+    @property
+    def limits(self) -> Limits:
+        rows, context = self._settings.chunk_tokens + self._sequences, min(self.config.context, self.size.kv_tokens)
+        return Limits(rows, self._sequences, context, self.config.hidden_size)
+
+    def _open_cpu(self, cache: Path, weights: Weights) -> Device:
+        self.cores = self._lender.cores
+        return super()._open_cpu(cache, weights)
+
+
+@contextmanager
+def _blamed_on(flag: str) -> Iterator[None]:
+    try:
+        yield
+    except StartupError as error:
+        raise StartupError(f"{flag}: {error}") from error
+
+
+def _require_same_vocabulary(small: ModelFiles, large: ModelFiles) -> None:
+    ours, theirs = _vocabulary(small), _vocabulary(large)
+    if ours == theirs:
+        return
+    first = min(id for id in ours.keys() | theirs.keys() if ours.get(id) != theirs.get(id))
+    where = f"token {first} is {ours.get(first)!r:.40} there, and {theirs.get(first)!r:.40} here"
+    raise StartupError(f"{small.model} has another vocabulary than {large.model}: {where}")
+
+
+def _vocabulary(files: ModelFiles) -> dict[int, str]:
+    path = files.tokenizer()
+    try:
+        return {id: text for text, id in Tokenizer.from_file(str(path)).get_vocab().items()}
+    except Exception as error:  # tokenizers raises nothing more specific.
+        raise StartupError(f"{path} is not a tokenizer: {error}") from error
