@@ -19,7 +19,7 @@ class Grammars:
         self._tokenizer = LLTokenizer(tokenizer_json, n_vocab=vocabulary)
 
     def start(self, compiled: LLMatcher, grammar: Grammar) -> "Matcher":
-        return Matcher(compiled.deep_copy(), grammar, self._tokenizer.eos_tokens)
+        return Matcher(compiled, grammar, self._tokenizer.eos_tokens)
 
     def compile(self, source: str) -> LLMatcher:
         """It may take seconds, and releases the GIL."""
@@ -34,14 +34,20 @@ class Grammars:
 class Matcher:
     """Catches up with whatever has been generated, here or on other nodes. One thread at a time may ask."""
 
-    def __init__(self, matcher: LLMatcher, grammar: Grammar, guessed_ends: list[int]) -> None:
-        self._matcher = matcher
+    def __init__(self, compiled: LLMatcher, grammar: Grammar, guessed_ends: list[int]) -> None:
+        self._compiled = compiled
         self._grammar = grammar
         self._guessed_ends = guessed_ends
-        self._is_thinking = grammar.is_thinking
+        self._begin()
+
+    def _begin(self) -> None:
+        self._matcher = self._compiled.deep_copy()
+        self._is_thinking = self._grammar.is_thinking
         self._taken = 0
 
     def allowed(self, generated: Sequence[int]) -> NDArray[np.bool_] | None:
+        if len(generated) < self._taken:  # A step that drew several tokens has failed, and is run again.
+            self._begin()
         opening, closing = self._grammar.thinking or (None, None)
         for index in range(self._taken, len(generated)):
             if self._is_thinking or (index == 0 and generated[index] == opening):

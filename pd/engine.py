@@ -14,7 +14,7 @@ from functools import partial
 from itertools import islice
 
 from pd.core.meter import Meter, Speedometer
-from pd.core.sampling import Draw, History, draw_at, score_of
+from pd.core.sampling import Draw, History, Wanted, draw_at, score_of
 from pd.core.scheduler import Chunk, Scheduler
 from pd.core.sequence import NO_STATE, Sequence
 from pd.errors import DeviceLost, GrammarError
@@ -42,6 +42,9 @@ class Work:
 
 Runner = Callable[[list[Work]], list[Token | None]]
 """Fills the cache for each piece of work. Returns a token for each draw, or None if the logits were NaN."""
+
+Drawer = Callable[[list[Wanted]], list[Token | None]]
+"""Draws from rows of a pass, given in rising order."""
 
 Overlap = Callable[[list[Work], list[Work]], list[Token | None]]
 """From the next step's work and this step's. It starts the former before it waits for the latter's tokens."""
@@ -85,15 +88,22 @@ class Step:
 
     def _run(self, work: list[Work], errors: list[Exception]) -> list[Outcome]:
         """After an error the halves run again, which rewrites the same KV and state, until the cause stands alone."""
+        first_try = None if errors else self.first_try
         try:
-            tokens = iter((self.first_try if self.first_try and not errors else self.runner)(work))
+            tokens = iter((first_try or self.runner)(work))
         except DeviceLost:
             raise
         except Exception as error:
             errors.append(error)
+            if first_try:
+                return self._run(work, errors)
             half = len(work) // 2
             return self._run(work[:half], errors) + self._run(work[half:], errors) if half else [_failure(error)]
         return [_outcome(list(islice(tokens, len(piece.draws)))) for piece in work]
+
+
+def is_stream(chunk: Chunk) -> bool:
+    return chunk.samples and chunk.end - chunk.start == 1
 
 
 def _failure(error: Exception) -> Failure:
@@ -168,7 +178,7 @@ class Engine:
         left_out = max(0, self._scheduler.unfinished - len(chunks))
         step = Step(chunks, [_work(chunk) for chunk in chunks], self._runner, began_at, left_out)
 
-        if self._overlap and all(chunk.samples and chunk.end - chunk.start == 1 for chunk in chunks):
+        if self._overlap and all(is_stream(chunk) for chunk in chunks):
             self._ahead = self._scheduler.schedule_ahead()
             coming = {chunk.sequence: ~index for index, chunk in enumerate(chunks)}
             if ahead := [_work(chunk, coming.get(chunk.sequence, 0)) for chunk in self._ahead]:
@@ -217,7 +227,7 @@ class Engine:
 
     def _measure(self, step: Step) -> None:
         seconds = self._now() - step.began_at
-        streams = sum(chunk.samples and chunk.end - chunk.start == 1 for chunk in step.chunks)
+        streams = sum(is_stream(chunk) for chunk in step.chunks)
         self._meter.add_step(seconds, len(step.chunks), step.left_out)
         self._speed.add_step(seconds, streams, sum(len(work.tokens) for work in step.work) - streams)
 

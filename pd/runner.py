@@ -1,23 +1,18 @@
 """Runs a step's work: a forward pass, and a draw for each row that wants one."""
 
 import contextlib
+from collections.abc import Iterator
 from itertools import accumulate
-from typing import NamedTuple
 
+import numpy as np
 from torch import Tensor
 
 from pd.backends.device import Device, Drawn
-from pd.core.sampling import Draw, History
-from pd.engine import Work
+from pd.core.sampling import Wanted
+from pd.engine import Drawer, Work
 from pd.passes import Passes
 from pd.shaping import shape
 from wire.messages import Token
-
-
-class _Wanted(NamedTuple):
-    row: int
-    draw: Draw
-    history: History | None
 
 
 class ModelRunner:
@@ -31,12 +26,31 @@ class ModelRunner:
         return self.overlap([], work)
 
     def overlap(self, ahead: list[Work], work: list[Work]) -> list[Token | None]:
-        """If it raises, no kernel is left that could touch the work's pages."""
-        try:
+        with self._quiet_on_error():
             batches = self._start(work)
             if ahead:
                 self._start_ahead(ahead, batches[0].ids)
             return [token for batch in batches for token in batch.read()]
+
+    def verify(self, work: list[Work]) -> Drawer:
+        """Computes every row's logits, to be drawn from until the next pass."""
+        with self._quiet_on_error():
+            self._passes.forward(work, only_cache=False)
+            logits = self._passes.logits(list(range(sum(len(piece.tokens) for piece in work))))
+
+        def draw(wanted: list[Wanted]) -> list[Token | None]:
+            rows = [each.row for each in wanted]
+            with self._quiet_on_error():
+                chosen = logits if len(rows) == len(logits) else logits[self._device.upload(np.array(rows))]
+                return self._draw(chosen, wanted).read()
+
+        return draw
+
+    @contextlib.contextmanager
+    def _quiet_on_error(self) -> Iterator[None]:
+        """After an error no kernel is left that could touch the work's pages."""
+        try:
+            yield
         except Exception:
             self._has_begun = False
             self._device.wait()
@@ -45,7 +59,7 @@ class ModelRunner:
     def _start(self, work: list[Work]) -> list[Drawn]:
         starts = accumulate((len(piece.tokens) for piece in work), initial=0)
         wanted = [
-            _Wanted(start + index, draw, piece.history if draw.given is None else None)
+            Wanted(start + index, draw, piece.history if draw.given is None else None)
             for piece, start in zip(work, starts, strict=False)
             for index, draw in piece.draws.items()
         ]
@@ -54,7 +68,8 @@ class ModelRunner:
         self._has_begun = False
 
         at_once = len(self._drawn)
-        return [self._draw(wanted[first : first + at_once]) for first in range(0, len(wanted), at_once)]
+        batches = (wanted[first : first + at_once] for first in range(0, len(wanted), at_once))
+        return [self._draw(self._passes.logits([each.row for each in batch]), batch) for batch in batches]
 
     def _start_ahead(self, work: list[Work], ids: Tensor) -> None:
         with contextlib.suppress(Exception):  # It is that step's error, which then starts afresh and meets it again.
@@ -62,8 +77,7 @@ class ModelRunner:
             self._passes.forward(work, only_cache=False)
             self._has_begun = True
 
-    def _draw(self, wanted: list[_Wanted]) -> Drawn:
-        logits = self._passes.logits([each.row for each in wanted])
+    def _draw(self, logits: Tensor, wanted: list[Wanted]) -> Drawn:
         scores = logits.clone() if any(each.history for each in wanted) else logits
         for index, each in enumerate(wanted):
             if each.history is not None:

@@ -4,7 +4,7 @@ import hashlib
 import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -41,6 +41,14 @@ class History:
     tokens: list[int]
     prompt_length: int
     constraint: Constraint | None
+
+
+class Wanted(NamedTuple):
+    """A draw from one row of a pass."""
+
+    row: int
+    draw: Draw
+    history: History | None
 
 
 def draw_at(sampling: Sampling, position: int) -> Draw:

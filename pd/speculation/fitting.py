@@ -1,9 +1,35 @@
-"""Fits speculation to a node."""
+"""Fits speculation to a node. The table of drafters is here."""
+
+from collections.abc import Callable
 
 from pd.errors import StartupError
 from pd.node.assembly import Assembly
+from pd.node.companion import Companion
+from pd.speculation.drafter import Drafter
+from pd.speculation.lookup import Lookup
+from pd.speculation.small_model import SmallModel
+from pd.speculation.speculator import Speculator
+
+DRAFT_KV_TOKENS = 32_768
+"""The most in a draft model's pool. Trees pay for a few streams only."""
+
+
+def _small_model(assembly: Assembly) -> Drafter:
+    settings = assembly.settings
+    if settings.draft_model is None:
+        raise StartupError("--speculate draft needs --draft-model")
+    kv_tokens = min(DRAFT_KV_TOKENS, 2 * assembly.share.size.kv_tokens)
+    return SmallModel(Companion(assembly, "--draft-model", settings.draft_model, kv_tokens, settings.draft_tokens))
+
+
+DRAFTERS: dict[str, Callable[[Assembly], Drafter]] = {"ngram": lambda _: Lookup(), "draft": _small_model}
 
 
 def fit_speculation(assembly: Assembly) -> None:
-    if assembly.settings.speculate != "none":
-        raise StartupError("--speculate is not built")
+    settings = assembly.settings
+    if settings.speculate == "none" or assembly.role != "decode":
+        return
+    drafter = DRAFTERS[settings.speculate](assembly)
+    verify, most = assembly.runner.verify, settings.draft_tokens
+    assembly.aids.append(Speculator(assembly.scheduler, verify, drafter, most, assembly.events))
+    assembly.additions.capabilities.add("speculation")

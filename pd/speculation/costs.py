@@ -1,0 +1,68 @@
+"""What guesses cost and earn, counted in plain steps: those of as many streams, without guesses."""
+
+from collections import defaultdict, deque
+from statistics import median
+
+PLAIN_EVERY = 32
+"""After this many steps a plain one is measured again."""
+
+SAMPLES = 5
+LAPSE_STEPS = 256
+"""A count of guesses that has not been tried for so long counts as unknown, or one slow spell would bar it for ever."""
+
+FIRST_SLOPE = 0.02
+
+# Guesses are made only while the purse holds something. So over time they lose at most the allowance.
+ALLOWANCE = 0.01
+FIRST_PURSE = 20.0
+FULL_PURSE = 50.0
+FINE = 10.0
+"""For a try that raises. No step is charged more, as the process may have been paused."""
+
+
+class Costs:
+    def __init__(self) -> None:
+        self._purse = FIRST_PURSE
+        self._steps = 0
+        self._plain_s: defaultdict[int, deque[float]] = defaultdict(lambda: deque(maxlen=SAMPLES))
+        self._plain_at: dict[int, int] = {}
+
+        # What each guess adds, by the counts of streams and of guesses, each to within a factor of two.
+        self._slopes: defaultdict[tuple[int, int], deque[float]] = defaultdict(lambda: deque(maxlen=SAMPLES))
+        self._tried_at: dict[tuple[int, int], int] = {}
+
+    def may_guess(self, streams: int) -> bool:
+        return self._purse > 0 and self._steps - self._plain_at.get(streams, -PLAIN_EVERY) < PLAIN_EVERY
+
+    def plain_s(self, streams: int) -> float:
+        return median(self._plain_s[streams])
+
+    def prices(self, streams: int, most: int) -> list[float]:
+        """Of a step with no guess, with one, and so on."""
+        prices, slope = [1.0], FIRST_SLOPE
+        for size in range(1, most.bit_length() + 1):
+            kind = streams.bit_length(), size
+            if self._steps - self._tried_at.get(kind, self._steps) >= LAPSE_STEPS:
+                del self._slopes[kind], self._tried_at[kind]
+            if slopes := self._slopes.get(kind):
+                slope = median(slopes) if len(slopes) > 1 else (slope + slopes[0]) / 2
+            prices += [max(prices[-1], 1 + count * slope) for count in range(2 ** (size - 1), min(most + 1, 2**size))]
+        return prices
+
+    def add_step(self, streams: int, guesses: int, accepted: int, drafting_s: float, pass_s: float) -> None:
+        self._steps += 1
+        if not guesses:
+            self._plain_s[streams].append(max(pass_s, 1e-9))
+            self._plain_at[streams] = self._steps
+        plain_s = self.plain_s(streams)
+
+        added = pass_s / plain_s - 1 if guesses else 0.0
+        if guesses:
+            kind = streams.bit_length(), guesses.bit_length()
+            self._slopes[kind].append(max(0.0, added) / guesses)
+            self._tried_at[kind] = self._steps
+        earned = ALLOWANCE + accepted / streams - min(added + drafting_s / plain_s, FINE)
+        self._purse = min(FULL_PURSE, self._purse + earned)
+
+    def fine(self) -> None:
+        self._purse = min(0.0, self._purse) - FINE

@@ -1,0 +1,51 @@
+"""What a drafter is asked, and the trees that its answers make. A wrong guess costs time, and nothing else."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from pd.core.sequence import Sequence
+
+
+class Guess(NamedTuple):
+    token: int
+    kind: Hashable  # Guesses of one kind are right about equally often. There are few kinds.
+    prior: float  # how often, until that has been measured
+    note: Any = None  # for the drafter, when it is asked what follows this guess
+
+
+@dataclass(eq=False)
+class Node:
+    """A root stands for its stream's latest token, and any other node for a guess."""
+
+    sequence: Sequence
+    parent: Node | None = None
+    guess: Guess | None = None
+    path: tuple[int, ...] = ()  # the guessed tokens, down to its own
+    odds: float = 1.0  # that it is right, if its parent is
+    chance: float = 1.0  # that its whole path is
+    children: dict[int, Node] | None = field(default=None, repr=False)  # by token; None: the drafter was not asked
+
+    @property
+    def position(self) -> int:
+        return len(self.sequence.tokens) - 1 + len(self.path)
+
+    def along(self, tokens: list[int]) -> Iterator[tuple[Node, int]]:
+        """Each node that these tokens reach from here, with the one that follows it."""
+        node: Node | None = self
+        for token in tokens:
+            if node is None:
+                return
+            yield node, token
+            node = (node.children or {}).get(token)
+
+
+class Drafter(ABC):
+    """Only the step's thread calls it."""
+
+    @abstractmethod
+    def guess(self, nodes: list[Node]) -> list[list[Guess]]:
+        """What may follow each node. A step asks first about all its roots, and then about earlier answers."""

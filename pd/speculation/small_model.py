@@ -1,0 +1,85 @@
+"""Guesses with a small model. It reads a stream only when it is asked about it, so at a budget of zero it is free."""
+
+from pd.core.pool import pages_for
+from pd.core.sequence import Sequence
+from pd.engine import Work
+from pd.node.companion import Companion
+from pd.speculation.drafter import Drafter, Guess, Node
+from pd.speculation.likeliest import draw_after, guesses_of
+from wire.messages import Sampling
+
+CATCH_UP_TOKENS = 128
+"""In a step, over all streams."""
+
+_ANY_SAMPLING = Sampling(seed=0, max_tokens=1)
+
+
+class SmallModel(Drafter):
+    """A guess's note is the table of pages that holds all before it."""
+
+    def __init__(self, model: Companion) -> None:
+        self._model = model
+        self._scheduler = model.scheduler
+        self._pool = model.scheduler.pool
+        self._shadows: dict[Sequence, Sequence] = {}  # each stream's twin in the small model's pool
+        self._scratch: list[int] = []  # the pages of this step's guesses
+
+    def guess(self, nodes: list[Node]) -> list[list[Guess]]:
+        are_roots = nodes[0].guess is None
+        work = self._catch_up(nodes) if are_roots else self._fork(nodes)
+        tokens = iter(self._model.runner(list(work.values())) if work else ())
+        for root, piece in work.items() if are_roots else ():
+            self._scheduler.advance(self._shadows[root.sequence], piece.start + len(piece.tokens))
+
+        found = {node: guesses_of(next(tokens), piece.pages) for node, piece in work.items() if piece.draws}
+        return [found.get(node, []) for node in nodes]
+
+    def _catch_up(self, roots: list[Node]) -> dict[Node, Work]:
+        self._pool.release(self._scratch)
+        self._scratch = []
+        for ended in self._shadows.keys() - {root.sequence for root in roots}:
+            self._scheduler.abort(self._shadows.pop(ended))
+
+        shadows = {root: shadow for root in roots if (shadow := self._follow(root.sequence))}
+        work, left = {}, min(CATCH_UP_TOKENS, self._model.limits.rows)
+        for root, shadow in sorted(shadows.items(), key=lambda item: item[1].uncomputed):
+            tokens = shadow.tokens[shadow.computed : shadow.computed + left]
+            if tokens and len(work) < self._model.limits.sequences:
+                draws = {len(tokens) - 1: draw_after(root)} if len(tokens) == shadow.uncomputed else {}
+                work[root] = Work(tokens, shadow.computed, list(shadow.pages), draws)
+                left -= len(tokens)
+        return work
+
+    def _follow(self, stream: Sequence) -> Sequence | None:
+        """Its shadow, with pages for all its tokens. None: it is too long for the small model, or for its pool."""
+        if len(stream.tokens) >= self._model.limits.context:
+            return None
+        if stream not in self._shadows:
+            shadow = Sequence(stream.attempt, list(stream.tokens), stream.prompt_length, _ANY_SAMPLING, stream.salt)
+            if not self._scheduler.place(shadow, spare_pages=self._model.limits.sequences):
+                return None
+            self._shadows[stream] = shadow
+
+        shadow = self._shadows[stream]
+        missing = pages_for(len(stream.tokens), self._pool.page_tokens) - len(shadow.pages)
+        if missing > self._pool.available:
+            self._scheduler.abort(self._shadows.pop(stream))
+            return None
+        shadow.pages += [self._pool.allocate() for _ in range(missing)]
+        shadow.tokens += stream.tokens[len(shadow.tokens) :]
+        return shadow
+
+    def _fork(self, nodes: list[Node]) -> dict[Node, Work]:
+        """Each node gets a copy of the page that its token falls in."""
+        work = {}
+        for node in nodes[: self._pool.available]:
+            assert node.guess is not None
+            if node.position < self._model.limits.context:
+                index, within = divmod(node.position, self._pool.page_tokens)
+                self._scratch.append(page := self._pool.allocate())
+                if within:
+                    self._model.pages[page] = self._model.pages[node.guess.note[index]]
+                work[node] = Work(
+                    [node.guess.token], node.position, [*node.guess.note[:index], page], {0: draw_after(node)}
+                )
+        return work

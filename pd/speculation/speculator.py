@@ -1,0 +1,128 @@
+"""Speculation as an aid of the engine. It acts in steps that read no prompt.
+
+A root's row is exactly the plain step's, so the engine commits its token as usual, and after an error runs that plain
+step. Guesses are computed in borrowed pages and slots, and those that were accepted are committed here.
+"""
+
+import time
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+
+from pd.core.pool import pages_for
+from pd.core.scheduler import Scheduler
+from pd.core.sequence import Sequence
+from pd.engine import Aid, Drawer, Progress, Step, Work, is_stream
+from pd.speculation.branches import Branches, Loan
+from pd.speculation.costs import Costs
+from pd.speculation.drafter import Drafter, Node
+from pd.speculation.growth import Grower
+from pd.speculation.odds import Odds
+from pd.speculation.verdict import Verdict, judge
+from wire.messages import Token
+
+
+@dataclass
+class _Try:
+    roots: list[Node]
+    branches: Branches | None = None
+    verdicts: dict[Sequence, Verdict] = field(default_factory=dict)  # empty if it raised
+
+
+class Speculator(Aid):
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        verify: Callable[[list[Work]], Drawer],
+        drafter: Drafter,
+        most_guesses: int,
+        events: Counter[str],
+        now: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self._scheduler = scheduler
+        self._verify = verify
+        self._most_guesses = most_guesses
+        self._events = events
+        self._now = now
+        self._grower = Grower(drafter, Odds(), now)
+        self._costs = Costs()
+        self._loan = Loan()
+        self._try: _Try | None = None
+
+    def prepare(self) -> None:
+        """The loan goes back here and not at the commit, where a fall in the pages held would be news for routers."""
+        self._scheduler.pool.release(self._loan.pages)
+        self._scheduler.states.give_back(*self._loan.slots or ())
+        self._loan = Loan()
+
+    def plan(self, step: Step) -> None:
+        if step.first_try or not all(map(is_stream, step.chunks)):
+            return
+        if self._costs.may_guess(len(step.chunks)):
+            pool = self._scheduler.pool
+            count = min(self._most_guesses, pool.available // 2)  # Leases are granted while the step runs.
+            self._loan = Loan([pool.allocate() for _ in range(count)], self._scheduler.states.lend(count))
+        self._try = _Try([Node(chunk.sequence) for chunk in step.chunks])
+        step.first_try = partial(self._run, self._try)
+
+    def settle(self, step: Step, progress: list[Progress]) -> list[Progress]:
+        attempt, self._try = self._try, None
+        if attempt is None:
+            return progress
+
+        if attempt.branches is None:
+            self._costs.fine()
+            self._events["speculation_failures"] += 1
+        elif guesses := len(attempt.branches.rows) - len(attempt.roots):
+            progress = [self._extend(item, attempt.verdicts[item.sequence], attempt.branches) for item in progress]
+            accepted = sum(len(item.tokens[1:]) for item in progress)
+            self._events.update(speculation_steps=1, speculation_guesses=guesses, speculation_accepted=accepted)
+        if not self._scheduler.sampling:
+            self.prepare()
+        return progress
+
+    def _run(self, attempt: _Try, work: list[Work]) -> list[Token | None]:
+        roots, costs, began_at, guesses = attempt.roots, self._costs, self._now(), []
+        if self._loan:
+            guesses = self._grower.grow(roots, costs.prices(len(roots), len(self._loan)), costs.plain_s(len(roots)))
+        drafted_at = self._now()
+
+        branches = Branches(dict(zip(roots, work, strict=True)), guesses, self._loan, self._scheduler.pool.page_tokens)
+        verdicts = judge(roots, branches.rows, self._verify(branches.pieces))
+        accepted = sum(len(verdict.tokens[1:]) for verdict in verdicts)
+        costs.add_step(len(roots), len(guesses), accepted, drafted_at - began_at, self._now() - drafted_at)
+
+        for root, verdict in zip(roots, verdicts, strict=True):
+            self._grower.odds.learn(root, [token.id for token in verdict.tokens])
+            attempt.verdicts[root.sequence] = verdict
+        attempt.branches = branches
+        return [next(iter(verdict.tokens), None) for verdict in verdicts]
+
+    def _extend(self, progress: Progress, verdict: Verdict, branches: Branches) -> Progress:
+        """Commits the accepted guesses one by one, as plain steps would have."""
+        sequence = progress.sequence
+        if len(verdict.nodes) < 2:
+            return progress
+
+        end = sequence.computed + len(verdict.nodes) - 1
+        length = pages_for(end - sequence.skipped, self._scheduler.pool.page_tokens)
+        self._swap_pages(sequence, branches.piece_of[verdict.nodes[-1]].pages[:length])
+        for node, token in zip(verdict.nodes[1:], verdict.tokens[1:], strict=True):
+            if self._loan.slots is not None:
+                self._loan.slots.remove(slot := branches.piece_of[node].states[1])
+                sequence.next_states.append(slot)
+            self._scheduler.advance(sequence, sequence.computed + 1)
+            sequence.tokens.append(token.id)
+
+        if sequence.finish is not None:
+            self._scheduler.abort(sequence)
+        return Progress(sequence, tuple(verdict.tokens))
+
+    def _swap_pages(self, sequence: Sequence, pages: list[int]) -> None:
+        """Only the last of its pages can differ. That one is not full, so it was never published."""
+        last = len(sequence.pages) - 1
+        self._loan.pages.append(sequence.pages[last])
+        for page in pages[last:]:
+            self._loan.pages.remove(page)
+        sequence.pages = pages

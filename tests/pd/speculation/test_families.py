@@ -1,0 +1,104 @@
+"""Speculation on and off give the same bits, with real kernels."""
+
+import functools
+
+import pytest
+
+from decode_node.grammars import Grammars
+from pd.errors import StartupError
+from pd.speculation import fitting
+from tests.support.checkpoints import TINY_VOCABULARY, random_prompt, save_tiny_llama
+from tests.support.engines import load_model, run, sequence, step_until
+from tests.support.families import FAMILIES
+from wire.messages import Grammar
+
+FEW_TOKENS = tuple((token, 30.0) for token in (5, 6, 7))
+SAMPLINGS = [
+    {"temperature": 0},
+    {"temperature": 0, "logit_bias": FEW_TOKENS, "frequency_penalty": 0.3, "repetition_penalty": 1.1},
+    {"temperature": 2, "logit_bias": FEW_TOKENS, "min_tokens": 20, "stop_tokens": (9,)},
+    {"temperature": 0.7, "top_p": 0.9, "score_prompt": True},
+    {"temperature": 200},  # So flat that any two models pick alike.
+]
+LENGTHS = (1, 15, 50, 60, 120)
+
+
+@pytest.fixture(autouse=True)
+def guesses_cost_nothing(monkeypatch):
+    monkeypatch.setattr(fitting, "Speculator", functools.partial(fitting.Speculator, now=lambda: 0.0))
+
+
+def requests():
+    pairs = zip(LENGTHS, SAMPLINGS, strict=True)
+    return [sequence(random_prompt(length), 70, seed=length, top_logprobs=3, **more) for length, more in pairs]
+
+
+def check_same_bits(model, drafter, **settings):
+    plain = run(load_model(model, **settings).engine, requests())
+
+    engine = load_model(model, **settings | drafter).engine
+    assert [run(engine, [request])[0] for request in requests()] == plain
+    events = engine.metrics().events
+    assert events["speculation_guesses"] > events["speculation_accepted"] > 20
+    assert "speculation_failures" not in events
+
+    cramped = load_model(model, kv_tokens=320, threads=2, **settings | drafter).engine
+    cramped.submit(dropped := requests()[2])
+    step_until(cramped, lambda: dropped.generated > 20)
+    cramped.abort(dropped)
+    assert run(cramped, requests()) == plain
+    assert cramped.metrics().preemptions > 0
+    assert cramped.pool.held == 0
+
+
+@pytest.mark.parametrize("speculate", ["ngram", "draft"])
+def test_llama_gives_the_same_bits(tiny, speculate):
+    check_same_bits(tiny, {"speculate": speculate} | ({"draft_model": str(tiny)} if speculate == "draft" else {}))
+
+
+@pytest.mark.models
+@pytest.mark.parametrize("speculate", ["ngram", "draft"])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_family_gives_the_same_bits(family_model, tiny, family, speculate):
+    drafter = {"speculate": speculate} | ({"draft_model": str(tiny)} if speculate == "draft" else {})
+    check_same_bits(family_model(family), drafter)
+
+
+@pytest.mark.models
+def test_an_8_bit_cache_gives_the_same_bits(family_model):
+    check_same_bits(family_model("glm_moe_dsa"), {"speculate": "ngram"}, kv_cache_dtype="fp8", quantize="int8")
+
+
+def test_a_model_that_drafts_for_itself_is_right_at_every_depth(tiny):
+    engine = load_model(tiny, speculate="draft", draft_model=str(tiny)).engine
+    run(engine, [sequence(random_prompt(300), 600, temperature=0)])
+    assert engine.metrics().steps < 600 / 8
+
+
+def test_a_grammar_holds_also_when_a_step_is_run_again(tiny, monkeypatch):
+    grammars = Grammars((tiny / "tokenizer.json").read_text(), TINY_VOCABULARY)
+    grammar = Grammar(source="start: /(xyz[01]){30}/", end_tokens=(0,))
+
+    def request():
+        stream = sequence(random_prompt(5), 200, grammar=grammar, stop_tokens=(0,))
+        stream.constraint = grammars.start(grammars.compile(grammar.source), grammar)
+        return stream
+
+    [plain] = run(load_model(tiny).engine, [request()])
+    engine = load_model(tiny, speculate="ngram").engine
+    assert run(engine, [request()]) == [plain]
+    assert engine.metrics().events["speculation_accepted"] > 30
+
+    def fail_after_a_long_path(self, root, drawn):
+        assert len(drawn) < 3
+
+    monkeypatch.setattr("pd.speculation.odds.Odds.learn", fail_after_a_long_path)
+    assert run(engine, [request()]) == [plain]
+    assert engine.metrics().events["speculation_failures"] == 1
+
+
+def test_a_draft_model_with_another_vocabulary_is_refused(tiny, tmp_path):
+    other = save_tiny_llama(tmp_path) / "tokenizer.json"
+    other.write_text(other.read_text().replace("<end>", "<eos>"))
+    with pytest.raises(StartupError, match=r"--draft-model: .* another vocabulary .* token 0 is '<eos>' there"):
+        load_model(tiny, speculate="draft", draft_model=str(tmp_path))

@@ -1,0 +1,165 @@
+"""Speculation on the cheap model, whose next token depends on every cell that its table shows."""
+
+import random
+from collections import Counter
+
+import pytest
+
+from pd.core.pool import PagePool
+from pd.core.scheduler import Budget, Scheduler
+from pd.core.states import RecurrentStates
+from pd.engine import NO_PARENT, Engine
+from pd.speculation.drafter import Drafter, Guess
+from pd.speculation.speculator import Speculator
+from tests.support.engines import PAGE, CheapRunner, cheap_answer, run, sequence, step_until
+from wire.messages import Token
+
+
+class TreeRunner(CheapRunner):
+    """A pass takes a second, and `row_s` more for each row. With states, it checks them against the pages."""
+
+    def __init__(self, row_s=0.0, has_states=False):
+        super().__init__()
+        self.row_s, self.clock, self.fails = row_s, 0.0, lambda: False
+        self.slots = {} if has_states else None
+
+    def __call__(self, work):
+        draw = self.verify(work, may_fail=False)
+        ends = [sum(len(piece.tokens) for piece in work[: count + 1]) for count in range(len(work))]
+        return draw([(end - 1,) for piece, end in zip(work, ends, strict=True) if piece.draws])
+
+    def verify(self, work, may_fail=True):
+        seen = []
+        for piece in work:
+            for within in range(piece.start % PAGE if piece.parent != NO_PARENT else 0):
+                index = piece.start // PAGE
+                self.cells[piece.pages[index], within] = self.cells[work[piece.parent].pages[index], within]
+            for position, token in enumerate(piece.tokens, piece.start):
+                self.cells[piece.pages[position // PAGE], position % PAGE] = (position, token)
+        for piece in work:
+            tokens = [token for _, token in self._read(piece)]
+            seen += [tokens[: position + 1] for position in range(piece.start, len(tokens))]
+            if self.slots is not None:
+                old, new = piece.states
+                self.slots[new] = (self.slots[old] if old >= 0 else []) + piece.tokens
+                assert self.slots[new] == tokens
+        if may_fail and self.fails():
+            raise RuntimeError("a pass failed")
+        self.clock += 1 + self.row_s * len(seen)
+        return lambda wanted: [Token(id=cheap_answer(seen[row], 1)[0], logprob=0.0) for row, *_ in wanted]
+
+
+class Gambler(Drafter):
+    """Of its guesses at each node, a random one is right as often as it is told to be."""
+
+    def __init__(self, seed, right=0.8, width=3, runner=None, round_s=0.0):
+        self.chance, self.right, self.width, self.runner, self.round_s = (
+            random.Random(seed),
+            right,
+            width,
+            runner,
+            round_s,
+        )
+
+    def guess(self, nodes):
+        if self.runner:
+            self.runner.clock += self.round_s
+        return [self._guesses(node) for node in nodes]
+
+    def _guesses(self, node):
+        [true] = cheap_answer([*node.sequence.tokens, *node.path], 1)
+        shift = self.chance.randrange(self.width) if self.chance.random() < self.right else self.width
+        return [Guess((true + rank - shift) % 256, rank, 0.9 / self.width) for rank in range(self.width)]
+
+
+def speculating(drafter, runner, pages=400, slots=0):
+    pool, events = PagePool(pages, PAGE), Counter()
+    scheduler = Scheduler(pool, Budget(8, 8), RecurrentStates(slots, pool) if slots else None)
+    aid = Speculator(scheduler, runner.verify, drafter, 22, events, now=lambda: runner.clock)
+    return Engine(scheduler, runner, aids=[aid], events=events)
+
+
+def ids(tokens):
+    return [token.id for token in tokens]
+
+
+@pytest.mark.parametrize("slots", [0, 24])
+def test_answers_and_pages_survive_aborts_preemption_and_failed_passes(slots):
+    totals = Counter()
+    for seed in range(25):
+        chance, runner = random.Random(seed), TreeRunner(has_states=slots > 0)
+        runner.fails = lambda chance=chance: chance.random() < 0.01
+        engine = speculating(Gambler(seed, width=chance.randint(1, 3)), runner, chance.choice([24, 60]), slots)
+        prompts = [[1] * chance.randrange(9) + [chance.randrange(3)] for _ in range(6)]
+        requests = [sequence(prompt, chance.randint(1, 50), stop_tokens=(7, 8)) for prompt in prompts]
+        got, due, alive = {each: [] for each in requests}, list(requests), set()
+
+        while due or alive:
+            if due and chance.random() < 0.3:
+                alive.add(due[-1])
+                engine.submit(due.pop())
+            step = engine.schedule()
+            if alive and chance.random() < 0.02:
+                alive.remove(victim := min(alive, key=requests.index))
+                engine.abort(victim)
+            if step:
+                step.launch()
+            for progress in engine.commit(step) if step else ():
+                assert progress.error is None
+                got[progress.sequence] += ids(progress.tokens)
+            alive = {each for each in alive if not each.finish}
+
+        engine.schedule()
+        for each, prompt in zip(requests, prompts, strict=True):
+            whole = cheap_answer(prompt, each.sampling.max_tokens)
+            whole = whole[: next((count for count, id in enumerate(whole, 1) if id in (7, 8)), len(whole))]
+            assert got[each] == (whole if each.finish else whole[: len(got[each])])
+        assert engine.pool.held == 0
+        assert not slots or engine.states.slots.held == 0
+        totals += Counter(engine.metrics().events, preemptions=engine.metrics().preemptions)
+    assert min(totals[name] for name in ("speculation_accepted", "speculation_failures", "preemptions")) > 0
+
+
+def test_pages_that_guesses_filled_serve_the_next_turn():
+    engine = speculating(Gambler(0), TreeRunner())
+    run(engine, [first := sequence([1, 2, 3], 61)])
+    [reply] = run(engine, [second := sequence([*first.tokens, 9], 10)])
+    assert second.cached == 60
+    assert ids(reply) == cheap_answer([*first.tokens, 9], 10)
+    assert engine.pool.held == 0
+    assert engine.metrics().tokens_generated == 71
+
+
+def seconds(right, row_s, streams=1, round_s=0.0, tokens=300):
+    """With guesses, as a share of the time without."""
+    runner = TreeRunner(row_s)
+    engine = speculating(Gambler(0, right, 1, runner, round_s), runner, pages=2000)
+    run(engine, [sequence([number], tokens) for number in range(streams)])
+    return runner.clock / (tokens * (1 + row_s * streams)), engine.metrics().events
+
+
+def test_good_guesses_fill_the_budget_where_rows_are_cheap():
+    share, events = seconds(right=1.0, row_s=0.02)
+    assert share < 0.12
+    assert events["speculation_guesses"] > 15 * events["speculation_steps"]
+
+
+@pytest.mark.parametrize(("right", "row_s", "streams"), [(0.0, 0.1, 1), (0.5, 5.0, 1), (0.6, 0.3, 16)])
+def test_the_budget_falls_to_zero_where_guesses_do_not_pay(right, row_s, streams):
+    share, events = seconds(right, row_s, streams, tokens=150)
+    assert share < 1.03
+    assert events["speculation_steps"] < 30
+
+
+def test_a_slow_drafter_that_is_always_wrong_is_asked_only_as_the_allowance_permits():
+    share, _ = seconds(right=0.0, row_s=0.1, round_s=0.5, tokens=600)
+    assert 1 < share < 1 + 0.01 + 21 / 600
+
+
+def test_the_budget_rises_again_when_guesses_come_true():
+    drafter = Gambler(0, right=0.0, width=1)
+    engine = speculating(drafter, TreeRunner(row_s=0.1))
+    engine.submit(stream := sequence([1], 400))
+    step_until(engine, lambda: stream.generated >= 100)
+    drafter.right = 1.0
+    step_until(engine, lambda: stream.finish, max_steps=150)
