@@ -12,7 +12,7 @@ from pd.backends.base import Batch
 from pd.backends.device import Device
 from pd.core.pool import pages_for
 from pd.core.sequence import NO_STATE
-from pd.engine import Work
+from pd.engine import NO_PARENT, Work
 from pd.models.base import Model, Watch
 from pd.models.ranks import Ranks
 from pd.node.sizing import Size
@@ -32,6 +32,7 @@ class Limits(NamedTuple):
     sequences: int
     context: int
     hidden_size: int
+    guesses: int = 0  # of the rows and sequences, those for trees. With none, a pass can have no branch.
 
 
 class ModelPasses:
@@ -49,6 +50,7 @@ class ModelPasses:
         # One more sequence fills a batch up to its bucket.
         sequences, pages = limits.sequences + 1, pages_for(max(limits.context, limits.rows), layout.page_tokens)
         shapes = [*3 * [(limits.rows,)], (sequences + 1,), (sequences, pages), (sequences, 2), (limits.rows,)]
+        shapes += [(sequences + 1,)] * (limits.guesses > 0)
         self._staged = [np.zeros(shape, np.int32) for shape in shapes]
         self._inputs = [device.upload(array) for array in self._staged]
         self._model = model
@@ -106,7 +108,7 @@ class ModelPasses:
 
     def _pack(self, work: Sequence[Work | Piece]) -> int:
         """Fills the batch, and returns its count of rows."""
-        tokens, positions, owners, starts, tables, states, angles = self._staged
+        tokens, positions, owners, starts, tables, states, angles, *parents = self._staged
         ends = [0]
         for owner, piece in enumerate(work):
             rows = slice(ends[-1], ends[-1] + len(piece.tokens))
@@ -118,12 +120,16 @@ class ModelPasses:
             states[owner] = piece.states
             ends.append(rows.stop)
         starts[: len(ends)] = ends
+        if parents:
+            parents[0][: len(ends)] = [*(piece.parent for piece in work), NO_PARENT]
+        else:
+            assert all(piece.parent == NO_PARENT for piece in work)
 
         if self._device.is_asynchronous:  # Else the inputs are these very arrays.
             table = np.s_[: len(work), : max(len(piece.pages) for piece in work)]
-            by_row = np.s_[: ends[-1]]
-            used: list[Any] = [*3 * [by_row], np.s_[: len(ends)], table, np.s_[: len(work)], by_row]
-            for array, tensor, part in zip(self._staged, self._inputs, used, strict=True):
+            by_row, by_border = np.s_[: ends[-1]], np.s_[: len(ends)]
+            used: list[Any] = [*3 * [by_row], by_border, table, np.s_[: len(work)], by_row, by_border]
+            for array, tensor, part in zip(self._staged, self._inputs, used, strict=False):
                 tensor[part] = self._device.upload(np.ascontiguousarray(array[part]))
         return ends[-1]
 

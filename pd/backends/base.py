@@ -32,7 +32,11 @@ BLOCK_WIDTH_UNIT = 16
 
 @dataclass(frozen=True)
 class Batch:
-    """One step's tokens, each sequence's side by side. All tensors are int32."""
+    """One step's tokens, each sequence's side by side. All tensors are int32.
+
+    A tree of guesses is cut into chains, each a sequence: its trunk, and then its branches, parents first. Their tables
+    are the tree's mask. A branch has its parent's pages up to that of its own first row, and from that one on its own.
+    """
 
     tokens: Tensor  # [rows]
     positions: Tensor  # [rows], rising by one within a sequence
@@ -41,6 +45,7 @@ class Batch:
     tables: Tensor  # [sequences, pages], each sequence's pages
     states: Tensor  # [sequences, 2], the slots that its state is read from (if negative, it is zero) and written to
     angles: Tensor  # [rows], the positions that RoPE takes. They are higher where a table leaves pages out.
+    parents: Tensor | None = None  # [sequences + 1], the sequence with the token before a branch's first, or else -1
 
     def first(self, rows: int) -> Batch:
         by_row = "tokens", "positions", "owners", "angles"
@@ -204,6 +209,14 @@ class Backend(ABC):
     def store(self, heads: Tensor, cache: Tensor, batch: Batch) -> None:
         """Writes each row at its position. The cache is [pages, heads, page tokens, head size]. FP8 saturates."""
 
+    @abstractmethod
+    def inherit(self, cache: Tensor, batch: Batch) -> None:
+        """After a store, gives each branch the bits that lie before its first row in that row's page.
+
+        Each position's come from the nearest ancestor that starts at or before it, or else from the trunk. So no copy
+        reads what another writes.
+        """
+
     def rotate_and_store(
         self, queries: Tensor, fresh: Pair, caches: Pair, norms: HeadNorms | None, rotation: Tensor, batch: Batch
     ) -> Tensor:
@@ -240,7 +253,8 @@ class Backend(ABC):
     def convolve(self, source: Tensor, taps: Tensor, states: Tensor, batch: Batch) -> Tensor:
         """silu of each channel's causal convolution. The taps are [window, channels], oldest first.
 
-        The states are [slots, heads, (window - 1) * a head's channels]: each head's latest inputs.
+        The states are [slots, heads, (window - 1) * a head's channels]: each head's latest inputs. Here and in `recur`,
+        a tree's sequences are taken in order, so a branch may read the slot that its parent writes.
         """
 
     @abstractmethod

@@ -115,6 +115,14 @@ class ReferenceBackend(Backend):
             rows = rows.clamp(torch.finfo(cache.dtype).min, torch.finfo(cache.dtype).max)
         cache[pages, :, batch.positions % page_tokens] = rows.to(cache.dtype)
 
+    def inherit(self, cache: Tensor, batch: Batch) -> None:
+        if batch.parents is None:
+            return
+        for owner, (rows, table) in enumerate(_sequences(batch)):
+            if (parent := int(batch.parents[owner])) >= 0:  # Parents come first, so its page is whole by now.
+                page, within = divmod(int(batch.positions[rows.start]), cache.shape[2])
+                cache[table[page], :, :within] = cache[batch.tables[parent, page], :, :within]
+
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor, batch: Batch) -> Tensor:
         _, kv_heads, _, head_size = keys.shape
         results = []

@@ -42,7 +42,7 @@ class Share:
         ranks: Ranks,
         report: Callable[[str], None],
     ) -> None:
-        self.size = size
+        self.size = size if role == "decode" else replace(size, guesses=0)
         self._role = role
         self._settings = settings
         self._config = config
@@ -71,11 +71,10 @@ class Share:
 
     @property
     def limits(self) -> Limits:
-        settings, config = self._settings, self._config
-        sequences = self.size.sequences if self._role == "decode" else settings.prefill_queue
-        return Limits(
-            settings.chunk_tokens + sequences, sequences, min(config.context, self.size.kv_tokens), config.hidden_size
-        )
+        settings, config, size = self._settings, self._config, self.size
+        sequences = size.guesses + (size.sequences if self._role == "decode" else settings.prefill_queue)
+        context = min(config.context, size.kv_tokens)
+        return Limits(settings.chunk_tokens + sequences, sequences, context, config.hidden_size, size.guesses)
 
     def open_pool(self) -> tuple[Memory, ModelPasses]:
         """All ranks do this at once, after they have met."""
@@ -99,7 +98,7 @@ class Share:
 
     def _largest_pass(self) -> None:
         """Operations take memory by the shapes of their inputs, so a pool with no room for sequences will do."""
-        _, passes = self._passes(replace(self.size, pages=0, max_sequences=0), self.device.without_graphs())
+        _, passes = self._passes(replace(self.size, pages=0, max_sequences=0, guesses=0), self.device.without_graphs())
         passes.forward([passes.filler(self.limits.rows)], only_cache=False)
         passes.logits(list(range(self.limits.sequences))).clone()  # Penalties take a copy.
 

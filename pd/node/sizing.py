@@ -38,6 +38,7 @@ class Size:
     threads: int
     max_sequences: int
     local_ranks: int = 1
+    guesses: int = 0  # the most that a step verifies
 
     @property
     def kv_tokens(self) -> int:
@@ -53,7 +54,7 @@ class Size:
     @property
     def state_slots(self) -> int:
         checkpoints = max(FEWEST_STATES, self.kv_tokens // TOKENS_PER_CHECKPOINT)
-        return SLOTS_PER_SEQUENCE * self.sequences + checkpoints if self.layout.state_bytes else 0
+        return SLOTS_PER_SEQUENCE * self.sequences + checkpoints + self.guesses if self.layout.state_bytes else 0
 
     @property
     def pool_bytes(self) -> int:
@@ -83,10 +84,12 @@ def size_nodes(
     weights = weight_bytes * sum(_weights(config, shape) for shape in set(shapes))  # Equal nodes map one copy.
     fixed = weights + sum(shape.local_ranks for shape in shapes) * PROCESS_BYTES
 
+    guesses = 0 if settings.speculate == "none" else settings.draft_tokens
+
     def size_of(shape: Shape, pages: int) -> Size:
         layout = Layout(planes=config.planes(cache_dtype), page_tokens=PAGE_TOKENS, ranks=shape.ranks)
         threads = settings.threads or max(1, cores // len(shapes) // shape.local_ranks)
-        return Size(dtype, layout, pages, threads, settings.max_sequences, shape.local_ranks)
+        return Size(dtype, layout, pages, threads, settings.max_sequences, shape.local_ranks, guesses)
 
     def pools(pages: int) -> int:
         counts = Counter(shapes).items()

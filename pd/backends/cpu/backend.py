@@ -28,6 +28,7 @@ class CpuBackend(Launcher, Backend):
 
     embed = lookup.embed
     store = lookup.store_heads
+    inherit = lookup.inherit
     rms_norm = rowwise.rms_norm
     layer_norm = rowwise.layer_norm
     sigmoid_gate = rowwise.sigmoid_gate

@@ -4,6 +4,7 @@ import math
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from pd.backends.base import LENGTH_EPSILON, Batch
@@ -25,6 +26,8 @@ class Convolve(NamedTuple):
     owners: Ints
     starts: Ints
     slots: Ints
+    parents: Ints
+    has_parents: int
     taps: Floats
     window: int
     size: int  # a head's channels
@@ -35,10 +38,28 @@ def convolve(ops: Launcher, source: Tensor, taps: Tensor, states: Tensor, batch:
     size = source.shape[1] // heads
     require_whole_vectors("a linear-attention head", size)
     operands = *with_stride(source), *with_stride(target), *with_stride(states)
-    sequences = pointer(batch.owners), pointer(batch.starts), pointer(batch.states)
-    arguments = Convolve(*operands, *sequences, pointer(taps), len(taps), size)
+    arguments = Convolve(*operands, *_sequences(batch), pointer(taps), len(taps), size)
     ops.launch(Call(_convolve, arguments, TASK_ROWS, heads), len(source))
     return target
+
+
+def _sequences(batch: Batch) -> tuple[Ints, Ints, Ints, Ints, int]:
+    parents = pointer(batch.parents, torch.int32), int(batch.parents is not None)
+    return pointer(batch.owners), pointer(batch.starts), pointer(batch.states), *parents
+
+
+@inline
+def _is_branch(call: "Convolve | Recur", owner: int) -> bool:
+    return call.has_parents != 0 and call.parents[owner] >= 0
+
+
+@inline
+def _tree_end(call: "Convolve | Recur", trunk: int) -> int:
+    """The row after those of a sequence and its branches."""
+    owner = trunk + 1
+    while _is_branch(call, owner):
+        owner += 1
+    return call.starts[owner]
 
 
 @inline
@@ -57,18 +78,27 @@ def _input(call: Convolve, owner: int, row: int, head: int, index: int) -> Vecto
     return load(_window(call, slot, head) + ((call.window - 1 - before) * call.size + index))
 
 
+@inline
+def _convolve_row(call: Convolve, row: int, head: int) -> None:
+    owner, oldest = call.owners[row], row + 1 - call.window
+    for index in range(0, call.size, LANES):
+        channel, sums = head * call.size + index, splat(0.0)
+        for tap in range(call.window):
+            value = _input(call, owner, oldest + tap, head, index)
+            sums = fma(load(call.taps + (tap * call.width + channel)), value, sums)
+            if tap > 0 and row + 1 == call.starts[owner + 1]:
+                store(_window(call, call.slots[2 * owner + 1], head) + ((tap - 1) * call.size + index), value)
+        store(call.target + (row * call.width + channel), silu(sums))
+
+
 def _convolve(arguments: Pointer[Convolve], first: int, end: int, head: int, scratch: Floats) -> None:
+    """A trunk's last row, which writes its state, goes on through its branches."""
     call = arguments[0]
     for row in range(first, end):
-        owner, oldest = call.owners[row], row + 1 - call.window
-        for index in range(0, call.size, LANES):
-            channel, sums = head * call.size + index, splat(0.0)
-            for tap in range(call.window):
-                value = _input(call, owner, oldest + tap, head, index)
-                sums = fma(load(call.taps + (tap * call.width + channel)), value, sums)
-                if tap > 0 and row + 1 == call.starts[owner + 1]:
-                    store(_window(call, call.slots[2 * owner + 1], head) + ((tap - 1) * call.size + index), value)
-            store(call.target + (row * call.width + channel), silu(sums))
+        owner = call.owners[row]
+        if not _is_branch(call, owner):
+            for current in range(row, _tree_end(call, owner) if row + 1 == call.starts[owner + 1] else row + 1):
+                _convolve_row(call, current, head)
 
 
 class Recur(NamedTuple):
@@ -83,6 +113,8 @@ class Recur(NamedTuple):
     owners: Ints
     starts: Ints
     slots: Ints
+    parents: Ints
+    has_parents: int
     decay: Floats
     heads: int
     key_size: int
@@ -96,8 +128,7 @@ def recur(ops: Launcher, source: Tensor, controls: Tensor, decay: Tensor, states
     group = heads * 2 * key_size // (source.shape[1] - heads * value_size)
     target = ops.empty(len(source), heads * value_size)
     operands = *with_stride(source), *with_stride(controls), *with_stride(target), *with_stride(states)
-    sequences = pointer(batch.owners), pointer(batch.starts), pointer(batch.states)
-    arguments = Recur(*operands, *sequences, pointer(decay), heads, key_size, value_size, group)
+    arguments = Recur(*operands, *_sequences(batch), pointer(decay), heads, key_size, value_size, group)
     ops.launch(Call(_recur, arguments, 1, heads, 2 * key_size + value_size), len(source))
     return target
 
@@ -147,17 +178,19 @@ def _take_token(call: Recur, row: int, head: int, old: Floats, new: Floats, scra
 
 
 def _recur(arguments: Pointer[Recur], first: int, end: int, head: int, scratch: Floats) -> None:
-    """Called for each row. A sequence's first row does them all."""
+    """Called for each row. A trunk's first row does them all, and its branches'."""
     call = arguments[0]
-    owner = call.owners[first]
-    if first != call.starts[owner]:
+    trunk = call.owners[first]
+    if first != call.starts[trunk] or _is_branch(call, trunk):
         return
 
     floats = call.key_size * call.value_size
-    old = call.states + (call.slots[2 * owner] * call.slot_stride + head * floats)
-    new = call.states + (call.slots[2 * owner + 1] * call.slot_stride + head * floats)
-    if call.slots[2 * owner] < 0:
-        old = new
-        _clear(old, floats)
-    for row in range(first, call.starts[owner + 1]):
-        _take_token(call, row, head, old if row == first else new, new, scratch)
+    for row in range(first, _tree_end(call, trunk)):
+        owner = call.owners[row]
+        old = new = call.states + (call.slots[2 * owner + 1] * call.slot_stride + head * floats)
+        if row == call.starts[owner]:
+            if call.slots[2 * owner] < 0:
+                _clear(new, floats)
+            else:
+                old = call.states + (call.slots[2 * owner] * call.slot_stride + head * floats)
+        _take_token(call, row, head, old, new, scratch)

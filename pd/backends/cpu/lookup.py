@@ -5,7 +5,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from pd.backends.base import Batch, Matrix
-from pd.backends.cpu.jit import Floats, Ints, Pointer
+from pd.backends.cpu.jit import Floats, Ints, Pointer, inline
 from pd.backends.cpu.launcher import Launcher, pointer, require_whole_vectors, with_stride
 from pd.backends.cpu.program import Call
 from pd.backends.cpu.rowwise import TASK_ROWS
@@ -100,3 +100,51 @@ def _store(arguments: Pointer[Store], first: int, end: int, part: int, scratch: 
             target = page + (head * call.page_tokens + within) * call.head_size
             for index in range(0, call.head_size, LANES):
                 store(target + index, load(source + index))
+
+
+class Inherit(NamedTuple):
+    cache: Floats
+    page_stride: int
+    tables: Ints
+    table_stride: int
+    positions: Ints
+    owners: Ints
+    starts: Ints
+    parents: Ints
+    heads: int
+    page_tokens: int
+    head_size: int
+
+
+def inherit(ops: Launcher, cache: Tensor, batch: Batch) -> None:
+    if batch.parents is None:
+        return
+    places = (pointer(each) for each in (batch.positions, batch.owners, batch.starts, batch.parents))
+    arguments = Inherit._make([*with_stride(cache), *with_stride(batch.tables), *places, *cache.shape[1:]])
+    ops.launch(Call(_inherit, arguments, TASK_ROWS), len(batch.positions))
+
+
+@inline
+def _cells(call: Inherit, owner: int, position: int) -> Floats:
+    """The first head's."""
+    page_index, within = divmod(position, call.page_tokens)
+    page = call.tables[owner * call.table_stride + page_index]
+    return call.cache + (page * call.page_stride + within * call.head_size)
+
+
+def _inherit(arguments: Pointer[Inherit], first: int, end: int, part: int, scratch: Floats) -> None:
+    call = arguments[0]
+    for row in range(first, end):
+        owner, own_first = call.owners[row], call.positions[row]
+        if call.parents[owner] < 0 or row != call.starts[owner]:
+            continue
+
+        ancestor = owner
+        for position in range(own_first - 1, own_first - 1 - own_first % call.page_tokens, -1):
+            while call.parents[ancestor] >= 0 and call.positions[call.starts[ancestor]] > position:
+                ancestor = call.parents[ancestor]
+            source, target = _cells(call, ancestor, position), _cells(call, owner, position)
+            for head in range(call.heads):
+                offset = head * call.page_tokens * call.head_size
+                for index in range(offset, offset + call.head_size):
+                    target[index] = source[index]

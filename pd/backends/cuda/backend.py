@@ -26,6 +26,7 @@ class CudaBackend(Launcher, Backend):
     rotation = heads.rotation
     rotate = heads.rotate
     store = heads.store
+    inherit = heads.inherit
     rotate_and_store = heads.rotate_and_store
     head_linear = linear.head_linear
     route = routing.route

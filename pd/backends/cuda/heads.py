@@ -46,6 +46,15 @@ def store(ops: Launcher, heads: Tensor, cache: Tensor, batch: Batch) -> None:
     _run(ops, (_job(heads, size, cache=cache),), len(heads), size, places=_places(batch, cache))
 
 
+def inherit(ops: Launcher, cache: Tensor, batch: Batch) -> None:
+    if batch.parents is None:
+        return
+    _, heads, _, size = cache.shape
+    family = _places(batch, cache), batch.starts, batch.parents
+    grid = min(len(batch.positions), len(batch.starts) - 1), heads
+    ops.launch(_inherit, grid, pages_of(cache), *family, len(batch.positions), size, padded(size))
+
+
 def rotate_and_store(
     ops: Launcher, queries: Tensor, fresh: Pair, caches: Pair, norms: HeadNorms | None, rotation: Tensor, batch: Batch
 ) -> Tensor:
@@ -163,3 +172,33 @@ def _do(
         page = tl.load(table + position // places.page_tokens).to(tl.int64)
         within = head * job.cache.head_stride + position % places.page_tokens * size
         store_numbers(job.cache.start + page * job.cache.stride + within + column, values, live)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _inherit(
+    cache: Pages,
+    places: _Places,
+    starts: tl.tensor,
+    parents: tl.tensor,
+    rows: tl.tensor,
+    size: tl.constexpr,
+    breadth: tl.constexpr,
+) -> None:
+    """A program takes one head of one branch. It climbs the tree, and notes the page that has each line of its own."""
+    owner = tl.program_id(0)
+    ancestor = tl.load(parents + owner)
+    if (owner > tl.load(places.owners + rows - 1)) | (ancestor < 0):
+        return
+
+    first = tl.load(places.positions + tl.load(starts + owner))
+    pages, lacking = places.tables.start + first // places.page_tokens, first % places.page_tokens
+    line, column = tl.arange(0, places.page_tokens)[:, None], tl.arange(0, breadth)[None, :]
+    sources, left = tl.zeros([places.page_tokens, 1], tl.int32), lacking
+    while (left > 0) & (ancestor >= 0):
+        sources = tl.where(line < left, tl.load(pages + ancestor * places.tables.stride), sources)
+        left = tl.load(places.positions + tl.load(starts + ancestor)) - (first - lacking)
+        ancestor = tl.load(parents + ancestor)
+
+    cells = cache.start + tl.program_id(1) * cache.head_stride + line * size + column
+    live, target = (line < lacking) & (column < size), tl.load(pages + owner * places.tables.stride).to(tl.int64)
+    tl.store(cells + target * cache.stride, tl.load(cells + sources.to(tl.int64) * cache.stride, mask=live), mask=live)

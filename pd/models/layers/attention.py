@@ -99,6 +99,8 @@ class Attention:
         bias = None if self.bias is None else self.bias.expand(len(source), -1)
         keys, values, queries, *gates = ops.linear(source, self.projections, bias).split_with_sizes(self.widths, dim=1)
         queries = ops.rotate_and_store(queries, (keys, values), caches, self.norms, shared.rotation, shared.batch)
+        for cache in caches:
+            ops.inherit(cache, shared.batch)
         if shared.watch:
             shared.watch(self.index, queries)
         return [queries, *gates]

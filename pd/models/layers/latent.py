@@ -110,9 +110,10 @@ class Indexer:
         self.gain, self.bias = (loader.vector(f"{name}.k_norm.{part}", size, order) for part in ("weight", "bias"))
 
     def remember(self, source: Tensor, shared: Pass) -> None:
-        ops = self.ops
+        ops, keys = self.ops, shared.cache("indexer keys", self.index)
         key = ops.layer_norm(ops.linear(source, self.key), self.gain, self.bias, _INNER_EPSILON)
-        ops.store(ops.rotate(key, shared.rotation, self.size), shared.cache("indexer keys", self.index), shared.batch)
+        ops.store(ops.rotate(key, shared.rotation, self.size), keys, shared.batch)
+        ops.inherit(keys, shared.batch)
 
     def choose(self, source: Tensor, compressed: Tensor, shared: Pass) -> Tensor:
         ops, keys = self.ops, shared.cache("indexer keys", self.index)
@@ -157,6 +158,8 @@ class LatentAttention:
         latents, rotary_keys = shared.cache("latents", self.index), shared.cache("rotary keys", self.index)
         ops.store(self.latent_norm(both[:, : self.latent_size]), latents, shared.batch)
         ops.store(ops.rotate(both[:, self.latent_size :], shared.rotation, self.rotary_size), rotary_keys, shared.batch)
+        for cache in (latents, rotary_keys):
+            ops.inherit(cache, shared.batch)
         if self.indexer:
             self.indexer.remember(source, shared)
         return latents, rotary_keys

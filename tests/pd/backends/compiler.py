@@ -82,6 +82,7 @@ def run_model(fields, dtype, cache_dtypes, row_counts):
 
     for rows in row_counts:
         shapes = *3 * [(rows,)], (SEQUENCES + 1,), (SEQUENCES, config.context // PAGE), (SEQUENCES, 2), (rows,)
+        shapes += ((SEQUENCES + 1,),) * (rows == row_counts[1])  # With parents, as on a node that speculates.
         batch = Batch(*(torch.empty(shape, dtype=torch.int32, device=META) for shape in shapes))
         for cache_dtype in cache_dtypes:
             hidden = model.forward(batch, cache_of(config, cache_dtype))

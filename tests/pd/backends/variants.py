@@ -37,6 +37,10 @@ _INTERPRETED = [
 ]
 _ON_A_GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
 
+REFERENCE = [
+    pytest.param(Variant(torch.float32, torch.float32), id="reference-float32"),
+    pytest.param(Variant(torch.bfloat16, FP8), id="reference-fp8"),
+]
 CPU = [
     pytest.param(Variant(torch.float32, torch.float32, Isa.PORTABLE), id="portable-float32"),
     pytest.param(Variant(torch.bfloat16, torch.bfloat16, Isa.PORTABLE), id="portable-bfloat16"),
@@ -90,7 +94,7 @@ def _each(move, value):
     if isinstance(value, torch.Tensor):
         return move(value)
     if isinstance(value, Batch):
-        return Batch(*(move(getattr(value, field.name)) for field in fields(value)))
+        return Batch(*(_each(move, getattr(value, field.name)) for field in fields(value)))
     if isinstance(value, tuple):
         return getattr(value, "_make", tuple)(_each(move, item) for item in value)
     return value

@@ -1,0 +1,161 @@
+"""The tree mask on every back end: against a dense mask of ancestors, and against each path as a plain sequence."""
+
+import math
+from functools import cached_property
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from pd.ranks.messages import Piece
+from tests.pd.backends.test_deltanet import CASES
+from tests.pd.backends.variants import CPU, GPU, INTERPRETER, ONE_OF_EACH, REFERENCE, on
+from tests.support.batches import PAGE, activations
+from tests.support.trees import batch_of, grow
+
+EVERY_VARIANT = REFERENCE + CPU + INTERPRETER + GPU
+ROOTS = 0, 13, 61, 127  # Their trees cross a page's border, and that of a block of 64 keys.
+FEW_ROOTS = 13, 61
+
+pytestmark = pytest.mark.usefixtures("one_torch_thread")
+
+
+@pytest.fixture
+def one_torch_thread():
+    """On a busy machine, torch's threads wait for each other longer than these small tensors take."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
+
+
+class Plane:
+    """A cache with each tree's past in it, and NaN elsewhere. The rows' own cells are still to be stored."""
+
+    def __init__(self, forest, heads, size, dtype):
+        self.forest = forest
+        self.fresh = torch.randn(len(forest.paths), heads, size).to(dtype).float()
+        self.past = torch.randn(max(ROOTS), heads, size).to(dtype).float()
+        self.empty = torch.full((forest.pages + max(ROOTS) // PAGE + 3, heads, PAGE, size), math.nan).to(dtype)
+
+    def filled(self, ops, pieces, rows):
+        cache, batch = self.empty.clone(), batch_of(pieces)
+        for trunk in (piece for piece in pieces if piece.parent < 0):
+            positions = torch.arange(trunk.start)
+            cells = torch.tensor(trunk.pages)[positions // PAGE], slice(None), positions % PAGE
+            cache[cells] = self.past[: trunk.start].to(cache.dtype)
+        ops.store(self.fresh[rows].flatten(1), cache, batch)
+        ops.inherit(cache, batch)
+        return cache
+
+    @cached_property
+    def dense(self):
+        """[heads, the past and then all rows, size]"""
+        return torch.cat([self.past, self.fresh]).transpose(0, 1)
+
+
+def dense_mask(forest):
+    mask = torch.zeros(len(forest.paths), max(ROOTS) + len(forest.paths), dtype=torch.bool)
+    for row, (path, trunk) in enumerate(zip(forest.paths, forest.trunks, strict=True)):
+        mask[row, : trunk.start] = True
+        mask[row, [max(ROOTS) + ancestor for ancestor in path]] = True
+    return mask
+
+
+def to_leaves(forest):
+    """Each path that no other goes on from, and its trunk. Every row is on one."""
+    inner = {row for path in forest.paths for row in path[:-1]}
+    return [(path, forest.trunks[path[0]]) for path in forest.paths if path[-1] not in inner]
+
+
+def assert_same(ops, ours, theirs):
+    assert torch.equal(ours, theirs) if ops.exact else torch.allclose(ours, theirs, atol=1e-5)
+
+
+def run_tree_and_paths(ops, forest, planes, operation):
+    """Returns the tree's results, which must be those of its paths."""
+
+    def run(pieces, rows):
+        return operation(rows, tuple(plane.filled(ops, pieces, rows) for plane in planes), batch_of(pieces))
+
+    results = run(forest.pieces, slice(None))
+    for path, trunk in to_leaves(forest):
+        pages = list(range((trunk.start + len(path) - 1) // PAGE + 1))
+        assert_same(ops, results[path], run([Piece([0] * len(path), trunk.start, pages, trunk.states)], path))
+    return results
+
+
+@pytest.fixture
+def forest(variant):
+    return grow(*variant.afford((ROOTS, 9, 5), interpreted=(FEW_ROOTS, 4, 3)))
+
+
+@on(EVERY_VARIANT)
+def test_a_branch_inherits_its_ancestors_bits_and_nothing_else_is_written(ops, cache_dtype):
+    forest = grow(ROOTS, 12, 7, seed=1)
+    plane = Plane(forest, 2, 48, cache_dtype)
+    expected = plane.empty.float()
+    for row, owner in enumerate(batch_of(forest.pieces).owners):
+        cells = torch.cat([plane.past[: forest.trunks[row].start], plane.fresh[forest.paths[row]]])
+        positions = torch.arange(len(cells))
+        expected[torch.tensor(forest.pieces[owner].pages)[positions // PAGE], :, positions % PAGE] = cells
+
+    assert_close(plane.filled(ops, forest.pieces, slice(None)).float(), expected, atol=0, rtol=0, equal_nan=True)
+
+
+@on(EVERY_VARIANT)
+def test_attention_sees_a_rows_ancestors_alone(ops, variant, cache_dtype, forest):
+    keys, values = planes = [Plane(forest, 2, 64, cache_dtype) for _ in range(2)]
+    queries = torch.randn(len(forest.paths), 2, 3, 64)
+    results = run_tree_and_paths(
+        ops, forest, planes, lambda rows, caches, batch: ops.attend(queries[rows].flatten(1), *caches, batch)
+    )
+
+    scores = torch.einsum("rhgd,hkd->hgrk", queries, keys.dense) / math.sqrt(64)
+    weights = scores.masked_fill(~dense_mask(forest), -math.inf).softmax(-1)
+    expected = torch.einsum("hgrk,hkd->rhgd", weights, values.dense).flatten(1)
+    assert_close(results, expected, atol=2e-5 + variant.rounding, rtol=1e-4)
+
+
+@on(EVERY_VARIANT)
+@pytest.mark.parametrize("count", [None, 14])
+def test_latent_attention_and_the_indexer_see_a_rows_ancestors_alone(ops, variant, cache_dtype, forest, count):
+    latents, rotary_keys, index = planes = [Plane(forest, 1, size, cache_dtype) for size in (32, 32, 16)]
+    plain, rotary = torch.randn(2, len(forest.paths), 4, 32)
+    asked, weights = activations(len(plain), 16 * 16), torch.randn(len(plain), 16)
+
+    def attend(rows, caches, batch):
+        chosen = count and ops.choose(asked[rows], weights[rows], caches[2], batch, count)
+        return ops.attend_latent((plain[rows].flatten(1), rotary[rows].flatten(1)), caches[:2], batch, 0.2, chosen)
+
+    results, mask = run_tree_and_paths(ops, forest, planes, attend), dense_mask(forest)
+
+    if count:
+        merits = torch.einsum("rh,rhk->rk", weights, (asked.view(-1, 16, 16) @ index.dense[0].T).relu())
+        best = merits.masked_fill(~mask, -math.inf).topk(count).indices
+        mask &= torch.zeros_like(mask).scatter(1, best, True)
+    scores = (plain @ latents.dense[0].T + rotary @ rotary_keys.dense[0].T) * 0.2
+    expected = scores.masked_fill(~mask[:, None], -math.inf).softmax(-1) @ latents.dense[0]
+    assert_close(results, expected.flatten(1), atol=2e-5 + variant.rounding, rtol=1e-4)
+
+
+@on([REFERENCE[0], *ONE_OF_EACH])
+@pytest.mark.parametrize(("make", "sizes"), CASES)
+def test_each_branch_goes_on_from_its_parents_state(ops, reference, variant, make, sizes):
+    shape, operation = make(*sizes)
+    forest = grow(*variant.afford((ROOTS, 20, 1), interpreted=((0, 13), 4, 1)))
+    before = torch.full((forest.slots, *shape), math.nan)
+    for old in {trunk.states[0] for trunk in forest.trunks} - {-1}:
+        before[old] = torch.randn(shape)
+    after = before.clone()
+    results = operation(ops, slice(len(forest.paths)), after, batch_of(forest.pieces))
+
+    for path, trunk in to_leaves(forest):
+        new, ours, theirs = forest.pieces[path[-1]].states[1], before.clone(), before.clone()
+        alone = batch_of([Piece([0] * len(path), trunk.start, [0], (trunk.states[0], new))])
+        assert_same(ops, results[path], operation(ops, path, ours, alone))
+        assert_same(ops, after[new], ours[new])
+        assert_close(results[path], operation(reference, path, theirs, alone))
+
+    unwritten = sorted(set(range(forest.slots)) - {piece.states[1] for piece in forest.pieces})
+    assert_close(after[unwritten], before[unwritten], atol=0, rtol=0, equal_nan=True)
