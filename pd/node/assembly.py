@@ -14,6 +14,7 @@ from pd.node.role import Additions
 from pd.node.share import Share
 from pd.passes import ModelPasses, Passes
 from pd.runner import ModelRunner
+from pd.tiers.parking import Parking
 from wire.memory import Memory
 from wire.messages import Role
 
@@ -33,6 +34,7 @@ class Assembly:
     runner: ModelRunner
     scheduler: Scheduler
 
+    tiers: Parking | None = None  # with --offload
     aids: list[Aid] = field(default_factory=list)
     additions: Additions = field(default_factory=Additions)
     events: Counter[str] = field(default_factory=Counter)
