@@ -1,7 +1,7 @@
 """What guesses cost and earn, counted in plain steps: those of as many streams, without guesses."""
 
 from collections import defaultdict, deque
-from statistics import median
+from statistics import median, median_low
 
 PLAIN_EVERY = 32
 """After this many steps a plain one is measured again."""
@@ -39,14 +39,13 @@ class Costs:
 
     def prices(self, streams: int, most: int) -> list[float]:
         """Of a step with no guess, with one, and so on."""
-        prices, slope = [1.0], FIRST_SLOPE
-        for size in range(1, most.bit_length() + 1):
-            kind = streams.bit_length(), size
-            if self._steps - self._tried_at.get(kind, self._steps) >= LAPSE_STEPS:
-                del self._slopes[kind], self._tried_at[kind]
-            if slopes := self._slopes.get(kind):
-                slope = median(slopes) if len(slopes) > 1 else (slope + slopes[0]) / 2
-            prices += [max(prices[-1], 1 + count * slope) for count in range(2 ** (size - 1), min(most + 1, 2**size))]
+        sizes = range(1, most.bit_length() + 1)
+        known = [self._slope((streams.bit_length(), size)) for size in sizes]
+        prices, slope = [1.0], next((slope for slope in known if slope is not None), FIRST_SLOPE)
+        for size, measured in zip(sizes, known, strict=True):
+            slope = slope if measured is None else measured
+            for count in range(2 ** (size - 1), min(most + 1, 2**size)):
+                prices.append(max(prices[-1], 1 + count * slope))
         return prices
 
     def add_step(self, streams: int, guesses: int, accepted: int, drafting_s: float, pass_s: float) -> None:
@@ -66,3 +65,11 @@ class Costs:
 
     def fine(self) -> None:
         self._purse = min(0.0, self._purse) - FINE
+
+    def _slope(self, kind: tuple[int, int]) -> float | None:
+        """One measurement alone is taken lightly."""
+        if self._steps - self._tried_at.get(kind, -LAPSE_STEPS) >= LAPSE_STEPS:
+            self._slopes.pop(kind, None)
+            return None
+        slopes = self._slopes[kind]
+        return median_low(slopes) if len(slopes) > 1 else 0.75 * slopes[0]

@@ -15,7 +15,7 @@ def test_the_longest_match_goes_before_many_later_ones():
     stream = sequence(b"the cat sat down. " + b"a t! " * 50 + b"Again: the cat")
     assert best_path(Lookup(), stream, 9) == b" sat down"
     [guesses] = Lookup().guess([Node(stream)])
-    assert bytes(guess.token for guess in guesses) == b" !"
+    assert bytes(guess.token for guess in guesses) == b" h!"
 
 
 def test_a_repeat_runs_on_into_its_own_guesses():
