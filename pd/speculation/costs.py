@@ -38,11 +38,13 @@ class Costs:
         return median(self._plain_s[streams])
 
     def prices(self, streams: int, most: int) -> list[float]:
-        """Of a step with no guess, with one, and so on."""
+        """Of a step with no guess, with one, and so on, up to twice as many as have been tried."""
         sizes = range(1, most.bit_length() + 1)
         known = [self._slope((streams.bit_length(), size)) for size in sizes]
+        reach = 1 + max((size for size, slope in zip(sizes, known, strict=True) if slope is not None), default=0)
+
         prices, slope = [1.0], next((slope for slope in known if slope is not None), FIRST_SLOPE)
-        for size, measured in zip(sizes, known, strict=True):
+        for size, measured in zip(sizes, known[:reach], strict=False):
             slope = slope if measured is None else measured
             for count in range(2 ** (size - 1), min(most + 1, 2**size)):
                 prices.append(max(prices[-1], 1 + count * slope))
