@@ -7,6 +7,7 @@ import random
 import subprocess
 import sys
 import time
+from collections import Counter
 from collections.abc import AsyncIterator, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -44,9 +45,9 @@ class Cluster:
 
 
 @contextmanager
-def serve(*flags: str) -> Iterator[Cluster]:
-    command = [str(Path(sys.executable).with_name("pd")), "serve", MODEL, "--port", "0", "--threads", "1"]
-    command += ["--device", "cpu", *flags]
+def serve(*flags: str, model: str = MODEL, threads: int | None = 1) -> Iterator[Cluster]:
+    command = [str(Path(sys.executable).with_name("pd")), "serve", model, "--port", "0", "--device", "cpu"]
+    command += [*flags, *(["--threads", str(threads)] if threads else [])]
     started = time.perf_counter()
     with subprocess.Popen([*command, "--log-level", "warning"], stdout=subprocess.PIPE, text=True) as process:
         assert process.stdout is not None
@@ -56,6 +57,13 @@ def serve(*flags: str) -> Iterator[Cluster]:
             yield Cluster(url, psutil.Process(process.pid), time.perf_counter() - started)
         finally:
             process.terminate()
+
+
+async def count_events(url: str) -> Counter[str]:
+    """Over all nodes, once their next heartbeats have come."""
+    await asyncio.sleep(1)
+    async with aiohttp.request("GET", f"{url.removesuffix('/v1')}/pool_status", raise_for_status=True) as response:
+        return sum((Counter(node["events"]) for node in (await response.json())["nodes"]), Counter())
 
 
 async def token_times(cluster: Cluster, prompt_tokens: int, max_tokens: int) -> AsyncIterator[float]:

@@ -21,14 +21,18 @@ class Question:
     answer: str
 
 
+def ramble(chance: random.Random, sentences: int) -> list[str]:
+    """Each has about 14 tokens."""
+    return [" ".join(map(chance.choice, (_WHO, _DID, _WHAT, _WHERE, _WHEN))) + "." for _ in range(sentences)]
+
+
 def plant(seed: int, tokens: int, facts: int, encode: Encode) -> list[Question]:
     """Prompts of about this length, in SmolLM2's chat format. The reply has been begun, so the code comes next."""
     chance = random.Random(seed)
     codes = {place: str(chance.randrange(10_000, 100_000)) for place in chance.sample(_PLACES, facts)}
     sentences: list[str] = []
     while len(encode(" ".join(sentences))) < tokens - 20 * facts - 60:
-        for _ in range(_SENTENCES_A_PARAGRAPH):
-            sentences.append(" ".join(chance.choice(words) for words in (_WHO, _DID, _WHAT, _WHERE, _WHEN)) + ".")
+        sentences += ramble(chance, _SENTENCES_A_PARAGRAPH)
 
     for number, (place, code) in enumerate(codes.items()):
         depth = (number + chance.random()) / facts

@@ -4,6 +4,7 @@ import platform
 from pathlib import Path
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+LARGER_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
 
 def print_machine(model: str = MODEL) -> None:

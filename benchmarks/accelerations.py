@@ -1,0 +1,77 @@
+"""Each acceleration alone and all together, through whole clusters, with the counters that show what acted.
+
+Sixteen chats each have a document, and all of them are over twice the pool. Each chat comes back to have its document
+quoted: one after another, four at once, and then all at once.
+"""
+
+import argparse
+import asyncio
+import random
+import time
+from collections import Counter
+from statistics import median
+
+import aiohttp
+
+from benchmarks.cluster import count_events, serve
+from benchmarks.haystacks import ramble
+from benchmarks.report import LARGER_MODEL, MODEL, print_machine, print_result
+from pd.bench.client import Message, Reply, Server, connect, send
+
+ALONE = {
+    "speculation": ["--speculate", "ngram"],
+    "offload": ["--offload"],
+    "residency": ["--offload", "--resident-tokens", "256"],
+    "compression": ["--compress-above", "512", "--compress-keep", "0.5", "--compress-model", MODEL],
+}
+SETUPS = {"none": [], **ALONE, "all": [flag for flags in ALONE.values() for flag in flags]}
+COMMON = ["--kv-tokens", "4096", "--queue-timeout", "600"]
+COUNTERS = ("speculation_accepted", "offload_restored", "residency_recalled", "compression_prompts")
+
+REPLY_TOKENS = 48
+TURNS = {1: [[0], [1], [2]], 4: [[3, 4, 5, 6]], 16: [list(range(16))]}  # by streams: the chats of each turn
+
+
+async def visit(http: aiohttp.ClientSession, server: Server, chats: list[int], max_tokens: int) -> list[Reply]:
+    texts = (" ".join(ramble(random.Random(chat), 48)) for chat in chats)
+    prompts = ((Message("user", f"Here is a text.\n\n{text}\n\nRepeat that text word for word."),) for text in texts)
+    replies = await asyncio.gather(*(send(http, server, prompt, max_tokens) for prompt in prompts))
+    if error := next((reply.error for reply in replies if reply.error), None):
+        raise SystemExit(error)
+    return replies
+
+
+async def measure(name: str, baseline: dict[int, float]) -> None:
+    with serve(*COMMON, *SETUPS[name], model=LARGER_MODEL, threads=None) as cluster:
+        async with connect() as http:
+            server = Server(cluster.url, LARGER_MODEL)
+            for chat in range(16):
+                await visit(http, server, [chat], 1)
+
+            for streams, turns in TURNS.items():
+                before, began_at = await count_events(cluster.url), time.monotonic()
+                replies = [reply for chats in turns for reply in await visit(http, server, chats, REPLY_TOKENS)]
+                rate = len(replies) * REPLY_TOKENS / (time.monotonic() - began_at)
+                ratio = rate / baseline.setdefault(streams, rate)
+                events = await count_events(cluster.url) - before
+                print_result(
+                    f"{name}, {streams} at once", f"{rate:.1f} tokens/s; {ratio:.2f}x; {describe(replies, events)}"
+                )
+
+
+def describe(replies: list[Reply], events: Counter[str]) -> str:
+    first_s = median(reply.token_times_s[0] for reply in replies)
+    return f"first token {first_s:.2f} s; " + ", ".join(f"{name} {events[name]}" for name in COUNTERS)
+
+
+async def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=SETUPS, default=list(SETUPS), help="Ratios are to the first.")
+    print_machine(LARGER_MODEL)
+    baseline: dict[int, float] = {}
+    for name in parser.parse_args().only:
+        await measure(name, baseline)
+
+
+if __name__ == "__main__":
+    asyncio.run(main())

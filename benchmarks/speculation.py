@@ -1,0 +1,92 @@
+"""Speculation against plain decoding, through whole clusters that take turns. Other servers can take turns too.
+
+python -m benchmarks.speculation llama=URL llama-ngram=URL
+"""
+
+import argparse
+import asyncio
+from collections import Counter
+from contextlib import ExitStack
+
+import aiohttp
+
+from benchmarks.cluster import count_events, serve
+from benchmarks.report import LARGER_MODEL, MODEL, print_machine, print_result
+from benchmarks.tasks import CHATS, EDITS
+from pd.bench.client import Message, Reply, Server, connect, send
+
+DRAFTERS = {
+    "pd": [],
+    "pd-ngram": ["--speculate", "ngram"],
+    "pd-draft": ["--speculate", "draft", "--draft-model", MODEL],
+}
+
+# Each kind of work: its turns, each a list of prompts that run at once; a reply's most tokens; the least speed-up.
+WORK = {
+    "edits": ([[prompt] for prompt in EDITS], 256, 2.0),
+    "chat": ([[prompt] for prompt in CHATS], 96, 0.97),
+    "crowd": (4 * [CHATS], 64, 0.97),
+    "crowd-edits": (2 * [(3 * EDITS)[:16]], 96, 0.97),
+}
+
+
+async def take_turn(http: aiohttp.ClientSession, server: Server, prompts: list[str], max_tokens: int) -> list[Reply]:
+    """The prompts are read beforehand, so that the streams start together."""
+    for limit in (1, max_tokens):
+        replies = await asyncio.gather(*(send(http, server, (Message("user", text),), limit) for text in prompts))
+        if error := next((reply.error for reply in replies if reply.error), None):
+            raise SystemExit(f"{server.url}: {error}")
+    return replies
+
+
+async def compare(http: aiohttp.ClientSession, servers: dict[str, Server], name: str) -> None:
+    """Each rate is of tokens after the first. A server is compared with the one whose label starts its own."""
+    turns, max_tokens, target = WORK[name]
+    tokens, seconds = Counter[str](), dict.fromkeys(servers, 0.0)
+    texts: dict[str, list[str]] = {label: [] for label in servers}
+    before = {label: await count_events(servers[label].url) for label in DRAFTERS if label in servers}
+
+    for number, prompts in enumerate(turns):
+        for label in list(servers)[:: -1 if number % 2 else 1]:
+            replies = await take_turn(http, servers[label], prompts, max_tokens)
+            tokens[label] += sum((reply.output_tokens or 0) - 1 for reply in replies)
+            began_at = min(reply.due_at + reply.token_times_s[0] for reply in replies)
+            seconds[label] += max(reply.ended_at or 0 for reply in replies) - began_at
+            texts[label] += [reply.text for reply in replies]
+
+    for label in servers:
+        rate, plain = tokens[label] / seconds[label], label.partition("-")[0]
+        ratio = rate / (tokens[plain] / seconds[plain])
+        same = sum(own == other for own, other in zip(texts[label], texts[plain], strict=True))
+        figures = f"{rate:.1f} tokens/s; {ratio:.3f}x; {same} of {len(texts[label])} replies the same"
+        if label in before and label != plain:
+            events = await count_events(servers[label].url) - before[label]
+            figures += f"; {events['speculation_accepted']} of {events['speculation_guesses']} guesses accepted"
+            print_result(f"{name}: {label}", figures, f"{target}x", ratio >= target)
+        else:
+            print_result(f"{name}: {label}", figures)
+
+
+async def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("peers", nargs="*", metavar="LABEL=URL", help="Each URL ends in /v1.")
+    parser.add_argument("--only", nargs="+", choices=WORK, default=list(WORK))
+    parser.add_argument("--drafters", nargs="*", choices=["ngram", "draft"], default=["ngram", "draft"])
+    arguments = parser.parse_args()
+
+    print_machine(LARGER_MODEL)
+    with ExitStack() as clusters:
+        labels = ["pd", *(f"pd-{drafter}" for drafter in arguments.drafters)]
+        starts = {
+            label: serve(*DRAFTERS[label], "--kv-tokens", "16384", model=LARGER_MODEL, threads=None) for label in labels
+        }
+        urls = {label: clusters.enter_context(start).url for label, start in starts.items()}
+        urls |= dict(peer.split("=", 1) for peer in arguments.peers)
+        servers = {label: Server(url, LARGER_MODEL, takes_ignore_eos=False) for label, url in urls.items()}
+        async with connect() as http:
+            for name in arguments.only:
+                await compare(http, servers, name)
+
+
+if __name__ == "__main__":
+    asyncio.run(main())
