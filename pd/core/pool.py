@@ -1,7 +1,7 @@
 """Reference-counted pages. One that nobody holds stays in the prefix cache until its memory is needed."""
 
-from collections import OrderedDict
-from collections.abc import Iterable
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Iterable
 from itertools import takewhile
 
 
@@ -14,11 +14,13 @@ class PagePool:
         self.total = pages
         self.page_tokens = page_tokens
         self.cached: dict[bytes, int] = {}
+        self.before_eviction: Callable[[bytes, int], None] = lambda key, page: None
 
         self._holders = [0] * pages
         self._blank = list(reversed(range(pages)))
         self._idle: OrderedDict[int, None] = OrderedDict()  # cached and unheld, least recently used first
         self._keys: dict[int, bytes] = {}
+        self._places = Counter[bytes]()  # how often the node has each key: here, and outside the pool
         self._changes: dict[bytes, bool] = {}
 
     @property
@@ -37,10 +39,14 @@ class PagePool:
         """The pages of the longest cached run of `keys`."""
         return [self.cached[key] for key in takewhile(self.cached.__contains__, keys)]
 
+    def fits(self, found: list[int], count: int) -> bool:
+        """Whether `count` pages could be had, starting with these cached ones."""
+        return count - len(found) <= self.available - sum(page in self._idle for page in found)
+
     def acquire(self, keys: Iterable[bytes], count: int, spare: int = 0) -> tuple[list[int], int] | None:
         """`count` pages that start with those cached for `keys`, and how many were. None unless `spare` are left."""
         found = self.look_up(keys)
-        if count + spare - len(found) > self.available - sum(page in self._idle for page in found):
+        if not self.fits(found, count + spare):
             return None
         for page in found:
             self._idle.pop(page, None)
@@ -49,7 +55,9 @@ class PagePool:
 
     def allocate(self) -> int:
         if not self._blank:
-            self.withdraw(self._keys[next(iter(self._idle))])
+            coldest = next(iter(self._idle))
+            self.before_eviction(self._keys[coldest], coldest)
+            self.withdraw(self._keys[coldest])
         page = self._blank.pop()
         self._holders[page] = 1
         return page
@@ -76,21 +84,21 @@ class PagePool:
         if key not in self.cached:
             self.cached[key] = page
             self._keys[page] = key
-            self._note(key, added=True)
+            self.note(key, added=True)
 
     def withdraw(self, key: bytes) -> None:
         """Takes a page out of the cache, if it is still there."""
         if (page := self.cached.pop(key, None)) is None:
             return
         del self._keys[page]
-        self._note(key, added=False)
+        self.note(key, added=False)
         if page in self._idle:
             del self._idle[page]
             self._blank.append(page)
 
     def known(self) -> tuple[bytes, ...]:
         """The keys that routers should know of."""
-        return tuple(self.cached)
+        return tuple(self._places)
 
     def take_changes(self) -> tuple[tuple[bytes, ...], tuple[bytes, ...]]:
         """The keys added and the keys evicted since the last call."""
@@ -98,7 +106,13 @@ class PagePool:
         added = tuple(key for key, is_new in changes.items() if is_new)
         return added, tuple(key for key, is_new in changes.items() if not is_new)
 
-    def _note(self, key: bytes, added: bool) -> None:
-        """A change that undoes an unreported one cancels it, which bounds the log by the pool's size."""
-        if self._changes.pop(key, None) is None:
+    def note(self, key: bytes, added: bool) -> None:
+        """The node has gained or lost a copy of a page, in the pool or outside it."""
+        was_known = key in self._places
+        self._places[key] += 1 if added else -1
+        if not self._places[key]:
+            del self._places[key]
+
+        # A change that undoes an unreported one cancels it, which bounds the log by what the node can hold.
+        if was_known != (key in self._places) and self._changes.pop(key, None) is None:
             self._changes[key] = added

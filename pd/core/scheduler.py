@@ -42,10 +42,26 @@ class Chunk:
         return self.end > len(self.sequence.tokens)
 
 
+class Gate:
+    """What a sequence passes on its way to pages. This one stands open."""
+
+    def kept_tokens(self, sequence: Sequence) -> int:
+        """How many of its tokens may not need computing, once pages from outside the pool are back."""
+        return 0
+
+    def holds_back(self, sequence: Sequence) -> bool:
+        """Asked when its turn has come. A gate that holds a sequence back places it later."""
+        return False
+
+    def let_go(self, sequence: Sequence) -> None:
+        """It is about to be placed, or has been aborted."""
+
+
 class Scheduler:
     def __init__(self, pool: PagePool, budget: Budget, states: States | None = None) -> None:
         self.pool = pool
         self.states = states or States()
+        self.gate = Gate()
         self.preemptions = 0
         self.tokens_cached = 0
         self._budget = budget
@@ -74,7 +90,11 @@ class Scheduler:
 
     def cached_tokens(self, sequence: Sequence) -> int:
         """How many of its tokens need not be computed here."""
-        return len(self.pool.look_up(self.states.resumable(self._reusable_keys(sequence)))) * self.pool.page_tokens
+        return len(self.pool.look_up(self.states.resumable(self.reusable_keys(sequence)))) * self.pool.page_tokens
+
+    def reusable_keys(self, sequence: Sequence) -> list[bytes]:
+        size, reusable = self.pool.page_tokens, sequence.reusable
+        return extend_keys(sequence.keys, sequence.tokens, reusable, size, sequence.salt)[: reusable // size]
 
     def growth(self, steps: int) -> int:
         """How many more pages the submitted sequences may take in this many steps."""
@@ -83,7 +103,8 @@ class Scheduler:
 
     def place(self, sequence: Sequence, spare_pages: int = 0, *, to_receive: bool = False) -> bool:
         """Pins the cached prefix, and takes pages for the other tokens. False if they and the spare do not fit."""
-        size, states, keys = self.pool.page_tokens, self.states, self._reusable_keys(sequence)
+        self.gate.let_go(sequence)
+        size, states, keys = self.pool.page_tokens, self.states, self.reusable_keys(sequence)
         shared_end = len(self.pool.look_up(keys)) * size
         keys = states.unsent(sequence, keys) if to_receive else states.resumable(keys)
         acquired = (
@@ -111,6 +132,7 @@ class Scheduler:
     def abort(self, sequence: Sequence) -> None:
         """Gives back a sequence's pages, as soon as no step can touch them."""
         self._sequences.pop(sequence, None)
+        self.gate.let_go(sequence)
         if self._is_in_flight(sequence):
             self._abandoned[sequence] = None
         else:
@@ -180,7 +202,9 @@ class Scheduler:
         return [each for each in self._sequences if each.uncomputed and not (each.pages and self._is_stream(each))]
 
     def _unread(self, sequence: Sequence) -> int:
-        return sequence.uncomputed - (0 if sequence.pages else self.cached_tokens(sequence))
+        if sequence.pages:
+            return sequence.uncomputed
+        return sequence.uncomputed - max(self.cached_tokens(sequence), self.gate.kept_tokens(sequence))
 
     def _read_prompts(self, left: int) -> list[Chunk]:
         prompts = self._prompts()
@@ -198,8 +222,14 @@ class Scheduler:
                 break
             key = self._next_key(due)
             sequence = readers.get(key, due) if key and not due.pages else due
-            if not sequence.pages and not (first_owed in (None, sequence) and self.place(sequence)):
-                continue
+            if not sequence.pages:
+                if first_owed not in (None, sequence):
+                    continue
+                is_held = self.gate.holds_back(sequence)
+                if is_held and key:
+                    readers[key] = sequence
+                if is_held or not self.place(sequence):
+                    continue
             if sequence is first_owed:
                 first_owed = next(owed, None)
             if sequence not in chunks and (count := min(left, sequence.uncomputed)):
@@ -214,13 +244,9 @@ class Scheduler:
 
     def _next_key(self, sequence: Sequence) -> bytes | None:
         """Of the first whole page that it would compute."""
-        keys = self._reusable_keys(sequence)
+        keys = self.reusable_keys(sequence)
         page = sequence.published if sequence.pages else len(self.pool.look_up(keys))
         return keys[page] if page < len(keys) else None
-
-    def _reusable_keys(self, sequence: Sequence) -> list[bytes]:
-        size, reusable = self.pool.page_tokens, sequence.reusable
-        return extend_keys(sequence.keys, sequence.tokens, reusable, size, sequence.salt)[: reusable // size]
 
     @staticmethod
     def _is_stream(sequence: Sequence) -> bool:

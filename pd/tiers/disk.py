@@ -36,7 +36,7 @@ class Job:
     files: dict[bytes, File]  # those to read, or those written
     pages: dict[bytes, Bytes]  # those read, or those to write
     seconds: float = 0.0
-    future: Future[None] = field(default_factory=Future)
+    future: Future[None] = field(init=False)
     has_ended: bool = False  # for the engine's thread
 
 
@@ -74,7 +74,8 @@ class Disk:
 
     @property
     def is_stalled(self) -> bool:
-        return any(job and self._now() - job.began_at >= STALL_S for job in (self.writing, *self._reads))
+        late = (job for job in (self.writing, *self._reads) if job and self._now() - job.began_at >= STALL_S)
+        return not all(job.future.done() for job in late)
 
     def write(self, pages: dict[bytes, Bytes]) -> None:
         """They must fit `room_bytes`. The oldest files make way, and so do those that were discarded."""

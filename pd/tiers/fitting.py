@@ -1,12 +1,82 @@
 """Fits tiers to a node."""
 
+import time
+from functools import partial
+
+from pd.config import NodeSettings
+from pd.core.states import RecurrentStates
+from pd.errors import StartupError
 from pd.node.assembly import Assembly
+from pd.node.resources import available_bytes
+from pd.node.sizing import readable
 from pd.tiers.copier import Copier
+from pd.tiers.disk import Disk, on_disk
+from pd.tiers.folder import Folder
+from pd.tiers.front import TierFront
+from pd.tiers.gate import TierGate
 from pd.tiers.parking import Parking
-from pd.tiers.store import Store
+from pd.tiers.shelf import Shelf
+from pd.tiers.shelves import Shelves
+from pd.tiers.store import BATCH_BYTES, Store
+
+EVENTS = (
+    "offload_saved",
+    "offload_written",
+    "offload_restored_host",
+    "offload_restored_disk",
+    "offload_too_slow",
+    "offload_dropped",
+    "offload_copy_errors",
+    "offload_write_errors",
+    "offload_read_errors",
+)
 
 
 def fit_tiers(assembly: Assembly) -> None:
-    if assembly.settings.offload:
-        store = Store(int(assembly.settings.offload_host_gib * 2**30), assembly.events)
-        assembly.tiers = Parking(store, Copier(assembly.memory, assembly.share.size.layout.page_bytes))
+    if not assembly.settings.offload:
+        return
+    size, scheduler, events = assembly.share.size, assembly.scheduler, assembly.events
+    layout, now = size.layout, time.monotonic
+    if layout.ranks > 1:
+        raise StartupError(f"--offload is not built for a node of several ranks; use --{assembly.role}-tp 1")
+    store = _open_store(assembly, max(layout.page_bytes, layout.state_bytes))
+
+    copier, checkpoints = Copier(assembly.memory, layout.page_bytes), None
+    if isinstance(scheduler.states, RecurrentStates):
+        of_states = Copier(assembly.memory, layout.state_bytes, offset=(size.pages + 1) * layout.page_bytes)
+        checkpoints = Shelf(scheduler.states.slots, of_states, store, events, now, suffix=b"state")
+    gate = TierGate(scheduler, Shelves(Shelf(scheduler.pool, copier, store, events, now), checkpoints), events, now)
+
+    events.update(dict.fromkeys(EVENTS, 0))
+    assembly.tiers = Parking(store, copier)
+    additions = assembly.additions
+    additions.capabilities.add("offload")
+    additions.pages_offloaded = (store.host_bytes + (store.disk.room_bytes if store.disk else 0)) // layout.page_bytes
+    additions.fronts.append(partial(TierFront, gate, assembly.share.limits.sequences, assembly.config.vocab_size))
+
+
+def _open_store(assembly: Assembly, largest_bytes: int) -> Store:
+    settings = assembly.settings
+    host_bytes, disk_bytes = int(settings.offload_host_gib * 2**30), int(settings.offload_disk_gib * 2**30)
+    flag, last_bytes = ("--offload-disk-gib", disk_bytes) if disk_bytes else ("--offload-host-gib", host_bytes)
+    if last_bytes < on_disk(largest_bytes):
+        raise StartupError(f"{flag} leaves no room for a page or state of {largest_bytes:,} bytes; raise it")
+    _check_memory(settings, host_bytes, 0 if assembly.memory.on_device else assembly.memory.size)
+
+    disk = None
+    if disk_bytes:
+        parent = settings.offload_dir or assembly.cache / "offload"
+        try:
+            disk = Disk(Folder(parent), disk_bytes, assembly.events)
+        except OSError as error:
+            cause = error.strerror or error
+            raise StartupError(f"cannot keep pages in {parent}: {cause}; choose another --offload-dir") from error
+    return Store(host_bytes, assembly.events, disk, max(BATCH_BYTES, largest_bytes))
+
+
+def _check_memory(settings: NodeSettings, host_bytes: int, pool_bytes: int) -> None:
+    """Pools and tiers take memory only as they fill. A node that starts again counts only its own, as for its pool."""
+    free = available_bytes() - pool_bytes
+    if host_bytes > free:
+        sizes = f"{readable(max(0, free))} is free beside the pool, and --offload takes {readable(host_bytes)}"
+        raise StartupError(f"too little memory: {sizes}; lower --offload-host-gib")

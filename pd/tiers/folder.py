@@ -35,16 +35,20 @@ class File:
     checksum: bytes
 
 
+def sweep(parent: Path) -> None:
+    """Removes what this user's dead nodes have left."""
+    for path in parent.glob("pd-offload-*"):
+        if OWN_FOLDER.fullmatch(path.name):
+            with contextlib.suppress(OSError):  # Its node is alive, or it is not this user's.
+                _Claim(path).clear()
+
+
 class Folder:
     """One thread writes and removes. Another may read."""
 
     def __init__(self, parent: Path) -> None:
         parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        for path in parent.iterdir():
-            if OWN_FOLDER.fullmatch(path.name):
-                with contextlib.suppress(OSError):  # Its node is alive, or it is not this user's.
-                    _Claim(path).clear()
-
+        sweep(parent)
         self._claim = _claim_new(parent)
         self.path = self._claim.path
         self._written = 0
@@ -112,7 +116,8 @@ class _Claim:
     def clear(self) -> None:
         """Ends the claim. A folder that holds anything but pd's files stays."""
         with self._descriptors:
-            for name in (*filter(OWN_FILE.fullmatch, os.listdir(self._folder)), LOCK):
+            names = [entry.name for entry in os.scandir(self._folder)]
+            for name in (*filter(OWN_FILE.fullmatch, names), LOCK):
                 self.unlink(name)
             self._folder = -1  # Its number may be given to another.
         self.path.rmdir()

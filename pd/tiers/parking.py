@@ -12,8 +12,8 @@ from pd.tiers.store import Store
 
 class Parking:
     def __init__(self, store: Store, copier: Copier) -> None:
-        self.capacity = store.host_bytes // copier.size
-        """The most pages that can be parked."""
+        self.capacity = store.lendable_bytes // copier.size
+        """So many pages can always be parked, and no more."""
 
         self._store = store
         self._copier = copier

@@ -19,6 +19,7 @@ class Store:
     ) -> None:
         self.host_bytes = max(host_bytes, 2 * batch_bytes) if disk else host_bytes
         self.batch_bytes = batch_bytes
+        self.lendable_bytes = self.host_bytes - (batch_bytes if disk else 0)  # whatever the disk is doing
         self.disk = disk
         self.keys: set[bytes] = set()
         self.on_change: Callable[[bytes, bool], None] = lambda key, added: None
@@ -31,15 +32,10 @@ class Store:
         if disk:
             disk.on_loss = self._forget
 
-    @property
-    def spare_bytes(self) -> int:
-        """What could be set aside now."""
-        return self.host_bytes - self._set_aside - self._leaving_used
-
     def is_congested(self, size: int) -> bool:
         """Whether so much more would push out what the disk is about to take."""
         is_writing = self.disk is not None and self.disk.writing is not None and not self.disk.is_stalled
-        return is_writing and self._host_used + size > self.spare_bytes
+        return is_writing and self._host_used + size > self._spare_bytes
 
     def peek(self, key: bytes) -> Bytes | None:
         """None unless it is in host memory."""
@@ -76,7 +72,7 @@ class Store:
 
     def set_aside(self, size: int) -> bool:
         """Takes host memory for another use."""
-        if not self._make_room(size):
+        if self._set_aside + size > self.lendable_bytes or not self._make_room(size):
             return False
         self._set_aside += size
         self._spill()
@@ -101,10 +97,14 @@ class Store:
             self._leaving, self._leaving_used = {}, 0
         self._spill()
 
+    @property
+    def _spare_bytes(self) -> int:
+        return self.host_bytes - self._set_aside - self._leaving_used
+
     def _make_room(self, size: int) -> bool:
-        if size > self.spare_bytes:
+        if size > self._spare_bytes:
             return False
-        while self._host_used + size > self.spare_bytes:
+        while self._host_used + size > self._spare_bytes:
             self.discard(next(iter(self._host)))
             self._events["offload_dropped"] += 1
         return True
@@ -113,10 +113,11 @@ class Store:
         if self.disk is None or self.disk.writing is not None:
             return
 
-        room = min(self.disk.room_bytes, on_disk(self.batch_bytes))
+        room = self.disk.room_bytes
         while self._host and self.host_bytes - self._set_aside - self._host_used < self._free_bytes:
             key, data = next(iter(self._host.items()))
-            if (room := room - on_disk(data.size)) < 0:
+            room -= on_disk(data.size)
+            if room < 0 or self._leaving_used + data.size > self.batch_bytes:
                 break
             self._leaving[key] = self._host.pop(key)
             self._host_used -= data.size

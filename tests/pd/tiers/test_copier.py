@@ -1,0 +1,23 @@
+import numpy as np
+import pytest
+
+from pd.tiers.copier import Copier
+from tests.support.devices import STAGE_BYTES, bytes_of, fill, make_pool
+
+SIZE = 2 * STAGE_BYTES + 64
+
+
+@pytest.mark.parametrize("where", ["host", "stand-in"])
+def test_a_page_larger_than_the_stage_moves_whole_and_touches_no_other_byte(where):
+    pool = make_pool(where, 128 + 4 * SIZE, shareable=False)
+    expected = np.random.default_rng(0).integers(0, 256, pool.size, np.uint8)
+    fill(pool, expected)
+
+    copier = Copier(pool, SIZE, offset=128)
+    first, second = copier.read(0), copier.read(2)
+    copier.write(2, first)
+    copier.write(0, second)
+
+    pages = expected[128:].reshape(4, SIZE)
+    pages[[0, 2]] = pages[[2, 0]]
+    assert (bytes_of(pool) == expected).all()

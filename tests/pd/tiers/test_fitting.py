@@ -1,0 +1,63 @@
+"""Tiers as start-up fits them to real models."""
+
+import time
+from types import SimpleNamespace
+
+import pytest
+
+from pd.config import NodeSettings
+from pd.errors import StartupError
+from pd.tiers.fitting import fit_tiers
+from tests.support.checkpoints import random_prompt
+from tests.support.engines import load_model, run, sequence
+
+
+def reply(parts, prompt):
+    """The tokens with their logprobs, and how many of the prompt's were computed."""
+    engine, request, tokens = parts.engine, sequence(prompt, 4), []
+    before, deadline = engine.metrics().prompt_tokens_computed, time.monotonic() + 60
+    engine.submit(request)
+    while not request.finish:
+        assert time.monotonic() < deadline
+        engine._scheduler.gate.turn()
+        tokens += [token for progress in engine.step() for token in progress.tokens]
+    return tokens, engine.metrics().prompt_tokens_computed - before
+
+
+@pytest.mark.features
+@pytest.mark.parametrize("family", [None, "qwen3_5"])
+def test_a_real_model_gives_the_same_bits_from_restored_pages_and_checkpoints(tiny, family_model, family):
+    model = family_model(family) if family else tiny
+    prompts = [[number, *random_prompt(100)] for number in range(20)]
+    plain = load_model(model)
+    expected = [run(plain.engine, [sequence(prompt, 4)])[0] for prompt in prompts]
+
+    parts = load_model(model, kv_tokens=256, offload=True, offload_host_gib=0.1, offload_disk_gib=0)
+    for computed in (101, 101 - 96):
+        assert [reply(parts, prompt) for prompt in prompts] == [(tokens, computed) for tokens in expected]
+    assert parts.engine.metrics().events["offload_restored_host"] == 20 * (6 + bool(family))
+    assert "offload" in parts.capabilities
+
+
+@pytest.mark.parametrize(
+    ("ranks", "changes", "words"),
+    [
+        (2, {}, "not built for a node of several ranks; use --decode-tp 1"),
+        (1, {"offload_host_gib": 2**20}, "too little memory: .* lower --offload-host-gib"),
+        (1, {"offload_host_gib": 0, "offload_disk_gib": 0}, "--offload-host-gib leaves no room"),
+        (1, {"offload_host_gib": 0, "offload_disk_gib": 1e-6}, "--offload-disk-gib leaves no room"),
+        (1, {"offload_host_gib": 0, "offload_dir": __file__}, "cannot keep pages in .* another --offload-dir"),
+    ],
+)
+def test_what_cannot_work_stops_start_up(ranks, changes, words):
+    layout = SimpleNamespace(ranks=ranks, page_bytes=8192, state_bytes=0)
+    assembly = SimpleNamespace(
+        role="decode",
+        settings=NodeSettings(offload=True, **changes),
+        share=SimpleNamespace(size=SimpleNamespace(layout=layout)),
+        memory=SimpleNamespace(on_device=False, size=0),
+        scheduler=None,
+        events=None,
+    )
+    with pytest.raises(StartupError, match=words):
+        fit_tiers(assembly)

@@ -1,0 +1,78 @@
+import errno
+import os
+import resource
+import shutil
+import stat
+
+import numpy as np
+import pytest
+
+from pd.tiers.folder import Damaged, Folder
+
+DATA = np.arange(5000).astype(np.uint8)
+
+
+@pytest.fixture
+def folder(tmp_path):
+    made = Folder(tmp_path / "pages")
+    yield made
+    made.close()
+
+
+def test_only_the_user_can_reach_the_files_and_closing_leaves_none(tmp_path):
+    folder = Folder(tmp_path / "pages")
+    file = folder.write(b"key", DATA)
+    assert (folder.read(b"key", file) == DATA).all()
+    paths = [tmp_path / "pages", folder.path, folder.path / file.name]
+    assert [stat.S_IMODE(path.stat().st_mode) for path in paths] == [0o700, 0o700, 0o600]
+
+    folder.close()
+    assert list((tmp_path / "pages").iterdir()) == []
+
+
+def test_a_file_does_not_serve_another_key(folder):
+    with pytest.raises(Damaged):
+        folder.read(b"other", folder.write(b"key", DATA))
+
+
+def test_a_start_removes_dead_nodes_files_and_nothing_else(folder, tmp_path):
+    file, parent = folder.write(b"key", DATA), folder.path.parent
+    dead, mixed, link = (parent / f"pd-offload-{16 * digit}" for digit in "012")
+    others = [parent / "pd-offload-notes", tmp_path / "linked"]
+    for copy in (dead, mixed, *others):
+        shutil.copytree(folder.path, copy)
+    (mixed / "notes.txt").touch()
+    link.symlink_to(others[1])
+
+    Folder(parent).close()
+    assert not dead.exists()
+    assert [path.name for path in mixed.iterdir()] == ["notes.txt"]
+    assert all((path / file.name).exists() for path in others)
+    assert (folder.read(b"key", file) == DATA).all()
+
+
+def test_a_write_that_is_cut_short_leaves_no_file(folder):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1000, limits[1]))
+    try:
+        with pytest.raises(OSError, match="too large"):
+            folder.write(b"key", DATA)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert list(folder.path.glob("*.kv")) == []
+
+
+def test_nothing_is_written_while_an_old_file_cannot_be_removed(folder):
+    def refuse(*_, **__):
+        raise OSError(errno.EIO, "Input/output error")
+
+    old = folder.write(b"old", DATA)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(os, "unlink", refuse)
+        with pytest.raises(OSError, match="Input/output"):
+            folder.remove([old.name])
+        with pytest.raises(OSError, match="Input/output"):
+            folder.write(b"new", DATA)
+
+    new = folder.write(b"new", DATA)
+    assert [path.name for path in folder.path.glob("*.kv")] == [new.name]
