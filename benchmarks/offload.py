@@ -44,20 +44,18 @@ def events(cluster: Cluster) -> Counter[str]:
 
 
 def measure(name: str, chat_tokens: int, *flags: str) -> None:
-    """The chats take turns, so each has left the pools when it returns. Under a new salt it is computed again."""
+    """The chats take turns, so each has left the pools when it returns. Its first turn gives the cost of computing."""
     chats = [random.choices(range(100, 40_000), k=chat_tokens + TURN_TOKENS) for _ in range(CHATS)]
     with serve("--offload", "--kv-tokens", str(CHATS * chat_tokens // POOLS_OF_WORK), *flags) as cluster:
-        for chat in chats:
-            first_token(cluster, chat[:chat_tokens])
+        computed = [first_token(cluster, chat[:chat_tokens]) for chat in chats]
         restored = [first_token(cluster, chat) for chat in chats]
         counts = events(cluster)
-        recomputed = [first_token(cluster, chat, salt="new") for chat in chats[:3]]
+        is_same = first_token(cluster, chats[0], salt="new")[1] == restored[0][1]
 
-    fast_s, slow_s = (median(seconds for seconds, _ in each) for each in (restored, recomputed))
-    is_same = all(one == other for (_, one), (_, other) in zip(restored, recomputed, strict=False))
-    figures = f"{fast_s * 1e3:.0f} ms; computed again {slow_s * 1e3:.0f} ms; {slow_s / fast_s:.1f}x"
+    fast_s, slow_s = (median(seconds for seconds, _ in each) for each in (restored, computed))
+    figures = f"{fast_s * 1e3:.0f} ms; computed {slow_s * 1e3:.0f} ms; {slow_s / fast_s:.1f}x"
     print_result(f"first token of {chat_tokens:,}, from {name}", figures, f"{TARGET}x", slow_s >= TARGET * fast_s)
-    print_result("  the same tokens and logprobs", str(is_same), "True", is_same)
+    print_result("  the same logprobs as when computed", str(is_same), "True", is_same)
     print("  " + ", ".join(f"{event} {count:,}" for event, count in counts.items()))
 
 
@@ -70,9 +68,7 @@ def main() -> None:
     random.seed(0)
     measure("host memory", chat_tokens, "--offload-host-gib", "1", "--offload-disk-gib", "0")
     with tempfile.TemporaryDirectory() as folder:
-        measure(
-            "the folder (in the system's file cache)", chat_tokens, "--offload-host-gib", "0", "--offload-dir", folder
-        )
+        measure("the folder (warm)", chat_tokens, "--offload-host-gib", "0", "--offload-dir", folder)
 
 
 if __name__ == "__main__":

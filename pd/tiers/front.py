@@ -50,9 +50,9 @@ class TierFront(Front):
 
     def release(self, attempt: AttemptId) -> None:
         self._held.pop(attempt, None)
-        self._gate.drop(attempt)
+        if self._gate.drop(attempt):
+            self._changed()
         self._role.release(attempt)
-        self._changed()
 
     def tick(self) -> None:
         self._role.tick()

@@ -67,10 +67,12 @@ class TierGate(Gate):
         self.wake()
         return True
 
-    def drop(self, attempt: AttemptId) -> None:
+    def drop(self, attempt: AttemptId) -> bool:
+        """Gives back what was gathered for it. False if it was not here."""
         if (arrival := self._arrivals.pop(attempt, None)) and arrival.gathering:
             arrival.gathering.release()
             self.wake()
+        return arrival is not None
 
     def turn(self) -> bool:
         """Copies about a batch. True if there is more to do at once."""

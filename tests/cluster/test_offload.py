@@ -32,15 +32,19 @@ def cluster(tiny, folder):
 
 @pytest.fixture(scope="module")
 def expected(tiny):
-    requests = [sequence(prompt, REPLY_TOKENS, seed=1, top_logprobs=3) for prompt in PROMPTS]
-    return run(load_model(tiny).engine, requests)
+    requests = [sequence(prompt, REPLY_TOKENS, seed=1) for prompt in PROMPTS]
+    return bits(run(load_model(tiny).engine, requests))
+
+
+def bits(replies):
+    return [[(token.id, token.logprob) for token in reply] for reply in replies]
 
 
 def ask_all(cluster, at_once):
     with ThreadPoolExecutor(at_once) as threads:
         replies = list(threads.map(lambda prompt: cluster.complete(prompt, REPLY_TOKENS), PROMPTS))
     cluster.wait_until_idle()
-    return replies
+    return bits(replies)
 
 
 def count(cluster, role, event):
