@@ -1,14 +1,23 @@
+import os
+
 import numpy as np
 import pytest
+import torch
 
 from pd.tiers.copier import Copier
 from tests.support.devices import STAGE_BYTES, bytes_of, fill, make_pool
 
-SIZE = 2 * STAGE_BYTES + 64
+SIZE = 2 * STAGE_BYTES + 64  # three parts, through the stand-in's stage
+INTERPRETED = pytest.mark.skipif(os.environ.get("TRITON_INTERPRET") != "1", reason="needs TRITON_INTERPRET=1")
+ON_A_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+DEVICES = [
+    pytest.param("cpu", marks=[pytest.mark.triton, INTERPRETED]),
+    pytest.param("cuda", marks=[pytest.mark.gpu, ON_A_GPU]),
+]
 
 
-@pytest.mark.parametrize("where", ["host", "stand-in"])
-def test_a_page_larger_than_the_stage_moves_whole_and_touches_no_other_byte(where):
+@pytest.mark.parametrize("where", ["host", "stand-in", *DEVICES])
+def test_a_page_moves_whole_and_touches_no_other_byte(where):
     pool = make_pool(where, 128 + 4 * SIZE, shareable=False)
     expected = np.random.default_rng(0).integers(0, 256, pool.size, np.uint8)
     fill(pool, expected)
