@@ -39,6 +39,11 @@ class Plan:
     salt: bytes
     needs: dict[str, str]
     expected: Expectation
+    dropped: int = 0  # how many of the client's tokens compression has taken out of `prompt`
+
+    @property
+    def prompt_tokens(self) -> int:
+        return len(self.prompt) + self.dropped
 
 
 class Gate:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from router.choice import Choice, Piece
+from router.compression import Compression
 from router.dispatcher import Dispatcher
 from router.errors import RequestError
 from router.gate import Gate, Plan
@@ -35,7 +36,10 @@ class Generation:
         self, id: str, query: Query, plans: list[Plan], vocabulary: Vocabulary, dispatcher: Dispatcher, monitor: Monitor
     ) -> None:
         self.id = id
-        self.usage = Usage(sum(len(plan.prompt) for plan in plans))
+        self.usage = Usage(sum(plan.prompt_tokens for plan in plans))
+        self.lossy: tuple[str, ...] = ("prompt_compression",) if any(plan.dropped for plan in plans) else ()
+        """The lossy modes that have touched any of its choices so far."""
+
         self.choices = len(plans) * query.choices
         self._query = query
         self._plans = plans
@@ -90,6 +94,9 @@ class Generation:
         return self._news
 
     def _read(self, index: int, event: Generated) -> list[Piece]:
+        if event.is_partial and "bounded_residency" not in self.lossy:
+            self.lossy += ("bounded_residency",)
+
         request, choice = self._open[index]
         pieces = self._follow(index, request, event) if not choice.generated and not request.sampling.choice else []
         pieces.append(choice.read(event.tokens, event.finish))
@@ -130,7 +137,7 @@ class Generation:
             needs=plan.needs,
             is_sibling=index > 0,
             follows=follows,
-            trace=Trace(id, arrived_at, len(plan.prompt)),
+            trace=Trace(id, arrived_at, plan.prompt_tokens),
         )
         self._monitor.began(request.trace)
         self._open[index] = request, Choice(index, self._query, plan.expected, self._vocabulary)
@@ -148,9 +155,16 @@ class Generation:
 
 class Generator:
     def __init__(
-        self, gate: Gate, vocabulary: Vocabulary, dispatcher: Dispatcher, monitor: Monitor, wake: asyncio.Event
+        self,
+        gate: Gate,
+        compression: Compression,
+        vocabulary: Vocabulary,
+        dispatcher: Dispatcher,
+        monitor: Monitor,
+        wake: asyncio.Event,
     ) -> None:
         self._gate = gate
+        self._compression = compression
         self._vocabulary = vocabulary
         self._dispatcher = dispatcher
         self._monitor = monitor
@@ -161,6 +175,8 @@ class Generator:
         """Enters once the reply has a lease. Leaving, in any way, gives back all that it holds."""
         arrived_at = time.monotonic()
         plans = await asyncio.to_thread(self._gate.plan, query)
+        if not query.echo:
+            plans = await self._compression.shorten(id, plans)
         generation = Generation(id, query, plans, self._vocabulary, self._dispatcher, self._monitor)
         try:
             generation.submit(arrived_at)

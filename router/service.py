@@ -21,6 +21,7 @@ from pd.metrics import scrape
 from pd.process import Report, Reporter
 from pd.secret import load_secrets
 from router.cluster import ROSTER_S, Cluster
+from router.compression import Compression
 from router.defaults import Defaults, load_defaults
 from router.errors import stopping
 from router.gate import Gate
@@ -55,8 +56,8 @@ class RouterService:
         self._monitor = Monitor(self._cluster, time.monotonic())
         self._wake = asyncio.Event()
 
-        gate = Gate(model, defaults)
-        generator = Generator(gate, model.vocabulary, self._cluster.dispatcher, self._monitor, self._wake)
+        gate, compression = Gate(model, defaults), Compression(self._cluster.selections, settings.queue_timeout)
+        generator = Generator(gate, compression, model.vocabulary, self._cluster.dispatcher, self._monitor, self._wake)
         self.app = make_app(settings, self._monitor.rejected)
         self.app.add_routes(OpenAiRoutes(settings, model, gate, generator).table())
         self.app.add_routes(
@@ -79,7 +80,8 @@ class RouterService:
             tasks = [group.create_task(job) for job in (self._listen(), self._tick(), self._notice_deaths())]
             await terminated.wait()
             log.info("stopping, once the requests in hand have ended")
-            loop.call_later(drain_timeout_s, self._cluster.dispatcher.fail_all, stopping())
+            for holder in (self._cluster.selections, self._cluster.dispatcher):
+                loop.call_later(drain_timeout_s, holder.fail_all, stopping())
             await server.stop(drain_timeout_s + LAST_WORDS_S)
             for task in tasks:
                 task.cancel()

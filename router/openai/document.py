@@ -4,6 +4,7 @@ from importlib.metadata import version
 
 from pydantic.json_schema import models_json_schema
 
+from pd.capabilities import LOSSY
 from router.openai.bodies import ChatBody, CompletionBody, DetokenizeBody, TokenizeChatBody, TokenizeTextBody
 from router.openai.fields import Fields
 from router.openai.replies import Json
@@ -21,6 +22,11 @@ _GETS = {
     "/health": ("200 if a request can be served, else 503.", ["status"]),
     "/live": ("200 while the process works.", ["status"]),
 }
+_LOSSY = {
+    "type": "array",
+    "items": {"enum": list(LOSSY)},
+    "description": "The lossy modes that touched the reply, if any. A stream's chunks have it from when it is known.",
+}
 
 
 def openapi_document() -> Json:
@@ -35,7 +41,9 @@ def openapi_document() -> Json:
         body = {"required": True, "content": {"application/json": {"schema": schema}}}
         paths[path] = {"post": _operation(summary, keys) | {"requestBody": body}}
         if path.startswith("/v1"):
-            paths[path]["post"]["responses"]["200"]["content"]["text/event-stream"] = {}
+            content = paths[path]["post"]["responses"]["200"]["content"]
+            content["application/json"]["schema"]["properties"] = {"lossy": _LOSSY}
+            content["text/event-stream"] = {}
 
     return {
         "openapi": "3.1.0",

@@ -54,6 +54,10 @@ class Reply(ABC):
         return [self._chunk([]) | {"usage": self._usage()}] if self._streams_usage else []
 
     @property
+    def lossy(self) -> tuple[str, ...]:
+        return self._generation.lossy
+
+    @property
     @abstractmethod
     def shows_logprobs(self) -> bool: ...
 
@@ -75,7 +79,8 @@ class Reply(ABC):
 
     def _envelope(self, kind: str, choices: list[Json]) -> Json:
         name = f"{self.id_prefix}-{self._generation.id}"
-        return {"id": name, "object": kind, "created": self._created, "model": self._model.name, "choices": choices}
+        fields = {"id": name, "object": kind, "created": self._created, "model": self._model.name, "choices": choices}
+        return fields | {"lossy": self.lossy} if self.lossy else fields
 
     def _usage(self) -> Json:
         usage = self._generation.usage

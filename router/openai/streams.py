@@ -66,7 +66,7 @@ class _Renderer:
 
     def __init__(self, reply: Reply) -> None:
         self._reply = reply
-        self._frames: dict[int, tuple[str, str]] = {}
+        self._frames: dict[tuple[int, tuple[str, ...]], tuple[str, str]] = {}
 
     async def render(self, pieces: list[Piece]) -> str:
         events = map(self._event, pieces)
@@ -77,11 +77,12 @@ class _Renderer:
         is_content = len(piece.deltas) == 1 and piece.deltas[0].kind == "content"
         if not is_content or piece.finish or self._reply.shows_logprobs:
             return _events([self._reply.chunk(piece)])
-        if piece.choice not in self._frames:
+        kind = piece.choice, self._reply.lossy
+        if kind not in self._frames:
             sample = Piece(piece.choice, deltas=[Delta("content", _BLANK)])
             before, _, after = _events([self._reply.chunk(sample)]).rpartition(_to_json(_BLANK))
-            self._frames[piece.choice] = before, after
-        before, after = self._frames[piece.choice]
+            self._frames[kind] = before, after
+        before, after = self._frames[kind]
         return before + _to_json(piece.deltas[0].text) + after
 
 

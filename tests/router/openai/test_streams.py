@@ -10,16 +10,19 @@ from aiohttp.test_utils import TestClient, TestServer
 
 from pd.checkpoint.files import ModelFiles
 from pd.config import RoutingSettings
+from router.compression import Compression
 from router.defaults import load_defaults
-from router.errors import stopping
+from router.errors import RequestError, stopping
 from router.gate import Gate
 from router.generation import Generator
 from router.monitor.monitor import Monitor
 from router.openai import streams
+from router.openai.bodies import CompletionBody
 from router.openai.envelope import make_app
 from router.openai.routes import OpenAiRoutes
 from router.text.model import TextModel
 from tests.support.routers import Story
+from wire.messages import Output, Select, Selected, Token, Tokens
 
 
 async def until(condition):
@@ -34,7 +37,8 @@ async def rig(tiny, cache):
     settings, files, story = RoutingSettings(), ModelFiles(str(tiny), cache), Story()
     model, monitor = TextModel(files, settings), Monitor(story.cluster, 0)
     gate = Gate(model, load_defaults(settings, files))
-    generator = Generator(gate, model.vocabulary, story.cluster.dispatcher, monitor, asyncio.Event())
+    compression = Compression(story.cluster.selections, settings.queue_timeout)
+    generator = Generator(gate, compression, model.vocabulary, story.cluster.dispatcher, monitor, asyncio.Event())
     story.join("decode")
 
     async def shrink_buffer(request, response):
@@ -52,7 +56,7 @@ async def rig(tiny, cache):
             story.grant("decode", reserve)
             return await response, reserve.attempt
 
-        yield SimpleNamespace(story=story, model=model, begin=begin)
+        yield SimpleNamespace(story=story, model=model, begin=begin, client=client, generator=generator)
 
 
 async def test_tokens_that_pile_up_each_get_their_event_and_come_before_an_error(rig):
@@ -93,3 +97,78 @@ async def test_a_client_that_reads_nothing_is_dropped(rig, monkeypatch):
 
     await until(send_more)
     assert entry.request.trace.outcome == "cancelled"
+
+
+def partial_token(attempt, index, finish=None):
+    output = Output(attempt=attempt, first_index=index, tokens=(Token(id=50, logprob=0),), finish=finish)
+    return Tokens(outputs=(output.model_copy(update={"is_partial": True}),))
+
+
+async def test_chunks_name_bounded_residency_from_when_it_is_known(rig):
+    async def mark():
+        return json.loads((await response.content.readuntil(b"\n\n")).removeprefix(b"data: ")).get("lossy", "absent")
+
+    response, attempt = await rig.begin()
+    rig.story.generate("decode", attempt, 0, 50)
+    assert [await mark(), await mark()] == ["absent", "absent"]
+    rig.story.say("decode", partial_token(attempt, 1))
+    rig.story.generate("decode", attempt, 2, 50, "length")
+    assert [await mark(), await mark()] == [["bounded_residency"]] * 2
+
+
+async def test_a_whole_reply_names_both_lossy_modes_and_counts_every_prompt_whole(rig):
+    rig.story.join("prefill", compress_above=20)
+    body = {"prompt": [list(range(30)), [1, 2]], "max_tokens": 1}
+    response = asyncio.ensure_future(rig.client.post("/v1/completions", json=body))
+    [question] = await until(lambda: rig.story.mail("prefill"))
+    assert not rig.story.reserves()
+
+    rig.story.say("prefill", Selected(request=question.request, kept=((0, 2), (28, 30))))
+    long, short = await until(rig.story.reserves)
+    assert (long.prompt, short.prompt, short.salt) == ((0, 1, 28, 29), (1, 2), b"")
+    assert long.salt
+    for reserve in long, short:
+        rig.story.grant("decode", reserve)
+        rig.story.say("decode", partial_token(reserve.attempt, 0, "length"))
+
+    reply = await (await response).json()
+    assert (reply["lossy"], reply["usage"]["prompt_tokens"]) == (["prompt_compression", "bounded_residency"], 32)
+
+
+@pytest.mark.parametrize("kept", [(), ((0, 30),)], ids=["no answer", "all of it"])
+async def test_a_prompt_that_is_read_whole_after_all_has_no_mark(rig, kept):
+    rig.story.join("prefill", compress_above=20)
+    response = asyncio.ensure_future(rig.client.post("/v1/completions", json={"prompt": list(range(30))}))
+    [question] = await until(lambda: rig.story.mail("prefill"))
+    rig.story.say("prefill", Selected(request=question.request, kept=kept))
+
+    [reserve] = await until(rig.story.reserves)
+    rig.story.grant("decode", reserve)
+    rig.story.generate("decode", reserve.attempt, 0, 50, "stop")
+    assert (len(reserve.prompt), reserve.salt) == (30, b"")
+    assert "lossy" not in await (await response).json()
+
+
+async def scoring(rig):
+    """A request's task, and the question that it waits on."""
+
+    async def generate():
+        async with rig.generator.generate("id", CompletionBody(prompt=list(range(30))).query()):
+            pytest.fail("it got a lease")
+
+    rig.story.join("prefill", compress_above=20)
+    task = asyncio.ensure_future(generate())
+    return task, *await until(lambda: rig.story.mail("prefill"))
+
+
+async def test_a_client_that_leaves_withdraws_its_question(rig):
+    task, question = await scoring(rig)
+    task.cancel()
+    assert await until(lambda: rig.story.mail("prefill")) == [Select(request=question.request)]
+
+
+async def test_a_router_that_stops_tells_those_who_wait_for_a_scorer(rig):
+    task, _ = await scoring(rig)
+    rig.story.cluster.selections.fail_all(stopping())
+    with pytest.raises(RequestError, match="stopping"):
+        await task
