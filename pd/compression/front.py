@@ -1,0 +1,165 @@
+"""Answers routers' questions on a prefill node. The scorer's passes take turns with the engine's steps."""
+
+import asyncio
+import logging
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple, NoReturn
+
+from pd.compression.selection import Reading, Scores, Selection
+from pd.cores import Cores
+from pd.engine import Progress
+from pd.errors import DeviceLost
+from pd.node.front import Front
+from pd.node.role import NodeRole, Shell
+from wire.messages import Load, Select, Selected
+from wire.tenancy import LEASE_TTL_S
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Compressor:
+    """What start-up made."""
+
+    read: Callable[[list[int], bytes], Reading]
+    vocabulary: int
+    above: int
+    keep: float
+    max_questions: int  # for each router
+    cores: Cores
+    events: Counter[str]
+
+
+class Asker(NamedTuple):
+    router: str
+    request: str
+
+
+@dataclass(eq=False)
+class Job:
+    asker: Asker
+    selection: Selection
+    salt: bytes
+    asked_at: float
+    due: int
+    """The count of windows read at which it would end if it were alone. So short prompts pass, but not for ever."""
+
+
+class CompressingFront(Front):
+    def __init__(self, compressor: Compressor, role: NodeRole, shell: Shell) -> None:
+        super().__init__(role)
+        self._compressor = compressor
+        self._events = compressor.events
+        self._shell = shell
+        self._jobs: dict[Asker, Job] = {}
+        self._has_jobs = asyncio.Event()
+        self._windows_read = 0
+        self._busy_s = 0.0
+
+    async def serve(self) -> None:
+        await asyncio.gather(super().serve(), self._score())
+
+    def select(self, router: str, order: Select) -> None:
+        asker, now = Asker(router, order.request), self._shell.now()
+        if not order.tokens:
+            self._drop(asker)
+        elif job := self._jobs.get(asker):
+            job.asked_at = now
+        elif objection := self._objection(router, order.tokens):
+            self._fail(asker, objection)
+        else:
+            selection = Selection(order.tokens)
+            self._jobs[asker] = Job(asker, selection, order.salt, now, self._windows_read + selection.windows_left)
+            self._has_jobs.set()
+
+    def stepped(self, progress: list[Progress]) -> None:
+        super().stepped(progress)
+        if self._jobs:  # The node is about to lend its cores, if its engine has no step.
+            asyncio.get_running_loop().call_soon(self._keep_cores)
+
+    def tick(self) -> None:
+        super().tick()
+        for job in list(self._jobs.values()):
+            if self._shell.now() - job.asked_at >= LEASE_TTL_S:
+                self._drop(job.asker)
+
+    def load(self) -> Load:
+        load = super().load()
+        return load.model_copy(update={"busy_s": load.busy_s + self._busy_s})
+
+    def _objection(self, router: str, tokens: tuple[int, ...]) -> str | None:
+        compressor = self._compressor
+        if len(tokens) <= compressor.above:
+            return f"the prompt has {len(tokens):,} tokens, and this node compresses above {compressor.above:,}"
+        if (highest := max(tokens)) >= compressor.vocabulary:  # Kernels check no bounds.
+            return f"token id {highest} is outside the scorer's vocabulary of {compressor.vocabulary:,}"
+        if sum(asker.router == router for asker in self._jobs) >= compressor.max_questions:
+            return "the scorer's queue is full"
+        return None
+
+    async def _score(self) -> NoReturn:
+        while True:
+            await self._has_jobs.wait()
+            self._keep_cores()
+            while self._jobs:
+                await self._advance(min(self._jobs.values(), key=lambda job: job.due))
+            self._has_jobs.clear()
+            self._shell.changed()
+
+    def _keep_cores(self) -> None:
+        if self._jobs:
+            self._compressor.cores.set_busy(True)
+
+    async def _advance(self, job: Job) -> None:
+        """By one window."""
+        try:
+            scores = await self._read(job)
+        except DeviceLost:
+            raise
+        except Exception as error:
+            log.exception("scoring %r failed", job.asker.request)
+            self._fail(job.asker, f"the scorer failed: {error!r}")
+            return
+
+        if scores is not None and self._is_wanted(job):
+            self._windows_read += 1
+            job.selection.note(scores)
+            if not job.selection.windows_left:
+                self._answer(job)
+
+    async def _read(self, job: Job) -> Scores | None:
+        reading, scores = self._compressor.read(job.selection.window(), job.salt), None
+        while scores is None and self._is_wanted(job):
+            scores = await self._pass(reading)
+        reading.close()  # Not if this task is cancelled: the worker may then be inside it.
+        return scores
+
+    async def _pass(self, reading: Reading) -> Scores | None:
+        """A step that waits for the pass counts that time already."""
+        began_at, stepped_s = self._shell.now(), super().load().busy_s
+        scores = await asyncio.get_running_loop().run_in_executor(self._shell.worker, next, reading)
+        self._busy_s += max(0.0, self._shell.now() - began_at - (super().load().busy_s - stepped_s))
+        return scores
+
+    def _is_wanted(self, job: Job) -> bool:
+        return self._jobs.get(job.asker) is job
+
+    def _answer(self, job: Job) -> None:
+        del self._jobs[job.asker]
+        runs = job.selection.runs(self._compressor.keep)
+        kept = sum(end - start for start, end in runs)
+        self._events["compression_prompts"] += 1
+        self._events["compression_tokens_kept"] += kept
+        self._events["compression_tokens_dropped"] += len(job.selection.tokens) - kept
+        self._shell.to_router(job.asker.router, Selected(request=job.asker.request, kept=runs))
+
+    def _fail(self, asker: Asker, detail: str) -> None:
+        self._jobs.pop(asker, None)
+        self._events["compression_failures"] += 1
+        self._shell.to_router(asker.router, Selected(request=asker.request, detail=detail))
+
+    def _drop(self, asker: Asker) -> None:
+        if self._jobs.pop(asker, None):
+            self._events["compression_withdrawals"] += 1

@@ -1,0 +1,72 @@
+"""The scorer against transformers' attention weights, and the models that cannot be one."""
+
+import numpy as np
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from pd.compression.fitting import fit_compression, load_scorer
+from pd.errors import StartupError
+from tests.support.checkpoints import random_prompt, save_tiny_llama
+from tests.support.families import read_tensors, write_tensors
+from tests.support.scorers import assemble
+
+pytestmark = pytest.mark.features
+
+
+def oracle_scores(folder, window):
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+    with torch.no_grad():
+        weights = torch.cat(model(torch.tensor([window]), output_attentions=True).attentions)
+    return (weights[:, :, -32:].numpy().max(axis=(0, 1)) ** 2).mean(axis=0)
+
+
+@pytest.mark.parametrize(("family", "chunk"), [("llama", 7), ("qwen3", 256)])
+def test_scores_are_those_of_transformers(tiny, family_model, family, chunk):
+    folder, window = tiny if family == "llama" else family_model(family), random_prompt(301)
+    scorer = load_scorer(assemble(tiny, backend="reference", dtype="float32", chunk_tokens=chunk), str(folder))
+    *_, scores = scorer.read(window, b"")
+    np.testing.assert_allclose(scores, oracle_scores(folder, window), rtol=2e-3)
+
+
+@pytest.mark.parametrize("changes", [{}, {"backend": "reference", "kv_cache_dtype": "fp8"}], ids=["cpu", "fp8"])
+def test_rounding_changes_scores_little(tiny, changes):
+    window = random_prompt(301)
+    *_, scores = load_scorer(assemble(tiny, **changes), str(tiny)).read(window, b"")
+    assert np.corrcoef(scores, oracle_scores(tiny, window))[0, 1] > (0.9 if changes else 0.995)
+
+
+def test_a_text_is_read_once_for_each_salt_and_scores_the_same(tiny):
+    scorer = load_scorer(assemble(tiny, chunk_tokens=64), str(tiny))
+    text = random_prompt(256)
+    list(scorer.read(text + random_prompt(32, "first"), b"one"))
+    again, salted = (list(scorer.read(text + random_prompt(32, "second"), salt)) for salt in (b"one", b"other"))
+    assert (len(again), len(salted)) == (1, 5)
+    assert np.array_equal(again[-1], salted[-1])
+
+
+def test_readings_that_are_given_up_leave_room_for_others(tiny):
+    scorer = load_scorer(assemble(tiny, chunk_tokens=1), str(tiny))
+    for seed in range(20):
+        reading = scorer.read(random_prompt(1000, seed), b"")
+        assert next(reading) is None
+        reading.close()
+
+
+def test_what_cannot_score_ends_start_up(tiny, family_model, tmp_path):
+    short = save_tiny_llama(tmp_path / "short", max_position_embeddings=512, rope_parameters={"rope_theta": 500.0})
+    damaged, foreign = save_tiny_llama(tmp_path / "damaged"), save_tiny_llama(tmp_path / "foreign")
+    write_tensors(damaged, {name: tensor * torch.nan for name, tensor in read_tensors(damaged).items()})
+    (foreign / "tokenizer.json").write_text((foreign / "tokenizer.json").read_text().replace("<end>", "<eos>"))
+
+    assembly = assemble(tiny, compress_above=256)
+    for model, words in [
+        (None, "need each other"),
+        (short, "context of 512 tokens"),
+        (damaged, "weights are damaged"),
+        (foreign, "another vocabulary"),
+        (family_model("deepseek_v3"), "latent attention"),
+    ]:
+        assembly.settings = assembly.settings.model_copy(update={"compress_model": model and str(model)})
+        with pytest.raises(StartupError, match=f"--compress-model.*{words}"):
+            fit_compression(assembly)

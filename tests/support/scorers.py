@@ -1,0 +1,24 @@
+"""A scorer in this process."""
+
+from dataclasses import replace
+from unittest.mock import patch
+
+from pd.compression.selection import Selection
+from pd.node import loading
+from tests.support.engines import load_model
+
+
+def assemble(model, **changes):
+    """A prefill node's, with nothing fitted to it."""
+    made = []
+    with patch.object(loading, "ACCELERATIONS", [made.append]):
+        load_model(model, **changes)
+    return replace(made[0], role="prefill")
+
+
+def shorten(scorer, prompt, share):
+    selection = Selection(prompt)
+    while selection.windows_left:
+        *_, scores = scorer.read(selection.window(), b"")
+        selection.note(scores)
+    return [token for start, end in selection.runs(share) for token in prompt[start:end]]
