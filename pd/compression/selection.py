@@ -56,5 +56,5 @@ class Selection:
     def _chunk_scores(self) -> NDArray[np.float64]:
         """That of the best stretch whose middle is in the chunk. A sentence across a border then brings both sides."""
         padded = np.pad(np.concatenate(self._scores), CHUNK_TOKENS // 2)
-        stretches: NDArray[np.float64] = np.convolve(padded, np.ones(CHUNK_TOKENS + 1), "valid")
-        return stretches.reshape(-1, CHUNK_TOKENS).max(axis=1)
+        stretches = np.convolve(padded, np.ones(CHUNK_TOKENS + 1), "valid")
+        return np.asarray(stretches.reshape(-1, CHUNK_TOKENS).max(axis=1))
