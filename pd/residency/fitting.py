@@ -1,9 +1,36 @@
-"""Fits residency to a node."""
+"""Fits residency to a node. Prompts are read with all their pages, so a prefill node has no part in it."""
 
 from pd.errors import StartupError
+from pd.models.layers.attention import AttentionConfig
 from pd.node.assembly import Assembly
+from pd.residency.scorer import Scorer
+from pd.residency.warden import Bounds, Warden
+
+PARKED_BYTES_A_STEP = 32 * 2**20
+"""For each sequence. The copies hold up the node's event loop."""
+
+FEWEST_PARKED_A_STEP = 8
+
+EVENTS = ("scorings", "failures", "parked", "not_parked", "recalled", "lost")
 
 
 def fit_residency(assembly: Assembly) -> None:
-    if assembly.settings.resident_tokens:
-        raise StartupError("--resident-tokens is not built")
+    tokens, config, share, parking = assembly.settings.resident_tokens, assembly.config, assembly.share, assembly.tiers
+    if tokens is None or assembly.role != "decode":
+        return
+
+    layout = share.size.layout
+    if parking is None:
+        raise StartupError("--resident-tokens needs --offload, which keeps the pages that are left out")
+    if not parking.capacity:
+        raise StartupError("--resident-tokens parks pages in host memory, and none fits; raise --offload-host-gib")
+    if not isinstance(config, AttentionConfig):
+        raise StartupError(f"--resident-tokens scores plain keys, and {config.model_type} has latent attention")
+    if layout.ranks > 1:
+        raise StartupError(f"--resident-tokens needs all heads on one rank, and --decode-tp is {layout.ranks}")
+
+    scorer = Scorer(config, assembly.own_passes, share.device, share.limits.rows)
+    bounds = Bounds(tokens // layout.page_tokens, max(FEWEST_PARKED_A_STEP, PARKED_BYTES_A_STEP // layout.page_bytes))
+    assembly.aids.append(Warden(assembly.scheduler.pool, parking, scorer, bounds, assembly.events))
+    assembly.events.update({f"residency_{name}": 0 for name in EVENTS})
+    assembly.additions.capabilities.add("bounded_residency")
