@@ -28,6 +28,7 @@ class Witness:
         if (step := self.engine.schedule()) is None:
             return
         hidden = [self._left_out(piece) for piece in step.work]
+        sampled = {chunk.sequence for chunk in step.chunks if chunk.samples}
         meanwhile()
         step.launch()
         for progress in self.engine.commit(step):
@@ -36,7 +37,7 @@ class Witness:
 
         for chunk, left_out in zip(step.chunks, hidden, strict=True):
             sequence = chunk.sequence
-            end = len(sequence.tokens) - 1 if chunk.samples else chunk.end
+            end = len(sequence.tokens) - 1 if sequence in sampled else chunk.end
             self.hidden[sequence] |= dict.fromkeys(range(chunk.start, end), left_out)
             self._note_new_pages(sequence, chunk.start)
 

@@ -1,10 +1,13 @@
 """Stories of the tiny model, with a budget of 8 pages."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 
 from pd.errors import StartupError
 from pd.residency.summaries import Summaries
+from pd.speculation.speculator import Speculator
 from pd.tiers.parking import Parking
 from tests.support.checkpoints import logprob_errors, random_prompt
 from tests.support.engines import load_model, run, sequence
@@ -184,11 +187,11 @@ def test_an_abort_at_any_step_gives_everything_back(tiny, parkings, monkeypatch,
 
 
 def test_a_preempted_stream_is_computed_again_whole_and_then_bounded(tiny, witness, parkings):
-    older, younger = sequence(random_prompt(10), 30), sequence(random_prompt(300), 60)
+    older, younger = sequence(random_prompt(10), 60), sequence(random_prompt(300), 60)
     witness.engine.submit(older)
     witness.step()
     witness.engine.submit(younger)
-    witness.until(lambda: younger.skipped and len(older.tokens) == 2 * PAGE + 1)
+    witness.until(lambda: younger.skipped and len(older.tokens) == 3 * PAGE + 1)
     taken = [witness.pool.allocate() for _ in range(witness.pool.available)]
     witness.step(meanwhile=lambda: taken.extend(witness.pool.allocate() for _ in range(witness.pool.available)))
     assert (witness.engine.metrics().preemptions, younger.pages) == (1, [])
@@ -218,7 +221,7 @@ def test_more_streams_than_a_step_scores_are_all_bounded(tiny):
 
 
 def test_guesses_are_verified_under_the_same_pages(tiny, monkeypatch):
-    monkeypatch.setattr("pd.speculation.costs.Costs.may_guess", lambda *_: True)
+    monkeypatch.setattr("pd.speculation.fitting.Speculator", partial(Speculator, now=lambda: 0.0))
     witness = Witness(tiny, speculate="ngram")
     witness.run(target := sequence([5, 6] * 150, 120, temperature=0, logit_bias=((5, 100.0),)))
     assert witness.events["speculation_accepted"]

@@ -1,0 +1,178 @@
+"""Bounded residency against the exact mode and against truncation: facts found, speed and memory.
+
+Each text is read once, and its KV is copied into each mode's pool, as a prefill node would send it.
+"""
+
+import argparse
+import time
+from dataclasses import dataclass, field, replace
+from statistics import fmean
+from typing import Any
+
+from tokenizers import Tokenizer
+
+from benchmarks.haystacks import Question, plant
+from benchmarks.report import print_machine, print_result
+from pd.checkpoint.files import ModelFiles
+from pd.config import NodeSettings
+from pd.core.sequence import Sequence
+from pd.folders import cache_folder
+from pd.models.families import parse_config
+from pd.node.loading import load_parts
+from pd.node.resources import available_bytes, usable_cores
+from pd.node.role import Parts
+from pd.node.sizing import PAGE_TOKENS, size_node
+from pd.residency.summaries import SPARE_PAGES
+from wire.memory import HostBytes
+from wire.messages import AttemptId, Sampling
+
+MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+SHARES = (4, 8, 16)  # Each budget is one part in so many of the text.
+ANSWER_TOKENS = 6  # a space and five digits
+OPENING_TOKENS = 12  # enough for the words that begin a reply
+SETTLING_TOKENS = 16  # By then all that is left out has been parked.
+TIMED_TOKENS = 32
+ATTEMPT = AttemptId("benchmark", 0)
+
+
+@dataclass
+class Stream:
+    """For each token: its step's time, the pages that it attended to, and those held in the pool."""
+
+    tokens: list[int] = field(default_factory=list)
+    seconds: list[float] = field(default_factory=list)
+    seen: list[int] = field(default_factory=list)
+    held: list[int] = field(default_factory=list)
+
+
+@dataclass
+class Mode:
+    name: str
+    parts: Parts
+    resident_tokens: int = 0
+    truncated_to: int = 0
+    found: int = 0
+    timed: list[Stream] = field(default_factory=list)
+
+
+def load(**changes: Any) -> Parts:
+    settings = NodeSettings(model=MODEL, dtype="bfloat16", kv_tokens=8192, **changes)
+    files = ModelFiles(MODEL, cache := cache_folder(settings.cache_dir))
+    config = parse_config(files.config())
+    size = size_node(settings, config, 1, usable_cores(), available_bytes())
+    return load_parts("decode", settings, config, files, size, cache, (), lambda text: None)
+
+
+def load_modes(tokens: int) -> list[Mode]:
+    modes = [Mode("exact", exact := load())]
+    for share in SHARES:
+        budget = max(128, tokens // share // PAGE_TOKENS * PAGE_TOKENS)
+        bounded = load(resident_tokens=budget, offload=True, offload_host_gib=0.5, offload_disk_gib=0)
+        modes.append(Mode(f"resident {budget:,}", bounded, resident_tokens=budget))
+        modes.append(Mode(f"truncated {budget:,}", exact, truncated_to=budget))
+    return modes
+
+
+def read(parts: Parts, prompt: list[int]) -> Sequence:
+    """All but its last token. The caller holds the pages."""
+    sequence = Sequence(ATTEMPT, prompt[:-1], len(prompt) - 1, None)
+    parts.engine.submit(sequence)
+    while sequence.uncomputed:
+        parts.engine.step()
+    return sequence
+
+
+def hand_over(source: Parts, prompt: list[int], target: Parts, max_tokens: int) -> Sequence:
+    sent = read(source, prompt)
+    sequence = Sequence(ATTEMPT, list(prompt), len(prompt), Sampling(seed=0, temperature=0, max_tokens=max_tokens))
+    assert target.engine.place(sequence)
+    assert isinstance(source.memory, HostBytes) and isinstance(target.memory, HostBytes)
+
+    size = source.layout.page_bytes
+    for here, there in list(zip(sent.pages, sequence.pages, strict=False))[sequence.published :]:
+        target.memory.bytes[there * size : (there + 1) * size] = source.memory.bytes[here * size : (here + 1) * size]
+    sequence.computed = sent.computed
+    source.engine.abort(sent)
+    target.engine.submit(sequence)
+    return sequence
+
+
+def generate(source: Parts, prompt: list[int], mode: Mode, max_tokens: int) -> Stream:
+    engine, stream = mode.parts.engine, Stream()
+    sequence = hand_over(source, prompt, mode.parts, max_tokens)
+    while sequence.finish is None:
+        began_at = time.perf_counter()
+        step = engine.schedule()
+        assert step is not None
+        stream.seen.append(len(step.work[0].pages))
+        stream.held.append(engine.pool.held)
+        step.launch()
+        stream.tokens += [token.id for token in engine.commit(step)[0].tokens]
+        stream.seconds.append(time.perf_counter() - began_at)
+
+    assert not mode.resident_tokens or max(stream.seen[1:]) * PAGE_TOKENS <= mode.resident_tokens
+    return stream
+
+
+def truncate(questions: list[Question], tokens: int) -> list[Question]:
+    """Keeps a head and a tail of equal length. All are cut at the same places, so they still share a prefix."""
+    tail = max(len(question.prompt) for question in questions) - tokens // 2
+    return [replace(each, prompt=each.prompt[: tokens // 2] + each.prompt[tail:]) for each in questions]
+
+
+def without_opening(question: Question, line_break: int) -> Question:
+    return replace(question, prompt=question.prompt[: len(question.prompt) - question.prompt[::-1].index(line_break)])
+
+
+def examine(source: Parts, mode: Mode, questions: list[Question], tokenizer: Tokenizer, max_tokens: int) -> None:
+    """A reply's first token is drawn with all pages at hand, so it counts in no mode."""
+    questions = truncate(questions, mode.truncated_to) if mode.truncated_to else questions
+    for question in questions:
+        reply = generate(source, question.prompt, mode, max_tokens).tokens
+        mode.found += question.answer in tokenizer.decode(reply[1:])
+    mode.timed.append(generate(source, questions[0].prompt, mode, SETTLING_TOKENS + TIMED_TOKENS))
+
+
+def print_table(modes: list[Mode], questions: int) -> None:
+    page_mib = modes[0].parts.layout.page_bytes / 2**20
+    print(f"A page is {page_mib:.3f} MiB. The peak is at admission, and summaries lie outside the pool.\n")
+    print(f"| Mode | Found of {questions} | ms a token | ms, first {SETTLING_TOKENS} | Pages | Peak | Summaries, MiB |")
+    print("|---" * 7 + "|")
+    for mode in modes:
+        token_s = fmean(seconds for stream in mode.timed for seconds in stream.seconds[SETTLING_TOKENS:])
+        first_s = fmean(sum(stream.seconds[:SETTLING_TOKENS]) for stream in mode.timed)
+        streaming = max(max(stream.held[SETTLING_TOKENS:]) for stream in mode.timed)
+        peak = max(stream.held[0] for stream in mode.timed)
+        summaries = (peak + SPARE_PAGES) * page_mib / PAGE_TOKENS if mode.resident_tokens else 0  # as one token's KV
+        figures = f"{1e3 * token_s:.1f} | {1e3 * first_s:,.0f} | {streaming} | {peak} | {summaries:.1f}"
+        print(f"| {mode.name} | {mode.found} | {figures} |")
+
+    exact, quarter = modes[0].found, modes[1].found
+    print()
+    print_result("facts found with a quarter of the pages", f"{quarter}; exact {exact}", "90%", quarter >= 0.9 * exact)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--texts", type=int, default=3)
+    parser.add_argument("--facts", type=int, default=8)
+    parser.add_argument("--tokens", type=int, default=7000)
+    parser.add_argument("--whole-reply", action="store_true", help="the reply's opening is drawn under the bound too")
+    options = parser.parse_args()
+
+    print_machine(MODEL)
+    tokenizer = Tokenizer.from_file(str(ModelFiles(MODEL, cache_folder()).tokenizer()))
+    modes = load_modes(options.tokens)
+    for seed in range(options.texts):
+        questions = plant(seed, options.tokens, options.facts, lambda text: tokenizer.encode(text).ids)
+        if options.whole_reply:
+            questions = [without_opening(question, *tokenizer.encode("\n").ids) for question in questions]
+
+        # Truncated texts go last, or they would push the whole one out of the cache.
+        for mode in sorted(modes, key=lambda mode: mode.truncated_to):
+            examine(modes[0].parts, mode, questions, tokenizer, ANSWER_TOKENS + OPENING_TOKENS * options.whole_reply)
+    print_table(modes, options.texts * options.facts)
+
+
+if __name__ == "__main__":
+    main()
