@@ -1,0 +1,14 @@
+import pytest
+
+from tests.support.checkpoints import random_prompt
+from tests.support.engines import sequence
+from tests.support.residency import Witness
+
+pytestmark = [pytest.mark.triton, pytest.mark.gpu]
+
+
+def test_a_bounded_stream_follows_transformers_with_the_same_pages_hidden(tiny):
+    witness = Witness(tiny, device="cuda", kv_tokens=512, max_sequences=4)
+    witness.run(target := sequence(random_prompt(190), 8))
+    assert witness.events["residency_parked"] and not witness.events["residency_failures"]
+    assert witness.error(tiny, target) < 1e-3
