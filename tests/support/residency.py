@@ -18,7 +18,7 @@ class Witness:
         self.engine, self.pool = self.parts.engine, self.parts.engine.pool
         self.replies = defaultdict(list)
         self.hidden = defaultdict(dict)  # for each sequence and position, the pages that it did not see
-        self._numbers = {}  # from a whole page's bytes to its number in its sequence
+        self._numbers = {}  # from a whole page's digest to its number in its sequence
 
     @property
     def events(self):
@@ -31,6 +31,8 @@ class Witness:
         sampled = {chunk.sequence for chunk in step.chunks if chunk.samples}
         meanwhile()
         step.launch()
+        for chunk, piece in zip(step.chunks, step.work, strict=True):
+            self._note_new_pages(piece, chunk.start, chunk.end)
         for progress in self.engine.commit(step):
             assert progress.error is None
             self.replies[progress.sequence] += progress.tokens
@@ -39,7 +41,7 @@ class Witness:
             sequence = chunk.sequence
             end = len(sequence.tokens) - 1 if sequence in sampled else chunk.end
             self.hidden[sequence] |= dict.fromkeys(range(chunk.start, end), left_out)
-            self._note_new_pages(sequence, chunk.start)
+            self._note_new_pages(sequence, chunk.end, sequence.computed)  # of accepted guesses
 
     def until(self, condition, max_steps=2000):
         for _ in range(max_steps):
@@ -57,21 +59,21 @@ class Witness:
     def latest_hidden(self, sequence):
         return self.hidden[sequence][len(sequence.tokens) - 2]
 
-    def _bytes(self, page):
+    def _digest(self, page):
         size, memory = self.parts.layout.page_bytes, self.parts.memory
         pool = memory.tensor.cpu().numpy() if memory.on_device else memory.bytes
-        return pool[page * size : (page + 1) * size].tobytes()
+        return hash(pool[page * size : (page + 1) * size].tobytes())
 
     def _left_out(self, piece):
         if not piece.skipped:
             return set()
-        seen = [self._numbers[self._bytes(page)] for page in piece.pages[: piece.start // PAGE]]
+        seen = [self._numbers[self._digest(page)] for page in piece.pages[: piece.start // PAGE]]
         assert seen == sorted(set(seen))
         return set(range((piece.start + piece.skipped) // PAGE)) - set(seen)
 
-    def _note_new_pages(self, sequence, start):
-        for number in range(start // PAGE, sequence.computed // PAGE):
-            self._numbers[self._bytes(sequence.pages[number - sequence.skipped // PAGE])] = number
+    def _note_new_pages(self, holder, start, end):
+        for number in range(start // PAGE, end // PAGE):
+            self._numbers[self._digest(holder.pages[number - holder.skipped // PAGE])] = number
 
     def error(self, model, sequence, first=0):
         """The furthest that a logprob is from transformers', under a mask that hides the same pages."""

@@ -5,6 +5,7 @@ from functools import partial
 import numpy as np
 import pytest
 
+from pd.core.prefix import extend_keys
 from pd.errors import StartupError
 from pd.residency.summaries import Summaries
 from pd.speculation.speculator import Speculator
@@ -91,7 +92,7 @@ def test_a_sequence_within_the_budget_keeps_its_exact_bits_beside_a_long_one(wit
 
 def test_no_exact_lookup_finds_a_lossy_page(witness, exact):
     witness.run(lossy := sequence(random_prompt(200), 90))
-    witness.pool.release([witness.pool.allocate() for _ in range(40)])
+    assert set(witness.pool.known()) == set(extend_keys([], lossy.tokens, 200, PAGE))
 
     def follow_up():
         return sequence(lossy.tokens, 1, top_logprobs=3)
