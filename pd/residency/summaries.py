@@ -51,6 +51,7 @@ class Summaries:
 
         scores = queries.new_zeros(self.count)
         at_once = max(1, WIDENED_AT_ONCE[bounds.device.type] // (pages * width))
-        for some, their_bounds in zip(signed.split(at_once), bounds.split(at_once), strict=True):
-            scores[FIRST_PAGES:] += (some @ their_bounds.float().mT).softmax(2).square().sum((0, 1))
+        for first in range(0, heads, at_once):
+            most = signed[first : first + at_once] @ bounds[first : first + at_once].float().mT
+            scores[FIRST_PAGES:] += most.softmax(2).square().sum((0, 1))
         return scores.cpu().numpy()
