@@ -5,7 +5,7 @@ from collections import defaultdict
 import torch
 from transformers import AutoModelForCausalLM
 
-from tests.support.engines import load_model
+from tests.support.engines import load_model, step_until
 
 PAGE = 16
 BUDGET_PAGES = 8
@@ -43,12 +43,8 @@ class Witness:
             self.hidden[sequence] |= dict.fromkeys(range(chunk.start, end), left_out)
             self._note_new_pages(sequence, chunk.end, sequence.computed)  # of accepted guesses
 
-    def until(self, condition, max_steps=2000):
-        for _ in range(max_steps):
-            if condition():
-                return
-            self.step()
-        raise AssertionError("the condition did not come true")
+    def until(self, condition):
+        step_until(self, condition)
 
     def run(self, *sequences):
         for each in sequences:
