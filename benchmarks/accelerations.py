@@ -26,7 +26,7 @@ ALONE = {
 }
 SETUPS = {"none": [], **ALONE, "all": [flag for flags in ALONE.values() for flag in flags]}
 COMMON = ["--kv-tokens", "4096", "--queue-timeout", "600"]
-COUNTERS = ("speculation_accepted", "offload_restored", "residency_recalled", "compression_prompts")
+COUNTERS = ("speculation_accepted", "offload_restored_host", "residency_recalled", "compression_prompts")
 
 REPLY_TOKENS = 48
 TURNS = {1: [[0], [1], [2]], 4: [[3, 4, 5, 6]], 16: [list(range(16))]}  # by streams: the chats of each turn

@@ -14,8 +14,7 @@ from tokenizers import Tokenizer
 
 from benchmarks.engines import load_engine, model_files
 from benchmarks.haystacks import Question, plant
-from benchmarks.report import MODEL as SCORER
-from benchmarks.report import print_machine, print_result
+from benchmarks.report import LARGER_MODEL, MODEL, print_machine, print_result
 from pd.compression.fitting import POOL_TOKENS, load_scorer
 from pd.compression.selection import Selection
 from pd.core.sequence import Sequence
@@ -25,7 +24,6 @@ from pd.node.sizing import PAGE_TOKENS, readable
 from wire.layout import Layout
 from wire.messages import AttemptId, Sampling
 
-MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 SHARES = (0.05, 0.1, 0.25)
 REPLY_TOKENS = 8
 SPEEDUP, ACCURACY = 1.5, 0.9
@@ -42,8 +40,8 @@ class Trial:
     def __init__(self) -> None:
         assemblies: list[Assembly] = []
         with patch.object(loading, "ACCELERATIONS", [assemblies.append]):
-            self._engine = load_engine(MODEL)
-        self._scorer = load_scorer(assemblies[0], SCORER)
+            self._engine = load_engine(LARGER_MODEL)
+        self._scorer = load_scorer(assemblies[0], MODEL)
         self._token_bytes = assemblies[0].share.size.layout.page_bytes / PAGE_TOKENS
         self._tallies: defaultdict[str, Tally] = defaultdict(Tally)
         self.tokenizer = Tokenizer.from_file(str(model_files().tokenizer()))
@@ -118,7 +116,7 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=7000)
     options = parser.parse_args()
 
-    print_machine(MODEL)
+    print_machine(LARGER_MODEL)
     trial = Trial()
     for seed in range(options.texts):
         questions = plant(seed, options.tokens, options.facts, lambda text: trial.tokenizer.encode(text).ids)

@@ -7,29 +7,21 @@ import argparse
 import time
 from dataclasses import dataclass, field, replace
 from statistics import fmean
-from typing import Any
 
 from tokenizers import Tokenizer
 
+from benchmarks.engines import load_node, model_files
 from benchmarks.haystacks import Question, plant
-from benchmarks.report import print_machine, print_result
-from pd.checkpoint.files import ModelFiles
-from pd.config import NodeSettings
+from benchmarks.report import LARGER_MODEL, print_machine, print_result
 from pd.core.sequence import Sequence
-from pd.folders import cache_folder
-from pd.models.families import parse_config
-from pd.node.loading import load_parts
-from pd.node.resources import available_bytes, usable_cores
 from pd.node.role import Parts
-from pd.node.sizing import PAGE_TOKENS, size_node
+from pd.node.sizing import PAGE_TOKENS
 from pd.residency.summaries import SPARE_PAGES
 from wire.memory import HostBytes
 from wire.messages import AttemptId, Sampling
 
-MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 SHARES = (4, 8, 16)  # Each budget is one part in so many of the text.
-ANSWER_TOKENS = 6  # a space and five digits
-OPENING_TOKENS = 12  # enough for the words that begin a reply
+REPLY_TOKENS = 18  # enough for the words that begin a reply, and five digits
 SETTLING_TOKENS = 16  # By then all that is left out has been parked.
 TIMED_TOKENS = 32
 ATTEMPT = AttemptId("benchmark", 0)
@@ -55,19 +47,13 @@ class Mode:
     timed: list[Stream] = field(default_factory=list)
 
 
-def load(**changes: Any) -> Parts:
-    settings = NodeSettings(model=MODEL, dtype="bfloat16", kv_tokens=8192, **changes)
-    files = ModelFiles(MODEL, cache := cache_folder(settings.cache_dir))
-    config = parse_config(files.config())
-    size = size_node(settings, config, 1, usable_cores(), available_bytes())
-    return load_parts("decode", settings, config, files, size, cache, (), lambda text: None)
-
-
 def load_modes(tokens: int) -> list[Mode]:
-    modes = [Mode("exact", exact := load())]
+    modes = [Mode("exact", exact := load_node(LARGER_MODEL))]
     for share in SHARES:
         budget = max(128, tokens // share // PAGE_TOKENS * PAGE_TOKENS)
-        bounded = load(resident_tokens=budget, offload=True, offload_host_gib=0.5, offload_disk_gib=0)
+        bounded = load_node(
+            LARGER_MODEL, resident_tokens=budget, offload=True, offload_host_gib=0.5, offload_disk_gib=0
+        )
         modes.append(Mode(f"resident {budget:,}", bounded, resident_tokens=budget))
         modes.append(Mode(f"truncated {budget:,}", exact, truncated_to=budget))
     return modes
@@ -121,14 +107,15 @@ def truncate(questions: list[Question], tokens: int) -> list[Question]:
 
 
 def without_opening(question: Question, line_break: int) -> Question:
+    """So the words that lead to the code are drawn under the bound too."""
     return replace(question, prompt=question.prompt[: len(question.prompt) - question.prompt[::-1].index(line_break)])
 
 
-def examine(source: Parts, mode: Mode, questions: list[Question], tokenizer: Tokenizer, max_tokens: int) -> None:
+def examine(source: Parts, mode: Mode, questions: list[Question], tokenizer: Tokenizer) -> None:
     """A reply's first token is drawn with all pages at hand, so it counts in no mode."""
     questions = truncate(questions, mode.truncated_to) if mode.truncated_to else questions
     for question in questions:
-        reply = generate(source, question.prompt, mode, max_tokens).tokens
+        reply = generate(source, question.prompt, mode, REPLY_TOKENS).tokens
         mode.found += question.answer in tokenizer.decode(reply[1:])
     mode.timed.append(generate(source, questions[0].prompt, mode, SETTLING_TOKENS + TIMED_TOKENS))
 
@@ -157,20 +144,18 @@ def main() -> None:
     parser.add_argument("--texts", type=int, default=3)
     parser.add_argument("--facts", type=int, default=8)
     parser.add_argument("--tokens", type=int, default=7000)
-    parser.add_argument("--whole-reply", action="store_true", help="the reply's opening is drawn under the bound too")
     options = parser.parse_args()
 
-    print_machine(MODEL)
-    tokenizer = Tokenizer.from_file(str(ModelFiles(MODEL, cache_folder()).tokenizer()))
+    print_machine(LARGER_MODEL)
+    tokenizer = Tokenizer.from_file(str(model_files().tokenizer()))
     modes = load_modes(options.tokens)
     for seed in range(options.texts):
         questions = plant(seed, options.tokens, options.facts, lambda text: tokenizer.encode(text).ids)
-        if options.whole_reply:
-            questions = [without_opening(question, *tokenizer.encode("\n").ids) for question in questions]
+        questions = [without_opening(question, *tokenizer.encode("\n").ids) for question in questions]
 
         # Truncated texts go last, or they would push the whole one out of the cache.
         for mode in sorted(modes, key=lambda mode: mode.truncated_to):
-            examine(modes[0].parts, mode, questions, tokenizer, ANSWER_TOKENS + OPENING_TOKENS * options.whole_reply)
+            examine(modes[0].parts, mode, questions, tokenizer)
     print_table(modes, options.texts * options.facts)
 
 

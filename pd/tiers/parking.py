@@ -26,7 +26,7 @@ class Parking:
         """False if there is no room or the copy failed. Only after True may the page be freed."""
         try:
             data = self._copier.read(page)
-        except OSError:
+        except (OSError, MemoryError):
             return False
         if key not in self._pages and not self._store.set_aside(data.size):
             return False
