@@ -26,7 +26,7 @@ def convolve(ops: CudaBackend, source: Tensor, taps: Tensor, states: Tensor, bat
     target = source.new_empty(rows, width)
     _convolve[rows, triton.cdiv(width, _CHANNELS)](
         *(source, source.stride(0), target, taps, states, states.stride(0)),
-        *(batch.owners, batch.starts, batch.states),
+        *_sequences(batch),
         width=width,
         size=width // states.shape[1],
         window=len(taps),
@@ -36,7 +36,13 @@ def convolve(ops: CudaBackend, source: Tensor, taps: Tensor, states: Tensor, bat
     return target
 
 
-@triton.jit
+def _sequences(batch: Batch) -> tuple[Tensor, Tensor, Tensor, Tensor, int]:
+    """One compiled kernel serves batches with parents and without, so its sums have one order in both."""
+    parents = (batch.starts, 0) if batch.parents is None else (batch.parents, 1)
+    return batch.owners, batch.starts, batch.states, *parents
+
+
+@triton.jit(do_not_specialize=["has_parents"])
 def _convolve(
     source: tl.tensor,
     source_stride: tl.tensor,
@@ -47,37 +53,54 @@ def _convolve(
     owners: tl.tensor,
     starts: tl.tensor,
     slots: tl.tensor,
+    parents: tl.tensor,
+    has_parents: tl.tensor,
     width: tl.constexpr,
     size: tl.constexpr,
     window: tl.constexpr,
     block: tl.constexpr,
 ) -> None:
-    """The program of a sequence's first row takes all the rows that read its state, and then writes the new one."""
+    """The program of a trunk's first row takes all the rows that read its state, writes the new one, and goes on
+    through its branches.
+    """
     row = tl.program_id(0)
     owner = tl.load(owners + row)
-    first, end = tl.load(starts + owner), tl.minimum(tl.load(starts + owner + 1), tl.num_programs(0))
-    if row > first and row < first + window - 1:
+    trunk_row = tl.load(starts + owner)
+    if _is_branch(parents, has_parents, owner) or (row > trunk_row and row < trunk_row + window - 1):
         return
 
     channels = tl.program_id(1) * block + tl.arange(0, block)
     inside = channels < width
     cells = channels // size * (window - 1) * size + channels % size
-    old_slot, new_slot = tl.load(slots + 2 * owner).to(tl.int64), tl.load(slots + 2 * owner + 1).to(tl.int64)
-    inputs = source + first.to(tl.int64) * source_stride + channels
-    old_end = states + old_slot * slot_stride + cells + (window - 1) * size
 
-    for current in range(row, tl.minimum(tl.maximum(row + 1, first + window - 1), end)):
-        sums = tl.zeros([block], tl.float32)
-        for tap in tl.static_range(window):
-            values = _input(current - first + 1 - window + tap, inputs, source_stride, old_end, size, old_slot, inside)
-            sums = tl.fma(tl.load(taps + tap * width + channels, inside), values, sums)
-        tl.store(target + tl.cast(current, tl.int64) * width + channels, sums * tl.sigmoid(sums), inside)
+    trunk = owner
+    while (owner == trunk) | ((row == trunk_row) & _is_branch(parents, has_parents, owner)):
+        first, end = tl.load(starts + owner), tl.minimum(tl.load(starts + owner + 1), tl.num_programs(0))
+        old_slot, new_slot = tl.load(slots + 2 * owner).to(tl.int64), tl.load(slots + 2 * owner + 1).to(tl.int64)
+        inputs = source + first.to(tl.int64) * source_stride + channels
+        old_end = states + old_slot * slot_stride + cells + (window - 1) * size
 
-    if row == first:
-        for tap in tl.static_range(window - 1):
-            latest = _input(end - first + 1 - window + tap, inputs, source_stride, old_end, size, old_slot, inside)
+        stop = tl.where(owner == trunk, tl.minimum(tl.maximum(row + 1, first + window - 1), end), end)
+        for current in range(tl.maximum(row, first), stop):
+            sums = tl.zeros([block], tl.float32)
+            for tap in tl.static_range(window):
+                index = current - first + 1 - window + tap
+                values = _input(index, inputs, source_stride, old_end, size, old_slot, inside)
+                sums = tl.fma(tl.load(taps + tap * width + channels, inside), values, sums)
+            tl.store(target + tl.cast(current, tl.int64) * width + channels, sums * tl.sigmoid(sums), inside)
+
+        if row == trunk_row:
+            for tap in tl.static_range(window - 1):
+                latest = _input(end - first + 1 - window + tap, inputs, source_stride, old_end, size, old_slot, inside)
+                tl.debug_barrier()
+                tl.store(states + new_slot * slot_stride + cells + tap * size, latest, inside)
             tl.debug_barrier()
-            tl.store(states + new_slot * slot_stride + cells + tap * size, latest, inside)
+        owner += 1
+
+
+@triton.jit
+def _is_branch(parents: tl.tensor, has_parents: tl.tensor, owner: tl.tensor) -> tl.tensor:
+    return tl.load(parents + owner, has_parents != 0, other=-1) >= 0
 
 
 @triton.jit
@@ -107,7 +130,7 @@ def recur(ops: CudaBackend, source: Tensor, controls: Tensor, decay: Tensor, sta
     target = source.new_empty(rows, heads * value_size)
     _recur[triton.cdiv(value_size, _COLUMNS), heads, min(rows, len(batch.starts) - 1)](
         *(source, source.stride(0), controls, controls.stride(0), decay, target, states, states.stride(0)),
-        *(batch.owners, batch.starts, batch.states, rows),
+        *(*_sequences(batch), rows),
         heads=heads,
         group=heads * 2 * key_size // (source.shape[1] - heads * value_size),
         key_size=key_size,
@@ -121,7 +144,7 @@ def recur(ops: CudaBackend, source: Tensor, controls: Tensor, decay: Tensor, sta
     return target
 
 
-@triton.jit(do_not_specialize=["rows"])
+@triton.jit(do_not_specialize=["has_parents", "rows"])
 def _recur(
     source: tl.tensor,
     source_stride: tl.tensor,
@@ -134,6 +157,8 @@ def _recur(
     owners: tl.tensor,
     starts: tl.tensor,
     slots: tl.tensor,
+    parents: tl.tensor,
+    has_parents: tl.tensor,
     rows: tl.tensor,
     heads: tl.constexpr,
     group: tl.constexpr,
@@ -143,36 +168,40 @@ def _recur(
     value_block: tl.constexpr,
     epsilon: tl.constexpr,
 ) -> None:
-    """A program takes some columns of one head's state through all of a sequence's rows."""
-    head, owner = tl.program_id(1), tl.program_id(2)
-    if owner > tl.load(owners + rows - 1):
+    """A program takes some columns of one head's state through all the rows of a trunk, and then of its branches."""
+    head, trunk = tl.program_id(1), tl.program_id(2)
+    if (trunk > tl.load(owners + rows - 1)) | _is_branch(parents, has_parents, trunk):
         return
 
     lines, columns = tl.arange(0, key_block), tl.program_id(0) * value_block + tl.arange(0, value_block)
     has_line, has_column = lines < key_size, columns < value_size
     cells = states + (head * key_size + lines[:, None]) * value_size + columns[None, :]
     inside = has_line[:, None] & has_column[None, :]
-    old_slot, new_slot = tl.load(slots + 2 * owner).to(tl.int64), tl.load(slots + 2 * owner + 1).to(tl.int64)
-    state = _old(cells + old_slot * slot_stride, old_slot, inside)
-
     source += head // group * (2 * key_size + group * value_size)
     rate, bias = tl.exp(tl.load(decay + head)), tl.load(decay + heads + head)
-    for index in tl.range(tl.load(starts + owner), tl.minimum(tl.load(starts + owner + 1), rows), num_stages=3):
-        row = tl.cast(index, tl.int64)
-        inputs, control = source + row * source_stride, controls + row * control_stride + head
-        query = tl.load(inputs + lines, has_line, other=0.0)
-        key = tl.load(inputs + key_size + lines, has_line, other=0.0)
-        value = tl.load(inputs + 2 * key_size + head % group * value_size + columns, has_column, other=0.0)
-        query_scale = tl.rsqrt((tl.sum(query * query) + epsilon) * key_size)
-        key_scale = tl.rsqrt(tl.sum(key * key) + epsilon)
 
-        state *= tl.exp(-rate * _softplus(tl.load(control) + bias))
-        change = (value - tl.sum(key[:, None] * state, 0) * key_scale) * tl.sigmoid(tl.load(control + heads))
-        state = tl.fma(key[:, None], (change * key_scale)[None, :], state)
-        recalled = tl.sum(query[:, None] * state, 0) * query_scale
-        tl.store(target + (row * heads + head) * value_size + columns, recalled, has_column)
+    owner = trunk
+    while (owner == trunk) | _is_branch(parents, has_parents, owner):
+        old_slot, new_slot = tl.load(slots + 2 * owner).to(tl.int64), tl.load(slots + 2 * owner + 1).to(tl.int64)
+        state = _old(cells + old_slot * slot_stride, old_slot, inside)
+        for index in tl.range(tl.load(starts + owner), tl.minimum(tl.load(starts + owner + 1), rows), num_stages=3):
+            row = tl.cast(index, tl.int64)
+            inputs, control = source + row * source_stride, controls + row * control_stride + head
+            query = tl.load(inputs + lines, has_line, other=0.0)
+            key = tl.load(inputs + key_size + lines, has_line, other=0.0)
+            value = tl.load(inputs + 2 * key_size + head % group * value_size + columns, has_column, other=0.0)
+            query_scale = tl.rsqrt((tl.sum(query * query) + epsilon) * key_size)
+            key_scale = tl.rsqrt(tl.sum(key * key) + epsilon)
 
-    tl.store(cells + new_slot * slot_stride, state, inside)
+            state *= tl.exp(-rate * _softplus(tl.load(control) + bias))
+            change = (value - tl.sum(key[:, None] * state, 0) * key_scale) * tl.sigmoid(tl.load(control + heads))
+            state = tl.fma(key[:, None], (change * key_scale)[None, :], state)
+            recalled = tl.sum(query[:, None] * state, 0) * query_scale
+            tl.store(target + (row * heads + head) * value_size + columns, recalled, has_column)
+
+        tl.store(cells + new_slot * slot_stride, state, inside)
+        tl.debug_barrier()
+        owner += 1
 
 
 @triton.jit

@@ -29,6 +29,18 @@ def one_torch_thread():
     torch.set_num_threads(threads)
 
 
+@pytest.fixture(autouse=True)
+def programs_backwards(variant, monkeypatch):
+    """A GPU runs programs in any order. The interpreter's own would hide a branch that does not wait for its parent."""
+    if variant.device == "cpu":
+        from triton.runtime.interpreter import interpreter_builder as builder
+
+        def backwards(*program):
+            builder.grid_idx = tuple(side - 1 - index for side, index in zip(builder.grid_dim, program, strict=True))
+
+        monkeypatch.setattr(builder, "set_grid_idx", backwards)
+
+
 class Plane:
     """A cache with each tree's past in it, and NaN elsewhere. The rows' own cells are still to be stored."""
 
