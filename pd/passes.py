@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from pd.backends.base import Batch
-from pd.backends.device import Device
+from pd.backends.device import Device, Replay
 from pd.core.pool import pages_for
 from pd.core.sequence import NO_STATE
 from pd.engine import NO_PARENT, Work
@@ -23,8 +23,15 @@ class Passes(Protocol):
     def forward(self, work: Sequence[Work | Piece], *, only_cache: bool) -> None:
         """With `only_cache` it has ended when it returns. Else it ends before the logits are drawn from."""
 
+    def predict(self, work: Sequence[Work | Piece], sources: list[int] | None, *, only_cache: bool) -> None:
+        """A pass of the multi-token-prediction layer, whose rows each take a hidden state beside their token.
+
+        Without sources it follows a forward pass row by row, and has ended when it returns. Else a source is a row of
+        the last pass, or as ~n the n-th row of the last one that had no sources.
+        """
+
     def logits(self, rows: list[int]) -> Tensor:
-        """For these rows of the last forward pass."""
+        """For these rows of the last pass."""
 
 
 class Limits(NamedTuple):
@@ -33,6 +40,7 @@ class Limits(NamedTuple):
     context: int
     hidden_size: int
     guesses: int = 0  # of the rows and sequences, those for trees. With none, a pass can have no branch.
+    predicts: bool = False  # whether the model has its multi-token-prediction layer
 
 
 class ModelPasses:
@@ -62,10 +70,15 @@ class ModelPasses:
         self._hidden = torch.empty(0)
         last_rows = self._last_rows = device.upload(np.zeros((limits.sequences, limits.hidden_size), np.float32))
         self._forward = device.record(lambda rows: model.forward(batch.first(rows), self.cache), limits.rows)
-        self._fill = device.record(
-            lambda rows: model.forward(batch.first(rows), self.cache, only_cache=True), limits.rows
-        )
         self._logits = device.record(lambda rows: model.logits(last_rows[:rows]), limits.sequences)
+        if limits.predicts:
+            self._fill = self._forward  # That layer needs every row's hidden state.
+            self._followed = self._fed = device.upload(np.zeros((limits.rows, limits.hidden_size), np.float32))
+            self._predict = {only_cache: self._record_prediction(only_cache) for only_cache in (False, True)}
+        else:
+            self._fill = device.record(
+                lambda rows: model.forward(batch.first(rows), self.cache, only_cache=True), limits.rows
+            )
 
     def forward(self, work: Sequence[Work | Piece], *, only_cache: bool) -> None:
         self._device.activate()
@@ -75,11 +88,23 @@ class ModelPasses:
             drawn = self._ranks.gather(self.drawn[None])[0, 0] if self._ranks.count > 1 else self.drawn
             tokens.copy_(torch.where(tokens < 0, drawn[(~tokens).clamp(min=0)], tokens))
 
+        self._hidden = self._fill(rows) if only_cache else self._forward(rows)
         if only_cache:
-            self._fill(rows)
             self._device.wait()
+
+    def predict(self, work: Sequence[Work | Piece], sources: list[int] | None, *, only_cache: bool) -> None:
+        rows = self._pack(self._padded(work))
+        if sources is None:
+            self._fed[:rows] = self._hidden
         else:
-            self._hidden = self._forward(rows)
+            self._fed[: len(sources)] = torch.cat([self._hidden, self._followed])[
+                self._device.upload(np.array(sources))
+            ]
+
+        self._hidden = self._predict[only_cache](rows)
+        if sources is None:
+            self._followed = self._hidden.flip(0)  # A copy, whose row ~n is the pass's n-th.
+            self._device.wait()
 
     def logits(self, rows: list[int]) -> Tensor:
         count, wanted = len(rows), self._device.upload(np.array(rows))
@@ -100,6 +125,12 @@ class ModelPasses:
         return Piece(
             [0] * rows, 0, [size.pages] * pages_for(rows, size.layout.page_tokens), (NO_STATE, size.state_slots)
         )
+
+    def _record_prediction(self, only_cache: bool) -> Replay:
+        def run(rows: int) -> Tensor:
+            return self._model.predict(self._batch.first(rows), self.cache, self._fed[:rows], only_cache=only_cache)
+
+        return self._device.record(run, self._limits.rows)
 
     def _padded(self, work: Sequence[Work | Piece]) -> Sequence[Work | Piece]:
         rows = sum(len(piece.tokens) for piece in work)

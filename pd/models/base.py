@@ -6,11 +6,12 @@ import hashlib
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, Literal, Protocol
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, model_validator
 
 from pd.checkpoint.cuts import BlockScaling
+from pd.errors import StartupError
 from pd.models.loader import Census, Loader
 from pd.models.ranks import Ranks
 from pd.models.rope import Rope, gather_rope
@@ -33,6 +34,22 @@ Watch = Callable[[int, "Tensor"], None]
 """It is shown each plain attention layer's number, and its rotated queries."""
 
 
+PREDICTOR_PLANE = "mtp {}"
+"""The multi-token-prediction layer has planes of its own, so that a layout says whether a node has that layer."""
+
+NO_PREDICTOR = "--speculate mtp needs a checkpoint with a multi-token-prediction layer"
+
+
+class PredictorNames(NamedTuple):
+    """Of that layer's modules."""
+
+    block: str
+    token_norm: str
+    hidden_norm: str
+    joint: str
+    final_norm: str
+
+
 def plane_of(name: str, layers: Sequence[int], dtype: CacheDtype, heads: int, size: int, per: Per = "token") -> Plane:
     return Plane(
         name=name, layers=tuple(layers), dtype=dtype, heads=heads, head_bytes=size * DTYPE_BYTES[dtype], per=per
@@ -42,6 +59,12 @@ def plane_of(name: str, layers: Sequence[int], dtype: CacheDtype, heads: int, si
 class Model(Protocol):
     def forward(self, batch: Batch, cache: Cache, *, only_cache: bool = False, watch: Watch | None = None) -> Tensor:
         """Fills the cache, and returns each row's hidden state. With `only_cache` the result means nothing."""
+
+    def predict(self, batch: Batch, cache: Cache, hidden: Tensor, *, only_cache: bool = False) -> Tensor:
+        """Likewise for the multi-token-prediction layer, whose row is a hidden state and the token that follows it.
+
+        A row has that state's position, and its result stands for the next position's state.
+        """
 
     def logits(self, hidden: Tensor) -> Tensor: ...
 
@@ -91,12 +114,24 @@ class ModelConfig(BaseModel, ABC):
     def planes(self, dtype: CacheDtype) -> tuple[Plane, ...]: ...
 
     @abstractmethod
-    def build(self, loader: Loader) -> Model: ...
+    def build(self, loader: Loader, *, predicts: bool = False) -> Model:
+        """`predicts`: with the multi-token-prediction layer."""
 
-    def census(self, ranks: int = 1) -> Census:
+    def predictor_names(self) -> PredictorNames:
+        raise StartupError(f"{NO_PREDICTOR}, and pd knows of none for {self.model_type}; try --speculate ngram")
+
+    def predictor_planes(self, dtype: CacheDtype) -> tuple[Plane, ...]:
+        """That layer comes after the last, and has attention of the model's own kind."""
+        return tuple(
+            plane.model_copy(update={"name": PREDICTOR_PLANE.format(plane.name), "layers": (self.num_hidden_layers,)})
+            for plane in self.planes(dtype)
+            if plane.per == "token"
+        )
+
+    def census(self, ranks: int = 1, *, predicts: bool = False) -> Census:
         """Builds the last rank's share, which is the largest, without weights. It fails if they cannot be shared so."""
         census = Census(Ranks(ranks - 1, ranks))
-        self.build(census.loader)
+        self.build(census.loader, predicts=predicts)
         return census
 
     def parameter_count(self) -> int:

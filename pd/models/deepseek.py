@@ -5,6 +5,8 @@ from typing import Literal, Self
 from pydantic import AliasChoices, Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from pd.backends.base import Routing
+from pd.errors import StartupError
+from pd.models.base import NO_PREDICTOR, PredictorNames
 from pd.models.layers.decoder import FeedForward, Mixer
 from pd.models.layers.feed_forward import Mixture, Mlp
 from pd.models.layers.latent import IndexedConfig, Indexer, LatentAttention, LatentConfig
@@ -33,12 +35,19 @@ class DeepseekV3Config(LatentConfig):
         self.require_one_a_layer("mlp_layer_types", self.mlp_layer_types)
         return self
 
+    def predictor_names(self) -> PredictorNames:
+        if not self.num_nextn_predict_layers:
+            raise StartupError(f"{NO_PREDICTOR}, and config.json counts none in num_nextn_predict_layers")
+        block = f"model.layers.{self.num_hidden_layers}"
+        return PredictorNames(block, *(f"{block}.{part}" for part in ("enorm", "hnorm", "eh_proj", "shared_head.norm")))
+
     def mixer(self, loader: Loader, block: str, index: int) -> Mixer:
         return LatentAttention(self, loader, block, index)
 
     def feed_forward(self, loader: Loader, block: str, index: int) -> FeedForward:
         name, hidden, inner = f"{block}.mlp", self.hidden_size, self.moe_intermediate_size
-        if self.mlp_layer_types[index] == "dense" if self.mlp_layer_types else index < self.first_k_dense_replace:
+        kinds = self.mlp_layer_types
+        if index in self.layers and (kinds[index] == "dense" if kinds else index < self.first_k_dense_replace):
             return Mlp(loader, name, hidden, self.intermediate_size)
 
         always = None
@@ -61,5 +70,5 @@ class DeepseekV32Config(IndexedConfig, DeepseekV3Config):
     indexer_rope_interleave: bool = False
 
     def mixer(self, loader: Loader, block: str, index: int) -> Mixer:
-        indexer = Indexer(self, loader, block, index) if index in self.indexer_layers else None
-        return LatentAttention(self, loader, block, index, indexer)
+        shares = index in self.layers and index not in self.indexer_layers
+        return LatentAttention(self, loader, block, index, None if shares else Indexer(self, loader, block, index))

@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 from typing import ClassVar, Literal, Self
 
-from pydantic import PositiveInt, model_validator
+from pydantic import Field, PositiveInt, model_validator
 
 from pd.backends.base import Routing
-from pd.models.base import CacheDtype
+from pd.errors import StartupError
+from pd.models.base import CacheDtype, PredictorNames
 from pd.models.layers.attention import Attention, AttentionConfig
 from pd.models.layers.decoder import FeedForward, Mixer
 from pd.models.layers.deltanet import DeltaNet, DeltaNetConfig
@@ -26,6 +27,7 @@ class _HybridConfig(AttentionConfig, DeltaNetConfig):
     full_attention_interval: PositiveInt = 4
     qkv_bias: Literal[False] = False
     attn_output_gate: Literal[True] = True
+    mtp_use_dedicated_embeddings: bool = Field(default=False, exclude=True)
 
     @model_validator(mode="after")
     def _has_attention(self) -> Self:
@@ -44,8 +46,15 @@ class _HybridConfig(AttentionConfig, DeltaNetConfig):
         recurrent = [index for index in self.layers if index not in self.attention_layers]
         return super().planes(dtype) + (self.state_planes(recurrent) if recurrent else ())
 
+    def predictor_names(self) -> PredictorNames:
+        if self.mtp_use_dedicated_embeddings:
+            raise StartupError("config.json sets mtp_use_dedicated_embeddings, which is not built for --speculate mtp")
+        return PredictorNames(
+            "mtp.layers.0", "mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden", "mtp.fc", "mtp.norm"
+        )
+
     def mixer(self, loader: Loader, block: str, index: int) -> Mixer:
-        if index in self.attention_layers:
+        if index in self.attention_layers or index not in self.layers:
             return Attention(self, loader, block, index, normed=True, gated=True)
         return DeltaNet(self, loader, block, index)
 

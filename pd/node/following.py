@@ -15,7 +15,7 @@ from pd.node.watchdog import Stall, start_watchdog
 from pd.process import Report, Reporter
 from pd.ranks.follower import Follower
 from pd.ranks.line import START_PATIENCE, Answer, RankIO
-from pd.ranks.messages import AnyBody, Finished, Forward, Join, Logits, Meet, Prepare, Prepared
+from pd.ranks.messages import AnyBody, AnyPass, Finished, Join, Meet, Prepare, Prepared
 from pd.ranks.place import Place, terms_of
 from wire.transports.base import Binding
 
@@ -60,12 +60,12 @@ class FollowingRank:
         io = make_io(RankPool(self._place.rank, self._memory, found.size.layout, found.transports, binding))
         while True:
             order, answer = await self._orders.get()
-            if isinstance(order, Forward | Logits):
+            if isinstance(order, AnyPass):
                 self._start_pass(order, answer)
             else:
                 io.ask(order, answer)
 
-    def _start_pass(self, order: Forward | Logits, answer: Answer) -> None:
+    def _start_pass(self, order: AnyPass, answer: Answer) -> None:
         running = asyncio.get_running_loop().run_in_executor(self._worker, self._passes.obey, order)
         running.add_done_callback(lambda ran: answer(ran.result()))
 

@@ -25,6 +25,7 @@ from pd.ranks.passes import AllPasses, PassesInStep, convene
 from pd.residency.fitting import fit_residency
 from pd.runner import ModelRunner
 from pd.speculation.fitting import fit_speculation
+from pd.speculation.mtp import PredictingRunner
 from pd.tiers.fitting import fit_tiers
 from wire.messages import Role, Sampling
 from wire.transports.base import Transport
@@ -50,7 +51,10 @@ def load_parts(
         convene(leader, lockstep, share.terms, share.device)
     (memory, own), size, device = share.open_pool(), share.size, share.device
     passes = AllPasses(PassesInStep(own, lockstep), leader) if leader and lockstep else own
-    runner = ModelRunner(passes, device, own.drawn)
+    if share.limits.predicts:
+        runner: ModelRunner = PredictingRunner(passes, device, own.drawn, size.layout.page_tokens)
+    else:
+        runner = ModelRunner(passes, device, own.drawn)
     with device.starting():
         _warm_up(runner, own, share)
 

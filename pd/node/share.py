@@ -18,7 +18,7 @@ from pd.config import NodeSettings
 from pd.cores import share_cores
 from pd.errors import StartupError
 from pd.gpus import UNTRIED, take_seat
-from pd.models.base import ModelConfig
+from pd.models.base import NO_PREDICTOR, ModelConfig
 from pd.models.loader import Loader
 from pd.models.ranks import Ranks
 from pd.node.resources import usable_cores
@@ -48,16 +48,19 @@ class Share:
         self._config = config
         self._ranks = ranks
         self._report = report
+        self._predicts = settings.speculate == "mtp"
 
         report("loading weights")
         weights = Weights(files.weights(), config.quantization_config)
+        if self._predicts and not weights.has(name := f"{config.predictor_names().joint}.weight"):
+            raise StartupError(f"{NO_PREDICTOR}, and this one has no tensor {name}; try --speculate ngram")
         self.cores = share_cores(
             size.threads, settings.threads or usable_cores() // size.local_ranks, settings.host_nodes
         )
         torch.set_num_threads(size.threads)
         self.device = self._open_gpu() if settings.device == "cuda" else self._open_cpu(cache, weights)
         with self.device.starting():
-            self._model = config.build(Loader(weights, self.device.ops, ranks))
+            self._model = config.build(Loader(weights, self.device.ops, ranks), predicts=self._predicts)
         weights.refuse_leftovers(config.num_hidden_layers, config.num_nextn_predict_layers or 0)
 
         dtypes = f"{size.dtype} {settings.quantize} {settings.kv_cache_dtype}"
@@ -74,7 +77,8 @@ class Share:
         settings, config, size = self._settings, self._config, self.size
         sequences = size.guesses + (size.sequences if self._role == "decode" else settings.prefill_queue)
         context = min(config.context, size.kv_tokens)
-        return Limits(settings.chunk_tokens + sequences, sequences, context, config.hidden_size, size.guesses)
+        rows = settings.chunk_tokens + sequences
+        return Limits(rows, sequences, context, config.hidden_size, size.guesses, self._predicts)
 
     def open_pool(self) -> tuple[Memory, ModelPasses]:
         """All ranks do this at once, after they have met."""
@@ -113,7 +117,8 @@ class Share:
         log.warning(UNTRIED)
         device = open_gpu(seat, settings.gpu_memory, dtype, vendor_matmul=settings.matmul == "vendor")
 
-        weights = self._config.census(self._ranks.count).weight_bytes(dtype.itemsize, self._config.quantization_config)
+        census = self._config.census(self._ranks.count, predicts=self._predicts)
+        weights = census.weight_bytes(dtype.itemsize, self._config.quantization_config)
         if weights > device.budget:
             sizes = f"a rank's weights take {readable(weights)}, and it may have {readable(int(device.budget))}"
             raise StartupError(f"too little GPU memory: {sizes}; use more ranks or fewer nodes, or raise --gpu-memory")

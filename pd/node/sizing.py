@@ -81,13 +81,15 @@ def size_nodes(
     dtype = config.served_dtype(settings.dtype)
     cache_dtype: CacheDtype = "float8_e4m3fn" if settings.kv_cache_dtype == "fp8" else dtype
     weight_bytes = 1 if (settings.quantize, settings.backend) == ("int8", "cpu") else DTYPE_BYTES[dtype]
-    weights = weight_bytes * sum(_weights(config, shape) for shape in set(shapes))  # Equal nodes map one copy.
+    predicts = settings.speculate == "mtp"
+    weights = weight_bytes * sum(_weights(config, shape, predicts) for shape in set(shapes))  # Equal nodes share them.
     fixed = weights + sum(shape.local_ranks for shape in shapes) * PROCESS_BYTES
 
+    planes = config.planes(cache_dtype) + (config.predictor_planes(cache_dtype) if predicts else ())
     guesses = 0 if settings.speculate == "none" else settings.draft_tokens
 
     def size_of(shape: Shape, pages: int) -> Size:
-        layout = Layout(planes=config.planes(cache_dtype), page_tokens=PAGE_TOKENS, ranks=shape.ranks)
+        layout = Layout(planes=planes, page_tokens=PAGE_TOKENS, ranks=shape.ranks)
         threads = settings.threads or max(1, cores // len(shapes) // shape.local_ranks)
         return Size(dtype, layout, pages, threads, settings.max_sequences, shape.local_ranks, guesses)
 
@@ -142,8 +144,9 @@ def transport_options(settings: EngineSettings, size: Size) -> Options:
     return Options(settings.transport, size.pool_bytes, settings.libucp, settings.nic, settings.device == "cuda")
 
 
-def _weights(config: ModelConfig, shape: Shape) -> int:
-    return config.parameter_count() if shape.ranks == 1 else shape.local_ranks * config.census(shape.ranks).share
+def _weights(config: ModelConfig, shape: Shape, predicts: bool) -> int:
+    census = config.census(shape.ranks, predicts=predicts)
+    return census.parameters if shape.ranks == 1 else shape.local_ranks * census.share
 
 
 def readable(count: int) -> str:

@@ -94,6 +94,13 @@ class Forward(Body):
     only_cache: bool
 
 
+class Predict(Body):
+    type: Literal["predict"] = "predict"
+    pieces: list[Piece]
+    sources: list[int] | None
+    only_cache: bool
+
+
 class Logits(Body):
     type: Literal["logits"] = "logits"
     rows: list[int]
@@ -199,7 +206,8 @@ class Hashed(Body):
 _OfLife = Join | Pulse | Leave | Terminate | Prepare | Prepared | Meet | Put | Get | Finished
 _OfLinks = Connect | Connected | Copy | Copied | Probe | Close
 _OfListeners = Listen | Listening | LinkChanged | Grant | Revoke | Cut | Hash | Hashed
-AnyBody = _OfLife | Forward | Logits | _OfLinks | _OfListeners
+AnyPass = Forward | Predict | Logits
+AnyBody = _OfLife | AnyPass | _OfLinks | _OfListeners
 
 
 class Letter(Frozen):

@@ -12,7 +12,7 @@ from pd.passes import Passes
 from pd.ranks.leader import Leader
 from pd.ranks.line import RankLost
 from pd.ranks.lockstep import Lockstep
-from pd.ranks.messages import Finished, Forward, Logits, Meet, Piece
+from pd.ranks.messages import AnyPass, Finished, Forward, Logits, Meet, Piece, Predict
 from pd.ranks.place import difference
 
 Result = TypeVar("Result")
@@ -35,14 +35,20 @@ class PassesInStep:
         with self._lockstep.in_step(("forward", only_cache), sum(len(piece.tokens) for piece in work)):
             self._own.forward(work, only_cache=only_cache)
 
+    def predict(self, work: Sequence[Work | Piece], sources: list[int] | None, *, only_cache: bool) -> None:
+        with self._lockstep.in_step(("predict", only_cache), sum(len(piece.tokens) for piece in work)):
+            self._own.predict(work, sources, only_cache=only_cache)
+
     def logits(self, rows: list[int]) -> Tensor:
         with self._lockstep.in_step("logits", len(rows)):
             return self._own.logits(rows)
 
-    def obey(self, order: Forward | Logits) -> Finished:
+    def obey(self, order: AnyPass) -> Finished:
         try:
             if isinstance(order, Forward):
                 self.forward(order.pieces, only_cache=order.only_cache)
+            elif isinstance(order, Predict):
+                self.predict(order.pieces, order.sources, only_cache=order.only_cache)
             else:
                 self.logits(order.rows)
         except Exception as error:
@@ -63,14 +69,17 @@ class AllPasses:
         self._leader = leader
 
     def forward(self, work: Sequence[Work | Piece], *, only_cache: bool) -> None:
-        pieces = [Piece._make(getattr(piece, name) for name in Piece._fields) for piece in work]
-        order = Forward(pieces=pieces, only_cache=only_cache)
+        order = Forward(pieces=_pieces(work), only_cache=only_cache)
         self._everywhere(order, lambda: self._own.forward(work, only_cache=only_cache))
+
+    def predict(self, work: Sequence[Work | Piece], sources: list[int] | None, *, only_cache: bool) -> None:
+        order = Predict(pieces=_pieces(work), sources=sources, only_cache=only_cache)
+        self._everywhere(order, lambda: self._own.predict(work, sources, only_cache=only_cache))
 
     def logits(self, rows: list[int]) -> Tensor:
         return self._everywhere(Logits(rows=rows), lambda: self._own.logits(rows))
 
-    def _everywhere(self, order: Forward | Logits, own_part: Callable[[], Result]) -> Result:
+    def _everywhere(self, order: AnyPass, own_part: Callable[[], Result]) -> Result:
         answers = self._leader.ask_all(order)
         try:
             result = own_part()
@@ -80,6 +89,10 @@ class AllPasses:
             if error is not None:
                 raise RankError(f"rank {rank} raised {error}")
         return result
+
+
+def _pieces(work: Sequence[Work | Piece]) -> list[Piece]:
+    return [Piece._make(getattr(piece, name) for name in Piece._fields) for piece in work]
 
 
 def convene(leader: Leader, lockstep: Lockstep, terms: dict[str, str], device: Device) -> None:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from pd.core.sequence import Sequence
+from pd.engine import Work
 
 
 class Guess(NamedTuple):
@@ -45,6 +46,12 @@ class Node:
 
 class Drafter(ABC):
     """Only the step's thread calls it."""
+
+    def borrow(self, pages: list[int]) -> None:  # noqa: B027
+        """Before a step's first question. It may write to these pages until the trees are verified."""
+
+    def follow(self, work: list[Work], drawn: dict[int, int]) -> None:  # noqa: B027
+        """After they were, and before the commit. `drawn` has the token that each accepted row of that pass gave."""
 
     @abstractmethod
     def guess(self, nodes: list[Node]) -> list[list[Guess]]:

@@ -7,6 +7,7 @@ from pd.node.assembly import Assembly
 from pd.node.companion import Companion
 from pd.speculation.drafter import Drafter
 from pd.speculation.lookup import Lookup
+from pd.speculation.mtp import OwnLayer, PredictingRunner
 from pd.speculation.small_model import SmallModel
 from pd.speculation.speculator import Speculator
 
@@ -22,11 +23,22 @@ def _small_model(assembly: Assembly) -> Drafter:
     return SmallModel(Companion(assembly, "--draft-model", settings.draft_model, kv_tokens, settings.draft_tokens))
 
 
-DRAFTERS: dict[str, Callable[[Assembly], Drafter]] = {"ngram": lambda _: Lookup(), "draft": _small_model}
+def _own_layer(assembly: Assembly) -> Drafter:
+    assert isinstance(assembly.runner, PredictingRunner)
+    return OwnLayer(assembly.runner)
+
+
+DRAFTERS: dict[str, Callable[[Assembly], Drafter]] = {
+    "ngram": lambda _: Lookup(),
+    "draft": _small_model,
+    "mtp": _own_layer,
+}
 
 
 def fit_speculation(assembly: Assembly) -> None:
     settings = assembly.settings
+    if settings.speculate == "mtp" and settings.resident_tokens is not None:
+        raise StartupError("--speculate mtp with --resident-tokens is not built; try --speculate ngram")
     if settings.speculate == "none" or assembly.role != "decode":
         return
     drafter = DRAFTERS[settings.speculate](assembly)

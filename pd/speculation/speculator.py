@@ -42,6 +42,7 @@ class Speculator(Aid):
     ) -> None:
         self._scheduler = scheduler
         self._verify = verify
+        self._drafter = drafter
         self._most_guesses = most_guesses
         self._events = events
         self._now = now
@@ -85,11 +86,14 @@ class Speculator(Aid):
     def _run(self, attempt: _Try, work: list[Work]) -> list[Token | None]:
         roots, costs, began_at, guesses = attempt.roots, self._costs, self._now(), []
         if self._loan:
+            self._drafter.borrow(self._loan.pages)
             guesses = self._grower.grow(roots, costs.prices(len(roots), len(self._loan)), costs.plain_s(len(roots)))
         drafted_at = self._now()
 
         branches = Branches(dict(zip(roots, work, strict=True)), guesses, self._loan, self._scheduler.pool.page_tokens)
         verdicts = judge(roots, branches.rows, self._verify(branches.pieces))
+        drawn = (pair for verdict in verdicts for pair in zip(verdict.nodes, verdict.tokens, strict=True))
+        self._drafter.follow(branches.pieces, {branches.rows[node]: token.id for node, token in drawn})
         accepted = sum(len(verdict.tokens[1:]) for verdict in verdicts)
         costs.add_step(len(roots), len(guesses), accepted, drafted_at - began_at, self._now() - drafted_at)
 

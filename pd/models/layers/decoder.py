@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, ClassVar, Literal, Protocol, Self
 from pydantic import PositiveFloat, model_validator
 
 from pd.checkpoint.cuts import BLANK, Cut
-from pd.models.base import Cache, ModelConfig, Watch
+from pd.models.base import PREDICTOR_PLANE, Cache, ModelConfig, Watch
 from pd.models.loader import Loader, weight
 
 if TYPE_CHECKING:
@@ -88,8 +88,8 @@ class DecoderConfig(ModelConfig):
         if values is not None and len(values) != self.num_hidden_layers:
             raise ValueError(f"{name} has {len(values)} entries for {self.num_hidden_layers} layers")
 
-    def build(self, loader: Loader) -> Decoder:
-        return Decoder(self, loader)
+    def build(self, loader: Loader, *, predicts: bool = False) -> Decoder:
+        return Decoder(self, loader, predicts=predicts)
 
 
 class Block:
@@ -105,9 +105,33 @@ class Block:
         hidden = ranks.add(ops, self.mixer(self.mixer_norm(hidden), shared, ranks.once(hidden)))
         return ranks.add(ops, self.feed_forward(self.feed_forward_norm(hidden), ranks.once(hidden)))
 
+    def remember(self, hidden: Tensor, shared: Pass) -> Tensor:
+        """Fills the cache alone. The result means nothing."""
+        self.mixer.remember(self.mixer_norm(hidden), shared)
+        return hidden
+
+
+class Predictor:
+    """The first of a checkpoint's multi-token-prediction layers. It has no embedding or output layer of its own."""
+
+    def __init__(self, config: DecoderConfig, loader: Loader) -> None:
+        names, size = config.predictor_names(), config.hidden_size
+        self.ops = loader.ops
+        self.token_norm = config.norm(loader, names.token_norm)
+        self.hidden_norm = config.norm(loader, names.hidden_norm)
+        halves = (weight(names.joint, size, 2 * size, columns=range(first, first + size)) for first in (0, size))
+        self.of_token, self.of_hidden = map(loader.matrix, halves)
+        self.block = Block(config, loader, names.block, config.num_hidden_layers)
+        self.norm = config.norm(loader, names.final_norm)
+
+    def __call__(self, embedded: Tensor, hidden: Tensor, shared: Pass, *, only_cache: bool) -> Tensor:
+        joined = self.ops.linear(self.token_norm(embedded), self.of_token)
+        joined = self.ops.linear(self.hidden_norm(hidden), self.of_hidden, joined)
+        return self.block.remember(joined, shared) if only_cache else self.norm(self.block(joined, shared))
+
 
 class Decoder:
-    def __init__(self, config: DecoderConfig, loader: Loader) -> None:
+    def __init__(self, config: DecoderConfig, loader: Loader, *, predicts: bool) -> None:
         self.ops, self.ranks, self.config = loader.ops, loader.ranks, config
         root = "model.language_model" if loader.has("model.language_model.embed_tokens.weight") else "model"
         self.frequencies = loader.constant(config.rope.frequencies(config.rotary_size))
@@ -122,23 +146,29 @@ class Decoder:
         self.embedding = loader.matrix(embedding)
         self.blocks = [Block(config, loader, f"{root}.layers.{index}", index) for index in config.layers]
         self.norm = config.norm(loader, f"{root}.norm")
+        self.predictor = Predictor(config, loader) if predicts else None
 
         # As in transformers, a stored output layer that is no copy of the embedding is used whatever the config says.
         is_tied = config.tie_word_embeddings and not (loader.has(head.name) and loader.differ(embedding, head))
         self.head = self.embedding if is_tied else loader.matrix(head)
 
     def forward(self, batch: Batch, cache: Cache, *, only_cache: bool = False, watch: Watch | None = None) -> Tensor:
-        hidden = self.ranks.add(self.ops, self.ops.embed(batch.tokens, self.embedding, self.first_token))
-        rotation = self.ops.rotation(batch.angles, self.frequencies, self.config.rope.amplitude)
-        shared = Pass(batch, cache, rotation, watch)
+        hidden, shared = self._embed(batch), Pass(batch, cache, self._rotation(batch), watch)
         *blocks, last = self.blocks
         for block in blocks:
             hidden = block(hidden, shared)
-        if not only_cache:
-            return last(hidden, shared)
-        last.mixer.remember(last.mixer_norm(hidden), shared)
-        return hidden
+        return last.remember(hidden, shared) if only_cache else self.norm(last(hidden, shared))
+
+    def predict(self, batch: Batch, cache: Cache, hidden: Tensor, *, only_cache: bool = False) -> Tensor:
+        assert self.predictor is not None
+        shared = Pass(batch, lambda name, layer: cache(PREDICTOR_PLANE.format(name), layer), self._rotation(batch))
+        return self.predictor(self._embed(batch), hidden, shared, only_cache=only_cache)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        own = self.ops.linear(self.norm(hidden), self.head)
-        return self.ranks.join(self.ops, own)[:, : self.config.vocab_size]
+        return self.ranks.join(self.ops, self.ops.linear(hidden, self.head))[:, : self.config.vocab_size]
+
+    def _embed(self, batch: Batch) -> Tensor:
+        return self.ranks.add(self.ops, self.ops.embed(batch.tokens, self.embedding, self.first_token))
+
+    def _rotation(self, batch: Batch) -> Tensor:
+        return self.ops.rotation(batch.angles, self.frequencies, self.config.rope.amplitude)

@@ -1,0 +1,16 @@
+"""Listens to what a checkpoint's own layer guesses."""
+
+from pd.speculation.mtp import OwnLayer
+
+
+def telling(tell):
+    """In place of `OwnLayer.guess`. It tells each node's tokens, its path, and its guesses with their chances."""
+
+    def guess(drafter, nodes, original=OwnLayer.guess):
+        found = original(drafter, nodes)
+        for node, guesses in zip(nodes, found, strict=True):
+            if guesses:
+                tell((list(node.sequence.tokens), node.path, [(each.token, each.prior) for each in guesses]))
+        return found
+
+    return guess
