@@ -41,7 +41,8 @@ class SmallModel(Drafter):
             self._scheduler.abort(self._shadows.pop(ended))
 
         shadows = {root: shadow for root in roots if (shadow := self._follow(root.sequence))}
-        work, left = {}, min(CATCH_UP_TOKENS, self._model.limits.rows)
+        work: dict[Node, Work] = {}
+        left = min(CATCH_UP_TOKENS, self._model.limits.rows)
         for root, shadow in sorted(shadows.items(), key=lambda item: item[1].uncomputed):
             tokens = shadow.tokens[shadow.computed : shadow.computed + left]
             if tokens and len(work) < self._model.limits.sequences:

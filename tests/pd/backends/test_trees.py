@@ -13,7 +13,8 @@ from tests.pd.backends.variants import CPU, GPU, INTERPRETER, ONE_OF_EACH, REFER
 from tests.support.batches import PAGE, activations
 from tests.support.trees import batch_of, grow
 
-EVERY_VARIANT = REFERENCE + CPU + INTERPRETER + GPU
+NARROW_CPU = [pytest.param(*each.values, id=each.id, marks=pytest.mark.models) for each in CPU[1:]]  # slow to compile
+EVERY_VARIANT = [*REFERENCE, CPU[0], *NARROW_CPU, *INTERPRETER, *GPU]
 ROOTS = 0, 13, 61, 127  # Their trees cross a page's border, and that of a block of 64 keys.
 FEW_ROOTS = 13, 61
 

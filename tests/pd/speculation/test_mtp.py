@@ -12,6 +12,7 @@ from pd.node.sizing import size_node
 from pd.speculation.mtp import OwnLayer
 from tests.pd.speculation.test_families import check_same_bits, guesses_cost_nothing  # noqa: F401
 from tests.pd.test_passes import Queued
+from tests.pd.tiers.test_fitting import reply
 from tests.support.checkpoints import random_prompt
 from tests.support.engines import load_model, run, sequence
 from tests.support.families import INDEX_TOPK, edit_config
@@ -61,13 +62,15 @@ def test_the_guesses_at_every_node_are_the_oracles(model_of, answers, monkeypatc
     assert "speculation_failures" not in engine.metrics().events
 
 
-def test_a_cached_prefix_brings_the_layers_entries_along(model_of, answers):
-    engine, prompt = load_model(model_of("deepseek_v3"), speculate="mtp", dtype="float32").engine, random_prompt(50)
-    run(engine, [sequence(prompt, 4)])
+def test_a_prefix_that_was_offloaded_brings_the_layers_entries_along(model_of, answers):
+    offload = {"kv_tokens": 256, "offload": True, "offload_host_gib": 0.1, "offload_disk_gib": 0}
+    parts = load_model(model_of("deepseek_v3"), speculate="mtp", dtype="float32", **offload)
+    for seed in range(8):
+        reply(parts, random_prompt(50, seed))
     answers.clear()
-    run(engine, [again := sequence([*prompt, 7, 8], 6)])
+    _, computed = reply(parts, [*random_prompt(50), 7, 8])
 
-    assert again.cached == 48 and answers
+    assert computed == 52 - 48 and parts.engine.metrics().events["offload_restored_host"] == 3 and answers
     oracle = Oracle("deepseek_v3", model_of("deepseek_v3"))
     for answer in answers:
         oracle.check(*answer)
