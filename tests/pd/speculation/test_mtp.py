@@ -51,8 +51,8 @@ def test_the_guesses_at_every_node_are_the_oracles(model_of, answers, monkeypatc
         monkeypatch.setattr("pd.node.share.Device", Queued)
     settings = {"backend": "reference" if way == "reference" else "cpu", "chunk_tokens": 30, "shared_chunk_tokens": 30}
     engine = load_model(model_of(family), speculate="mtp", dtype="float32", draft_tokens=12, **settings).engine
-    scored = sequence(random_prompt(INDEX_TOPK), 14, temperature=200, score_prompt=True)
-    run(engine, [sequence(random_prompt(6), 18, temperature=0), scored])
+    scored = sequence(random_prompt(6), 18, temperature=0, score_prompt=True)
+    run(engine, [scored, sequence(random_prompt(INDEX_TOPK), 14, temperature=200)])
 
     oracle = Oracle(family, model_of(family))
     for answer in answers:
