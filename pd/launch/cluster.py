@@ -119,6 +119,9 @@ def _check_hosts(top: Table, drafts: list[_Draft]) -> None:
     for role in ("router", "decode"):
         if not any(role in draft.roles for draft in drafts):
             raise top.mistake("roles", f"should have {role!r} on at least one host")
+    if not any("prefill" in draft.roles and draft.node.compress_above for draft in drafts):
+        for draft in (draft for draft in drafts if draft.node.compress_above):
+            raise draft.table.mistake("compress_above", "is for prefill nodes, and no host has it for one")
 
 
 def _members(draft: _Draft, routers: str, counts: Counter[Role]) -> Iterator[Member]:

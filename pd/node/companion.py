@@ -35,7 +35,8 @@ class Companion(Share):
             if any(plane.per == "sequence" for plane in self.config.planes("float32")):
                 raise StartupError(f"{model} has recurrent state, and that is not built for a second model")
 
-            settings = assembly.settings.model_copy(update={"kv_tokens": kv_tokens, "speculate": "none"})
+            own = {"kv_tokens": kv_tokens, "speculate": "none", "offload": False}
+            settings = assembly.settings.model_copy(update=own)
             size = size_node(settings, self.config, 1, assembly.share.size.threads, available_bytes())
             super().__init__("prefill", settings, self.config, files, size, assembly.cache, Ranks(), assembly.report)
             self._memory, pool = self.device.make_pool(size.pool_bytes, shareable=False)

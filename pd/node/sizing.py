@@ -84,6 +84,7 @@ def size_nodes(
     predicts = settings.speculate == "mtp"
     weights = weight_bytes * sum(_weights(config, shape, predicts) for shape in set(shapes))  # Equal nodes share them.
     fixed = weights + sum(shape.local_ranks for shape in shapes) * PROCESS_BYTES
+    tiers = len(shapes) * int(settings.offload_host_gib * 2**30) if settings.offload else 0
 
     planes = config.planes(cache_dtype) + (config.predictor_planes(cache_dtype) if predicts else ())
     guesses = 0 if settings.speculate == "none" else settings.draft_tokens
@@ -102,7 +103,7 @@ def size_nodes(
     if settings.device == "cuda":  # This is the most. Each rank measures its GPU once it has loaded.
         return [size_of(shape, pages if settings.kv_tokens else len(useful)) for shape in shapes]
     if settings.kv_tokens is None:
-        pages = min(len(useful), max(pages, bisect_right(useful, (memory - fixed) * POOL_SHARE, key=pools)))
+        pages = min(len(useful), max(pages, bisect_right(useful, (memory - fixed - tiers) * POOL_SHARE, key=pools)))
 
     if fixed + (kv := pools(pages)) > memory:
         remedy = "lower --kv-tokens" if settings.kv_tokens and fixed < memory else "use a smaller model or fewer nodes"
@@ -110,6 +111,9 @@ def size_nodes(
             f"too little memory: {readable(memory)} is free, and this needs {readable(fixed + kv)} "
             f"(weights {readable(weights)}, KV {readable(kv)}, processes {readable(fixed - weights)}); {remedy}"
         )
+    if fixed + kv + tiers > memory:
+        sizes = f"{readable(memory - fixed - kv)} is free beside the pools, and --offload takes {readable(tiers)}"
+        raise StartupError(f"too little memory: {sizes}; lower --offload-host-gib")
     return [size_of(shape, pages) for shape in shapes]
 
 

@@ -17,8 +17,7 @@ DRAFT_KV_TOKENS = 32_768
 
 def _small_model(assembly: Assembly) -> Drafter:
     settings = assembly.settings
-    if settings.draft_model is None:
-        raise StartupError("--speculate draft needs --draft-model")
+    assert settings.draft_model is not None
     kv_tokens = min(DRAFT_KV_TOKENS, 2 * assembly.share.size.kv_tokens)
     return SmallModel(Companion(assembly, "--draft-model", settings.draft_model, kv_tokens, settings.draft_tokens))
 
