@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --disable-pip-version-check -c constraints.txt
 
-.PHONY: serve test test-models test-features test-triton test-gpu test-install test-operations test-rdma test-long lint format bench bench-gpu
+.PHONY: serve test test-models test-features test-vllm test-triton test-gpu test-install test-operations test-rdma test-long lint format bench bench-gpu
 
 serve: $(VENV)/installed ## make serve MODEL=... ARGS="--port 9000"
 	@exec $(BIN)/pd serve $(MODEL) $(ARGS)
@@ -16,6 +16,10 @@ test-models: $(VENV)/installed-dev ## each family and each tensor-parallel size
 
 test-features: $(VENV)/installed-dev ## the optional features, through real clusters
 	$(BIN)/pytest --numprocesses 2 --dist loadfile -m features $(ARGS)
+
+test-vllm: $(VENV)/installed-dev ## a real vLLM as a prefill node: make test-vllm VLLM_ENV=PATH
+	@test -x "$(VLLM_ENV)/bin/python" || { echo "give an environment that has vLLM: make test-vllm VLLM_ENV=PATH"; exit 1; }
+	TESTED_VLLM=$(abspath $(VLLM_ENV)) $(BIN)/pytest -m vllm $(ARGS)
 
 test-triton: $(VENV)/installed-dev ## the cuda back end without a GPU: in Triton's interpreter, and through its compiler
 	TRITON_INTERPRET=1 OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile -m triton $(ARGS)

@@ -1,5 +1,6 @@
 """A decode node's logic: grants leases, runs each sequence once its KV is whole, and reports its tokens."""
 
+import secrets
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -7,6 +8,7 @@ from functools import partial
 from typing import Any
 
 from decode_node.compiler import Waiting, load_compiler
+from decode_node.examiner import Examiner
 from decode_node.receiver import Receiver
 from pd.capabilities import OF_THE_CACHE, OF_THE_SAMPLER
 from pd.core.sampling import Constraint
@@ -14,7 +16,21 @@ from pd.core.sequence import Sequence
 from pd.engine import Progress
 from pd.errors import GrammarError
 from pd.node.role import NodeRole, Parts, Shell
-from wire.messages import AttemptId, Declined, Failed, Load, Output, Prefill, Reason, Reserve, Reserved, Token, Tokens
+from wire.messages import (
+    CHECKS_KV,
+    AttemptId,
+    Checked,
+    Declined,
+    Failed,
+    Load,
+    Output,
+    Prefill,
+    Reason,
+    Reserve,
+    Reserved,
+    Token,
+    Tokens,
+)
 from wire.tenancy import Broken, Completed, Freed, State, Tenancies, Tenancy
 
 PREFILL_TOKENS_PER_STEP = 4
@@ -26,6 +42,7 @@ class Lease:
     router: str
     sequence: Sequence
     reply: Reserved
+    is_check: bool
 
 
 class DecodeRole(NodeRole):
@@ -40,9 +57,11 @@ class DecodeRole(NodeRole):
         )
         self._receiver = make_receiver(parts, shell, self._tenancies, self._settle)
         self._compiler = load_compiler(parts)
+        self._examiner = Examiner(parts)
 
     def capabilities(self) -> set[str]:
-        return {*OF_THE_CACHE, *OF_THE_SAMPLER, *(["grammar"] if self._compiler else [])}
+        optional = {"grammar": self._compiler is not None, CHECKS_KV: self._examiner.is_able}
+        return {*OF_THE_CACHE, *OF_THE_SAMPLER, *(name for name, has in optional.items() if has)}
 
     async def open(self) -> None:
         self.target = await self._receiver.open()
@@ -87,6 +106,7 @@ class DecodeRole(NodeRole):
 
         for router, batch in outputs.items():
             self._shell.to_router(router, Tokens(outputs=tuple(batch)))
+        self._examiner.stepped()
         self._settle()
 
     def tick(self) -> None:
@@ -126,6 +146,8 @@ class DecodeRole(NodeRole):
             return Reason.INCOMPATIBLE, "no token is left to generate"
         if sampling.grammar is not None and self._compiler is None:
             return Reason.INCOMPATIBLE, "this node cannot enforce grammars"
+        if order.check and not (self._examiner.is_able and len(order.prompt) > 1):
+            return Reason.INCOMPATIBLE, "this node cannot check that KV"
         named = order.prompt + order.generated + sampling.named_tokens
         return self._parts.objection(named, len(order.prompt) + sampling.max_tokens)
 
@@ -139,7 +161,8 @@ class DecodeRole(NodeRole):
 
     def _reserve(self, router: str, order: Reserve, constraint: Constraint | None) -> Reserved | Declined:
         attempt, tokens = order.attempt, order.prompt + order.generated
-        sequence = Sequence(attempt, list(tokens), len(order.prompt), order.sampling, order.salt, constraint)
+        salt = secrets.token_bytes(16) if order.check else order.salt  # Nothing may be cached of a check.
+        sequence = Sequence(attempt, list(tokens), len(order.prompt), order.sampling, salt, constraint)
         missing = len(tokens) - 1 - self._engine.cached_tokens(sequence)
         transferred = missing if missing >= order.local_below and not sequence.unscored else 0
         if not self._make_room(sequence, transferred):
@@ -150,7 +173,7 @@ class DecodeRole(NodeRole):
         tenancy = self._tenancies.reserve(attempt, self._parts.table(sequence, cached, end), end, self._shell.now())
 
         reply = Reserved(attempt=attempt, ticket=tenancy.ticket, cached_tokens=cached, needs_transfer=end > cached)
-        self._leases[attempt] = Lease(router, sequence, reply)
+        self._leases[attempt] = Lease(router, sequence, reply, order.check)
         self._shell.changed()
         return reply
 
@@ -167,6 +190,10 @@ class DecodeRole(NodeRole):
     def _settle(self) -> None:
         while self._tenancies.effects:
             match effect := self._tenancies.effects.popleft():
+                case Completed(tenancy) if self._leases[tenancy.attempt].is_check:
+                    self._receiver.revoke(tenancy.ticket)
+                    self._examiner.begin(self._leases[tenancy.attempt].sequence, partial(self._judge, tenancy.attempt))
+                    self._shell.changed()
                 case Completed(tenancy):
                     self._receiver.revoke(tenancy.ticket)
                     sequence = self._leases[tenancy.attempt].sequence
@@ -180,10 +207,15 @@ class DecodeRole(NodeRole):
                     self._shell.to_router(self._leases[tenancy.attempt].router, failure)
                 case Freed(tenancy):
                     self._receiver.revoke(tenancy.ticket)
+                    self._examiner.end(tenancy.attempt)
                     self._engine.abort(self._leases.pop(tenancy.attempt).sequence)
                     self._shell.changed()
                 case _:
                     self._receiver.perform(effect)
+
+    def _judge(self, attempt: AttemptId, mismatch: str | None) -> None:
+        self._shell.to_router(self._leases[attempt].router, Checked(attempt=attempt, mismatch=mismatch))
+        self.release(attempt)
 
     def _describe(self, tenancy: Tenancy) -> dict[str, Any]:
         return {

@@ -3,6 +3,7 @@
 import difflib
 import os
 import re
+import shlex
 import tomllib
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
@@ -47,6 +48,16 @@ def _check_ranks(value: object) -> str:
     if not re.fullmatch(r"[0-9]{1,4}(-[0-9]{1,4})?", str(value)):
         raise ValueError("it should be a rank, or a run of them such as 4-7")
     return str(value)
+
+
+def _check_words(text: str) -> str:
+    try:
+        shlex.split(text)
+    except ValueError as error:
+        raise ValueError(f"it cannot be split as a shell would: {error}") from error
+    if "\0" in text:
+        raise ValueError("it has a NUL character")
+    return text
 
 
 def _split(value: Any) -> Any:
@@ -318,6 +329,15 @@ class NodeSettings(EngineSettings):
     local_ranks: Annotated[str, BeforeValidator(_check_ranks)] | None = None
     """For a node on several hosts: the ranks that this command starts, such as 0-3."""
 
+    engine: Literal["pd", "vllm"] = "pd"
+    """What a prefill node computes with. vllm: a stock vLLM, which the node starts."""
+
+    vllm_python: UserPath | None = None
+    """For --engine vllm: the Python of vLLM's environment. Unset: that of the vllm on the PATH."""
+
+    vllm_flags: Annotated[str, AfterValidator(_check_words)] | None = Field(default=None, repr=False)
+    """For --engine vllm: flags for `vllm serve`, quoted as for a shell. They can also follow a lone --."""
+
 
 class ServeSettings(EngineSettings, RoutingSettings):
     prefill: int = Field(default=1, ge=0, le=256)
@@ -364,7 +384,7 @@ def load_settings(kind: type[Kind], flags: dict[str, Any], file: Path | None = N
         name = str(first["loc"][0])
         source = flag(name) if name in flags else variable(name) if name in environment else f"{name} in {file}"
         cause = first["msg"].removeprefix("Value error, ").replace("Input", "it")
-        shown = "given" if name == "api_key" else f"{first['input']!r:.80}"
+        shown = "given" if name in ("api_key", "vllm_flags") else f"{first['input']!r:.80}"
         raise StartupError(f"{source} is {shown}, but {cause}") from error
 
 

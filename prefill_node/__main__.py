@@ -1,12 +1,24 @@
 """Runs a prefill node with the settings in its environment."""
 
-from functools import partial
-
 from pd.config import NodeSettings
+from pd.errors import StartupError
 from pd.node.startup import NodeKind, run_node
-from pd.process import run_service
+from pd.process import Reporter, run_service
 from prefill_node.outlet import Outlet
 from prefill_node.role import PrefillRole
+from prefill_node.vllm.startup import run_vllm_node
+
+NATIVE = NodeKind("prefill", PrefillRole, lambda pool: Outlet(pool.transports, lambda: pool.memory))
+
+
+async def main(settings: NodeSettings, report: Reporter) -> None:
+    if settings.engine == "vllm":
+        await run_vllm_node(settings, report)
+    elif settings.vllm_flags:
+        raise StartupError("the flags after --, or in --vllm-flags, need --engine vllm")
+    else:
+        await run_node(NATIVE, settings, report)
+
 
 if __name__ == "__main__":
-    run_service("prefill", NodeSettings, partial(run_node, NodeKind("prefill", PrefillRole, Outlet)))
+    run_service("prefill", NodeSettings, main)

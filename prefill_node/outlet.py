@@ -4,24 +4,28 @@ import asyncio
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
-from pd.node.role import RankPool
-from pd.ranks.line import Answer, ignore
 from pd.ranks.messages import AnyBody, Close, Connect, Connected, Copied, Copy, Finished, Probe
-from wire.plan import plan_copies
-from wire.transports.base import Link
+from wire.memory import Memory
+from wire.plan import PageTable, plan_copies
+from wire.transports.base import Link, Transport
 from wire.transports.choice import open_link
+
+Answer = Callable[[Any], None]
 
 
 class Outlet:
     """A Connect or a Copy that fails is answered with Finished. A link is probed only while it has no other order."""
 
-    def __init__(self, pool: RankPool) -> None:
-        self._pool = pool
+    def __init__(self, transports: tuple[Transport, ...], memory: Callable[[], Memory]) -> None:
+        """`memory` gives what a new link will read from."""
+        self._transports = transports
+        self._memory = memory
         self._copiers: dict[str, ThreadPoolExecutor] = {}
-        self._links: dict[str, Link] = {}
+        self._links: dict[str, tuple[Link, Memory]] = {}
 
-    def ask(self, order: AnyBody, answer: Answer = ignore) -> None:
+    def ask(self, order: AnyBody, answer: Answer = lambda answer: None) -> None:
         match order:
             case Connect():
                 self._copiers[order.link] = ThreadPoolExecutor(1, thread_name_prefix="copy")
@@ -29,7 +33,8 @@ class Outlet:
             case Copy():
                 self._start(order.link, lambda: self._copy(order), answer)
             case Probe():
-                answer(Finished(error=None if self._links[order.link].is_open() else "the decode node ended the link"))
+                link, _ = self._links[order.link]
+                answer(Finished(error=None if link.is_open() else "the decode node ended the link"))
             case Close():
                 copier = self._copiers.pop(order.link)
                 copier.submit(self._close, order.link)  # Deregistering a pool takes a while.
@@ -43,18 +48,25 @@ class Outlet:
         asyncio.get_running_loop().run_in_executor(self._copiers[link], job).add_done_callback(finish)
 
     def _connect(self, order: Connect) -> Connected:
-        pool = self._pool
-        name, self._links[order.link] = open_link(pool.memory, pool.transports, order.endpoints, order.key, order.link)
+        memory = self._memory()
+        name, link = open_link(memory, self._transports, order.endpoints, order.key, order.link)
+        self._links[order.link] = link, memory
         return Connected(transport=name)
 
     def _copy(self, order: Copy) -> Copied:
-        copies = plan_copies(order.route, order.source, order.target, order.span)
+        link, memory = self._links[order.link]
+        copies = plan_copies(order.route, self._source(order, memory), order.target, order.span)
         began_at = time.monotonic()
-        self._links[order.link].write(order.ticket, copies)
+        link.write(order.ticket, copies)
         seconds = time.monotonic() - began_at
-        checksum = self._pool.memory.checksum(copies.source, peer_on_device=order.to_device)
+        checksum = memory.checksum(copies.source, peer_on_device=order.to_device)
         return Copied(checksum=checksum, size=copies.source.size, seconds=seconds)
 
+    def _source(self, order: Copy, memory: Memory) -> PageTable:
+        """Where the span lies in the link's memory."""
+        return order.source
+
     def _close(self, name: str) -> None:
-        if link := self._links.pop(name, None):
+        if name in self._links:
+            link, _ = self._links.pop(name)
             link.close()

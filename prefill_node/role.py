@@ -9,9 +9,10 @@ from functools import partial
 from pd.capabilities import OF_THE_CACHE
 from pd.core.sequence import Sequence
 from pd.engine import Progress
-from pd.node.role import NodeRole, Parts, Shell
+from pd.node.role import NodeRole, Shell
 from pd.ranks.messages import Copied, Copy
 from prefill_node.peer import Peer
+from prefill_node.source import Source
 from wire.messages import (
     Admit,
     AttemptId,
@@ -54,6 +55,7 @@ class Job:
     began_at: float | None = None
     computed_at: float | None = None
     retry: bool = True
+    reason: Reason | None = None  # if the request itself is at fault
     error: str | None = None
 
     def stop(self, error: str) -> None:
@@ -61,7 +63,7 @@ class Job:
             writer.sender.stop(error)
 
     def note_progress(self, now: float) -> None:
-        if self.began_at is None and self.sequence.pages:
+        if self.began_at is None and self.sequence.cached is not None:
             self.began_at = now
         if self.computed_at is None and not self.sequence.uncomputed:
             self.computed_at = now
@@ -75,9 +77,9 @@ class Job:
 
 
 class PrefillRole(NodeRole):
-    def __init__(self, parts: Parts, shell: Shell, make_peer: type[Peer] = Peer) -> None:
-        self._parts = parts
-        self._engine = parts.engine
+    def __init__(self, source: Source, shell: Shell, make_peer: type[Peer] = Peer) -> None:
+        self._source = source
+        self._engine = source.engine
         self._shell = shell
         self._make_peer = make_peer
         self._jobs: dict[AttemptId, Job] = {}
@@ -102,7 +104,7 @@ class PrefillRole(NodeRole):
             return
 
         self._probe()
-        now, pairs = self._shell.now(), writer_pairs(self._parts.layout, order.target.layout)
+        now, pairs = self._shell.now(), writer_pairs(self._source.layout, order.target.layout)
         sequence = Sequence(order.attempt, list(order.tokens), len(order.tokens), sampling=None, salt=order.salt)
         sequence.following = order.following
         writers = [self._writer(order, ranks) for ranks in sorted(pairs)]
@@ -121,12 +123,16 @@ class PrefillRole(NodeRole):
             job.stop("the router released the attempt")
             self._settle()
 
+    def fail(self, attempt: AttemptId, detail: str, *, retry: bool, reason: Reason | None = None) -> None:
+        """The engine cannot compute it. `stepped` must follow."""
+        job = self._jobs[attempt]
+        job.retry, job.reason = retry, reason
+        job.stop(detail)
+
     def stepped(self, progress: list[Progress]) -> None:
         for item in progress:
             if item.error is not None:
-                job = self._jobs[item.sequence.attempt]
-                job.retry = False
-                job.stop(item.error.detail)
+                self.fail(item.sequence.attempt, item.error.detail, retry=False)
         for job in self._jobs.values():
             job.note_progress(self._shell.now())
         self._settle()
@@ -152,11 +158,11 @@ class PrefillRole(NodeRole):
     def _objection(self, order: Prefill) -> tuple[Reason, str] | None:
         if order.attempt in self._tombstones:
             return Reason.STALE, "the attempt has ended"
-        if order.target.layout.planes != self._parts.layout.planes:
+        if order.target.layout.planes != self._source.layout.planes:
             return Reason.INCOMPATIBLE, "this node cannot write the decode node's layout"
-        if objection := self._parts.objection((*order.tokens, order.following or 0), len(order.tokens)):
+        if objection := self._source.objection((*order.tokens, order.following or 0), len(order.tokens)):
             return objection
-        return (Reason.BUSY, "the queue is full") if len(self._jobs) >= self._parts.max_requests else None
+        return (Reason.BUSY, "the queue is full") if len(self._jobs) >= self._source.max_requests else None
 
     def _probe(self) -> None:
         for peer in self._peers.values():
@@ -167,13 +173,13 @@ class PrefillRole(NodeRole):
         admit = Admit(
             claim=Claim(order.ticket, ranks, peer.link_name),
             incarnation=self._shell.incarnation,
-            fingerprint=self._parts.fingerprint,
-            layout=self._parts.layout,
+            fingerprint=self._source.fingerprint,
+            layout=self._source.layout,
             end_token=len(order.tokens),
-            on_device=self._parts.memory.on_device,
+            on_device=self._source.on_device,
         )
-        route = Route(self._parts.layout, order.target.layout, ranks)
-        return Writer(route, peer, Sender(admit, self._jitter, self._shell.now()))
+        route = Route(self._source.layout, order.target.layout, ranks)
+        return Writer(route, peer, Sender(admit, self._jitter, self._shell.now(), self._source.span_tokens))
 
     def _writers(self) -> Iterator[Writer]:
         return (writer for job in self._jobs.values() for writer in job.writers)
@@ -234,7 +240,7 @@ class PrefillRole(NodeRole):
                 writer.peer.send(message)
             case Write(target, span):
                 ticket, _, link = writer.sender.claim
-                source = self._parts.table(job.sequence, 0, span.end)
+                source = self._source.table(job.sequence, 0, span.end)
                 order = Copy(
                     link=link,
                     ticket=ticket,
@@ -262,5 +268,6 @@ class PrefillRole(NodeRole):
         if job.error is None:
             self._shell.to_router(job.router, job.report(self._shell.now()))
         else:
-            self._shell.to_router(job.router, Failed(attempt=attempt, detail=job.error, retry=job.retry))
+            failure = Failed(attempt=attempt, detail=job.error, retry=job.retry, reason=job.reason)
+            self._shell.to_router(job.router, failure)
         self._shell.changed()

@@ -36,6 +36,7 @@ class Attempt:
             sampling=request.sampling,
             local_below=placement.local_below,
             salt=request.salt,
+            check=request.checks is not None,
         )
         self._ask_at = now
         self.ask(now)
@@ -61,6 +62,7 @@ class Attempt:
             prefill.holdings[self.id].heard_at = now
         else:
             self._queue_on(prefill, now)
+        self.decode.has_foreign_kv |= prefill.is_foreign and self._request.checks is None
         salt = self._request.salt
         order = Prefill(attempt=self.id, tokens=tuple(tokens), ticket=ticket, target=target, salt=salt, following=last)
         self._send(prefill, order)

@@ -5,11 +5,13 @@ import secrets
 from collections.abc import Callable
 
 from pd.config import RoutingSettings
+from router.checks import Checks
 from router.dispatcher import Dispatcher
 from router.pools import Node, Pools
 from router.selections import Selections
 from wire.control import Delivery
 from wire.messages import (
+    Checked,
     Declined,
     Drain,
     Draining,
@@ -49,6 +51,7 @@ class Cluster:
         self.pools = Pools(config_digest)
         self.dispatcher = Dispatcher(self.pools, settings, self._send_to_node)
         self.selections = Selections(self.pools, self._send_to_node)
+        self._checks = Checks(self.pools, self.dispatcher)
         self._send = send
         self._welcome = Welcome(incarnation=secrets.token_hex(8))
         self._roster_at = 0.0
@@ -87,6 +90,7 @@ class Cluster:
                 self._lose(node, f"it was silent for {SILENT_S:g} s", now, crashed=False)
         self._disconnected.clear()
 
+        self._follow_checks(now)
         self.dispatcher.dispatch(now)
         self.dispatcher.expire(now)
         self.selections.tick(now)
@@ -106,6 +110,9 @@ class Cluster:
                         self.dispatcher.retry(attempt, f"{node.hello.node} does not know the attempt", now)
             case Selected():
                 self.selections.receive(node, message)
+            case Checked():
+                self._checks.receive(node, message)
+                self._follow_checks(now)
             case Goodbye():
                 node.is_draining = message.drained
                 self._lose(node, message.detail, now, crashed=not message.drained)
@@ -121,6 +128,15 @@ class Cluster:
                 return
             self.pools.add(peer, hello, now)
         self._send(peer, self._welcome)
+
+    def _follow_checks(self, now: float) -> None:
+        while self._checks.refusals:
+            node, reason = self._checks.refusals.pop()
+            if node.lost_because is None:
+                self.pools.bar(node, reason)
+                self._send(node.peer, Refused(detail=reason))
+                self._lose(node, reason, now, crashed=False)
+        self._checks.tick(now)
 
     def _drain(self, operator: bytes, order: Drain) -> None:
         node = next((node for node in self.pools.nodes.values() if node.hello.incarnation == order.incarnation), None)
@@ -144,7 +160,8 @@ class Cluster:
         self.dispatcher.lose(node, now, crashed=crashed)
 
     def _send_roster(self, node: Node) -> None:
-        self._send_to_node(node, Roster(attempts=tuple(node.holdings), drain=node.is_draining))
+        roster = Roster(attempts=tuple(node.holdings), drain=node.is_draining, checking=node.is_unchecked)
+        self._send_to_node(node, roster)
 
     def _send_to_node(self, node: Node, message: FromRouter) -> None:
         if self._send(node.peer, message) is Delivery.DISCONNECTED:

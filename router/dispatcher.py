@@ -149,6 +149,7 @@ class Dispatcher:
             case Prefilled():
                 node.transfer_s = smooth(node.transfer_s, message.transfer_s)
                 attempt.drop_prefill()
+                self._begin_reply(entry)
                 if (way := entry.request.trace.way) and not entry.request.generated:
                     way.prefilled_at, way.waited_s, way.transfer_s = now, message.waited_s, message.transfer_s
             case Declined(reason=Reason.BUSY) if node is attempt.prefill:
@@ -160,7 +161,9 @@ class Dispatcher:
             case Declined(reason=Reason.BAD_GRAMMAR) | Failed(reason=Reason.BAD_GRAMMAR):
                 param = entry.request.needs.get("grammar")
                 self._end(entry, errors.invalid(param, f"`{param}` cannot be enforced: {message.detail}"))
-            case Failed(retry=False):
+            case Failed(reason=Reason.INCOMPATIBLE) if not entry.has_begun:
+                self._end(entry, errors.invalid(None, message.detail))
+            case Failed(retry=False, reason=None):
                 log.error("%s failed on %r: %r", entry.request.id, node.hello.node, message.detail)
                 self._end(entry, RequestError(500, message.detail, code="engine_error"))
             case Declined() | Failed():
@@ -263,6 +266,11 @@ class Dispatcher:
         if not entry.request.generated:
             names = attempt.decode.hello.node, attempt.prefill.hello.node if attempt.prefill else None
             entry.request.trace.way = Way(now, *names, len(entry.request.prompt) - lease.cached_tokens > 1)
+        if not (attempt.prefill and attempt.prefill.is_foreign):  # Another engine may yet call it a bad request.
+            self._begin_reply(entry)
+
+    @staticmethod
+    def _begin_reply(entry: Entry) -> None:
         if not entry.has_begun:
             entry.has_begun = True
             entry.request.emit(Leased())
@@ -277,6 +285,7 @@ class Dispatcher:
 
         if not attempt.has_tokens:
             attempt.has_tokens = True
+            self._begin_reply(entry)
             attempt.drop_prefill()
             entry.lessons = Lessons(attempt.decode.hello.arithmetic_id)
             request.fingerprint = attempt.decode.hello.fingerprint

@@ -8,7 +8,7 @@ from router.errors import RequestError, too_long, unavailable
 from router.pools import Node, Pools
 from router.request import Request
 from router.suspects import Stay
-from wire.messages import Role
+from wire.messages import CHECKS_KV, Role
 
 ALWAYS_LOCAL = 2**32
 FAILURES_BEFORE_LOCAL = 2
@@ -46,6 +46,16 @@ def suits(decode: Node, request: Request) -> bool:
     return decode.pool_tokens >= len(request.prompt) + reply and is_capable(decode, request)
 
 
+def can_check(decode: Node, prefill: Node) -> bool:
+    """It holds the prompt twice: as it came, and as it computes it."""
+    has_room = decode.pool_tokens >= 2 * (prefill.hello.check_tokens + decode.hello.layout.page_tokens)
+    return CHECKS_KV in decode.capabilities and has_room and _share_a_transport(prefill, decode)
+
+
+def _share_a_transport(prefill: Node, decode: Node) -> bool:
+    return not set(prefill.hello.transports).isdisjoint(decode.hello.transports)
+
+
 def smallest_suitable(pools: Pools, request: Request) -> Node | None:
     return next((node for node in pools.of["decode"].smallest_first if suits(node, request)), None)
 
@@ -75,6 +85,9 @@ class Search:
     def place(self, local_below: int | None) -> Placement | None:
         """None if the request must wait. It takes no lease that it could only give back."""
         request = self.request
+        if request.checks is not None:
+            return self._place_check(self.pools.nodes.get(request.checks))
+
         is_new = not request.generated and not self.lessons.failures
         home = self.pools.nodes.get(request.follows) if request.follows and is_new else None
         if home and home.hello.layout.state_bytes and self._partner(home):
@@ -107,12 +120,18 @@ class Search:
             may_mix = self._mixes_arithmetic(decode)
 
             def fits(node: Node) -> bool:
-                is_akin = may_mix or node.hello.arithmetic_id == decode.hello.arithmetic_id
+                is_akin = may_mix or node.is_foreign or node.hello.arithmetic_id == decode.hello.arithmetic_id
                 return is_akin and self._has_room(node) and self._could_serve(node, decode)
 
             ranked = self._best_first("prefill", fits, lambda node: (node in self.lessons.failed_on,))
             self._prefills[wants] = next(ranked, None)
         return self._prefills[wants]
+
+    def _place_check(self, prefill: Node | None) -> Placement | None:
+        if prefill is None or prefill not in self.pools.unchecked or not self._has_room(prefill):
+            return None
+        able = self._best_first("decode", self._could_decode, self._decode_drawbacks)
+        return next((Placement(decode, prefill, 0) for decode in able if can_check(decode, prefill)), None)
 
     def _local_below(self, setting: int | None, decode: Node, prefill: Node | None, partner: Node) -> int:
         if self.is_on_trial:
@@ -157,7 +176,7 @@ class Search:
         return (
             prefill.pool_tokens >= self.request.length - 1
             and (not self.request.salt or "cache_salt" in prefill.capabilities)
-            and not set(prefill.hello.transports).isdisjoint(decode.hello.transports)
+            and _share_a_transport(prefill, decode)
         )
 
     def _could_decode(self, node: Node) -> bool:

@@ -16,6 +16,7 @@ from wire.messages import AttemptId, Heartbeat, Hello, Load, Role
 
 MAX_NODES = 4096
 LOST_NODES_SHOWN = 64
+REFUSALS_KEPT = 256
 
 # A node's burden is counted in tokens that wait to be read.
 TOKENS_PER_REQUEST = 256
@@ -32,7 +33,18 @@ KEPT_SHARE = 4
 
 SHORTLIST = 2
 
-_SHOWN = {"role", "incarnation", "host", "pid", "url", "arithmetic_id", "pages_total", "max_requests", "transports"}
+_SHOWN = {
+    "role",
+    "incarnation",
+    "host",
+    "pid",
+    "url",
+    "engine",
+    "arithmetic_id",
+    "pages_total",
+    "max_requests",
+    "transports",
+}
 
 log = logging.getLogger(__name__)
 
@@ -61,6 +73,8 @@ class Node:
     holdings: dict[AttemptId, Holding] = field(default_factory=dict)
     is_quiet: bool = False
     is_draining: bool = False
+    is_approved: bool = False  # by a check of its KV
+    has_foreign_kv: bool = False  # Its prefix cache may keep that for as long as it lives.
     lost_because: str | None = None
     earlier_loss: str | None = None  # why the last node of this name was lost
     transfer_s: float = 0.0  # of late, from a prompt's last chunk until its KV has arrived
@@ -78,6 +92,15 @@ class Node:
         return {name for name, has in self.hello.capabilities.items() if has}
 
     @property
+    def is_foreign(self) -> bool:
+        """Whether it runs another engine than pd's."""
+        return self.hello.check_tokens > 0
+
+    @property
+    def is_unchecked(self) -> bool:
+        return self.is_foreign and not self.is_approved
+
+    @property
     def requests(self) -> int:
         return self.others_requests + len(self.holdings)
 
@@ -93,7 +116,9 @@ class Node:
 
     @property
     def state(self) -> str:
-        return "lost" if self.lost_because is not None else "draining" if self.is_draining else "ready"
+        if self.lost_because is not None:
+            return "lost"
+        return "draining" if self.is_draining else "checking" if self.is_unchecked else "ready"
 
     def absorb(self, heartbeat: Heartbeat, now: float) -> None:
         self.heartbeats += 1
@@ -212,6 +237,8 @@ class Pools:
         self._lost: deque[Node] = deque(maxlen=LOST_NODES_SHOWN)
         self.of: dict[Role, Pool] = {"prefill": Pool(), "decode": Pool()}
         self.draining: list[Node] = []
+        self.unchecked: list[Node] = []
+        self._refused: deque[tuple[str, str]] = deque(maxlen=REFUSALS_KEPT)  # incarnations, and why
 
     def ready(self, role: Role) -> list[Node]:
         return self.of[role].nodes
@@ -221,14 +248,26 @@ class Pools:
             node.is_draining = True
             self._regroup()
 
+    def approve(self, node: Node) -> None:
+        node.is_approved = True
+        self._regroup()
+
+    def bar(self, node: Node, reason: str) -> None:
+        """It would only fail its check again."""
+        self._refused.append((node.hello.incarnation, reason))
+
     def objection(self, hello: Hello) -> str | None:
         """The router has no weights, so the nodes that are here set the fingerprint."""
+        if reason := dict(self._refused).get(hello.incarnation):
+            return reason
         if hello.layout_version != LAYOUT_VERSION:
             return f"its layout version is {hello.layout_version}, and the router's is {LAYOUT_VERSION}"
         if hello.config_digest != self._config_digest:
             return f"it has another model: config {hello.config_digest}, and the router has {self._config_digest}"
         if hello.role == "decode" and hello.target is None:
             return "it is a decode node and names no target"
+        if hello.role == "decode" and hello.check_tokens:
+            return "it is a decode node and asks for a check"
         if len(self.nodes) >= MAX_NODES:
             return f"the router has its limit of {MAX_NODES:,} nodes"
 
@@ -263,6 +302,8 @@ class Pools:
         arithmetics = {node.hello.arithmetic_id for node in self.nodes.values()}
         if len(arithmetics) > 1 or not all("exact" in node.capabilities for node in self.nodes.values()):
             offered.discard("exact")
+        if any(node.has_foreign_kv for node in self.nodes.values()):
+            offered.discard("exact")
         if any(node.hello.compress_above for node in self.ready("prefill")):
             offered.add("prompt_compression")
         if not offered.isdisjoint(LOSSY):
@@ -278,8 +319,9 @@ class Pools:
 
     def _regroup(self) -> None:
         self.draining = [node for node in self.nodes.values() if node.is_draining]
+        self.unchecked = [node for node in self.nodes.values() if node.state == "checking"]
         for role, pool in self.of.items():
-            pool.fill([node for node in self.nodes.values() if node.hello.role == role and not node.is_draining])
+            pool.fill([node for node in self.nodes.values() if node.hello.role == role and node.state == "ready"])
 
 
 def _summary(layout: Layout) -> str:

@@ -48,6 +48,7 @@ class Request:
 
     is_sibling: bool = False  # Another request of the same reply decides whether it gets a 429.
     follows: bytes | None = None  # the decode node that has just read the same prompt
+    checks: bytes | None = None  # the prefill node whose KV it is there to check
     trace: Trace = field(default_factory=Trace)
 
     fingerprint: str | None = None  # of the weights that made its tokens

@@ -10,6 +10,10 @@ from wire.plan import RankPair
 
 PROTOCOL_VERSION = 1
 MAX_TOP_LOGPROBS = 20
+MAX_CHECK_TOKENS = 2**16
+CHECKS_KV = "checks_kv"
+"""The capability of a decode node that takes a Reserve with `check`."""
+
 DRAINED = "it was drained"
 """The detail of a goodbye at the end of a drain."""
 
@@ -181,6 +185,9 @@ class Hello(Frozen):
     pages_total: PositiveInt
     pages_offloaded: NonNegativeInt = 0  # the most that its tiers hold
     compress_above: PositiveInt | None = None  # It answers Select, for longer prompts.
+    check_tokens: int = Field(
+        default=0, ge=0, le=MAX_CHECK_TOKENS
+    )  # If any, it gets no work until their KV is checked.
     max_requests: PositiveInt
     transports: tuple[str, ...]
     target: Target | None  # on a decode node
@@ -226,6 +233,12 @@ class Prefilled(Frozen):
     attempt: AttemptId
     waited_s: Seconds = 0.0  # before its first chunk
     transfer_s: Seconds = 0.0  # after its last
+
+
+class Checked(Frozen):
+    type: Literal["checked"] = "checked"
+    attempt: AttemptId
+    mismatch: str | None
 
 
 class Tokens(Frozen):
@@ -275,6 +288,7 @@ class Roster(Frozen):
     type: Literal["roster"] = "roster"
     attempts: tuple[AttemptId, ...]
     drain: bool = False
+    checking: bool = False
 
 
 class Reserve(Frozen):
@@ -285,6 +299,7 @@ class Reserve(Frozen):
     sampling: Sampling
     local_below: NonNegativeInt
     salt: bytes = b""
+    check: bool = False  # Compare the KV that comes with the node's own, and generate nothing.
 
 
 class Prefill(Frozen):
@@ -388,7 +403,7 @@ class Cancel(Frozen):
     claim: Claim
 
 
-FromNode = Hello | Heartbeat | Goodbye | Reserved | Declined | Prefilled | Tokens | Failed | Selected
+FromNode = Hello | Heartbeat | Goodbye | Reserved | Declined | Prefilled | Checked | Tokens | Failed | Selected
 FromRouter = Welcome | Refused | Stranger | Roster | Reserve | Prefill | Select | Release | Draining
 FromWriter = Admit | Written | Done | Stopped
 ToWriter = Accepted | Rejected | Received | Cancel

@@ -65,12 +65,13 @@ Effect = Send | Write | Ended
 
 
 class Sender:
-    def __init__(self, admit: Admit, jitter: random.Random, now: float) -> None:
+    def __init__(self, admit: Admit, jitter: random.Random, now: float, span_tokens: int | None = None) -> None:
         self.effects: deque[Effect] = deque()
         self.phase = Phase.LINKING
 
         self._admit = admit
         self._jitter = jitter
+        self._span_tokens = span_tokens or admit.end_token
         self._tries = 0
         self._give_up_at = now + WINDOW_S
         self._repeat_at = now
@@ -178,8 +179,9 @@ class Sender:
 
     def _write_next(self) -> None:
         if self.phase is Phase.WRITING and self._in_flight is None and self._sent < self._computed:
-            self._in_flight = Span(self._sent, self._computed, last=self._computed == self._admit.end_token)
-            self._sent = self._computed
+            end = min(self._computed, self._sent + self._span_tokens)
+            self._in_flight = Span(self._sent, end, last=end == self._admit.end_token)
+            self._sent = end
             self.effects.append(Write(self._target, self._in_flight))
 
     def _end(self, error: str | None) -> None:

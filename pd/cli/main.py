@@ -3,6 +3,7 @@
 import argparse
 import importlib
 import os
+import shlex
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -42,7 +43,7 @@ class Command:
 
 def become(package: str, settings: Settings) -> NoReturn:
     """The service takes over this process, so signals and the process id are its own."""
-    environment = os.environ | as_variables(type(settings), settings.model_dump())
+    environment = os.environ | as_variables(type(settings), settings.model_dump(exclude_unset=True))
     os.execve(sys.executable, command_for(package), environment)
 
 
@@ -93,6 +94,9 @@ def _form(setting: str, annotation: Any) -> dict[str, Any]:
 
 def parse_command(arguments: list[str]) -> tuple[Command, Settings]:
     parser = build_parser()
+    if arguments[:1] == ["prefill"] and "--" in arguments:
+        border = arguments.index("--")
+        arguments = [*arguments[:border], f"--vllm-flags={shlex.join(arguments[border + 1 :])}"]
     known, unknown = parser.parse_known_args(arguments)
     given = {name: value for name, value in vars(known).items() if value is not None}
     if given.get("command") not in COMMANDS:
@@ -102,6 +106,8 @@ def parse_command(arguments: list[str]) -> tuple[Command, Settings]:
     parser.prog += f" {given['command']}"
     if unknown:
         parser.error(f"unknown argument: {unknown[0].partition('=')[0]}")  # What follows may be a secret.
+    if given["command"] == "decode" and given.get("engine") == "vllm":
+        parser.error("only a prefill node can have --engine vllm")
     command = COMMANDS[given.pop("command")]
     if "positional" in given:
         if command.positional in given:

@@ -34,6 +34,8 @@ class Membership:
     def __init__(self, hello: Hello, role: NodeRole, pool: PagePool, send: Callable[[str, FromNode], None]) -> None:
         self.joined: set[str] = set()
         self.has_joined = False
+        """Whether any router has ever been ready to give it work."""
+
         self.is_draining = False
         self._hello = hello
         self._role = role
@@ -41,10 +43,17 @@ class Membership:
         self._routers: list[str] = []
         self._send = send
         self._refusals: dict[str, str] = {}
+        self._checking: set[str] = set()  # the routers that have yet to approve its KV
 
     @property
     def is_drained(self) -> bool:
         return self.is_draining and not any(self._role.attempts(router) for router in self._routers)
+
+    @property
+    def health(self) -> str:
+        if self.is_draining or not self.joined:
+            return "draining" if self.is_draining else "no router"
+        return "ok" if self.joined - self._checking else "being checked"
 
     def add_router(self, router: str) -> None:
         self._routers.append(router)
@@ -52,6 +61,7 @@ class Membership:
     def remove_router(self, router: str) -> None:
         """Its leases are left to expire."""
         self._routers.remove(router)
+        self._checking.discard(router)
         self.joined.discard(router)
         self._refusals.pop(router, None)
 
@@ -81,11 +91,13 @@ class Membership:
             case Roster():
                 for attempt in message.attempts:
                     self._role.renew(attempt)
+                if router in self.joined:
+                    self._note_check(router, message.checking)
                 if message.drain:
                     self.drain()
             case Welcome():
                 self.joined.add(router)
-                self.has_joined = True
+                self._note_check(router, self._hello.check_tokens > 0)
                 self._refusals.pop(router, None)
                 self._beat(router, self._pool.known(), ())
             case Stranger():
@@ -111,6 +123,10 @@ class Membership:
             draining=self.is_draining,
         )
         self._send(router, heartbeat)
+
+    def _note_check(self, router: str, is_checking: bool) -> None:
+        (self._checking.add if is_checking else self._checking.discard)(router)
+        self.has_joined |= not is_checking
 
     def _refused(self, router: str, detail: str) -> None:
         """Fatal at start-up. Later the router may be the one that is wrong, so the node keeps asking."""

@@ -50,6 +50,15 @@ class Parts:
         own = {"exact": self.exact and added.isdisjoint(LOSSY), "vendor_matmul": self.vendor_matmul}
         return added | {name for name, has in own.items() if has}
 
+    @property
+    def on_device(self) -> bool:
+        return self.memory.on_device
+
+    @property
+    def span_tokens(self) -> int:
+        """The most that one copy takes."""
+        return self.max_length
+
     def table(self, sequence: Sequence, start: int, end: int) -> PageTable:
         """Where these of its tokens lie, from a page border, and its state. States follow the pages and a spare one."""
         layout, size = self.layout, self.layout.page_tokens
@@ -58,12 +67,16 @@ class Parts:
         return PageTable(pages, start, 0 if sequence.state == NO_STATE else state_offset)
 
     def objection(self, tokens: tuple[int, ...], length: int) -> tuple[Reason, str] | None:
-        """Kernels check no bounds, so a node checks for itself whatever a router sends."""
-        if length > self.max_length:
-            return Reason.TOO_LONG, f"the request needs {length:,} tokens; this node takes {self.max_length:,}"
-        if (highest := max(tokens)) >= self.vocabulary:
-            return Reason.INCOMPATIBLE, f"token id {highest} is outside the vocabulary of {self.vocabulary:,}"
-        return None
+        return objection_to(tokens, length, self.max_length, self.vocabulary)
+
+
+def objection_to(tokens: tuple[int, ...], length: int, max_length: int, vocabulary: int) -> tuple[Reason, str] | None:
+    """Kernels check no bounds, so a node checks for itself whatever a router sends."""
+    if length > max_length:
+        return Reason.TOO_LONG, f"the request needs {length:,} tokens; this node takes {max_length:,}"
+    if (highest := max(tokens)) >= vocabulary:
+        return Reason.INCOMPATIBLE, f"token id {highest} is outside the vocabulary of {vocabulary:,}"
+    return None
 
 
 @dataclass(frozen=True)

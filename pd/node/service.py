@@ -6,11 +6,11 @@ import signal
 import time
 from collections.abc import Callable
 from functools import partial
-from typing import NoReturn
 
 from pd.config import NodeSettings
+from pd.node.driver import Driver
 from pd.node.membership import Membership
-from pd.node.role import NodeRole, Parts, Shell
+from pd.node.role import NodeRole, Shell
 from pd.node.routers import Routers
 from pd.node.watchdog import Stall, start_watchdog
 from wire.messages import DRAINED, Hello
@@ -26,29 +26,25 @@ TRANSFER_PATIENCE = 5
 
 class NodeService:
     def __init__(
-        self, settings: NodeSettings, parts: Parts, shell: Shell, routers: Routers, role: NodeRole, hello: Hello
+        self, settings: NodeSettings, driver: Driver, shell: Shell, routers: Routers, role: NodeRole, hello: Hello
     ) -> None:
         self._settings = settings
-        self._parts = parts
-        self._engine = parts.engine
+        self._driver = driver
         self._transfers = shell.transfers
-        self._worker = shell.worker
         self._routers = routers
-        self._work = asyncio.Event()
         self._beat_is_due = False
         self._ticks = 0
-        self._steps = 0
-        self._is_stepping = False
 
         self.role = role
         self.hello = hello
-        self.membership = Membership(hello, role, parts.engine.pool, routers.send)
+        self.membership = Membership(hello, role, driver.pool, routers.send)
 
     async def run(self, on_joining: Callable[[], None]) -> None:
         """Returns once the node is drained."""
         self._guard()
         async with asyncio.TaskGroup() as group:
-            jobs = [self.role.serve(), self._step(), self._routers.serve(self.membership, on_joining)]
+            driving = self._driver.drive(self.role, self.changed)
+            jobs = [self.role.serve(), driving, self._routers.serve(self.membership, on_joining)]
             tasks = [group.create_task(job) for job in jobs]
             await self._tick_until_drained()
             for task in tasks:
@@ -66,13 +62,12 @@ class NodeService:
         def last_words(cause: str) -> None:
             loop.call_soon_threadsafe(partial(self.membership.say_goodbye, cause, drained=False))
 
-        engine = Stall(lambda: (self._steps, self._parts.progress()) if self._is_stepping else None)
-        stalls = {"engine": engine, "event loop": Stall(lambda: self._ticks)}
+        stalls = {"engine": self._driver.stall, "event loop": Stall(lambda: self._ticks)}
         stalls["copy or checksum"] = Stall(self._transfers.oldest, TRANSFER_PATIENCE)
         start_watchdog(stalls, self._settings.stall_timeout, last_words)
 
     def changed(self) -> None:
-        self._work.set()
+        self._driver.wake()
         if not self._beat_is_due:
             self._beat_is_due = True
             asyncio.get_running_loop().call_soon(self._beat)
@@ -80,25 +75,6 @@ class NodeService:
     def _beat(self) -> None:
         self._beat_is_due = False
         self.membership.beat()
-
-    async def _step(self) -> NoReturn:
-        loop = asyncio.get_running_loop()
-        while True:
-            self._work.clear()
-            step = self._engine.schedule()
-            self.role.stepped([])
-            self._is_stepping = step is not None
-            self._parts.cores.set_busy(self._is_stepping)
-            if step is None:
-                await self._work.wait()
-                continue
-
-            await loop.run_in_executor(self._worker, step.launch)
-            self._steps += 1
-            held = self._engine.pool.held
-            self.role.stepped(self._engine.commit(step))
-            if self._engine.pool.held < held:
-                self.changed()
 
     async def _tick_until_drained(self) -> None:
         beat_at, leave_at = 0.0, math.inf

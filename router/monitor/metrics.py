@@ -53,7 +53,7 @@ class Metrics:
         yield _by("pool", "pd_bottleneck", "1 for what requests wait for most.", named)
 
         nodes: Counter[tuple[str, str]] = Counter((node.hello.role, node.state) for node in pools.listed())
-        kinds = [(role, state) for role in ("prefill", "decode") for state in ("ready", "draining", "lost")]
+        kinds = [(role, state) for role in ("prefill", "decode") for state in ("checking", "ready", "draining", "lost")]
         counts = (({"role": role, "state": state}, nodes[role, state]) for role, state in kinds)
         yield family("pd_nodes", "Nodes that this router knows.", *counts)
 

@@ -147,6 +147,7 @@ function showChart(figure, chart, measured) {
 function remarkOn(node) {
   if (node.state === "lost") return `Lost: ${node.lost_because}`;
   if (node.state === "draining") return "Draining";
+  if (node.state === "checking") return "Waiting for a decode node to check its KV";
   return node.earlier_loss ? `Back after a loss: ${node.earlier_loss}` : "";
 }
 

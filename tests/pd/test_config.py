@@ -1,8 +1,10 @@
+import os
 import re
 from pathlib import Path
 
 import pytest
 
+from pd.cli.main import parse_command
 from pd.config import ALL_FIELDS, NodeSettings, RouterSettings, ServeSettings, as_variables, flag, load_settings
 from pd.errors import StartupError
 
@@ -74,6 +76,15 @@ def test_a_child_gets_exactly_its_parents_settings(monkeypatch):
     for name, value in as_variables(NodeSettings, settings.model_dump()).items():
         monkeypatch.setenv(name, value)
     assert load_settings(NodeSettings, {}) == settings
+
+
+def test_a_node_can_tell_its_defaults_from_what_its_command_was_given(monkeypatch):
+    """A GPU has other defaults."""
+    started = {}
+    monkeypatch.setattr(os, "execve", lambda program, arguments, environment: started.update(environment))
+    command, settings = parse_command(["decode", "--max-sequences", "64"])
+    command.run(settings)
+    assert (started["PD_MAX_SEQUENCES"], started["PD_CHUNK_TOKENS"]) == ("64", "")
 
 
 def test_the_settings_page_lists_every_flag():

@@ -42,6 +42,15 @@ def test_nothing_is_written_before_admission_and_then_only_what_is_lacking(sende
     assert take(sender) == [Write(TABLE, Span(4, 10, True))]
 
 
+def test_no_span_is_longer_than_the_limit():
+    sender = Sender(ADMIT, random.Random(0), now=0, span_tokens=4)
+    sender.link_ready(now=0)
+    sender.computed(10)
+    sender.receive(ACCEPTED, now=0)
+    sender.written(checksum=0, now=0)
+    assert [each.span for each in take(sender) if isinstance(each, Write)] == [Span(4, 8, False), Span(8, 10, True)]
+
+
 def test_spans_go_one_at_a_time_and_the_last_is_done(sender):
     writing(sender)
     sender.computed(10)

@@ -1,0 +1,78 @@
+"""Whether another engine's KV is this node's own, but for rounding."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from wire.layout import Layout, Plane
+from wire.memory import DevicePool, HostBytes, Memory
+from wire.plan import Ranges
+
+DTYPES = ("bfloat16", "float32")
+
+MOST_ERROR = 0.25
+"""As a share of how far tokens lie from their mean. Misplaced numbers come to about 1.4."""
+
+ROUNDING = 2**-6
+"""Of the numbers' own size, which a large bias can make far more than their spread."""
+
+Floats = NDArray[np.float32]
+
+
+def read_pages(memory: Memory, layout: Layout, pages: tuple[int, ...]) -> NDArray[np.uint8]:
+    """[pages, bytes]"""
+    ranges = Ranges(np.array(pages) * layout.page_bytes, np.full(len(pages), layout.page_bytes))
+    if isinstance(memory, DevicePool):
+        stage, pieces = memory.stage(), []
+        for part in ranges.parts(stage.size):
+            stage.fetch(part)
+            pieces.append(stage.bytes[: part.size].copy())
+    else:
+        assert isinstance(memory, HostBytes)
+        pieces = [memory.bytes[piece] for piece in ranges.slices()]
+    return np.concatenate(pieces).reshape(len(pages), -1)
+
+
+def mismatch(layout: Layout, rank: int, tokens: int, theirs: NDArray[np.uint8], own: NDArray[np.uint8]) -> str | None:
+    """Of two sets of a rank's pages.
+
+    Rounding grows from layer to layer, and may send a token to other experts, so a head is judged over all tokens.
+    The first layer has no such past, and there each token is judged by itself.
+    """
+    for plane in layout.planes:
+        found, expected = (_numbers(layout, plane, pages)[:, :, :tokens] for pages in (theirs, own))
+        with np.errstate(all="ignore"):
+            errors = np.square(found - expected).sum(-1) / np.square(_scale(expected))
+        heads = plane.heads_on(rank, layout.ranks)
+
+        by_head, by_token = np.sqrt(errors.mean(-1)), np.sqrt(errors[0])
+        for layer, head in np.argwhere(~(by_head <= MOST_ERROR)):
+            return _describe(plane, layer, f"head {heads[head]}", by_head[layer, head])
+        for head, token in np.argwhere(~(by_token <= MOST_ERROR)):
+            return _describe(plane, 0, f"head {heads[head]}, token {token}", by_token[head, token])
+    return None
+
+
+def _numbers(layout: Layout, plane: Plane, pages: NDArray[np.uint8]) -> Floats:
+    """[layers, heads, tokens, size]"""
+    start, layers = layout.plane_offset(plane), len(plane.layers)
+    stored = pages[:, start : start + layers * layout.layer_stride(plane)]
+    words = stored.view("<u2").astype("<u4") << 16 if plane.dtype == "bfloat16" else stored
+
+    heads = len(plane.heads_on(0, layout.ranks))
+    numbers: Floats = words.view(np.float32).reshape(len(pages), layers, heads, layout.page_tokens, -1)
+    return numbers.transpose(1, 2, 0, 3, 4).reshape(layers, heads, len(pages) * layout.page_tokens, -1)
+
+
+def _scale(expected: Floats) -> Floats:
+    """[layers, heads, 1]"""
+
+    def length(vectors: Floats) -> Floats:
+        return np.asarray(np.sqrt(np.square(vectors).sum(-1).mean(-1, keepdims=True)), np.float32)
+
+    spread = length(expected - expected.mean(2, keepdims=True))
+    return np.maximum(np.maximum(spread, length(expected) * ROUNDING / MOST_ERROR), 1e-12, dtype=np.float32)
+
+
+def _describe(plane: Plane, layer: int, where: str, error: float) -> str:
+    place = f"the {plane.name} of layer {plane.layers[layer]}, {where}"
+    return f"{place}, are off by {error:.0%}, and rounding explains at most {MOST_ERROR:.0%}"

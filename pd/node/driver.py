@@ -1,0 +1,56 @@
+"""What keeps a node's engine going."""
+
+import asyncio
+from collections.abc import Callable
+from concurrent.futures import Executor
+from typing import NoReturn, Protocol
+
+from pd.core.pool import PagePool
+from pd.node.role import NodeRole, Parts
+from pd.node.watchdog import Stall
+
+
+class Driver(Protocol):
+    pool: PagePool
+    stall: Stall
+
+    def wake(self) -> None:
+        """There may be a step to run."""
+
+    async def drive(self, role: NodeRole, changed: Callable[[], None]) -> NoReturn: ...
+
+
+class Stepper:
+    """Drives pd's own engine. Steps compute on the worker's thread."""
+
+    def __init__(self, parts: Parts, worker: Executor) -> None:
+        self.pool = parts.engine.pool
+        self.stall = Stall(lambda: (self._steps, parts.progress()) if self._is_stepping else None)
+        self._parts = parts
+        self._engine = parts.engine
+        self._worker = worker
+        self._work = asyncio.Event()
+        self._steps = 0
+        self._is_stepping = False
+
+    def wake(self) -> None:
+        self._work.set()
+
+    async def drive(self, role: NodeRole, changed: Callable[[], None]) -> NoReturn:
+        loop = asyncio.get_running_loop()
+        while True:
+            self._work.clear()
+            step = self._engine.schedule()
+            role.stepped([])
+            self._is_stepping = step is not None
+            self._parts.cores.set_busy(self._is_stepping)
+            if step is None:
+                await self._work.wait()
+                continue
+
+            await loop.run_in_executor(self._worker, step.launch)
+            self._steps += 1
+            held = self._engine.pool.held
+            role.stepped(self._engine.commit(step))
+            if self._engine.pool.held < held:
+                changed()

@@ -1,0 +1,86 @@
+"""The node's end of its channels to the connectors in vLLM."""
+
+import asyncio
+import itertools
+from collections.abc import Callable
+from typing import NoReturn
+
+from pd.errors import StartupError
+from pd.ranks.line import Answer, ignore
+from pd.ranks.messages import AnyBody, Close, Connect, Copy, Probe
+from prefill_node.vllm.child import VllmLost
+from prefill_node.vllm.inside.notes import MAX_NOTE_BYTES, Body, Channel, Note, RankHere, SchedulerHere, Unfit
+
+LAST_WORDS_S = 1.0
+"""After a connector has gone: the wait for a better account of why."""
+
+
+class RankLine:
+    """Orders to one rank's outlet."""
+
+    def __init__(self, here: RankHere, channel: Channel) -> None:
+        self.here = here
+        self._channel = channel
+        self._numbers = itertools.count(1)
+        self._waiting: dict[int, Answer] = {}
+
+    def ask(self, order: AnyBody, answer: Answer = ignore) -> None:
+        assert isinstance(order, Connect | Copy | Probe | Close)
+        self._channel.send(order, number := next(self._numbers))
+        if answer is not ignore:
+            self._waiting[number] = answer
+
+    def take(self, note: Note) -> None:
+        self._waiting.pop(note.number)(note.body)
+
+
+class Connectors:
+    def __init__(self) -> None:
+        self.on_scheduler: Callable[[Body], None] = ignore
+        self._scheduler: asyncio.Future[tuple[SchedulerHere, Channel]] = asyncio.Future()
+        self._ranks: dict[int, RankLine] = {}
+        self._rank_came = asyncio.Event()
+        self._arrivals: asyncio.Queue[Channel] = asyncio.Queue()
+
+    async def listen(self, path: str) -> None:
+        def arrive(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+            self._arrivals.put_nowait(Channel(reader, writer))
+
+        try:
+            self._server = await asyncio.start_unix_server(arrive, path, limit=MAX_NOTE_BYTES)
+        except OSError as error:
+            raise StartupError(f"cannot listen at {path}: {error}; set TMPDIR to a short path") from error
+
+    async def serve(self) -> NoReturn:
+        async with asyncio.TaskGroup() as group:
+            while True:
+                group.create_task(self._follow(await self._arrivals.get()))
+
+    async def assemble(self) -> tuple[SchedulerHere, list[RankLine]]:
+        here, _ = await self._scheduler
+        while len(self._ranks) < here.ranks:
+            self._rank_came.clear()
+            await self._rank_came.wait()
+        return here, [self._ranks[rank] for rank in range(here.ranks)]
+
+    def tell_scheduler(self, body: Body) -> None:
+        self._scheduler.result()[1].send(body)
+
+    async def _follow(self, channel: Channel) -> NoReturn:
+        line = None
+        async for note in channel.notes():
+            match note.body:
+                case Unfit(cause=cause):
+                    raise StartupError(f"this vLLM cannot be a prefill node: {cause}")
+                case SchedulerHere() as scheduler:
+                    self._scheduler.set_result((scheduler, channel))
+                case RankHere() as rank:
+                    line = self._ranks[rank.rank] = RankLine(rank, channel)
+                    self._rank_came.set()
+                case _ if line is not None:
+                    line.take(note)
+                case body:
+                    self.on_scheduler(body)
+
+        await asyncio.sleep(LAST_WORDS_S)
+        raise VllmLost(f"vLLM's {f'rank {line.here.rank}' if line else 'scheduler'} has gone")

@@ -1,0 +1,108 @@
+"""What the node and its connectors in vLLM say to each other: lines of JSON on a private Unix socket."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from typing import Literal
+
+from pydantic import Field
+
+from pd.ranks.messages import Close, Connect, Connected, Copied, Copy, Finished, Probe
+from wire.layout import Frozen, Plane
+from wire.transports.base import Options
+
+MAX_NOTE_BYTES = 16 * 2**20
+JOB_KEY = "pd_job"
+"""In a request's `kv_transfer_params`."""
+
+
+class Terms(Frozen):
+    """The connectors' `kv_connector_extra_config`."""
+
+    socket: str
+    model: str
+    planes: tuple[Plane, ...]
+    page_tokens: int
+    span_tokens: int  # the most that one copy takes
+    options: Options
+
+
+# The first note of each connector.
+
+
+class Unfit(Frozen):
+    type: Literal["unfit"] = "unfit"
+    cause: str
+
+
+class SchedulerHere(Frozen):
+    type: Literal["scheduler_here"] = "scheduler_here"
+    ranks: int
+    blocks: int
+    block_tokens: int
+    context: int
+    caches_prefixes: bool
+
+
+class RankHere(Frozen):
+    type: Literal["rank_here"] = "rank_here"
+    rank: int
+    backend: str
+    transports: tuple[str, ...]
+
+
+# Between the node and vLLM's scheduler.
+
+
+class Begun(Frozen):
+    type: Literal["begun"] = "begun"
+    job: str
+    cached_tokens: int
+
+
+class Held(Frozen):
+    """The job is computed. Its blocks stay as they are until the node says Free."""
+
+    type: Literal["held"] = "held"
+    job: str
+    request: str  # vLLM's own id
+    blocks: tuple[int, ...]
+
+
+class Free(Frozen):
+    type: Literal["free"] = "free"
+    request: str
+
+
+class Usage(Frozen):
+    type: Literal["usage"] = "usage"
+    blocks_held: int = 0
+    steps: int = 0
+
+
+OfLinks = Connect | Connected | Copy | Copied | Probe | Close | Finished
+Body = Unfit | SchedulerHere | RankHere | Begun | Held | Free | Usage | OfLinks
+
+
+class Note(Frozen):
+    body: Body = Field(discriminator="type")
+    number: int = 0  # An answer has that of its order.
+
+
+class Channel:
+    """Sending never blocks. The node's limit of requests bounds what can be queued."""
+
+    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        self._reader = reader
+        self._writer = writer
+
+    def send(self, body: Body, number: int = 0) -> None:
+        if not self._writer.is_closing():
+            self._writer.write(Note(body=body, number=number).model_dump_json().encode() + b"\n")
+
+    async def notes(self) -> AsyncIterator[Note]:
+        """Until the other process has gone."""
+        try:
+            while (line := await self._reader.readline()).endswith(b"\n"):
+                yield Note.model_validate_json(line)
+        except ConnectionError:
+            return

@@ -1,0 +1,35 @@
+"""What a node whose engine is vLLM refuses before it starts vLLM."""
+
+from pd.config import NodeSettings, flag
+from pd.errors import StartupError
+from pd.models.base import ModelConfig
+from pd.models.layers.latent import IndexedConfig, LatentConfig
+
+_NOT_BUILT = ("kv_cache_dtype", "quantize", "offload", "resident_tokens", "compress_above", "leader", "local_ranks")
+_OF_THE_NODE = ("--kv-transfer-config", "--uds", "--host", "--port", "--api-key", "--ssl-", "--headless", "--grpc")
+
+
+def check_settings(settings: NodeSettings, flags: list[str]) -> None:
+    """Guesses are a decode node's affair, but for those of a layer whose KV a prefill node must compute."""
+    for name in _NOT_BUILT:
+        if getattr(settings, name) != NodeSettings.model_fields[name].default:
+            raise StartupError(f"{flag(name)} is not built for --engine vllm")
+    if settings.speculate == "mtp":
+        raise StartupError("--speculate mtp is not built for --engine vllm")
+    if settings.prefill_tp != 1:
+        raise StartupError("--prefill-tp is for pd's own engine; give vLLM its --tensor-parallel-size, after --")
+
+    for name in (word.partition("=")[0].replace("_", "-") for word in flags):
+        if name.startswith(_OF_THE_NODE):
+            raise StartupError(
+                f"vLLM cannot be given {name!r:.40}: this node sets its connector and its private server"
+            )
+
+
+def check_model(config: ModelConfig) -> None:
+    if any(plane.per == "sequence" for plane in config.planes("bfloat16")):
+        raise StartupError(f"{config.model_type} has recurrent state, which pd cannot take from vLLM")
+    if isinstance(config, IndexedConfig):
+        raise StartupError(f"{config.model_type} has an indexer, whose keys pd cannot take from vLLM")
+    if isinstance(config, LatentConfig) and not config.rope_interleave:
+        raise StartupError("config.json has rope_interleave = false, which vLLM does not honour")

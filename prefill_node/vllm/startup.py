@@ -1,0 +1,145 @@
+"""Takes a node whose engine is vLLM from its settings to serving."""
+
+import asyncio
+import shlex
+from dataclasses import dataclass
+
+from pd.checkpoint.files import ModelFiles
+from pd.config import NodeSettings
+from pd.core.sequence import Sequence
+from pd.errors import StartupError
+from pd.folders import cache_folder
+from pd.models.base import ModelConfig
+from pd.models.families import parse_config
+from pd.node.joining import Joining, Traits, node_secrets
+from pd.node.role import Additions, objection_to
+from pd.node.sizing import PAGE_TOKENS
+from pd.process import Reporter, first_error
+from prefill_node.role import PrefillRole
+from prefill_node.vllm import refusals
+from prefill_node.vllm.child import Child, VllmLost
+from prefill_node.vllm.connectors import Connectors
+from prefill_node.vllm.engine import VllmEngine
+from prefill_node.vllm.environment import Environment
+from prefill_node.vllm.inside.notes import SchedulerHere, Terms
+from wire.layout import Layout
+from wire.messages import Reason
+from wire.plan import PageTable
+from wire.transports.base import Binding, Options
+
+STAGE_BYTES = 32 * 2**20
+"""The most KV in one copy, over all ranks."""
+
+
+@dataclass(frozen=True)
+class VllmSource:
+    engine: VllmEngine
+    layout: Layout
+    fingerprint: str
+    max_requests: int
+    span_tokens: int
+    vocabulary: int
+    on_device: bool = False  # Links read a stage in host memory.
+
+    def table(self, sequence: Sequence, start: int, end: int) -> PageTable:
+        """Of vLLM's blocks, which each rank turns into pages."""
+        return PageTable(tuple(sequence.pages))
+
+    def objection(self, tokens: tuple[int, ...], length: int) -> tuple[Reason, str] | None:
+        return objection_to(tokens, length, self.engine.pool.total * self.layout.page_tokens, self.vocabulary)
+
+
+async def run_vllm_node(settings: NodeSettings, report: Reporter) -> None:
+    flags = shlex.split(settings.vllm_flags or "")
+    refusals.check_settings(settings, flags)
+    await _Start(settings, report).run(flags)
+
+
+class _Start:
+    def __init__(self, settings: NodeSettings, report: Reporter) -> None:
+        self._settings = settings
+        self._joining = Joining("prefill", settings, node_secrets(settings), report, {})
+        self._child = Child()
+        self._connectors = Connectors()
+
+    async def run(self, flags: list[str]) -> None:
+        await self._joining.listen()
+        environment = await asyncio.to_thread(Environment, self._settings.vllm_python, self._child.folder)
+        files, config = await asyncio.to_thread(self._find_model)
+        terms = self._terms(files, config)
+        await self._connectors.listen(terms.socket)
+
+        self._joining.progress(f"starting vLLM {environment.version}")
+        self._child.start(environment, terms, flags)
+        try:
+            async with asyncio.TaskGroup() as group:
+                watches = [group.create_task(job) for job in (self._connectors.serve(), self._child.watch())]
+                await self._serve(files, config, terms, environment.version)
+                for watch in watches:
+                    watch.cancel()
+        except* VllmLost as lost:
+            self._joining.give_up(str(first_error(lost)))
+            raise
+
+    def _find_model(self) -> tuple[ModelFiles, ModelConfig]:
+        settings = self._settings
+        files = ModelFiles(settings.model, cache_folder(settings.cache_dir), settings.revision)
+        config = parse_config(files.config())
+        refusals.check_model(config)
+        files.tokenizer()
+        files.weights()
+        return files, config
+
+    def _terms(self, files: ModelFiles, config: ModelConfig) -> Terms:
+        settings = self._settings
+        planes = config.planes(config.served_dtype(settings.dtype))
+        pages = max(1, STAGE_BYTES // Layout(planes=planes, page_tokens=PAGE_TOKENS).page_bytes)
+        return Terms(
+            socket=str(self._child.folder / "connectors"),
+            model=str(files.folder),
+            planes=planes,
+            page_tokens=PAGE_TOKENS,
+            span_tokens=pages * PAGE_TOKENS,
+            options=Options(settings.transport, libucp=settings.libucp, nic=settings.nic),
+        )
+
+    async def _serve(self, files: ModelFiles, config: ModelConfig, terms: Terms, version: str) -> None:
+        settings, connectors = self._settings, self._connectors
+        fingerprint = await asyncio.to_thread(_fingerprint, files, config, terms.planes[0].dtype)
+        here, ranks = await connectors.assemble()
+        check_tokens = _check_tokens(here, config)
+        engine = VllmEngine(here, PAGE_TOKENS, self._child.read_prompt, connectors.tell_scheduler)
+        connectors.on_scheduler = engine.hear
+        await self._child.wait_until_healthy()
+
+        layout = Layout(planes=terms.planes, page_tokens=PAGE_TOKENS, ranks=here.ranks)
+        source = VllmSource(engine, layout, fingerprint, settings.prefill_queue, terms.span_tokens, config.vocab_size)
+        shell = self._joining.shell(Binding(), list(ranks))
+        traits = Traits(
+            engine="vllm",
+            config=config,
+            fingerprint=fingerprint,
+            arithmetic_id=f"vllm-{version}-{ranks[0].here.backend}-{terms.planes[0].dtype}-tp{here.ranks}".lower(),
+            capabilities=set(),
+            layout=layout,
+            max_requests=settings.prefill_queue,
+            transports=ranks[0].here.transports,
+            additions=Additions(),
+            check_tokens=check_tokens,
+        )
+        self._joining.progress(f"joining the router at {settings.router}, which has a decode node check its KV")
+        await self._joining.serve(PrefillRole(source, shell), engine, shell, traits)
+
+
+def _fingerprint(files: ModelFiles, config: ModelConfig, dtype: str) -> str:
+    from pd.checkpoint.weights import Weights  # torch takes seconds, which pass while vLLM loads.
+
+    return Weights(files.weights(), config.quantization_config).fingerprint(config.digest(), f"{dtype} none auto")
+
+
+def _check_tokens(here: SchedulerHere, config: ModelConfig) -> int:
+    """More than a block of vLLM's and several pages, and it ends inside both."""
+    tokens = max(here.block_tokens, 3 * PAGE_TOKENS) + PAGE_TOKENS + 5
+    if tokens + 2 > (context := min(here.context, config.context)):
+        raise StartupError(f"the check of vLLM's KV needs a context of {tokens + 2} tokens, and it has {context}")
+    return tokens

@@ -1,0 +1,93 @@
+import subprocess
+import sys
+
+import pytest
+
+from pd.cli.main import parse_command
+from pd.config import NodeSettings
+from pd.errors import StartupError
+from pd.models.families import parse_config
+from prefill_node.vllm import refusals
+from prefill_node.vllm.environment import Environment
+from prefill_node.vllm.inside import fit
+from tests.support import standin
+from tests.support.families import _COMMON, FAMILIES
+
+
+def test_flags_after_two_dashes_are_vllms_word_for_word():
+    theirs = ["--dtype", "half", "--hf-overrides", '{"a": "it\'s"}', "--", "$HOME"]
+    _, settings = parse_command(["prefill", "--engine", "vllm", "some/model", "--", *theirs])
+    assert (settings.model, settings.engine, settings.dtype) == ("some/model", "vllm", "auto")
+    echoed = subprocess.run(["sh", "-c", f"printf '%s\\n' {settings.vllm_flags}"], capture_output=True, text=True)
+    assert echoed.stdout.splitlines() == theirs
+
+
+def test_a_decode_node_cannot_be_vllm(capsys):
+    with pytest.raises(SystemExit):
+        parse_command(["decode", "--engine", "vllm"])
+    assert "only a prefill node" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("settings", "flags", "cause"),
+    [
+        ({"speculate": "mtp"}, [], "--speculate mtp is not built"),
+        ({"offload": True}, [], "--offload is not built"),
+        ({"compress_above": 512}, [], "--compress-above is not built"),
+        ({"kv_cache_dtype": "fp8"}, [], "--kv-cache-dtype is not built"),
+        ({"quantize": "int8"}, [], "--quantize is not built"),
+        ({"prefill_tp": 2}, [], "give vLLM its --tensor-parallel-size"),
+        ({}, ["--kv_transfer_config.kv_role=kv_both"], "cannot be given '--kv-transfer-config"),
+        ({}, ["--enforce-eager", "--api-key=hidden"], "cannot be given '--api-key':"),
+    ],
+)
+def test_a_setting_that_cannot_be_honoured_is_refused_by_name(settings, flags, cause):
+    refusals.check_settings(NodeSettings(speculate="ngram"), ["--enforce-eager"])
+    with pytest.raises(StartupError, match=cause):
+        refusals.check_settings(NodeSettings(**settings), flags)
+
+
+@pytest.mark.parametrize(
+    ("family", "change", "cause"),
+    [
+        ("qwen3_5", {}, "recurrent state"),
+        ("deepseek_v32", {}, "an indexer"),
+        ("deepseek_v3", {"rope_interleave": False}, "rope_interleave"),
+    ],
+)
+def test_a_cache_that_is_not_converted_is_refused_by_name(family, change, cause):
+    with pytest.raises(StartupError, match=cause):
+        refusals.check_model(parse_config(_COMMON | FAMILIES[family] | {"model_type": family} | change))
+
+
+@pytest.mark.parametrize(
+    ("part", "name", "value", "cause"),
+    [
+        ("parallel_config", "pipeline_parallel_size", 2, "--pipeline-parallel-size is 2"),
+        ("parallel_config", "decode_context_parallel_size", 2, "--decode-context-parallel-size is 2"),
+        ("parallel_config", "distributed_executor_backend", "ray", "is ray"),
+        ("cache_config", "cache_dtype", "fp8_e4m3", "--kv-cache-dtype is fp8_e4m3"),
+        ("load_config", "load_format", "dummy", "other weights"),
+        ("model_config", "model", "/another", "other weights: those of /another"),
+        (None, "lora_config", object(), "--enable-lora"),
+        (None, "speculative_config", object(), "--speculative-config"),
+    ],
+)
+def test_the_connector_names_a_setting_of_vllm_that_does_not_fit(part, name, value, cause):
+    config = standin.vllm_config("/model")
+    assert fit.objection(config, "/model") is None
+    setattr(getattr(config, part) if part else config, name, value)
+    assert cause in fit.objection(config, "/model")
+
+
+@pytest.mark.parametrize(("version", "cause"), [("0.33.1", "has vLLM '0.33.1', and pd knows 0.32"), (None, "no vLLM")])
+def test_an_unknown_or_missing_vllm_is_refused(tmp_path, monkeypatch, version, cause):
+    if version:
+        monkeypatch.setenv("PYTHONPATH", standin.install(tmp_path / "site", version)["PYTHONPATH"])
+    with pytest.raises(StartupError, match=cause):
+        Environment(sys.executable, tmp_path)
+
+
+def test_a_python_that_is_not_there_is_named(tmp_path):
+    with pytest.raises(StartupError, match=r"nowhere/python, cannot be run: No such file"):
+        Environment(tmp_path / "nowhere/python", tmp_path)

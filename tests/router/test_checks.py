@@ -1,0 +1,135 @@
+"""A prefill node of another engine gets no user's request until a decode node has found its KV right."""
+
+import pytest
+
+from router.request import Leased
+from tests.support.routers import Story
+from wire.messages import Checked, Failed, Prefill, Prefilled, Reason, Refused, Release
+
+CHECKER = {"capabilities": {"seed": True, "exact": True, "checks_kv": True}}
+FOREIGN = {"check_tokens": 21, "engine": "vllm", "arithmetic_id": "theirs", "capabilities": {"cache_salt": True}}
+
+
+@pytest.fixture
+def story():
+    story = Story()
+    story.join("prefill-vllm", **FOREIGN)
+    return story
+
+
+def begin_check(story, decode="decode"):
+    story.join(decode, **CHECKER)
+    story.wait(0.5)
+    [reserve] = story.reserves(decode)
+    assert reserve.check and reserve.local_below == 0
+    story.grant(decode, reserve, needs_transfer=True)
+    [order] = [message for message in story.mail("prefill-vllm") if isinstance(message, Prefill)]
+    assert len(order.tokens) == 21 and order.salt
+    return reserve.attempt
+
+
+def approve(story):
+    story.say("decode", Checked(attempt=begin_check(story), mismatch=None))
+    story.mail("decode")
+    story.mail("prefill-vllm")
+
+
+def lease(story, name):
+    story.submit(name)
+    [reserve] = story.reserves()
+    story.grant("decode", reserve, needs_transfer=True)
+    return reserve.attempt
+
+
+def is_exact(story):
+    return "exact" in story.cluster.pools.capabilities()
+
+
+def test_it_waits_for_a_decode_node_that_can_check_it_and_takes_no_request_meanwhile(story):
+    story.wait(60)
+    story.join("decode-old")
+    story.join("decode-small", pages_total=10, **CHECKER)
+    story.submit("user")
+    story.wait(1)
+    [reserve] = story.reserves("decode-old") + story.reserves("decode-small")
+    assert not reserve.check and reserve.local_below > 10
+    assert story.mail("prefill-vllm", rosters=True)[-1].checking
+    assert story.states()["prefill-vllm"] == "checking"
+
+
+def test_once_approved_it_shares_the_work_with_a_native_node(story):
+    approve(story)
+    story.join("prefill-native")
+    story.wait(0.5)
+    assert not story.mail("prefill-vllm", rosters=True)[-1].checking
+    for number in range(4):
+        lease(story, f"user-{number}")
+    assert [len(node.holdings) for node in story.cluster.pools.ready("prefill")] == [2, 2]
+
+
+def test_a_mismatch_refuses_it_for_good_and_frees_the_lease(story):
+    attempt = begin_check(story)
+    story.say("decode", Checked(attempt=attempt, mismatch="the keys differ"))
+    refusal = Refused(detail="its KV is not that of decode: the keys differ")
+    assert refusal in story.mail("prefill-vllm")
+    assert story.mail("decode") == [Release(attempt=attempt)]
+    assert story.join("prefill-vllm", **FOREIGN) == refusal
+    assert story.states()["prefill-vllm"] == "lost"
+    assert is_exact(story)
+
+
+def test_a_check_moves_to_another_decode_node_and_an_old_verdict_counts_for_nothing(story):
+    first = begin_check(story)
+    story.say("decode", Failed(attempt=first, detail="the tenancy ended", retry=True))
+    story.say("decode", Checked(attempt=first, mismatch=None))
+    assert story.states()["prefill-vllm"] == "checking"
+
+    story.disconnected.add("decode")
+    story.wait(0.5)
+    second = begin_check(story, "decode-2")
+    story.say("decode-2", Checked(attempt=second, mismatch=None))
+    assert story.states()["prefill-vllm"] == "ready"
+
+
+def test_a_check_that_ends_without_a_verdict_is_made_again(story):
+    story.say("decode", Failed(attempt=begin_check(story), detail="the model failed", retry=False))
+    story.wait(4)
+    assert not story.reserves()
+    story.wait(2)
+    assert story.reserves()[0].check
+
+
+def test_a_check_ends_with_its_node(story):
+    begin_check(story)
+    story.disconnected.add("prefill-vllm")
+    story.wait(0.5)
+    assert story.cluster.dispatcher.is_idle
+
+
+def test_the_cluster_is_not_exact_while_a_decode_node_may_cache_its_kv(story):
+    approve(story)
+    lease(story, "user")
+    story.disconnected.add("prefill-vllm")
+    story.wait(0.5)
+    assert story.states()["prefill-vllm"] == "lost" and not is_exact(story)
+
+
+def test_its_bad_request_is_a_400_before_a_reply_begins_and_ends_no_running_reply(story):
+    def object_to(attempt):
+        story.say("prefill-vllm", Failed(attempt=attempt, detail="too long", retry=False, reason=Reason.INCOMPATIBLE))
+
+    approve(story)
+    object_to(lease(story, "new"))
+    assert [event.status for event in story.events["new"]] == [400]
+
+    attempt = lease(story, "running")
+    story.say("prefill-vllm", Prefilled(attempt=attempt))
+    assert story.events["running"] == [Leased()]
+    story.generate("decode", attempt, 0, 7)
+    story.say("decode", Failed(attempt=attempt, detail="the tenancy ended", retry=True))
+    for _ in range(2):
+        [reserve] = story.reserves()
+        if reserve.local_below == 0:
+            story.grant("decode", reserve, needs_transfer=True)
+            object_to(reserve.attempt)
+    assert reserve.local_below > 10 and not story.errors("running")
