@@ -1,6 +1,7 @@
 """vLLM's processes, and its HTTP server, which only this node can reach."""
 
 import asyncio
+import contextlib
 import json
 import secrets
 import subprocess
@@ -20,6 +21,7 @@ from prefill_node.vllm.inside.notes import JOB_KEY, Terms
 
 LOOK_S = 0.2
 HEALTH_WAIT_S = 5.0
+STOP_WAIT_S = 10.0
 MAX_DETAIL = 1000
 
 _KEEP = """
@@ -86,6 +88,12 @@ class Child:
         while (status := self._process.poll()) is None:  # noqa: ASYNC110
             await asyncio.sleep(LOOK_S)
         raise VllmLost(f"vLLM {describe_exit(status)}" + "; its own log says why" * (status > 0))
+
+    async def stop(self) -> None:
+        """Lets vLLM end its processes in its own order."""
+        self._process.terminate()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            await asyncio.to_thread(self._process.wait, STOP_WAIT_S)
 
     async def wait_until_healthy(self) -> None:
         while not await self._is_healthy():  # noqa: ASYNC110

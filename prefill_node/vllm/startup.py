@@ -27,8 +27,9 @@ from wire.messages import Reason
 from wire.plan import PageTable
 from wire.transports.base import Binding, Options
 
-STAGE_BYTES = 32 * 2**20
-"""The most KV in one copy, over all ranks."""
+# The most KV in one copy, over all ranks. A decode node checks one span while the next is laid out.
+SPAN_BYTES = 32 * 2**20
+SPAN_PAGES = 16
 
 
 @dataclass(frozen=True)
@@ -80,6 +81,7 @@ class _Start:
         except* VllmLost as lost:
             self._joining.give_up(str(first_error(lost)))
             raise
+        await self._child.stop()
 
     def _find_model(self) -> tuple[ModelFiles, ModelConfig]:
         settings = self._settings
@@ -93,7 +95,7 @@ class _Start:
     def _terms(self, files: ModelFiles, config: ModelConfig) -> Terms:
         settings = self._settings
         planes = config.planes(config.served_dtype(settings.dtype))
-        pages = max(1, STAGE_BYTES // Layout(planes=planes, page_tokens=PAGE_TOKENS).page_bytes)
+        pages = min(SPAN_PAGES, max(1, SPAN_BYTES // Layout(planes=planes, page_tokens=PAGE_TOKENS).page_bytes))
         return Terms(
             socket=str(self._child.folder / "connectors"),
             model=str(files.folder),

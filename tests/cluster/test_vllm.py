@@ -2,8 +2,8 @@
 
 import contextlib
 import http.client
+import itertools
 import os
-import random
 import socket
 import statistics
 import sys
@@ -81,7 +81,7 @@ class Scene:
     def __init__(self, kind, cluster, process):
         self.kind, self.cluster, self.process = kind, cluster, process
         self.story = AutoTokenizer.from_pretrained(kind.model).encode(STORY)
-        self._chance = random.Random(0)
+        self._starts = itertools.count()
 
         wait_until(lambda: cluster.status()["nodes"] or process.popen.poll() is not None, 600)
         [self.alone] = cluster.status()["nodes"]
@@ -92,8 +92,9 @@ class Scene:
 
     def prompt(self, length):
         """It shares no page with another."""
-        start = self._chance.randrange(len(self.story) - length)
-        return [*self._chance.choices(range(20, 380), k=2), *self.story[start:]][:length]
+        start = next(self._starts)
+        assert start + length <= len(self.story)
+        return self.story[start : start + length]
 
     @contextlib.contextmanager
     def decode_node(self, name, **settings):
@@ -173,10 +174,10 @@ def test_answers_follow_transformers_and_only_what_is_lacking_is_sent(scene, tra
     with scene.decode_node(f"decode-{transport}", transport=transport):
         # vLLM is given one token less than the prompt has, and computes at least one.
         lengths = [2, *(border + step for border in (PAGE, block) for step in (0, 1, 2)), 2 * block + 2]
-        prompts = [scene.prompt(length) for length in lengths]
-        for prompt in prompts:
+        longer_prompts = [scene.prompt(length + 21) for length in lengths]
+        prompts = [longer[:-21] for longer in longer_prompts]
+        for prompt, longer in zip(prompts, longer_prompts, strict=True):
             found += scene.errors(prompt, 0, 0)
-            longer = prompt + scene.prompt(21)
             found += scene.errors(longer, whole(len(prompt) - 1, block), whole(len(prompt), PAGE))
 
         scene.empty_the_decode_cache()
