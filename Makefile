@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --disable-pip-version-check -c constraints.txt
 
-.PHONY: serve test test-models test-features test-vllm test-triton test-gpu test-install test-operations test-rdma test-long lint format bench bench-gpu
+.PHONY: serve test test-models test-features test-vllm test-triton test-gpu test-install test-operations test-rdma test-long lint format bench bench-features bench-gpu
 
 serve: $(VENV)/installed ## make serve MODEL=... ARGS="--port 9000"
 	@exec $(BIN)/pd serve $(MODEL) $(ARGS)
@@ -57,6 +57,13 @@ bench: $(VENV)/installed-dev ## needs two idle cores
 	$(BIN)/python -m benchmarks.transports
 	$(BIN)/python -m benchmarks.cluster
 	$(BIN)/python -m benchmarks.relay
+
+bench-features: $(VENV)/installed-dev ## speculation, tiers and the lossy modes; needs two idle cores
+	$(BIN)/python -m benchmarks.speculation
+	$(BIN)/python -m benchmarks.offload
+	$(BIN)/python -m benchmarks.compression
+	$(BIN)/python -m benchmarks.residency
+	$(BIN)/python -m benchmarks.accelerations
 
 bench-gpu: $(VENV)/installed-dev
 	$(BIN)/python -m benchmarks.gpu

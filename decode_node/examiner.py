@@ -1,13 +1,13 @@
 """Computes a prompt whose KV has come from another engine, and compares the two."""
 
-import asyncio
 import secrets
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from decode_node.likeness import DTYPES, mismatch, read_pages
+from decode_node.likeness import DTYPES
 from pd.core.sequence import Sequence
-from pd.node.role import Parts
+from pd.node.role import Parts, Shell
+from pd.ranks.messages import Compare, Compared
 from wire.messages import AttemptId
 
 Verdict = Callable[[str | None], None]
@@ -23,15 +23,15 @@ class Examination:
 
 
 class Examiner:
-    def __init__(self, parts: Parts) -> None:
+    def __init__(self, parts: Parts, shell: Shell) -> None:
+        self._ranks = shell.ranks
         self._parts = parts
         self._engine = parts.engine
         self._open: dict[AttemptId, Examination] = {}
 
     @property
     def is_able(self) -> bool:
-        layout = self._parts.layout
-        return layout.ranks == 1 and all(plane.dtype in DTYPES and plane.per == "token" for plane in layout.planes)
+        return all(plane.dtype in DTYPES and plane.per == "token" for plane in self._parts.layout.planes)
 
     def begin(self, received: Sequence, verdict: Verdict) -> None:
         tokens = received.tokens[:-1]
@@ -50,20 +50,20 @@ class Examiner:
 
     def _compare(self, examination: Examination) -> None:
         """A stream may take the pages meanwhile. Then they are computed and compared again."""
-        parts, tokens = self._parts, len(examination.own.tokens)
-        tables = [parts.table(sequence, 0, tokens) for sequence in (examination.received, examination.own)]
+        tokens = len(examination.own.tokens)
+        theirs, own = (self._parts.table(each, 0, tokens).pages for each in (examination.received, examination.own))
         preemptions, examination.is_comparing = self._engine.metrics().preemptions, True
+        found: list[str | None] = []
 
-        def conclude(found: str | None) -> None:
+        def take(answer: Compared) -> None:
+            found.append(answer.mismatch)
+            if len(found) < len(self._ranks):
+                return
             if self._engine.metrics().preemptions != preemptions:
                 examination.is_comparing = False
                 self.stepped()
             elif self._open.get(examination.own.attempt) is examination:
-                examination.verdict(found)
+                examination.verdict(min(filter(None, found), default=None))
 
-        def compare() -> str | None:
-            theirs, own = (read_pages(parts.memory, parts.layout, table.pages) for table in tables)
-            return mismatch(parts.layout, 0, tokens, theirs, own)
-
-        comparing = asyncio.get_running_loop().run_in_executor(None, compare)
-        comparing.add_done_callback(lambda done: conclude(done.result()))
+        for rank in self._ranks:
+            rank.ask(Compare(tokens=tokens, theirs=theirs, own=own), take)

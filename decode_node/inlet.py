@@ -1,15 +1,31 @@
-"""One rank's listeners, and the checksums of its pool."""
+"""One rank's listeners, and the checks of what came through them."""
 
 import asyncio
 import logging
 import os
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
+from decode_node.likeness import mismatch, read_pages
 from pd.errors import StartupError
 from pd.http import cannot_listen
 from pd.node.role import RankPool
 from pd.ranks.line import Answer, ignore
-from pd.ranks.messages import AnyBody, Cut, Finished, Grant, Hash, Hashed, LinkChanged, Listen, Listening, Revoke
+from pd.ranks.messages import (
+    AnyBody,
+    Compare,
+    Compared,
+    Cut,
+    Finished,
+    Grant,
+    Hash,
+    Hashed,
+    LinkChanged,
+    Listen,
+    Listening,
+    Revoke,
+)
 from wire.memory import DeviceError
 from wire.plan import Ranges, extent, landing
 from wire.transports.base import LinkEvents, Listener, Unavailable
@@ -43,8 +59,12 @@ class Inlet:
                 for listener in self._listeners:
                     listener.fence(order.link)
             case Hash():
-                hashing = self._loop.run_in_executor(self._checker, self._hash, order)
-                hashing.add_done_callback(lambda hashed: answer(hashed.result()))
+                self._check(partial(self._hash, order), answer)
+            case Compare():
+                self._check(partial(self._compare, order), answer)
+
+    def _check(self, work: Callable[[], AnyBody], answer: Answer) -> None:
+        self._loop.run_in_executor(self._checker, work).add_done_callback(lambda done: answer(done.result()))
 
     def _listen(self, key: str, answer: Answer) -> None:
         def tell(link: str, is_up: bool) -> None:
@@ -73,6 +93,11 @@ class Inlet:
         except Exception:
             log.exception("a checksum could not be computed")
             return Hashed(checksum=None, size=0)
+
+    def _compare(self, order: Compare) -> Compared:
+        pool = self._pool
+        theirs, own = (read_pages(pool.memory, pool.layout, pages) for pages in (order.theirs, order.own))
+        return Compared(mismatch=mismatch(pool.layout, pool.rank, order.tokens, theirs, own))
 
     def _checksum(self, ranges: Ranges, from_device: bool) -> int:
         return self._pool.memory.checksum(ranges, peer_on_device=from_device)

@@ -57,7 +57,7 @@ class DecodeRole(NodeRole):
         )
         self._receiver = make_receiver(parts, shell, self._tenancies, self._settle)
         self._compiler = load_compiler(parts)
-        self._examiner = Examiner(parts)
+        self._examiner = Examiner(parts, shell)
 
     def capabilities(self) -> set[str]:
         optional = {"grammar": self._compiler is not None, CHECKS_KV: self._examiner.is_able}

@@ -39,7 +39,7 @@ Reporter = Callable[[Report], None]
 
 
 def run_service(name: str, kind: type[Kind], main: Callable[[Kind, Reporter], Awaitable[None]]) -> NoReturn:
-    # A service owns nothing that outlives it, so a signal may end it at any point.
+    # A signal may end a service at any point. It leaves at most its offloaded pages, which others sweep away.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     faulthandler.enable()
     report = _reporter(name)

@@ -1,7 +1,6 @@
 """Runs a prefill node with the settings in its environment."""
 
 from pd.config import NodeSettings
-from pd.errors import StartupError
 from pd.node.startup import NodeKind, run_node
 from pd.process import Reporter, run_service
 from prefill_node.outlet import Outlet
@@ -14,8 +13,6 @@ NATIVE = NodeKind("prefill", PrefillRole, lambda pool: Outlet(pool.transports, l
 async def main(settings: NodeSettings, report: Reporter) -> None:
     if settings.engine == "vllm":
         await run_vllm_node(settings, report)
-    elif settings.vllm_flags:
-        raise StartupError("the flags after --, or in --vllm-flags, need --engine vllm")
     else:
         await run_node(NATIVE, settings, report)
 

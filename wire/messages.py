@@ -185,9 +185,7 @@ class Hello(Frozen):
     pages_total: PositiveInt
     pages_offloaded: NonNegativeInt = 0  # the most that its tiers hold
     compress_above: PositiveInt | None = None  # It answers Select, for longer prompts.
-    check_tokens: int = Field(
-        default=0, ge=0, le=MAX_CHECK_TOKENS
-    )  # If any, it gets no work until their KV is checked.
+    check_tokens: int = Field(default=0, ge=0, le=MAX_CHECK_TOKENS)  # It gets no work until their KV is checked.
     max_requests: PositiveInt
     transports: tuple[str, ...]
     target: Target | None  # on a decode node

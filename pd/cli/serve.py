@@ -21,6 +21,8 @@ from pd.node.resources import available_bytes, usable_cores
 from pd.node.sizing import Shape, Size, readable, size_nodes
 from pd.process import Report
 from pd.secret import VARIABLE, load_secrets
+from pd.strays import refuse_strays
+from pd.tiers.folder import swept_after
 
 LAST_STREAMS_S = 5.0
 """Beyond the drain timeout, for the router to end what is left."""
@@ -65,12 +67,15 @@ def serve(settings: ServeSettings) -> None:
     configure_logging("serve", settings)
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell script starts its background jobs ignoring it.
     signal.signal(signal.SIGTERM, _terminate)
-    with contextlib.suppress(Terminated), Children() as children:
+    with contextlib.suppress(Terminated), swept_after(settings), Children() as children:
         _run(with_device(settings), console, children)
 
 
 def _run(settings: ServeSettings, console: Console, children: Children) -> None:
     # What can fail is tried here, once, and before the weights are fetched.
+    refuse_strays(settings)
+    if settings.compress_above and not settings.prefill:
+        raise StartupError("--compress-above is for prefill nodes, and --prefill is 0")
     children.variables[VARIABLE] = " ".join(load_secrets(settings, [settings.cluster_host]))
     console.say(f"finding {settings.model}")
     cache = cache_folder(settings.cache_dir)

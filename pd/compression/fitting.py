@@ -15,11 +15,9 @@ POOL_TOKENS = 16_384
 
 
 def fit_compression(assembly: Assembly) -> None:
-    """A decode node, which may share its settings with prefill nodes, only checks them."""
+    """A decode node may share these settings with prefill nodes, and has no part in it."""
     settings = assembly.settings
     above, model = settings.compress_above, settings.compress_model
-    if (above is None) != (model is None):
-        raise StartupError("--compress-above and --compress-model need each other")
     if above is None or model is None or assembly.role != "prefill":
         return
 

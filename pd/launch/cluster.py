@@ -14,6 +14,7 @@ from pd.gpus import GPU_DEFAULTS, seating
 from pd.launch.messages import SETTINGS, Member, Port, Role
 from pd.launch.ssh import Login
 from pd.launch.tables import ClusterKeys, HostKeys, Table, read_tables
+from pd.strays import strays
 
 FIRST_STATUS_PORT = 8100
 FIRST_KV_PORT = 8200
@@ -99,6 +100,9 @@ def _draft(table: Table) -> _Draft:
     }
     router = table.validate(RouterSettings, {"cluster_host": bind})
     node = table.validate(NodeSettings, defaults)
+    if keys.roles != ["router"]:
+        for given, needed in strays(node):
+            raise table.mistake(given.as_key, f"needs {needed.as_key}")
 
     login = Login(keys.ssh, tuple(keys.ssh_options), keys.pd, table.file.parent)
     address = node.advertise_host or (login.host_name() if bind == ANY_ADDRESS else bind)

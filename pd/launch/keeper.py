@@ -16,13 +16,14 @@ from typing import NoReturn
 
 from pd.cli.children import Children, stop_gently
 from pd.cli.serve import LAST_STREAMS_S
-from pd.config import ProcessSettings
+from pd.config import EngineSettings, ProcessSettings
 from pd.errors import StartupError
 from pd.launch.claims import Claims
 from pd.launch.logs import copy_to_log
 from pd.launch.messages import Event, Member, encode
 from pd.logs import configure_logging
 from pd.process import command_for
+from pd.tiers.folder import swept_after
 
 LAST_LINES_S = 1.0
 
@@ -90,7 +91,7 @@ def _keep(member: Member, folder: Path, outcome: int) -> Event | None:
     """Returns why the first start failed. It would only fail again."""
     settings = member.settings(ProcessSettings)
     configure_logging("keeper", settings.model_copy(update={"log_level": "info"}))
-    with Children(folder / "cores") as children:
+    with swept_after(member.settings(EngineSettings)), Children(folder / "cores") as children:
         package = "router" if member.role == "router" else f"{member.role}_node"
         child, reports = children.add(member.name, package, member.variables, member.slot), children.reports()
         try:

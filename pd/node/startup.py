@@ -21,6 +21,7 @@ from pd.ranks.leader import Leader
 from pd.ranks.line import RankIO, RankLost
 from pd.ranks.place import Place, find_place, terms_of
 from pd.secret import is_loopback
+from pd.strays import refuse_strays
 from wire.messages import Role
 
 
@@ -32,6 +33,7 @@ class NodeKind:
 
 
 async def run_node(kind: NodeKind, settings: NodeSettings, report: Reporter) -> None:
+    refuse_strays(settings)
     settings = with_device(settings)
     place = find_place(kind.role, settings)
     if (

@@ -203,9 +203,21 @@ class Hashed(Body):
     size: int
 
 
+class Compare(Body):
+    type: Literal["compare"] = "compare"
+    tokens: int
+    theirs: tuple[int, ...]
+    own: tuple[int, ...]
+
+
+class Compared(Body):
+    type: Literal["compared"] = "compared"
+    mismatch: str | None
+
+
 _OfLife = Join | Pulse | Leave | Terminate | Prepare | Prepared | Meet | Put | Get | Finished
 _OfLinks = Connect | Connected | Copy | Copied | Probe | Close
-_OfListeners = Listen | Listening | LinkChanged | Grant | Revoke | Cut | Hash | Hashed
+_OfListeners = Listen | Listening | LinkChanged | Grant | Revoke | Cut | Hash | Hashed | Compare | Compared
 AnyPass = Forward | Predict | Logits
 AnyBody = _OfLife | AnyPass | _OfLinks | _OfListeners
 

@@ -24,8 +24,7 @@ def fit_residency(assembly: Assembly) -> None:
         raise StartupError(f"--resident-tokens scores plain keys, and {config.model_type} has latent attention")
     if layout.ranks > 1:
         raise StartupError(f"--resident-tokens needs all heads on one rank, and --decode-tp is {layout.ranks}")
-    if parking is None:
-        raise StartupError("--resident-tokens needs --offload, which keeps the pages that are left out")
+    assert parking is not None
 
     scorer = Scorer(config, assembly.own_passes, share.device, share.limits.rows)
     bounds = Bounds(tokens // layout.page_tokens, max(FEWEST_PARKED_A_STEP, PARKED_BYTES_A_STEP // layout.page_bytes))

@@ -11,7 +11,7 @@ from pd.node.resources import available_bytes
 from pd.node.sizing import readable
 from pd.tiers.copier import Copier
 from pd.tiers.disk import Disk, on_disk
-from pd.tiers.folder import Folder
+from pd.tiers.folder import Folder, shared_folder
 from pd.tiers.front import TierFront
 from pd.tiers.gate import TierGate
 from pd.tiers.parking import Parking
@@ -65,7 +65,7 @@ def _open_store(assembly: Assembly, largest_bytes: int) -> Store:
 
     disk = None
     if disk_bytes:
-        parent = settings.offload_dir or assembly.cache / "offload"
+        parent = shared_folder(settings)
         try:
             disk = Disk(Folder(parent), disk_bytes, assembly.events)
         except OSError as error:

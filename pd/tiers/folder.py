@@ -9,12 +9,15 @@ import fcntl
 import os
 import re
 import secrets
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import xxhash
 
+from pd.config import EngineSettings
+from pd.folders import cache_folder
 from pd.tiers.copier import Bytes
 
 OWN_FOLDER = re.compile(r"pd-offload-[0-9a-f]{16}")
@@ -33,6 +36,19 @@ class File:
     name: str
     size: int
     checksum: bytes
+
+
+def shared_folder(settings: EngineSettings) -> Path:
+    return settings.offload_dir or cache_folder(settings.cache_dir) / "offload"
+
+
+@contextlib.contextmanager
+def swept_after(settings: EngineSettings) -> Iterator[None]:
+    """For a process that kills its nodes as it ends."""
+    with contextlib.ExitStack() as stack:
+        if settings.offload:
+            stack.callback(sweep, shared_folder(settings))
+        yield
 
 
 def sweep(parent: Path) -> None:

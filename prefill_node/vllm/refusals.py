@@ -4,6 +4,7 @@ from pd.config import NodeSettings, flag
 from pd.errors import StartupError
 from pd.models.base import ModelConfig
 from pd.models.layers.latent import IndexedConfig, LatentConfig
+from pd.strays import refuse_strays
 
 _NOT_BUILT = ("kv_cache_dtype", "quantize", "offload", "resident_tokens", "compress_above", "leader", "local_ranks")
 _OF_THE_NODE = ("--kv-transfer-config", "--uds", "--host", "--port", "--api-key", "--ssl-", "--headless", "--grpc")
@@ -14,6 +15,7 @@ def check_settings(settings: NodeSettings, flags: list[str]) -> None:
     for name in _NOT_BUILT:
         if getattr(settings, name) != NodeSettings.model_fields[name].default:
             raise StartupError(f"{flag(name)} is not built for --engine vllm")
+    refuse_strays(settings)
     if settings.speculate == "mtp":
         raise StartupError("--speculate mtp is not built for --engine vllm")
     if settings.prefill_tp != 1:

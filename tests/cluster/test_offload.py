@@ -81,3 +81,8 @@ def test_a_kill_and_damaged_files_change_no_token_and_ended_nodes_files_go(clust
     os.kill(node["pid"], signal.SIGTERM)
     wait_until(lambda: has_ended(node["pid"]))
     assert len(before - set(folder.iterdir())) == 1
+
+    cluster.process.popen.send_signal(signal.SIGCONT)
+    cluster.process.popen.send_signal(signal.SIGINT)
+    cluster.process.popen.wait(30)
+    assert not list(folder.iterdir())

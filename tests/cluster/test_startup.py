@@ -148,6 +148,22 @@ def test_too_little_memory_is_one_line(tiny):
     assert "too little memory" in error_line("serve", tiny, "--kv-tokens", 10**12)
 
 
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("serve --resident-tokens 512", "--resident-tokens needs --offload"),
+        ("serve --prefill 0 --compress-above 999 --compress-model m", "is for prefill nodes, and --prefill is 0"),
+        ("decode --speculate draft", "--speculate draft needs --draft-model"),
+        ("prefill --vllm-python python", "--vllm-python needs --engine vllm"),
+        ("prefill -- --enforce-eager", "--vllm-flags needs --engine vllm"),
+        ("prefill --engine vllm --offload-host-gib 2", "--offload-host-gib needs --offload"),
+    ],
+)
+def test_a_setting_that_would_be_ignored_is_one_line(tiny, arguments, cause):
+    command, *rest = arguments.split()
+    assert cause in error_line(command, tiny, *rest)
+
+
 def test_a_bad_flag_and_a_missing_router_are_one_line():
     assert "--dtype is 'int3'" in error_line("serve", "--dtype", "int3")
     assert "--colour; see `pd serve --help`" in error_line("serve", "--colour")

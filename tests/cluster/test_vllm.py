@@ -254,6 +254,17 @@ def test_a_vllm_with_another_layout_is_refused(stand_in, flags, cause):
         assert "ready, with" not in process.log
 
 
+@pytest.mark.features
+@pytest.mark.parametrize(("flags", "outcome"), [((), "ready, with"), (("--order", "heads"), "its KV is not that of")])
+def test_a_decode_node_of_several_ranks_makes_the_check(stand_in, flags, outcome):
+    with (
+        router(stand_in.model) as cluster,
+        node("decode", stand_in.model, cluster.control, dtype=stand_in.dtype, decode_tp=2),
+        vllm_node(stand_in, cluster.control, *flags) as process,
+    ):
+        process.expect(outcome)
+
+
 def test_killing_vllm_loses_no_request_and_leaves_nothing_behind(scene):
     cluster, prompts = scene.cluster, [scene.prompt(length) for length in (20, 40, 60, 80)]
     with scene.decode_node("decode-last"), ThreadPoolExecutor(len(prompts)) as clients:

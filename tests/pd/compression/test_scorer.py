@@ -61,12 +61,11 @@ def test_what_cannot_score_ends_start_up(tiny, family_model, tmp_path):
 
     assembly = assemble(tiny, compress_above=256)
     for model, words in [
-        (None, "need each other"),
         (short, "context of 512 tokens"),
         (damaged, "weights are damaged"),
         (foreign, "another vocabulary"),
         (family_model("deepseek_v3"), "latent attention"),
     ]:
-        assembly.settings = assembly.settings.model_copy(update={"compress_model": model and str(model)})
+        assembly.settings = assembly.settings.model_copy(update={"compress_model": str(model)})
         with pytest.raises(StartupError, match=f"--compress-model.*{words}"):
             fit_compression(assembly)

@@ -127,6 +127,9 @@ MISTAKES = [
     (HOSTS.replace('ssh = "b"', 'ssh = "a"'), "ssh of host 2 names an earlier host again"),
     (HOSTS.replace('ssh = "b"', 'ssh = "me@b:2222"'), "ssh of host 2 has a port"),
     (HOSTS.replace('"decode"', '"prefill"'), "roles should have 'decode' on at least one host"),
+    (f"{HOSTS}speculate = 'draft'", 'speculate = "draft" of host 2 needs draft_model'),
+    (f"offload_dir = '/fast'\n{HOSTS}offload = true", "offload_dir of host 1 needs offload"),
+    (f"{HOSTS}compress_above = 999\ncompress_model = 'm'", "compress_above of host 2 is for prefill nodes"),
     ('hosts = ["a", "b"]', "hosts should be one or more [[hosts]] tables"),
     ("model = ", "is not valid TOML"),
 ]

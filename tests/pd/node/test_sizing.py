@@ -100,6 +100,13 @@ def test_too_little_memory_is_named_with_its_remedy(settings, remedy):
         size_node(NodeSettings(**settings), SMOLLM2_135M, 2, 2, memory=(2 if settings else 1) * GIB)
 
 
+def test_each_nodes_host_tier_must_fit_beside_the_pools():
+    settings = NodeSettings(kv_tokens=1024, offload=True, offload_host_gib=3)
+    assert size_node(settings, SMOLLM2_135M, 2, 2, memory=8 * GIB).kv_tokens == 1024
+    with pytest.raises(StartupError, match=r"--offload takes 6\.0 GiB; lower --offload-host-gib"):
+        size_node(settings, SMOLLM2_135M, 2, 2, memory=7 * GIB)
+
+
 def test_a_node_can_start_again_beside_siblings_whose_pools_are_full():
     size = size_own(NodeSettings(kv_tokens=40_000, host_nodes=4), SMOLLM2_135M, cores=8, memory=2 * GIB)
     assert (size.kv_tokens, size.threads) == (40_000, 2)

@@ -245,8 +245,6 @@ def test_it_is_reported_and_is_not_exact(witness):
     assert witness.parts.capabilities & {"bounded_residency", "exact"} == {"bounded_residency"}
 
 
-def test_what_is_not_built_stops_start_up(tiny, family_model):
-    with pytest.raises(StartupError, match="needs --offload"):
-        load_model(tiny, resident_tokens=128, backend="reference")
+def test_what_is_not_built_stops_start_up(family_model):
     with pytest.raises(StartupError, match="deepseek_v3 has latent attention"):
         load_model(family_model("deepseek_v3"), backend="reference", **BOUNDED)
