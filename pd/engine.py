@@ -9,7 +9,7 @@ import logging
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice
 
@@ -75,10 +75,10 @@ class Step:
     left_out: int  # how many sequences wait for a later step
     first_try: Runner | None = None  # in place of the runner
     outcomes: list[Outcome] | None = None
+    errors: list[Exception] = field(default_factory=list)
 
     def launch(self) -> None:
-        errors: list[Exception] = []
-        self.outcomes = self._run(self.work, errors)
+        self.outcomes, errors = self._run(self.work), self.errors
         failures = [outcome for outcome in self.outcomes if isinstance(outcome, Failure)]
         if errors and not isinstance(errors[0], GrammarError):
             ids = ", ".join(chunk.sequence.attempt.request for chunk in self.chunks)
@@ -86,19 +86,19 @@ class Step:
             if len(failures) == 1:  # Its later errors may be mere consequences.
                 self.outcomes[self.outcomes.index(failures[0])] = _failure(errors[0])
 
-    def _run(self, work: list[Work], errors: list[Exception]) -> list[Outcome]:
+    def _run(self, work: list[Work]) -> list[Outcome]:
         """After an error the halves run again, which rewrites the same KV and state, until the cause stands alone."""
-        first_try = None if errors else self.first_try
+        first_try = None if self.errors else self.first_try
         try:
             tokens = iter((first_try or self.runner)(work))
         except DeviceLost:
             raise
         except Exception as error:
-            errors.append(error)
+            self.errors.append(error)
             if first_try:
-                return self._run(work, errors)
+                return self._run(work)
             half = len(work) // 2
-            return self._run(work[:half], errors) + self._run(work[half:], errors) if half else [_failure(error)]
+            return self._run(work[:half]) + self._run(work[half:]) if half else [_failure(error)]
         return [_outcome(list(islice(tokens, len(piece.draws)))) for piece in work]
 
 

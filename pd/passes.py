@@ -42,6 +42,10 @@ class Limits(NamedTuple):
     guesses: int = 0  # of the rows and sequences, those for trees. With none, a pass can have no branch.
     predicts: bool = False  # whether the model has its multi-token-prediction layer
 
+    @property
+    def requests(self) -> int:
+        return self.sequences - self.guesses
+
 
 class ModelPasses:
     def __init__(self, model: Model, device: Device, ranks: Ranks, pool: Tensor, size: Size, limits: Limits) -> None:

@@ -27,7 +27,7 @@ def fit_compression(assembly: Assembly) -> None:
         vocabulary=scorer.config.vocab_size,
         above=above,
         keep=settings.compress_keep,
-        max_questions=assembly.share.limits.sequences,
+        max_questions=assembly.share.limits.requests,
         cores=assembly.share.cores,
         events=assembly.events,
     )

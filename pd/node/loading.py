@@ -81,7 +81,7 @@ def load_parts(
         vendor_matmul=settings.matmul == "vendor",
         vocabulary=config.vocab_size,
         max_length=share.limits.context,
-        max_requests=share.limits.sequences - share.limits.guesses,
+        max_requests=share.limits.requests,
         max_writers=settings.max_writers,
         tokenizer=files.find("tokenizer.json") if role == "decode" else None,
         cores=share.cores,

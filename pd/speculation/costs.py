@@ -22,7 +22,7 @@ FINE = 10.0
 
 class Costs:
     def __init__(self) -> None:
-        self._purse = FIRST_PURSE
+        self.purse = FIRST_PURSE
         self._steps = 0
         self._plain_s: defaultdict[int, deque[float]] = defaultdict(lambda: deque(maxlen=SAMPLES))
         self._plain_at: dict[int, int] = {}
@@ -32,7 +32,7 @@ class Costs:
         self._tried_at: dict[tuple[int, int], int] = {}
 
     def may_guess(self, streams: int) -> bool:
-        return self._purse > 0 and self._steps - self._plain_at.get(streams, -PLAIN_EVERY) < PLAIN_EVERY
+        return self.purse > 0 and self._steps - self._plain_at.get(streams, -PLAIN_EVERY) < PLAIN_EVERY
 
     def plain_s(self, streams: int) -> float:
         return median(self._plain_s[streams])
@@ -63,10 +63,10 @@ class Costs:
             self._slopes[kind].append(max(0.0, added) / guesses)
             self._tried_at[kind] = self._steps
         earned = ALLOWANCE + accepted / streams - min(added + drafting_s / plain_s, FINE)
-        self._purse = min(FULL_PURSE, self._purse + earned)
+        self.purse = min(FULL_PURSE, self.purse + earned)
 
     def fine(self) -> None:
-        self._purse = min(0.0, self._purse) - FINE
+        self.purse = -FINE
 
     def _slope(self, kind: tuple[int, int]) -> float | None:
         """One measurement alone is taken lightly."""

@@ -47,8 +47,11 @@ class Node:
 class Drafter(ABC):
     """Only the step's thread calls it."""
 
-    def borrow(self, pages: list[int]) -> None:  # noqa: B027
-        """Before a step's first question. It may write to these pages until the trees are verified."""
+    def borrow(self, pages: list[int], spare_s: float) -> None:  # noqa: B027
+        """Before a step's first question. It may write to these pages until the trees are verified.
+
+        Once it has spent the spare time with nothing to show for it, it is hardly asked any more.
+        """
 
     def follow(self, work: list[Work], drawn: dict[int, int]) -> None:  # noqa: B027
         """After they were, and before the commit. `drawn` has the token that each accepted row of that pass gave."""

@@ -80,7 +80,7 @@ class OwnLayer(Drafter):
         self._trees: defaultdict[Sequence, list[Node]] = defaultdict(list)  # parents first, and without the roots
         self._sources: dict[Node | None, int] = {}  # where each node's result lies, for `Passes.predict`
 
-    def borrow(self, pages: list[int]) -> None:
+    def borrow(self, pages: list[int], spare_s: float) -> None:
         self._pages = pages
 
     def follow(self, work: list[Work], drawn: dict[int, int]) -> None:

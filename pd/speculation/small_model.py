@@ -1,5 +1,8 @@
 """Guesses with a small model. It reads a stream only when it is asked about it, so at a budget of zero it is free."""
 
+import time
+from collections.abc import Callable
+
 from pd.core.pool import pages_for
 from pd.core.sequence import Sequence
 from pd.engine import Work
@@ -11,23 +14,37 @@ from wire.messages import Sampling
 CATCH_UP_TOKENS = 128
 """In a step, over all streams."""
 
+TIMED_TOKENS = 32
+"""A pass of at least so many tells what a token of catching up costs."""
+
+MARGIN = 1.5
+"""Later tokens cost more, and the first guesses need time too."""
+
 _ANY_SAMPLING = Sampling(seed=0, max_tokens=1)
 
 
 class SmallModel(Drafter):
     """A guess's note is the table of pages that holds all before it."""
 
-    def __init__(self, model: Companion) -> None:
+    def __init__(self, model: Companion, now: Callable[[], float] = time.monotonic) -> None:
+        self._now = now
         self._model = model
         self._scheduler = model.scheduler
         self._pool = model.scheduler.pool
         self._shadows: dict[Sequence, Sequence] = {}  # each stream's twin in the small model's pool
         self._scratch: list[int] = []  # the pages of this step's guesses
+        self._token_s = self._spare_s = 0.0
+
+    def borrow(self, pages: list[int], spare_s: float) -> None:
+        self._spare_s = spare_s
 
     def guess(self, nodes: list[Node]) -> list[list[Guess]]:
         are_roots = nodes[0].guess is None
         work = self._catch_up(nodes) if are_roots else self._fork(nodes)
+        began_at, count = self._now(), sum(len(piece.tokens) for piece in work.values())
         tokens = iter(self._model.runner(list(work.values())) if work else ())
+        if are_roots and count >= TIMED_TOKENS:
+            self._token_s = (self._now() - began_at) / count
         for root, piece in work.items() if are_roots else ():
             self._scheduler.advance(self._shadows[root.sequence], piece.start + len(piece.tokens))
 
@@ -35,6 +52,7 @@ class SmallModel(Drafter):
         return [found.get(node, []) for node in nodes]
 
     def _catch_up(self, roots: list[Node]) -> dict[Node, Work]:
+        """Only with streams whose end it can afford to reach: reading a part of one would leave no time for any."""
         self._pool.release(self._scratch)
         self._scratch = []
         for ended in self._shadows.keys() - {root.sequence for root in roots}:
@@ -42,8 +60,11 @@ class SmallModel(Drafter):
 
         shadows = {root: shadow for root in roots if (shadow := self._follow(root.sequence))}
         work: dict[Node, Work] = {}
-        left = min(CATCH_UP_TOKENS, self._model.limits.rows)
+        left, behind = min(CATCH_UP_TOKENS, self._model.limits.rows), 0
         for root, shadow in sorted(shadows.items(), key=lambda item: item[1].uncomputed):
+            behind += shadow.uncomputed - 1
+            if MARGIN * behind * self._token_s > self._spare_s:
+                break
             tokens = shadow.tokens[shadow.computed : shadow.computed + left]
             if tokens and len(work) < self._model.limits.sequences:
                 draws = {len(tokens) - 1: draw_after(root)} if len(tokens) == shadow.uncomputed else {}

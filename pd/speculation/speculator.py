@@ -13,7 +13,8 @@ from functools import partial
 from pd.core.pool import pages_for
 from pd.core.scheduler import Scheduler
 from pd.core.sequence import Sequence
-from pd.engine import Aid, Drawer, Progress, Step, Work, is_stream
+from pd.engine import Aid, Drawer, Failure, Progress, Step, Work, is_stream
+from pd.errors import GrammarError
 from pd.speculation.branches import Branches, Loan
 from pd.speculation.costs import Costs
 from pd.speculation.drafter import Drafter, Node
@@ -73,8 +74,7 @@ class Speculator(Aid):
             return progress
 
         if attempt.branches is None:
-            self._costs.fine()
-            self._events["speculation_failures"] += 1
+            self._note_failure(step)
         elif guesses := len(attempt.branches.rows) - len(attempt.roots):
             progress = [self._extend(item, attempt.verdicts[item.sequence], attempt.branches) for item in progress]
             accepted = sum(len(item.tokens[1:]) for item in progress)
@@ -83,11 +83,20 @@ class Speculator(Aid):
             self.prepare()
         return progress
 
+    def _note_failure(self, step: Step) -> None:
+        """A request's own fault is none of guessing's, or one client could stop that for all."""
+        assert step.outcomes is not None
+        is_plain_too = any(isinstance(outcome, Failure) for outcome in step.outcomes)
+        if not is_plain_too and not isinstance(step.errors[0], GrammarError):
+            self._costs.fine()
+            self._events["speculation_failures"] += 1
+
     def _run(self, attempt: _Try, work: list[Work]) -> list[Token | None]:
         roots, costs, began_at, guesses = attempt.roots, self._costs, self._now(), []
         if self._loan:
-            self._drafter.borrow(self._loan.pages)
-            guesses = self._grower.grow(roots, costs.prices(len(roots), len(self._loan)), costs.plain_s(len(roots)))
+            plain_s = costs.plain_s(len(roots))
+            self._drafter.borrow(self._loan.pages, costs.purse * plain_s)
+            guesses = self._grower.grow(roots, costs.prices(len(roots), len(self._loan)), plain_s)
         drafted_at = self._now()
 
         branches = Branches(dict(zip(roots, work, strict=True)), guesses, self._loan, self._scheduler.pool.page_tokens)

@@ -52,7 +52,7 @@ def fit_tiers(assembly: Assembly) -> None:
     additions = assembly.additions
     additions.capabilities.add("offload")
     additions.pages_offloaded = (store.host_bytes + (store.disk.room_bytes if store.disk else 0)) // layout.page_bytes
-    additions.fronts.append(partial(TierFront, gate, assembly.share.limits.sequences, assembly.config.vocab_size))
+    additions.fronts.append(partial(TierFront, gate, assembly.share.limits.requests, assembly.config.vocab_size))
 
 
 def _open_store(assembly: Assembly, largest_bytes: int) -> Store:

@@ -31,8 +31,9 @@ class Monitor:
         if trace.first_token_at is None:
             self._first_token(request, event, now)
         else:
-            self.metrics.gap.observe(now - trace.last_token_at)
-            sample.gap_s.add(now - trace.last_token_at)
+            self._gap(now - trace.last_token_at)
+        for _ in event.tokens[1:]:  # Accepted guesses come together.
+            self._gap(0.0)
 
         trace.last_token_at = now
         trace.generated_tokens += len(event.tokens)
@@ -58,6 +59,10 @@ class Monitor:
             "samples": [sample.describe(now) for sample in self.history.samples],
             "requests": [trace.describe(now) for trace in self._traces],
         }
+
+    def _gap(self, seconds: float) -> None:
+        self.metrics.gap.observe(seconds)
+        self.history.current.gap_s.add(seconds)
 
     def _first_token(self, request: Request, event: Generated, now: float) -> None:
         trace = request.trace

@@ -1,4 +1,4 @@
-"""Bounded residency through real processes, with speculation and the tiers."""
+"""Bounded residency through real processes, with speculation, the tiers and compression."""
 
 from concurrent.futures import ThreadPoolExecutor
 
@@ -16,7 +16,8 @@ def cluster(tiny, tmp_path_factory):
     small = {"threads": 1, "kv_tokens": 1024, "dtype": "float32", "local_prefill_below": 0, "speculate": "ngram"}
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PD_OFFLOAD", "true")
-        with serve(tiny, resident_tokens=128, **offload, **small) as cluster:
+        compression = {"compress_above": 700, "compress_model": tiny}
+        with serve(tiny, resident_tokens=128, **compression, **offload, **small) as cluster:
             yield cluster
 
 
@@ -47,6 +48,20 @@ def test_streams_that_the_pool_could_not_hold_whole_all_end(cluster):
     events = decode_node(cluster)["events"]
     assert events["residency_parked"] and events["residency_recalled"]
     assert events["residency_lost"] == events["residency_failures"] == 0
+
+
+def test_prompts_too_long_for_the_pool_are_compressed_and_then_bounded_and_guessed_at(cluster):
+    def reply(seed):
+        body = {"prompt": random_prompt(1400, seed), "max_tokens": 200, "ignore_eos": True, "temperature": 0}
+        return fetch(f"{cluster.url}/v1/completions", body | {"logit_bias": {"5": 30, "6": 30}})[2]
+
+    accepted = decode_node(cluster)["events"].get("speculation_accepted", 0)
+    with ThreadPoolExecutor(4) as clients:
+        for each in clients.map(reply, "abcd"):
+            assert sorted(each["lossy"]) == ["bounded_residency", "prompt_compression"]
+            assert (each["usage"]["prompt_tokens"], each["usage"]["completion_tokens"]) == (1400, 200)
+    cluster.wait_until_idle()
+    assert decode_node(cluster)["events"]["speculation_accepted"] > accepted
 
 
 def test_a_client_that_hangs_up_leaves_no_page_held(cluster):

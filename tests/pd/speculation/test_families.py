@@ -25,7 +25,8 @@ LENGTHS = (1, 15, 50, 60, 120)
 
 @pytest.fixture(autouse=True)
 def guesses_cost_nothing(monkeypatch):
-    monkeypatch.setattr(fitting, "Speculator", functools.partial(fitting.Speculator, now=lambda: 0.0))
+    for timed in ("Speculator", "SmallModel"):
+        monkeypatch.setattr(fitting, timed, functools.partial(getattr(fitting, timed), now=lambda: 0.0))
 
 
 def requests():

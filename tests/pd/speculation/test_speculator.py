@@ -2,6 +2,7 @@
 
 import random
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 
@@ -9,7 +10,9 @@ from pd.core.pool import PagePool
 from pd.core.scheduler import Budget, Scheduler
 from pd.core.states import RecurrentStates
 from pd.engine import NO_PARENT, Engine
+from pd.errors import GrammarError
 from pd.speculation.drafter import Drafter, Guess
+from pd.speculation.small_model import SmallModel
 from pd.speculation.speculator import Speculator
 from tests.support.engines import PAGE, CheapRunner, cheap_answer, run, sequence, step_until
 from wire.messages import Token
@@ -163,3 +166,40 @@ def test_the_budget_rises_again_when_guesses_come_true():
     step_until(engine, lambda: stream.generated >= 100)
     drafter.right = 1.0
     step_until(engine, lambda: stream.finish, max_steps=150)
+
+
+@pytest.mark.parametrize(("error", "is_fined"), [(GrammarError("too complex"), False), (RuntimeError("a bug"), True)])
+def test_a_requests_own_fault_does_not_stop_guesses_for_others(error, is_fined):
+    runner = TreeRunner(row_s=0.02)
+    engine = speculating(Gambler(0, right=1.0, width=1), runner)
+    run(engine, [sequence([1], 100)])
+
+    def fail():
+        raise error
+
+    runner.fails = fail
+    run(engine, [sequence([2], 3)])
+    runner.fails, before = lambda: False, engine.metrics().steps
+    run(engine, [sequence([3], 100)])
+    assert (engine.metrics().steps - before == 100) is is_fined
+
+
+def test_a_prompt_that_the_small_model_cannot_afford_to_read_leaves_time_for_the_next():
+    class Constant(TreeRunner):
+        def verify(self, work, may_fail=True):
+            self.clock += 1
+            return lambda wanted: [Token(id=5, logprob=0.0) for _ in wanted]
+
+    def small(work):
+        runner.clock += 0.1 + 0.01 * sum(len(piece.tokens) for piece in work)
+        return [Token(id=5, logprob=-0.01) for piece in work for _ in piece.draws]
+
+    runner, limits = Constant(), SimpleNamespace(rows=278, sequences=22, context=8192)
+    scheduler = Scheduler(PagePool(2000, PAGE), Budget(256, 256))
+    model = SimpleNamespace(scheduler=scheduler, runner=small, limits=limits, pages=[0] * 2000)
+    engine, accepted = speculating(SmallModel(model, lambda: runner.clock), runner, pages=2000), []
+    for length in (4000, 100):
+        run(engine, [sequence([length % 7] * length, 300)])
+        accepted.append(engine.metrics().events.get("speculation_accepted", 0))
+    assert accepted[0] == 0
+    assert accepted[1] > 250
