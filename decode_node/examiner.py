@@ -1,69 +1,74 @@
-"""Computes a prompt whose KV has come from another engine, and compares the two."""
+"""Computes a prompt whose KV has come from another engine, and compares the two.
+
+What has come cannot be preempted, so to wait for pages beside it could be to wait for ever. A check gives up instead.
+"""
 
 import secrets
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
+from functools import partial
 
 from decode_node.likeness import DTYPES
 from pd.core.sequence import Sequence
-from pd.node.role import Parts, Shell
+from pd.node.role import Parts
+from pd.ranks.line import RankIO
 from pd.ranks.messages import Compare, Compared
-from wire.messages import AttemptId
-
-Verdict = Callable[[str | None], None]
-"""It is told of a mismatch, or of none."""
+from wire.messages import AttemptId, Checked, Failed
 
 
 @dataclass
 class Examination:
     received: Sequence  # It is never submitted, so its pages enter no cache.
     own: Sequence
-    verdict: Verdict
     is_comparing: bool = False
+    mismatches: list[str | None] = field(default_factory=list)  # of the ranks that have answered
 
 
 class Examiner:
-    def __init__(self, parts: Parts, shell: Shell) -> None:
-        self._ranks = shell.ranks
+    def __init__(self, parts: Parts, ranks: Collection[RankIO], conclude: Callable[[Checked | Failed], None]) -> None:
+        """Whoever is told a conclusion ends that examination."""
         self._parts = parts
         self._engine = parts.engine
+        self._ranks = ranks
+        self._conclude = conclude
         self._open: dict[AttemptId, Examination] = {}
 
     @property
     def is_able(self) -> bool:
         return all(plane.dtype in DTYPES and plane.per == "token" for plane in self._parts.layout.planes)
 
-    def begin(self, received: Sequence, verdict: Verdict) -> None:
+    def begin(self, received: Sequence) -> None:
         tokens = received.tokens[:-1]
         own = Sequence(received.attempt, tokens, len(tokens), sampling=None, salt=secrets.token_bytes(16))
-        self._open[received.attempt] = Examination(received, own, verdict)
-        self._engine.submit(own)
+        if self._engine.place(own):
+            self._open[received.attempt] = Examination(received, own)
+            self._engine.submit(own)
+        else:
+            self._give_up(received.attempt)
 
     def end(self, attempt: AttemptId) -> None:
         if examination := self._open.pop(attempt, None):
             self._engine.abort(examination.own)
 
     def stepped(self) -> None:
-        for examination in self._open.values():
-            if not examination.own.uncomputed and not examination.is_comparing:
+        for attempt, examination in list(self._open.items()):
+            if not examination.own.pages:
+                self._give_up(attempt)
+            elif not examination.own.uncomputed and not examination.is_comparing:
                 self._compare(examination)
 
+    def _give_up(self, attempt: AttemptId) -> None:
+        self._conclude(Failed(attempt=attempt, detail="the pool is too full for a check", retry=True))
+
     def _compare(self, examination: Examination) -> None:
-        """A stream may take the pages meanwhile. Then they are computed and compared again."""
-        tokens = len(examination.own.tokens)
+        tokens, examination.is_comparing = len(examination.own.tokens), True
         theirs, own = (self._parts.table(each, 0, tokens).pages for each in (examination.received, examination.own))
-        preemptions, examination.is_comparing = self._engine.metrics().preemptions, True
-        found: list[str | None] = []
-
-        def take(answer: Compared) -> None:
-            found.append(answer.mismatch)
-            if len(found) < len(self._ranks):
-                return
-            if self._engine.metrics().preemptions != preemptions:
-                examination.is_comparing = False
-                self.stepped()
-            elif self._open.get(examination.own.attempt) is examination:
-                examination.verdict(min(filter(None, found), default=None))
-
         for rank in self._ranks:
-            rank.ask(Compare(tokens=tokens, theirs=theirs, own=own), take)
+            rank.ask(Compare(tokens=tokens, theirs=theirs, own=own), partial(self._hear, examination))
+
+    def _hear(self, examination: Examination, answer: Compared) -> None:
+        """An answer counts for nothing if the pages have gone to others meanwhile."""
+        attempt, found = examination.own.attempt, examination.mismatches
+        found.append(answer.mismatch)
+        if len(found) == len(self._ranks) and self._open.get(attempt) is examination and examination.own.pages:
+            self._conclude(Checked(attempt=attempt, mismatch=min(filter(None, found), default=None)))

@@ -51,13 +51,14 @@ class DecodeRole(NodeRole):
         self._engine = parts.engine
         self._shell = shell
         self._leases: dict[AttemptId, Lease] = {}
+        self._foreign_handoffs = 0
 
         self._tenancies = Tenancies(
             shell.incarnation, parts.fingerprint, parts.layout, parts.max_requests, parts.max_writers
         )
         self._receiver = make_receiver(parts, shell, self._tenancies, self._settle)
         self._compiler = load_compiler(parts)
-        self._examiner = Examiner(parts, shell)
+        self._examiner = Examiner(parts, shell.ranks, self._judge)
 
     def capabilities(self) -> set[str]:
         optional = {"grammar": self._compiler is not None, CHECKS_KV: self._examiner.is_able}
@@ -125,6 +126,7 @@ class DecodeRole(NodeRole):
         own = {
             "requests": len(self._leases) + len(self._compiling),
             "kv_bytes_received": self._receiver.bytes_received,
+            "foreign_handoffs": self._foreign_handoffs,
             "bad_checksums": self._tenancies.bad_checksums,
             "fences": self._tenancies.fences,
             "rejections": dict(self._tenancies.rejections),
@@ -192,12 +194,13 @@ class DecodeRole(NodeRole):
             match effect := self._tenancies.effects.popleft():
                 case Completed(tenancy) if self._leases[tenancy.attempt].is_check:
                     self._receiver.revoke(tenancy.ticket)
-                    self._examiner.begin(self._leases[tenancy.attempt].sequence, partial(self._judge, tenancy.attempt))
+                    self._examiner.begin(self._leases[tenancy.attempt].sequence)
                     self._shell.changed()
                 case Completed(tenancy):
                     self._receiver.revoke(tenancy.ticket)
                     sequence = self._leases[tenancy.attempt].sequence
                     sequence.computed = tenancy.end_token
+                    self._foreign_handoffs += tenancy.is_foreign
                     if tenancy.writers:  # A prefill node computes all that it lacks itself, whatever is cached here.
                         sequence.cached = tenancy.writers_cached_tokens
                     self._engine.submit(sequence)
@@ -213,9 +216,9 @@ class DecodeRole(NodeRole):
                 case _:
                     self._receiver.perform(effect)
 
-    def _judge(self, attempt: AttemptId, mismatch: str | None) -> None:
-        self._shell.to_router(self._leases[attempt].router, Checked(attempt=attempt, mismatch=mismatch))
-        self.release(attempt)
+    def _judge(self, verdict: Checked | Failed) -> None:
+        self._shell.to_router(self._leases[verdict.attempt].router, verdict)
+        self.release(verdict.attempt)
 
     def _describe(self, tenancy: Tenancy) -> dict[str, Any]:
         return {

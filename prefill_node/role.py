@@ -77,7 +77,8 @@ class Job:
 
 
 class PrefillRole(NodeRole):
-    def __init__(self, source: Source, shell: Shell, make_peer: type[Peer] = Peer) -> None:
+    def __init__(self, source: Source, shell: Shell, make_peer: type[Peer] = Peer, *, is_foreign: bool = False) -> None:
+        self._is_foreign = is_foreign
         self._source = source
         self._engine = source.engine
         self._shell = shell
@@ -177,6 +178,7 @@ class PrefillRole(NodeRole):
             layout=self._source.layout,
             end_token=len(order.tokens),
             on_device=self._source.on_device,
+            foreign=self._is_foreign,
         )
         route = Route(self._source.layout, order.target.layout, ranks)
         return Writer(route, peer, Sender(admit, self._jitter, self._shell.now(), self._source.span_tokens))

@@ -62,7 +62,6 @@ class Attempt:
             prefill.holdings[self.id].heard_at = now
         else:
             self._queue_on(prefill, now)
-        self.decode.has_foreign_kv |= prefill.is_foreign and self._request.checks is None
         salt = self._request.salt
         order = Prefill(attempt=self.id, tokens=tuple(tokens), ticket=ticket, target=target, salt=salt, following=last)
         self._send(prefill, order)

@@ -30,6 +30,9 @@ MAX_FAILURES = 4
 RESUME_WAIT_S = 600.0
 """A reply that has begun cannot take a 429, so it waits this much longer for room."""
 
+OBJECTION_S = 5.0
+"""A reply's headers wait so long for another engine to call its request a bad one."""
+
 MAX_UNREAD_TOKENS = 1024
 """A reader this far behind loses its lease, and gets a new one when it has caught up."""
 
@@ -45,6 +48,7 @@ class Entry:
     attempts: int = 0
     overtaken: int = 0
     unread_tokens: int = 0
+    leased_at: float | None = None  # first
     has_begun: bool = False
     is_parked: bool = False
     lacks_prefill: bool = False  # The next open place there is its own, so those that pass it take nothing from it.
@@ -121,12 +125,15 @@ class Dispatcher:
 
     def expire(self, now: float) -> None:
         self._suspects.expire(now)
+        for entry in self._entries.values():
+            if entry.leased_at is not None and now - entry.leased_at >= OBJECTION_S:
+                self._begin_reply(entry)
         for entry in self._queue:
             if entry.attempt is not None:
                 entry.attempt.ask(now)
         for entry in [entry for entry in self._queue if entry.attempt is None]:
             waited_s = now - entry.waiting_since
-            is_patient = entry.has_begun or entry.request.is_sibling
+            is_patient = entry.leased_at is not None or entry.request.is_sibling
             if is_patient and entry.wanted_room_for_s < RESUME_WAIT_S and smallest_suitable(self._pools, entry.request):
                 entry.wanted_room_for_s += waited_s
                 entry.waiting_since = now
@@ -192,6 +199,8 @@ class Dispatcher:
         """Moves all that the node held, and blames a crash on what it was computing."""
         present = {}
         for entry in self._entries.values() if crashed else ():
+            if entry.request.checks is not None:  # All checks have one prompt, and it is harmless.
+                continue
             if entry.attempt is not None and entry.attempt.computing_on is node:
                 present[entry.request] = Stay(entry.attempt.began_at, now)
             elif node.hello.role == "prefill" and node in entry.lessons.failed_on:
@@ -262,6 +271,8 @@ class Dispatcher:
             earlier.overtaken += not earlier.lacks_prefill
         del self._queue[position]
         attempt.leased = True
+        if entry.leased_at is None:
+            entry.leased_at = now
         entry.request.trace.attempts += 1
         if not entry.request.generated:
             names = attempt.decode.hello.node, attempt.prefill.hello.node if attempt.prefill else None

@@ -74,7 +74,6 @@ class Node:
     is_quiet: bool = False
     is_draining: bool = False
     is_approved: bool = False  # by a check of its KV
-    has_foreign_kv: bool = False  # Its prefix cache may keep that for as long as it lives.
     lost_because: str | None = None
     earlier_loss: str | None = None  # why the last node of this name was lost
     transfer_s: float = 0.0  # of late, from a prompt's last chunk until its KV has arrived
@@ -302,7 +301,7 @@ class Pools:
         arithmetics = {node.hello.arithmetic_id for node in self.nodes.values()}
         if len(arithmetics) > 1 or not all("exact" in node.capabilities for node in self.nodes.values()):
             offered.discard("exact")
-        if any(node.has_foreign_kv for node in self.nodes.values()):
+        if any(node.load.foreign_handoffs for node in self.nodes.values()):  # Their KV may be cached for ever.
             offered.discard("exact")
         if any(node.hello.compress_above for node in self.ready("prefill")):
             offered.add("prompt_compression")

@@ -159,6 +159,7 @@ class Load(Frozen):
     sent_bytes: dict[str, int] = Field(default_factory=dict)  # by transport
     sending_s: dict[str, Seconds] = Field(default_factory=dict)
     kv_bytes_received: int = 0
+    foreign_handoffs: int = 0  # from other engines than pd's
     bad_checksums: int = 0
     fences: int = 0
     rejections: dict[Reason, int] = Field(default_factory=dict)  # of writers
@@ -347,6 +348,7 @@ class Admit(Frozen):
     layout: Layout
     end_token: PositiveInt
     on_device: bool = False
+    foreign: bool = False  # Another engine than pd's computed it.
 
 
 class Written(Frozen):

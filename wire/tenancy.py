@@ -68,6 +68,7 @@ class Tenancy:
     renewed_at: float
     state: State = State.RESERVED
     source: Layout | None = None
+    is_foreign: bool = False
     expected: set[RankPair] = field(default_factory=set)
     writers: dict[RankPair, Writer] = field(default_factory=dict)
     unchecked_spans: int = 0
@@ -252,7 +253,7 @@ class Tenancies:
             if objection := self._objection(tenancy, admit):
                 return Rejected(claim=claim, reason=objection[0], detail=objection[1])
             if tenancy.state is State.RESERVED:
-                tenancy.source = admit.layout
+                tenancy.source, tenancy.is_foreign = admit.layout, admit.foreign
                 tenancy.expected = writer_pairs(admit.layout, self._layout)
                 self._move(tenancy, State.TRANSFERRING)
             start = tenancy.table.first_token

@@ -20,7 +20,7 @@ from prefill_node.vllm.environment import Environment
 from prefill_node.vllm.inside.notes import JOB_KEY, Terms
 
 LOOK_S = 0.2
-HEALTH_WAIT_S = 5.0
+ANSWER_WAIT_S = 5.0
 STOP_WAIT_S = 10.0
 MAX_DETAIL = 1000
 
@@ -95,8 +95,8 @@ class Child:
         with contextlib.suppress(subprocess.TimeoutExpired):
             await asyncio.to_thread(self._process.wait, STOP_WAIT_S)
 
-    async def wait_until_healthy(self) -> None:
-        while not await self._is_healthy():  # noqa: ASYNC110
+    async def wait_until_serving(self) -> None:
+        while not await self._is_serving():  # noqa: ASYNC110
             await asyncio.sleep(LOOK_S)
 
     async def read_prompt(self, job: str, tokens: list[int], salt: bytes) -> Refusal | None:
@@ -112,9 +112,11 @@ class Child:
             return None
         return Refusal(f"vLLM answered {status}: {_message(text)}", status == HTTPStatus.BAD_REQUEST)
 
-    async def _is_healthy(self) -> bool:
+    async def _is_serving(self) -> bool:
         try:
-            async with asyncio.timeout(HEALTH_WAIT_S), self._session.get("/health") as response:
+            async with asyncio.timeout(ANSWER_WAIT_S), self._session.get("/v1/models") as response:
+                if response.status == HTTPStatus.UNAUTHORIZED:
+                    raise VllmLost("vLLM refuses this node's key; give it no --api-key of its own")
                 return response.ok
         except (aiohttp.ClientError, TimeoutError):
             return False

@@ -1,10 +1,16 @@
 """What a node whose engine is vLLM refuses before it starts vLLM."""
 
+import re
+from collections.abc import Iterator
+from itertools import pairwise
+from pathlib import Path
+
 from pd.config import NodeSettings, flag
 from pd.errors import StartupError
 from pd.models.base import ModelConfig
 from pd.models.layers.latent import IndexedConfig, LatentConfig
 from pd.strays import refuse_strays
+from pd.textfiles import read_text
 
 _NOT_BUILT = ("kv_cache_dtype", "quantize", "offload", "resident_tokens", "compress_above", "leader", "local_ranks")
 _OF_THE_NODE = ("--kv-transfer-config", "--uds", "--host", "--port", "--api-key", "--ssl-", "--headless", "--grpc")
@@ -21,11 +27,18 @@ def check_settings(settings: NodeSettings, flags: list[str]) -> None:
     if settings.prefill_tp != 1:
         raise StartupError("--prefill-tp is for pd's own engine; give vLLM its --tensor-parallel-size, after --")
 
-    for name in (word.partition("=")[0].replace("_", "-") for word in flags):
+    for name in (word.partition("=")[0].replace("_", "-") for word in (*flags, *_configured(flags))):
         if name.startswith(_OF_THE_NODE):
             raise StartupError(
                 f"vLLM cannot be given {name!r:.40}: this node sets its connector and its private server"
             )
+
+
+def _configured(flags: list[str]) -> Iterator[str]:
+    """The flags that the outermost keys in vLLM's own --config file stand for."""
+    for name, value in pairwise(part for word in flags for part in word.split("=", 1)):
+        if name == "--config":
+            yield from (f"--{key}" for key in re.findall(r"^[\"']?([\w-]+)[\"']?\s*:", read_text(Path(value)), re.M))
 
 
 def check_model(config: ModelConfig) -> None:

@@ -112,7 +112,7 @@ class _Start:
         check_tokens = _check_tokens(here, config)
         engine = VllmEngine(here, PAGE_TOKENS, self._child.read_prompt, connectors.tell_scheduler)
         connectors.on_scheduler = engine.hear
-        await self._child.wait_until_healthy()
+        await self._child.wait_until_serving()
 
         layout = Layout(planes=terms.planes, page_tokens=PAGE_TOKENS, ranks=here.ranks)
         source = VllmSource(engine, layout, fingerprint, settings.prefill_queue, terms.span_tokens, config.vocab_size)
@@ -130,7 +130,7 @@ class _Start:
             check_tokens=check_tokens,
         )
         self._joining.progress(f"joining the router at {settings.router}, which has a decode node check its KV")
-        await self._joining.serve(PrefillRole(source, shell), engine, shell, traits)
+        await self._joining.serve(PrefillRole(source, shell, is_foreign=True), engine, shell, traits)
 
 
 def _fingerprint(files: ModelFiles, config: ModelConfig, dtype: str) -> str:

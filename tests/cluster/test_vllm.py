@@ -185,6 +185,7 @@ def test_answers_follow_transformers_and_only_what_is_lacking_is_sent(scene, tra
             found += scene.errors(prompt, whole(len(prompt) - 2, block), 0)
 
         assert fetch(f"{scene.cluster.url}/capabilities")[2]["exact"] is False
+        wait_until(lambda: scene.cluster.total("foreign_handoffs") == 2 * len(prompts) + 3)
         assert scrape(scene.alone["url"])["pd_transfer_bytes_total", "prefill", transport] > 0
 
     print(f"logprobs are off by at most {max(found):.4f}, and {statistics.mean(found):.4f} on average")
@@ -241,9 +242,10 @@ def test_no_block_is_held_after_cancels_rejections_and_a_killed_decode_node(scen
     [
         (("--order", "heads"), r"refused this node: its KV is not that of decode\S+: the keys of layer 0, head 0"),
         (("--attention-backend", "ROCM_ATTN"), "cannot be a prefill node: its attention back end is ROCM_ATTN"),
+        (("--api-k", "abbreviated"), "vLLM refuses this node's key"),
     ],
 )
-def test_a_vllm_with_another_layout_is_refused(stand_in, flags, cause):
+def test_a_vllm_that_does_not_fit_is_refused(stand_in, flags, cause):
     with contextlib.ExitStack() as stack:
         cluster = stack.enter_context(router(stand_in.model))
         if "--order" in flags:

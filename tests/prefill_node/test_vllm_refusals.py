@@ -47,6 +47,14 @@ def test_a_setting_that_cannot_be_honoured_is_refused_by_name(settings, flags, c
         refusals.check_settings(NodeSettings(**settings), flags)
 
 
+def test_vllms_own_file_of_flags_is_held_to_the_same(tmp_path):
+    (file := tmp_path / "team.yaml").write_text("block-size: 32\ncompilation-config:\n  port: 1\n")
+    refusals.check_settings(NodeSettings(), ["--config", str(file)])
+    file.write_text("block-size: 32\nssl_keyfile: key.pem\n")
+    with pytest.raises(StartupError, match="cannot be given '--ssl-keyfile'"):
+        refusals.check_settings(NodeSettings(), [f"--config={file}"])
+
+
 @pytest.mark.parametrize(
     ("family", "change", "cause"),
     [
@@ -69,6 +77,9 @@ def test_a_cache_that_is_not_converted_is_refused_by_name(family, change, cause)
         ("cache_config", "cache_dtype", "fp8_e4m3", "--kv-cache-dtype is fp8_e4m3"),
         ("load_config", "load_format", "dummy", "other weights"),
         ("model_config", "model", "/another", "other weights: those of /another"),
+        ("model_config", "hf_overrides", {"rope_parameters": {"rope_type": "yarn"}}, "--hf-overrides"),
+        ("model_config", "hf_config_path", "/another", "--hf-config-path"),
+        ("model_config", "quantization", "fp8", "--quantization fp8"),
         (None, "lora_config", object(), "--enable-lora"),
         (None, "speculative_config", object(), "--speculative-config"),
     ],

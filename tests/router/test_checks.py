@@ -4,7 +4,7 @@ import pytest
 
 from router.request import Leased
 from tests.support.routers import Story
-from wire.messages import Checked, Failed, Prefill, Prefilled, Reason, Refused, Release
+from wire.messages import Checked, Declined, Failed, Prefill, Prefilled, Reason, Refused, Release
 
 CHECKER = {"capabilities": {"seed": True, "exact": True, "checks_kv": True}}
 FOREIGN = {"check_tokens": 21, "engine": "vllm", "arithmetic_id": "theirs", "capabilities": {"cache_salt": True}}
@@ -108,10 +108,45 @@ def test_a_check_ends_with_its_node(story):
 
 def test_the_cluster_is_not_exact_while_a_decode_node_may_cache_its_kv(story):
     approve(story)
-    lease(story, "user")
     story.disconnected.add("prefill-vllm")
     story.wait(0.5)
-    assert story.states()["prefill-vllm"] == "lost" and not is_exact(story)
+    assert story.states()["prefill-vllm"] == "lost" and is_exact(story)
+    story.beat("decode", foreign_handoffs=1)
+    assert not is_exact(story)
+
+
+def test_a_request_that_loses_it_waits_for_room_as_one_that_loses_a_native_node():
+    story = Story(queue_timeout=1)
+    story.join("prefill-vllm", **FOREIGN)
+    approve(story)
+    lease(story, "user")
+    story.disconnected.add("prefill-vllm")
+    for _ in range(8):
+        story.wait(0.5)
+        for reserve in story.reserves():
+            story.say("decode", Declined(attempt=reserve.attempt, reason=Reason.BUSY, detail="full"))
+    assert not story.errors("user")
+
+
+def test_a_reply_begins_while_it_reads_a_long_prompt(story):
+    approve(story)
+    lease(story, "user")
+    story.wait(4)
+    assert not story.events["user"]
+    story.wait(2)
+    assert story.events["user"] == [Leased()]
+
+
+def test_nodes_that_died_in_their_checks_keep_no_later_one_out():
+    story = Story()
+    story.join("decode", **CHECKER)
+    for number in range(5):
+        story.join(name := f"prefill-{number}", **FOREIGN)
+        story.wait(0.5)
+        story.grant("decode", story.reserves()[-1], needs_transfer=True)
+        assert any(isinstance(message, Prefill) for message in story.mail(name))
+        story.disconnected.add(name)
+        story.wait(0.5)
 
 
 def test_its_bad_request_is_a_400_before_a_reply_begins_and_ends_no_running_reply(story):

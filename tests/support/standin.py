@@ -190,8 +190,9 @@ class Engine:
 def vllm_config(model, tensor_parallel_size=1, max_model_len=512, **more):
     ones = ("pipeline_parallel", "data_parallel", "prefill_context_parallel", "decode_context_parallel")
     sizes = {f"{name}_size": 1 for name in ones} | {"tensor_parallel_size": tensor_parallel_size}
+    unchanged = {"hf_overrides": {}, "hf_config_path": None, "quantization": None}
     return Fields(
-        model_config=Fields(model=model, max_model_len=max_model_len),
+        model_config=Fields(model=model, max_model_len=max_model_len, hf_config=Fields(), **unchanged),
         parallel_config=Fields(nnodes=1, distributed_executor_backend="mp", **sizes),
         cache_config=Fields(cache_dtype="auto", enable_prefix_caching=True),
         load_config=Fields(load_format="auto"),
@@ -206,9 +207,13 @@ async def serve(flags):
 
     engine, numbers = Engine(flags), itertools.count()
 
-    async def complete(http):
-        if http.headers["Authorization"] != f"Bearer {os.environ['VLLM_API_KEY']}":
+    async def models(http):
+        if http.headers["Authorization"] != f"Bearer {flags.api_key}":
             raise web.HTTPUnauthorized
+        return web.json_response({})
+
+    async def complete(http):
+        await models(http)
         body = await http.json()
         if len(body["prompt"]) + body["max_tokens"] > flags.max_model_len:
             error = {"message": f"This model's maximum context length is {flags.max_model_len} tokens."}
@@ -231,7 +236,7 @@ async def serve(flags):
         return web.Response(text=f"vllm:kv_cache_usage_perc {1 - len(engine.blocks.free) / (BLOCKS - 1)}\n")
 
     app = web.Application()
-    app.add_routes([web.post("/v1/completions", complete), web.get("/health", metrics), web.get("/metrics", metrics)])
+    app.add_routes([web.post("/v1/completions", complete), web.get("/v1/models", models), web.get("/metrics", metrics)])
     runner = web.AppRunner(app, handler_cancellation=True)
     await runner.setup()
     await web.UnixSite(runner, flags.uds).start()
@@ -246,5 +251,6 @@ def main():
         parser.add_argument(f"--{name}", type=int, default=default)
     parser.add_argument("--disable-uvicorn-access-log", action="store_true")
     parser.add_argument("--attention-backend", default="CPU_ATTN")
+    parser.add_argument("--api-key", default=os.environ["VLLM_API_KEY"])
     parser.add_argument("--order", default="columns", help="how it really lays a block out")
     asyncio.run(serve(parser.parse_args()))

@@ -76,6 +76,10 @@ class Cache:
         self._form = _latent_form(*self._sizes) if self._is_latent else PLAIN_BACKENDS[backend]
         self._check_layers()
 
+        # Only one, as torch caches memory for each. Those of priority -1 come from another pool than vLLM's.
+        device = layers[0].device
+        self._stream = torch.cuda.Stream(device, -1) if device.type == "cuda" else None  # type: ignore[no-untyped-call]
+
     def lay_out(self, blocks: Sequence[int], span: Span, stage: Tensor) -> PageTable:
         """Fills the stage's bytes with the pages that the span touches, and says where they lie."""
         size = self._layout.page_tokens
@@ -102,8 +106,7 @@ class Cache:
 
     def _beside_steps(self) -> contextlib.AbstractContextManager[object]:
         """On a GPU, vLLM's own stream would make a copy and a step wait for each other."""
-        device = self._layers[0].device
-        return torch.Stream(device) if device.type == "cuda" else contextlib.nullcontext()
+        return contextlib.nullcontext() if self._stream is None else torch.cuda.stream(self._stream)
 
     def _check_layers(self) -> None:
         if len(self._layers) != (count := len(self._layout.planes[0].layers)):

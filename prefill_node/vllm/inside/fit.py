@@ -30,6 +30,17 @@ def objection(config: Any, model: str) -> str | None:
         return f"its --kv-cache-dtype is {config.cache_config.cache_dtype}; pd reads {' and '.join(_CACHE_DTYPES)}"
     if config.load_config.load_format == "dummy":
         return "it has other weights: --load-format dummy makes random ones"
-    if Path(config.model_config.model).resolve() != Path(model).resolve():
-        return f"it has other weights: those of {config.model_config.model}, and this node has {model}"
+    return _other_model(config.model_config, model)
+
+
+def _other_model(theirs: Any, model: str) -> str | None:
+    """The check's prompt is too short to show a changed rotary scaling, and its limit too wide for rounded weights."""
+    if Path(theirs.model).resolve() != Path(model).resolve():
+        return f"it has other weights: those of {theirs.model}, and this node has {model}"
+    if theirs.hf_overrides or theirs.hf_config_path:
+        return (
+            "it has --hf-overrides or --hf-config-path, which decode nodes would not follow; edit config.json for all"
+        )
+    if theirs.quantization and not getattr(theirs.hf_config, "quantization_config", None):
+        return f"it has other weights: --quantization {theirs.quantization} rounds the checkpoint's"
     return None
