@@ -141,7 +141,9 @@ class Dispatcher:
                 self._turn_away(entry, f"the request waited {entry.wanted_room_for_s + waited_s:.0f} s", now)
 
     def receive(self, node: Node, message: Reserved | Declined | Prefilled | Failed | Output, now: float) -> None:
-        """What a node says of an attempt that it no longer holds for this router changes nothing."""
+        """What a node says of an attempt that it no longer holds for this router changes nothing, but for a 400."""
+        if isinstance(message, Failed) and message.reason is Reason.INCOMPATIBLE:
+            self._take_objection(node, message)
         if message.attempt not in node.holdings:
             return
         entry = self._entries[message.attempt.request]
@@ -168,8 +170,6 @@ class Dispatcher:
             case Declined(reason=Reason.BAD_GRAMMAR) | Failed(reason=Reason.BAD_GRAMMAR):
                 param = entry.request.needs.get("grammar")
                 self._end(entry, errors.invalid(param, f"`{param}` cannot be enforced: {message.detail}"))
-            case Failed(reason=Reason.INCOMPATIBLE) if not entry.has_begun:
-                self._end(entry, errors.invalid(None, message.detail))
             case Failed(retry=False, reason=None):
                 log.error("%s failed on %r: %r", entry.request.id, node.hello.node, message.detail)
                 self._end(entry, RequestError(500, message.detail, code="engine_error"))
@@ -255,6 +255,12 @@ class Dispatcher:
         entry.attempt = Attempt(request, entry.attempts, placement, self._send, now)
         for node in entry.attempt.nodes:
             self._pools.of[node.hello.role].give_turn(node)
+
+    def _take_objection(self, node: Node, failure: Failed) -> None:
+        """The decode node's word that the writer has stopped may come first, and have ended the attempt."""
+        entry = self._entries.get(failure.attempt.request)
+        if entry and not entry.has_begun and (failure.attempt in node.holdings or node in entry.lessons.failed_on):
+            self._end(entry, errors.invalid(None, failure.detail))
 
     def _take_lease(self, entry: Entry, attempt: Attempt, lease: Reserved, now: float) -> None:
         if not lease.needs_transfer:

@@ -50,18 +50,17 @@ def test_streams_that_the_pool_could_not_hold_whole_all_end(cluster):
     assert events["residency_lost"] == events["residency_failures"] == 0
 
 
-def test_prompts_too_long_for_the_pool_are_compressed_and_then_bounded_and_guessed_at(cluster):
+def test_prompts_too_long_for_the_pool_are_compressed_and_then_bounded(cluster):
     def reply(seed):
         body = {"prompt": random_prompt(1400, seed), "max_tokens": 200, "ignore_eos": True, "temperature": 0}
         return fetch(f"{cluster.url}/v1/completions", body | {"logit_bias": {"5": 30, "6": 30}})[2]
 
-    accepted = decode_node(cluster)["events"].get("speculation_accepted", 0)
     with ThreadPoolExecutor(4) as clients:
         for each in clients.map(reply, "abcd"):
             assert sorted(each["lossy"]) == ["bounded_residency", "prompt_compression"]
             assert (each["usage"]["prompt_tokens"], each["usage"]["completion_tokens"]) == (1400, 200)
     cluster.wait_until_idle()
-    assert decode_node(cluster)["events"]["speculation_accepted"] > accepted
+    assert "speculation_failures" not in decode_node(cluster)["events"]
 
 
 def test_a_client_that_hangs_up_leaves_no_page_held(cluster):

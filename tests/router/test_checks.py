@@ -157,6 +157,12 @@ def test_its_bad_request_is_a_400_before_a_reply_begins_and_ends_no_running_repl
     object_to(lease(story, "new"))
     assert [event.status for event in story.events["new"]] == [400]
 
+    attempt = lease(story, "overtaken")
+    story.say("decode", Failed(attempt=attempt, detail="its writer stopped", retry=True))
+    object_to(attempt)
+    assert [event.status for event in story.events["overtaken"]] == [400]
+    story.mail("decode")
+
     attempt = lease(story, "running")
     story.say("prefill-vllm", Prefilled(attempt=attempt))
     assert story.events["running"] == [Leased()]
