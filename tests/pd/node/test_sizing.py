@@ -103,7 +103,7 @@ def test_too_little_memory_is_named_with_its_remedy(settings, remedy):
 def test_each_nodes_host_tier_must_fit_beside_the_pools():
     settings = NodeSettings(kv_tokens=1024, offload=True, offload_host_gib=3)
     assert size_node(settings, SMOLLM2_135M, 2, 2, memory=8 * GIB).kv_tokens == 1024
-    with pytest.raises(StartupError, match=r"--offload takes 6\.0 GiB; lower --offload-host-gib"):
+    with pytest.raises(StartupError, match=r"--offload takes 6\.00 GiB; lower --offload-host-gib"):
         size_node(settings, SMOLLM2_135M, 2, 2, memory=7 * GIB)
 
 
