@@ -29,6 +29,10 @@ def has_integer_dot() -> bool:
     return "avx512vnni" in _features()
 
 
+def has_wide_vectors() -> bool:
+    return "avx512f" in _features()
+
+
 def streams_past_cache() -> bool:
     """Whether data that is read once should bypass the caches. That gains a tenth on AMD's Zen 2."""
     return "sse4a" in _features()  # Only AMD has it.
@@ -40,4 +44,4 @@ def best_isa() -> Isa:
 
 def vector_registers() -> int:
     """How many vectors of 16 lanes fit in registers. AVX2 has 16 registers of 8 lanes, and NEON 32 of 4."""
-    return 32 if "avx512f" in _features() else 8
+    return 32 if has_wide_vectors() else 8

@@ -11,7 +11,13 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from pd.backends.cpu.isa import has_bfloat16_dot, has_integer_dot, streams_past_cache, vector_registers
+from pd.backends.cpu.isa import (
+    has_bfloat16_dot,
+    has_integer_dot,
+    has_wide_vectors,
+    streams_past_cache,
+    vector_registers,
+)
 from pd.backends.cpu.jit import Floats, primitive, routine
 from pd.backends.cpu.vectors import (
     FLOATS,
@@ -90,6 +96,13 @@ def _emit_whole_dot(builder: Any, left: Any, right: Any, addend: Any) -> Any:
     return builder.bitcast(builder.add(builder.bitcast(addend, WORDS), builder.add(even, odd)), FLOATS)
 
 
+def _settled(builder: Any, value: Any) -> Any:
+    """With AVX-512, a sum that is in a register before any later load. LLVM would load all rows first, and spill."""
+    if not has_wide_vectors():
+        return value
+    return builder.asm(ir.FunctionType(FLOATS, [FLOATS]), "", "=v,0,~{memory}", [value], side_effect=True)
+
+
 class _Product:
     """Emits target[rows, 64] (+)= source[rows, :] @ panels."""
 
@@ -146,7 +159,7 @@ class _Product:
         for row, address in enumerate(scalars):
             splat = emit_splat(builder, emit_load(builder, address, vectors[0].type.element))
             for vector, cell in zip(vectors, sums[row * len(vectors) :], strict=False):
-                builder.store(multiply_add(builder, splat, vector, builder.load(cell)), cell)
+                builder.store(_settled(builder, multiply_add(builder, splat, vector, builder.load(cell))), cell)
 
     def step_floats(self, sources: list[Any], index: Any, lines: list[Any], sums: list[Any]) -> None:
         vectors = [emit_numbers(self.builder, line, self.dtype) for line in lines]

@@ -40,10 +40,14 @@ AVX512 = f"{AVX2},+avx512f,+avx512vl,+avx512bw,+avx512dq"
         ("haswell", AVX2, "portable", r"vpmaddwd.*ymm", 2 * 6 * 2),
     ],
 )
-def test_each_processor_gets_its_own_instruction(processor, features, isa, instruction, in_full_tile):
+def test_each_processor_gets_its_own_instruction_and_avx512_spills_nothing(
+    processor, features, isa, instruction, in_full_tile
+):
     environment = os.environ | {"NUMBA_CPU_NAME": processor, "NUMBA_CPU_FEATURES": features}
     assembly = subprocess.check_output([sys.executable, "-c", PRINT_ASSEMBLY, instruction], env=environment, text=True)
     assert assembly.split()[0] == isa
 
     blocks = re.split(r"\n\.LBB|\n\tj", assembly)
-    assert any(len(re.findall(instruction, block)) >= in_full_tile for block in blocks)
+    full_tiles = [block for block in blocks if len(re.findall(instruction, block)) >= in_full_tile]
+    assert full_tiles
+    assert not any(re.search(r"zmm.*%rsp|%rsp.*zmm", block) for block in full_tiles), "sums lie on the stack"
