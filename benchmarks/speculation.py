@@ -5,10 +5,10 @@ python -m benchmarks.speculation llama=URL llama-ngram=URL
 
 import argparse
 import asyncio
-from collections import Counter
 from contextlib import ExitStack
 
 import aiohttp
+import numpy as np
 
 from benchmarks.cluster import count_events, serve
 from benchmarks.report import LARGER_MODEL, MODEL, print_machine, print_result
@@ -25,8 +25,8 @@ DRAFTERS = {
 WORK = {
     "edits": ([[prompt] for prompt in EDITS], 256, 2.0),
     "chat": ([[prompt] for prompt in CHATS], 96, 0.97),
-    "crowd": (4 * [CHATS], 64, 0.97),
-    "crowd-edits": (2 * [(3 * EDITS)[:16]], 96, 0.97),
+    "crowd": (10 * [CHATS], 32, 0.97),
+    "crowd-edits": (6 * [(3 * EDITS)[:16]], 48, 0.97),
 }
 
 
@@ -40,25 +40,32 @@ async def take_turn(http: aiohttp.ClientSession, server: Server, prompts: list[s
 
 
 async def compare(http: aiohttp.ClientSession, servers: dict[str, Server], name: str) -> None:
-    """Each rate is of tokens after the first. A server is compared with the one whose label starts its own."""
+    """Each rate is of tokens after the first.
+
+    A server is compared with the one whose label starts its own, with the standard error of the turns' ratios.
+    """
     turns, max_tokens, target = WORK[name]
-    tokens, seconds = Counter[str](), dict.fromkeys(servers, 0.0)
+    tokens: dict[str, list[int]] = {label: [] for label in servers}
+    seconds: dict[str, list[float]] = {label: [] for label in servers}
     texts: dict[str, list[str]] = {label: [] for label in servers}
     before = {label: await count_events(servers[label].url) for label in DRAFTERS if label in servers}
 
     for number, prompts in enumerate(turns):
         for label in list(servers)[:: -1 if number % 2 else 1]:
             replies = await take_turn(http, servers[label], prompts, max_tokens)
-            tokens[label] += sum((reply.output_tokens or 0) - 1 for reply in replies)
+            tokens[label].append(sum((reply.output_tokens or 0) - 1 for reply in replies))
             began_at = min(reply.due_at + reply.token_times_s[0] for reply in replies)
-            seconds[label] += max(reply.ended_at or 0 for reply in replies) - began_at
+            seconds[label].append(max(reply.ended_at or 0 for reply in replies) - began_at)
             texts[label] += [reply.text for reply in replies]
 
-    for label in servers:
-        rate, plain = tokens[label] / seconds[label], label.partition("-")[0]
-        ratio = rate / (tokens[plain] / seconds[plain])
+    rates = {label: sum(tokens[label]) / sum(seconds[label]) for label in servers}
+    turn_rates = {label: np.divide(tokens[label], seconds[label]) for label in servers}
+    for label, rate in rates.items():
+        plain = label.partition("-")[0]
+        ratio = rate / rates[plain]
+        error = np.std(turn_rates[label] / turn_rates[plain], ddof=1) / np.sqrt(len(turns))
         same = sum(own == other for own, other in zip(texts[label], texts[plain], strict=True))
-        figures = f"{rate:.1f} tokens/s; {ratio:.3f}x; {same} of {len(texts[label])} replies the same"
+        figures = f"{rate:.1f} tokens/s; {ratio:.2f}x ± {error:.2f}; {same} of {len(texts[label])} replies the same"
         if label in before and label != plain:
             events = await count_events(servers[label].url) - before[label]
             figures += f"; {events['speculation_accepted']} of {events['speculation_guesses']} guesses accepted"

@@ -15,15 +15,21 @@ FIRST_SLOPE = 0.02
 # Guesses are made only while the purse holds something. So over time they lose at most the allowance.
 ALLOWANCE = 0.01
 FIRST_PURSE = 20.0
+"""For one stream. More streams have less to gain, and start with that much less."""
+
 FULL_PURSE = 50.0
-FINE = 10.0
-"""For a try that raises. No step is charged more, as the process may have been paused."""
+MOST_CHARGED = 10.0
+"""For one step, as the process may have been paused."""
+
+FINE_STEPS = 1000
+"""Without guesses, after a try that raised."""
 
 
 class Costs:
     def __init__(self) -> None:
-        self.purse = FIRST_PURSE
-        self._steps = 0
+        # By the count of streams, to within a factor of two, so a crowd does not spend what a lone stream saved.
+        self._purses: dict[int, float] = {}
+        self._steps = self._fined_until = 0
         self._plain_s: defaultdict[int, deque[float]] = defaultdict(lambda: deque(maxlen=SAMPLES))
         self._plain_at: dict[int, int] = {}
 
@@ -32,7 +38,11 @@ class Costs:
         self._tried_at: dict[tuple[int, int], int] = {}
 
     def may_guess(self, streams: int) -> bool:
-        return self.purse > 0 and self._steps - self._plain_at.get(streams, -PLAIN_EVERY) < PLAIN_EVERY
+        is_measured = self._steps - self._plain_at.get(streams, -PLAIN_EVERY) < PLAIN_EVERY
+        return is_measured and self.purse(streams) > 0 and self._steps >= self._fined_until
+
+    def purse(self, streams: int) -> float:
+        return self._purses.get(streams.bit_length(), FIRST_PURSE / streams)
 
     def plain_s(self, streams: int) -> float:
         return median(self._plain_s[streams])
@@ -62,11 +72,11 @@ class Costs:
             kind = streams.bit_length(), guesses.bit_length()
             self._slopes[kind].append(max(0.0, added) / guesses)
             self._tried_at[kind] = self._steps
-        earned = ALLOWANCE + accepted / streams - min(added + drafting_s / plain_s, FINE)
-        self.purse = min(FULL_PURSE, self.purse + earned)
+        earned = ALLOWANCE + accepted / streams - min(added + drafting_s / plain_s, MOST_CHARGED)
+        self._purses[streams.bit_length()] = min(FULL_PURSE, self.purse(streams) + earned)
 
     def fine(self) -> None:
-        self.purse = -FINE
+        self._fined_until = self._steps + FINE_STEPS
 
     def _slope(self, kind: tuple[int, int]) -> float | None:
         """One measurement alone is taken lightly."""

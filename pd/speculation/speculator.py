@@ -95,7 +95,7 @@ class Speculator(Aid):
         roots, costs, began_at, guesses = attempt.roots, self._costs, self._now(), []
         if self._loan:
             plain_s = costs.plain_s(len(roots))
-            self._drafter.borrow(self._loan.pages, costs.purse * plain_s)
+            self._drafter.borrow(self._loan.pages, costs.purse(len(roots)) * plain_s)
             guesses = self._grower.grow(roots, costs.prices(len(roots), len(self._loan)), plain_s)
         drafted_at = self._now()
 

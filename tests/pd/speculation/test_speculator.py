@@ -159,6 +159,17 @@ def test_a_slow_drafter_that_is_always_wrong_is_asked_only_as_the_allowance_perm
     assert 1 < share < 1 + 0.01 + 21 / 600
 
 
+def test_a_crowd_does_not_spend_on_a_slow_drafter_what_a_lone_stream_saved():
+    runner = TreeRunner(row_s=0.1)
+    engine = speculating(drafter := Gambler(0, right=1.0, width=1, runner=runner, round_s=0.1), runner, pages=2000)
+    run(engine, [sequence([99], 300)])
+    assert runner.clock < 150
+
+    drafter.right, drafter.round_s, runner.clock = 0.0, 1.0, 0.0
+    run(engine, [sequence([number], 200) for number in range(16)])
+    assert runner.clock < 1.03 * 200 * (1 + 0.1 * 16)
+
+
 def test_the_budget_rises_again_when_guesses_come_true():
     drafter = Gambler(0, right=0.0, width=1)
     engine = speculating(drafter, TreeRunner(row_s=0.1))
