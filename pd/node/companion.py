@@ -28,7 +28,7 @@ class Companion(Share):
     def __init__(self, assembly: Assembly, flag: str, model: str, kv_tokens: int, sequences: int) -> None:
         """`sequences`: the most that one pass takes."""
         self._lender, self._sequences = assembly.share, sequences
-        with _blamed_on(flag):
+        with blamed_on(flag):
             files = ModelFiles(model, assembly.cache)
             self.config = parse_config(files.config())
             _require_same_vocabulary(files, assembly.files)
@@ -58,7 +58,7 @@ class Companion(Share):
 
 
 @contextmanager
-def _blamed_on(flag: str) -> Iterator[None]:
+def blamed_on(flag: str) -> Iterator[None]:
     try:
         yield
     except StartupError as error:

@@ -7,18 +7,16 @@ from pd.checkpoint.files import ModelFiles
 from pd.compression.fitting import fit_compression
 from pd.config import NodeSettings
 from pd.core.pool import PagePool
-from pd.core.sampling import draw_at
 from pd.core.scheduler import Budget, Scheduler
 from pd.core.states import RecurrentStates
-from pd.engine import Engine, Work
-from pd.errors import StartupError
+from pd.engine import Engine
 from pd.models.base import ModelConfig
 from pd.models.ranks import Ranks
 from pd.node.assembly import Assembly
 from pd.node.role import Parts
 from pd.node.share import Share
 from pd.node.sizing import Size
-from pd.passes import ModelPasses
+from pd.node.warming import warm_up
 from pd.ranks.leader import Leader
 from pd.ranks.lockstep import Lockstep
 from pd.ranks.passes import AllPasses, PassesInStep, convene
@@ -27,7 +25,7 @@ from pd.runner import ModelRunner
 from pd.speculation.fitting import fit_speculation
 from pd.speculation.mtp import PredictingRunner
 from pd.tiers.fitting import fit_tiers
-from wire.messages import Role, Sampling
+from wire.messages import Role
 from wire.transports.base import Transport
 
 ACCELERATIONS = (fit_tiers, fit_residency, fit_speculation, fit_compression)
@@ -56,7 +54,7 @@ def load_parts(
     else:
         runner = ModelRunner(passes, device, own.drawn)
     with device.starting():
-        _warm_up(runner, own, share)
+        warm_up(runner, own, share)
 
     budget = Budget(settings.chunk_tokens, settings.shared_chunk_tokens)
     pool = PagePool(size.pages, size.layout.page_tokens)
@@ -86,13 +84,3 @@ def load_parts(
         tokenizer=files.find("tokenizer.json") if role == "decode" else None,
         cores=share.cores,
     )
-
-
-def _warm_up(runner: ModelRunner, passes: ModelPasses, share: Share) -> None:
-    """Each kind of pass, at each bucket. The largest goes first, so that the others can use its memory."""
-    draw, limits = draw_at(Sampling(seed=0, max_tokens=1), 1), share.limits
-    for rows in sorted({1, *(bucket for bucket in share.device.buckets if bucket <= limits.rows)}, reverse=True):
-        tokens, start, pages, states, *_ = passes.filler(rows)
-        for draws in ({}, dict.fromkeys(range(min(rows, limits.sequences)), draw)):
-            if None in runner([Work(tokens, start, pages, draws, states=states)]):
-                raise StartupError("the model's logits are not numbers; its weights are damaged")

@@ -4,7 +4,8 @@ from collections.abc import Callable
 
 from pd.errors import StartupError
 from pd.node.assembly import Assembly
-from pd.node.companion import Companion
+from pd.node.companion import Companion, blamed_on
+from pd.node.warming import warm_up
 from pd.speculation.drafter import Drafter
 from pd.speculation.lookup import Lookup
 from pd.speculation.mtp import OwnLayer, PredictingRunner
@@ -19,7 +20,10 @@ def _small_model(assembly: Assembly) -> Drafter:
     settings = assembly.settings
     assert settings.draft_model is not None
     kv_tokens = min(DRAFT_KV_TOKENS, 2 * assembly.share.size.kv_tokens)
-    return SmallModel(Companion(assembly, "--draft-model", settings.draft_model, kv_tokens, settings.draft_tokens))
+    model = Companion(assembly, "--draft-model", settings.draft_model, kv_tokens, settings.draft_tokens)
+    with blamed_on("--draft-model"):
+        warm_up(model.runner, model.passes, model)
+    return SmallModel(model)
 
 
 def _own_layer(assembly: Assembly) -> Drafter:
