@@ -60,6 +60,7 @@ bench: $(VENV)/installed-dev ## needs two idle cores
 
 bench-features: $(VENV)/installed-dev ## speculation, tiers and the lossy modes; needs two idle cores
 	$(BIN)/python -m benchmarks.speculation
+	$(BIN)/python -m benchmarks.guessing
 	$(BIN)/python -m benchmarks.offload
 	$(BIN)/python -m benchmarks.compression
 	$(BIN)/python -m benchmarks.residency
