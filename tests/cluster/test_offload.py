@@ -10,6 +10,7 @@ import pytest
 from tests.support.checkpoints import random_prompt
 from tests.support.engines import load_model, run, sequence
 from tests.support.processes import PD, Cluster, Process, fetch, flags, has_ended, scrape, wait_until
+from tests.support.traps import variables
 
 pytestmark = pytest.mark.features
 
@@ -23,10 +24,12 @@ def folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def cluster(tiny, folder):
+def cluster(tiny, folder, tmp_path_factory):
+    hooks = tmp_path_factory.mktemp("hooks")
+    (hooks / "free restoring").touch()
     settings = {"port": 0, "threads": 1, "kv_tokens": 832, "local_prefill_below": 32, "speculate": "ngram"}
     settings |= {"offload_host_gib": 0, "offload_dir": folder}
-    with Process([PD, "serve", tiny, "--offload", *flags(settings)]) as process:
+    with Process([PD, "serve", tiny, "--offload", *flags(settings)], env=variables(hooks)) as process:
         yield Cluster(process.expect(r"ready at (\S+)/v1")[1], tiny, process)
 
 
@@ -69,7 +72,6 @@ def test_a_kill_and_damaged_files_change_no_token_and_ended_nodes_files_go(clust
     assert ask_all(cluster, 4) == expected
     assert count(cluster, "prefill", "offload_restored_disk") > 0
 
-    # The new node has yet to measure its disk, so it is sure to try the files.
     for path in folder.glob("*/*.kv"):
         with contextlib.suppress(FileNotFoundError), path.open("r+b") as file:
             file.write(b"damaged")

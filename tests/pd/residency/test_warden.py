@@ -1,17 +1,15 @@
 """Stories of the tiny model, with a budget of 8 pages."""
 
-from functools import partial
-
 import numpy as np
 import pytest
 
 from pd.core.prefix import extend_keys
 from pd.errors import StartupError
 from pd.residency.summaries import Summaries
-from pd.speculation.speculator import Speculator
 from pd.tiers.parking import Parking
 from tests.support.checkpoints import logprob_errors, random_prompt
 from tests.support.engines import load_model, run, sequence
+from tests.support.prices import make_guesses_free
 from tests.support.residency import BOUNDED, BUDGET_PAGES, PAGE, Witness
 
 TOLERANCE = 1e-3
@@ -222,7 +220,7 @@ def test_more_streams_than_a_step_scores_are_all_bounded(tiny):
 
 
 def test_guesses_are_verified_under_the_same_pages(tiny, monkeypatch):
-    monkeypatch.setattr("pd.speculation.fitting.Speculator", partial(Speculator, now=lambda: 0.0))
+    make_guesses_free(monkeypatch.setattr)
     witness = Witness(tiny, speculate="ngram")
     witness.run(target := sequence([5, 6] * 150, 120, temperature=0, logit_bias=((5, 100.0),)))
     assert witness.events["speculation_accepted"]

@@ -1,16 +1,14 @@
 """Speculation on and off give the same bits, with real kernels."""
 
-import functools
-
 import pytest
 from safetensors.torch import load_file, save_file
 
 from decode_node.grammars import Grammars
 from pd.errors import StartupError
-from pd.speculation import fitting
 from tests.support.checkpoints import TINY_VOCABULARY, random_prompt, save_tiny_llama
 from tests.support.engines import load_model, run, sequence, step_until
 from tests.support.families import FAMILIES
+from tests.support.prices import make_guesses_free
 from wire.messages import Grammar
 
 FEW_TOKENS = tuple((token, 30.0) for token in (5, 6, 7))
@@ -26,8 +24,7 @@ LENGTHS = (1, 15, 50, 60, 120)
 
 @pytest.fixture(autouse=True)
 def guesses_cost_nothing(monkeypatch):
-    for timed in ("Speculator", "SmallModel"):
-        monkeypatch.setattr(fitting, timed, functools.partial(getattr(fitting, timed), now=lambda: 0.0))
+    make_guesses_free(monkeypatch.setattr)
 
 
 def requests():

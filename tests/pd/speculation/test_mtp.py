@@ -18,6 +18,7 @@ from tests.support.engines import load_model, run, sequence
 from tests.support.families import INDEX_TOPK, edit_config
 from tests.support.guesses import telling
 from tests.support.predictors import DONORS, Oracle, save_with_predictor
+from tests.support.prices import make_restoring_free
 from tests.support.published import PUBLISHED
 
 pytestmark = pytest.mark.models
@@ -62,7 +63,8 @@ def test_the_guesses_at_every_node_are_the_oracles(model_of, answers, monkeypatc
     assert "speculation_failures" not in engine.metrics().events
 
 
-def test_a_prefix_that_was_offloaded_brings_the_layers_entries_along(model_of, answers):
+def test_a_prefix_that_was_offloaded_brings_the_layers_entries_along(model_of, answers, monkeypatch):
+    make_restoring_free(monkeypatch.setattr)
     offload = {"kv_tokens": 256, "offload": True, "offload_host_gib": 0.1, "offload_disk_gib": 0}
     parts = load_model(model_of("deepseek_v3"), speculate="mtp", dtype="float32", **offload)
     for seed in range(8):

@@ -10,6 +10,7 @@ from pd.errors import StartupError
 from pd.tiers.fitting import fit_tiers
 from tests.support.checkpoints import random_prompt
 from tests.support.engines import load_model, run, sequence
+from tests.support.prices import make_restoring_free
 
 
 def reply(parts, prompt):
@@ -26,7 +27,8 @@ def reply(parts, prompt):
 
 @pytest.mark.features
 @pytest.mark.parametrize("family", [None, "qwen3_5"])
-def test_a_real_model_gives_the_same_bits_from_restored_pages_and_checkpoints(tiny, family_model, family):
+def test_a_real_model_gives_the_same_bits_from_restored_pages_and_checkpoints(tiny, family_model, monkeypatch, family):
+    make_restoring_free(monkeypatch.setattr)
     model = family_model(family) if family else tiny
     prompts = [[number, *random_prompt(100)] for number in range(20)]
     plain = load_model(model)

@@ -1,13 +1,13 @@
 """Loaded by a decode node, which then guesses all that it may, and writes each guess to a file."""
 
-import functools
 import json
 import os
 from pathlib import Path
 
-from pd.speculation import fitting, growth
+from pd.speculation import growth
 from pd.speculation.mtp import OwnLayer
 from tests.support.guesses import telling
+from tests.support.prices import make_guesses_free
 
 
 def write(answer):
@@ -17,4 +17,4 @@ def write(answer):
 
 OwnLayer.guess = telling(write)
 growth.LEAST_CHANCE = 0
-fitting.Speculator = functools.partial(fitting.Speculator, now=lambda: 0.0)
+make_guesses_free()

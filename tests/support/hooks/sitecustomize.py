@@ -12,6 +12,7 @@ from pd.engine import Step
 from pd.models.ranks import Ranks
 from pd.ranks.line import Line
 from pd.ranks.messages import Forward, Grant
+from tests.support.prices import make_guesses_free, make_restoring_free
 from wire.plan import Ranges
 
 FOLDER = Path(os.environ["TRAPS"])
@@ -47,6 +48,7 @@ def follow_script(work, tokens):
 def launch(step, original=Step.launch):
     for work in step.work:
         spring(f"step at {work.start}")
+        spring(f"step in the {work.start // 100 * 100}s")  # Accepted guesses jump over positions.
     runner = step.runner
 
     def run(work):
@@ -95,6 +97,11 @@ def add(ranks, part, total, original=Ranks._add):
         raise ArithmeticError("planted between two collectives")
     original(ranks, part, total)
 
+
+if (FOLDER / "free guesses").exists():
+    make_guesses_free()
+if (FOLDER / "free restoring").exists():
+    make_restoring_free()
 
 sums_left = []
 Step.launch, Ranges.slices, Inlet._checksum, Line.take, Ranks._add = launch, slices, checksum, take, add
