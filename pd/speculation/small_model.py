@@ -17,6 +17,9 @@ CATCH_UP_TOKENS = 128
 TIMED_TOKENS = 32
 """A pass of at least so many tells what a token of catching up costs."""
 
+LAPSE_STEPS = 1024
+"""That cost is forgotten after so many steps that it held a stream back, or one slow pass would bar all for ever."""
+
 MARGIN = 1.5
 """Later tokens cost more, and the first guesses need time too."""
 
@@ -34,6 +37,7 @@ class SmallModel(Drafter):
         self._shadows: dict[Sequence, Sequence] = {}  # each stream's twin in the small model's pool
         self._scratch: list[int] = []  # the pages of this step's guesses
         self._token_s = self._spare_s = 0.0
+        self._steps_held_back = 0  # since a token's cost was measured
 
     def borrow(self, pages: list[int], spare_s: float) -> None:
         self._spare_s = spare_s
@@ -44,7 +48,7 @@ class SmallModel(Drafter):
         began_at, count = self._now(), sum(len(piece.tokens) for piece in work.values())
         tokens = iter(self._model.runner(list(work.values())) if work else ())
         if are_roots and count >= TIMED_TOKENS:
-            self._token_s = (self._now() - began_at) / count
+            self._token_s, self._steps_held_back = (self._now() - began_at) / count, 0
         for root, piece in work.items() if are_roots else ():
             self._scheduler.advance(self._shadows[root.sequence], piece.start + len(piece.tokens))
 
@@ -63,7 +67,8 @@ class SmallModel(Drafter):
         left, behind = min(CATCH_UP_TOKENS, self._model.limits.rows), 0
         for root, shadow in sorted(shadows.items(), key=lambda item: item[1].uncomputed):
             behind += shadow.uncomputed - 1
-            if MARGIN * behind * self._token_s > self._spare_s:
+            if self._steps_held_back < LAPSE_STEPS and MARGIN * behind * self._token_s > self._spare_s:
+                self._steps_held_back += 1
                 break
             tokens = shadow.tokens[shadow.computed : shadow.computed + left]
             if tokens and len(work) < self._model.limits.sequences:

@@ -195,22 +195,39 @@ def test_a_requests_own_fault_does_not_stop_guesses_for_others(error, is_fined):
     assert (engine.metrics().steps - before == 100) is is_fined
 
 
-def test_a_prompt_that_the_small_model_cannot_afford_to_read_leaves_time_for_the_next():
+def drafting_fives(pauses_s=()):
+    """A step takes a second, and each guess is right. The small model's first passes are paused for so long."""
+
     class Constant(TreeRunner):
         def verify(self, work, may_fail=True):
             self.clock += 1
             return lambda wanted: [Token(id=5, logprob=0.0) for _ in wanted]
 
     def small(work):
-        runner.clock += 0.1 + 0.01 * sum(len(piece.tokens) for piece in work)
+        runner.clock += next(pauses, 0) + 0.1 + 0.01 * sum(len(piece.tokens) for piece in work)
         return [Token(id=5, logprob=-0.01) for piece in work for _ in piece.draws]
 
-    runner, limits = Constant(), SimpleNamespace(rows=278, sequences=22, context=8192)
+    runner, limits, pauses = Constant(), SimpleNamespace(rows=278, sequences=22, context=8192), iter(pauses_s)
     scheduler = Scheduler(PagePool(2000, PAGE), Budget(256, 256))
     model = SimpleNamespace(scheduler=scheduler, runner=small, limits=limits, pages=[0] * 2000)
-    engine, accepted = speculating(SmallModel(model, lambda: runner.clock), runner, pages=2000), []
-    for length in (4000, 100):
-        run(engine, [sequence([length % 7] * length, 300)])
-        accepted.append(engine.metrics().events.get("speculation_accepted", 0))
+    return speculating(SmallModel(model, lambda: runner.clock), runner, pages=2000)
+
+
+def accepted_after(engine, prompt):
+    """Of a reply of 300 tokens."""
+    before = engine.metrics().events.get("speculation_accepted", 0)
+    run(engine, [sequence(prompt, 300)])
+    return engine.metrics().events.get("speculation_accepted", 0) - before
+
+
+def test_a_prompt_that_the_small_model_cannot_afford_to_read_leaves_time_for_the_next():
+    engine = drafting_fives()
+    assert accepted_after(engine, [3] * 4000) == 0
+    assert accepted_after(engine, [2] * 100) > 250
+
+
+def test_one_paused_pass_does_not_price_the_small_model_out_for_ever():
+    engine = drafting_fives(pauses_s=[1000])
+    accepted = [accepted_after(engine, [number] * 200) for number in range(6)]
     assert accepted[0] == 0
-    assert accepted[1] > 250
+    assert accepted[-1] > 250
