@@ -20,7 +20,8 @@ from wire.transports.choice import TRANSPORTS
 
 @pytest.fixture(scope="module")
 def cluster(tiny):
-    with serve(tiny, kv_tokens=2**17, threads=1, transport="tcp", log_format="json", log_level="debug") as cluster:
+    settings = {"kv_tokens": 2**17, "threads": 1, "transport": "tcp", "local_prefill_below": 16}
+    with serve(tiny, log_format="json", log_level="debug", **settings) as cluster:
         yield cluster
 
 
@@ -74,10 +75,13 @@ def test_metrics_count_what_clients_got(cluster, tiny):
 
 @pytest.mark.parametrize(("pool", "prompt_tokens", "max_tokens"), [("prefill", 3000, 1), ("decode", 20, 2000)])
 def test_the_sentence_names_the_pool_that_the_load_leans_on(cluster, pool, prompt_tokens, max_tokens):
+    def sentence_that_names_it():
+        sentence = subprocess.check_output([PD, "status", cluster.url], text=True).splitlines()[-1]
+        return sentence.startswith(f"requests wait for {pool};") and sentence
+
     with load(cluster, prompt_tokens, max_tokens):
         wait_until(lambda: cluster.status()["bottleneck"]["pool"] == pool, 60)
-        sentence = subprocess.check_output([PD, "status", cluster.url], text=True).splitlines()[-1]
-    assert sentence.startswith(f"requests wait for {pool};")
+        sentence = wait_until(sentence_that_names_it)
     assert sentence.endswith(f"add a {pool} node")
 
 

@@ -200,6 +200,7 @@ def test_its_400_reaches_the_client_and_blocks_are_held_for_as_long_as_a_transfe
             status, _, body = fetch(f"{cluster.url}/v1/completions", {"prompt": [9] * (CONTEXT + 9), "stream": stream})
             assert status == 400
             assert f"maximum context length is {CONTEXT}" in body["error"]["message"]
+        cluster.wait_until_idle()
 
         with contextlib.ExitStack() as stack:
             with paused(scene.server.pid):

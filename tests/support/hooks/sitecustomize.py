@@ -12,7 +12,6 @@ from pd.engine import Step
 from pd.models.ranks import Ranks
 from pd.ranks.line import Line
 from pd.ranks.messages import Forward, Grant
-from tests.support.prices import make_guesses_free, make_restoring_free
 from wire.plan import Ranges
 
 FOLDER = Path(os.environ["TRAPS"])
@@ -98,9 +97,14 @@ def add(ranks, part, total, original=Ranks._add):
     original(ranks, part, total)
 
 
+# These imports load torch, which the other tests' routers and supervisors can do without.
 if (FOLDER / "free guesses").exists():
+    from tests.support.prices import make_guesses_free
+
     make_guesses_free()
 if (FOLDER / "free restoring").exists():
+    from tests.support.prices import make_restoring_free
+
     make_restoring_free()
 
 sums_left = []
