@@ -144,12 +144,18 @@ class ControlServer(_Socket):
 
 
 class ControlClient(_Socket):
-    """Dials one server, with each secret in turn until one fits, and again whenever the connection breaks."""
+    """Dials one server, with each secret in turn until one fits, and again whenever the connection breaks.
+
+    Unless it queues while it is down, ZeroMQ drops at a break also what has come and has not been read yet.
+    """
 
     def __init__(self, address: str, name: str, secrets: Sequence[str], *, queue_while_down: bool) -> None:
-        super().__init__(zmq.DEALER, zmq.Event(0))
+        super().__init__(zmq.DEALER, zmq.Event.DISCONNECTED)
         self.refusals = 0
         """How many handshakes in a row have failed."""
+
+        self.is_broken = False
+        """The connection has closed, and there is no new one yet."""
 
         self._address = address
         self._secrets = itertools.cycle(secrets)
@@ -186,13 +192,15 @@ class ControlClient(_Socket):
         super().close(flush_s)
 
     def _dial(self) -> None:
-        self._redial = None
+        self._redial, self.is_broken = None, False
         become_client(self._socket, next(self._secrets))
         self._socket.connect(f"tcp://{self._address}")
 
     def _notice(self, event: zmq.Event, value: int) -> None:
         if event is zmq.Event.HANDSHAKE_SUCCEEDED:
-            self.refusals = 0
+            self.refusals, self.is_broken = 0, False
+        elif event is zmq.Event.DISCONNECTED:
+            self.is_broken = True
         elif self._redial is None:
             # ZeroMQ keeps the keys that it first dialled with, and after some failures never dials again.
             with contextlib.suppress(zmq.ZMQError):

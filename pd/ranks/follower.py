@@ -10,7 +10,7 @@ from pd.ranks.line import PULSE_S, Answer, Bridge, Line, RankLost
 from pd.ranks.member import FLUSH_S, Member
 from pd.ranks.messages import LETTERS, AnyBody, Join, Leave, Letter, Terminate
 from pd.ranks.place import Place
-from wire.control import ControlClient
+from wire.control import ControlClient, Delivery
 from wire.messages import Refused
 
 
@@ -25,7 +25,7 @@ class Follower(Member):
         super().__init__(place, stall_timeout)
         self.pulses = 0
         self._secrets = cluster_secrets
-        self._line = Line(0, lambda letter: self._client.send(letter), serve)
+        self._line = Line(0, self._send, serve)
         self.store = Bridge(asyncio.get_running_loop(), self._line)
         self._join: Join | None = None
         self._knocks = 0
@@ -40,11 +40,15 @@ class Follower(Member):
         asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, self._line.ask, Terminate())
 
     def _open(self) -> str:
+        """The client queues, so that rank 0's last letter outlasts its connection."""
         try:
-            self._client = ControlClient(self.place.leader, secrets.token_hex(8), self._secrets, queue_while_down=False)
+            self._client = ControlClient(self.place.leader, secrets.token_hex(8), self._secrets, queue_while_down=True)
         except OSError as error:
             raise StartupError(f"cannot dial --leader {self.place.leader!r:.80}: {error.strerror}") from error
         return self.place.leader
+
+    def _send(self, letter: Letter) -> Delivery:
+        return Delivery.DISCONNECTED if self._client.is_broken else self._client.send(letter)
 
     async def _listen(self) -> None:
         async for letter in self._client.receive_as(LETTERS):

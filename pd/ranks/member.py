@@ -19,6 +19,7 @@ from wire.transports.streams import facing, split_address
 
 FLUSH_S = 0.5
 BETTER_CAUSE_S = 1.0
+LAST_LETTER_S = 0.1
 
 
 class Member(ABC):
@@ -64,7 +65,11 @@ class Member(ABC):
 
     async def _keep_pulsing(self) -> NoReturn:
         while self._fault is None:
-            self._pulse()
+            try:
+                self._pulse()
+            except RankLost:
+                await asyncio.sleep(LAST_LETTER_S)  # A rank that has gone may have said why, in a letter not yet read.
+                raise
             await asyncio.sleep(PULSE_S)
         raise RankLost(self._fault)
 
