@@ -1,5 +1,6 @@
 import functools
 import os
+from pathlib import Path
 
 import pytest
 from hypothesis import settings
@@ -13,8 +14,11 @@ settings.load_profile("seeded")
 
 @pytest.fixture(scope="session", autouse=True)
 def cache(tmp_path_factory):
-    """Keeps the developer's own settings and cache out of the tests, and out of the processes that they start."""
-    folder = tmp_path_factory.mktemp("cache")
+    """Keeps the developer's own settings and cache out of the tests, and out of the processes that they start.
+
+    TEST_CACHE names a folder to keep between runs, which saves compiling the kernels again.
+    """
+    folder = Path(os.environ.get("TEST_CACHE") or tmp_path_factory.mktemp("cache"))
     with pytest.MonkeyPatch.context() as patch:
         for name in [name for name in os.environ if name.startswith("PD_")]:
             patch.delenv(name)

@@ -8,7 +8,7 @@ from pydantic import Field, FiniteFloat, NonNegativeInt, PositiveInt
 from wire.layout import Frozen, Layout
 from wire.plan import RankPair
 
-PROTOCOL_VERSION = 1
+PROTOCOL_VERSION = 2
 MAX_TOP_LOGPROBS = 20
 MAX_CHECK_TOKENS = 2**16
 CHECKS_KV = "checks_kv"
