@@ -32,8 +32,8 @@ class TextModel:
             limit = self.config.context
             raise StartupError(f"--max-model-len is {self.context:,}, and the model takes {limit:,} tokens")
 
-        self._tokenizer = _load_tokenizer(files.tokenizer())
-        self.vocabulary = Vocabulary(self._tokenizer)
+        self.tokenizer = _load_tokenizer(files.tokenizer())
+        self.vocabulary = Vocabulary(self.tokenizer)
         options = files.optional_json("tokenizer_config.json")
         special = {name: text for name, value in options.items() if name.endswith("_token") and (text := _text(value))}
 
@@ -60,7 +60,7 @@ class TextModel:
         return self._template is not None
 
     def token_for(self, text: str) -> int | None:
-        token: int | None = self._tokenizer.token_to_id(text)
+        token: int | None = self.tokenizer.token_to_id(text)
         return token
 
     def render(self, chat: Chat) -> str:
@@ -72,13 +72,13 @@ class TextModel:
             raise RequestError(400, f"{message}The prompt has {len(text)} characters.", code="context_length_exceeded")
 
         # Only the batch forms release the GIL.
-        return list(self._tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
+        return list(self.tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
 
     def decode(self, tokens: list[int]) -> str:
-        return str(self._tokenizer.decode_batch([tokens], skip_special_tokens=False)[0])
+        return str(self.tokenizer.decode_batch([tokens], skip_special_tokens=False)[0])
 
     def spell(self, tokens: list[int]) -> list[str]:
-        return [self._tokenizer.id_to_token(token) or "" for token in tokens]
+        return [self.tokenizer.id_to_token(token) or "" for token in tokens]
 
     def _render(self, chat: Chat) -> str:
         if self._template is None:
