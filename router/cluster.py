@@ -160,7 +160,12 @@ class Cluster:
         self.dispatcher.lose(node, now, crashed=crashed)
 
     def _send_roster(self, node: Node) -> None:
-        roster = Roster(attempts=tuple(node.holdings), drain=node.is_draining, checking=node.is_unchecked)
+        roster = Roster(
+            attempts=tuple(node.holdings),
+            drain=node.is_draining,
+            checking=node.is_unchecked,
+            resend_hints=node.incomplete_hint_epoch,
+        )
         self._send_to_node(node, roster)
 
     def _send_to_node(self, node: Node, message: FromRouter) -> None:

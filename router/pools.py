@@ -70,6 +70,7 @@ class Node:
     heartbeats: int = 0
     others_requests: int = 0  # other routers', and those in quarantine
     prefixes: set[bytes] = field(default_factory=set)
+    incomplete_hint_epoch: int | None = None  # set while `prefixes` lacks some of the node's hints
     holdings: dict[AttemptId, Holding] = field(default_factory=dict)
     is_quiet: bool = False
     is_draining: bool = False
@@ -81,6 +82,7 @@ class Node:
     burden: int = 0
     _unreported_pages: int = 0
     _unreported_tokens: int = 0
+    _next_hints: tuple[int, int] = (0, 0)  # the epoch and the sequence number that the next heartbeat should have
 
     @cached_property
     def pool_tokens(self) -> int:
@@ -123,11 +125,7 @@ class Node:
         self.heartbeats += 1
         self.load = heartbeat.load
         self.others_requests = heartbeat.load.requests - len(heartbeat.attempts)
-        self.prefixes.difference_update(heartbeat.prefixes_evicted)
-        self.prefixes.update(heartbeat.prefixes_added)
-        most = self.hello.pages_total + self.hello.pages_offloaded
-        if len(self.prefixes) > 2 * most:  # Lost heartbeats have left stale hints.
-            self.prefixes.clear()
+        self._apply_hints(heartbeat)
         for attempt in self.holdings.keys() & heartbeat.attempts:
             self._count(self.holdings[attempt], -1)
             self.holdings[attempt] = replace(self.holdings[attempt], heard_at=now, pages=0, tokens=0)
@@ -181,6 +179,25 @@ class Node:
             "page_tokens": self.hello.layout.page_tokens,
             **self.load.model_dump(exclude={"pace"}),
         }
+
+    def _apply_hints(self, heartbeat: Heartbeat) -> None:
+        """Updates `prefixes`. After a gap they stay in use as they are, until the node starts a new epoch."""
+        epoch, sequence = heartbeat.hint_epoch, heartbeat.hint_sequence
+        if (epoch, sequence) < self._next_hints:
+            return  # a late or repeated heartbeat
+        if sequence == 0:
+            self.prefixes.clear()
+            self.incomplete_hint_epoch = None
+        elif (epoch, sequence) != self._next_hints:
+            self.incomplete_hint_epoch = epoch
+        self._next_hints = (epoch, sequence + 1)
+
+        self.prefixes.difference_update(heartbeat.prefixes_evicted)
+        self.prefixes.update(heartbeat.prefixes_added)
+        capacity = self.hello.pages_total + self.hello.pages_offloaded
+        if len(self.prefixes) > 2 * capacity:  # This bounds the router's memory, whatever was lost.
+            self.prefixes.clear()
+            self.incomplete_hint_epoch = epoch
 
     def _count(self, holding: Holding, sign: int) -> None:
         self._unreported_pages += sign * holding.pages

@@ -199,6 +199,8 @@ class Heartbeat(Frozen):
     type: Literal["heartbeat"] = "heartbeat"
     load: Load
     attempts: tuple[AttemptId, ...]
+    hint_epoch: NonNegativeInt = 0  # rises each time that the node starts to list all its prefix keys
+    hint_sequence: NonNegativeInt = 0  # counts the epoch's heartbeats from 0
     prefixes_added: tuple[bytes, ...] = ()
     prefixes_evicted: tuple[bytes, ...] = ()
     draining: bool = False
@@ -288,6 +290,7 @@ class Roster(Frozen):
     attempts: tuple[AttemptId, ...]
     drain: bool = False
     checking: bool = False
+    resend_hints: NonNegativeInt | None = None  # an epoch of which the router lacks some prefix hints
 
 
 class Reserve(Frozen):

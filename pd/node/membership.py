@@ -1,10 +1,12 @@
 """A node's ties to its routers: saying Hello, heartbeats, and passing orders to its role. No I/O."""
 
+import itertools
 import logging
 from collections.abc import Callable
 
 from pd.core.pool import PagePool
 from pd.errors import StartupError
+from pd.node.hints import HintStream
 from pd.node.role import NodeRole
 from wire.messages import (
     Declined,
@@ -24,9 +26,6 @@ from wire.messages import (
     Welcome,
 )
 
-MAX_HINTS = 200_000
-"""Prefix keys in each list of a heartbeat, which must fit a frame."""
-
 log = logging.getLogger(__name__)
 
 
@@ -44,6 +43,8 @@ class Membership:
         self._send = send
         self._refusals: dict[str, str] = {}
         self._checking: set[str] = set()  # the routers that have yet to approve its KV
+        self._hints: dict[str, HintStream] = {}  # by router, from its Welcome on
+        self._hint_epochs = itertools.count(1)
 
     @property
     def is_drained(self) -> bool:
@@ -64,6 +65,7 @@ class Membership:
         self._checking.discard(router)
         self.joined.discard(router)
         self._refusals.pop(router, None)
+        self._hints.pop(router, None)
 
     def drain(self) -> None:
         """Takes no more orders, and asks every router to move what is here."""
@@ -93,13 +95,15 @@ class Membership:
                     self._role.renew(attempt)
                 if router in self.joined:
                     self._note_check(router, message.checking)
+                    if message.resend_hints == self._hints[router].epoch:
+                        self._restart_hints(router)
                 if message.drain:
                     self.drain()
             case Welcome():
                 self.joined.add(router)
                 self._note_check(router, self._hello.check_tokens > 0)
                 self._refusals.pop(router, None)
-                self._beat(router, self._pool.known(), ())
+                self._restart_hints(router)
             case Stranger():
                 self.joined.discard(router)
                 self._send(router, self._hello)
@@ -107,19 +111,34 @@ class Membership:
                 self._refused(router, message.detail)
 
     def beat(self) -> None:
-        added, evicted = self._pool.take_changes()
+        self._collect_hints()
         for router in self._routers:
             if router in self.joined:
-                self._beat(router, added, evicted)
+                self._beat(router)
             else:
                 self._send(router, self._hello)
 
-    def _beat(self, router: str, added: tuple[bytes, ...], evicted: tuple[bytes, ...]) -> None:
+    def _collect_hints(self) -> None:
+        added, evicted = self._pool.take_changes()
+        for router in self.joined & self._hints.keys():
+            self._hints[router].record(added, evicted)
+
+    def _restart_hints(self, router: str) -> None:
+        """Starts a new epoch, which lists every prefix key."""
+        self._collect_hints()  # The list includes these changes, so the new epoch must not get them again.
+        self._hints[router] = HintStream(next(self._hint_epochs), self._pool.known())
+        self._beat(router)
+
+    def _beat(self, router: str) -> None:
+        hints = self._hints[router]
+        batch = hints.next_batch()
         heartbeat = Heartbeat(
             load=self._role.load(),
             attempts=self._role.attempts(router),
-            prefixes_added=added[-MAX_HINTS:],
-            prefixes_evicted=evicted[-MAX_HINTS:],
+            hint_epoch=hints.epoch,
+            hint_sequence=batch.sequence,
+            prefixes_added=batch.added,
+            prefixes_evicted=batch.evicted,
             draining=self.is_draining,
         )
         self._send(router, heartbeat)

@@ -101,6 +101,16 @@ class Cluster:
             and all(router.logic.dispatcher.is_idle for router in self.routers.values())
         )
 
+    @property
+    def hints_agree(self):
+        """Whether every router has exactly the prefix keys of every living node."""
+        for router in self.routers.values():
+            for node in self.living:
+                member = router.logic.pools.nodes.get(node.name.encode())
+                if member is None or member.prefixes != set(node.parts.engine.pool.cached):
+                    return False
+        return True
+
     def start(self, name, **options):
         self._options[name] = options
         return Node(self, name, **options)
@@ -172,6 +182,7 @@ def gives_up_too_often(happened):
 
 
 @patch("router.dispatcher.MAX_UNREAD_TOKENS", 4)
+@patch("pd.node.hints.MAX_HINTS", 4)
 def simulate(seed):
     """Raises AssertionError if an invariant breaks. Returns a count of what happened."""
     shape = World(f"shape {seed}").rng
@@ -201,6 +212,10 @@ def simulate(seed):
     last = Client(cluster.routers["router-0"], shape.choices(range(model.RAISES), k=9), 2)
     cluster.settle()
     assert last.outcome == "answered", "the cluster did not recover"
+    deadline = world.now + 10
+    while not cluster.hints_agree:
+        assert world.now < deadline, "a router's prefix hints stay wrong"
+        world.run_for(0.5)
 
     for load in (node.role.load() for node in cluster.nodes.values()):
         happened.update(load.rejections, preemptions=load.preemptions, fences=load.fences)

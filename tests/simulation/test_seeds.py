@@ -5,9 +5,10 @@ from collections import Counter
 
 import pytest
 
+from pd.node.membership import Membership
 from tests.simulation.cluster import gives_up_too_often, simulate
 from wire import tenancy
-from wire.messages import Ticket
+from wire.messages import Roster, Ticket
 from wire.tombstones import Tombstones
 
 SEEDS = range(600)
@@ -61,6 +62,18 @@ def test_without_the_quarantine_it_fails(monkeypatch):
     monkeypatch.setattr(tenancy.Tenancies, "release", release_at_once)
     with pytest.raises(AssertionError, match="a write landed outside its tenancy"):
         run_all()
+
+
+def test_without_resending_hints_it_fails(monkeypatch):
+    receive = Membership.receive
+
+    def never_resend(self, router, message):
+        if isinstance(message, Roster):
+            message = message.model_copy(update={"resend_hints": None})
+        receive(self, router, message)
+
+    monkeypatch.setattr(Membership, "receive", never_resend)
+    assert any("prefix hints stay wrong" in broken for broken in broken_invariants())
 
 
 def test_without_tombstones_it_fails(monkeypatch):

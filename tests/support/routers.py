@@ -1,6 +1,6 @@
 """A router's logic, with a clock and nodes that the test plays."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 
 from pd.config import RoutingSettings
 from router.cluster import Cluster
@@ -66,6 +66,7 @@ class Story:
         self.disconnected = set()
         self.silent = set()
         self._mail = defaultdict(list)
+        self._beats = Counter()
         self.cluster = Cluster(RoutingSettings(**{"local_prefill_below": 0} | settings), "config", self._send)
 
     def _send(self, peer, message):
@@ -92,7 +93,9 @@ class Story:
 
     def beat(self, name, *attempts, prefixes=(), **load):
         load = Load(**{"requests": len(attempts)} | load)
-        self.say(name, Heartbeat(load=load, attempts=attempts, prefixes_added=tuple(prefixes)))
+        hints = {"hint_sequence": self._beats[name], "prefixes_added": tuple(prefixes)}
+        self._beats[name] += 1
+        self.say(name, Heartbeat(load=load, attempts=attempts, **hints))
 
     def wait(self, seconds):
         """The router ticks twice a second, and hears from each node that is not silent."""
