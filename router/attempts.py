@@ -13,7 +13,7 @@ Send = Callable[[Node, FromRouter], None]
 
 
 class Attempt:
-    """Making one asks for its lease, and holds a place in the prefill node's queue meanwhile."""
+    """An attempt holds a slot on its decode node and a place in its prefill node's queue. `ask` asks for the lease."""
 
     def __init__(self, request: Request, number: int, placement: Placement, send: Send, now: float) -> None:
         self.id = AttemptId(request.id, number)
@@ -38,13 +38,12 @@ class Attempt:
             salt=request.salt,
             check=request.checks is not None,
         )
-        self._ask_at = now
-        self.ask(now)
+        self._asked_at: float | None = None
 
     def ask(self, now: float) -> None:
         """Again and again until there is a lease, since the node would hold one whose grant was lost for ever."""
-        if not self.leased and now >= self._ask_at:
-            self._ask_at = now + ASK_AGAIN_S
+        if not self.leased and (self._asked_at is None or now >= self._asked_at + ASK_AGAIN_S):
+            self._asked_at = now
             self._send(self.decode, self._order)
 
     @property
@@ -74,7 +73,8 @@ class Attempt:
     def release(self) -> None:
         for node in self.nodes:
             node.drop(self.id)
-            self._send(node, Release(attempt=self.id))
+            if self._asked_at is not None:
+                self._send(node, Release(attempt=self.id))
 
     def _queue_on(self, prefill: Node, now: float) -> None:
         self.prefill = prefill

@@ -1,19 +1,25 @@
-"""Takes each request from the queue, through as many attempts as it needs, to its one end. No I/O or clock."""
+"""Takes each request from the queue, through as many attempts as it needs, to its one end. No I/O or clock.
 
-import bisect
+No event scans the queue. It looks at the requests that have attempts, which the nodes' slots bound, and at a few of the
+oldest and the shortest waiting ones. Only the loss of a node and a shutdown visit every request.
+"""
+
 import itertools
 import logging
+import math
 from collections import Counter
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
 
 from pd.config import RoutingSettings
 from pd.core.meter import smooth
 from router import errors
+from router.admission import Admission, no_decode_node, pool_full
 from router.attempts import Attempt, Send
 from router.errors import RequestError
 from router.monitor.trace import Way
 from router.placement import Lessons, Placement, Search, misfit, smallest_suitable
 from router.pools import Node, Pools
+from router.queue import Entry, Group, RequestQueue
 from router.request import Generated, Leased, Request
 from router.suspects import REMEMBER_S, Stay, Suspects
 from wire.messages import AttemptId, Declined, Failed, Output, Prefilled, Reason, Reserved, Role
@@ -24,11 +30,17 @@ MAX_OVERTAKES = 8
 LOOK_AHEAD = 16
 """How many requests that must wait are looked past. Beyond them the shortest are tried, until one must wait."""
 
+MAX_BARRED = 64
+"""So many requests that wait for another suspect's trial are looked past as well."""
+
 MAX_FAILURES = 4
 """In a row, with no token gained."""
 
 RESUME_WAIT_S = 600.0
 """A reply that has begun cannot take a 429, so it waits this much longer for room."""
+
+MIN_REVIEW_S = 1.0
+"""A request that may outwait the queue timeout is looked at once in each timeout, but no more often than this."""
 
 OBJECTION_S = 5.0
 """A reply's headers wait so long for another engine to call its request a bad one."""
@@ -37,23 +49,6 @@ MAX_UNREAD_TOKENS = 1024
 """A reader this far behind loses its lease, and gets a new one when it has caught up."""
 
 log = logging.getLogger(__name__)
-
-
-@dataclass(eq=False)
-class Entry:
-    request: Request
-    arrival: int
-    waiting_since: float
-    attempt: Attempt | None = None
-    attempts: int = 0
-    overtaken: int = 0
-    unread_tokens: int = 0
-    leased_at: float | None = None  # first
-    has_begun: bool = False
-    is_parked: bool = False
-    lacks_prefill: bool = False  # The next open place there is its own, so those that pass it take nothing from it.
-    wanted_room_for_s: float = 0.0
-    lessons: Lessons = field(default_factory=Lessons)
 
 
 class Dispatcher:
@@ -66,13 +61,17 @@ class Dispatcher:
         self._settings = settings
         self._send = send
         self._entries: dict[str, Entry] = {}
-        self._queue: list[Entry] = []  # by arrival; an entry keeps its place until it is leased
-        self._arrivals = itertools.count()
+        self._active: dict[Entry, Attempt] = {}  # the entries that have an attempt
+        self._queue = RequestQueue()
+        self._numbers = itertools.count()
         self._suspects = Suspects()
+        self._round = 0  # rises whenever room may have been freed
+        self._decode_left_at = -math.inf  # when a decode node was last lost or draining
+        self.admission = Admission(pools, self._queue, settings.max_queue)
 
     @property
     def queued(self) -> int:
-        return sum(entry.attempt is None for entry in self._queue)
+        return self._queue.num_waiting
 
     @property
     def is_idle(self) -> bool:
@@ -80,22 +79,43 @@ class Dispatcher:
 
     def queued_for(self) -> Counter[Role]:
         """Those behind the first wait for what it does."""
-        first = next((entry for entry in self._queue if entry.attempt is None), None)
+        first = next((entry for entry in self._queue.oldest_first() if entry.attempt is None), None)
         return Counter({self._search(first).lacks(): self.queued} if first else {})
 
     def submit(self, request: Request, now: float) -> None:
-        entry = self._entries[request.id] = Entry(request, next(self._arrivals), now)
-        if self._refuse_if_hopeless(entry):
-            return
-        self._queue.append(entry)
-        self.dispatch(now)
-        is_waiting = entry in self._queue and entry.attempt is None
-        if is_waiting and not request.is_sibling and self.queued > self._settings.max_queue:
-            self._turn_away(entry, f"{self._settings.max_queue:,} requests are waiting already", now)
+        self.submit_group([request], now)
+
+    def submit_group(self, requests: Sequence[Request], now: float, followers: int = 0) -> Group:
+        """Admits the requests of one reply and keeps places for its followers, or ends them all with one error."""
+        group = Group(next(self._numbers))
+        entries = [self._register(request, group, now) for request in requests]
+        error = next(filter(None, map(self._why_hopeless, entries)), None)
+        if error := error or self._start_excess(entries, followers, now):
+            self._end_group(group, error)
+            return group
+
+        self.admission.set_followers(group, followers)
+        for entry in entries:
+            if entry.attempt is None:
+                self._enqueue(entry)
+        self._start_waiting(now)
+        for entry in group.active:  # They never had to wait.
+            self._queue.free_place(entry)
+        return group
+
+    def submit_followers(self, group: Group, requests: Sequence[Request], now: float) -> None:
+        """Queues requests in the places that were kept for them, ahead of later groups."""
+        self.admission.set_followers(group, max(0, group.followers - len(requests)))
+        for request in requests:
+            self._enqueue(self._register(request, group, now))
+        self._start_waiting(now)
 
     def cancel(self, request: Request) -> None:
         if entry := self._entries.get(request.id):
             self._end(entry)
+
+    def cancel_group(self, group: Group) -> None:
+        self._end_group(group)
 
     def fail_all(self, error: RequestError) -> None:
         for entry in list(self._entries.values()):
@@ -109,36 +129,20 @@ class Dispatcher:
                 self._requeue(entry, now)
 
     def dispatch(self, now: float) -> None:
+        self._round += 1
         self._evacuate(now)
-        if not self._queue:
-            return
-        passed, queue = 0, iter(list(self._queue))
-        for entry in queue:
-            passed += self._must_wait(entry, now)
-            if entry.overtaken >= MAX_OVERTAKES and not entry.lacks_prefill:
-                return
-            if passed >= LOOK_AHEAD:
-                break
-        for entry in sorted(queue, key=lambda entry: len(entry.request.prompt)):
-            if self._must_wait(entry, now):
-                return
+        self._start_waiting(now)
 
     def expire(self, now: float) -> None:
         self._suspects.expire(now)
-        for entry in self._entries.values():
+        if any(node.hello.role == "decode" for node in self._pools.draining):
+            self._decode_left_at = now
+        for entry, attempt in self._active.items():
+            attempt.ask(now)
             if entry.leased_at is not None and now - entry.leased_at >= OBJECTION_S:
                 self._begin_reply(entry)
-        for entry in self._queue:
-            if entry.attempt is not None:
-                entry.attempt.ask(now)
-        for entry in [entry for entry in self._queue if entry.attempt is None]:
-            waited_s = now - entry.waiting_since
-            is_patient = entry.leased_at is not None or entry.request.is_sibling
-            if is_patient and entry.wanted_room_for_s < RESUME_WAIT_S and smallest_suitable(self._pools, entry.request):
-                entry.wanted_room_for_s += waited_s
-                entry.waiting_since = now
-            elif waited_s >= self._settings.queue_timeout:
-                self._turn_away(entry, f"the request waited {entry.wanted_room_for_s + waited_s:.0f} s", now)
+        while due := self._queue.first_due(now):
+            self._review_timeout(due, now)
 
     def receive(self, node: Node, message: Reserved | Declined | Prefilled | Failed | Output, now: float) -> None:
         """What a node says of an attempt that it no longer holds for this router changes nothing, but for a 400."""
@@ -166,7 +170,10 @@ class Dispatcher:
                 self._requeue(entry, now)
             case Declined(reason=Reason.BUSY):
                 entry.lessons.declined[node] = node.heartbeats
+                is_arrival = entry.group.served_at is None and not self._queue.has_place(entry)
                 self._requeue(entry, now)
+                if is_arrival and self.admission.free_places < 0:
+                    self._turn_away(entry, f"the queue of {self._settings.max_queue:,} has no room", now)
             case Declined(reason=Reason.BAD_GRAMMAR) | Failed(reason=Reason.BAD_GRAMMAR):
                 param = entry.request.needs.get("grammar")
                 self._end(entry, errors.invalid(param, f"`{param}` cannot be enforced: {message.detail}"))
@@ -197,6 +204,8 @@ class Dispatcher:
 
     def lose(self, node: Node, now: float, *, crashed: bool) -> None:
         """Moves all that the node held, and blames a crash on what it was computing."""
+        if node.hello.role == "decode":
+            self._decode_left_at = now
         present = {}
         for entry in self._entries.values() if crashed else ():
             if entry.request.checks is not None:  # All checks have one prompt, and it is harmless.
@@ -210,23 +219,86 @@ class Dispatcher:
         for attempt in list(node.holdings):
             self.retry(attempt, f"{node.hello.node} was lost: {node.lost_because}", now)
 
+    def _register(self, request: Request, group: Group, now: float) -> Entry:
+        entry = Entry(request, group, next(self._numbers), now)
+        self._entries[request.id] = entry
+        group.members[entry] = None
+        return entry
+
+    def _start_excess(self, entries: list[Entry], followers: int, now: float) -> RequestError | None:
+        """Starts those of a new group that the queue has no places for, or else sends nothing and returns the refusal.
+
+        Followers cannot start yet. Free slots count as room for them, unless requests wait in spite of those slots.
+        """
+        size = len(entries) + followers
+        if size <= self.admission.free_places:
+            return None
+        self._start_waiting(now)  # Earlier requests come first.
+        if not self.admission.has_room(size) or any(map(_is_starved, self._oldest_waiting())):
+            return self.admission.refusal(size)
+        if self.queued and followers > max(0, self.admission.free_places):
+            return self.admission.refusal(size)
+
+        excess = max(0, size - self.admission.free_places)
+        shortest = sorted(entries, key=lambda entry: entry.prompt_tokens)[:excess]
+        for num_placed, entry in enumerate(shortest):
+            placement = self._search(entry).place(self._settings.local_prefill_below) or self._place_locally(entry)
+            if placement is None:
+                for placed in shortest[:num_placed]:
+                    self._release(placed)
+                return self.admission.refusal(size, num_placed)
+            self._hold(entry, placement, now)
+        for entry in shortest:
+            self._reserve(entry, now)
+        return None
+
+    def _start_waiting(self, now: float) -> None:
+        """Tries the oldest requests until LOOK_AHEAD of them must wait, and then the shortest until one must."""
+        if not self._queue.num_waiting or not any(node.free_slots for node in self._pools.ready("decode")):
+            return
+        passed: set[Entry] = set()
+        num_barred = 0
+        for entry in self._queue.oldest_first():
+            if self._must_wait(entry, now):
+                passed.add(entry)
+                num_barred += entry.is_barred
+            if _is_starved(entry):
+                return
+            if len(passed) - min(num_barred, MAX_BARRED) >= LOOK_AHEAD:
+                break
+        for entry in self._queue.shortest_first():
+            if entry not in passed and self._must_wait(entry, now):
+                num_barred += entry.is_barred
+                if not entry.is_barred or num_barred > MAX_BARRED:
+                    return
+
     def _must_wait(self, entry: Entry, now: float) -> bool:
-        """Begins an attempt if it can. One that waits for another suspect's trial need hold nobody up."""
-        if entry.attempt is not None or self._refuse_if_hopeless(entry):
+        """Begins an attempt if it can. A request that found no room is not tried again in the same round."""
+        if entry.attempt is not None:
+            return False
+        if entry.searched_in == self._round:
+            return True
+        if self._refuse_if_hopeless(entry):
             return False
         search = self._search(entry)
         if placement := search.place(self._settings.local_prefill_below):
             self._begin(entry, placement, now)
             return False
+        entry.searched_in = self._round
         entry.lacks_prefill = search.lacks() == "prefill"
-        return not search.barred
+        entry.is_barred = bool(search.barred)
+        return True
+
+    def _oldest_waiting(self) -> Iterator[Entry]:
+        waiting = (entry for entry in self._queue.oldest_first() if entry.attempt is None)
+        return itertools.islice(waiting, LOOK_AHEAD)
 
     def _search(self, entry: Entry) -> Search:
         is_on_trial = self._suspects.is_on_trial(entry.request)
         barred: set[Node] = set()
-        for other in self._entries.values() if is_on_trial else ():
-            if other is not entry and other.attempt is not None and self._suspects.is_on_trial(other.request):
-                barred.update(other.attempt.nodes)
+        for other, attempt in self._active.items() if is_on_trial else ():
+            if other is not entry and self._suspects.is_on_trial(other.request):
+                barred.update(attempt.nodes)
         return Search(self._pools, entry.request, entry.lessons, is_on_trial, barred)
 
     def _evacuate(self, now: float) -> None:
@@ -237,14 +309,22 @@ class Dispatcher:
                     self._requeue(entry, now)
                     self._begin(entry, placement, now)
 
-    def _refuse_if_hopeless(self, entry: Entry) -> bool:
+    def _why_hopeless(self, entry: Entry) -> RequestError | None:
         if self._suspects.is_guilty(entry.request):
-            self._end(entry, errors.poisonous(REMEMBER_S))
-        elif not entry.attempts and (error := misfit(self._pools, entry.request)):
+            return errors.poisonous(REMEMBER_S)
+        return None if entry.attempts else misfit(self._pools, entry.request)
+
+    def _refuse_if_hopeless(self, entry: Entry) -> bool:
+        if error := self._why_hopeless(entry):
             self._end(entry, error)
-        return entry.request.id not in self._entries
+        return error is not None
 
     def _begin(self, entry: Entry, placement: Placement, now: float) -> None:
+        self._hold(entry, placement, now)
+        self._reserve(entry, now)
+
+    def _hold(self, entry: Entry, placement: Placement, now: float) -> None:
+        """Makes an attempt, which takes room in the router's own books. The nodes hear nothing yet."""
         request = entry.request
         if request.open_ended:
             # At first the limit is that of the smallest pool, so that it does not depend on the node.
@@ -253,7 +333,14 @@ class Dispatcher:
             request.sampling = request.sampling.model_copy(update={"max_tokens": limit})
         entry.attempts += 1
         entry.attempt = Attempt(request, entry.attempts, placement, self._send, now)
-        for node in entry.attempt.nodes:
+        self._active[entry] = entry.attempt
+        entry.group.active.add(entry)
+
+    def _reserve(self, entry: Entry, now: float) -> None:
+        attempt = self._active[entry]
+        self._queue.set_reserving(entry)
+        attempt.ask(now)
+        for node in attempt.nodes:
             self._pools.of[node.hello.role].give_turn(node)
 
     def _take_objection(self, node: Node, failure: Failed) -> None:
@@ -272,11 +359,10 @@ class Dispatcher:
             self._requeue(entry, now)
             return
 
-        position = self._queue.index(entry)
-        for earlier in self._queue[:position]:
-            earlier.overtaken += not earlier.lacks_prefill
-        del self._queue[position]
+        self._count_overtakes(entry)
+        self._queue.discard(entry)
         attempt.leased = True
+        entry.group.served_at = now
         if entry.leased_at is None:
             entry.leased_at = now
         entry.request.trace.attempts += 1
@@ -285,6 +371,15 @@ class Dispatcher:
             entry.request.trace.way = Way(now, *names, len(entry.request.prompt) - lease.cached_tokens > 1)
         if not (attempt.prefill and attempt.prefill.is_foreign):  # Another engine may yet call it a bad request.
             self._begin_reply(entry)
+
+    def _count_overtakes(self, leased: Entry) -> None:
+        """Counts a lease against the earlier requests, as far as the oldest LOOK_AHEAD waiting ones."""
+        num_waiting = 0
+        for earlier in self._queue.oldest_first():
+            if earlier is leased or num_waiting == LOOK_AHEAD:
+                return
+            earlier.overtaken += not earlier.lacks_prefill
+            num_waiting += earlier.attempt is None
 
     @staticmethod
     def _begin_reply(entry: Entry) -> None:
@@ -306,7 +401,7 @@ class Dispatcher:
             attempt.drop_prefill()
             entry.lessons = Lessons(attempt.decode.hello.arithmetic_id)
             request.fingerprint = attempt.decode.hello.fingerprint
-            entry.wanted_room_for_s, entry.overtaken = 0.0, 0
+            entry.overtaken = 0
         self._suspects.clear(request)
         entry.unread_tokens += len(output.tokens)
         request.generated += [token.id for token in output.tokens]
@@ -319,34 +414,81 @@ class Dispatcher:
             entry.is_parked = True
             self._release(entry)
 
+    def _enqueue(self, entry: Entry) -> None:
+        self._queue.set_waiting(entry, due_at=entry.waiting_since + self._settings.queue_timeout)
+
     def _requeue(self, entry: Entry, now: float) -> None:
         self._release(entry)
         entry.lacks_prefill = False
         if entry not in self._queue:
             entry.waiting_since = now
-            bisect.insort(self._queue, entry, key=lambda other: other.arrival)
+        self._enqueue(entry)
 
-    def _turn_away(self, entry: Entry, how_long: str, now: float) -> None:
-        """The cluster is not full while a decode node could read the prompt itself, so that is tried first."""
-        was_tried, entry.lessons.is_out_of_time = entry.lessons.is_out_of_time, True
-        if not was_tried and (placement := self._search(entry).place(local_below=0)):
+    def _review_timeout(self, entry: Entry, now: float) -> None:
+        """Turns away a request that is due, or sets a later time to look at it again."""
+        group = entry.group
+        if any(self._active[member].leased for member in group.active):
+            group.served_at = now
+        deadline = self._deadline(entry)
+        if group.served_at is None and group.active:  # Another member is about to get the group's first lease.
+            deadline = now + MIN_REVIEW_S
+
+        if now >= deadline:
+            self._turn_away(entry, f"the request waited {now - entry.waiting_since:.0f} s", now)
+        else:
+            next_review = now + max(self._settings.queue_timeout, MIN_REVIEW_S)
+            self._queue.set_waiting(entry, due_at=min(deadline, next_review))
+
+    def _deadline(self, entry: Entry) -> float:
+        """When a waiting request is turned away. The time in which its group holds a lease does not count."""
+        timeout_s = self._settings.queue_timeout
+        served_at = entry.group.served_at
+        if served_at is None:
+            return entry.waiting_since + timeout_s
+        deadline = max(entry.waiting_since, served_at) + RESUME_WAIT_S + timeout_s
+        if smallest_suitable(self._pools, entry.request):
+            return deadline
+        return min(deadline, max(entry.waiting_since, self._decode_left_at) + timeout_s)
+
+    def _place_locally(self, entry: Entry) -> Placement | None:
+        """Finds a decode node to prefill the prompt itself. A request gets this chance once."""
+        if entry.lessons.is_out_of_time:
+            return None
+        entry.lessons.is_out_of_time = True
+        return self._search(entry).place(local_below=0)
+
+    def _turn_away(self, entry: Entry, why: str, now: float) -> None:
+        """Ends the request's group, unless a decode node could prefill the prompt itself."""
+        if placement := self._place_locally(entry):
             self._begin(entry, placement, now)
         elif smallest_suitable(self._pools, entry.request):
-            self._end(entry, RequestError(429, f"the cluster is full, and {how_long}", code="pool_full"))
+            self._end_group(entry.group, pool_full(why))
         else:
             which = "decode node that could go on with this reply" if self._pools.ready("decode") else "decode node"
-            self._end(entry, RequestError(503, f"no {which} is ready, and {how_long}", code="no_decode_node"))
+            self._end_group(entry.group, no_decode_node(which, why))
+
+    def _end_group(self, group: Group, error: RequestError | None = None) -> None:
+        self.admission.set_followers(group, 0)
+        for entry in list(group.members):
+            self._end(entry, error)
 
     def _end(self, entry: Entry, error: RequestError | None = None) -> None:
         self._release(entry)
+        self._queue.discard(entry)
         del self._entries[entry.request.id]
-        if entry in self._queue:
-            self._queue.remove(entry)
+        del entry.group.members[entry]
         if error is not None:
             entry.request.emit(error)
 
-    @staticmethod
-    def _release(entry: Entry) -> None:
+    def _release(self, entry: Entry) -> None:
         if entry.attempt is not None:
             entry.attempt.release()
             entry.attempt = None
+            del self._active[entry]
+            entry.group.active.remove(entry)
+            self._round += 1
+
+
+def _is_starved(entry: Entry) -> bool:
+    """Whether no later request may overtake it any more."""
+    return entry.overtaken >= MAX_OVERTAKES and not entry.lacks_prefill

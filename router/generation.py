@@ -16,10 +16,14 @@ from router.gate import Gate, Plan
 from router.monitor.monitor import Monitor
 from router.monitor.trace import Trace
 from router.query import Query
+from router.queue import Group
 from router.request import Event, Generated, Request
 from router.text.vocabulary import Vocabulary
+from wire.messages import Token
 
 MAX_EVENTS_TAKEN = 64
+MAX_TOKENS_PER_TURN = 4096
+"""A reply that has taken so many tokens without waiting, echoed ones included, lets other tasks run."""
 
 
 @dataclass
@@ -49,14 +53,21 @@ class Generation:
         self._open: dict[int, tuple[Request, Choice]] = {}
         self._events: deque[tuple[int, Event]] = deque()  # The dispatcher bounds what is unread.
         self._news: asyncio.Future[None] | None = None
+        self._group: Group | None = None
+        self._prompt_scores: dict[int, tuple[Token, ...]] = {}  # by prompt, for its choices' echoes
+        self._tokens_this_turn = 0
 
     @property
     def is_done(self) -> bool:
         return not self._open
 
     def submit(self, arrived_at: float) -> None:
-        for number, plan in enumerate(self._plans):
-            self._submit(number * self._query.choices, plan, arrived_at, follows=None)
+        """Submits each prompt's first choice. The dispatcher admits or refuses all the choices together."""
+        leaders = [
+            self._open_choice(number * self._query.choices, plan, arrived_at, follows=None)
+            for number, plan in enumerate(self._plans)
+        ]
+        self._group = self._dispatcher.submit_group(leaders, time.monotonic(), followers=self.choices - len(leaders))
 
     async def leased(self) -> None:
         if not self._events:
@@ -69,8 +80,12 @@ class Generation:
         """Waits for news, which may be none, and returns what has come. An error is raised only after all before it."""
         if not self._events:
             await self._wait()
+            self._tokens_this_turn = 0
+        elif self._tokens_this_turn >= MAX_TOKENS_PER_TURN:
+            await asyncio.sleep(0)
+            self._tokens_this_turn = 0
         pieces: list[Piece] = []
-        while self._events and len(pieces) < MAX_EVENTS_TAKEN:
+        while self._events and len(pieces) < MAX_EVENTS_TAKEN and self._tokens_this_turn < MAX_TOKENS_PER_TURN:
             if pieces and isinstance(self._events[0][1], RequestError):
                 break
             index, event = self._events.popleft()
@@ -86,8 +101,10 @@ class Generation:
             self._news.set_result(None)
 
     def cancel(self) -> None:
+        if self._group is not None:
+            self._dispatcher.cancel_group(self._group)
         for request, _ in self._open.values():
-            self._end(request, "cancelled")
+            self._monitor.ended(request.trace, "cancelled", time.monotonic())
 
     def _wait(self) -> asyncio.Future[None]:
         self._news = asyncio.get_running_loop().create_future()
@@ -98,34 +115,43 @@ class Generation:
             self.lossy += ("bounded_residency",)
 
         request, choice = self._open[index]
-        pieces = self._follow(index, request, event) if not choice.generated and not request.sampling.choice else []
+        pieces = []
+        if not choice.generated and not request.sampling.choice:
+            self._follow(index, request, event)
+        if not choice.generated and self._query.echo:
+            pieces.append(self._echo(choice, request))
         pieces.append(choice.read(event.tokens, event.finish))
+        self._tokens_this_turn += len(event.tokens)
         self.usage.completion_tokens += len(pieces[-1].tokens)
         if pieces[-1].finish is None:
             self._dispatcher.was_read(request, len(event.tokens), time.monotonic())
         else:
             del self._open[index]
-            self._end(request, "length" if pieces[-1].finish == "length" else "stop")
+            self._dispatcher.cancel(request)
+            self._monitor.ended(request.trace, "length" if pieces[-1].finish == "length" else "stop", time.monotonic())
         return pieces
 
-    def _end(self, request: Request, outcome: str) -> None:
-        self._dispatcher.cancel(request)
-        self._monitor.ended(request.trace, outcome, time.monotonic())
-
-    def _follow(self, index: int, leader: Request, first: Generated) -> list[Piece]:
-        """Starts a prompt's other choices, and returns the echoes."""
+    def _follow(self, index: int, leader: Request, first: Generated) -> None:
+        """Submits a prompt's other choices, now that a decode node has its KV."""
+        assert self._group is not None
         self.usage.cached_tokens += first.cached_tokens
+        self._prompt_scores[index // self._query.choices] = first.prompt_scores
         plan = self._plans[index // self._query.choices]
+        followers = []
         for number in range(1, self._query.choices):
             sampling = leader.sampling.model_copy(update={"choice": number, "score_prompt": False})
-            self._submit(index + number, replace(plan, sampling=sampling), leader.trace.arrived_at, follows=first.node)
+            own_plan = replace(plan, sampling=sampling)
+            followers.append(self._open_choice(index + number, own_plan, leader.trace.arrived_at, follows=first.node))
+        if followers:
+            self._dispatcher.submit_followers(self._group, followers, time.monotonic())
 
-        prompt = self._query.prompts[index // self._query.choices]
-        text = prompt if isinstance(prompt, str) else None
-        echoing = range(index, index + self._query.choices) if self._query.echo else ()
-        return [self._open[each][1].echo(leader.prompt, text, first.prompt_scores) for each in echoing]
+    def _echo(self, choice: Choice, request: Request) -> Piece:
+        number = choice.index // self._query.choices
+        prompt = self._query.prompts[number]
+        self._tokens_this_turn += len(request.prompt)
+        return choice.echo(request.prompt, prompt if isinstance(prompt, str) else None, self._prompt_scores[number])
 
-    def _submit(self, index: int, plan: Plan, arrived_at: float, follows: bytes | None) -> None:
+    def _open_choice(self, index: int, plan: Plan, arrived_at: float, follows: bytes | None) -> Request:
         id = self.id if self.choices == 1 else f"{self.id}-{index}"
         request = Request(
             id=id,
@@ -135,13 +161,12 @@ class Generation:
             emit=partial(self._emit, index),
             salt=plan.salt,
             needs=plan.needs,
-            is_sibling=index > 0,
             follows=follows,
             trace=Trace(id, arrived_at, plan.prompt_tokens),
         )
         self._monitor.began(request.trace)
         self._open[index] = request, Choice(index, self._query, plan.expected, self._vocabulary)
-        self._dispatcher.submit(request, time.monotonic())
+        return request
 
     def _emit(self, index: int, event: Event) -> None:
         request, _ = self._open[index]
@@ -174,7 +199,8 @@ class Generator:
     async def generate(self, id: str, query: Query) -> AsyncIterator[Generation]:
         """Enters once the reply has a lease. Leaving, in any way, gives back all that it holds."""
         arrived_at = time.monotonic()
-        plans = await asyncio.to_thread(self._gate.plan, query)
+        with self._dispatcher.admission.tokenizing(len(query.prompts) * query.choices):
+            plans = await asyncio.to_thread(self._gate.plan, query)
         if not query.echo:
             plans = await self._compression.shorten(id, plans)
         generation = Generation(id, query, plans, self._vocabulary, self._dispatcher, self._monitor)

@@ -106,6 +106,17 @@ class Node:
         return self.others_requests + len(self.holdings)
 
     @property
+    def free_slots(self) -> int:
+        """On a decode node: the most requests that it might take now."""
+        if self.is_quiet or self.load.waiting:
+            return 0
+        return max(0, self.hello.max_requests - self.requests)
+
+    @property
+    def is_empty(self) -> bool:
+        return self.free_slots == self.hello.max_requests and not self.load.pages_held
+
+    @property
     def has_open_place(self) -> bool:
         """On a prefill node: one for a prompt of any length."""
         kept = sum(holding.is_in_kept_place for holding in self.holdings.values())

@@ -46,7 +46,6 @@ class Request:
     needs: dict[str, str] = field(default_factory=dict)
     """The capabilities that its decode node must have, each with the field that asks for it."""
 
-    is_sibling: bool = False  # Another request of the same reply decides whether it gets a 429.
     follows: bytes | None = None  # the decode node that has just read the same prompt
     checks: bytes | None = None  # the prefill node whose KV it is there to check
     trace: Trace = field(default_factory=Trace)

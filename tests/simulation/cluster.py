@@ -14,6 +14,7 @@ from wire.control import Delivery
 from wire.messages import Sampling
 
 SETTINGS = [RoutingSettings(local_prefill_below=below, queue_timeout=30) for below in (0, 0, 3)]
+SETTINGS.append(RoutingSettings(local_prefill_below=0, queue_timeout=30, max_queue=2))
 STORM_S = 3.0
 GIVING_UP = ("attempts_failed", "no_decode_node", "pool_full", "prompt_crashes_nodes")
 LENGTHS = (1, 6, 9, 9, 9, 21)  # few, so that a stale writer's transfer often looks like a live one
@@ -26,8 +27,21 @@ class Router(Process):
         self.logic = RouterLogic(settings, "config", self._to_node)
         self.every(0.5, lambda: self.logic.tick(self.world.now))
 
+    @property
+    def is_free(self):
+        dispatcher = self.logic.dispatcher
+        return dispatcher.is_idle and dispatcher.admission.free_places == self.cluster.settings.max_queue
+
     def receive(self, node, message):
         self.logic.receive(node.encode(), message, self.world.now)
+
+    def submit(self, clients):
+        """Submits the clients' requests as one list."""
+        dispatcher = self.logic.dispatcher
+        limit = max(dispatcher.queued, self.cluster.settings.max_queue)
+        dispatcher.submit_group([client.request for client in clients], self.world.now)
+        assert dispatcher.queued <= limit, "an arrival took the queue past its limit"
+        assert len({client.ending for client in clients}) == 1, "a list was refused in part"
 
     def _to_node(self, peer, message):
         node = self.cluster.nodes[peer.decode()]
@@ -38,7 +52,7 @@ class Router(Process):
 
 
 class Client:
-    def __init__(self, router, prompt, max_tokens, reads_after_s=0):
+    def __init__(self, router, prompt, max_tokens, reads_after_s=0, is_submitted=True):
         self.prompt = prompt
         self._reads_after_s = reads_after_s
         self.router = router
@@ -46,9 +60,10 @@ class Client:
         self.ending = None
         self._expected = model.answer(prompt, max_tokens)
         name = f"request-{len(router.cluster.clients)}"
-        self._request = Request(name, tuple(prompt), Sampling(seed=0, max_tokens=max_tokens), False, self._take)
+        self.request = Request(name, tuple(prompt), Sampling(seed=0, max_tokens=max_tokens), False, self._take)
         router.cluster.clients.append(self)
-        router.after(0, lambda: router.logic.dispatcher.submit(self._request, router.world.now))
+        if is_submitted:
+            router.after(0, router.submit, [self])
 
     @property
     def outcome(self):
@@ -56,14 +71,16 @@ class Client:
 
     def hang_up(self):
         self.ending = self.ending or "hung up"
-        self.router.logic.dispatcher.cancel(self._request)
+        self.router.logic.dispatcher.cancel(self.request)
 
     def _take(self, event):
         assert self.ending is None, "a request went on after its end"
         if isinstance(event, RequestError):
-            assert event.code != "engine_error" or model.RAISES in self._request.prompt, "a bystander failed"
+            assert event.code != "engine_error" or model.RAISES in self.request.prompt, "a bystander failed"
             is_doomed = model.CRASHES in self.prompt and event.code != "engine_error"
             self.ending = "poison refused" if is_doomed else event.code
+            if "has no room" in event.message:  # The queue's limit is no bad luck, and does not count as giving up.
+                self.ending = "queue full"
         elif isinstance(event, Generated):
             self.tokens += [token.id for token in event.tokens]
             assert self.tokens == self._expected[: len(self.tokens)], "a token is wrong"
@@ -72,7 +89,7 @@ class Client:
             self.router.after(self._reads_after_s, self._read, len(event.tokens))
 
     def _read(self, tokens):
-        self.router.logic.dispatcher.was_read(self._request, tokens, self.router.world.now)
+        self.router.logic.dispatcher.was_read(self.request, tokens, self.router.world.now)
 
 
 class Cluster:
@@ -98,7 +115,7 @@ class Cluster:
             and not self.world.cut_off
             and not any(process.is_paused for process in processes)
             and all(node.is_free and not node.membership.is_draining for node in self.living)
-            and all(router.logic.dispatcher.is_idle for router in self.routers.values())
+            and all(router.is_free for router in self.routers.values())
         )
 
     @property
@@ -155,9 +172,13 @@ def _arrive(cluster):
         prompt[rng.randrange(len(prompt))] = model.RAISES if rng.random() < 0.8 else model.CRASHES
 
     router = rng.choice(list(cluster.routers.values()))
-    client = Client(router, prompt, rng.choice((1, 3, 6, 14)), reads_after_s=rng.choice((0, 0, 0, 2)))
+    clients = [
+        Client(router, prompt, rng.choice((1, 3, 6, 14)), reads_after_s=rng.choice((0, 0, 0, 2)), is_submitted=False)
+        for _ in range(3 if rng.random() < 0.1 else 1)
+    ]
+    router.after(0, router.submit, clients)
     if rng.random() < 0.3:
-        client.router.after(rng.choice((0.1, 1)) * rng.random(), client.hang_up)
+        router.after(rng.choice((0.1, 1)) * rng.random(), clients[0].hang_up)
 
 
 def _disturb(cluster):

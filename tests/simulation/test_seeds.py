@@ -41,7 +41,7 @@ def broken_invariants():
 def test_every_invariant_holds_and_every_kind_of_trouble_happens():
     happened = run_all()
     troubles = {"busy", "cancelling", "stale", "fences", "bad_checksums", "preemptions", "engine_error", "router died"}
-    assert troubles | {"poison refused"} <= happened.keys()
+    assert troubles | {"poison refused", "queue full"} <= happened.keys()
     assert not gives_up_too_often(happened)
 
 

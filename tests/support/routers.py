@@ -106,12 +106,21 @@ class Story:
                 self.say(name, Tokens(outputs=()))
             self.cluster.tick(self.now)
 
-    def submit(self, name, prompt_tokens=10, max_tokens=4, open_ended=False, **fields):
+    def request(self, name, prompt_tokens=10, max_tokens=4, open_ended=False, **fields):
         sampling = Sampling(seed=0, max_tokens=max_tokens)
         request = Request(name, tuple(range(prompt_tokens)), sampling, open_ended, self.events[name].append, **fields)
         self.requests[name] = request
+        return request
+
+    def submit(self, name, *sizes, **fields):
+        request = self.request(name, *sizes, **fields)
         self.cluster.dispatcher.submit(request, self.now)
         return request
+
+    def submit_list(self, name, prompts, followers=0, **fields):
+        """Submits the prompts of one reply, as `name-0`, `name-1` and so on. Returns their group."""
+        requests = [self.request(f"{name}-{index}", **fields) for index in range(prompts)]
+        return self.cluster.dispatcher.submit_group(requests, self.now, followers)
 
     def grant(self, name, reserve, needs_transfer=False):
         self.say(name, Reserved(attempt=reserve.attempt, ticket=TICKET, cached_tokens=0, needs_transfer=needs_transfer))
