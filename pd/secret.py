@@ -10,7 +10,7 @@ from pathlib import Path
 
 from pd.config import ClusterSettings
 from pd.errors import StartupError
-from pd.folders import cache_folder
+from pd.folders import cache_folder, other_writers
 from pd.textfiles import read_text
 
 VARIABLE = "PD_SECRET"
@@ -64,6 +64,8 @@ def _own_secret(cache: Path) -> Path:
                 os.fsync(draft.fileno())
                 with contextlib.suppress(FileExistsError):
                     path.hardlink_to(draft.name)
+        if cause := other_writers(path.stat()):
+            raise StartupError(f"the secret {path} is not private: {cause}; delete it, or set {VARIABLE}")
     except OSError as error:
         raise StartupError(f"cannot keep a secret in {cache}: {error.strerror}; set {VARIABLE}") from error
     return path
