@@ -26,6 +26,9 @@ Pair = tuple["Tensor", "Tensor"]
 LENGTH_EPSILON = 1e-6
 """Added to the square of a length that `recur` divides by."""
 
+SOURCE_MARK = " from "
+"""In a matrix's name, it parts which matrix it is from a hash of the bytes that it is made from."""
+
 BLOCK_WIDTH_UNIT = 16
 """Weights can stay FP8 only if the width of a block that shares a scale is a multiple of this."""
 
@@ -118,10 +121,13 @@ class Experts(NamedTuple):
 
 class Backend(ABC):
     arithmetic_id: str
-    """Equal on back ends whose results are equal bit for bit."""
+    """Names the back end, its compiler, the kind of device and the dtypes. A node adds the numerics version."""
 
     exact: bool
     """Whether results are independent of batch, chunk and thread count."""
+
+    caches_weights = False
+    """Whether prepared matrices are kept between runs. Their names then end with SOURCE_MARK and a content hash."""
 
     @abstractmethod
     def progress(self) -> Hashable:

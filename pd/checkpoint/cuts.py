@@ -9,6 +9,9 @@ from pydantic import BaseModel, ConfigDict, PositiveInt
 BLANK = -1
 """Among a cut's rows, one of zeros."""
 
+SCALE_SUFFIX = "_scale_inv"
+"""After an FP8 tensor's name, it names that tensor's scales."""
+
 
 @dataclass(frozen=True)
 class Cut:

@@ -1,8 +1,6 @@
-"""Reads tensors from safetensors files, and says whether two checkpoints are the same."""
+"""Reads tensors from safetensors files."""
 
-import hashlib
 import re
-import shutil
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -12,22 +10,19 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from pd.backends.base import Scaled
-from pd.checkpoint.cuts import BLANK, BlockScaling, Cut
+from pd.checkpoint.cuts import BLANK, SCALE_SUFFIX, BlockScaling, Cut
 from pd.errors import StartupError
 
 _FLOAT_TYPES = ("F32", "F16", "BF16")
 _FP8 = "F8_E4M3"
-_SCALE = "_scale_inv"
 _IN_A_LAYER = re.compile(r"model\.(?:language_model\.)?layers\.(\d{1,9})\.(?!.*rotary_emb\.inv_freq)")
-_SAMPLED_ROWS = 4
 
 
 class Weights:
     """The files are mapped, so only the parts that are asked for are read."""
 
     def __init__(self, paths: list[Path], scaling: BlockScaling | None = None) -> None:
-        self._paths = paths
-        self._scaling = scaling
+        self.scaling = scaling
         self._files: dict[str, Any] = {}
         self._checked: set[str] = set()
         for path in paths:
@@ -44,11 +39,11 @@ class Weights:
         for cut in cuts:
             if self._check(cut.name, cut.shape, (*_FLOAT_TYPES, _FP8) if len(cut.shape) > 1 else _FLOAT_TYPES) != _FP8:
                 continue
-            if self._scaling is None:
+            if self.scaling is None:
                 raise StartupError(f"tensor {cut.name} is {_FP8}, and config.json has no quantization_config")
-            sizes = zip(cut.shape[-2:], self._scaling.weight_block_size, strict=True)
+            sizes = zip(cut.shape[-2:], self.scaling.weight_block_size, strict=True)
             blocks = (-(-size // block) for size, block in sizes)
-            self._check(cut.name + _SCALE, (*cut.shape[:-2], *blocks), (*_FLOAT_TYPES, "F8_E8M0"))
+            self._check(cut.name + SCALE_SUFFIX, (*cut.shape[:-2], *blocks), (*_FLOAT_TYPES, "F8_E8M0"))
 
     def refuse_leftovers(self, layers: int, spare_layers: int) -> None:
         """Once a model is built. Tensors for images, and layers that predict further tokens, are of no concern."""
@@ -64,12 +59,12 @@ class Weights:
     def read_scaled(self, cut: Cut) -> Scaled | None:
         """If the tensor is FP8, and the cut is a run of whole rows that begins where a block does."""
         numbers, rows = self._whole(cut.name, cut.member), cut.rows
-        if self._scaling is None or numbers.dtype is not torch.float8_e4m3fn:
+        if self.scaling is None or numbers.dtype is not torch.float8_e4m3fn:
             return None
-        height, _ = block = self._scaling.weight_block_size
+        height, _ = block = self.scaling.weight_block_size
         if not isinstance(rows, range) or rows.start % height or cut.columns is not None:
             return None
-        scales = self._whole(cut.name + _SCALE, cut.member)[rows.start // height : -(-rows.stop // height)]
+        scales = self._whole(cut.name + SCALE_SUFFIX, cut.member)[rows.start // height : -(-rows.stop // height)]
         return Scaled(numbers[rows.start : rows.stop], scales.float(), block)
 
     def _check(self, name: str, shape: tuple[int, ...], dtypes: Sequence[str]) -> str:
@@ -94,39 +89,11 @@ class Weights:
         part = part[cut.rows.start : cut.rows.stop] if isinstance(cut.rows, range) else part[rows.clamp(min=0)]
 
         if part.dtype is torch.float8_e4m3fn:
-            assert self._scaling is not None
-            height, width = self._scaling.weight_block_size
+            assert self.scaling is not None
+            height, width = self.scaling.weight_block_size
             columns = torch.tensor(cut.columns or range(cut.shape[-1]))
-            part = (
-                part.float() * self._whole(cut.name + _SCALE, cut.member).float()[rows // height][:, columns // width]
-            )
+            scales = self._whole(cut.name + SCALE_SUFFIX, cut.member).float()
+            part = part.float() * scales[rows // height][:, columns // width]
         if not isinstance(cut.rows, range):
             part[rows == BLANK] = 0
         return part
-
-    def fingerprint(self, config_digest: str, dtypes: str) -> str:
-        """Covers each tensor's header and some of its rows, however the tensors are dealt out to files."""
-        digest = hashlib.sha256(f"{config_digest} {dtypes}".encode())
-        for name, file in sorted(self._files.items()):
-            tensor = file.get_slice(name)
-            shape = tensor.get_shape()
-            digest.update(f"{name} {tensor.get_dtype()} {shape}".encode())
-            if not shape or 0 in shape:
-                continue
-            rows = file.get_tensor(name).reshape(-1, shape[-1])
-            for row in sorted({index * (len(rows) - 1) // (_SAMPLED_ROWS - 1) for index in range(_SAMPLED_ROWS)}):
-                digest.update(rows[row].view(torch.uint8).numpy().tobytes())
-        return digest.hexdigest()[:16]
-
-    def derived_folder(self, cache: Path) -> Path:
-        """A folder for what is made from exactly these files. Those of their earlier contents are deleted."""
-        place = cache / "weights" / _short_hash([str(path) for path in self._paths])
-        stats = [path.stat() for path in self._paths]
-        folder = place / _short_hash([(stat.st_size, stat.st_mtime_ns, stat.st_ino) for stat in stats])
-        for outdated in set(place.glob("*")) - {folder}:
-            shutil.rmtree(outdated, ignore_errors=True)
-        return folder
-
-
-def _short_hash(value: object) -> str:
-    return hashlib.sha256(repr(value).encode()).hexdigest()[:16]

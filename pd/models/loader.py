@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from pd.backends.base import BLOCK_WIDTH_UNIT
+from pd.backends.base import BLOCK_WIDTH_UNIT, SOURCE_MARK
 from pd.checkpoint.cuts import BlockScaling, Cut
 from pd.models.ranks import Ranks
 
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from pd.backends.base import Backend, Matrix
+    from pd.checkpoint.hashing import WeightHasher
     from pd.checkpoint.weights import Weights
 
 
@@ -37,47 +38,65 @@ def span(heads: range, size: int) -> range:
 
 
 class Loader:
-    def __init__(self, weights: Weights, ops: Backend, ranks: Ranks) -> None:
+    def __init__(self, weights: Weights, ops: Backend, ranks: Ranks, hasher: WeightHasher | None = None) -> None:
+        """With a hasher, every byte that is loaded is also hashed."""
         self.ops = ops
         self.ranks = ranks
         self.has = weights.has
         self.check = weights.check
         self._weights = weights
+        self._hasher = hasher
 
     def matrix(self, *cuts: Cut, precise: bool = False) -> Matrix:
         """One matrix of these cuts, whose outputs stand side by side."""
-        self.check(*cuts)
+        self._use(*cuts)
         shape = sum(len(cut.rows) for cut in cuts), _inputs(cuts[0])
-        return self.ops.matrix(_name(cuts), *shape, lambda: self._weights.read(*cuts), precise=precise)
+        return self.ops.matrix(self._name(cuts), *shape, lambda: self._weights.read(*cuts), precise=precise)
 
     def stack(self, cuts: Sequence[Cut], *, transposed: bool = False) -> Matrix:
         """A matrix for each cut."""
-        self.check(*cuts)
+        self._use(*cuts)
         outputs, inputs = len(cuts[0].rows), _inputs(cuts[0])
+        name = self._name(cuts, transposed=transposed)
         if transposed:
-            name = f"{_name(cuts)} transposed"
             return self.ops.stack(name, len(cuts), inputs, outputs, lambda index: self._weights.read(cuts[index]).T)
-        return self.ops.stack(_name(cuts), len(cuts), outputs, inputs, lambda index: self._weights.read(cuts[index]))
+        return self.ops.stack(name, len(cuts), outputs, inputs, lambda index: self._weights.read(cuts[index]))
 
     def experts(self, cuts: Sequence[Cut]) -> Matrix:
         """A stack that stays FP8, if the checkpoint has it so and the back end can keep it so."""
-        self.check(*cuts)
+        self._use(*cuts)
         scaled = self.ops.scaled_stack(len(cuts), lambda index: self._weights.read_scaled(cuts[index]))
         return scaled or self.stack(cuts)
 
     def floats(self, *cuts: Cut, then: Callable[[Tensor], Tensor] = lambda values: values) -> Tensor:
-        self.check(*cuts)
+        self._use(*cuts)
         return self.ops.floats(lambda: then(self._weights.read(*cuts).float()))
 
     def vector(self, name: str, size: int, rows: Sequence[int] | None = None) -> Tensor:
         return self.floats(Cut(name, (size,), range(size) if rows is None else rows))
 
     def differ(self, first: Cut, second: Cut) -> bool:
-        self.check(first, second)
+        self._use(first, second)
         return not self._weights.read(first).equal(self._weights.read(second))
 
     def constant(self, values: NDArray[np.float32]) -> Tensor:
         return self.ops.floats(lambda: values)
+
+    def _use(self, *cuts: Cut) -> None:
+        self.check(*cuts)
+        if self._hasher is None:
+            return
+        if self.ops.caches_weights:  # It needs the hash before it can load them.
+            self._hasher.digest(cuts)
+        else:
+            self._hasher.start(cuts)
+
+    def _name(self, cuts: Sequence[Cut], *, transposed: bool = False) -> str:
+        name = f"{cuts[0].name} {hashlib.sha256(repr((cuts, transposed)).encode()).hexdigest()[:12]}"
+        if self._hasher is None or not self.ops.caches_weights:
+            return name
+        scaling = self._weights.scaling
+        return f"{name}{SOURCE_MARK}{self._hasher.digest(cuts)} {scaling and scaling.weight_block_size}"
 
 
 class Census:
@@ -130,7 +149,3 @@ class Census:
 
 def _inputs(cut: Cut) -> int:
     return cut.shape[-1] if cut.columns is None else len(cut.columns)
-
-
-def _name(cuts: Sequence[Cut]) -> str:
-    return f"{cuts[0].name} {hashlib.sha256(repr(cuts).encode()).hexdigest()[:12]}"

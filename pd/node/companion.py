@@ -8,7 +8,6 @@ from tokenizers import Tokenizer
 
 from pd.backends.device import Device
 from pd.checkpoint.files import ModelFiles
-from pd.checkpoint.weights import Weights
 from pd.core.pool import PagePool
 from pd.core.scheduler import Budget, Scheduler
 from pd.errors import StartupError
@@ -52,9 +51,9 @@ class Companion(Share):
         rows, context = self._settings.chunk_tokens + self._sequences, min(self.config.context, self.size.kv_tokens)
         return Limits(rows, self._sequences, context, self.config.hidden_size)
 
-    def _open_cpu(self, cache: Path, weights: Weights) -> Device:
+    def _open_cpu(self, cache: Path, files: ModelFiles) -> Device:
         self.cores = self._lender.cores
-        return super()._open_cpu(cache, weights)
+        return super()._open_cpu(cache, files)
 
 
 @contextmanager

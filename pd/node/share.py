@@ -10,9 +10,11 @@ import torch
 
 from pd.backends.cpu.backend import CpuBackend
 from pd.backends.cpu.isa import Isa, best_isa
+from pd.backends.cpu.packing import packed_folder
 from pd.backends.device import Device
 from pd.backends.reference import ReferenceBackend
 from pd.checkpoint.files import ModelFiles
+from pd.checkpoint.hashing import Digests, WeightHasher
 from pd.checkpoint.weights import Weights
 from pd.config import NodeSettings
 from pd.cores import share_cores
@@ -23,6 +25,7 @@ from pd.models.loader import Loader
 from pd.models.ranks import Ranks
 from pd.node.resources import usable_cores
 from pd.node.sizing import Size, fit_pool, readable
+from pd.numerics import NUMERICS_VERSION
 from pd.passes import Limits, ModelPasses
 from wire.memory import DeviceError, Memory
 from wire.messages import Role
@@ -51,26 +54,49 @@ class Share:
         self._predicts = settings.speculate == "mtp"
 
         report("loading weights")
-        weights = Weights(files.weights(), config.quantization_config)
+        self._dtypes = f"{size.dtype} {settings.quantize} {settings.kv_cache_dtype}"
+        self._hasher = WeightHasher(files.weights(), cache)
+        with self._hasher:
+            self._load(files, cache)
+        if ranks.count == 1:
+            self._set_fingerprint()
+
+        variant = "-fp8kv" * (settings.kv_cache_dtype == "fp8") + f"-tp{ranks.count}" * (ranks.count > 1)
+        self.arithmetic_id = f"v{NUMERICS_VERSION}-{self.device.ops.arithmetic_id}{variant}"
+
+    def _load(self, files: ModelFiles, cache: Path) -> None:
+        settings, config, size, hasher = self._settings, self._config, self.size, self._hasher
+        weights = Weights(hasher.targets, config.quantization_config)
         if self._predicts and not weights.has(name := f"{config.predictor_names().joint}.weight"):
             raise StartupError(f"{NO_PREDICTOR}, and this one has no tensor {name}; try --speculate ngram")
+        self._summary = hasher.summary()
+        if self._ranks.count == 1:
+            hasher.start_all()
+
         self.cores = share_cores(
             size.threads, settings.threads or usable_cores() // size.local_ranks, settings.host_nodes
         )
         torch.set_num_threads(size.threads)
-        self.device = self._open_gpu() if settings.device == "cuda" else self._open_cpu(cache, weights)
+        self.device = self._open_gpu() if settings.device == "cuda" else self._open_cpu(cache, files)
         with self.device.starting():
-            self._model = config.build(Loader(weights, self.device.ops, ranks), predicts=self._predicts)
+            self._model = config.build(Loader(weights, self.device.ops, self._ranks, hasher), predicts=self._predicts)
         weights.refuse_leftovers(config.num_hidden_layers, config.num_nextn_predict_layers or 0)
+        hasher.finish()
 
-        dtypes = f"{size.dtype} {settings.quantize} {settings.kv_cache_dtype}"
-        self.fingerprint = weights.fingerprint(config.digest(), dtypes)
-        variant = "-fp8kv" * (settings.kv_cache_dtype == "fp8") + f"-tp{ranks.count}" * (ranks.count > 1)
-        self.arithmetic_id = self.device.ops.arithmetic_id + variant
+    def _set_fingerprint(self) -> None:
+        """Sets `fingerprint`. With several ranks that needs the others' digests, so `open_pool` does it."""
+        if self._ranks.count > 1:
+            with self._hasher:
+                self._hasher.exchange(self._ranks.rank, self._gather_digests)
+        self.fingerprint = self._hasher.fingerprint(self._config.digest(), self._dtypes)
+
+    def _gather_digests(self, digests: Digests) -> Digests:
+        return self._ranks.gather(torch.from_numpy(digests).to(self.device.place)).cpu().numpy()
 
     @property
     def terms(self) -> dict[str, str]:
-        return {"weights": self.fingerprint, "arithmetic": self.arithmetic_id}
+        """What the ranks must agree on before they meet."""
+        return {"weights": self._summary, "arithmetic": self.arithmetic_id}
 
     @property
     def limits(self) -> Limits:
@@ -84,6 +110,8 @@ class Share:
         """All ranks do this at once, after they have met."""
         self._report("loading kernels (they are compiled on the first start)")
         with self.device.starting():
+            if self._ranks.count > 1:
+                self._set_fingerprint()
             if (room := self.device.room_for_pool(self._largest_pass)) is not None:
                 rooms = torch.tensor([[room]], device=self.device.place)
                 room = int((self._ranks.gather(rooms) if self._ranks.count > 1 else rooms).min())
@@ -124,7 +152,7 @@ class Share:
             raise StartupError(f"too little GPU memory: {sizes}; use more ranks or fewer nodes, or raise --gpu-memory")
         return device
 
-    def _open_cpu(self, cache: Path, weights: Weights) -> Device:
+    def _open_cpu(self, cache: Path, files: ModelFiles) -> Device:
         settings, dtype = self._settings, getattr(torch, self.size.dtype)
         int8 = settings.quantize == "int8"
         if settings.backend == "reference":
@@ -133,4 +161,6 @@ class Share:
         isa = best_isa() if settings.kernels == "auto" else Isa(settings.kernels)
         if isa not in (best_isa(), Isa.PORTABLE):
             raise StartupError(f"this processor lacks {isa}; use --kernels portable")
-        return Device(CpuBackend(dtype, isa, self.cores, cache, weights.derived_folder(cache), int8=int8))
+        folder = packed_folder(cache, files.folder, self._summary)
+        confirm = self._hasher.require_unchanged
+        return Device(CpuBackend(dtype, isa, self.cores, cache, folder, int8=int8, confirm_source=confirm))

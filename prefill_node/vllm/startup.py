@@ -5,6 +5,7 @@ import shlex
 from dataclasses import dataclass
 
 from pd.checkpoint.files import ModelFiles
+from pd.checkpoint.hashing import WeightHasher
 from pd.config import NodeSettings
 from pd.core.sequence import Sequence
 from pd.errors import StartupError
@@ -67,6 +68,7 @@ class _Start:
         await self._joining.listen()
         environment = await asyncio.to_thread(Environment, self._settings.vllm_python, self._child.folder)
         files, config = await asyncio.to_thread(self._find_model)
+        hasher = await asyncio.to_thread(WeightHasher, files.weights(), cache_folder(self._settings.cache_dir))
         terms = self._terms(files, config)
         await self._connectors.listen(terms.socket)
 
@@ -75,7 +77,7 @@ class _Start:
         try:
             async with asyncio.TaskGroup() as group:
                 watches = [group.create_task(job) for job in (self._connectors.serve(), self._child.watch())]
-                await self._serve(files, config, terms, environment.version)
+                await self._serve(hasher, config, terms, environment.version)
                 for watch in watches:
                     watch.cancel()
         except* VllmLost as lost:
@@ -105,14 +107,15 @@ class _Start:
             options=Options(settings.transport, libucp=settings.libucp, nic=settings.nic),
         )
 
-    async def _serve(self, files: ModelFiles, config: ModelConfig, terms: Terms, version: str) -> None:
+    async def _serve(self, hasher: WeightHasher, config: ModelConfig, terms: Terms, version: str) -> None:
         settings, connectors = self._settings, self._connectors
-        fingerprint = await asyncio.to_thread(_fingerprint, files, config, terms.planes[0].dtype)
+        fingerprint = await asyncio.to_thread(_fingerprint, hasher, config, terms.planes[0].dtype)
         here, ranks = await connectors.assemble()
         check_tokens = _check_tokens(here, config)
         engine = VllmEngine(here, PAGE_TOKENS, self._child.read_prompt, connectors.tell_scheduler)
         connectors.on_scheduler = engine.hear
         await self._child.wait_until_serving()
+        await asyncio.to_thread(hasher.require_unchanged)  # vLLM has loaded the files by now.
 
         layout = Layout(planes=terms.planes, page_tokens=PAGE_TOKENS, ranks=here.ranks)
         source = VllmSource(engine, layout, fingerprint, settings.prefill_queue, terms.span_tokens, config.vocab_size)
@@ -133,10 +136,11 @@ class _Start:
         await self._joining.serve(PrefillRole(source, shell, is_foreign=True), engine, shell, traits)
 
 
-def _fingerprint(files: ModelFiles, config: ModelConfig, dtype: str) -> str:
-    from pd.checkpoint.weights import Weights  # torch takes seconds, which pass while vLLM loads.
-
-    return Weights(files.weights(), config.quantization_config).fingerprint(config.digest(), f"{dtype} none auto")
+def _fingerprint(hasher: WeightHasher, config: ModelConfig, dtype: str) -> str:
+    with hasher:
+        hasher.start_all()
+        hasher.finish()
+    return hasher.fingerprint(config.digest(), f"{dtype} none auto")
 
 
 def _check_tokens(here: SchedulerHere, config: ModelConfig) -> int:

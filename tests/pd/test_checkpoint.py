@@ -1,14 +1,11 @@
 import json
-import os
 import shutil
 
 import pytest
-from safetensors.torch import load_file, save_file
 
 from pd.errors import StartupError
-from pd.folders import cache_folder
 from tests.support.checkpoints import save_tiny_llama
-from tests.support.engines import load_model, run, sequence
+from tests.support.engines import load_model
 from tests.support.families import edit_config
 
 
@@ -63,33 +60,3 @@ def test_the_fingerprint_follows_weights_config_and_dtype_but_not_sharding(tiny,
         load_model(tiny, quantize="int8"),
     ]
     assert usual not in [parts.fingerprint for parts in others]
-
-
-def test_edited_weights_are_packed_anew_and_the_old_pack_is_deleted(tmp_path, cache):
-    model = save_tiny_llama(tmp_path, shard_size="1GB")
-    before = run(load_model(model).engine, [sequence([1, 2, 3])])
-    packs = len(list(cache.glob("weights/*/*")))
-
-    tensors = {name: tensor.clone() for name, tensor in load_file(model / "model.safetensors").items()}
-    tensors["model.layers.0.mlp.down_proj.weight"][5] += 1  # a row that the fingerprint does not sample
-    save_file(tensors, model / "model.safetensors")
-
-    assert run(load_model(model).engine, [sequence([1, 2, 3])]) != before
-    assert len(list(cache.glob("weights/*/*"))) == packs
-
-
-def test_a_cut_off_pack_is_made_again(copy, cache):
-    earlier = set(cache.glob("weights/*/*/*.bin"))
-    before = run(load_model(copy).engine, [sequence([1, 2, 3])])
-    os.truncate(min(set(cache.glob("weights/*/*/*.bin")) - earlier), 100)
-    assert run(load_model(copy).engine, [sequence([1, 2, 3])]) == before
-
-
-def test_a_temporary_cache_that_others_can_write_to_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setenv("XDG_CACHE_HOME", "/dev/null/nowhere")
-    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
-    folder = cache_folder()
-    assert folder.parent == tmp_path
-    folder.chmod(0o777)
-    with pytest.raises(StartupError, match="is not private"):
-        cache_folder()

@@ -4,6 +4,7 @@ import platform
 from collections.abc import Callable, Hashable
 from pathlib import Path
 
+import numba
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -12,9 +13,8 @@ from torch import Tensor
 from pd.backends.base import Backend, Matrix
 from pd.backends.cpu import attention, deltanet, experts, latent, linear, lookup, rowwise
 from pd.backends.cpu.isa import Isa, has_bfloat16_dot
-from pd.backends.cpu.jit import source_digest
 from pd.backends.cpu.launcher import Launcher, require_whole_vectors, with_stride
-from pd.backends.cpu.packing import PACKING_VERSION, load_packed
+from pd.backends.cpu.packing import load_packed
 from pd.backends.cpu.sampler import Sampler
 from pd.backends.cpu.shelf import Shelf
 from pd.backends.cpu.team import Team
@@ -25,6 +25,7 @@ from wire.messages import Token
 
 class CpuBackend(Launcher, Backend):
     exact = True
+    caches_weights = True
 
     embed = lookup.embed
     store = lookup.store_heads
@@ -47,19 +48,29 @@ class CpuBackend(Launcher, Backend):
     recur = deltanet.recur
 
     def __init__(
-        self, dtype: torch.dtype, isa: Isa, cores: Cores, cache: Path, weights_folder: Path, *, int8: bool = False
+        self,
+        dtype: torch.dtype,
+        isa: Isa,
+        cores: Cores,
+        cache: Path,
+        weights_folder: Path,
+        *,
+        int8: bool = False,
+        confirm_source: Callable[[], None] = lambda: None,
     ) -> None:
+        """`confirm_source` raises if the checkpoint has changed since it was hashed."""
         self._weights_dtype = torch.int8 if int8 else dtype
         pairs_bfloat16 = isa is Isa.AVX512_BF16 and self._weights_dtype is torch.bfloat16
         super().__init__(Team(cores, cache), pairs_bfloat16=pairs_bfloat16)
-        self._shelf = Shelf(weights_folder, f"{str(self._weights_dtype).removeprefix('torch.')}-{PACKING_VERSION}")
+        self._shelf = Shelf(weights_folder, str(self._weights_dtype).removeprefix("torch."), confirm_source)
         self._sampler: Sampler | None = None
         self._sampler_place: object = None
 
         unit = f"{platform.machine()}-{Isa.PORTABLE}"
         if pairs_bfloat16:
             unit = isa if has_bfloat16_dot() else f"{isa}-emulated"
-        self.arithmetic_id = f"cpu-{source_digest()}-{unit}-{str(dtype).removeprefix('torch.')}{'-int8' * int8}"
+        dtypes = str(dtype).removeprefix("torch.") + "-int8" * int8
+        self.arithmetic_id = f"cpu-numba{numba.__version__}-{unit}-{dtypes}"
 
     def progress(self) -> Hashable:
         return self.team.progress()

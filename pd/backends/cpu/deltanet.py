@@ -12,6 +12,7 @@ from pd.backends.cpu.jit import Floats, Ints, Pointer, inline
 from pd.backends.cpu.launcher import Launcher, pointer, require_whole_vectors, with_stride
 from pd.backends.cpu.program import Call
 from pd.backends.cpu.rowwise import TASK_ROWS, sum_of_squares
+from pd.backends.cpu.scalars import exp, log1p
 from pd.backends.cpu.softmax import copy_scaled
 from pd.backends.cpu.vectors import LANES, Vector, fma, load, silu, splat, store
 
@@ -143,9 +144,9 @@ def _clear(target: Floats, size: int) -> None:
 def _kept_and_moved(call: Recur, row: int, head: int) -> tuple[Vector, Vector]:
     controls = call.controls + row * call.control_stride
     pace = np.float64(controls[head]) + call.decay[call.heads + head]
-    softplus = max(pace, 0.0) + math.log1p(math.exp(-abs(pace)))
-    kept = math.exp(-math.exp(np.float64(call.decay[head])) * softplus)
-    return splat(kept), splat(1 / (1 + math.exp(-np.float64(controls[call.heads + head]))))
+    softplus = max(pace, 0.0) + log1p(exp(-abs(pace)))
+    kept = exp(-exp(np.float64(call.decay[head])) * softplus)
+    return splat(kept), splat(1 / (1 + exp(-np.float64(controls[call.heads + head]))))
 
 
 @inline

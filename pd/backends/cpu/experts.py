@@ -17,6 +17,7 @@ from pd.backends.cpu.jit import Floats, Ints, Kernel, Pointer, inline, retype
 from pd.backends.cpu.launcher import Launcher, pointer, with_stride
 from pd.backends.cpu.program import Call
 from pd.backends.cpu.rowwise import TASK_ROWS
+from pd.backends.cpu.scalars import exp
 from pd.backends.cpu.vectors import LANES, fma, load, splat, store
 
 _ALL_ROWS = 2**40
@@ -75,7 +76,7 @@ def _score(call: Route, logits: Floats, scores: Floats) -> None:
     peak, mass = np.float64(logits[_best(logits, call.experts)]), 0.0
     for expert in range(call.experts):
         logit = np.float64(logits[expert])
-        scores[expert] = math.exp(logit - peak) if call.is_softmax else 1 / (1 + math.exp(-logit))
+        scores[expert] = exp(logit - peak) if call.is_softmax else 1 / (1 + exp(-logit))
         mass += scores[expert]
     for expert in range(call.experts if call.is_softmax else 0):
         scores[expert] = scores[expert] / mass

@@ -1,4 +1,4 @@
-"""How kernels are declared, compiled and cached.
+"""How kernels are declared and compiled.
 
 A kernel is a function `(arguments, first, end, part, scratch)` that does one task: rows `first` to `end`,
 and one `part` of each row's work. Its arguments are a named tuple of pointers, ints and floats. It is
@@ -8,9 +8,7 @@ compiled once for each combination of pointer types, so one source serves every 
 from __future__ import annotations
 
 import functools
-import hashlib
 import operator
-import pickle
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,14 +16,14 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar, cast
 
 import numba
 import numpy as np
-from filelock import FileLock
 from numba import types
 from numba.extending import intrinsic, lower_builtin, type_callable
+
+from pd.backends.cpu.kernel_cache import load_or_compile
 
 T = TypeVar("T")
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-COMPILE_WAIT_S = 600
 _OPTIONS = {"error_model": "numpy", "_nrt": False}  # Kernels neither raise nor allocate.
 
 
@@ -87,13 +85,6 @@ def retype(typing: Any, pointer: Any, like: Any) -> Any:
     return like(pointer, like), lambda context, builder, signature, values: builder.bitcast(values[0], values[1].type)
 
 
-@functools.cache
-def source_digest() -> str:
-    """Changes with any kernel. numba alone would miss a change to a helper in another file."""
-    sources = sorted(Path(__file__).parent.glob("*.py"))
-    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:12]
-
-
 def encode(arguments: tuple[Any, ...]) -> np.ndarray[Any, np.dtype[np.int64]]:
     """The arguments as a kernel reads them: eight bytes each."""
     words = np.empty(len(arguments), np.int64)
@@ -124,16 +115,4 @@ def _specialize(kernel: Kernel, record: type, kinds: tuple[np.dtype[Any] | bool,
 @functools.cache
 def compile_function(function: Callable[..., None], signature: Any, cache: Path) -> Any:
     """A C function, with an `address` and a `ctypes` form."""
-    folder = cache / "kernels" / f"{source_digest()}-{numba.__version__}"
-    folder.mkdir(parents=True, exist_ok=True)
-
-    # numba's cache index is not safe for two writers, and a second node need only wait for the first.
-    with FileLock(folder / "lock", timeout=COMPILE_WAIT_S):
-        numba.config.CACHE_DIR = str(folder)
-        build = numba.cfunc(signature, cache=True, **_OPTIONS)
-        try:
-            return build(function)
-        except (EOFError, pickle.UnpicklingError):  # A file of the cache was cut off.
-            for path in folder.rglob("*.nb[ci]"):
-                path.unlink()
-            return build(function)
+    return load_or_compile(function, signature, _OPTIONS, cache)

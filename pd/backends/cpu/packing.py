@@ -1,19 +1,25 @@
 """Weights in the order that the tiles read them."""
 
+import functools
+import hashlib
+import inspect
 import math
+import os
+import shutil
 from collections.abc import Callable, Iterable
+from pathlib import Path
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from pd.backends.base import Matrix
+from pd.backends.base import SOURCE_MARK, Matrix
 from pd.backends.cpu.quantize import quantize, scales_of
 from pd.backends.cpu.shelf import Shelf
 from pd.backends.cpu.tiles import TILE_COLUMNS, TILE_PANELS
 from pd.backends.cpu.vectors import LANES
-
-PACKING_VERSION = 2
+from pd.checkpoint.weights import Weights
+from pd.models.loader import Loader
 
 
 def padded(columns: int) -> int:
@@ -45,11 +51,34 @@ def load_packed(
     def each(make: Callable[[Tensor], Tensor]) -> Callable[[], Iterable[Tensor]]:
         return lambda: (make(read(member)) for member in range(count))
 
+    matrix, _, content = name.partition(SOURCE_MARK)
+    source = f"{content} {_code_digest()}"
     packed = (count, *packed_shape(outputs, inputs, dtype))
     if dtype is not torch.int8:
-        return Matrix(shelf.get(name, packed, dtype, each(lambda weights: pack(weights, dtype))), outputs, inputs)
+        data = shelf.get(matrix, source, packed, dtype, each(lambda weights: pack(weights, dtype)))
+        return Matrix(data, outputs, inputs)
 
-    data = shelf.get(name, packed, dtype, each(lambda weights: pack(quantize(weights), dtype)))
+    data = shelf.get(matrix, source, packed, dtype, each(lambda weights: pack(quantize(weights), dtype)))
     padding = (0, padded(outputs) - outputs)
     scales = each(lambda weights: pad(scales_of(weights), padding))
-    return Matrix(data, outputs, inputs, shelf.get(name, (count, padded(outputs)), torch.float32, scales))
+    return Matrix(data, outputs, inputs, shelf.get(matrix, source, (count, padded(outputs)), torch.float32, scales))
+
+
+def packed_folder(cache: Path, model_folder: Path, summary: str) -> Path:
+    """Returns the folder for a checkpoint's packed weights, and deletes those that are out of date.
+
+    The folder only groups what is deleted together: each matrix in it is found by content.
+    """
+    place = cache / "weights" / f"model-{hashlib.sha256(os.fsencode(model_folder)).hexdigest()[:16]}"
+    folder = place / summary
+    unchecked = (cache / "weights").glob("[0-9a-f]" * 16)  # Earlier versions of pd kept no checksums.
+    for outdated in {*place.glob("*"), *unchecked} - {folder}:
+        shutil.rmtree(outdated, ignore_errors=True)
+    return folder
+
+
+@functools.cache
+def _code_digest() -> str:
+    """Hashes the code that turns a checkpoint's bytes into packed ones."""
+    sources = [Path(inspect.getfile(step)).read_bytes() for step in (Weights, Loader, quantize, pack)]
+    return hashlib.sha256(b"".join(sources)).hexdigest()[:16]

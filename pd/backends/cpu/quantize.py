@@ -1,4 +1,4 @@
-"""Weights in 8 bits, with a scale for each output. A change here must raise PACKING_VERSION."""
+"""Weights in 8 bits, with a scale for each output."""
 
 import torch
 from torch import Tensor

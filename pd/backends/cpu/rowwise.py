@@ -10,6 +10,7 @@ from torch import Tensor
 from pd.backends.cpu.jit import Floats, Ints, Kernel, Pointer, inline
 from pd.backends.cpu.launcher import Launcher, pointer, require_whole_vectors, with_stride
 from pd.backends.cpu.program import Call
+from pd.backends.cpu.scalars import cos_and_sin
 from pd.backends.cpu.vectors import (
     LANES,
     fma,
@@ -215,5 +216,6 @@ def _rotation(arguments: Pointer[Rotation], first: int, end: int, part: int, scr
         for index in range(call.half):
             # Models are trained with the angle rounded to float32.
             angle = np.float64(np.float32(call.positions[row]) * call.frequencies[index])
-            target[index] = call.amplitude * math.cos(angle)
-            target[call.half + index] = call.amplitude * math.sin(angle)
+            cos, sin = cos_and_sin(angle)
+            target[index] = call.amplitude * cos
+            target[call.half + index] = call.amplitude * sin

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pd.backends.cpu.jit import Floats, Ints, Pointer, inline, routine
+from pd.backends.cpu.scalars import log
 from pd.backends.cpu.vectors import LANES, larger, largest, load, small_exp, splat, store, total, where_less
 from wire.messages import MAX_TOP_LOGPROBS
 
@@ -164,7 +165,7 @@ def sample(arguments: Pointer[Sample], row: int, end: int, part: int, scratch: F
 
     peak = top_score = _read_row(logits, call.vocabulary, size, values)
     _weigh(values, size, peak, 1.0, weights)
-    log_mass = math.log(_mass(weights, size))
+    log_mass = log(_mass(weights, size))
     if math.isnan(log_mass):
         return
     count = int(draw[5])

@@ -4,7 +4,6 @@ The width is the same on every processor, so the order of each sum is too. Kerne
 reorder or fuse arithmetic: each fused multiply-add is written out.
 """
 
-import math
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -15,9 +14,9 @@ from numba.core import cgutils
 from numba.extending import models, register_model
 
 from pd.backends.cpu.jit import define_operator, inline, primitive
+from pd.backends.cpu.scalars import LOG2_E
 
 LANES = 16
-LOG2_E = 1 / math.log(2)
 
 Vector = Any
 """For annotations: vectors exist only in compiled code."""

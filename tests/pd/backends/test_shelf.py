@@ -10,13 +10,13 @@ from pd.errors import StartupError
 
 
 def get(shelf, value, size=1000):
-    return shelf.get(str(value), (size,), torch.float32, lambda: torch.full((size,), float(value)).chunk(2))
+    return shelf.get(str(value), "source", (size,), torch.float32, lambda: torch.full((size,), float(value)).chunk(2))
 
 
 def test_two_nodes_share_a_shelf_even_if_one_starts_it_afresh(tmp_path):
     first, second = Shelf(tmp_path, "shelf"), Shelf(tmp_path, "shelf")
     one = get(first, 1)
-    assert second.get("1", (1000,), torch.float32, lambda: pytest.fail("it was made twice")).eq(1).all()
+    assert second.get("1", "source", (1000,), torch.float32, lambda: pytest.fail("it was made twice")).eq(1).all()
 
     (tmp_path / "shelf.bin").unlink()
     get(second, 2)
@@ -48,3 +48,15 @@ def test_a_node_waits_for_the_lock_as_long_as_its_holder_keeps_packing(tmp_path,
     with pytest.raises(StartupError, match=r"another process holds .*lock, and has packed no weights"):
         get(shelf, 2)
     assert waits == []
+
+
+def test_a_tensor_of_several_blocks_is_kept_while_intact_and_made_again_once_its_last_byte_is_damaged(tmp_path):
+    size = 2**21 + 500
+    get(Shelf(tmp_path, "shelf"), 1, size)
+    kept = Shelf(tmp_path, "shelf").get("1", "source", (size,), torch.float32, lambda: pytest.fail("it was made twice"))
+    assert kept.eq(1).all()
+
+    with (tmp_path / "shelf.bin").open("r+b") as file:
+        file.seek(4 * size - 1)
+        file.write(b"\0")
+    assert get(Shelf(tmp_path, "shelf"), 1, size).eq(1).all()

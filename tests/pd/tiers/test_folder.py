@@ -76,3 +76,13 @@ def test_nothing_is_written_while_an_old_file_cannot_be_removed(folder):
 
     new = folder.write(b"new", DATA)
     assert [path.name for path in folder.path.glob("*.kv")] == [new.name]
+
+
+def test_another_nodes_page_never_serves_under_the_same_key(folder):
+    """That node may have other weights or other arithmetic."""
+    other = Folder(folder.path.parent)
+    own, theirs = folder.write(b"key", DATA), other.write(b"key", DATA + 1)
+    shutil.copy(other.path / theirs.name, folder.path / own.name)
+    with pytest.raises(Damaged):
+        folder.read(b"key", own)
+    other.close()

@@ -1,0 +1,301 @@
+"""Hashes every byte of a checkpoint's tensors, on threads. This needs no torch.
+
+Each tensor is cut into blocks at fixed offsets from its own start, so how tensors are dealt out to files has no bearing
+on a hash. Each block has an xxh3-128 digest, and the table of all digests is what the fingerprint is made from.
+A block is hashed when it is first wanted, so a rank reads only the blocks that it loads. Each tensor's first block is
+small, and every rank hashes it: checkpoints that differ throughout a tensor then differ in `summary` on any rank.
+
+Digests are kept in the cache folder, under the stamp of their file.
+"""
+
+import contextlib
+import hashlib
+import json
+import math
+import os
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import NamedTuple, Self
+
+import numpy as np
+import xxhash
+from filelock import FileLock
+from numpy.typing import NDArray
+from safetensors import SafetensorError, safe_open
+
+from pd.cachefiles import read_checked, write_checked
+from pd.checkpoint.cuts import BLANK, SCALE_SUFFIX, Cut
+from pd.checkpoint.stamps import has_reliable_stamp, settle, stamp_of
+from pd.errors import StartupError
+
+FIRST_BLOCK_BYTES = 4096
+BLOCK_BYTES = 2**21
+THREADS = 8
+"""Enough reads in flight to fill a fast disk's queue."""
+
+_MEMO_WAIT_S = 10
+
+Digests = NDArray[np.int64]
+"""[blocks, 2]. A row of zeros is a block that has not been hashed."""
+
+
+class _Header(NamedTuple):
+    dtype: str
+    shape: tuple[int, ...]
+    place: range  # its bytes in the file
+
+
+class _Tensor(NamedTuple):
+    dtype: str
+    shape: tuple[int, ...]
+    size: int
+    blocks: range  # its rows in the table of digests
+
+
+class _Block(NamedTuple):
+    file: "_File"
+    offset: int
+    size: int
+
+
+class _File:
+    def __init__(self, path: Path, cache: Path) -> None:
+        self.path = path
+        self.target = path.resolve()  # The Hub's cache holds links.
+        self.blocks: list[int] = []  # its rows in the table of digests
+        self._memo = cache / "hashes" / hashlib.sha256(os.fsencode(self.target)).hexdigest()[:32]
+        with _reading(path):
+            self.stamp = stamp_of(self.target)
+        self._may_remember = has_reliable_stamp(self.target)
+
+    @property
+    def was_hashed(self) -> bool:
+        """True if some of the file was hashed while it had this stamp, which was settled then."""
+        return self._may_remember and read_checked(self._memo, self._stamp_key) is not None
+
+    def headers(self) -> Iterator[tuple[str, _Header]]:
+        """Yields each tensor's name and header."""
+        with _reading(self.path), safe_open(self.target, framework="numpy"), self.target.open("rb") as file:
+            # The library has checked the header, but does not tell the offsets.
+            header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+            data_start = file.tell()
+        header.pop("__metadata__", None)
+        for name, fields in header.items():
+            start, end = fields["data_offsets"]
+            yield name, _Header(fields["dtype"], tuple(fields["shape"]), range(data_start + start, data_start + end))
+
+    def recall(self, layout: str) -> Digests:
+        """Returns the digests that earlier starts have left."""
+        payload = read_checked(self._memo, self._stamp_key) if self._may_remember else None
+        if payload is None or not payload.startswith(layout.encode()):
+            return np.zeros((len(self.blocks), 2), np.int64)
+        return np.frombuffer(payload[len(layout) :], np.int64).reshape(-1, 2)
+
+    def remember(self, layout: str, digests: Digests) -> None:
+        """Adds to what other ranks have left. A failure costs only the next start's time."""
+        if not self._may_remember:
+            return
+        with contextlib.suppress(OSError):
+            self._memo.parent.mkdir(mode=0o700, exist_ok=True)
+            with FileLock(self._memo.parent / "lock", timeout=_MEMO_WAIT_S):
+                known = self.recall(layout)
+                merged = np.where(_is_known(digests)[:, None], digests, known)
+                if not np.array_equal(merged, known):
+                    write_checked(self._memo, self._stamp_key, layout.encode() + merged.tobytes())
+
+    def require_unchanged(self) -> None:
+        with contextlib.suppress(OSError):
+            if stamp_of(self.target) == self.stamp and stamp_of(self.path) == self.stamp:
+                return
+        raise StartupError(f"{self.path} changed while it was being loaded; start again once it is written")
+
+    @property
+    def _stamp_key(self) -> str:
+        return f"{self.stamp} xxh3-128 {FIRST_BLOCK_BYTES} {BLOCK_BYTES}"
+
+
+class WeightHasher:
+    """Make it before the files are opened for loading, and call `finish` once they are loaded.
+
+    It has threads, and can hash, only inside a `with` block.
+    """
+
+    def __init__(self, paths: Sequence[Path], cache: Path) -> None:
+        self._files = [_File(path, cache) for path in paths]
+        settle([(file.target, file.stamp) for file in self._files if not file.was_hashed])
+
+        self._tensors: dict[str, _Tensor] = {}
+        self._blocks: list[_Block] = []
+        found = {name: (file, header) for file in self._files for name, header in file.headers()}
+        for name in sorted(found):
+            self._add_tensor(name, *found[name])
+
+        headers = [(name, tensor.dtype, tensor.shape) for name, tensor in self._tensors.items()]
+        self._layout = hashlib.sha256(json.dumps(headers).encode()).hexdigest()
+        self._digests: Digests = np.zeros((len(self._blocks), 2), np.int64)
+        for file in self._files:
+            self._digests[file.blocks] = file.recall(self._layout)
+
+        self._table_lock = threading.Lock()
+        self._started: list[Future[None]] = []
+
+    def __enter__(self) -> Self:
+        # Blocks that the loading waits for must not queue behind the others.
+        self._urgent = ThreadPoolExecutor(THREADS, thread_name_prefix="hash")
+        self._background = ThreadPoolExecutor(THREADS, thread_name_prefix="hash")
+        self._is_closed = False
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._is_closed = True
+        self._urgent.shutdown(cancel_futures=True)
+        self._background.shutdown(cancel_futures=True)
+
+    @property
+    def targets(self) -> list[Path]:
+        """The files that are hashed, with links resolved."""
+        return [file.target for file in self._files]
+
+    def summary(self) -> str:
+        """Returns a hash of each tensor's name, dtype, shape and first block."""
+        return self._digest_of_blocks([tensor.blocks[0] for tensor in self._tensors.values() if tensor.blocks])
+
+    def start_all(self) -> None:
+        """Starts to hash the whole checkpoint in the background."""
+        self._started += self._submit(self._background, range(len(self._blocks)))
+
+    def start(self, cuts: Iterable[Cut]) -> None:
+        """Starts to hash these cuts and their scales in the background."""
+        self._started += self._submit(self._background, self._blocks_of(cuts))
+
+    def digest(self, cuts: Iterable[Cut]) -> str:
+        """Returns a hash that covers every byte of these cuts and their scales."""
+        return self._digest_of_blocks(self._blocks_of(cuts))
+
+    def require_unchanged(self) -> None:
+        """Raises unless all that has been read from the files so far is what their digests describe."""
+        for file in self._files:
+            file.require_unchanged()
+
+    def finish(self) -> None:
+        """Waits for the hashing that was started, and keeps the digests for the next start."""
+        for future in self._started:
+            future.result()
+        self._started = []
+        self.require_unchanged()
+        for file in self._files:
+            file.remember(self._layout, self._digests[file.blocks])
+
+    def exchange(self, rank: int, gather: Callable[[Digests], Digests]) -> None:
+        """Completes the table from the other ranks' tables. All ranks call this at once, after `finish`.
+
+        `gather` stacks one table from each rank. Blocks that no rank has loaded are dealt out among them.
+        """
+        tables = gather(self._digests)
+        unhashed = np.flatnonzero(~_is_known(tables).any(axis=0))
+        if len(unhashed):
+            self._started += self._submit(self._background, unhashed[rank :: len(tables)].tolist())
+            self.finish()
+            tables = gather(self._digests)
+
+        first_rank = _is_known(tables).argmax(axis=0)
+        merged = tables[first_rank, np.arange(len(self._blocks))]
+        conflicts = np.argwhere(_is_known(tables) & (tables != merged).any(axis=-1))
+        if len(conflicts):
+            other, block = conflicts[0]
+            name = next(name for name, tensor in self._tensors.items() if int(block) in tensor.blocks)
+            raise StartupError(
+                f"the ranks differ in weights: ranks {first_rank[block]} and {other} have other numbers in {name}; "
+                "give every host the same checkpoint"
+            )
+        self._digests = merged  # It is never remembered, since other ranks may have other files.
+
+    def fingerprint(self, config_digest: str, dtypes: str) -> str:
+        """Returns a hash of every tensor's name, dtype, shape and bytes, the config and the served dtypes."""
+        assert _is_known(self._digests).all()
+        digest = hashlib.sha256(f"{config_digest} {dtypes} {self._layout}".encode())
+        digest.update(self._digests.tobytes())
+        return digest.hexdigest()[:16]
+
+    def _add_tensor(self, name: str, file: _File, header: _Header) -> None:
+        dtype, shape, place = header
+        starts = [*place[:1], *place[FIRST_BLOCK_BYTES::BLOCK_BYTES]]
+        blocks = range(len(self._blocks), len(self._blocks) + len(starts))
+        ends = [*starts[1:], place.stop]
+        self._blocks += [_Block(file, start, end - start) for start, end in zip(starts, ends, strict=False)]
+        self._tensors[name] = _Tensor(dtype, shape, len(place), blocks)
+        file.blocks += blocks
+
+    def _blocks_of(self, cuts: Iterable[Cut]) -> list[int]:
+        blocks: set[int] = set()
+        for cut in cuts:
+            tensor = self._tensors[cut.name]
+            row_bytes = tensor.size // math.prod(tensor.shape[: 1 if cut.member is None else 2])
+            first_row = 0 if cut.member is None else cut.member * tensor.shape[1]
+            for run in _runs(cut.rows):
+                first = _block_at((first_row + run.start) * row_bytes)
+                last = _block_at((first_row + run.stop) * row_bytes - 1)
+                blocks.update(tensor.blocks[first : last + 1])
+            if scales := self._tensors.get(cut.name + SCALE_SUFFIX):
+                blocks.update(scales.blocks)
+        return sorted(blocks)
+
+    def _digest_of_blocks(self, blocks: list[int]) -> str:
+        for future in self._submit(self._urgent, blocks):
+            future.result()
+        with self._table_lock:
+            digests = self._digests[blocks].tobytes()
+        return hashlib.sha256(self._layout.encode() + digests).hexdigest()[:32]
+
+    def _submit(self, threads: ThreadPoolExecutor, blocks: Sequence[int]) -> list[Future[None]]:
+        """Starts workers that take blocks from one iterator, so that they read neighbouring bytes."""
+        with self._table_lock:
+            is_known = _is_known(self._digests[list(blocks)])
+        wanted = [block for block, known in zip(blocks, is_known, strict=True) if not known]
+        queue = iter(wanted)
+        return [threads.submit(self._hash_blocks, queue) for _ in range(min(THREADS, len(wanted)))]
+
+    def _hash_blocks(self, queue: Iterator[int]) -> None:
+        """Reading and hashing both release the GIL. A mapping would crash if the file were cut short meanwhile."""
+        buffer = np.empty(BLOCK_BYTES, np.uint8).data
+        for index in queue:
+            if self._is_closed:
+                return
+            if self._digests[index].any():
+                continue
+            block = self._blocks[index]
+            with _reading(block.file.path), block.file.target.open("rb") as file:
+                file.seek(block.offset)
+                size = file.readinto(buffer[: block.size])
+            digest = np.frombuffer(xxhash.xxh3_128_digest(buffer[:size]), np.int64)
+            with self._table_lock:
+                self._digests[index] = digest
+
+
+def _is_known(digests: Digests) -> NDArray[np.bool_]:
+    return np.asarray(digests.any(axis=-1))
+
+
+def _block_at(offset: int) -> int:
+    """Returns which of a tensor's blocks holds this byte."""
+    return 0 if offset < FIRST_BLOCK_BYTES else 1 + (offset - FIRST_BLOCK_BYTES) // BLOCK_BYTES
+
+
+def _runs(rows: Sequence[int]) -> list[range]:
+    """Returns the stored rows among these, as runs of neighbours."""
+    if isinstance(rows, range) and rows.step == 1:
+        return [rows] if rows else []
+    stored = set(rows) - {BLANK}
+    starts = sorted(row for row in stored if row - 1 not in stored)
+    ends = sorted(row + 1 for row in stored if row + 1 not in stored)
+    return [range(start, end) for start, end in zip(starts, ends, strict=True)]
+
+
+@contextlib.contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (SafetensorError, OSError) as error:
+        raise StartupError(f"{path} is cut off or damaged ({error}); delete it and fetch it again") from error
