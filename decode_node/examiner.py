@@ -12,7 +12,7 @@ from decode_node.likeness import DTYPES
 from pd.core.sequence import Sequence
 from pd.node.role import Parts
 from pd.ranks.line import RankIO
-from pd.ranks.messages import Compare, Compared
+from pd.ranks.messages import Compare, Compared, Finished
 from wire.messages import AttemptId, Checked, Failed
 
 
@@ -66,9 +66,14 @@ class Examiner:
         for rank in self._ranks:
             rank.ask(Compare(tokens=tokens, theirs=theirs, own=own), partial(self._hear, examination))
 
-    def _hear(self, examination: Examination, answer: Compared) -> None:
+    def _hear(self, examination: Examination, answer: Compared | Finished) -> None:
         """An answer counts for nothing if the pages have gone to others meanwhile."""
         attempt, found = examination.own.attempt, examination.mismatches
+        if self._open.get(attempt) is not examination or not examination.own.pages:
+            return
+        if isinstance(answer, Finished):
+            self._conclude(Failed(attempt=attempt, detail=f"the KV could not be compared: {answer.error}", retry=True))
+            return
         found.append(answer.mismatch)
-        if len(found) == len(self._ranks) and self._open.get(attempt) is examination and examination.own.pages:
+        if len(found) == len(self._ranks):
             self._conclude(Checked(attempt=attempt, mismatch=min(filter(None, found), default=None)))

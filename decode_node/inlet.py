@@ -64,6 +64,7 @@ class Inlet:
                 self._check(partial(self._compare, order), answer)
 
     def _check(self, work: Callable[[], AnyBody], answer: Answer) -> None:
+        """Runs the work off the event loop. The work must not raise, or the rank that asked would wait for ever."""
         self._loop.run_in_executor(self._checker, work).add_done_callback(lambda done: answer(done.result()))
 
     def _listen(self, key: str, answer: Answer) -> None:
@@ -94,10 +95,14 @@ class Inlet:
             log.exception("a checksum could not be computed")
             return Hashed(checksum=None, size=0)
 
-    def _compare(self, order: Compare) -> Compared:
+    def _compare(self, order: Compare) -> Compared | Finished:
         pool = self._pool
-        theirs, own = (read_pages(pool.memory, pool.layout, pages) for pages in (order.theirs, order.own))
-        return Compared(mismatch=mismatch(pool.layout, pool.rank, order.tokens, theirs, own))
+        try:
+            theirs, own = (read_pages(pool.memory, pool.layout, pages) for pages in (order.theirs, order.own))
+            return Compared(mismatch=mismatch(pool.layout, pool.rank, order.tokens, theirs, own))
+        except Exception as error:
+            log.exception("the KV of a check could not be compared")
+            return Finished(error=repr(error))
 
     def _checksum(self, ranges: Ranges, from_device: bool) -> int:
         return self._pool.memory.checksum(ranges, peer_on_device=from_device)

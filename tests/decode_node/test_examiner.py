@@ -1,11 +1,13 @@
 """A check beside running streams, on the cheap model, with ranks whose answers the test gives."""
 
+import asyncio
 from types import SimpleNamespace
 
 import pytest
 
 from decode_node.examiner import Examiner
-from pd.ranks.messages import Compared
+from decode_node.inlet import Inlet
+from pd.ranks.messages import Compare, Compared
 from tests.support.engines import cheap_engine, sequence, step_until
 from wire.messages import Checked, Failed
 from wire.plan import PageTable
@@ -42,6 +44,28 @@ def test_every_rank_must_agree(mismatches):
     rig.step_until(lambda: rig.answers)
     rig.answer(*mismatches)
     assert rig.verdicts == [Checked(attempt=rig.received.attempt, mismatch="keys" if any(mismatches) else None)]
+    assert rig.engine.pool.held == 0
+
+
+def test_a_comparison_that_raises_fails_the_check_and_frees_its_pages(monkeypatch):
+    def read_pages(*_):
+        raise MemoryError("planted")
+
+    async def compare():
+        answer = asyncio.Future()
+        inlet = Inlet(SimpleNamespace(memory=None, layout=None))
+        inlet.ask(Compare(tokens=1, theirs=(0,), own=(1,)), answer.set_result)
+        return await asyncio.wait_for(answer, 10)
+
+    monkeypatch.setattr("decode_node.inlet.read_pages", read_pages)
+    rig = Rig(8)
+    rig.examiner.begin(rig.received)
+    rig.step_until(lambda: rig.answers)
+    rig.answers.pop()(asyncio.run(compare()))
+    rig.answer(None)
+
+    [verdict] = rig.verdicts
+    assert isinstance(verdict, Failed) and verdict.retry and "planted" in verdict.detail
     assert rig.engine.pool.held == 0
 
 
