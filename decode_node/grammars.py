@@ -1,73 +1,91 @@
-"""Compiles grammars with llguidance, and says which tokens they allow."""
+"""Says which tokens a request's grammar allows next.
 
-import re
+llguidance's limits count the work of one mask, and that work depends on what earlier masks have left in its caches. So
+each request has a matcher of its own, which computes every mask once and in order, also when it replays a reply that
+began on another node. A grammar that is too complex then fails at the same token wherever and whenever it runs.
+"""
+
+import threading
 from collections.abc import Sequence
 
 import numpy as np
-from llguidance import LLMatcher, LLTokenizer
 from numpy.typing import NDArray
 
+from decode_node.grammar_pool import GrammarPool, Worker, WorkerLost
+from decode_node.grammar_worker import Status
 from pd.errors import GrammarError
 from wire.messages import Grammar
 
-_DIAGNOSTICS = re.compile(r"\n +\d+ \||<state>|<backtrace>|<grammar>")
-
-
-class Grammars:
-    def __init__(self, tokenizer_json: str, vocabulary: int) -> None:
-        """Raises ValueError for a tokenizer that llguidance cannot read."""
-        self._tokenizer = LLTokenizer(tokenizer_json, n_vocab=vocabulary)
-
-    def start(self, compiled: LLMatcher, grammar: Grammar) -> "Matcher":
-        return Matcher(compiled, grammar, self._tokenizer.eos_tokens)
-
-    def compile(self, source: str) -> LLMatcher:
-        """It may take seconds, and releases the GIL."""
-        matcher = LLMatcher(self._tokenizer, source, log_level=0)
-        _check(matcher)
-        trial = matcher.deep_copy()  # Some grammars are found too complex only at their first mask.
-        trial.compute_bitmask()
-        _check(trial)
-        return matcher
+MAX_CRASHES = 2
+"""A worker that was killed from outside is replaced. A grammar that ends this many at one token is at fault."""
 
 
 class Matcher:
-    """Catches up with whatever has been generated, here or on other nodes. One thread at a time may ask."""
+    """One request's grammar. One thread at a time may ask for masks, and any thread may close it."""
 
-    def __init__(self, compiled: LLMatcher, grammar: Grammar, guessed_ends: list[int]) -> None:
-        self._compiled = compiled
+    def __init__(self, pool: GrammarPool, grammar: Grammar) -> None:
+        self._pool = pool
         self._grammar = grammar
-        self._guessed_ends = guessed_ends
-        self._begin()
-
-    def _begin(self) -> None:
-        self._matcher = self._compiled.deep_copy()
-        self._is_thinking = self._grammar.is_thinking
-        self._taken = 0
+        self._worker = Worker(pool)
+        self._is_closed = False
+        self._lock = threading.Lock()  # keeps a worker from being replaced while the matcher is closed
+        self._consumed: list[int] = []
+        self._answer: tuple[Status, bytes] | None = None  # the mask after the consumed tokens, once it has compiled
 
     def allowed(self, generated: Sequence[int]) -> NDArray[np.bool_] | None:
-        if len(generated) < self._taken:  # A step that drew several tokens has failed, and is run again.
-            self._begin()
-        opening, closing = self._grammar.thinking or (None, None)
-        for index in range(self._taken, len(generated)):
-            if self._is_thinking or (index == 0 and generated[index] == opening):
-                self._is_thinking = generated[index] != closing
-            else:
-                self._matcher.consume_token(generated[index])
-        self._taken = len(generated)
-        if self._is_thinking:
+        """Compiles the grammar if need be, catches up with the reply, and returns the mask for its next token."""
+        bound = self._bound_tokens(list(generated))
+        status, bits = self._catch_up(bound or [])
+        if bound is None:
             return None
 
-        allowed: NDArray[np.bool_] = np.frombuffer(self._matcher.compute_logit_bias(), np.uint8) != 0
-        _check(self._matcher)
-        if self._matcher.is_accepting():  # llguidance only guesses at which tokens end a reply.
-            allowed[self._guessed_ends] = False
+        allowed = np.unpackbits(np.frombuffer(bits, np.uint8), count=self._pool.vocabulary, bitorder="little")
+        if status is Status.ACCEPTING:
             allowed[list(self._grammar.end_tokens)] = True
-        if opening is not None and not generated:
-            allowed[opening] = True
-        return allowed
+        if self._grammar.thinking is not None and not generated:
+            allowed[self._grammar.thinking[0]] = True
+        return allowed.view(np.bool_)
 
+    def close(self) -> None:
+        """Ends the worker at once. A call in progress raises WorkerLost."""
+        with self._lock:
+            self._is_closed = True
+            self._worker.close()
 
-def _check(matcher: LLMatcher) -> None:
-    if matcher.is_error():
-        raise GrammarError(" ".join(_DIAGNOSTICS.split(matcher.get_error())[0].split())[:300])
+    def _bound_tokens(self, generated: list[int]) -> list[int] | None:
+        """Returns the tokens that follow the reply's thought, or None while the thought goes on."""
+        if self._grammar.thinking is None:
+            return generated
+        opening, closing = self._grammar.thinking
+        if not self._grammar.is_thinking and generated[:1] != [opening]:
+            return generated
+        return generated[generated.index(closing) + 1 :] if closing in generated else None
+
+    def _catch_up(self, tokens: list[int]) -> tuple[Status, bytes]:
+        if tokens[: len(self._consumed)] != self._consumed:  # A step that drew several tokens failed, and runs again.
+            self._replace_worker()
+
+        for _ in range(MAX_CRASHES):
+            try:
+                if self._answer is None:
+                    self._answer = self._worker.compile(self._grammar.source)
+                for token in tokens[len(self._consumed) :]:
+                    self._answer = self._worker.advance(token)
+                    self._consumed.append(token)
+                return self._answer
+            except WorkerLost:
+                self._replace_worker()
+            except GrammarError:
+                self._replace_worker()
+                raise
+        raise GrammarError("it is nested too deeply, or takes too much memory")
+
+    def _replace_worker(self) -> None:
+        """Kills the worker, so that the next call starts from the grammar's beginning."""
+        with self._lock:
+            self._worker.close()
+            if self._is_closed:
+                raise WorkerLost("the matcher was closed")
+            self._worker = Worker(self._pool)
+        self._consumed = []
+        self._answer = None

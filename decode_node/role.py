@@ -9,9 +9,9 @@ from typing import Any
 
 from decode_node.compiler import Waiting, load_compiler
 from decode_node.examiner import Examiner
+from decode_node.grammars import Matcher
 from decode_node.receiver import Receiver
 from pd.capabilities import OF_THE_CACHE, OF_THE_SAMPLER
-from pd.core.sampling import Constraint
 from pd.core.sequence import Sequence
 from pd.engine import Progress
 from pd.errors import GrammarError
@@ -43,6 +43,7 @@ class Lease:
     sequence: Sequence
     reply: Reserved
     is_check: bool
+    matcher: Matcher | None
 
 
 class DecodeRole(NodeRole):
@@ -153,18 +154,22 @@ class DecodeRole(NodeRole):
         named = order.prompt + order.generated + sampling.named_tokens
         return self._parts.objection(named, len(order.prompt) + sampling.max_tokens)
 
-    def _answer(self, router: str, order: Reserve, constraint: Constraint | Exception | None) -> None:
-        if isinstance(constraint, Exception):
-            reason = Reason.BAD_GRAMMAR if isinstance(constraint, GrammarError) else Reason.INCOMPATIBLE
-            self._shell.to_router(router, Declined(attempt=order.attempt, reason=reason, detail=str(constraint)))
-        else:
-            self._shell.to_router(router, self._reserve(router, order, constraint))
-            self._settle()
+    def _answer(self, router: str, order: Reserve, matcher: Matcher | Exception | None) -> None:
+        if isinstance(matcher, Exception):
+            reason = Reason.BAD_GRAMMAR if isinstance(matcher, GrammarError) else Reason.INCOMPATIBLE
+            self._shell.to_router(router, Declined(attempt=order.attempt, reason=reason, detail=str(matcher)))
+            return
 
-    def _reserve(self, router: str, order: Reserve, constraint: Constraint | None) -> Reserved | Declined:
+        reply = self._reserve(router, order, matcher)
+        if matcher is not None and isinstance(reply, Declined):
+            matcher.close()
+        self._shell.to_router(router, reply)
+        self._settle()
+
+    def _reserve(self, router: str, order: Reserve, matcher: Matcher | None) -> Reserved | Declined:
         attempt, tokens = order.attempt, order.prompt + order.generated
         salt = secrets.token_bytes(16) if order.check else order.salt  # Nothing may be cached of a check.
-        sequence = Sequence(attempt, list(tokens), len(order.prompt), order.sampling, salt, constraint)
+        sequence = Sequence(attempt, list(tokens), len(order.prompt), order.sampling, salt, matcher)
         missing = len(tokens) - 1 - self._engine.cached_tokens(sequence)
         transferred = missing if missing >= order.local_below and not sequence.unscored else 0
         if not self._make_room(sequence, transferred):
@@ -175,7 +180,7 @@ class DecodeRole(NodeRole):
         tenancy = self._tenancies.reserve(attempt, self._parts.table(sequence, cached, end), end, self._shell.now())
 
         reply = Reserved(attempt=attempt, ticket=tenancy.ticket, cached_tokens=cached, needs_transfer=end > cached)
-        self._leases[attempt] = Lease(router, sequence, reply, order.check)
+        self._leases[attempt] = Lease(router, sequence, reply, order.check, matcher)
         self._shell.changed()
         return reply
 
@@ -211,7 +216,10 @@ class DecodeRole(NodeRole):
                 case Freed(tenancy):
                     self._receiver.revoke(tenancy.ticket)
                     self._examiner.end(tenancy.attempt)
-                    self._engine.abort(self._leases.pop(tenancy.attempt).sequence)
+                    lease = self._leases.pop(tenancy.attempt)
+                    self._engine.abort(lease.sequence)
+                    if lease.matcher is not None:
+                        lease.matcher.close()
                     self._shell.changed()
                 case _:
                     self._receiver.perform(effect)

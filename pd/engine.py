@@ -1,6 +1,8 @@
 """The engine that both roles run. A step is schedule, launch, commit.
 
-One thread calls everything here. Only a step's `launch` may run on another, and it touches no shared state.
+One thread calls everything here. Only a step's `launch` may run on another. It never changes the pool, the scheduler
+or a sequence, but it does read the step's sequences: penalties read their tokens, and speculation their tokens and
+pages. That is safe because only `schedule` and `commit` change those of a sequence in flight. An abort waits for them.
 
 On a device, a step of streams also starts the next, so the device computes while the host commits and schedules.
 """
@@ -14,10 +16,11 @@ from functools import partial
 from itertools import islice
 
 from pd.core.meter import Meter, Speedometer
-from pd.core.sampling import Draw, History, Wanted, draw_at, score_of
+from pd.core.sampling import Draw, History, Mask, Wanted, draw_at, score_of
 from pd.core.scheduler import Chunk, Scheduler
 from pd.core.sequence import NO_STATE, Sequence
 from pd.errors import DeviceLost, GrammarError
+from pd.masks import Masks
 from wire.messages import Load, Pace, Reason, Token
 
 NO_PARENT = -1
@@ -56,7 +59,12 @@ class Failure:
     reason: Reason | None = None  # if the request itself is at fault
 
 
-Outcome = list[Token] | Failure
+@dataclass(frozen=True)
+class Discarded:
+    """The chunk counts for nothing: its mask was late, or it was started ahead of a token that never came."""
+
+
+Outcome = list[Token] | Failure | Discarded
 
 
 @dataclass(frozen=True)
@@ -78,13 +86,21 @@ class Step:
     errors: list[Exception] = field(default_factory=list)
 
     def launch(self) -> None:
-        self.outcomes, errors = self._run(self.work), self.errors
-        failures = [outcome for outcome in self.outcomes if isinstance(outcome, Failure)]
-        if errors and not isinstance(errors[0], GrammarError):
+        outcomes = self._run(self.work)
+        if self.errors:
             ids = ", ".join(chunk.sequence.attempt.request for chunk in self.chunks)
-            log.error("a step of %s failed", ids, exc_info=errors[0])
+            log.error("a step of %s failed", ids, exc_info=self.errors[0])
+            failures = [outcome for outcome in outcomes if isinstance(outcome, Failure)]
             if len(failures) == 1:  # Its later errors may be mere consequences.
-                self.outcomes[self.outcomes.index(failures[0])] = _failure(errors[0])
+                outcomes[outcomes.index(failures[0])] = _failure(self.errors[0])
+
+        for index, piece in enumerate(self.work):
+            mask = piece.history.mask if piece.history else None
+            if self.chunks[index].is_blind:
+                outcomes[index] = Discarded()
+            elif mask is not None and not mask.wait():
+                outcomes[index] = Discarded() if mask.error is None else _mask_failure(mask.error)
+        self.outcomes = outcomes
 
     def _run(self, work: list[Work]) -> list[Outcome]:
         """After an error the halves run again, which rewrites the same KV and state, until the cause stands alone."""
@@ -107,9 +123,13 @@ def is_stream(chunk: Chunk) -> bool:
 
 
 def _failure(error: Exception) -> Failure:
+    return Failure(f"the model failed: {error!r}")
+
+
+def _mask_failure(error: BaseException) -> Failure:
     if isinstance(error, GrammarError):
         return Failure(str(error), Reason.BAD_GRAMMAR)
-    return Failure(f"the model failed: {error!r}")
+    return Failure(f"the grammar's mask could not be computed: {error!r}")
 
 
 def _outcome(tokens: list[Token | None]) -> Outcome:
@@ -146,8 +166,7 @@ class Engine:
         self.cached_tokens = scheduler.cached_tokens
         self.growth = scheduler.growth
         self.place = scheduler.place
-        self.submit = scheduler.submit
-        self.abort = scheduler.abort
+        self.masks = Masks()
 
         self._scheduler = scheduler
         self._runner = runner
@@ -161,10 +180,19 @@ class Engine:
         self._prompt_tokens_computed = 0
         self._tokens_generated = 0
 
+    def submit(self, sequence: Sequence) -> None:
+        self._scheduler.submit(sequence)
+        self.masks.start(sequence)
+
+    def abort(self, sequence: Sequence) -> None:
+        self._scheduler.abort(sequence)
+        self.masks.drop(sequence)
+
     def step(self) -> list[Progress]:
-        """A whole step on this thread."""
+        """Runs a whole step on this thread. If only paused sequences are left, it waits for one of their masks."""
         step = self.schedule()
         if step is None:
+            self.masks.wait_for_paused()
             return []
         step.launch()
         return self.commit(step)
@@ -172,16 +200,20 @@ class Engine:
     def schedule(self) -> Step | None:
         for aid in self._aids:
             aid.prepare()
+        self.masks.begin_step()
         began_at, chunks, self._ahead = self._now(), self._ahead or self._scheduler.schedule(), []
         if not chunks:
             return None
         left_out = max(0, self._scheduler.unfinished - len(chunks))
-        step = Step(chunks, [_work(chunk) for chunk in chunks], self._runner, began_at, left_out)
+        work = [_work(chunk, self.masks.pending(chunk.sequence)) for chunk in chunks]
+        step = Step(chunks, work, self._runner, began_at, left_out)
 
         if self._overlap and all(is_stream(chunk) for chunk in chunks):
+            for chunk in chunks:
+                chunk.sequence.is_paused |= chunk.is_blind  # This chunk will be discarded, so none can build on it.
             self._ahead = self._scheduler.schedule_ahead()
             coming = {chunk.sequence: ~index for index, chunk in enumerate(chunks)}
-            if ahead := [_work(chunk, coming.get(chunk.sequence, 0)) for chunk in self._ahead]:
+            if ahead := [_work(chunk, None, coming.get(chunk.sequence, 0)) for chunk in self._ahead]:
                 step.first_try = partial(self._overlap, ahead)
         for aid in self._aids:
             aid.plan(step)
@@ -192,7 +224,7 @@ class Engine:
         assert step.outcomes is not None
         self._measure(step)
         outcomes = list(zip(step.chunks, step.outcomes, strict=True))
-        computed = [chunk for chunk, outcome in outcomes if not isinstance(outcome, Failure)]
+        computed = [chunk for chunk, outcome in outcomes if isinstance(outcome, list)]
         for chunk in computed:
             self._prompt_tokens_computed += max(0, min(chunk.end, chunk.sequence.prompt_length) - chunk.start)
 
@@ -200,7 +232,14 @@ class Engine:
         progress = [self._apply(chunk, outcome) for chunk, outcome in outcomes if chunk.sequence not in abandoned]
         for aid in self._aids:
             progress = aid.settle(step, progress)
-        self._tokens_generated += sum(len(item.tokens) for item in progress)
+        for item in progress:
+            self._tokens_generated += len(item.tokens)
+            if item.sequence.constraint is None or not item.tokens:
+                continue
+            if item.sequence.finish is None:
+                self.masks.start(item.sequence)
+            else:
+                self.masks.drop(item.sequence)
         return progress
 
     def metrics(self) -> Load:
@@ -236,6 +275,8 @@ class Engine:
         if isinstance(outcome, Failure):
             self.abort(sequence)
             return Progress(sequence, error=outcome)
+        if isinstance(outcome, Discarded):
+            return Progress(sequence)
 
         tokens = (outcome.pop(),) if chunk.samples else ()
         sequence.prompt_scores += outcome
@@ -245,7 +286,7 @@ class Engine:
         return Progress(sequence, tokens)
 
 
-def _work(chunk: Chunk, stand_in: int = 0) -> Work:
+def _work(chunk: Chunk, mask: Mask | None, stand_in: int = 0) -> Work:
     """A sequence that has ended still has its row in a step that was started ahead."""
     sequence, sampling = chunk.sequence, chunk.sequence.sampling
     draws, history = {}, None
@@ -254,7 +295,7 @@ def _work(chunk: Chunk, stand_in: int = 0) -> Work:
             draws[position - chunk.start] = score_of(sampling, sequence.tokens[position + 1])
         if chunk.samples:
             draws[chunk.end - 1 - chunk.start] = draw_at(sampling, chunk.end)
-            history = None if chunk.is_blind or sequence.finish else sequence.history
+            history = None if chunk.is_blind or sequence.finish else sequence.history(mask)
     tokens = sequence.tokens[chunk.start : chunk.end] or [stand_in]
     following = sequence.tokens[chunk.end] if chunk.end < len(sequence.tokens) else sequence.following
     start, skipped = chunk.start - sequence.skipped, sequence.skipped

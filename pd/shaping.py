@@ -25,10 +25,9 @@ def shape(scores: Tensor, history: History) -> None:
         tokens = np.array(history.tokens, np.int64)
         _penalize(scores, sampling, tokens, tokens[history.prompt_length :])
 
-    if history.constraint is not None:
-        allowed = history.constraint.allowed(history.tokens[history.prompt_length :])
-        if allowed is not None:
-            scores.masked_fill_(upload(~allowed, scores.device), -math.inf)
+    mask = history.mask
+    if mask is not None and mask.wait() and mask.allowed is not None:
+        scores.masked_fill_(upload(~mask.allowed, scores.device), -math.inf)
 
     if len(history.tokens) - history.prompt_length < sampling.min_tokens:
         _ban_unless_last(scores, upload(np.array(sampling.stop_tokens, np.int64), scores.device))

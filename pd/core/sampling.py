@@ -2,7 +2,7 @@
 
 import hashlib
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -30,7 +30,23 @@ class Draw:
 
 class Constraint(Protocol):
     def allowed(self, generated: Sequence[int]) -> NDArray[np.bool_] | None:
-        """For each token, whether it may come next. None: all may."""
+        """Returns for each token whether it may come next, or None if all may.
+
+        It may take any time, as it is called outside the step, by one thread at a time.
+        """
+
+
+class Mask(Protocol):
+    """A constraint's answer for one draw, which may still be in the making."""
+
+    allowed: NDArray[np.bool_] | None
+    error: BaseException | None
+
+    def wait(self) -> bool:
+        """Returns whether `allowed` is known. If it is not, the draw must be discarded."""
+
+    def after(self, tokens: Iterable[int]) -> "Mask":
+        """Starts the mask for the draw that follows these further tokens."""
 
 
 @dataclass(frozen=True)
@@ -40,7 +56,7 @@ class History:
     sampling: Sampling
     tokens: list[int]
     prompt_length: int
-    constraint: Constraint | None
+    mask: Mask | None = None
 
 
 class Wanted(NamedTuple):

@@ -2,6 +2,7 @@
 
 There are no phases: a sequence has tokens, and some are not computed yet. Sequences rank by age. When pages
 run out a sequence may take them from a younger one, so the oldest always advances. Prompts are read shortest first.
+A paused sequence keeps its rank and its pages, and is computed up to its last token but one.
 """
 
 from collections.abc import Iterator
@@ -77,7 +78,7 @@ class Scheduler:
 
     @property
     def unfinished(self) -> int:
-        return sum(sequence.uncomputed > 0 for sequence in self._sequences)
+        return sum(sequence.uncomputed > 0 and not sequence.is_paused for sequence in self._sequences)
 
     @property
     def sampling(self) -> int:
@@ -140,7 +141,7 @@ class Scheduler:
 
     def schedule(self) -> list[Chunk]:
         assert not self._in_flight
-        streams = [sequence for sequence in self._sequences if self._is_stream(sequence)]
+        streams = [sequence for sequence in self._sequences if self._is_stream(sequence) and not sequence.is_paused]
         victims = reversed(self._sequences)
         chunks = [
             self._chunk(stream, stream.computed, 1)
@@ -160,7 +161,8 @@ class Scheduler:
         There is none while a prompt waits or pages are short: only `schedule` reads prompts and preempts.
         """
         [flying] = self._in_flight
-        starts = {each: each.computed + (each in flying) for each in self._sequences if self._is_stream(each)}
+        streams = [each for each in self._sequences if self._is_stream(each) and not each.is_paused]
+        starts = {stream: stream.computed + (stream in flying) for stream in streams}
         starts = {stream: start for stream, start in starts.items() if start + 1 < stream.longest}
         full = [stream for stream, start in starts.items() if start == len(stream.pages) * self.pool.page_tokens]
         if self._prompts() or len(full) > self.pool.available or not self.states.has_spare(len(starts)):
@@ -171,12 +173,17 @@ class Scheduler:
         return self._fly([self._chunk(stream, start, 1) for stream, start in starts.items()])
 
     def commit(self, computed: list[Chunk]) -> set[Sequence]:
-        """Ends the oldest step in flight. Returns the sequences that were aborted meanwhile."""
-        for chunk in computed:
-            if not chunk.is_blind:
-                self.advance(chunk.sequence, chunk.end)
+        """Ends the oldest step in flight. Returns the sequences that were aborted meanwhile.
 
-        del self._in_flight[0]
+        A chunk of that step which is not among the computed is discarded, and will be scheduled again.
+        """
+        for chunk in computed:
+            self.advance(chunk.sequence, chunk.end)
+
+        for sequence in self._in_flight.pop(0):
+            if sequence.next_states and not self._is_in_flight(sequence):
+                self.states.give_back(*sequence.next_states)
+                sequence.next_states = []
         abandoned = list(self._abandoned)
         for sequence in abandoned:
             if not self._is_in_flight(sequence):
@@ -232,7 +239,8 @@ class Scheduler:
                     continue
             if sequence is first_owed:
                 first_owed = next(owed, None)
-            if sequence not in chunks and (count := min(left, sequence.uncomputed)):
+            runnable = sequence.uncomputed - 1 if sequence.is_paused else sequence.uncomputed
+            if sequence not in chunks and (count := min(left, runnable)):
                 chunks[sequence] = self._chunk(sequence, sequence.computed, count)
                 left -= chunks[sequence].end - sequence.computed
                 if key:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from pd.core.sampling import Constraint, History
+from pd.core.sampling import Constraint, History, Mask
 from wire.messages import AttemptId, Finish, Sampling, Token
 
 NO_STATE = -1
@@ -23,6 +23,7 @@ class Sequence:
     prompt_scores: list[Token] = field(default_factory=list)  # from its second token on, if asked for
 
     cached: int | None = None  # how many tokens it found in the cache when it was first placed
+    is_paused: bool = False  # It keeps its pages but must not sample, as its grammar mask is late.
     computed: int = 0
     pages: list[int] = field(default_factory=list)
     skipped: int = 0  # how many of its computed tokens lie in whole pages that `pages` leaves out
@@ -51,13 +52,12 @@ class Sequence:
         """How many tokens may come from the cache. One whose logits are needed must be computed."""
         return self.unscored.start if self.unscored else len(self.tokens) - (self.sampling is not None)
 
-    @property
-    def history(self) -> History | None:
-        """None if the next token is drawn from the logits as they are."""
+    def history(self, mask: Mask | None) -> History | None:
+        """Returns what shapes the next draw, or None if it takes the logits as they are."""
         sampling = self.sampling
         assert sampling is not None
-        if self.constraint or sampling.logit_bias or sampling.is_penalized or self.generated < sampling.min_tokens:
-            return History(sampling, self.tokens, self.prompt_length, self.constraint)
+        if mask or sampling.logit_bias or sampling.is_penalized or self.generated < sampling.min_tokens:
+            return History(sampling, self.tokens, self.prompt_length, mask)
         return None
 
     @property

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable
 from concurrent.futures import Executor
+from functools import partial
 from typing import NoReturn, Protocol
 
 from pd.core.pool import PagePool
@@ -38,6 +39,7 @@ class Stepper:
 
     async def drive(self, role: NodeRole, changed: Callable[[], None]) -> NoReturn:
         loop = asyncio.get_running_loop()
+        self._engine.masks.on_ready = partial(loop.call_soon_threadsafe, self.wake)
         while True:
             self._work.clear()
             step = self._engine.schedule()

@@ -14,7 +14,6 @@ from pd.core.pool import pages_for
 from pd.core.scheduler import Scheduler
 from pd.core.sequence import Sequence
 from pd.engine import Aid, Drawer, Failure, Progress, Step, Work, is_stream
-from pd.errors import GrammarError
 from pd.speculation.branches import Branches, Loan
 from pd.speculation.costs import Costs
 from pd.speculation.drafter import Drafter, Node
@@ -87,7 +86,7 @@ class Speculator(Aid):
         """A request's own fault is none of guessing's, or one client could stop that for all."""
         assert step.outcomes is not None
         is_plain_too = any(isinstance(outcome, Failure) for outcome in step.outcomes)
-        if not is_plain_too and not isinstance(step.errors[0], GrammarError):
+        if not is_plain_too:
             self._costs.fine()
             self._events["speculation_failures"] += 1
 
@@ -100,7 +99,8 @@ class Speculator(Aid):
         drafted_at = self._now()
 
         branches = Branches(dict(zip(roots, work, strict=True)), guesses, self._loan, self._scheduler.pool.page_tokens)
-        verdicts = judge(roots, branches.rows, self._verify(branches.pieces))
+        histories = {root: piece.history for root, piece in zip(roots, work, strict=True)}
+        verdicts = judge(histories, branches.rows, self._verify(branches.pieces))
         drawn = (pair for verdict in verdicts for pair in zip(verdict.nodes, verdict.tokens, strict=True))
         self._drafter.follow(branches.pieces, {branches.rows[node]: token.id for node, token in drawn})
         accepted = sum(len(verdict.tokens[1:]) for verdict in verdicts)

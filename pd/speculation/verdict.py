@@ -1,11 +1,12 @@
 """Draws each stream's tokens exactly as plain steps would, for as long as its tree has guessed them.
 
-A draw is made only once the path to it is accepted, so penalties and grammars never see a rejected guess.
+A draw is made only once the path to it is accepted, so penalties and grammars never see a rejected guess. A path
+also ends where its grammar mask is late or has failed. The next step then asks for that mask as a plain step would.
 """
 
 from dataclasses import dataclass, field, replace
 
-from pd.core.sampling import Wanted, draw_at
+from pd.core.sampling import History, Wanted, draw_at
 from pd.engine import Drawer
 from pd.speculation.drafter import Node
 from wire.messages import Token
@@ -13,31 +14,42 @@ from wire.messages import Token
 
 @dataclass
 class Verdict:
-    """Each node gave the token of its index. There are none if the root's logits were not numbers."""
+    """Each node gave the token of its index. There are none if the root had no mask, or logits of NaN."""
 
     nodes: list[Node] = field(default_factory=list)
     tokens: list[Token] = field(default_factory=list)
 
 
-def judge(roots: list[Node], rows: dict[Node, int], draw: Drawer) -> list[Verdict]:
-    verdicts = [Verdict() for _ in roots]
-    reached = list(zip(roots, verdicts, strict=True))
-    while reached:
-        tokens = draw([_wanted(node, rows[node]) for node, _ in reached])
-        drawn, reached = zip(reached, tokens, strict=True), []
-        for (node, verdict), token in drawn:
+def judge(roots: dict[Node, History | None], rows: dict[Node, int], draw: Drawer) -> list[Verdict]:
+    """Returns a verdict for each root, which comes with the history of its plain step."""
+    verdicts = {root: Verdict() for root in roots}
+    reached = {root: root for root in roots}  # from each node that is drawn next to its root
+    while True:
+        wanted = {node: _wanted(node, rows[node], roots[root]) for node, root in reached.items()}
+        wanted = {node: each for node, each in wanted.items() if _has_mask_in_time(each.history)}
+        if not wanted:
+            return list(verdicts.values())
+
+        children = {}
+        for node, token in zip(wanted, draw(list(wanted.values())), strict=True):
             if token is not None:  # Else the sequence fails, now or at this position's plain step.
-                verdict.nodes.append(node)
-                verdict.tokens.append(token)
+                root = reached[node]
+                verdicts[root].nodes.append(node)
+                verdicts[root].tokens.append(token)
                 if (child := (node.children or {}).get(token.id)) in rows:
-                    reached.append((child, verdict))
-    return verdicts
+                    children[child] = root
+        reached = children
 
 
-def _wanted(node: Node, row: int) -> Wanted:
-    sequence = node.sequence
-    assert sequence.sampling is not None
-    history = sequence.history  # If it has none now, it has none later.
-    if history is not None:
-        history = replace(history, tokens=[*history.tokens, *node.path])
-    return Wanted(row, draw_at(sequence.sampling, node.position + 1), history)
+def _wanted(node: Node, row: int, history: History | None) -> Wanted:
+    """Describes the node's draw, and starts its mask. If the root has no history, no node below it has one."""
+    sampling = node.sequence.sampling
+    assert sampling is not None
+    if history is not None and node.path:
+        mask = history.mask.after(node.path) if history.mask else None
+        history = replace(history, tokens=[*history.tokens, *node.path], mask=mask)
+    return Wanted(row, draw_at(sampling, node.position + 1), history)
+
+
+def _has_mask_in_time(history: History | None) -> bool:
+    return history is None or history.mask is None or history.mask.wait()

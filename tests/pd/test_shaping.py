@@ -19,8 +19,8 @@ PROMPT, GENERATED = [1, 2, 2, 3], [3, 4, 4, 4, 5]
 
 
 def shaped(logits, allowed=None, **fields):
-    scores, constraint = logits.clone(), allowed and SimpleNamespace(allowed=lambda _: np.isin(range(8), allowed))
-    shape(scores, History(Sampling(seed=0, max_tokens=99, **fields), PROMPT + GENERATED, len(PROMPT), constraint))
+    scores, mask = logits.clone(), allowed and SimpleNamespace(wait=lambda: True, allowed=np.isin(range(8), allowed))
+    shape(scores, History(Sampling(seed=0, max_tokens=99, **fields), PROMPT + GENERATED, len(PROMPT), mask))
     return scores
 
 

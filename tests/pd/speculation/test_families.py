@@ -3,7 +3,8 @@
 import pytest
 from safetensors.torch import load_file, save_file
 
-from decode_node.grammars import Grammars
+from decode_node.grammar_pool import GrammarPool
+from decode_node.grammars import Matcher
 from pd.errors import StartupError
 from tests.support.checkpoints import TINY_VOCABULARY, random_prompt, save_tiny_llama
 from tests.support.engines import load_model, run, sequence, step_until
@@ -74,25 +75,27 @@ def test_a_model_that_drafts_for_itself_is_right_at_every_depth(tiny):
     assert engine.metrics().steps < 600 / 8
 
 
-def test_a_grammar_holds_also_when_a_step_is_run_again(tiny, monkeypatch):
-    grammars = Grammars((tiny / "tokenizer.json").read_text(), TINY_VOCABULARY)
+def test_a_grammar_holds_also_when_a_step_is_run_again(tiny, monkeypatch, request):
+    monkeypatch.setattr("pd.masks.MAX_WAIT_S", 60)
+    pool = GrammarPool(tiny / "tokenizer.json", TINY_VOCABULARY, cores=1)
+    request.addfinalizer(pool.close)
     grammar = Grammar(source="start: /(xyz[01]){30}/", end_tokens=(0,))
 
-    def request():
+    def constrained():
         stream = sequence(random_prompt(5), 200, grammar=grammar, stop_tokens=(0,))
-        stream.constraint = grammars.start(grammars.compile(grammar.source), grammar)
+        stream.constraint = Matcher(pool, grammar)
         return stream
 
-    [plain] = run(load_model(tiny).engine, [request()])
+    [plain] = run(load_model(tiny).engine, [constrained()])
     engine = load_model(tiny, speculate="ngram").engine
-    assert run(engine, [request()]) == [plain]
+    assert run(engine, [constrained()]) == [plain]
     assert engine.metrics().events["speculation_accepted"] > 30
 
     def fail_after_a_long_path(self, root, drawn):
         assert len(drawn) < 3
 
     monkeypatch.setattr("pd.speculation.odds.Odds.learn", fail_after_a_long_path)
-    assert run(engine, [request()]) == [plain]
+    assert run(engine, [constrained()]) == [plain]
     assert engine.metrics().events["speculation_failures"] == 1
 
 

@@ -10,10 +10,10 @@ from pd.core.pool import PagePool
 from pd.core.scheduler import Budget, Scheduler
 from pd.core.states import RecurrentStates
 from pd.engine import NO_PARENT, Engine
-from pd.errors import GrammarError
 from pd.speculation.drafter import Drafter, Guess
 from pd.speculation.small_model import SmallModel
 from pd.speculation.speculator import Speculator
+from tests.support.constraints import Scripted
 from tests.support.engines import PAGE, CheapRunner, cheap_answer, run, sequence, step_until
 from wire.messages import Token
 
@@ -179,17 +179,17 @@ def test_the_budget_rises_again_when_guesses_come_true():
     step_until(engine, lambda: stream.finish, max_steps=150)
 
 
-@pytest.mark.parametrize(("error", "is_fined"), [(GrammarError("too complex"), False), (RuntimeError("a bug"), True)])
-def test_a_requests_own_fault_does_not_stop_guesses_for_others(error, is_fined):
+@pytest.mark.parametrize("is_fined", [False, True], ids=["its grammar fails", "the pass fails"])
+def test_a_requests_own_fault_does_not_stop_guesses_for_others(is_fined):
     runner = TreeRunner(row_s=0.02)
     engine = speculating(Gambler(0, right=1.0, width=1), runner)
     run(engine, [sequence([1], 100)])
 
-    def fail():
-        raise error
-
-    runner.fails = fail
-    run(engine, [sequence([2], 3)])
+    runner.fails, request = lambda: is_fined, sequence([2], 3)
+    request.constraint = None if is_fined else Scripted(fails_at=1)
+    engine.submit(request)
+    step_until(engine, lambda: request.generated and not request.pages)
+    assert request.generated == (3 if is_fined else 1)
     runner.fails, before = lambda: False, engine.metrics().steps
     run(engine, [sequence([3], 100)])
     assert (engine.metrics().steps - before == 100) is is_fined

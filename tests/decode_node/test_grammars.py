@@ -1,0 +1,205 @@
+"""Grammars in real worker processes, on the tiny model's tokenizer."""
+
+import asyncio
+import contextlib
+import random
+from concurrent.futures import ThreadPoolExecutor
+from threading import Event
+
+import numpy as np
+import psutil
+import pytest
+from llguidance import LLMatcher, LLTokenizer
+
+from decode_node.compiler import Compiler
+from decode_node.grammar_pool import GrammarPool, Lane, WorkerLost
+from decode_node.grammars import Matcher
+from pd.errors import GrammarError
+from tests.support.checkpoints import TINY_VOCABULARY
+from tests.support.processes import has_ended, wait_until
+from wire.messages import AttemptId, Grammar, Reserve, Sampling
+
+END, THINK, END_THINK = 381, 382, 383
+AMBIGUOUS = "start: e\ne: e e | /[a-z ]/"
+SLOW_AFTER_A = 'start: "b" | "a" q{100000}\nq: /x{10000}/'
+"""After an "a", llguidance spells out the 10⁹ bytes that must follow, until memory runs out."""
+
+NEVER_COMPILES = "start: /" + "a?" * 100_000 + "/"
+
+
+@pytest.fixture(scope="module")
+def tokenizer(tiny):
+    return LLTokenizer((tiny / "tokenizer.json").read_text(), n_vocab=TINY_VOCABULARY)
+
+
+@pytest.fixture(scope="module")
+def pool(tiny):
+    with contextlib.closing(GrammarPool(tiny / "tokenizer.json", TINY_VOCABULARY, cores=1)) as pool:
+        yield pool
+
+
+@pytest.fixture
+def matcher(pool):
+    with contextlib.ExitStack() as stack:
+        yield lambda source, **fields: stack.enter_context(
+            contextlib.closing(Matcher(pool, Grammar(source=source, end_tokens=(END,), **fields)))
+        )
+    wait_until(lambda: not workers(pool))
+
+
+@pytest.fixture
+def threads():
+    executor = ThreadPoolExecutor(8)
+    yield executor
+    executor.shutdown(wait=False)
+
+
+def workers(pool):
+    return psutil.Process(pool._server[0].pid).children()
+
+
+def ids(mask):
+    return set(np.flatnonzero(mask).tolist())
+
+
+def spelled(tokenizer, text):
+    return [token for letter in text for token in tokenizer.tokenize_str(letter)]
+
+
+def test_masks_are_llguidances_own_with_the_requests_end_tokens(tokenizer, matcher):
+    source = 'start: %json {"type": "array", "items": {"type": "integer"}, "minItems": 3, "maxItems": 3}'
+    ours, theirs, generated, rng = matcher(source), LLMatcher(tokenizer, source), [], random.Random(0)
+    while not theirs.is_accepting():
+        expected = ids(np.frombuffer(theirs.compute_logit_bias(), np.uint8))
+        assert ids(ours.allowed(generated)) == expected
+        generated.append(rng.choice(sorted(expected)))
+        theirs.consume_token(generated[-1])
+    assert ids(ours.allowed(generated)) == {END}
+    assert ids(matcher(source).allowed(generated)) == {END}
+
+
+def test_a_thought_is_free_and_the_grammar_binds_after_it(tokenizer, matcher):
+    [a, b], ours = spelled(tokenizer, "70"), matcher('start: "70"', thinking=(THINK, END_THINK))
+    assert ids(ours.allowed([])) == {a, THINK}
+    assert ours.allowed([THINK, b, b]) is None
+    assert ids(ours.allowed([THINK, b, b, END_THINK])) == {a}
+    assert ids(ours.allowed([THINK, b, b, END_THINK, a])) == {b}
+    assert matcher('start: "70"', thinking=(THINK, END_THINK), is_thinking=True).allowed([b]) is None
+
+
+def test_one_requests_failure_leaves_others_with_the_same_grammar_alone(tokenizer, matcher):
+    source = "start: /b+|ax{1000000000}/"
+    failing, other = matcher(source), matcher(source)
+    other.allowed([])
+    with pytest.raises(GrammarError, match="lexer error"):
+        failing.allowed(spelled(tokenizer, "axx"))
+    assert END in ids(other.allowed(spelled(tokenizer, "bb")))
+    assert END in ids(matcher(source).allowed(spelled(tokenizer, "b")))
+
+
+def test_a_long_reply_is_replayed_within_the_limits_that_it_was_written_in(tokenizer, matcher):
+    """llguidance renews a lexer's fuel only at a mask, so a replay that skipped the masks would run out of it."""
+    source = "start: /[01]*1[01]{200}2/"
+    reply = spelled(tokenizer, random.Random(0).choices("01", k=1500))
+    original = LLMatcher(tokenizer, source)
+    for token in reply:
+        original.compute_bitmask()
+        assert original.consume_token(token)
+    assert ids(matcher(source).allowed(reply)) == ids(np.frombuffer(original.compute_logit_bias(), np.uint8))
+
+
+def test_a_worker_that_is_killed_is_replaced(pool, tokenizer, matcher):
+    [one, two, three], ours = spelled(tokenizer, "123"), matcher('start: "123"')
+    ours.allowed([one])
+    [worker] = workers(pool)
+    worker.kill()
+    assert ids(ours.allowed([one, two])) == {three}
+
+
+def test_a_grammar_that_overflows_the_stack_fails_alone(matcher):
+    deep = "start: r0\n" + "".join(f'r{n}: "a" r{n + 1}\n' for n in range(9000)) + 'r9000: "b"'
+    with pytest.raises(GrammarError, match="nested too deeply"):
+        matcher(deep).allowed([])
+    assert matcher('start: "1"').allowed([]).any()
+
+
+@pytest.mark.features
+def test_a_mask_that_takes_all_memory_fails_alone(tokenizer, matcher):
+    ours = matcher(SLOW_AFTER_A)
+    with pytest.raises(GrammarError, match="too much memory"):
+        ours.allowed(spelled(tokenizer, "a"))
+    assert ids(matcher(SLOW_AFTER_A).allowed(spelled(tokenizer, "b"))) == {END}
+
+
+@pytest.mark.parametrize(
+    ("lanes", "source", "reply"),
+    [("mask_lanes", SLOW_AFTER_A, "a"), ("mask_lanes", AMBIGUOUS, "a" * 2000), ("compile_lanes", NEVER_COMPILES, "")],
+    ids=["one long mask", "a replay of ever longer masks", "compiling"],
+)
+def test_slow_grammars_wait_in_their_own_lane_while_a_cheap_one_passes(
+    pool, tokenizer, matcher, threads, lanes, source, reply
+):
+    slow_lane = getattr(pool, lanes).slow
+    slow = [matcher(source) for _ in range(4)]
+    with slow_lane.joined(Event()):  # It has one slot, so they cannot finish.
+        calls = [threads.submit(each.allowed, spelled(tokenizer, reply)) for each in slow]
+        wait_until(lambda: len(slow_lane._members) == 5)
+        wait_until(lambda: psutil.STATUS_RUNNING not in {worker.status() for worker in workers(pool)})
+        assert END in ids(matcher("start: /[0-9]+/").allowed(spelled(tokenizer, "1234567890")))
+        assert not any(call.done() for call in calls)
+
+    wait_until(lambda: any(worker.nice() >= 5 for worker in workers(pool)))
+    for each in slow:
+        each.close()
+    assert [type(call.exception(20)) for call in calls] == [WorkerLost] * 4
+    assert not slow_lane._members
+
+
+def test_a_mask_is_the_same_after_the_slow_lane(tokenizer, matcher, monkeypatch):
+    reply, theirs = spelled(tokenizer, "a" * 150), LLMatcher(tokenizer, AMBIGUOUS)
+    theirs.consume_tokens(reply)
+    expected = ids(np.frombuffer(theirs.compute_logit_bias(), np.uint8)) - set(tokenizer.eos_tokens) | {END}
+    for name in ("FAST_COMPILE_S", "FAST_MASK_S"):
+        monkeypatch.setattr(f"decode_node.grammar_pool.{name}", -1)
+    monkeypatch.setattr("decode_node.grammar_pool.POLL_S", 0)
+    assert ids(matcher(AMBIGUOUS).allowed(reply)) == expected
+
+
+def test_a_lane_admits_in_order_and_skips_those_that_left():
+    lane, turns = Lane(1), [Event() for _ in range(3)]
+    members = [lane.joined(turn) for turn in turns]
+    for member in members:
+        member.__enter__()
+    members[1].__exit__(None, None, None)
+    assert [turn.is_set() for turn in turns] == [True, False, False]
+    members[0].__exit__(None, None, None)
+    assert [turn.is_set() for turn in turns] == [True, False, True]
+
+
+def test_a_cancelled_order_gets_no_answer_and_its_worker_ends(pool):
+    def order(number, source):
+        sampling = Sampling(seed=0, max_tokens=1, grammar=Grammar(source=source, end_tokens=(END,)))
+        return Reserve(attempt=AttemptId("test", number), prompt=(1,), local_below=0, sampling=sampling)
+
+    async def story():
+        compiler, answers = Compiler(pool), asyncio.Queue()
+        compiler.start("router", slow := order(0, NEVER_COMPILES), answers.put_nowait)
+        await asyncio.to_thread(wait_until, lambda: pool.compile_lanes.slow._members)
+        compiler.cancel(slow.attempt)
+        await asyncio.to_thread(wait_until, lambda: not workers(pool))
+
+        compiler.start("router", order(1, "start: missing"), answers.put_nowait)
+        assert "missing" in str(await answers.get())
+        assert answers.empty() and not compiler.waiting
+
+    asyncio.run(story())
+
+
+def test_workers_end_with_the_node_even_when_they_are_stopped(tiny):
+    pool = GrammarPool(tiny / "tokenizer.json", TINY_VOCABULARY, cores=1)
+    with contextlib.closing(Matcher(pool, Grammar(source='start: "1"', end_tokens=(END,)))) as ours:
+        ours.allowed([])
+        [worker] = workers(pool)
+        worker.suspend()
+        pool.close()
+        wait_until(lambda: has_ended(worker.pid))
