@@ -6,7 +6,7 @@ import hashlib
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, Self
 
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, model_validator
 
@@ -26,6 +26,10 @@ Dtype = Literal["bfloat16", "float32"]
 CacheDtype = Dtype | Literal["float8_e4m3fn"]
 DTYPE_BYTES: dict[CacheDtype, int] = {"float8_e4m3fn": 1, "bfloat16": 2, "float32": 4}
 MAX_LAYERS = 1024
+
+PlainLayerTypes = tuple[Literal["full_attention", "sliding_attention", "chunked_attention"], ...]
+_WINDOWS = {"sliding_attention": "sliding_window", "chunked_attention": "attention_chunk_size"}
+"""From a layer's type to the field that has its window."""
 
 Cache = Callable[[str, int], "Tensor"]
 """From a plane's name and a layer to [pages, heads, page tokens, head size], or for a state [slots, heads, size]."""
@@ -96,11 +100,32 @@ class ModelConfig(BaseModel, ABC):
     attn_logit_softcapping: None = None
     final_logit_softcapping: None = None
     logit_scale: Literal[1] | None = None
+    kv_sharing_modes: None = None
+    configuration_files: None = None
+    transformers_weights: None = None
+
+    # These are accepted only where they change nothing, so they stay out of the digest.
+    sliding_window: int | None = Field(default=None, exclude=True)
+    attention_chunk_size: int | None = Field(default=None, exclude=True)
+    layer_types: tuple[str, ...] | None = Field(default=None, exclude=True)
 
     @model_validator(mode="before")
     @classmethod
     def _gather_rope(cls, fields: dict[str, Any]) -> dict[str, Any]:
         return fields | {"rope": gather_rope(fields)}
+
+    @model_validator(mode="after")
+    def _attention_sees_the_whole_context(self) -> Self:
+        for kind, name in _WINDOWS.items():
+            window = getattr(self, name)
+            if window is not None and window < self.context:
+                raise ValueError(
+                    f"{name} = {window} is not supported: it is less than the context of {self.context:,} tokens, "
+                    "and pd attends to all of them; lower max_position_embeddings to the window to serve that many"
+                )
+            if window is None and kind in (self.layer_types or ()):
+                raise ValueError(f"layer_types has {kind!r}, which is not supported")
+        return self
 
     @property
     def layers(self) -> range:

@@ -1,7 +1,8 @@
 """The Llama architecture: Llama 2 and 3, and SmolLM2."""
 
-from pydantic import PositiveInt
+from pydantic import Field, PositiveInt
 
+from pd.models.base import PlainLayerTypes
 from pd.models.layers.attention import Attention, AttentionConfig
 from pd.models.layers.decoder import FeedForward, Mixer
 from pd.models.layers.feed_forward import Mlp
@@ -10,6 +11,7 @@ from pd.models.loader import Loader
 
 class LlamaConfig(AttentionConfig):
     intermediate_size: PositiveInt
+    layer_types: PlainLayerTypes | None = Field(default=None, exclude=True)
 
     def mixer(self, loader: Loader, block: str, index: int) -> Mixer:
         return Attention(self, loader, block, index)

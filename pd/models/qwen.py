@@ -1,8 +1,8 @@
 """Qwen2.5, Qwen3 and Qwen3-MoE: Llama with biases, or with a norm on queries and keys, and with experts."""
 
-from typing import Literal
+from typing import Any, Literal
 
-from pydantic import AliasChoices, Field, PositiveInt
+from pydantic import AliasChoices, Field, PositiveInt, model_validator
 
 from pd.backends.base import Routing
 from pd.models.layers.attention import Attention
@@ -16,6 +16,12 @@ class Qwen2Config(LlamaConfig):
     max_position_embeddings: PositiveInt = 32_768
     qk_norm: Literal[False] = False
     layer_types: tuple[Literal["full_attention"], ...] | None = Field(default=None, exclude=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_unused_window(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        """Qwen's window counts only with use_sliding_window, which is refused."""
+        return {name: value for name, value in fields.items() if name != "sliding_window"}
 
     def mixer(self, loader: Loader, block: str, index: int) -> Mixer:
         return Attention(self, loader, block, index, biased=True)
