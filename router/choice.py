@@ -5,7 +5,7 @@ from typing import Literal
 
 from router.parsers.deltas import Delta
 from router.parsers.reply import Expectation, ReplyParser
-from router.query import Query
+from router.query import Chat, Query
 from router.text.scanner import Scanner
 from router.text.vocabulary import Detokenizer, Vocabulary
 from wire.messages import Finish, Token
@@ -38,13 +38,13 @@ class Choice:
         self._offset = 0
 
         hidden = vocabulary.special_but(expected.markup) if query.skip_special_tokens else frozenset()
-        self._detokenizer = Detokenizer(vocabulary, hidden)
+        self._detokenizer = Detokenizer(vocabulary, hidden, starts_text=_starts_text(query, index, hidden))
         self._stops = Scanner(query.stops.strings)
         self._parser = ReplyParser(expected)
 
     def echo(self, prompt: tuple[int, ...], text: str | None, scores: tuple[Token, ...]) -> Piece:
         piece, spelled = Piece(self.index), []
-        detokenizer = Detokenizer(self._vocabulary, frozenset())
+        detokenizer = Detokenizer(self._vocabulary, frozenset(), starts_text=True)
         for position, token in enumerate(prompt):
             piece.tokens.append(Shown(token, scores[position - 1] if scores and position else None, self._offset))
             spelled.append(detokenizer.add(token))
@@ -81,3 +81,15 @@ class Choice:
 
         piece.deltas += self._parser.feed(text, last=finish is not None)
         piece.finish = "tool_calls" if finish == "stop" and self._parser.has_whole_calls else finish
+
+
+def _starts_text(query: Query, index: int, hidden: frozenset[int]) -> bool:
+    """True if the reply is a text of its own: a new message, or the completion of a prompt without any text."""
+    if query.structure is not None:  # The grammar has counted a leading space as part of the reply.
+        return False
+    prompt = query.prompts[index // query.choices]
+    if isinstance(prompt, Chat):
+        return prompt.add_generation_prompt
+    if isinstance(prompt, str):
+        return not prompt
+    return not query.echo and hidden.issuperset(prompt)

@@ -1,5 +1,11 @@
-"""Finds a model's files, in a folder or on the Hugging Face Hub. What is in the cache needs no network."""
+"""Finds a model's files, in a folder or on the Hugging Face Hub. What is in the cache needs no network.
 
+A file that the cache lacks is absent only if the Hub has said so: now, in a 404 that the cache has recorded, or in the
+list of files that `hf download` leaves. A cache may have no such record, and its model must still start offline. So
+where the tokenizer is cached and no connection to the Hub can be made, optional files without a record count as absent.
+"""
+
+import logging
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -7,18 +13,41 @@ from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import constants, errors, get_hf_file_metadata, hf_hub_download, hf_hub_url, try_to_load_from_cache
+from huggingface_hub import (
+    constants,
+    errors,
+    get_cached_repo_tree,
+    get_hf_file_metadata,
+    hf_hub_download,
+    hf_hub_url,
+    try_to_load_from_cache,
+)
+from huggingface_hub.utils import httpx  # type: ignore[attr-defined]
 
 from pd.errors import StartupError
 from pd.folders import is_writable
 from pd.textfiles import read_json
 
-QUICK_WAIT_S = 1.0
+HUB_WAIT_S = 3.0
+"""For the Hub's answer to whether a cached model has a file."""
 
-_TEMPLATE = "chat_template.jinja"
-_OPTIONAL = ("generation_config.json", "tokenizer_config.json", _TEMPLATE)
+TOKENIZER = "tokenizer.json"
+TOKENIZER_CONFIG = "tokenizer_config.json"
+SPECIAL_TOKENS_MAP = "special_tokens_map.json"
+ADDED_TOKENS = "added_tokens.json"
+GENERATION_CONFIG = "generation_config.json"
+TEMPLATE_FILES = {
+    "chat_template.jinja": "default",
+    "additional_chat_templates/default.jinja": "default",
+    "additional_chat_templates/tool_use.jinja": "tool_use",
+}
+"""Each with its template's name; the later one wins. No request can choose a template with another name."""
+
 _WEIGHTS = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
+_NO_CONNECTION = (errors.OfflineModeIsEnabled, httpx.ConnectError, httpx.ConnectTimeout, httpx.ProxyError)
+
+log = logging.getLogger(__name__)
 
 
 class ModelFiles:
@@ -29,6 +58,8 @@ class ModelFiles:
         self._revision = revision
         self._fallback_cache = cache / "hub"
         self._hub_cache: Path | None = None
+        self._hub_has_answered = False
+        self._is_offline = False
 
         path = os.path.expanduser(model)  # noqa: PTH111 (pathlib's forms raise on odd names)
         if os.path.isdir(path):  # noqa: PTH112
@@ -44,17 +75,26 @@ class ModelFiles:
         return read_json(self._require("config.json"))
 
     def tokenizer(self) -> Path:
-        """Also fetches the optional files. Other programs fill the Hub's cache too, and may have left those out."""
-        is_cached = (self.folder / "tokenizer.json").exists()
-        for name in _OPTIONAL:
-            if name == _TEMPLATE and "chat_template" in self.optional_json("tokenizer_config.json") and is_cached:
-                continue
-            if not is_cached or self._hub_offers(name):
-                self.find(name)
-        return self._require("tokenizer.json")
+        """The path of tokenizer.json, which is fetched after the optional files that go with it.
+
+        `pd.checkpoint.tokenizer` makes the model's tokenizer from all of them.
+        """
+        names = [GENERATION_CONFIG, *TEMPLATE_FILES]
+        if "added_tokens_decoder" not in self.optional_json(TOKENIZER_CONFIG):
+            names += [SPECIAL_TOKENS_MAP, ADDED_TOKENS]
+        for name in names:
+            self.optional(name)
+        return self._require(TOKENIZER)
+
+    def optional(self, name: str) -> Path | None:
+        """Like `find`, but a cached model can do without the file when there is no network."""
+        if self._is_unknown(name) and self._has_cached_tokenizer() and not self._ask_hub(name):
+            return None
+        return self.find(name)
 
     def optional_json(self, name: str) -> dict[str, Any]:
-        return read_json(self.folder / name) if (self.folder / name).exists() else {}
+        path = self.optional(name)
+        return {} if path is None else read_json(path)
 
     def weights(self) -> list[Path]:
         if (self.folder / _WEIGHTS).exists():
@@ -68,14 +108,55 @@ class ModelFiles:
             raise StartupError(f"{index} needs a weight_map from tensors to the names of files beside it")
         return [self._require(name) for name in sorted(set(shards.values()))]
 
-    def _hub_offers(self, name: str) -> bool:
-        """One quick question about a missing file, since a cached model must start without a network."""
-        if self._hub_cache is None or (self.folder / name).exists() or not is_writable(self._hub_cache):
+    def _has_cached_tokenizer(self) -> bool:
+        has_config = (self.folder / TOKENIZER_CONFIG).exists() or self._is_on_hub(TOKENIZER_CONFIG) is False
+        return has_config and (self.folder / TOKENIZER).exists()
+
+    def _is_unknown(self, name: str) -> bool:
+        return self._hub_cache is not None and not (self.folder / name).exists() and self._is_on_hub(name) is None
+
+    def _is_on_hub(self, name: str) -> bool | None:
+        """What the cache has recorded about a file, or None if it has no record."""
+        if self._absence_marker(name).is_file():
             return False
-        with suppress(Exception):  # The Hub's client lets its HTTP library's errors through.
-            get_hf_file_metadata(hf_hub_url(self.model, name, revision=self.folder.name), timeout=QUICK_WAIT_S)
-            return True
-        return False
+        try:
+            listed = get_cached_repo_tree(self.model, revision=self.folder.name, cache_dir=self._hub_cache)
+        except errors.CachedRepoTreeNotFoundError:
+            return None
+        return any(file.path == name for file in listed)
+
+    def _absence_marker(self, name: str) -> Path:
+        """Where the Hub's client records a 404, beside `snapshots/COMMIT`."""
+        return self.folder.parent.parent / ".no_exist" / self.folder.name / name
+
+    def _record_absence(self, name: str) -> None:
+        """The Hub's client does not record a mirror's bare 404."""
+        marker = self._absence_marker(name)
+        with suppress(OSError):  # With a read-only cache, the next start asks again.
+            marker.parent.mkdir(parents=True, exist_ok=True)
+            marker.touch()
+
+    def _ask_hub(self, name: str) -> bool:
+        """Asks once, without retries, whether the Hub has the file. Returns False if there is no network."""
+        if self._is_offline:
+            return False
+        try:
+            get_hf_file_metadata(hf_hub_url(self.model, name, revision=self.folder.name), timeout=HUB_WAIT_S)
+        except Exception as error:  # The Hub's client lets its HTTP library's errors through.
+            if isinstance(error, _NO_CONNECTION) and not self._hub_has_answered:
+                log.warning("the Hub cannot be reached, so %s is served from the files that are cached", self.model)
+                self._is_offline = True
+                return False
+            if not _is_missing_file(error):
+                raise StartupError(
+                    f"{name} of the model {self.model} is not cached, and the Hugging Face Hub did not say whether it "
+                    f"exists (try again, check HF_TOKEN, or set HF_HUB_OFFLINE=1 to go on without it): {_cause(error)}"
+                ) from error
+            self._hub_has_answered = True
+            self._record_absence(name)
+            return False
+        self._hub_has_answered = True
+        return True
 
     def _require(self, name: str) -> Path:
         path = self.find(name)
@@ -84,13 +165,17 @@ class ModelFiles:
         return path
 
     def find(self, name: str) -> Path | None:
+        """Fetches the file if need be. Returns None only if the model is known not to have it."""
         if (self.folder / name).exists():
             return self.folder / name
-        if self._hub_cache is None:
+        if self._hub_cache is None or self._is_on_hub(name) is False:
             return None
         if not is_writable(self._hub_cache):
             raise StartupError(f"{name} of {self.model} is not in {self._hub_cache}, which cannot be written")
-        return self._download(name, revision=self.folder.name)
+        path = self._download(name, revision=self.folder.name)
+        if path is None:
+            self._record_absence(name)
+        return path
 
     def _cached_snapshot(self) -> Path | None:
         for hub_cache in (Path(constants.HF_HUB_CACHE), self._fallback_cache):
@@ -114,13 +199,25 @@ class ModelFiles:
     def _download(self, name: str, revision: str | None) -> Path | None:
         with _explained(self.model, name):
             try:
-                return Path(hf_hub_download(self.model, name, revision=revision, cache_dir=self._hub_cache))
+                path = Path(hf_hub_download(self.model, name, revision=revision, cache_dir=self._hub_cache))
             except errors.EntryNotFoundError as error:
                 # A mirror's bare 404 comes wrapped, just as a network's failure does.
-                answer = error if isinstance(error, errors.HfHubHTTPError) else error.__cause__
-                if isinstance(answer, errors.HfHubHTTPError) and answer.response.status_code == HTTPStatus.NOT_FOUND:
-                    return None
-                raise
+                if not (_is_missing_file(error) or _is_missing_file(error.__cause__)):
+                    raise
+                path = None
+        self._hub_has_answered = True
+        return path
+
+
+def _is_missing_file(error: BaseException | None) -> bool:
+    """True for a 404 about the file. One about its repository or its revision says nothing of the file."""
+    if isinstance(error, errors.RepositoryNotFoundError | errors.RevisionNotFoundError):
+        return False
+    return isinstance(error, errors.HfHubHTTPError) and error.response.status_code == HTTPStatus.NOT_FOUND
+
+
+def _cause(error: BaseException) -> str:
+    return str(error.__cause__ or error).strip().partition("\n")[0] or type(error).__name__
 
 
 @contextmanager
@@ -135,10 +232,9 @@ def _explained(model: str, name: str) -> Iterator[None]:
     except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
         raise _unknown(model) from error
     except Exception as error:  # The Hub's client lets its HTTP library's errors through.
-        cause = str(error.__cause__ or error).strip().partition("\n")[0] or type(error).__name__
         raise StartupError(
             f"{name} of the model {model} is not cached, and the Hugging Face Hub did not give it "
-            f"(check the name and the network): {cause}"
+            f"(check the name and the network): {_cause(error)}"
         ) from error
 
 

@@ -39,6 +39,7 @@ def _message(message: Message) -> Json:
             "name": message.name,
             "reasoning": message.reasoning,
             "reasoning_content": message.reasoning,
+            "thinking": message.reasoning,
             "tool_calls": list(map(_call, message.calls)) or None,
             "tool_call_id": message.call_id,
         }

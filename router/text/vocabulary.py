@@ -16,12 +16,16 @@ _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 
 class Vocabulary:
     def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
         to_bytes = _spelling(tokenizer)
         self._bytes = {token: to_bytes(piece) for piece, token in tokenizer.get_vocab(False).items()}
         self._special: dict[int, str] = {}
         for token, added in tokenizer.get_added_tokens_decoder().items():
-            self._bytes[token] = added.content.encode()
-            if added.special:
+            # The piece is the token's text after the normalizer, which may have put a space before it.
+            piece = tokenizer.id_to_token(token) or ""
+            self._bytes[token] = _sentence_piece(piece) if to_bytes is _sentence_piece else piece.encode()
+            # A token that tokenizer.json calls special is skipped even if another file has cleared its flag.
+            if added.special or tokenizer.decode([token]) != tokenizer.decode([token], skip_special_tokens=False):
                 self._special[token] = added.content
         self.longest_token = max(map(len, self._bytes.values()))
         self.special_but = functools.cache(self._special_but)
@@ -29,6 +33,14 @@ class Vocabulary:
     def token_bytes(self, token: int) -> bytes:
         """Models pad their vocabulary with ids that have no text."""
         return self._bytes.get(token, b"")
+
+    def first_token_bytes(self, token: int) -> bytes:
+        """The token's bytes at the start of a text, where SentencePiece drops the space that encoding adds."""
+        spelling = self.token_bytes(token)
+        if not spelling.startswith(b" "):
+            return spelling
+        alone = self._tokenizer.decode([token], skip_special_tokens=False).encode()
+        return alone if alone.strip(b" ") == spelling.strip(b" ") else spelling
 
     def name(self, token: int) -> str:
         """As OpenAI spells a token in logprobs."""
@@ -46,7 +58,9 @@ class Vocabulary:
 class Detokenizer:
     """Holds back an unfinished character. The pieces join to the same text however tokens are grouped."""
 
-    def __init__(self, vocabulary: Vocabulary, hidden: frozenset[int]) -> None:
+    def __init__(self, vocabulary: Vocabulary, hidden: frozenset[int], *, starts_text: bool = False) -> None:
+        """`starts_text`: the tokens begin a text, and do not continue one."""
+        self._at_start = starts_text
         self._vocabulary = vocabulary
         self._hidden = hidden
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
@@ -54,7 +68,11 @@ class Detokenizer:
     def add(self, token: int) -> str:
         if token in self._hidden:
             return ""
-        return self._decoder.decode(self._vocabulary.token_bytes(token))
+        spelling = self._vocabulary.token_bytes(token)
+        if self._at_start and spelling:
+            self._at_start = False
+            spelling = self._vocabulary.first_token_bytes(token)
+        return self._decoder.decode(spelling)
 
     def finish(self) -> str:
         return self._decoder.decode(b"", final=True)

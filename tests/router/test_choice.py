@@ -24,7 +24,7 @@ class Pieces:
 
 
 def read(pieces, finish="length", **query):
-    choice, found = Choice(0, Query((), **query), Expectation(), Pieces(pieces)), []
+    choice, found = Choice(0, Query(("go on",), **query), Expectation(), Pieces(pieces)), []
     while not found or found[-1].finish is None:
         found.append(choice.read((Token(id=len(found), logprob=0),), finish if len(found) == len(pieces) - 1 else None))
     return ["".join(delta.text for delta in piece.deltas) for piece in found], found[-1].finish, found[-1].stop_reason

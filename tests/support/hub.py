@@ -2,18 +2,26 @@
 
 import contextlib
 import hashlib
+import json
 import os
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+COMMIT = "a" * 40
 
 
 class Handler(BaseHTTPRequestHandler):
     def do_HEAD(self):
         self.server.asked.append(self.path)
         model, _, rest = self.path.removeprefix("/").partition("/resolve/")
-        path = self.server.folder / rest.rpartition("/")[2]
+        name = rest.partition("/")[2]
+        path = self.server.folder / name
         data = b""
-        if model == "test/gated":
+        if name in self.server.failures:
+            status, headers = self.server.failures[name]
+        elif self.path.startswith("/api/models/test/tiny"):
+            status, headers, data = 200, {}, json.dumps(self._describe()).encode()
+        elif model == "test/gated":
             status, headers = 403, {"X-Error-Code": "GatedRepo"}
         elif model != "test/tiny":
             status, headers = 404, {"X-Error-Code": "RepoNotFound"}
@@ -26,10 +34,18 @@ class Handler(BaseHTTPRequestHandler):
         if status == 404 and self.server.is_mirror:
             headers = {}
         self.send_response(status)
-        for name, value in (headers | {"X-Repo-Commit": "a" * 40, "Content-Length": len(data)}).items():
-            self.send_header(name, value)
+        for header, value in (headers | {"X-Repo-Commit": COMMIT, "Content-Length": len(data)}).items():
+            self.send_header(header, value)
         self.end_headers()
         return data
+
+    def _describe(self):
+        """What `hf download` asks for before it fetches a whole model."""
+        folder = self.server.folder
+        sizes = {str(path.relative_to(folder)): path.stat().st_size for path in folder.rglob("*") if path.is_file()}
+        if "/tree/" in self.path:
+            return [{"type": "file", "path": name, "size": size, "oid": COMMIT} for name, size in sizes.items()]
+        return {"id": "test/tiny", "sha": COMMIT, "siblings": [{"rfilename": name} for name in sizes]}
 
     def do_GET(self):
         self.wfile.write(self.do_HEAD())
@@ -40,9 +56,13 @@ class Handler(BaseHTTPRequestHandler):
 
 @contextlib.contextmanager
 def hub(folder, home):
-    """`asked` lists the paths that were requested. `variables` point a process here, with its cache in `home`."""
+    """`asked` lists the paths that were requested. `variables` point a process here, with its cache in `home`.
+
+    `failures` maps a file's name to the status and the headers that a request for it gets.
+    """
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.folder, server.asked, server.is_mirror = folder, [], False
+        server.failures = {}
         server.variables = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
         server.variables |= {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HOME": str(home)}
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
