@@ -64,6 +64,7 @@ class _File:
     def __init__(self, path: Path, cache: Path) -> None:
         self.path = path
         self.target = path.resolve()  # The Hub's cache holds links.
+        self.names: list[str] = []  # of its tensors, less those that a later file also has
         self.blocks: list[int] = []  # its rows in the table of digests
         self._memo = cache / "hashes" / hashlib.sha256(os.fsencode(self.target)).hexdigest()[:32]
         with _reading(path):
@@ -86,30 +87,34 @@ class _File:
             start, end = fields["data_offsets"]
             yield name, _Header(fields["dtype"], tuple(fields["shape"]), range(data_start + start, data_start + end))
 
-    def recall(self, layout: str) -> Digests:
+    def recall(self) -> Digests:
         """Returns the digests that earlier starts have left."""
         payload = read_checked(self._memo, self._stamp_key) if self._may_remember else None
-        if payload is None or not payload.startswith(layout.encode()):
+        if payload is None or not payload.startswith(self._names_digest):
             return np.zeros((len(self.blocks), 2), np.int64)
-        return np.frombuffer(payload[len(layout) :], np.int64).reshape(-1, 2)
+        return np.frombuffer(payload.removeprefix(self._names_digest), np.int64).reshape(-1, 2)
 
-    def remember(self, layout: str, digests: Digests) -> None:
+    def remember(self, digests: Digests) -> None:
         """Adds to what other ranks have left. A failure costs only the next start's time."""
         if not self._may_remember:
             return
         with contextlib.suppress(OSError):
             self._memo.parent.mkdir(mode=0o700, exist_ok=True)
             with FileLock(self._memo.parent / "lock", timeout=_MEMO_WAIT_S):
-                known = self.recall(layout)
+                known = self.recall()
                 merged = np.where(_is_known(digests)[:, None], digests, known)
                 if not np.array_equal(merged, known):
-                    write_checked(self._memo, self._stamp_key, layout.encode() + merged.tobytes())
+                    write_checked(self._memo, self._stamp_key, self._names_digest + merged.tobytes())
 
     def require_unchanged(self) -> None:
         with contextlib.suppress(OSError):
             if stamp_of(self.target) == self.stamp and stamp_of(self.path) == self.stamp:
                 return
         raise StartupError(f"{self.path} changed while it was being loaded; start again once it is written")
+
+    @property
+    def _names_digest(self) -> bytes:
+        return hashlib.sha256(json.dumps(self.names).encode()).digest()
 
     @property
     def _stamp_key(self) -> str:
@@ -136,7 +141,7 @@ class WeightHasher:
         self._layout = hashlib.sha256(json.dumps(headers).encode()).hexdigest()
         self._digests: Digests = np.zeros((len(self._blocks), 2), np.int64)
         for file in self._files:
-            self._digests[file.blocks] = file.recall(self._layout)
+            self._digests[file.blocks] = file.recall()
 
         self._table_lock = threading.Lock()
         self._started: list[Future[None]] = []
@@ -186,7 +191,7 @@ class WeightHasher:
         self._started = []
         self.require_unchanged()
         for file in self._files:
-            file.remember(self._layout, self._digests[file.blocks])
+            file.remember(self._digests[file.blocks])
 
     def exchange(self, rank: int, gather: Callable[[Digests], Digests]) -> None:
         """Completes the table from the other ranks' tables. All ranks call this at once, after `finish`.
@@ -226,6 +231,7 @@ class WeightHasher:
         ends = [*starts[1:], place.stop]
         self._blocks += [_Block(file, start, end - start) for start, end in zip(starts, ends, strict=False)]
         self._tensors[name] = _Tensor(dtype, shape, len(place), blocks)
+        file.names.append(name)
         file.blocks += blocks
 
     def _blocks_of(self, cuts: Iterable[Cut]) -> list[int]:

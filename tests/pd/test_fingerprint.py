@@ -284,3 +284,11 @@ def test_a_node_of_two_ranks_has_the_fingerprint_of_a_node_of_one(tiny, cache):
     with ThreadPoolExecutor(2) as threads:
         list(threads.map(Share.open_pool, shares))
     assert [share.fingerprint for share in shares] == 2 * [load_model(tiny, backend="reference").fingerprint]
+
+
+def test_a_tensor_in_two_files_counts_from_the_file_that_it_is_loaded_from(path, tmp_path):
+    tensors = changed(random_tensors(), "vector", 0)
+    later = saved(tmp_path / "later", {"vector": tensors["vector"]})
+    alone = fingerprint(tmp_path, path)
+    assert fingerprint(tmp_path, path, later) == fingerprint(tmp_path, saved(tmp_path / "whole", tensors))
+    assert fingerprint(tmp_path, path) == alone
