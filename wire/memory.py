@@ -3,6 +3,7 @@
 import contextlib
 import mmap
 import os
+import weakref
 from abc import ABC, abstractmethod
 from typing import Literal
 
@@ -55,13 +56,15 @@ class PoolMemory(HostBytes):
     """Zeroed bytes, which take no physical memory until they are touched.
 
     Where Linux offers it this is a memfd: another process can map it, no size of /dev/shm limits it, and it
-    vanishes with the last process that holds it.
+    vanishes with the last process that holds it. The descriptor is closed with this object, and the mapping with
+    the last view of `bytes`.
     """
 
     def __init__(self, size: int, *, shareable: bool) -> None:
         self.descriptor: int | None = None
         if shareable and hasattr(os, "memfd_create"):
             self.descriptor = os.memfd_create("pd-kv")
+            weakref.finalize(self, os.close, self.descriptor)
             os.ftruncate(self.descriptor, size)
             mapping = mmap.mmap(self.descriptor, size)
         else:

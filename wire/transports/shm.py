@@ -84,13 +84,13 @@ class LocalListener(SocketListener):
 
 class ShmListener(LocalListener):
     def __init__(self, pool: PoolMemory, key: str, events: LinkEvents) -> None:
-        assert pool.descriptor is not None
-        self._descriptor = pool.descriptor
+        self._pool = pool
         super().__init__("shm", key, events)
 
     def _share(self, connection: socket.socket, deadline: float, confirm: Callable[[], None]) -> None:
+        assert self._pool.descriptor is not None
         connection.sendall(OK)
-        socket.send_fds(connection, [OK], [self._descriptor])
+        socket.send_fds(connection, [OK], [self._pool.descriptor])
         confirm()
         while connection.recv(1):
             pass
