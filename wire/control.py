@@ -14,9 +14,11 @@ from pydantic import TypeAdapter
 from zmq.utils.monitor import parse_monitor_message
 
 from wire.codec import MAX_FRAME_BYTES, MESSAGES, BadFrame, Kind, decode_as, encode
-from wire.curve import HANDSHAKE_FAILURES, Complaints, Gate, become_client, explain
+from wire.complaints import Complaints
+from wire.curve import HANDSHAKE_FAILURES, Gate, become_client, explain
 from wire.layout import Frozen
 from wire.messages import Message, Refused
+from wire.throttle import ThrottledListener
 
 QUEUED_MESSAGES = 10_000
 """For each peer and direction."""
@@ -44,6 +46,15 @@ class Delivery(Enum):
     DISCONNECTED = auto()
 
 
+async def _receive_in_turns(socket: zmq.asyncio.Socket) -> AsyncIterator[list[bytes]]:
+    turn_ends_at = 0.0
+    while True:
+        if time.monotonic() >= turn_ends_at:
+            await asyncio.sleep(0)
+            turn_ends_at = time.monotonic() + TURN_S
+        yield await socket.recv_multipart()
+
+
 class _Socket:
     """It has a context of its own, and must be made inside an event loop."""
 
@@ -58,20 +69,12 @@ class _Socket:
         self._watching = asyncio.create_task(self._watch())
 
     async def _watch(self) -> None:
-        while True:
-            report = parse_monitor_message(await self._monitor.recv_multipart())
+        async for frames in _receive_in_turns(self._monitor):
+            report = parse_monitor_message(frames)
             self._notice(zmq.Event(report["event"]), report["value"])
 
     def _notice(self, event: zmq.Event, value: int) -> None:
         raise NotImplementedError
-
-    async def _frames(self) -> AsyncIterator[list[bytes]]:
-        turn_ends_at = 0.0
-        while True:
-            if time.monotonic() >= turn_ends_at:
-                await asyncio.sleep(0)
-                turn_ends_at = time.monotonic() + TURN_S
-            yield await self._socket.recv_multipart()
 
     def _send(self, frames: list[bytes]) -> Delivery:
         # With DONTWAIT the future is done already.
@@ -91,21 +94,18 @@ class ControlServer(_Socket):
     """Listens for many peers, and knows each by the name that it chose."""
 
     def __init__(self, host: str, port: int, secret: str) -> None:
-        super().__init__(zmq.ROUTER, zmq.Event.ACCEPTED | zmq.Event.DISCONNECTED)
+        self._listener = ThrottledListener(host, port, HANDSHAKE_WAIT_MS / 1000)
+        super().__init__(zmq.ROUTER, zmq.Event.ACCEPTED | zmq.Event.ACCEPT_FAILED | zmq.Event.DISCONNECTED)
+        self.address = self._listener.address
         self.hung_up = asyncio.Event()
         """Set when some peer's connection closes. Sending finds out whose."""
 
-        self._unproven: list[int] = []  # the descriptors of connections in their handshake
         self._failure: str | None = None
         self._gate = Gate(self._socket, secret)
         self._socket.router_mandatory = True
         self._socket.router_handover = True
-        try:
-            self._socket.bind(f"tcp://{host}:{port or '*'}")
-        except zmq.ZMQError as error:
-            self.close()
-            raise OSError(error.errno, error.strerror) from error
-        self.address = self._socket.getsockopt_string(zmq.LAST_ENDPOINT).removeprefix("tcp://")
+        self._socket.use_fd = self._listener.duplicate()
+        self._socket.bind(f"tcp://{self.address}")
 
     def send(self, peer: bytes, message: Frozen) -> Delivery:
         return self._send([peer, encode(message)])
@@ -114,7 +114,7 @@ class ControlServer(_Socket):
         return self.receive_as(MESSAGES)
 
     async def receive_as(self, kinds: TypeAdapter[Kind]) -> AsyncIterator[tuple[bytes, Kind]]:
-        async for peer, *frames in self._frames():
+        async for peer, *frames in _receive_in_turns(self._socket):
             try:
                 message = decode_as(kinds, frames[-1])
             except BadFrame as error:
@@ -124,21 +124,24 @@ class ControlServer(_Socket):
                 yield peer, message
 
     def close(self, flush_s: float = 0) -> None:
+        self._listener.close()
         self._gate.close()
         super().close(flush_s)
 
     def _notice(self, event: zmq.Event, value: int) -> None:
-        """A handshake's events do not say whose it is, so only the log depends on this matching."""
+        """A handshake's events do not say whose it is, so only the log and a count depend on this matching."""
         if event is zmq.Event.ACCEPTED:
-            self._unproven.append(value)
+            self._listener.accepted(value)
+        elif event is zmq.Event.ACCEPT_FAILED:
+            self._listener.accept_failed(value)
         elif event is zmq.Event.HANDSHAKE_SUCCEEDED:
-            del self._unproven[-1:]
+            self._listener.proved()
         elif event is not zmq.Event.DISCONNECTED:
             self._failure = explain(event, value)
         else:
-            if self._failure or value in self._unproven:
+            was_unproven = self._listener.disconnected(value)
+            if self._failure or was_unproven:
                 self._complaints.warn(f"refused a control connection: {self._failure or 'it does not speak ZeroMQ'}")
-            self._unproven = [descriptor for descriptor in self._unproven if descriptor != value]
             self._failure = None
             self.hung_up.set()
 
@@ -178,7 +181,7 @@ class ControlClient(_Socket):
         return self.receive_as(MESSAGES)
 
     async def receive_as(self, kinds: TypeAdapter[Kind]) -> AsyncIterator[Kind]:
-        async for frames in self._frames():
+        async for frames in _receive_in_turns(self._socket):
             try:
                 message = decode_as(kinds, frames[-1])
             except BadFrame as error:

@@ -1,21 +1,15 @@
 """How control connections prove a secret: ZeroMQ's CURVE, with both sides' keys derived from it."""
 
 import hmac
-import logging
-import time
 
 import zmq
 import zmq.asyncio
 from zmq.auth.asyncio import AsyncioAuthenticator
 from zmq.utils import z85
 
-COMPLAINT_REPEAT_S = 10.0
-
 HANDSHAKE_FAILURES = (
     zmq.Event.HANDSHAKE_FAILED_NO_DETAIL | zmq.Event.HANDSHAKE_FAILED_PROTOCOL | zmq.Event.HANDSHAKE_FAILED_AUTH
 )
-
-log = logging.getLogger(__name__)
 
 
 def _private_key(secret: str, side: bytes) -> bytes:
@@ -52,15 +46,3 @@ def explain(failure: zmq.Event, value: int) -> str:
     if failure is zmq.Event.HANDSHAKE_FAILED_AUTH or value == zmq.PROTOCOL_ERROR_ZMTP_CRYPTOGRAPHIC:
         return "it has another secret"
     return "it does not speak CURVE"
-
-
-class Complaints:
-    """A peer that dials again and again does not fill the log. The texts must come from a fixed set."""
-
-    def __init__(self) -> None:
-        self._quiet_until: dict[str, float] = {}
-
-    def warn(self, text: str) -> None:
-        if time.monotonic() >= self._quiet_until.get(text, 0):
-            self._quiet_until[text] = time.monotonic() + COMPLAINT_REPEAT_S
-            log.warning("%s", text)

@@ -145,7 +145,8 @@ def fit_pool(size: Size, room: int, *, is_given: bool) -> Size:
 
 
 def transport_options(settings: EngineSettings, size: Size) -> Options:
-    return Options(settings.transport, size.pool_bytes, settings.libucp, settings.nic, settings.device == "cuda")
+    on_device = settings.device == "cuda"
+    return Options(settings.transport, size.pool_bytes, settings.libucp, settings.nic, on_device, settings.cluster_host)
 
 
 def _weights(config: ModelConfig, shape: Shape, predicts: bool) -> int:

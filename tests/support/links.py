@@ -9,7 +9,7 @@ import queue
 import resource
 import signal
 import time
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import psutil
@@ -18,7 +18,7 @@ import pytest
 from tests.support.devices import bytes_of, fill, make_pool
 from wire.messages import Ticket
 from wire.plan import Copies, Ranges
-from wire.transports import libucp
+from wire.transports import libucp, offer, sockets, ucx
 from wire.transports.base import Binding, LinkEvents, Options, Unavailable
 from wire.transports.choice import TRANSPORTS, usable
 from wire.transports.rdma import rdma_ports
@@ -27,11 +27,24 @@ SIZE = 16 * 2**20
 TICKET = Ticket("life", 3, 5)
 NAME = "n" * 32
 KEY = "k" * 32
-WAIT_S = 60
+SLOWDOWN = int(os.environ.get("TEST_SLOWDOWN", "1"))
+"""Stretches every deadline of a link and of its tests, for a processor that is emulated on a busy machine."""
+WAIT_S = 60 * SLOWDOWN
 LIBUCP = os.environ.get("TEST_LIBUCP") or None
 REQUIRE_VERBS = bool(os.environ.get("TEST_VERBS"))
 
+# Each of the tests' processes imports this module.
+sockets.GREETING_WAIT_S *= SLOWDOWN
+sockets.SET_UP_WAIT_S *= SLOWDOWN
+sockets.STALL_S *= SLOWDOWN
+ucx.STALL_S *= SLOWDOWN
+offer.TRIAL_WAIT_S *= SLOWDOWN
+
 STAGED = "tcp from stand-in to stand-in"
+TLS = "tcp+tls"
+STAGED_TLS = "tcp+tls from stand-in to stand-in"
+OFF_LOOPBACK = Binding("127.0.0.1", advertised="localhost")
+"""A listener that is dialled at another address than it binds takes its writers for remote ones."""
 
 
 def over(*names):
@@ -40,7 +53,7 @@ def over(*names):
 
 
 every_transport = over(*TRANSPORTS)
-every_way = over(*TRANSPORTS, STAGED)
+every_way = over(*TRANSPORTS, STAGED, TLS)
 
 PROCESSES = multiprocessing.get_context("forkserver")
 PROCESSES.set_forkserver_preload([__name__])
@@ -61,20 +74,24 @@ def has_verbs():
 
 @dataclass(frozen=True)
 class Ends(Options):
-    """With where each end's pool lies, as `make_pool` takes it."""
+    """With where each end's pool lies, as `make_pool` takes it, and where the receiver listens."""
 
     source: str = "host"
     target: str = "host"
+    binding: Binding = field(default_factory=Binding)
 
 
 def options_for(way):
     """Such as `tcp`, `tcp to stand-in` or `ipc from cuda:0 to cuda:1`.
 
-    `ucx` is over whatever the host has, and `ucx-tcp` is over UCX's tcp lane on any host.
+    `ucx` is over whatever the host has, and `ucx-tcp` is over UCX's tcp lane on any host. `tcp+tls` is as
+    between two hosts.
     """
     name, *words = way.split()
     places, usual = dict(zip(words[::2], words[1::2], strict=True)), "stand-in" if name == "ipc" else "host"
     ends = Ends(name, source=places.get("from", usual), target=places.get("to", usual))
+    if name == TLS:
+        return replace(ends, setting="tcp", binding=OFF_LOOPBACK)
     if not name.startswith("ucx"):
         return ends
     try:
@@ -133,7 +150,7 @@ class Receiver:
         self.events = queue.Queue()
         events = LinkEvents(lambda link: self.events.put(("up", link)), lambda link: self.events.put(("down", link)))
         (transport,) = usable(replace(options, on_device=self.pool.on_device))
-        self.listener = transport.listen(self.pool, Binding(), KEY, events)
+        self.listener = transport.listen(self.pool, options.binding, KEY, events)
 
     @property
     def bytes(self):

@@ -21,7 +21,7 @@ RELEASE = Release(attempt=AttemptId("abc", 2))
 
 
 def test_a_message_is_a_msgpack_map_with_a_version_and_a_type():
-    fields = {"version": 1, "type": "release", "attempt": ["abc", 2]}
+    fields = {"version": 2, "type": "release", "attempt": ["abc", 2]}
     assert msgpack.unpackb(encode(RELEASE)) == fields
     assert decode(msgpack.packb(fields)) == RELEASE
 
@@ -32,7 +32,7 @@ def test_a_refusal_is_read_whatever_its_version():
 
 @given(st.binary(max_size=64), st.integers(0, len(encode(RELEASE)) - 1))
 def test_garbage_and_cut_frames_are_bad_frames(garbage, cut):
-    for frame in (garbage, encode(RELEASE)[:cut], msgpack.packb({"version": 1, "type": "release", "attempt": garbage})):
+    for frame in (garbage, encode(RELEASE)[:cut], msgpack.packb({"version": 2, "type": "release", "attempt": garbage})):
         with pytest.raises(BadFrame):
             decode(frame)
 

@@ -29,6 +29,7 @@ class Options:
     libucp: str | None = None
     nic: str | None = None
     on_device: bool = False  # whether the pool will be
+    cluster_host: str = "127.0.0.1"  # the address that the node binds for KV
 
 
 @dataclass(frozen=True)

@@ -78,9 +78,8 @@ def open_link(
             log.warning("KV goes to a GPU of this host over %s: %s", transport.name, errors[Ipc.name])
         if isinstance(transport, Tcp) and transport.options.setting == "auto" and rdma_ports():
             cause = errors.get(Ucx.name, f"{'this node' if Ucx.name in endpoints else 'the peer'} offers no ucx")
-            log.warning(
-                "this host has RDMA devices, but KV goes to %s over tcp: %s", endpoints[Tcp.name].address, cause
-            )
+            address, _, _ = endpoints[Tcp.name].address.partition("#")
+            log.warning("this host has RDMA devices, but KV goes to %s over tcp: %s", address, cause)
         return transport.name, link
 
     names = ", ".join(transport.name for transport in ours)

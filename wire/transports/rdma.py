@@ -1,6 +1,5 @@
 """What a host has for RDMA: its devices, and the memory that it may lock. None of this needs libucp."""
 
-import ipaddress
 import resource
 import socket
 from dataclasses import dataclass
@@ -9,12 +8,17 @@ from pathlib import Path
 
 import psutil
 
-from wire.transports.base import LinkError, Options, Unavailable
+from wire.transports.base import Options, Unavailable
+from wire.transports.streams import is_loopback_host
 
 DEVICES = Path("/sys/class/infiniband")
 PROCESS = Path("/proc/self")
 UCX_LOCKED_BYTES = 128 * 2**20
 """Allowed for the queues and buffers that UCX locks for each link, beside the pool."""
+
+TCP_LANE_IS_LOCAL = (
+    "UCX's tcp lane runs only on loopback, since it is neither encrypted nor authenticated; use --transport tcp"
+)
 
 _CAP_IPC_LOCK = 14
 _ALL_USERS = ["0", "0", str(2**32 - 1)]  # the map of the first user namespace
@@ -31,7 +35,6 @@ class Lane(IntEnum):
 class Devices:
     lane: Lane
     names: tuple[str, ...]
-    """Empty on the tcp lane: the interface that the link's own socket uses."""
 
 
 def rdma_ports() -> list[str]:
@@ -56,16 +59,18 @@ def choose_devices(options: Options) -> Devices:
             if ports
             else "this host has no RDMA device"
         )
-    return Devices(Lane.TCP, (options.nic,) if options.nic else ())
+    loopback = _loopback_interface()
+    if options.nic not in (None, loopback) or not is_loopback_host(options.cluster_host):
+        cause = f"--nic {options.nic} is no RDMA device" if options.nic else "this host has no RDMA device"
+        raise Unavailable(f"{cause}, and {TCP_LANE_IS_LOCAL}")
+    return Devices(Lane.TCP, (loopback,))
 
 
-def interface_of(host: str) -> str:
-    """The network interface that has this IPv4 address."""
-    wanted = "127.0.0.1" if ipaddress.ip_address(host).is_loopback else host
+def _loopback_interface() -> str:
     for name, addresses in psutil.net_if_addrs().items():
-        if any(address.family == socket.AF_INET and address.address == wanted for address in addresses):
+        if any(address.family == socket.AF_INET and address.address == "127.0.0.1" for address in addresses):
             return name
-    raise LinkError(f"no network interface has the address {host}; name one with --nic")
+    raise Unavailable("no network interface has the address 127.0.0.1, which UCX's tcp lane needs")
 
 
 def memlock_shortage(pool_bytes: int) -> str | None:

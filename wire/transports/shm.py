@@ -21,6 +21,7 @@ from wire.messages import Endpoint, Ticket
 from wire.plan import Copies, Ranges
 from wire.transports.base import Binding, Link, LinkError, LinkEvents, Listener, Options, Transport, Unavailable
 from wire.transports.sockets import OK, SocketLink, SocketListener, as_link_error, read_ok
+from wire.transports.streams import BACKLOG
 
 _CREDENTIALS = struct.Struct("iII")  # process, user, group
 
@@ -57,7 +58,7 @@ class LocalListener(SocketListener):
         address = f"pd-{secrets.token_hex(16)}"
         server = socket.socket(socket.AF_UNIX)
         server.bind(f"\0{address}")
-        server.listen()
+        server.listen(BACKLOG)
         super().__init__(server, transport, address, key, events)
 
     @abstractmethod

@@ -12,14 +12,17 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
+from wire.complaints import Complaints
 from wire.memory import DeviceError
 from wire.messages import Endpoint, Ticket
 from wire.plan import Copies
 from wire.transports.base import Link, LinkError, LinkEvents, Listener, NameSpent
 from wire.transports.greeting import GREETING_WAIT_S, greet_receiver, greet_writer
-from wire.transports.streams import read_exactly, tune
+from wire.transports.handshakes import HandshakeSlots, Slot
+from wire.transports.streams import read_exactly, shut_down, tune
 
 MAX_LINKS = 1024
+ACCEPT_RETRY_S = 0.1
 SET_UP_WAIT_S = 60.0
 """From the greeting until the link is up. Registering a large pool with a NIC touches all its pages."""
 STALL_S = 30.0
@@ -76,6 +79,7 @@ class SocketLink(Link):
             self._socket.settimeout(GREETING_WAIT_S)
             self._socket.connect(address)
             tune(self._socket)
+            self._secure(deadline)
             greet_receiver(self._socket, transport, key, name, deadline)
 
             deadline = time.monotonic() + SET_UP_WAIT_S
@@ -85,6 +89,9 @@ class SocketLink(Link):
         except BaseException:
             self.close()
             raise
+
+    def _secure(self, deadline: float) -> None:
+        """Runs whatever comes before the greeting."""
 
     @abstractmethod
     def _set_up(self, name: str, deadline: float) -> None: ...
@@ -132,7 +139,9 @@ class SocketListener(Listener):
         self._server = server
         self._events = events
         self._links: dict[str, socket.socket] = {}
-        self._room = threading.Semaphore(MAX_LINKS)
+        self._links_lock = threading.Lock()  # A connection is not closed while another thread shuts it down.
+        self._handshakes = HandshakeSlots()
+        self._complaints = Complaints()
         self._closed = threading.Event()
         threading.Thread(target=self._accept, name=f"{transport}-accept", daemon=True).start()
 
@@ -140,15 +149,21 @@ class SocketListener(Listener):
     def _serve(self, connection: socket.socket, link: str, deadline: float, confirm: Callable[[], None]) -> None:
         """Sets the link up by the deadline, calls `confirm`, and ends only when the link can write no more."""
 
+    def _wrap(self, connection: socket.socket) -> socket.socket:
+        """Returns the socket to use in place of a new connection. It must not wait for the peer."""
+        return connection
+
+    def _secure(self, connection: socket.socket, deadline: float) -> None:
+        """Runs whatever comes before the greeting."""
+
     def _shut_down(self, link: str, how: int) -> None:
-        if connection := self._links.get(link):
-            with contextlib.suppress(OSError):
-                connection.shutdown(how)
+        with self._links_lock:
+            if connection := self._links.get(link):
+                shut_down(connection, how)
 
     def close(self) -> None:
         self._closed.set()
-        with contextlib.suppress(OSError):
-            self._server.shutdown(socket.SHUT_RDWR)
+        shut_down(self._server, socket.SHUT_RDWR)
         self._server.close()
         for link in list(self._links):
             self.fence(link)
@@ -157,26 +172,43 @@ class SocketListener(Listener):
         while not self._closed.is_set():
             try:
                 connection, _ = self._server.accept()
-            except OSError:  # closed, or out of descriptors for now
-                self._closed.wait(0.1)
+            except OSError as error:  # closed, or out of descriptors for now
+                if not self._closed.wait(ACCEPT_RETRY_S):
+                    self._complaints.warn(f"cannot accept a {self.endpoint.transport} link", error)
                 continue
-            if self._room.acquire(blocking=False):
-                threading.Thread(target=self._host, args=(connection,), name="link", daemon=True).start()
-            else:
-                log.warning("refused a %s link: this node has its limit of %d", self.endpoint.transport, MAX_LINKS)
-                connection.close()
+            with contextlib.suppress(OSError):  # The peer has gone already.
+                connection = self._wrap(connection)
+                slot = self._handshakes.take(connection)
+                threading.Thread(target=self._host, args=(connection, slot), name="link", daemon=True).start()
 
-    def _host(self, connection: socket.socket) -> None:
+    def _host(self, connection: socket.socket, slot: Slot) -> None:
+        with connection:
+            try:
+                link = self._greet(connection, time.monotonic() + GREETING_WAIT_S)
+            except LinkError as error:
+                self._handshakes.failed(slot)
+                cause, _, detail = str(error).partition(": ")
+                self._complaints.warn(f"refused a {self.endpoint.transport} link: {cause}", detail or None)
+            else:
+                self._handshakes.succeeded(slot)
+                self._run(connection, link)
+
+    def _greet(self, connection: socket.socket, deadline: float) -> str:
+        """Returns the link's name. An error's text is one of a fixed few, up to its first colon."""
         try:
             tune(connection)
-            link = greet_writer(connection, self.endpoint.transport, self._key, time.monotonic() + GREETING_WAIT_S)
-        except (OSError, ValueError, LinkError) as error:
-            log.warning("refused a %s link: %s", self.endpoint.transport, error)
-        else:
-            self._run(connection, link)
-        finally:
-            connection.close()
-            self._room.release()
+            self._secure(connection, deadline)
+            return greet_writer(connection, self.endpoint.transport, self._key, deadline)
+        except (OSError, ValueError) as error:
+            raise LinkError(f"its greeting failed: {error}") from error
+
+    def _register(self, connection: socket.socket, link: str) -> None:
+        with self._links_lock:
+            if link in self._links:
+                raise LinkError("the link's name is in use")
+            if len(self._links) >= MAX_LINKS:
+                raise LinkError(f"this node has its limit of {MAX_LINKS:,} links")
+            self._links[link] = connection
 
     def _run(self, connection: socket.socket, link: str) -> None:
         deadline = time.monotonic() + SET_UP_WAIT_S
@@ -193,8 +225,7 @@ class SocketListener(Listener):
             connection.sendall(OK)
 
         try:
-            if self._links.setdefault(link, connection) is not connection:
-                raise LinkError("the link's name is in use")
+            self._register(connection, link)
             if self._closed.is_set():
                 raise LinkError("the listener has closed")
             self._serve(connection, link, deadline, confirm)
@@ -205,7 +236,8 @@ class SocketListener(Listener):
             elif isinstance(error, LinkError | DeviceError):  # Any other error says that the writer has gone.
                 log.warning("ended a %s link: %s", self.endpoint.transport, error)
         finally:
-            if self._links.get(link) is connection:
-                del self._links[link]
+            with self._links_lock:
+                if self._links.get(link) is connection:
+                    del self._links[link]
             if is_up:
                 self._events.down(link)

@@ -1,10 +1,14 @@
 """Reading and opening stream sockets."""
 
 import contextlib
+import ipaddress
 import socket
 import time
 
 from wire.transports.base import Binding
+
+BACKLOG = 1024
+"""A flooded port works through this many connections well within a writer's wait for its greeting."""
 
 KEEPALIVE = {"TCP_KEEPIDLE": 30, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 3}
 """An idle link to a host that has vanished ends after a minute, and gives back its thread and registration."""
@@ -31,8 +35,25 @@ def seconds_until(deadline: float) -> float:
 
 def listen_on(binding: Binding, port_offset: int) -> tuple[socket.socket, str]:
     """A TCP server, and the address to dial it at."""
-    server = socket.create_server((binding.host, binding.port(port_offset)))
+    server = socket.create_server((binding.host, binding.port(port_offset)), backlog=BACKLOG)
     return server, binding.address(server.getsockname()[1])
+
+
+def is_loopback_host(host: str) -> bool:
+    """Names are not looked up."""
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def shut_down(connection: socket.socket, how: int) -> None:
+    """Wakes whoever uses the connection. Another thread may call it, since it leaves any TLS state alone.
+
+    SSLSocket.shutdown would drop that state, and the reader would go on to take ciphertext for data.
+    """
+    with contextlib.suppress(OSError):
+        socket.socket.shutdown(connection, how)
 
 
 def split_address(address: str) -> tuple[str, int]:

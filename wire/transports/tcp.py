@@ -1,10 +1,12 @@
 """Between any two hosts: the writer sends from its pool, and a thread of the receiver reads into its own.
 
-At either end, a device pool's bytes pass through a stage.
+At either end, a device pool's bytes pass through a stage. Unless the receiver is on loopback alone, links run inside
+TLS, and its address ends in `#` and its certificate's fingerprint. Only a link's own thread reads or writes its socket.
 """
 
 import select
 import socket
+import ssl
 import struct
 import threading
 from collections.abc import Callable, Iterator
@@ -17,9 +19,12 @@ from wire.messages import Endpoint, Ticket
 from wire.plan import Copies, Ranges
 from wire.transports.base import Binding, Link, LinkError, LinkEvents, Listener, Transport
 from wire.transports.sockets import OK, SocketLink, SocketListener, as_link_error
-from wire.transports.streams import listen_on, read_exactly, split_address
+from wire.transports.streams import is_loopback_host, listen_on, read_exactly, split_address
+from wire.transports.tls import TlsServer, accept_tls, connect_tls
 
 MAX_FRAME_RANGES = 65_536
+MAX_SEND_BYTES = 4 * 2**20
+"""TLS may send all that it is given before it returns, and the timeout is for each call."""
 
 _HEADER = struct.Struct("<QQQ")  # slot, generation, count of ranges
 _WORD = np.dtype("<i8")
@@ -46,7 +51,14 @@ def _views(source: HostBytes, ranges: Ranges) -> Iterator[memoryview]:
 class TcpLink(SocketLink):
     def __init__(self, source: Memory, endpoint: Endpoint, key: str, name: str) -> None:
         self._source = _within_reach(source)
-        super().__init__("tcp", socket.AF_INET, split_address(endpoint.address), key, name)
+        address, _, self._fingerprint = endpoint.address.partition("#")
+        super().__init__("tcp", socket.AF_INET, split_address(address), key, name)
+
+    def _secure(self, deadline: float) -> None:
+        if self._fingerprint:
+            self._socket = connect_tls(self._socket, self._fingerprint, deadline)
+        elif not is_loopback_host(self._socket.getpeername()[0]):
+            raise LinkError("the receiver is not on loopback, and its endpoint names no certificate")
 
     def _set_up(self, name: str, deadline: float) -> None:
         """The socket is all that this link needs."""
@@ -62,7 +74,7 @@ class TcpLink(SocketLink):
         self._socket.sendall(header + np.concatenate(target).astype(_WORD).tobytes())
         for rest in _views(self._source, source):
             while rest:
-                rest = rest[self._socket.send(rest) :]
+                rest = rest[self._socket.send(rest[:MAX_SEND_BYTES]) :]
         read_exactly(self._socket, len(OK))
 
 
@@ -90,7 +102,18 @@ class TcpListener(SocketListener):
         self._pool = pool
         self._grants: dict[tuple[int, int], _Grant] = {}
         server, address = listen_on(binding, Tcp.port_offset)
+        is_local = is_loopback_host(server.getsockname()[0]) and binding.advertised in (None, binding.host)
+        self._tls = None if is_local else TlsServer()
+        if self._tls is not None:
+            address += f"#{self._tls.fingerprint}"
         super().__init__(server, "tcp", address, key, events)
+
+    def _wrap(self, connection: socket.socket) -> socket.socket:
+        return connection if self._tls is None else self._tls.wrap(connection)
+
+    def _secure(self, connection: socket.socket, deadline: float) -> None:
+        if isinstance(connection, ssl.SSLSocket):
+            accept_tls(connection, deadline)
 
     def allow(self, link: str, ticket: Ticket, extent: Ranges) -> None:
         if link in self._links:
@@ -98,8 +121,9 @@ class TcpListener(SocketListener):
 
     def revoke(self, ticket: Ticket) -> None:
         if grant := self._grants.pop((ticket.slot, ticket.generation), None):
+            grant.revoked = True  # Set first, or a reader that never runs dry could keep taking the lock.
             with grant.lock:
-                grant.revoked = True
+                pass
 
     def fence(self, link: str) -> None:
         self._shut_down(link, socket.SHUT_RDWR)
@@ -111,16 +135,21 @@ class TcpListener(SocketListener):
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
         readable = select.poll()
         readable.register(connection, select.POLLIN)
-        while connection.recv(1, socket.MSG_PEEK):
-            try:
-                grant, ranges = self._read_header(connection, link)
-                _read_ranges(connection, readable, target, ranges, grant)
-            except ConnectionError as error:
-                raise LinkError(f"a frame was cut off: {error}") from error
-            connection.sendall(OK)
+        try:
+            while start := connection.recv(_HEADER.size):
+                try:
+                    grant, ranges = self._read_header(connection, link, start)
+                    connection.setblocking(False)  # No read may wait while it holds the grant's lock.
+                    _read_ranges(connection, readable, target, ranges, grant)
+                    connection.setblocking(True)
+                except ConnectionError as error:
+                    raise LinkError(f"a frame was cut off: {error}") from error
+                connection.sendall(OK)
+        except ssl.SSLError as error:
+            raise LinkError(f"TLS failed: {error}") from error
 
-    def _read_header(self, connection: socket.socket, link: str) -> tuple[_Grant, Ranges]:
-        slot, generation, count = _HEADER.unpack(read_exactly(connection, _HEADER.size))
+    def _read_header(self, connection: socket.socket, link: str, start: bytes) -> tuple[_Grant, Ranges]:
+        slot, generation, count = _HEADER.unpack(start + read_exactly(connection, _HEADER.size - len(start)))
         if count > MAX_FRAME_RANGES:
             raise LinkError(f"a frame has {count:,} ranges; the limit is {MAX_FRAME_RANGES:,}")
         words = np.frombuffer(read_exactly(connection, 2 * count * _WORD.itemsize), _WORD)
@@ -154,8 +183,8 @@ def _read_into(connection: socket.socket, readable: "select.poll", rest: memoryv
         try:
             with grant.lock:
                 grant.require_unrevoked()
-                count = connection.recv_into(rest, 0, socket.MSG_DONTWAIT)
-        except BlockingIOError:
+                count = connection.recv_into(rest)  # TLS hands over a record only once it has verified it.
+        except (BlockingIOError, ssl.SSLWantReadError):
             readable.poll()  # A fence wakes this.
             continue
         if count == 0:

@@ -19,9 +19,9 @@ from wire.transports import libucp
 from wire.transports.base import Binding, Link, LinkError, LinkEvents, Listener, Options, Transport, Unavailable
 from wire.transports.deputy import Deputy
 from wire.transports.offer import make_offer, take_offer
-from wire.transports.rdma import Devices, Lane, choose_devices, interface_of, memlock_shortage, rdma_ports
+from wire.transports.rdma import TCP_LANE_IS_LOCAL, Devices, Lane, choose_devices, memlock_shortage, rdma_ports
 from wire.transports.sockets import OK, STALL_S, SocketLink, SocketListener, as_link_error, read_ok, require_inside
-from wire.transports.streams import listen_on, read_exactly, split_address
+from wire.transports.streams import is_loopback_host, listen_on, read_exactly, split_address
 from wire.transports.ucp import Registration, Worker
 
 FLUSH_PIECES = 1024
@@ -167,8 +167,10 @@ class Ucx(Transport):
             raise Unavailable(f"the ucx transport cannot start: {error}") from error
 
     def devices_for(self, local_address: str) -> Devices:
-        """The tcp lane listens on each interface that it is given, and a cluster on loopback must stay there."""
-        return Devices(self.lane, self._devices.names or (interface_of(local_address),))
+        """Raises LinkError if a link from this address would take the tcp lane off loopback."""
+        if self.lane is Lane.TCP and not is_loopback_host(local_address):
+            raise LinkError(f"the peer is on another host, and {TCP_LANE_IS_LOCAL}")
+        return self._devices
 
     def start_worker(self, local_address: str, locked_bytes: int, kind: Kind = "host") -> Worker:
         if self.lane is Lane.VERBS and (shortage := memlock_shortage(locked_bytes)):

@@ -2,9 +2,11 @@
 
 import os
 import resource
+import socket
 import subprocess
 import sys
 from dataclasses import replace
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -12,7 +14,7 @@ import pytest
 from tests.support.links import KEY, NAME, Far, Receiver, in_place, over
 from wire.messages import Endpoint
 from wire.transports import libucp, rdma
-from wire.transports.base import Options, Unavailable
+from wire.transports.base import LinkError, Options, Unavailable
 from wire.transports.choice import open_link, usable
 from wire.transports.rdma import Devices, Lane, choose_devices, memlock_shortage
 
@@ -168,3 +170,22 @@ assert state() == before
     environment = os.environ | {"UCX_HANDLE_ERRORS": "bt"}
     result = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
+
+
+def test_ucx_without_rdma_refuses_to_carry_kv_between_hosts(no_devices):
+    with pytest.raises(Unavailable, match=r"no RDMA device.*neither encrypted nor authenticated.*--transport tcp"):
+        usable(Options("ucx", cluster_host="0.0.0.0"))
+
+
+def test_the_tcp_lane_refuses_an_interface_other_than_loopback(devices, monkeypatch):
+    address = SimpleNamespace(family=socket.AF_INET, address="10.0.0.1")
+    interfaces = psutil.net_if_addrs() | {"fake_eth": [address]}
+    monkeypatch.setattr(psutil, "net_if_addrs", lambda: interfaces)
+    with pytest.raises(Unavailable, match=r"--nic fake_eth is no RDMA device.*--transport tcp"):
+        choose_devices(Options("ucx", nic="fake_eth"))
+
+
+@over("ucx-tcp")
+def test_the_tcp_lane_starts_no_worker_for_a_link_to_another_host(writer):
+    with pytest.raises(LinkError, match="neither encrypted nor authenticated"):
+        writer.transport.start_worker("10.0.0.1", 0)

@@ -14,8 +14,11 @@ from tests.support.links import (
     KEY,
     NAME,
     SIZE,
+    SLOWDOWN,
     STAGED,
+    STAGED_TLS,
     TICKET,
+    TLS,
     Far,
     Receiver,
     Writer,
@@ -35,7 +38,7 @@ PIECE = 4096
 SMALL = in_place(16, PIECE)
 WHOLE = in_place(256, SIZE // 256)
 
-through_sockets = over("tcp", "ucx-tcp", STAGED)
+through_sockets = over("tcp", "ucx-tcp", STAGED, TLS, STAGED_TLS)
 
 
 def stop_in_mid_copy(writer, receiver):
@@ -134,7 +137,7 @@ def test_closing_a_listener_ends_its_links(writer, receiver):
         writer.connect(receiver.endpoint())
 
 
-@over("tcp", "ucx", STAGED)
+@over("tcp", "ucx", STAGED, TLS, STAGED_TLS)
 def test_a_stopped_writer_is_fenced_and_lands_no_byte_when_it_resumes(options, receiver):
     with Far(Writer, options) as writer:
         stop_in_mid_copy(writer, receiver)
@@ -160,7 +163,7 @@ def test_a_stopped_writer_with_a_mapping_holds_its_link_until_it_has_finished_it
         assert pools_mapped(writer) == own
 
 
-@over("tcp", "ucx", STAGED)
+@over("tcp", "ucx", STAGED, TLS, STAGED_TLS)
 def test_a_fence_holds_against_a_writer_at_full_speed(options, receiver):
     with Far(Writer, options) as writer:
         writer.connect(receiver.endpoint())
@@ -250,8 +253,8 @@ def test_a_stalled_write_fails_and_then_reads_its_source_no_more(options, writer
 def test_an_idle_link_keeps_no_core_busy(writer, receiver):
     writer.link_to(receiver).write(TICKET, SMALL)
     start = time.process_time()
-    time.sleep(0.5)  # the span that is measured
-    assert time.process_time() - start < 0.1
+    time.sleep(0.5 * SLOWDOWN)  # the span that is measured
+    assert time.process_time() - start < 0.1 * SLOWDOWN
 
 
 @every_way
