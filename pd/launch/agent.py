@@ -104,6 +104,7 @@ class Agent:
             if name not in self._members:
                 raise StartupError(f"runs {name}, which the file no longer puts there; use --stop, and launch again")
             checks.check_credentials(keeper, self._members[name])
+        checks.check_addresses(order.members, has_other_hosts=order.has_other_hosts)
         for member in (member for member in order.members if member.name not in running):
             self._listeners[member.name] = [checks.listen(member, port) for port in member.ports]
         return f"{own_version()}; {checks.check_host(order.members, is_idle=not running)}"

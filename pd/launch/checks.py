@@ -23,7 +23,7 @@ from pd.models.base import ModelConfig
 from pd.models.families import parse_config
 from pd.node.resources import available_bytes, usable_cores
 from pd.node.sizing import Shape, readable, size_nodes, transport_options
-from pd.secret import VARIABLE
+from pd.secret import VARIABLE, is_loopback
 from wire.transports.base import Unavailable
 from wire.transports.choice import usable
 from wire.transports.rdma import rdma_ports
@@ -81,6 +81,28 @@ def check_credentials(keeper: psutil.Process, successor: Member) -> None:
                 raise StartupError(f"{successor.name} runs with another secret; give it with secret_file or {VARIABLE}")
             if before.get(API_KEY) and not successor.variables[API_KEY]:
                 raise StartupError(f"{successor.name} runs with an API key; give one with api_key or {API_KEY}")
+
+
+def check_addresses(members: tuple[Member, ...], *, has_other_hosts: bool) -> None:
+    """Raises StartupError unless this host can bind its control and KV ports where others can reach them."""
+    ports = (port for member in members for port in member.ports)
+    for name in {port.bind for port in ports if port.key in ("control_port", "kv_port")}:
+        use_address = "set advertise_host to the host's IP address in its table"
+        try:
+            address = socket.gethostbyname(name)
+        except (OSError, UnicodeError) as error:
+            raise StartupError(f"cannot look up {name} on this host: {error}; {use_address}") from error
+        if has_other_hosts and is_loopback(address) and not is_loopback(name):
+            raise StartupError(f"{name} means {address} on this host, which other hosts cannot reach; {use_address}")
+
+        try:
+            with socket.socket() as probe:
+                probe.bind((address, 0))
+        except OSError as error:
+            raise StartupError(
+                f"{name} is not an address of this host; if NAT forwards it here, set advertise_host to it and "
+                "cluster_host to the host's own address, both in the host's table"
+            ) from error
 
 
 def listen(member: Member, port: Port) -> socket.socket:

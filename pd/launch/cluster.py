@@ -91,24 +91,25 @@ def _draft(table: Table) -> _Draft:
     if idle := sorted(table.own.keys() - taken - {"advertise_host", *HostKeys.model_fields}):
         raise table.mistake(idle[0], "is for none of that host's roles; a key for all goes above the first [[hosts]]")
 
-    bind = table.values.get("cluster_host", ANY_ADDRESS)
     defaults = {
-        "cluster_host": bind,
+        "cluster_host": ANY_ADDRESS,  # until the host's address is known
         "status_port": FIRST_STATUS_PORT,
         "kv_port": FIRST_KV_PORT,
         "host_nodes": max(1, sum(role != "router" for role in keys.roles)),
     }
-    router = table.validate(RouterSettings, {"cluster_host": bind})
+    router = table.validate(RouterSettings)
     node = table.validate(NodeSettings, defaults)
     if keys.roles != ["router"]:
         for given, needed in strays(node):
             raise table.mistake(given.as_key, f"needs {needed.as_key}")
 
     login = Login(keys.ssh, tuple(keys.ssh_options), keys.pd, table.file.parent)
-    address = node.advertise_host or (login.host_name() if bind == ANY_ADDRESS else bind)
+    address = node.advertise_host or (login.host_name() if node.cluster_host == ANY_ADDRESS else node.cluster_host)
     if not re.fullmatch(r"[A-Za-z0-9_.-]+", address):
         raise table.mistake("advertise_host", f"is needed, since {address!r} is no host name or IPv4 address")
-    return _Draft(table, login, address, keys.roles, router, node)
+
+    bound = {"cluster_host": table.values.get("cluster_host", address)}
+    return _Draft(table, login, address, keys.roles, router.model_copy(update=bound), node.model_copy(update=bound))
 
 
 def _check_hosts(top: Table, drafts: list[_Draft]) -> None:

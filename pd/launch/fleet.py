@@ -49,7 +49,9 @@ class Fleet:
     async def check(self, session: Session, purpose: Purpose) -> None:
         if session.version != own_version():
             raise session.failure(f"has {session.version}, and this machine has {own_version()}; install the same")
-        answer = await session.ask(Check(purpose=purpose, members=session.host.members))
+        answer = await session.ask(
+            Check(purpose=purpose, members=session.host.members, has_other_hosts=len(self.cluster.hosts) > 1)
+        )
         say(f"{session.host.name}: {answer.text}")
 
     async def each(self, step: Step) -> None:

@@ -72,6 +72,7 @@ class Check(Message):
     order: Literal["check"] = "check"
     purpose: Purpose
     members: tuple[Member, ...]
+    has_other_hosts: bool
 
 
 class Dial(Message):

@@ -145,6 +145,12 @@ class TestADetachedCluster:
         opened = {(host.name, str(port)) for host in site.hosts for port in host.listening() - {22}}
         assert {("one", "8000"), ("one", "8001"), ("two", "8200"), ("three", "8201")} <= opened <= set(listed)
 
+    def test_control_and_kv_are_bound_to_the_advertised_address_alone(self, site, cluster):
+        one, two, _ = site.hosts
+        assert 8001 in one.listening(one.address)
+        assert {8200, 8201} <= two.listening(two.address)
+        assert [host.listening("0.0.0.0") - {22} for host in (one, two)] == [{8000, 8100}, {8100}]
+
     def test_the_secret_is_private_and_in_no_command_line_or_file_of_a_host(self, site, cluster):
         secret = cluster.secret_file.read_text()
         assert cluster.secret_file.stat().st_mode & 0o077 == 0
@@ -277,6 +283,11 @@ def test_a_newcomers_mistakes_each_get_their_remedy(site):
     assert re.match("pd: error: one: the model ./model is not a folder; on this host that path starts at /", one)
     assert re.match("pd: error: two: decode-0 cannot listen on host 10.77.0.1, .*; use 0.0.0.0", two)
     assert re.match("pd: error: nobody@three: .*Permission denied.*; ssh must log in there without asking", three)
+
+
+def test_an_advertised_address_that_is_not_the_hosts_own_is_refused_with_its_remedy(site):
+    site.write(SMALL, {"advertise_host": "10.77.0.99"})
+    assert re.match("pd: error: two: 10.77.0.99 is not an address of this host.*cluster_host", site.launch(status=1))
 
 
 def test_a_firewall_in_the_way_of_kv_is_found_before_anything_starts(site):

@@ -52,18 +52,24 @@ def test_each_rank_of_a_decode_node_has_its_own_ports(load):
     assert found["prefill-0"].settings(NodeSettings).prefill_tp == 4
 
 
-def test_a_node_binds_one_address_advertises_another_and_dials_every_router(load):
+def test_a_node_binds_the_address_that_it_advertises_and_dials_every_router(load):
     second = '[[hosts]]\nssh = "c"\nroles = ["router"]\ncluster_host = "10.0.0.3"\ncontrol_port = 9001'
     node = members(load(HOSTS + second))["decode-1"].settings(NodeSettings)
-    assert (node.cluster_host, node.advertise_host, node.host_nodes) == ("0.0.0.0", "10.0.0.2", 2)
+    assert (node.cluster_host, node.advertise_host, node.host_nodes) == ("10.0.0.2", "10.0.0.2", 2)
     assert node.router == "10.0.0.1:8001,10.0.0.3:9001"
+
+
+@pytest.mark.parametrize("bound", ["0.0.0.0", "192.168.0.2"])
+def test_a_host_behind_nat_binds_its_cluster_host_and_advertises_another_address(load, bound):
+    node = members(load(f"{HOSTS}cluster_host = '{bound}'"))["decode-0"].settings(NodeSettings)
+    assert (node.cluster_host, node.advertise_host) == (bound, "10.0.0.2")
 
 
 @pytest.mark.parametrize(("top", "http"), [("", "127.0.0.1"), ("host = '0.0.0.0'", "0.0.0.0")])
 def test_http_is_on_loopback_unless_the_file_says_otherwise(load, top, http):
     found = members(load(f"{top}{HOSTS}cluster_host = '10.0.0.2'"))
     assert {member.variables["PD_HOST"] for member in found.values()} == {http}
-    assert [port.bind for port in found["router-0"].ports] == [http, "0.0.0.0"]
+    assert [port.bind for port in found["router-0"].ports] == [http, "10.0.0.1"]
     assert [port.bind for port in found["decode-0"].ports] == [http, *["10.0.0.2"] * 3]
 
 
