@@ -6,6 +6,7 @@ import multiprocessing
 import queue
 import socket
 import statistics
+import threading
 import time
 from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
@@ -25,6 +26,9 @@ TOKENS, SPAN_TOKENS, POOL_PAGES = 2048, 256, 512
 ROUNDS = 25
 TARGET = 1.2
 KEY, LINK, TICKET = "k" * 32, "n" * 32, Ticket("benchmark", 0, 1)
+LOOPBACK = Binding()
+WITH_TLS = Binding(advertised="localhost")
+"""A listener that is dialled at another address than it binds uses TLS, as between hosts."""
 
 PLANES = tuple(
     Plane(name=name, layers=tuple(range(30)), dtype="bfloat16", heads=3, head_bytes=64 * 2)
@@ -47,11 +51,11 @@ def plan() -> list[Copies]:
     return [plan_copies(ROUTE, SOURCE, TARGET_TABLE, span) for span in SPANS]
 
 
-def receive(options: Options, pipe: Connection) -> None:
+def receive(options: Options, binding: Binding, pipe: Connection) -> None:
     """The decode node's end. It answers with the checksums of what landed."""
     pool = PoolMemory(POOL_BYTES, shareable=True)
     links: queue.Queue[str] = queue.Queue()
-    listener = usable(options)[0].listen(pool, Binding(), KEY, LinkEvents(links.put, links.put))
+    listener = usable(options)[0].listen(pool, binding, KEY, LinkEvents(links.put, links.put))
     pipe.send(listener.endpoint)
     listener.allow(links.get(), TICKET, extent(LAYOUT, TARGET_TABLE))
     pipe.send("admitted")
@@ -80,10 +84,10 @@ def process(work: Callable[..., None], *arguments: object) -> Iterator[Connectio
 
 
 @contextlib.contextmanager
-def handoff(options: Options, source: PoolMemory) -> Iterator[Write]:
+def handoff(options: Options, source: PoolMemory, binding: Binding = LOOPBACK) -> Iterator[Write]:
     """Writes span by span, as a prefill node's copying thread does."""
     (transport,) = usable(options)
-    with process(receive, options) as pipe:
+    with process(receive, options, binding) as pipe:
         link = transport.connect(source, pipe.recv(), KEY, LINK)
         pipe.recv()
 
@@ -128,6 +132,37 @@ def compare(name: str, write: Write, limit_name: str, limit: Work, target: float
         print_result(label, figures, f"{target}x" if target else "", target is None or ours <= target * best)
 
 
+@contextlib.contextmanager
+def busy_interpreter() -> Iterator[None]:
+    """Runs Python on another thread for one millisecond in two, as a busy node's own thread does."""
+    done = threading.Event()
+
+    def work() -> None:
+        while not done.wait(0.001):
+            until = time.perf_counter() + 0.001
+            while time.perf_counter() < until:
+                pass
+
+    thread = threading.Thread(target=work)
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()
+
+
+def measure_tls(source: PoolMemory, memcpy: Work) -> None:
+    """The ssl module takes the GIL again after each record of 16 KiB, so a busy interpreter is measured too."""
+    plans = plan()
+    with handoff(Options("tcp"), source) as plain, handoff(Options("tcp"), source, WITH_TLS) as encrypted:
+        for label, beside in (("tcp with TLS", contextlib.nullcontext), ("the same, busy writer", busy_interpreter)):
+            with beside():
+                tls_ms, plain_ms, memcpy_ms = in_turns(lambda: encrypted(plans), lambda: plain(plans), memcpy)
+            ratios = f"plain tcp {plain_ms:.2f} ms, {tls_ms / plain_ms:.2f}x; memcpy {tls_ms / memcpy_ms:.1f}x"
+            print_result(label, f"{tls_ms:.2f} ms, {KV_BYTES / tls_ms / 1e6:.2f} GB/s; {ratios}")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--libucp")
@@ -139,8 +174,12 @@ def main() -> None:
     source, copy = PoolMemory(POOL_BYTES, shareable=False), PoolMemory(KV_BYTES, shareable=True)
     source.bytes[:] = np.frombuffer(np.random.default_rng(0).bytes(POOL_BYTES), np.uint8)
 
+    def memcpy() -> None:
+        np.copyto(copy.bytes, source.bytes[:KV_BYTES])
+
     with handoff(Options("shm"), source) as write:
-        compare("shm", write, "memcpy", lambda: np.copyto(copy.bytes, source.bytes[:KV_BYTES]), TARGET)
+        compare("shm", write, "memcpy", memcpy, TARGET)
+    measure_tls(source, memcpy)
     with bare_socket(source) as send:
         with handoff(Options("tcp"), source) as write:
             compare("tcp", write, "a bare socket", send, TARGET)
