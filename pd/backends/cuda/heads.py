@@ -13,14 +13,20 @@ from pd.backends.cuda.rowwise import inverse_rms, lines_in_tile, over_rows, own_
 
 
 class _Job(NamedTuple):
-    """A tensor's heads are normed if there is a gain, rotated if there is a rotation, and written to one place."""
+    """A tensor whose heads may be normed and rotated, and are then written to the target or to the cache.
+
+    The flags say which fields are read. The others point at the source.
+    """
 
     source: Rows
+    gain: Tensor
+    rotation: Rows
+    target: Tensor
+    cache: Pages
     heads: tl.constexpr
-    gain: Tensor | None = None
-    rotation: Rows | None = None
-    target: Tensor | None = None
-    cache: Pages | None = None
+    normed: tl.constexpr
+    rotated: tl.constexpr
+    cached: tl.constexpr
 
 
 class _Places(NamedTuple):
@@ -77,8 +83,17 @@ def _job(
     target: Tensor | None = None,
     cache: Tensor | None = None,
 ) -> _Job:
-    pages = None if cache is None else pages_of(cache)
-    return _Job(rows_of(source), tl.constexpr(source.shape[1] // size), gain, rows_of(rotation), target, pages)
+    return _Job(
+        source=rows_of(source),
+        gain=source if gain is None else gain,
+        rotation=rows_of(source if rotation is None else rotation),
+        target=source if target is None else target,
+        cache=Pages(source, 0, 0) if cache is None else pages_of(cache),
+        heads=tl.constexpr(source.shape[1] // size),
+        normed=tl.constexpr(gain is not None),
+        rotated=tl.constexpr(rotation is not None),
+        cached=tl.constexpr(cache is not None),
+    )
 
 
 def _places(batch: Batch, cache: Tensor) -> _Places:
@@ -150,21 +165,21 @@ def _do(
     live = (row < rows) & (column < size)
     starts = job.source.start + row * job.source.stride + head * size
     values = tl.load(starts + column, mask=live, other=0)
-    if job.gain is not None:
+    if job.normed:
         factors = inverse_rms(values, size, epsilon)
         values = values * factors * tl.load(job.gain + column, mask=column < size)
 
-    if job.rotation is not None:
+    if job.rotated:
         half: tl.constexpr = turned // 2
         turns, other = live & (column < turned), (column + half) % turned
         partners = tl.load(starts + other, mask=turns)
-        if job.gain is not None:
+        if job.normed:
             partners = partners * factors * tl.load(job.gain + other)
         cosines = job.rotation.start + row * job.rotation.stride + column % half
         cosine, sine = tl.load(cosines, mask=turns), tl.load(cosines + half, mask=turns)
         values = tl.where(turns, values * cosine + tl.where(column < half, -partners, partners) * sine, values)
 
-    if job.cache is None:
+    if not job.cached:
         tl.store(job.target + (row * job.heads + head) * size + column, values, mask=live)
     else:
         position = tl.load(places.positions + row, mask=row < rows, other=0)

@@ -2,6 +2,7 @@
 
 No operation waits for the device, and grids and allocations follow from shapes alone, so a graph can capture any.
 Counts of rows are never specialized on, so a kernel is not compiled anew for each.
+A kernel's argument may be None, but a field of a tuple may not: Triton 3.6 cannot compile that.
 """
 
 from typing import Any, NamedTuple, overload

@@ -25,19 +25,17 @@ from pd.backends.cuda.rowwise import logistic
 _STEP_BYTES = 128
 
 
-class Scales(NamedTuple):
-    start: Tensor
-    member_stride: int
-    stride: int
-    height: tl.constexpr
-    width: tl.constexpr
-
-
 class Stack(NamedTuple):
+    """A stack of matrices. FP8 weights have a scale for each block; for other weights the block's sides are zero."""
+
     start: Tensor
     member_stride: int
     stride: int
-    scales: Scales | None
+    scales: Tensor
+    scale_member_stride: int
+    scale_stride: int
+    block_height: tl.constexpr
+    block_width: tl.constexpr
 
 
 class Tile(NamedTuple):
@@ -58,10 +56,11 @@ class Tile(NamedTuple):
 def stack_of(matrix: Matrix | None) -> Stack | None:
     if matrix is None:
         return None
-    scales = None
-    if matrix.scales is not None and matrix.block:
-        scales = Scales(matrix.scales, *matrix.scales.stride()[:2], *map(tl.constexpr, matrix.block))
-    return Stack(raw(matrix.data), matrix.data.stride(0), matrix.data.stride(1), scales)
+    weights = raw(matrix.data), matrix.data.stride(0), matrix.data.stride(1)
+    if matrix.scales is None or matrix.block is None:
+        return Stack(*weights, raw(matrix.data), 0, 0, tl.constexpr(0), tl.constexpr(0))
+    scales = matrix.scales, matrix.scales.stride(0), matrix.scales.stride(1)
+    return Stack(*weights, *scales, *map(tl.constexpr, matrix.block))
 
 
 def _depth(matrix: Matrix, widened: torch.dtype) -> int:
@@ -113,10 +112,10 @@ def _step(
     column = first + tl.arange(0, rows.shape[0])[None, :]
     starts = stack.start + member.to(tl.int64) * stack.member_stride + output[:, None].to(tl.int64) * stack.stride
     weights = load_numbers(starts + column, (output[:, None] < outputs) & (column < inputs), dtype)
-    if stack.scales is None:
+    if stack.block_width == 0:
         total = product(weights, rows, total, dtype)
     else:
-        block = output // stack.scales.height * stack.scales.stride + first // stack.scales.width
-        scales = tl.load(stack.scales.start + member * stack.scales.member_stride + block, mask=output < outputs)
+        block = output // stack.block_height * stack.scale_stride + first // stack.block_width
+        scales = tl.load(stack.scales + member * stack.scale_member_stride + block, mask=output < outputs)
         total = tl.fma(product(weights, rows, None, dtype), scales[:, None], total)
     return total

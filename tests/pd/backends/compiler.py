@@ -45,6 +45,10 @@ class Fp8Weights(MetaWeights):
         return Scaled(numbers, torch.empty(len(numbers) // block[0], numbers.shape[1] // block[1], device=META), block)
 
 
+def holds_none(argument):
+    return isinstance(argument, tuple) and any(item is None or holds_none(item) for item in argument)
+
+
 def pretend(target, shared_bytes, report):
     """Puts a driver in the GPU's place, and has each launch report its kernel and go no further."""
     driver = SimpleNamespace(
@@ -58,6 +62,7 @@ def pretend(target, shared_bytes, report):
 
     def compile_only(kernel, *arguments, grid, warmup, **named):
         assert all(0 < side < limit for side, limit in zip(grid, (2**31, 2**16, 2**16), strict=False)), (kernel, grid)
+        assert not any(holds_none(argument) for argument in arguments), f"Triton 3.6 fails on a tuple of {kernel}"
         report(kernel, run(kernel, *arguments, grid=grid, warmup=True, **named))
 
     triton.JITFunction.run = compile_only
