@@ -1,8 +1,6 @@
 """The cuda back end: a table of operations, each of which lies beside its kernels."""
 
-import hashlib
 from collections.abc import Callable
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -41,7 +39,7 @@ class CudaBackend(Launcher, Backend):
     def __init__(self, dtype: torch.dtype, device: torch.device, *, vendor_matmul: bool = False) -> None:
         super().__init__(dtype, device)
         self.exact = not vendor_matmul
-        parts = "cuda", _source_digest(), f"triton{triton.__version__}", self.architecture, str(dtype).split(".")[1]
+        parts = "cuda", self.architecture, _compiler(), str(dtype).removeprefix("torch.")
         self.arithmetic_id = "-".join(parts) + "-vendor" * vendor_matmul
 
     def progress(self) -> int:
@@ -90,6 +88,8 @@ class CudaBackend(Launcher, Backend):
         return linear.vendor_gated_linear(source, gate, up)
 
 
-def _source_digest() -> str:
-    sources = sorted(Path(__file__).parent.glob("*.py"))
-    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:12]
+def _compiler() -> str:
+    """Names Triton's version, and that of the CUDA or HIP that torch was built for."""
+    toolkits = {"cuda": torch.version.cuda, "hip": torch.version.hip}
+    versions = [f"{name}{version}" for name, version in toolkits.items() if version]
+    return "-".join([f"triton{triton.__version__}", *versions])

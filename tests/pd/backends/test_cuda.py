@@ -142,6 +142,14 @@ def test_the_vendors_matmul_is_close_and_does_not_claim_to_be_exact(ops, referen
     assert_close(vendor.gated_linear(source, *ours), reference.gated_linear(source, *theirs), **close)
 
 
+@on(INTERPRETER[:1])
+def test_the_arithmetic_id_names_the_device_the_compiler_and_the_dtype_and_no_source(ops, monkeypatch):
+    monkeypatch.setattr("triton.__version__", "3.9.9")
+    monkeypatch.setattr("torch.version.cuda", "13.0")
+    monkeypatch.setattr("torch.version.hip", None)
+    assert type(ops)(torch.bfloat16, ops.device).arithmetic_id == "cuda-interpreter-triton3.9.9-cuda13.0-bfloat16"
+
+
 @EVERY_DTYPE
 def test_progress_moves_with_the_kernels_and_an_outside_function_fills_its_result(ops):
     source, before = torch.randn(3, 16), ops.progress()
