@@ -13,6 +13,7 @@ from torch import Tensor
 
 from pd.backends.cuda import sampling
 from pd.backends.cuda.backend import CudaBackend
+from pd.backends.cuda.kernel_cache import check_cached_kernels
 from pd.backends.cuda.memory import DeviceMemory
 from pd.backends.device import Device, Drawn, Replay, upload
 from pd.core.sampling import Draw
@@ -112,6 +113,7 @@ def count_gpus() -> int:
 
 
 def open_gpu(seat: Seat, memory_share: float, dtype: torch.dtype, *, vendor_matmul: bool) -> Device:
+    check_cached_kernels()
     if triton.knobs.runtime.interpret:
         return TritonDevice(CudaBackend(dtype, TritonDevice.place, vendor_matmul=vendor_matmul))
 
