@@ -115,6 +115,15 @@ class ModelPasses:
         torch.index_select(self._hidden, 0, wanted, out=self._last_rows[:count])
         return self._logits(self._device.padded(count, self._limits.sequences))[:count]
 
+    def run_eagerly(self) -> Tensor:
+        """Runs a row of padding through every layer without replaying anything, and returns its logits."""
+        self._device.activate()
+        batch = self._batch.first(self._pack([self.filler(1)]))
+        hidden = self._model.forward(batch, self.cache)
+        if self._limits.predicts:
+            hidden = self._model.predict(batch, self.cache, hidden)
+        return self._model.logits(hidden)
+
     def watched(self, watch: Watch) -> Self:
         """Passes over the same pool that show their queries. On the cpu, `watch` runs once, as they are recorded."""
         other = copy.copy(self)

@@ -76,21 +76,24 @@ class FollowingRank:
         from pd.node.share import Share  # torch takes seconds, so it waits until the cheap checks pass.
         from pd.ranks.lockstep import Lockstep
 
-        def progress(text: str) -> None:
-            self._report(Report("progress", text))
-
         role, self._lockstep = self._place.role, Lockstep(self._follower)
         self._share = Share(
-            role, self._settings, found.config, found.files, size, found.cache, self._lockstep, progress
+            role, self._settings, found.config, found.files, size, found.cache, self._lockstep, self._progress
         )
         return Prepared(terms=self._share.terms)
 
     def _meet(self) -> None:
+        from pd.node.self_test import check_rank
         from pd.ranks.passes import PassesInStep
 
         self._lockstep.meet(self._share.device)
         self._memory, passes = self._share.open_pool()
+        if self._settings.device == "cuda":
+            check_rank(self._share, passes, self._lockstep, self._progress)
         self._passes = PassesInStep(passes, self._lockstep)
+
+    def _progress(self, text: str) -> None:
+        self._report(Report("progress", text))
 
     def _guard(self) -> None:
         """Rank 0 notices what else can stand still here, and this rank follows it out."""

@@ -14,6 +14,7 @@ from pd.models.base import ModelConfig
 from pd.models.ranks import Ranks
 from pd.node.assembly import Assembly
 from pd.node.role import Parts
+from pd.node.self_test import check_model, check_rank
 from pd.node.share import Share
 from pd.node.sizing import Size
 from pd.node.warming import warm_up
@@ -44,7 +45,8 @@ def load_parts(
 ) -> Parts:
     """For rank 0. With a leader, the other ranks are loading meanwhile."""
     lockstep = leader and Lockstep(leader)
-    share = Share(role, settings, config, files, size, cache, lockstep or Ranks(), report)
+    ranks = lockstep or Ranks()
+    share = Share(role, settings, config, files, size, cache, ranks, report)
     if leader and lockstep:
         convene(leader, lockstep, share.terms, share.device)
     (memory, own), size, device = share.open_pool(), share.size, share.device
@@ -53,8 +55,14 @@ def load_parts(
         runner: ModelRunner = PredictingRunner(passes, device, own.drawn, size.layout.page_tokens)
     else:
         runner = ModelRunner(passes, device, own.drawn)
+
+    exact = device.ops.exact
+    if settings.device == "cuda":
+        exact &= check_rank(share, own, ranks, report)
     with device.starting():
         warm_up(runner, own, share)
+    if settings.device == "cuda" and device.ops.exact:
+        exact &= check_model(share, passes, config.vocab_size)
 
     budget = Budget(settings.chunk_tokens, settings.shared_chunk_tokens)
     pool = PagePool(size.pages, size.layout.page_tokens)
@@ -75,7 +83,7 @@ def load_parts(
         layout=size.layout,
         fingerprint=share.fingerprint,
         arithmetic_id=share.arithmetic_id,
-        exact=device.ops.exact,
+        exact=exact,
         vendor_matmul=settings.matmul == "vendor",
         vocabulary=config.vocab_size,
         max_length=share.limits.context,

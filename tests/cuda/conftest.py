@@ -11,3 +11,11 @@ def gpus():
         return 8
     assert torch.cuda.is_available(), "these tests need a GPU, or TRITON_INTERPRET=1"
     return torch.cuda.device_count()
+
+
+@pytest.fixture(autouse=True)
+def self_test(monkeypatch):
+    """The interpreter is too slow to run it for each engine in this process. test_self_test.py overrides this."""
+    if os.environ.get("TRITON_INTERPRET") == "1":
+        monkeypatch.setattr("pd.node.loading.check_rank", lambda *arguments: True)
+        monkeypatch.setattr("pd.node.loading.check_model", lambda *arguments: True)

@@ -12,6 +12,8 @@ from tests.support.processes import fetch, serve
 pytestmark = [pytest.mark.triton, pytest.mark.gpu]
 
 SMALL = {"device": "cuda", "dtype": "float32", "kv_tokens": 512, "max_sequences": 4, "chunk_tokens": 64}
+SMALLEST = SMALL | {"kv_tokens": 64, "max_sequences": 2, "chunk_tokens": 10, "prefill_queue": 2}
+"""The self-test keeps within a node's limits, so these make it short."""
 
 
 @pytest.mark.parametrize("family", ["llama", *FAMILIES])
@@ -28,10 +30,11 @@ def test_a_cluster_hands_over_and_says_that_it_is_untried(family_model, gpus, ra
     if gpus < ranks:
         pytest.skip(f"it needs {ranks} GPUs")
     model, prompt = family_model("qwen3_5"), random_prompt(20)
-    with serve(model, local_prefill_below=0, decode_tp=ranks, **SMALL) as cluster:
+    with serve(model, local_prefill_below=0, decode_tp=ranks, **SMALLEST) as cluster:
         assert max(logprob_errors(model, prompt, cluster.complete(prompt, 4))) < 1e-3
         cluster.wait_until_idle()
         assert cluster.total("prompt_tokens_computed", "decode") == 1
         assert "has never run on a GPU" in cluster.process.log
+        assert "self-test:" not in cluster.process.log
         claims = fetch(f"{cluster.url}/capabilities")[2]["capabilities"]
         assert (claims["exact"], claims["vendor_matmul"]) == (ranks == 1, False)

@@ -11,3 +11,14 @@ if os.environ.get("TRITON_INTERPRET") == "1":
             return original(*arguments, **options)
 
     InterpretedFunction.run = run
+
+if fault := os.environ.get("PLANTED_ON_RANK_1"):
+    import pd.node.self_test
+    from tests.support import faults
+
+    def check_rank(share, passes, ranks, report, original=pd.node.self_test.check_rank):
+        if ranks.rank == 1:
+            getattr(faults, fault)(setattr)
+        return original(share, passes, ranks, report)
+
+    pd.node.self_test.check_rank = check_rank

@@ -1,0 +1,73 @@
+"""Records which operations a model calls, and with which shapes."""
+
+import inspect
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from pd.backends.base import Backend, Batch, Experts, Matrix
+
+
+class Call(NamedTuple):
+    """One call of a back end's operation. The self-test reads its tensors' shapes and dtypes, never their values."""
+
+    operation: str
+    arguments: dict[str, Any]
+
+    def __str__(self) -> str:
+        shapes = [f"{name} {shape}" for name, value in self.arguments.items() if (shape := _shape(value))]
+        return f"{self.operation}({', '.join(shapes)})"
+
+
+def trace_calls(ops: Backend, operations: Iterable[str], forward: Callable[[], object]) -> list[Call]:
+    """Runs `forward`, and returns its calls of these operations. Calls that differ only in their values count once."""
+    calls: dict[Hashable, Call] = {}
+
+    def recording(name: str) -> Callable[..., Any]:
+        operation = getattr(ops, name)
+        interface = inspect.signature(getattr(Backend, name))
+
+        def record(*positional: Any, **named: Any) -> Any:
+            bound = interface.bind(ops, *positional, **named)
+            bound.apply_defaults()
+            arguments = {key: value for key, value in bound.arguments.items() if value is not ops}
+            calls.setdefault((name, _signature(tuple(arguments.values()))), Call(name, arguments))
+            return operation(*positional, **named)
+
+        return record
+
+    # The layers hold the back end itself, so its methods are shadowed on the instance for this one pass.
+    recorders = {name: recording(name) for name in operations}
+    vars(ops).update(recorders)
+    try:
+        forward()
+    finally:
+        for name in recorders:
+            delattr(ops, name)
+    return list(calls.values())
+
+
+def _signature(value: Any) -> Hashable:
+    match value:
+        case Tensor():
+            return value.shape, value.dtype
+        case Matrix():
+            return len(value.data), value.outputs, value.inputs, value.data.dtype, value.block
+        case Batch():
+            return value.parents is None
+        case tuple():
+            return tuple(_signature(item) for item in value)
+    return repr(value)
+
+
+def _shape(value: Any) -> str:
+    """Describes an argument for a message. A tensor's first dimension counts rows or pages, and is left out."""
+    match value:
+        case Tensor() if value.dim() > 1:
+            return "x".join(str(side) for side in value.shape[1:])
+        case Matrix():
+            return f"{value.outputs}x{value.inputs} {str(value.data.dtype).removeprefix('torch.')}"
+        case Experts():
+            return _shape(value.up)
+    return ""

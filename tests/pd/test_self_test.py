@@ -1,0 +1,113 @@
+"""The GPU nodes' self-test, run on the cpu: it finds a fault in any operation, and raises no false alarm."""
+
+import inspect
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from pd.backends.base import Backend, Choices
+from pd.errors import StartupError
+from pd.self_test.cases import CASES
+from pd.self_test.operations import check_call, check_operations, model_calls
+from pd.self_test.probe import Probe
+from tests.support.engines import load_model
+from tests.support.families import FAMILIES
+
+NOT_ARITHMETIC = {"progress", "floats", "stack", "matrix", "scaled_stack", "record", "outside"}
+
+
+@pytest.fixture
+def load(monkeypatch):
+    """Loads a node, and returns what the self-test takes from it."""
+
+    def load(model, **settings):
+        assemblies = []
+        monkeypatch.setattr("pd.node.loading.ACCELERATIONS", [assemblies.append])
+        load_model(model, **settings)
+        [node] = assemblies
+        share = node.share
+        return SimpleNamespace(
+            device=share.device,
+            passes=node.own_passes,
+            dtype=getattr(torch, share.size.dtype),
+            limits=share.limits,
+            probe=Probe(node.passes, share.device, share.size, share.limits, node.config.vocab_size),
+        )
+
+    return load
+
+
+def test_every_operation_of_a_back_end_has_a_case():
+    methods = {name for name, _ in inspect.getmembers(Backend, inspect.isfunction) if not name.startswith("_")}
+    assert set(CASES) == methods - NOT_ARITHMETIC
+
+
+def spoil(operation):
+    """Returns the operation with one wrong number in its result, or in the cache if it returns nothing."""
+
+    def spoiled(ops, *arguments):
+        result = operation(ops, *arguments)
+        if result is None:
+            [cache] = [each for each in arguments if isinstance(each, torch.Tensor) and each.dim() == 4]
+            cache[:, 0, -1, 0] += 1
+        elif isinstance(result, list):
+            result[-1] = None
+        else:
+            values = result.experts if isinstance(result, Choices) else result
+            values[-1, 0] += 1
+        return result
+
+    return spoiled
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_moe_text", "deepseek_v32"])
+def test_one_wrong_number_in_any_operation_is_found(load, family_model, family, monkeypatch):
+    node = load(family_model(family), backend="reference", dtype="bfloat16", chunk_tokens=8, max_sequences=2)
+    calls = model_calls(node.device, node.passes)
+    kind = type(node.device.ops)
+    faulty = type("Faulty", (kind,), {})
+    node.device.ops.__class__ = faulty
+    for call in calls:
+        assert check_call(call, node.device, node.dtype, node.limits).error < 0.01, str(call)
+        with monkeypatch.context() as patch:
+            patch.setattr(faulty, call.operation, spoil(getattr(kind, call.operation)))
+            assert check_call(call, node.device, node.dtype, node.limits).error > 1, str(call)
+
+    mixers = {"qwen3_5_moe_text": {"attend", "convolve", "recur"}, "deepseek_v32": {"attend_latent", "choose"}}
+    assert {call.operation for call in calls} >= {"embed", "route", "mix", "sample", *mixers[family]}
+
+
+def test_a_result_that_is_no_number_is_wrong(load, tiny):
+    node = load(tiny, backend="reference")
+    faulty = type("Faulty", (type(node.device.ops),), {"attend": lambda ops, queries, *rest: queries * torch.nan})
+    node.device.ops.__class__ = faulty
+    with pytest.raises(StartupError, match=r"the self-test failed: attend\(queries 192, keys 2x16x32"):
+        check_operations(node.device, node.passes, node.dtype, node.limits)
+
+
+def test_a_graph_whose_bits_differ_from_an_eager_pass_is_found(load, tiny, monkeypatch):
+    def record(device, function, max_rows):
+        replay = device.ops.record(function, max_rows)
+        return lambda rows: replay(rows) * (1 + 2**-22) if rows in device.buckets else replay(rows)
+
+    monkeypatch.setattr("pd.backends.device.Device.buckets", (1, 4, 32, 160))
+    settings = {"dtype": "float32", "chunk_tokens": 200, "max_sequences": 4}
+    assert load(tiny, **settings).probe.differences() == []
+
+    monkeypatch.setattr("pd.backends.device.Device.record", record)
+    assert load(tiny, **settings).probe.differences() == [
+        "a prompt's logits have other bits in a batch of 204 rows (eager) than alone (a graph)"
+    ]
+
+
+@pytest.mark.models
+@pytest.mark.parametrize("kv_cache_dtype", ["auto", "fp8"])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_cpu_kernels_pass_in_bfloat16_with_a_wide_margin(load, family_model, family, kv_cache_dtype):
+    node = load(family_model(family), dtype="bfloat16", kv_cache_dtype=kv_cache_dtype, chunk_tokens=600)
+    for call in model_calls(node.device, node.passes):
+        error, difference = check_call(call, node.device, node.dtype, node.limits)
+        assert error < 0.1, str(call)
+        assert difference is None
+    assert node.probe.differences() == []
