@@ -1,8 +1,9 @@
 """The engine that both roles run. A step is schedule, launch, commit.
 
-One thread calls everything here. Only a step's `launch` may run on another. It never changes the pool, the scheduler
-or a sequence, but it does read the step's sequences: penalties read their tokens, and speculation their tokens and
-pages. That is safe because only `schedule` and `commit` change those of a sequence in flight. An abort waits for them.
+One thread calls everything here. Only a step's `launch` may run on another. It changes neither the pool nor the
+scheduler, but it does use the step's live sequences: penalties read their tokens and fill their shaping caches, and
+speculation reads their tokens and pages. That is safe because only `schedule` and `commit` change the tokens and pages
+of a sequence in flight. One that is aborted keeps its pages until the commit.
 
 On a device, a step of streams also starts the next, so the device computes while the host commits and schedules.
 """

@@ -2,8 +2,9 @@
 
 import hashlib
 import struct
+from array import array
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -49,6 +50,14 @@ class Mask(Protocol):
         """Starts the mask for the draw that follows these further tokens."""
 
 
+@dataclass
+class ShapingCache:
+    """A sequence's biases and tokens as arrays, kept so that no step converts them again. Only steps use it."""
+
+    biases: tuple[NDArray[np.int64], NDArray[np.float32]] | None = None
+    tokens: "array[int]" = field(default_factory=lambda: array("i"))
+
+
 @dataclass(frozen=True)
 class History:
     """What shapes a sequence's next scores."""
@@ -57,6 +66,25 @@ class History:
     tokens: list[int]
     prompt_length: int
     mask: Mask | None = None
+    cache: ShapingCache = field(default_factory=ShapingCache)
+    drafts: tuple[int, ...] = ()  # accepted draft tokens, which follow `tokens` and are not committed yet
+
+    @property
+    def generated(self) -> int:
+        return len(self.tokens) + len(self.drafts) - self.prompt_length
+
+    def token_array(self) -> NDArray[np.intc]:
+        """Returns the prompt, the generated tokens and the drafts."""
+        known = self.cache.tokens
+        known.extend(self.tokens[len(known) :])
+        return np.frombuffer(known + array("i", self.drafts), np.intc)
+
+    def biases(self) -> tuple[NDArray[np.int64], NDArray[np.float32]]:
+        """Returns the ids that have a logit bias, each once, and their biases."""
+        if self.cache.biases is None:
+            by_id = dict(self.sampling.logit_bias)
+            self.cache.biases = np.array(list(by_id), np.int64), np.array(list(by_id.values()), np.float32)
+        return self.cache.biases
 
 
 class Wanted(NamedTuple):

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from pd.core.sampling import Constraint, History, Mask
+from pd.core.sampling import Constraint, History, Mask, ShapingCache
 from wire.messages import AttemptId, Finish, Sampling, Token
 
 NO_STATE = -1
@@ -32,6 +32,7 @@ class Sequence:
     published: int = 0  # how many of its pages have been offered to the prefix cache
     state: int = NO_STATE  # the slot of its recurrent state after the computed tokens
     next_states: list[int] = field(default_factory=list)  # where the steps in flight write it
+    shaping_cache: ShapingCache = field(default_factory=ShapingCache)
 
     @property
     def uncomputed(self) -> int:
@@ -57,7 +58,7 @@ class Sequence:
         sampling = self.sampling
         assert sampling is not None
         if mask or sampling.logit_bias or sampling.is_penalized or self.generated < sampling.min_tokens:
-            return History(sampling, self.tokens, self.prompt_length, mask)
+            return History(sampling, self.tokens, self.prompt_length, mask, self.shaping_cache)
         return None
 
     @property

@@ -47,7 +47,7 @@ def _wanted(node: Node, row: int, history: History | None) -> Wanted:
     assert sampling is not None
     if history is not None and node.path:
         mask = history.mask.after(node.path) if history.mask else None
-        history = replace(history, tokens=[*history.tokens, *node.path], mask=mask)
+        history = replace(history, drafts=node.path, mask=mask)
     return Wanted(row, draw_at(sampling, node.position + 1), history)
 
 

@@ -5,6 +5,7 @@ import contextlib
 import random
 from concurrent.futures import ThreadPoolExecutor
 from threading import Event
+from types import SimpleNamespace
 
 import numpy as np
 import psutil
@@ -14,10 +15,14 @@ from llguidance import LLMatcher, LLTokenizer
 from decode_node.compiler import Compiler
 from decode_node.grammar_pool import GrammarPool, Lane, WorkerLost
 from decode_node.grammars import Matcher
+from decode_node.role import DecodeRole
 from pd.errors import GrammarError
+from pd.node.role import Parts, Shell
+from tests.simulation.model import layout
 from tests.support.checkpoints import TINY_VOCABULARY
+from tests.support.engines import PAGE, cheap_engine
 from tests.support.processes import has_ended, wait_until
-from wire.messages import AttemptId, Grammar, Reserve, Sampling
+from wire.messages import AttemptId, Grammar, Reason, Reserve, Reserved, Sampling
 
 END, THINK, END_THINK = 381, 382, 383
 AMBIGUOUS = "start: e\ne: e e | /[a-z ]/"
@@ -176,11 +181,38 @@ def test_a_lane_admits_in_order_and_skips_those_that_left():
     assert [turn.is_set() for turn in turns] == [True, False, True]
 
 
-def test_a_cancelled_order_gets_no_answer_and_its_worker_ends(pool):
-    def order(number, source):
-        sampling = Sampling(seed=0, max_tokens=1, grammar=Grammar(source=source, end_tokens=(END,)))
-        return Reserve(attempt=AttemptId("test", number), prompt=(1,), local_below=0, sampling=sampling)
+def order(number, source):
+    sampling = Sampling(seed=0, max_tokens=1, grammar=Grammar(source=source, end_tokens=(END,)))
+    return Reserve(attempt=AttemptId("test", number), prompt=(1,), local_below=0, sampling=sampling)
 
+
+def test_a_worker_lives_as_long_as_its_lease(pool, monkeypatch):
+    monkeypatch.setattr("decode_node.role.load_compiler", lambda parts: Compiler(pool))
+    limits = {"vocabulary": TINY_VOCABULARY, "max_length": 8, "max_requests": 1, "max_writers": 1}
+    parts = Parts(cheap_engine(2), None, None, (), layout(PAGE, 1), "weights", "", exact=True, **limits)
+
+    async def story():
+        answers = asyncio.Queue()
+        shell = Shell("node", None, lambda: 0.0, lambda router, answer: answers.put_nowait(answer), lambda: None, [])
+        role = DecodeRole(parts, shell, lambda *_: SimpleNamespace(revoke=lambda ticket: None))
+        role.take("router", leased := order(0, 'start: "1"'))
+        assert isinstance(await answers.get(), Reserved)
+        kept = workers(pool)
+
+        role.take("router", order(1, 'start: "1"'))
+        assert (await answers.get()).reason is Reason.BUSY
+        await asyncio.to_thread(wait_until, lambda: len(kept) == 1 and workers(pool) == kept)
+
+        matcher = role._leases[leased.attempt].matcher  # The worker must end though something still refers to it.
+        role.release(leased.attempt)
+        await asyncio.to_thread(wait_until, lambda: not workers(pool))
+        with pytest.raises(WorkerLost):
+            matcher.allowed([1])
+
+    asyncio.run(story())
+
+
+def test_a_cancelled_order_gets_no_answer_and_its_worker_ends(pool):
     async def story():
         compiler, answers = Compiler(pool), asyncio.Queue()
         compiler.start("router", slow := order(0, NEVER_COMPILES), answers.put_nowait)

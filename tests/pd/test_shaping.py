@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -109,3 +110,38 @@ def test_a_prompts_own_logprobs_follow_transformers_even_when_it_is_cached(tiny,
     for row, token in zip(expected, scored.prompt_scores, strict=True):
         assert token.logprob == pytest.approx(float(row[token.id]), abs=1e-3)
         assert token.top[0][1] == pytest.approx(float(row.max()), abs=1e-3)
+
+
+def test_draft_tokens_count_as_generated_ones_and_are_not_remembered(logits):
+    fields = {"repetition_penalty": 1.7, "frequency_penalty": 0.5, "min_tokens": 5, "stop_tokens": (7,)}
+    request = sequence(PROMPT, 99, **fields)
+    request.tokens += GENERATED[:2]
+    for drafts in ((6, 0), tuple(GENERATED[2:])):
+        scores = logits.clone()
+        shape(scores, replace(request.history(None), drafts=drafts))
+    assert torch.equal(scores, shaped(logits, **fields))
+
+
+def test_a_step_converts_only_the_new_tokens_and_not_the_biases(logits):
+    reads = Counter()
+
+    class Counted(int):
+        def __hash__(self):
+            reads["biases"] += 1
+            return int(self)
+
+    class Token:
+        def __index__(self):
+            reads["tokens"] += 1
+            return 1
+
+        __int__ = __index__
+
+    request = sequence([Token()] * 1000, 99, repetition_penalty=2, presence_penalty=1)
+    request.sampling = request.sampling.model_copy(update={"logit_bias": ((Counted(6), 1.0),)})
+    shape(logits.clone(), request.history(None))
+    assert reads.pop("tokens") >= 1000 and reads.pop("biases")
+
+    request.tokens.append(2)
+    shape(logits.clone(), request.history(None))
+    assert not reads
