@@ -6,6 +6,7 @@ comes in the slow lane. A worker whose masks are costly on average skips the fas
 """
 
 import contextlib
+import select
 import socket
 import subprocess
 import sys
@@ -82,10 +83,10 @@ class GrammarPool:
         """Raises ValueError for a tokenizer that llguidance cannot read."""
         grammar_worker.load_tokenizer(tokenizer, vocabulary)
         self.vocabulary = vocabulary
-        fast_slots = max(2, cores)
         slow_slots = min(max(1, cores // 4), 4)
-        self.compile_lanes = Lanes(Lane(fast_slots), Lane(slow_slots))
-        self.mask_lanes = Lanes(Lane(fast_slots), Lane(slow_slots))
+        self.compile_lanes = Lanes(Lane(max(2, cores)), Lane(slow_slots))
+        # A cheap mask spends most of its time between processes, so more can be in progress than there are cores.
+        self.mask_lanes = Lanes(Lane(max(8, cores)), Lane(slow_slots))
 
         self._command = [sys.executable, "-P", "-m", grammar_worker.__name__, str(tokenizer), str(vocabulary)]
         self._server: tuple[subprocess.Popen[bytes], socket.socket] | None = None
@@ -213,7 +214,9 @@ class Worker:
     def _wait_or_stop(self, limit_s: float) -> bool:
         """Waits for an answer. Returns False, with the process stopped, once the call has used this much CPU time."""
         assert self._process is not None
-        while not self._connection.poll(POLL_S):
+        poller = select.poll()  # Connection.poll builds a selector, which costs more than a cheap mask.
+        poller.register(self._connection, select.POLLIN)
+        while not poller.poll(1000 * POLL_S):
             times = self._process.cpu_times()
             if times.user + times.system - self._cpu_s > limit_s:
                 self._process.suspend()
