@@ -15,9 +15,11 @@ from pd.cores import Cores
 from pd.node.driver import Stepper
 from tests.pd.speculation.test_speculator import Gambler, TreeRunner, speculating
 from tests.pd.test_overlap import is_right, overlapping
+from tests.pd.test_passes import Queued
 from tests.support.checkpoints import TINY_VOCABULARY, random_prompt
 from tests.support.constraints import Scripted
 from tests.support.engines import cheap_engine, load_model, run, sequence, step_until
+from tests.support.predictors import save_with_predictor
 from tests.support.prices import make_guesses_free
 from tests.support.processes import wait_until
 from wire.messages import Reason
@@ -213,3 +215,37 @@ def test_any_mix_of_late_masks_aborts_and_preemptions_gives_the_right_tokens(kin
     assert all(map(is_right, requests))
     assert engine.pool.held == 0
     assert not isinstance(engine.states, RecurrentStates) or engine.states.slots.held == 0
+
+
+@pytest.mark.models
+@pytest.mark.parametrize("way", ["overlapping", "mtp"])
+def test_late_masks_change_no_bit_with_recurrent_state(tmp_path, monkeypatch, way):
+    model, jobs = save_with_predictor("qwen3_5", tmp_path), Jobs(random.Random(0))
+
+    def requests():
+        masks = (Scripted(vocabulary=TINY_VOCABULARY) for _ in range(3))
+        return [constrained(mask, random_prompt(9 + 7 * seed), 40, seed=seed) for seed, mask in enumerate(masks)]
+
+    monkeypatch.setattr("pd.masks.MAX_WAIT_S", 60)
+    expected = run(load_model(model).engine, requests())
+
+    make_guesses_free(monkeypatch.setattr)
+    if way == "overlapping":
+        monkeypatch.setattr("pd.node.share.Device", Queued)
+    engine = load_model(model, speculate="mtp" if way == "mtp" else "none").engine
+    monkeypatch.setattr("pd.masks.MAX_WAIT_S", 0)
+    monkeypatch.setattr("pd.masks.futures.ThreadPoolExecutor", lambda *_, **__: jobs)
+    tokens = {request: [] for request in requests()}
+    for request in tokens:
+        engine.submit(request)
+
+    discarded = 0
+    while not all(request.finish for request in tokens):
+        for progress in step(engine):
+            assert progress.error is None
+            tokens[progress.sequence] += progress.tokens
+            discarded += progress.sequence.generated > 0 and not progress.tokens
+        if jobs.open:
+            jobs.finish(0)
+    assert list(tokens.values()) == expected
+    assert discarded > 10
