@@ -8,7 +8,7 @@ from pathlib import Path
 
 import psutil
 
-from wire.transports.base import Options, Unavailable
+from wire.transports.base import LinkError, Options, Unavailable
 from wire.transports.streams import is_loopback_host
 
 DEVICES = Path("/sys/class/infiniband")
@@ -59,18 +59,20 @@ def choose_devices(options: Options) -> Devices:
             if ports
             else "this host has no RDMA device"
         )
-    loopback = _loopback_interface()
+    loopback = interface_of("127.0.0.1")
     if options.nic not in (None, loopback) or not is_loopback_host(options.cluster_host):
         cause = f"--nic {options.nic} is no RDMA device" if options.nic else "this host has no RDMA device"
         raise Unavailable(f"{cause}, and {TCP_LANE_IS_LOCAL}")
     return Devices(Lane.TCP, (loopback,))
 
 
-def _loopback_interface() -> str:
+def interface_of(host: str) -> str:
+    """The network interface that has this IPv4 address."""
+    wanted = "127.0.0.1" if is_loopback_host(host) else host
     for name, addresses in psutil.net_if_addrs().items():
-        if any(address.family == socket.AF_INET and address.address == "127.0.0.1" for address in addresses):
+        if any(address.family == socket.AF_INET and address.address == wanted for address in addresses):
             return name
-    raise Unavailable("no network interface has the address 127.0.0.1, which UCX's tcp lane needs")
+    raise LinkError(f"no network interface has the address {host}")
 
 
 def memlock_shortage(pool_bytes: int) -> str | None:
