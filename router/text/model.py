@@ -1,6 +1,6 @@
 """All that the router knows of the model: its text and its limits, but no weights."""
 
-from typing import Any
+from pydantic import TypeAdapter, ValidationError
 
 from pd.checkpoint.files import GENERATION_CONFIG, ModelFiles
 from pd.checkpoint.tokenizer import load_tokenizer
@@ -13,6 +13,8 @@ from router.query import Chat
 from router.text.sources import find_templates
 from router.text.template import ChatTemplate
 from router.text.vocabulary import Vocabulary
+
+_TOKEN_IDS = TypeAdapter(list[int | None])
 
 
 class TextModel:
@@ -40,7 +42,7 @@ class TextModel:
 
         ends = [self.token_for(special["eos_token"])] if "eos_token" in special else []
         ends += _named_ends(files)
-        valid = {token for token in ends if isinstance(token, int) and 0 <= token < self.config.vocab_size}
+        valid = {token for token in ends if token is not None and 0 <= token < self.config.vocab_size}
         self.stop_tokens = tuple(sorted(valid))
 
     @property
@@ -88,10 +90,18 @@ def _choose_format(setting: str, template: ChatTemplate | None) -> Format | None
     return next((form for form in FORMATS.values() if all(sign in template.text for sign in form.signs)), None)
 
 
-def _named_ends(files: ModelFiles) -> list[Any]:
+def _named_ends(files: ModelFiles) -> list[int | None]:
     config = files.config()
-    ends: list[Any] = []
-    for fields in (config, config.get("text_config"), files.optional_json(GENERATION_CONFIG)):
+    places = {
+        "config.json": config,
+        "text_config in config.json": config.get("text_config"),
+        GENERATION_CONFIG: files.optional_json(GENERATION_CONFIG),
+    }
+    ends: list[int | None] = []
+    for place, fields in places.items():
         named = fields.get("eos_token_id") if isinstance(fields, dict) else None
-        ends += named if isinstance(named, list) else [named]
+        try:
+            ends += _TOKEN_IDS.validate_python(named if isinstance(named, list) else [named])
+        except ValidationError as error:
+            raise StartupError(f"{place}: eos_token_id is {named!r:.80}; give a token id, or a list of ids") from error
     return ends

@@ -181,6 +181,10 @@ def test_chat_template_json_serves_a_checkpoint_that_has_no_other(load):
     assert load(options={"chat_template": None}, files=stored).render(CHAT) == "json 2"
 
 
+def test_an_end_token_that_is_written_as_text_or_with_a_point_still_ends_a_reply(load):
+    assert load(files={"generation_config.json": {"eos_token_id": ["7", 9.0]}}).stop_tokens == (7, 9)
+
+
 UNIGRAM = {"model": {"type": "Unigram", "unk_id": 0, "vocab": [[text, -1.0] for text in (*SPECIAL, "▁", "a")]}}
 
 
@@ -194,6 +198,7 @@ UNIGRAM = {"model": {"type": "Unigram", "unk_id": 0, "vocab": [[text, -1.0] for 
             {"base": sentencepiece, "tokenizer": UNIGRAM, "options": {"clean_up_tokenization_spaces": True}},
             "clean_up_tokenization_spaces = True is not supported",
         ),
+        ({"config": {"eos_token_id": "</s>"}}, r"config\.json: eos_token_id is '</s>'; give a token id"),
         ({"options": {"eos_token": 2}}, r"tokenizer_config\.json: eos_token is 2: a token is a string"),
         ({"options": {"added_tokens_decoder": {"x": token("a")}}}, r"added_tokens_decoder\.x"),
         ({"options": {"chat_template": [TEMPLATE]}}, "chat_template should be a string, or a list of objects"),
