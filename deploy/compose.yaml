@@ -11,6 +11,7 @@ x-process: &process
     PD_CLUSTER_HOST: 0.0.0.0
     PD_ROUTER: router:8001
     PD_HOST_NODES: 2 # how many nodes this file has
+    PD_ALLOWED_HOSTS: router # and localhost. Add any other name that clients use.
     # These come from your environment, if they are set there.
     PD_MODEL:
     PD_API_KEY:

@@ -60,6 +60,12 @@ def _check_words(text: str) -> str:
     return text
 
 
+def _check_hosts(hosts: tuple[str, ...]) -> tuple[str, ...]:
+    if not all(re.fullmatch(r"\*|([A-Za-z0-9_.-]{1,253}|\[[0-9A-Fa-f:.]+\])(:[0-9]{1,5})?", host) for host in hosts):
+        raise ValueError("each should be a name such as llm.example.com or llm.example.com:8443, with no scheme, or *")
+    return hosts
+
+
 def _split(value: Any) -> Any:
     items = [value] if isinstance(value, str) else value
     if not isinstance(items, list | tuple) or not all(isinstance(item, str) for item in items):
@@ -114,6 +120,9 @@ class ProcessSettings(ClusterSettings):
 
     host: str = Field(default="127.0.0.1", min_length=1)
     """The address that HTTP listens on."""
+
+    allowed_hosts: Annotated[Several, AfterValidator(_check_hosts)] = ()
+    """The names that clients or a proxy reach HTTP by, or *. Unset: any, but only local ones on keyless loopback."""
 
     cluster_host: str = Field(default="127.0.0.1", min_length=1)
     """The IPv4 address that control messages and KV come to, or 0.0.0.0. Any but loopback needs a secret."""
@@ -175,7 +184,7 @@ class ApiSettings(ProcessSettings):
     """Refuse unknown fields, and do not just name them in a header."""
 
     allowed_origins: Several = ()
-    """The web origins whose pages may call the API, or *."""
+    """The web origins whose pages may call the API, or *. Other sites' pages are refused."""
 
     ssl_certfile: UserPath | None = None
     """A PEM certificate chain. With it the API is served over TLS."""

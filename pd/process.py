@@ -10,6 +10,7 @@ import faulthandler
 import json
 import logging
 import os
+import resource
 import signal
 import socket
 import sys
@@ -23,6 +24,8 @@ from pd.errors import StartupError
 from pd.logs import configure_logging, json_line
 
 PARENT_VARIABLE = "_PD_PARENT_SOCKET"
+OPEN_FILES = 65_536
+"""A service raises its soft limit on open files to this, or as far as the hard limit allows."""
 
 Kind = TypeVar("Kind", bound=ProcessSettings)
 
@@ -42,6 +45,7 @@ def run_service(name: str, kind: type[Kind], main: Callable[[Kind, Reporter], Aw
     # A signal may end a service at any point. It leaves at most its offloaded pages, which others sweep away.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     faulthandler.enable()
+    _raise_file_limit()
     report = _reporter(name)
 
     async def run() -> NoReturn:
@@ -79,6 +83,11 @@ def print_error(text: str) -> None:
 def first_error(error: BaseException) -> BaseException:
     """Each task group that an error leaves wraps it once more."""
     return first_error(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error
+
+
+def _raise_file_limit() -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, OPEN_FILES)), hard))
 
 
 def _reporter(name: str) -> Reporter:

@@ -10,7 +10,7 @@ from router.selections import Answer, Question, Selections
 from wire.messages import Select
 
 SALT_PREFIX = b"compressed:"
-"""A client's salt is empty or a whole digest, so none is as long as one that starts so."""
+"""A plan's salt is empty or a whole digest, so none has the length of one that starts so."""
 
 
 class Compression:

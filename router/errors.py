@@ -7,6 +7,7 @@ _OF_CODES = (
     "attempts_failed",
     "engine_error",
     "router_stopping",
+    "router_full",
 )
 _OF_STATUSES = {401: "unauthorized", 500: "internal", 501: "unsupported"}
 REASONS = ("invalid", "too_long", *_OF_STATUSES.values(), *_OF_CODES)
@@ -25,6 +26,8 @@ class RequestError(Exception):
         """One of REASONS."""
         if self.code in _OF_CODES:
             return self.code
+        if self.status == 403:
+            return "unauthorized"
         return "too_long" if self.code == "context_length_exceeded" else _OF_STATUSES.get(self.status, "invalid")
 
 
@@ -50,6 +53,10 @@ def attempts_failed(count: int, last: str) -> RequestError:
 def poisonous(for_s: float) -> RequestError:
     message = f"nodes keep dying while they compute this prompt, so it is refused for {for_s / 60:g} minutes"
     return RequestError(422, message, code="prompt_crashes_nodes")
+
+
+def overloaded(cause: str) -> RequestError:
+    return RequestError(429, f"{cause}; try again shortly", code="router_full")
 
 
 def stopping() -> RequestError:

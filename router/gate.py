@@ -1,15 +1,17 @@
-"""Turns a query into token ids and sampling, or refuses it. It may take a second, so it runs on a thread."""
+"""Turns a query into token ids and sampling, or refuses it. It may take seconds, so it runs in a lane."""
 
 import hashlib
 import secrets
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from router.defaults import Defaults
 from router.errors import invalid, too_long, unavailable
+from router.footprint import check_json_texts
 from router.grammar import write_grammar
 from router.parsers.reply import END_THINK, ENFORCED, THINK, Expectation
 from router.query import Chat, Prompt, Query
 from router.text.model import TextModel
+from router.tokenizing import tokenize
 from wire.messages import Grammar, Sampling
 
 MAX_ECHOED = 2**18
@@ -50,12 +52,15 @@ class Gate:
     def __init__(self, model: TextModel, defaults: Defaults) -> None:
         self._model = model
         self._defaults = defaults
+        self._token_ids = list(range(model.config.vocab_size))
 
     def plan(self, query: Query) -> list[Plan]:
         self.check_ids("logit_bias", list(query.logit_bias))
         self.check_ids("stop_token_ids", list(query.stops.tokens))
-        salt = hashlib.sha256(query.cache_salt.encode()).digest() if query.cache_salt else b""
-        plans = [self._plan(query, prompt, salt) for prompt in query.prompts]
+
+        # A chat comes alone. The prompts of a list differ only in their tokens, seed and room for a reply.
+        first = self._plan(query, query.prompts[0])
+        plans = [first, *(self._plan_like(first, query, prompt) for prompt in query.prompts[1:])]
 
         echoed = sum(len(plan.prompt) for plan in plans) * query.choices * (1 + (query.top_logprobs or 0))
         if query.echo and echoed > MAX_ECHOED:
@@ -67,9 +72,12 @@ class Gate:
         if isinstance(prompt, list):
             self.check_ids("prompt", prompt)
             return prompt, ""
+        if isinstance(prompt, Chat):  # Rendering parses the arguments of its calls.
+            arguments = (call.arguments for message in prompt.messages for call in message.calls)
+            check_json_texts(arguments, "messages")
         text = self._model.render(prompt) if isinstance(prompt, Chat) else prompt
         special = isinstance(prompt, str) if add_special_tokens is None else add_special_tokens
-        return self._model.encode(text, special), text
+        return tokenize(self._model, text, special), text
 
     def check_ids(self, param: str, tokens: list[int]) -> None:
         size = self._model.config.vocab_size
@@ -77,20 +85,34 @@ class Gate:
             if not 0 <= token < size:
                 raise invalid(param, f"token id {token} in `{param}` is out of range; ids run from 0 to {size - 1}")
 
-    def _plan(self, query: Query, prompt: Prompt, salt: bytes) -> Plan:
-        chat = prompt if isinstance(prompt, Chat) else None
+    def _prompt_tokens(self, query: Query, prompt: Prompt) -> tuple[tuple[int, ...], str]:
+        param = "messages" if isinstance(prompt, Chat) else "prompt"
         tokens, text = self.encode(prompt, query.add_special_tokens)
         if not tokens:
-            raise invalid("messages" if chat else "prompt", "the prompt is empty")
-        self.check_ids("messages" if chat else "prompt", tokens)
+            raise invalid(param, "the prompt is empty")
+        if len(tokens) >= self._model.context:
+            raise too_long(self._model.context, len(tokens), query.max_tokens)
+        self.check_ids(param, tokens)
 
+        # With one int object for each id, a token that waits in the queue takes 8 bytes and not 40.
+        tokens[:] = map(self._token_ids.__getitem__, tokens)
+        return tuple(tokens), text
+
+    def _plan_like(self, first: Plan, query: Query, prompt: Prompt) -> Plan:
+        tokens, _ = self._prompt_tokens(query, prompt)
+        own = {"seed": _seed(query), "max_tokens": self._limit(query, len(tokens))}
+        return replace(first, prompt=tokens, sampling=first.sampling.model_copy(update=own))
+
+    def _plan(self, query: Query, prompt: Prompt) -> Plan:
+        chat = prompt if isinstance(prompt, Chat) else None
+        tokens, text = self._prompt_tokens(query, prompt)
         expected = self._expect(chat, text, query) if chat else Expectation()
         written = write_grammar(query.structure, chat, lambda text: self._model.token_for(text) is not None)
         sampling = Sampling.model_validate(
             self._defaults.tuning
             | query.tuning
             | {
-                "seed": secrets.randbits(64) if query.seed is None else query.seed % 2**64,
+                "seed": _seed(query),
                 "logit_bias": sorted(query.logit_bias.items()),
                 "grammar": self._bind(written[0], query, expected) if written else None,
                 "top_logprobs": query.top_logprobs or 0,
@@ -101,7 +123,7 @@ class Gate:
             }
         )
         needs = _needs(query, sampling) | ({"grammar": written[1]} if written else {})
-        return Plan(tuple(tokens), sampling, query.max_tokens is None, salt, needs, expected)
+        return Plan(tokens, sampling, query.max_tokens is None, _salt(query), needs, expected)
 
     def _limit(self, query: Query, prompt_tokens: int) -> int:
         """A default gives way to the context, and what the client asked for does not."""
@@ -148,6 +170,18 @@ class Gate:
         return Grammar(source=source, end_tokens=self._model.stop_tokens)
 
 
+def _seed(query: Query) -> int:
+    return secrets.randbits(64) if query.seed is None else query.seed % 2**64
+
+
+def _salt(query: Query) -> bytes:
+    """The request's namespace in every cache of KV. Each pair of API key and `cache_salt` has its own."""
+    if not query.client and not query.cache_salt:
+        return b""
+    client = hashlib.sha256(query.client).digest()  # Its fixed length tells where `cache_salt` begins.
+    return hashlib.sha256(client + (query.cache_salt or "").encode()).digest()
+
+
 def _needs(query: Query, sampling: Sampling) -> dict[str, str]:
     """The capabilities that its decode node must have, each with a field that asks for it."""
     needs = {need: name for name, need in _CAPABILITIES.items() if getattr(sampling, name) != getattr(_NEUTRAL, name)}
@@ -156,7 +190,7 @@ def _needs(query: Query, sampling: Sampling) -> dict[str, str]:
         "logprobs": query.top_logprobs is not None,
         "ignore_eos": query.ignore_eos,
         "stop_token_ids": query.stops.tokens,
-        "cache_salt": query.cache_salt,
+        "cache_salt": query.cache_salt or query.client,
     }
     needs |= {name: name for name, is_asked in asked.items() if is_asked}
     return needs | ({"prompt_logprobs": "echo"} if sampling.score_prompt else {})

@@ -79,3 +79,5 @@ class Query:
     add_special_tokens: bool | None = None
     skip_special_tokens: bool = True
     cache_salt: str | None = None
+    client: bytes = b""
+    """A digest of the client's API key, or empty if the router requires none."""

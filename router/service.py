@@ -6,6 +6,7 @@ import gc
 import logging
 import signal
 import ssl
+import sys
 import time
 from typing import NoReturn
 
@@ -26,6 +27,7 @@ from router.defaults import Defaults, load_defaults
 from router.errors import stopping
 from router.gate import Gate
 from router.generation import Generator
+from router.memory import tune_malloc
 from router.monitor.monitor import Monitor
 from router.openai.document import openapi_document
 from router.openai.envelope import make_app
@@ -41,6 +43,10 @@ SETTLE_S = 0.02
 LAST_WORDS_S = 1.0
 YOUNG_OBJECTS = 50_000
 """Tokens in flight make many objects that soon die by themselves. The collector should not take them for old ones."""
+
+MAX_CONNECTIONS = 16_384
+GIL_SWITCH_S = 0.0005
+"""While a lane runs Python, the event loop waits this long for the GIL after each system call. The default is 5 ms."""
 
 log = logging.getLogger(__name__)
 
@@ -162,9 +168,11 @@ async def run_router(settings: RouterSettings, report: Reporter) -> None:
     files = ModelFiles(settings.model, cache_folder(settings.cache_dir), settings.revision)
     model = TextModel(files, settings)
     service = RouterService(settings, model, load_defaults(settings, files), secret)
-    server = Server(service.app)
+    server = Server(service.app, MAX_CONNECTIONS)
     gc.freeze()
     gc.set_threshold(YOUNG_OBJECTS)
+    sys.setswitchinterval(GIL_SWITCH_S)
+    tune_malloc()
     await server.listen(settings.host, settings.port, "--port", _tls(settings))
     url, control = server.url, service.control.address
     report(

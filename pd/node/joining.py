@@ -21,6 +21,7 @@ from pd.node.role import Additions, NodeRole, Shell
 from pd.node.routers import Routers
 from pd.node.service import NodeService
 from pd.node.survey import advertised
+from pd.origins import refuse_foreign
 from pd.process import Report, Reporter
 from pd.ranks.line import RankIO
 from pd.ranks.messages import Join
@@ -28,6 +29,8 @@ from pd.secret import load_secrets
 from wire.layout import LAYOUT_VERSION, Layout
 from wire.messages import Hello, Role
 from wire.transports.base import Binding
+
+MAX_STATUS_CONNECTIONS = 256
 
 
 class StatusRoutes:
@@ -104,9 +107,10 @@ class Joining:
         self.routers = Routers(router_addresses(settings), self._incarnation, cluster_secrets)
 
         self._status = StatusRoutes(joins)
-        app = web.Application(middlewares=[require_key(settings.api_key)])
+        middlewares = [refuse_foreign(settings, allowed_origins=None), require_key(settings.api_key)]
+        app = web.Application(middlewares=middlewares, handler_args={"auto_decompress": False})
         app.router.add_get("/{name:(?!live$).+}", self._status.handle)
-        self._server = Server(app)
+        self._server = Server(app, MAX_STATUS_CONNECTIONS)
 
     async def listen(self) -> None:
         await self._server.listen(self._settings.host, self._settings.status_port, "--status-port")

@@ -1,7 +1,8 @@
-"""What surrounds every route: a request id, CORS, and errors in OpenAI's envelope."""
+"""What surrounds every route: a request id, the checks of origin and key, CORS, and errors in OpenAI's envelope."""
 
 import logging
 import secrets
+import traceback
 from collections.abc import Callable
 
 from aiohttp import web
@@ -9,10 +10,10 @@ from aiohttp.typedefs import Handler
 
 from pd.config import ApiSettings
 from pd.http import require_key
+from pd.origins import ForeignRequest, refuse_foreign
 from router.errors import RequestError
 from router.openai.replies import error_body
 
-MAX_BODY_BYTES = 8 * 2**20
 RETRY_AFTER_S = 1
 REQUEST_ID_HEADER = "x-request-id"
 UNKNOWN_FIELDS_HEADER = "x-pd-unknown-fields"
@@ -40,8 +41,10 @@ def make_app(settings: ApiSettings, on_failure: Callable[[RequestError], None]) 
             response.headers["Access-Control-Allow-Origin"] = _ascii(request.headers["Origin"])
             response.headers["Access-Control-Expose-Headers"] = "*"
 
-    middlewares = [_envelope_errors, answer_preflight, require_key(settings.api_key)]
-    app = web.Application(middlewares=middlewares, client_max_size=MAX_BODY_BYTES)
+    check_origin = refuse_foreign(settings, settings.allowed_origins)
+    middlewares = [_envelope_errors, check_origin, answer_preflight, require_key(settings.api_key)]
+    # `Transfers` decompresses bodies. aiohttp would do so even for those that it discards, without a limit.
+    app = web.Application(middlewares=middlewares, handler_args={"auto_decompress": False})
     app[_ON_FAILURE] = on_failure
     app.on_response_prepare.append(add_headers)
     return app
@@ -63,32 +66,29 @@ def own_headers(request: web.Request) -> dict[str, str]:
     return request[_OWN_HEADERS]
 
 
-async def read_body(request: web.Request) -> bytes:
-    if (request.content_length or 0) > MAX_BODY_BYTES:
-        raise web.HTTPRequestEntityTooLarge(MAX_BODY_BYTES, request.content_length or 0)
-    return await request.read()
-
-
 @web.middleware
 async def _envelope_errors(request: web.Request, handler: Handler) -> web.StreamResponse:
-    headers = {}
     try:
         return await handler(request)
     except RequestError as error:
-        failure = error
-    except web.HTTPRequestEntityTooLarge:
-        failure = RequestError(413, f"the body is larger than {MAX_BODY_BYTES >> 20} MiB")
+        return _error_response(request, error)
+    except ForeignRequest as error:
+        return _error_response(request, RequestError(403, error.text or "", code="foreign_request"))
     except web.HTTPError as error:
         headers = {name: error.headers[name] for name in ("Allow", "WWW-Authenticate") if name in error.headers}
         failure = RequestError(error.status, f"{error.reason}: {request.method} {request.path:.200}")
         if isinstance(error, web.HTTPUnauthorized):
             failure = RequestError(401, "this route needs `Authorization: Bearer KEY`", code="invalid_api_key")
+        return _error_response(request, failure, **headers)
     except web.RequestPayloadError:
-        failure = RequestError(400, "the body does not match its Content-Encoding or Transfer-Encoding")
+        return _error_response(request, RequestError(400, "the body does not match its Transfer-Encoding"))
     except Exception:
         log.exception("%s crashed its handler", own_headers(request)[REQUEST_ID_HEADER])
-        failure = RequestError(500, "the router failed; its log has the cause")
+        return _error_response(request, RequestError(500, "the router failed; its log has the cause"))
 
+
+def _error_response(request: web.Request, failure: RequestError, **headers: str) -> web.Response:
+    traceback.clear_frames(failure.__traceback__)  # Its frames hold the body, and may refer back to it.
     note_failure(request, failure)
     if failure.status in (429, 503):
         headers["Retry-After"] = str(RETRY_AFTER_S)

@@ -14,6 +14,8 @@ from router.text.model import TextModel
 Json = dict[str, Any]
 
 _LOWEST_LOGPROB = -9999.0  # JSON has no minus infinity.
+_BYTES_PER_TOKEN = 4
+_BYTES_PER_SCORED_TOKEN = 64
 _ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}
 
 
@@ -43,6 +45,11 @@ class Reply(ABC):
             whole.finish, whole.stop_reason = piece.finish, piece.stop_reason
         choices = [self._choice(piece) | self._whole_text(piece) for piece in joined]
         return self._envelope(self.whole_object, choices) | {"usage": self._usage()}
+
+    def work_size(self, pieces: list[Piece]) -> int:
+        """The work of shaping these pieces, as the bytes of a prompt that take about as long."""
+        tokens = sum([len(piece.tokens) for piece in pieces])
+        return tokens * (_BYTES_PER_SCORED_TOKEN if self.shows_logprobs else _BYTES_PER_TOKEN)
 
     def opening(self) -> list[Json]:
         return []

@@ -1,19 +1,23 @@
 """The handlers of /v1, /tokenize and /detokenize."""
 
-import asyncio
 import itertools
 import json
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from typing import TypeVar
 from urllib.parse import quote
 
 from aiohttp import web
 
 from pd.config import ApiSettings
-from router.errors import RequestError, invalid
+from pd.http import client_of, is_overloaded
+from router.errors import RequestError, invalid, overloaded
+from router.footprint import measure_json
 from router.gate import Gate
-from router.generation import Generator
+from router.generation import Generation, Generator
+from router.lanes import Lanes
+from router.memory import RequestMemory, Reservation, Trimmer
 from router.openai.bodies import (
     Body,
     ChatBody,
@@ -24,22 +28,26 @@ from router.openai.bodies import (
     TokenizeChatBody,
     TokenizeTextBody,
 )
-from router.openai.envelope import REQUEST_ID_HEADER, UNKNOWN_FIELDS_HEADER, own_headers, read_body
+from router.openai.envelope import REQUEST_ID_HEADER, UNKNOWN_FIELDS_HEADER, own_headers
 from router.openai.fields import load_json, validate
 from router.openai.replies import ChatReply, CompletionReply, Json, Reply
 from router.openai.streams import stream
 from router.text.model import TextModel
+from router.transfers import MAX_BODY_BYTES, Transfers
 
 _NAMED_FIELDS = 32
-_INLINE_BYTES = 8192
-"""A body of up to this size is read in about the time of a hop to a thread and back."""
+_PARSED_INLINE_BYTES = 8192
+"""A body of up to this size is parsed in about the time of a hop to a thread and back."""
+
+_BYTES_PER_RUNNING_TOKEN = 256
+"""A request that has its lease is not charged this much for each prompt token, since the nodes' KV bounds those."""
 
 Kind = TypeVar("Kind", bound=ModelField)
 Result = TypeVar("Result")
 
 
 class OpenAiRoutes:
-    """What grows with a body or a reply runs on threads, so that it holds up no other client's stream."""
+    """What grows with a body or a reply runs in a lane, so that it holds up no other client."""
 
     def __init__(self, settings: ApiSettings, model: TextModel, gate: Gate, generator: Generator) -> None:
         self._settings = settings
@@ -47,6 +55,11 @@ class OpenAiRoutes:
         self._gate = gate
         self._generator = generator
         self._created = int(time.time())
+
+        trimmer = Trimmer()
+        self._lanes = Lanes(trimmer)
+        self._memory = RequestMemory(trimmer)
+        self._transfers = Transfers(trimmer)
 
     def table(self) -> list[web.RouteDef]:
         return [
@@ -66,60 +79,92 @@ class OpenAiRoutes:
         return web.json_response(self._card(request.match_info["name"]))
 
     async def _chat(self, request: web.Request) -> web.StreamResponse:
-        return await self._answer(request, await self._read(request, ChatBody), ChatReply)
+        return await self._answer(request, ChatBody, ChatReply)
 
     async def _completion(self, request: web.Request) -> web.StreamResponse:
-        return await self._answer(request, await self._read(request, CompletionBody), CompletionReply)
+        return await self._answer(request, CompletionBody, CompletionReply)
 
     async def _tokenize(self, request: web.Request) -> web.StreamResponse:
-        fields = await self._load(request)
-        form: type[TokenizeBody] = TokenizeChatBody if fields.get("messages") is not None else TokenizeTextBody
-        body = await self._check(request, form, fields)
-        tokens, _ = await asyncio.to_thread(lambda: self._gate.encode(body.subject(), body.add_special_tokens))
-        names = await asyncio.to_thread(self._model.spell, tokens) if body.return_token_strs else None
-        counts = {"count": len(tokens), "max_model_len": self._model.context}
-        return web.json_response(counts | {"tokens": tokens, "token_strs": names})
+        def choose_form(fields: Json) -> type[TokenizeBody]:
+            return TokenizeChatBody if fields.get("messages") is not None else TokenizeTextBody
+
+        def tokenize(body: TokenizeBody) -> bytes:
+            tokens, _ = self._gate.encode(body.subject(), body.add_special_tokens)
+            names = self._model.spell(tokens) if body.return_token_strs else None
+            counts = {"count": len(tokens), "max_model_len": self._model.context}
+            return json.dumps(counts | {"tokens": tokens, "token_strs": names}).encode()
+
+        return await self._transfers.send_json(request, await self._convert(request, choose_form, tokenize))
 
     async def _detokenize(self, request: web.Request) -> web.StreamResponse:
-        body = await self._read(request, DetokenizeBody)
-        self._gate.check_ids("tokens", body.tokens)
-        return web.json_response({"prompt": await asyncio.to_thread(self._model.decode, body.tokens)})
+        def detokenize(body: DetokenizeBody) -> bytes:
+            self._gate.check_ids("tokens", body.tokens)
+            size = sum(len(self._model.vocabulary.token_bytes(token)) for token in body.tokens)
+            if size > MAX_BODY_BYTES:
+                raise invalid("tokens", f"`tokens` make {size:,} bytes of text; the limit is {MAX_BODY_BYTES:,}")
+            return json.dumps({"prompt": self._model.decode(body.tokens)}).encode()
 
-    async def _answer(self, request: web.Request, body: Body, kind: type[Reply]) -> web.StreamResponse:
-        query = await _work_on_body(request, body.query)
-        if request.transport is not None:  # A reply counts as finished only once the kernel has all of it.
-            request.transport.set_write_buffer_limits(0)
+        reply = await self._convert(request, lambda _: DetokenizeBody, detokenize)
+        return await self._transfers.send_json(request, reply)
 
-        async with self._generator.generate(own_headers(request)[REQUEST_ID_HEADER], query) as generation:
-            reply = kind(body, self._model, generation, force_usage=self._settings.force_include_usage)
-            if body.stream:
-                return await stream(request, reply, generation)
-            pieces = []
-            while not generation.is_done:
-                pieces += await generation.take()
-        return web.json_response(text=await asyncio.to_thread(lambda: json.dumps(reply.whole(pieces))))
+    async def _convert(
+        self, request: web.Request, choose_form: Callable[[Json], type[Kind]], convert: Callable[[Kind], bytes]
+    ) -> bytes:
+        """Reads a body, and makes its reply in a lane."""
+        with self._memory.reserve() as reservation:
+            body, size = await self._read(request, choose_form, reservation)
+            return await self._lanes.run(size, lambda: convert(body), reservation.made_at)
 
-    async def _read(self, request: web.Request, form: type[Kind]) -> Kind:
-        return await self._check(request, form, await self._load(request))
+    async def _answer(self, request: web.Request, form: type[Body], kind: type[Reply]) -> web.StreamResponse:
+        with self._memory.reserve() as reservation:
+            body, size = await self._read(request, lambda _: form, reservation)
+            query = replace(await self._parse(size, body.query, reservation), client=client_of(request))
+            if request.transport is not None:
+                # A reply counts as finished only once the kernel has all of it. With 0, TLS would pause when empty.
+                request.transport.set_write_buffer_limits(high=1, low=0)
 
-    @staticmethod
-    async def _load(request: web.Request) -> Json:
-        raw = await read_body(request)
-        return await _work_on_body(request, lambda: load_json(raw))
+            async with self._generator.generate(own_headers(request)[REQUEST_ID_HEADER], query) as generation:
+                reservation.shrink_by(_BYTES_PER_RUNNING_TOKEN * generation.usage.prompt_tokens)
+                reply = kind(body, self._model, generation, force_usage=self._settings.force_include_usage)
+                if body.stream:
+                    return await stream(request, reply, generation, self._lanes)
+                return await self._transfers.send_json(request, await self._collect(reply, generation))
 
-    async def _check(self, request: web.Request, form: type[Kind], fields: Json) -> Kind:
-        def check() -> tuple[Kind, list[str]]:
-            body = validate(form, fields)
+    async def _collect(self, reply: Reply, generation: Generation) -> bytes:
+        """Waits for all of a reply that is not streamed."""
+        pieces = []
+        while not generation.is_done:
+            pieces += await generation.take()
+        size = reply.work_size(pieces)
+        return await self._lanes.run(size, lambda: json.dumps(reply.whole(pieces)).encode(), time.monotonic())
+
+    async def _parse(self, size: int, work: Callable[[], Result], reservation: Reservation) -> Result:
+        return work() if size <= _PARSED_INLINE_BYTES else await self._lanes.run(size, work, reservation.made_at)
+
+    async def _read(
+        self, request: web.Request, choose_form: Callable[[Json], type[Kind]], reservation: Reservation
+    ) -> tuple[Kind, int]:
+        """Returns the checked body and its size in bytes, and reserves the memory that it holds."""
+        raw = await self._transfers.read_body(request)
+        if is_overloaded(request):
+            raise overloaded("this router has as many connections with a request in hand as it can hold")
+        reservation.resize(len(raw))
+
+        def parse() -> tuple[Kind, list[str], int]:
+            footprint = measure_json(raw) if len(raw) > _PARSED_INLINE_BYTES else len(raw)
+            fields = load_json(raw)
+            body = validate(choose_form(fields), fields)
             self._check_model(body.model)
-            return body, list(body.unknown())
+            return body, list(body.unknown()), footprint
 
-        body, unknown = await _work_on_body(request, check)
+        body, unknown, footprint = await self._parse(len(raw), parse, reservation)
+        reservation.resize(footprint)
         if unknown and self._settings.strict_fields:
             raise invalid(unknown[0][:200], f"`{unknown[0]:.200}` is not a field that this server knows")
         if unknown:
             names = (quote(name[:80], safe="[]")[:80] for name in itertools.islice(unknown, _NAMED_FIELDS))
             own_headers(request)[UNKNOWN_FIELDS_HEADER] = ", ".join(names)
-        return body
+        return body, len(raw)
 
     def _check_model(self, name: str | None) -> None:
         if name is not None and name not in self._model.names:
@@ -130,8 +175,3 @@ class OpenAiRoutes:
     def _card(self, name: str) -> Json:
         own = {"max_model_len": self._model.context, "eos_token_ids": self._model.stop_tokens}
         return {"id": name, "object": "model", "created": self._created, "owned_by": "pd"} | own
-
-
-async def _work_on_body(request: web.Request, work: Callable[[], Result]) -> Result:
-    """Its size is taken once it has been read, as it may have been compressed."""
-    return work() if len(await request.read()) <= _INLINE_BYTES else await asyncio.to_thread(work)

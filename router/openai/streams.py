@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import time
 from collections.abc import Iterable
 from contextlib import closing
 
@@ -10,15 +11,13 @@ from aiohttp import web
 from router.choice import Piece
 from router.errors import RequestError
 from router.generation import Generation
+from router.lanes import Lanes
 from router.openai.envelope import note_failure
 from router.openai.replies import Json, Reply, error_body
 from router.parsers.deltas import Delta
 
 KEEP_ALIVE_S = 10.0
 """Proxies cut a stream that stays silent."""
-
-READER_WAIT_S = 600.0
-"""A client that takes no data for this long is dropped."""
 
 _INLINE_TOKENS = 64
 _BLANK = "\0"
@@ -53,9 +52,7 @@ class _Outlet:
 
     def _look(self) -> None:
         silent_s = self._loop.time() - self._wrote_at
-        if silent_s >= READER_WAIT_S:
-            self.drop_client()
-        elif silent_s >= KEEP_ALIVE_S:
+        if silent_s >= KEEP_ALIVE_S:
             self._is_due = True
             self._generation.wake()
         self._timer = self._loop.call_later(KEEP_ALIVE_S - silent_s % KEEP_ALIVE_S, self._look)
@@ -64,14 +61,16 @@ class _Outlet:
 class _Renderer:
     """Most events differ from their choice's others only in their text, so what surrounds that is made once."""
 
-    def __init__(self, reply: Reply) -> None:
+    def __init__(self, reply: Reply, lanes: Lanes) -> None:
+        self._lanes = lanes
         self._reply = reply
         self._frames: dict[tuple[int, tuple[str, ...]], tuple[str, str]] = {}
 
     async def render(self, pieces: list[Piece]) -> str:
         events = map(self._event, pieces)
-        is_large = sum([len(piece.tokens) for piece in pieces]) > _INLINE_TOKENS
-        return await asyncio.to_thread("".join, events) if is_large else "".join(events)
+        if sum([len(piece.tokens) for piece in pieces]) <= _INLINE_TOKENS:
+            return "".join(events)
+        return await self._lanes.run(self._reply.work_size(pieces), lambda: "".join(events), time.monotonic())
 
     def _event(self, piece: Piece) -> str:
         is_content = len(piece.deltas) == 1 and piece.deltas[0].kind == "content"
@@ -86,19 +85,21 @@ class _Renderer:
         return before + _to_json(piece.deltas[0].text) + after
 
 
-async def stream(request: web.Request, reply: Reply, generation: Generation) -> web.StreamResponse:
+async def stream(request: web.Request, reply: Reply, generation: Generation, lanes: Lanes) -> web.StreamResponse:
     response = web.StreamResponse(headers=_HEADERS)
     with closing(_Outlet(request, response, generation)) as outlet:
         try:
             await response.prepare(request)
-            await _send_events(request, outlet, reply, generation)
+            await _send_events(request, outlet, reply, generation, lanes)
         except ConnectionError:
             outlet.drop_client()
     return response
 
 
-async def _send_events(request: web.Request, outlet: _Outlet, reply: Reply, generation: Generation) -> None:
-    renderer = _Renderer(reply)
+async def _send_events(
+    request: web.Request, outlet: _Outlet, reply: Reply, generation: Generation, lanes: Lanes
+) -> None:
+    renderer = _Renderer(reply, lanes)
     try:
         await outlet.write(_events(reply.opening()))
         while not generation.is_done:

@@ -90,3 +90,9 @@ def test_a_node_can_tell_its_defaults_from_what_its_command_was_given(monkeypatc
 def test_the_settings_page_lists_every_flag():
     page = Path(__file__).parents[2].joinpath("docs/settings.md").read_text()
     assert set(re.findall(r"^\| `(--[\w-]+)` \|", page, re.MULTILINE)) == set(map(flag, ALL_FIELDS))
+
+
+def test_an_allowed_host_is_no_url():
+    assert RouterSettings(allowed_hosts="a.example:8443,[::2],*").allowed_hosts == ("a.example:8443", "[::2]", "*")
+    with pytest.raises(StartupError, match=r"--allowed-hosts is 'https://a\.example', but .* with no scheme"):
+        load_settings(RouterSettings, {"allowed_hosts": "https://a.example"})

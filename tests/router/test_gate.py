@@ -82,3 +82,15 @@ def test_a_schema_may_reach_each_limit_and_not_pass_it(plan, make, limit, words)
     with pytest.raises(RequestError, match=words) as caught:
         plan(guided_json=make(limit + 1))
     assert (caught.value.status, caught.value.param) == (400, "guided_json")
+
+
+def test_a_list_shares_one_grammar_and_each_prompt_has_its_own_room_and_seed(tiny, cache, monkeypatch):
+    written = []
+    monkeypatch.setattr("router.gate.write_grammar", lambda *_: written.append(1) or ('start: "a"', "guided_regex"))
+    settings, files = RoutingSettings(max_model_len=10), ModelFiles(str(tiny), cache)
+    gate = Gate(TextModel(files, settings), load_defaults(settings, files))
+
+    plans = gate.plan(CompletionBody(prompt=[[1], [2, 3], [4, 5, 6]]).query())
+    assert [(plan.prompt, plan.sampling.max_tokens) for plan in plans] == [((1,), 9), ((2, 3), 8), ((4, 5, 6), 7)]
+    assert len({plan.sampling.seed for plan in plans}) == 3
+    assert (len(written), {plan.sampling.grammar.source for plan in plans}) == (1, {'start: "a"'})

@@ -2,61 +2,23 @@
 
 import asyncio
 import json
-import socket
-from types import SimpleNamespace
+import ssl
 
 import pytest
-from aiohttp.test_utils import TestClient, TestServer
+import trustme
 
-from pd.checkpoint.files import ModelFiles
-from pd.config import RoutingSettings
-from router.compression import Compression
-from router.defaults import load_defaults
+from pd import connections
 from router.errors import RequestError, stopping
-from router.gate import Gate
-from router.generation import Generator
-from router.monitor.monitor import Monitor
 from router.openai import streams
 from router.openai.bodies import CompletionBody
-from router.openai.envelope import make_app
-from router.openai.routes import OpenAiRoutes
-from router.text.model import TextModel
-from tests.support.routers import Story
+from tests.support.api import api, until
 from wire.messages import Output, Select, Selected, Token, Tokens
-
-
-async def until(condition):
-    async with asyncio.timeout(30):
-        while not (result := condition()):  # noqa: ASYNC110
-            await asyncio.sleep(0.005)
-    return result
 
 
 @pytest.fixture
 async def rig(tiny, cache):
-    settings, files, story = RoutingSettings(), ModelFiles(str(tiny), cache), Story()
-    model, monitor = TextModel(files, settings), Monitor(story.cluster, 0)
-    gate = Gate(model, load_defaults(settings, files))
-    compression = Compression(story.cluster.selections, settings.queue_timeout)
-    generator = Generator(gate, compression, model.vocabulary, story.cluster.dispatcher, monitor, asyncio.Event())
-    story.join("decode")
-
-    async def shrink_buffer(request, response):
-        request.transport.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1)
-
-    app = make_app(settings, monitor.rejected)
-    app.add_routes(OpenAiRoutes(settings, model, gate, generator).table())
-    app.on_response_prepare.append(shrink_buffer)
-    async with TestClient(TestServer(app)) as client:
-
-        async def begin():
-            body = {"messages": [{"role": "user", "content": "Hi"}], "stream": True}
-            response = asyncio.ensure_future(client.post("/v1/chat/completions", json=body))
-            [reserve] = await until(story.reserves)
-            story.grant("decode", reserve)
-            return await response, reserve.attempt
-
-        yield SimpleNamespace(story=story, model=model, begin=begin, client=client, generator=generator)
+    async with api(tiny, cache) as rig:
+        yield rig
 
 
 async def test_tokens_that_pile_up_each_get_their_event_and_come_before_an_error(rig):
@@ -84,8 +46,7 @@ async def test_a_silent_stream_gets_comments_again_and_again(rig, monkeypatch):
 
 
 async def test_a_client_that_reads_nothing_is_dropped(rig, monkeypatch):
-    monkeypatch.setattr(streams, "KEEP_ALIVE_S", 0.05)
-    monkeypatch.setattr(streams, "READER_WAIT_S", 0.2)
+    monkeypatch.setattr(connections, "UNREAD_TIMEOUT_S", 0.2)
     response, attempt = await rig.begin()
     response.connection.transport.pause_reading()
     entry = rig.story.cluster.dispatcher._entries[attempt.request]
@@ -97,6 +58,21 @@ async def test_a_client_that_reads_nothing_is_dropped(rig, monkeypatch):
 
     await until(send_more)
     assert entry.request.trace.outcome == "cancelled"
+
+
+async def test_a_long_stream_over_tls_comes_to_its_end(tiny, cache):
+    authority = trustme.CA()
+    ours, theirs = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH), ssl.create_default_context()
+    authority.issue_cert("127.0.0.1").configure_cert(ours)
+    authority.configure_trust(theirs)
+
+    async with api(tiny, cache, tls=ours) as rig, asyncio.timeout(30):
+        response, attempt = await rig.begin(ssl=theirs)
+        await response.content.readuntil(b"\n\n")
+        for index in range(390):
+            rig.story.generate("decode", attempt, index, 50, "stop" if index == 389 else None)
+            await response.content.readuntil(b"\n\n")
+        assert await response.content.read() == b"data: [DONE]\n\n"
 
 
 def partial_token(attempt, index, finish=None):

@@ -1,0 +1,40 @@
+"""Tokenizes a client's text in bounded memory.
+
+The tokenizer takes 100 to 200 bytes of memory for each byte of a text. So a long text is first counted a window at a
+time, and is refused as soon as it is far beyond the context. Windows give only an estimate, since a cut can change the
+tokens around it. The ids that are served always come from the whole text.
+"""
+
+from router.errors import RequestError
+from router.text.model import TextModel
+
+ALWAYS_TOKENIZED_BYTES = 2**20
+"""A text of up to this size is not counted first. /tokenize can count it even if it does not fit the context."""
+
+WINDOW_CHARACTERS = 2**16
+
+_MARGIN = 1.25
+_TOKENS_PER_CUT = 64
+"""With the margin, far more than the cuts add to an estimate."""
+
+
+def tokenize(model: TextModel, text: str, add_special_tokens: bool) -> list[int]:
+    size = len(text.encode())
+    if size > ALWAYS_TOKENIZED_BYTES and _is_far_too_long(model, text):
+        message = (
+            f"This model's maximum context length is {model.context} tokens. The prompt has {size} bytes, and more "
+            f"tokens than that. Such a text is counted only up to {ALWAYS_TOKENIZED_BYTES} bytes; shorten or split it."
+        )
+        raise RequestError(400, message, code="context_length_exceeded")
+    return model.encode(text, add_special_tokens)
+
+
+def _is_far_too_long(model: TextModel, text: str) -> bool:
+    estimate = 0
+    for start in range(0, len(text), WINDOW_CHARACTERS):
+        window = text[start : start + WINDOW_CHARACTERS]
+        [encoding] = model.tokenizer.encode_batch_fast([window], add_special_tokens=False)
+        estimate += len(encoding) - _TOKENS_PER_CUT
+        if estimate > _MARGIN * model.context:
+            return True
+    return False
