@@ -116,7 +116,8 @@ def require_key(keys: tuple[str, ...]) -> Middleware:
 
 def client_of(request: web.Request) -> bytes:
     """A digest of the request's API key, which is the same on every router. It is empty if no key is required."""
-    return request.get(_CLIENT, b"")
+    client: bytes = request.get(_CLIENT, b"")
+    return client
 
 
 def cannot_listen(host: str, port: int, error: OSError, flag: str) -> StartupError:

@@ -4,6 +4,8 @@ A page can post to any address, and the browser then names the page's site in `O
 name at this machine (DNS rebinding). Its pages then count as the server's own, and only `Host` gives them away.
 """
 
+import functools
+
 from aiohttp import web
 from aiohttp.typedefs import Handler, Middleware
 
@@ -25,7 +27,7 @@ def refuse_foreign(settings: ProcessSettings, allowed_origins: tuple[str, ...] |
         if host is None or "*" in allowed_hosts or request.transport is None:
             return True
         own_address = request.transport.get_extra_info("sockname")[0]
-        is_private = is_loopback(own_address) and settings.host not in ("0.0.0.0", "::") and not settings.api_key
+        is_private = not settings.api_key and settings.host not in ("0.0.0.0", "::") and _is_local(own_address)
         if not is_private and not allowed_hosts:
             return True
         name = _without_port(host.lower())
@@ -65,6 +67,7 @@ def _without_port(host: str) -> str:
     return host.partition(":")[0]
 
 
+@functools.lru_cache(maxsize=64)
 def _is_local(name: str) -> bool:
     """True for the names that mean this machine, whatever DNS says."""
     return is_loopback(name) or name.endswith(".localhost") or name == "0.0.0.0"

@@ -66,11 +66,12 @@ async def test_a_long_stream_over_tls_comes_to_its_end(tiny, cache):
     authority.issue_cert("127.0.0.1").configure_cert(ours)
     authority.configure_trust(theirs)
 
-    async with api(tiny, cache, tls=ours) as rig, asyncio.timeout(30):
+    # Each event has the model's name, so each is large enough to make the server wait for the transport.
+    async with api(tiny, cache, tls=ours, served_model_name="m" * 70_000) as rig, asyncio.timeout(30):
         response, attempt = await rig.begin(ssl=theirs)
         await response.content.readuntil(b"\n\n")
-        for index in range(390):
-            rig.story.generate("decode", attempt, index, 50, "stop" if index == 389 else None)
+        for index in range(4):
+            rig.story.generate("decode", attempt, index, 50, "stop" if index == 3 else None)
             await response.content.readuntil(b"\n\n")
         assert await response.content.read() == b"data: [DONE]\n\n"
 
