@@ -142,7 +142,7 @@ class ApiSettings(ProcessSettings):
     """The most tokens in a prompt and its reply. Unset: the model's context."""
 
     chat_template: str | None = None
-    """A file with a Jinja template, or the template itself. Unset: the checkpoint's, or pd's for DeepSeek-V3.2."""
+    """A Jinja template or a chat_template.json, as a file or as text. Unset: the checkpoint's, or pd's own for it."""
 
     tool_call_parser: Literal["auto", "none", "hermes", "llama3_json", "qwen3_coder", "deepseek_v32", "glm47"] = "auto"
     """How the model writes tool calls. auto: as its template shows."""
@@ -201,7 +201,7 @@ class RoutingSettings(ApiSettings):
     """Seconds that a request may wait for room in the pools, before a 429."""
 
     max_queue: int = Field(default=1024, ge=0)
-    """How many requests may wait. One more gets a 429."""
+    """How many requests may wait. Each choice of each prompt counts as one. What does not fit whole gets a 429."""
 
     local_prefill_below: int | None = Field(default=None, ge=0, le=2**31)
     """The decode node prefills an uncached suffix shorter than this. 0: never for its length. Unset: as measured."""

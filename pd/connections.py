@@ -38,7 +38,7 @@ GRACE_S = 0.5
 SWEEP_INTERVAL_S = 1.0
 WARNING_INTERVAL_S = 600.0
 
-_ACCEPT_BATCH = 256
+_ACCEPT_BATCH = 64  # Streams get a turn between the batches of a burst.
 _EVICT_BATCH = 16
 _ACCEPT_PAUSE_S = 0.02
 _MOST_RESERVED_FILES = 1024

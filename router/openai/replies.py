@@ -1,5 +1,7 @@
 """Shapes the pieces of a generation into OpenAI's replies, chunks and errors."""
 
+import io
+import json
 import time
 from abc import ABC, abstractmethod
 from collections import Counter
@@ -45,6 +47,12 @@ class Reply(ABC):
             whole.finish, whole.stop_reason = piece.finish, piece.stop_reason
         choices = [self._choice(piece) | self._whole_text(piece) for piece in joined]
         return self._envelope(self.whole_object, choices) | {"usage": self._usage()}
+
+    def whole_json(self, pieces: list[Piece]) -> bytes:
+        """Encodes the whole reply in Python. `json.dumps` would hold the GIL, and stop every stream, until it ends."""
+        text = io.StringIO()
+        json.dump(self.whole(pieces), text)
+        return text.getvalue().encode()
 
     def work_size(self, pieces: list[Piece]) -> int:
         """The work of shaping these pieces, as the bytes of a prompt that take about as long."""

@@ -136,7 +136,7 @@ class OpenAiRoutes:
         while not generation.is_done:
             pieces += await generation.take()
         size = reply.work_size(pieces)
-        return await self._lanes.run(size, lambda: json.dumps(reply.whole(pieces)).encode(), time.monotonic())
+        return await self._lanes.run(size, lambda: reply.whole_json(pieces), time.monotonic())
 
     async def _parse(self, size: int, work: Callable[[], Result], reservation: Reservation) -> Result:
         return work() if size <= _PARSED_INLINE_BYTES else await self._lanes.run(size, work, reservation.made_at)
