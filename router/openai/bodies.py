@@ -1,5 +1,6 @@
 """Each route's body, and the neutral query that it stands for."""
 
+import json
 from typing import Annotated, Any
 
 from pydantic import Field, WithJsonSchema, field_validator
@@ -7,8 +8,9 @@ from pydantic import Field, WithJsonSchema, field_validator
 from router.defaults import TUNING
 from router.errors import invalid
 from router.openai.chats import ChatFields
-from router.openai.fields import Fields
+from router.openai.fields import Fields, agreed
 from router.openai.structures import StructureFields
+from router.openai.unbuilt import OF_BODIES, OF_DETOKENIZE, OF_STREAM_OPTIONS
 from router.query import Prompt, Query, Stops
 from wire.messages import MAX_TOP_LOGPROBS
 
@@ -22,6 +24,7 @@ _SMALLEST_TOP_P = 1e-9
 
 TopCount = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
 TokenCount = Annotated[int, Field(ge=0, lt=2**31)]
+Seed = Annotated[int, Field(ge=-(2**63), lt=2**64)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 Bias = Annotated[float, Field(ge=-100, le=100)]
 TokenList = Annotated[list[int], Field(fail_fast=True)]
@@ -32,10 +35,14 @@ _PROMPTS = {"anyOf": [_TEXT, _IDS, {"type": "array", "items": {"anyOf": [_TEXT, 
 
 
 class ModelField(Fields):
+    unsupported = OF_BODIES
+
     model: str | None = None
 
 
 class StreamOptions(Fields):
+    unsupported = OF_STREAM_OPTIONS
+
     include_usage: bool = False
 
 
@@ -46,7 +53,7 @@ class Body(ModelField, StructureFields):
     n: int = Field(default=1, ge=1, le=128)
     max_tokens: TokenCount | None = None
     max_completion_tokens: TokenCount | None = None
-    min_tokens: TokenCount = 0
+    min_tokens: TokenCount | None = None
     temperature: float | None = Field(default=None, ge=0, le=2)
     top_p: float | None = Field(default=None, ge=0, le=1)
     top_k: int | None = Field(default=None, ge=-1, lt=2**31)
@@ -55,15 +62,22 @@ class Body(ModelField, StructureFields):
     frequency_penalty: Penalty | None = None
     repetition_penalty: float | None = Field(default=None, ge=0.001, le=1000)
     logit_bias: dict[Annotated[str, Field(pattern=r"^-?[0-9]{1,10}$")], Bias] = Field(default={})
-    seed: int | None = Field(default=None, ge=-(2**63), lt=2**64)
+    seed: Seed | None = None
     stop: list[StopString] = Field(default=[], max_length=64, fail_fast=True)
     stop_token_ids: TokenList = Field(default=[], max_length=1024)
-    include_stop_str_in_output: bool = False
+    include_stop_str_in_output: bool | None = None
     ignore_eos: bool = False
     add_special_tokens: bool | None = None
     skip_special_tokens: bool = True
     cache_salt: str | None = Field(default=None, min_length=1)
     return_tokens_as_token_ids: bool = False
+
+    # SGLang's names
+    max_new_tokens: TokenCount | None = None
+    min_new_tokens: TokenCount | None = None
+    sampling_seed: Seed | None = None
+    no_stop_trim: bool | None = None
+    extra_key: str | None = None
 
     @field_validator("stop", mode="before", json_schema_input_type=str | list[StopString])
     @classmethod
@@ -81,9 +95,8 @@ class Body(ModelField, StructureFields):
         raise NotImplementedError
 
     def _query(self, prompts: list[Prompt], top_logprobs: int | None, *, echo: bool, usual: int | None) -> Query:
-        limit = "max_tokens" if self.max_completion_tokens is None else "max_completion_tokens"
-        if getattr(self, limit) == 0 and not echo:
-            raise invalid(limit, f"`{limit}` is 0, but it should be at least 1")
+        max_tokens = self._max_tokens(may_be_zero=echo)
+        shows_stops = self._either("include_stop_str_in_output", "no_stop_trim") or False
         if len(prompts) * self.n > MAX_CHOICES:
             raise invalid(
                 "prompt", f"{len(prompts):,} prompts with `n` = {self.n} make more than {MAX_CHOICES:,} choices"
@@ -96,20 +109,37 @@ class Body(ModelField, StructureFields):
             prompts=tuple(prompts),
             choices=self.n,
             tuning=tuning,
-            max_tokens=getattr(self, limit),
+            max_tokens=max_tokens,
             usual_max_tokens=usual,
-            min_tokens=self.min_tokens,
-            seed=self.seed,
+            min_tokens=self._either("min_tokens", "min_new_tokens") or 0,
+            seed=self._either("seed", "sampling_seed"),
             logit_bias={int(token): bias for token, bias in self.logit_bias.items()},
             top_logprobs=top_logprobs,
             ignore_eos=self.ignore_eos,
-            stops=Stops(tuple(self.stop), tuple(self.stop_token_ids), self.include_stop_str_in_output),
+            stops=Stops(tuple(self.stop), tuple(self.stop_token_ids), shows_stops),
             structure=self.structure(),
             echo=echo,
             add_special_tokens=self.add_special_tokens,
             skip_special_tokens=self.skip_special_tokens,
-            cache_salt=self.cache_salt,
+            cache_salt=self._cache_salt(),
         )
+
+    def _either(self, name: str, synonym: str) -> Any:
+        return agreed({name: getattr(self, name), synonym: getattr(self, synonym)})
+
+    def _max_tokens(self, *, may_be_zero: bool) -> int | None:
+        name = "max_tokens" if self.max_completion_tokens is None else "max_completion_tokens"
+        limit: int | None = self._either(name, "max_new_tokens")
+        if limit == 0 and not may_be_zero:
+            name = "max_new_tokens" if getattr(self, name) is None else name
+            raise invalid(name, f"`{name}` is 0, but it should be at least 1")
+        return limit
+
+    def _cache_salt(self) -> str | None:
+        """SGLang's `extra_key` also separates cached prefixes, so requests share them only if both fields agree."""
+        if self.cache_salt is None and not self.extra_key:
+            return None
+        return json.dumps([self.cache_salt, self.extra_key or None])
 
 
 class ChatBody(Body, ChatFields):
@@ -157,4 +187,6 @@ class TokenizeChatBody(TokenizeBody, ChatFields):
 
 
 class DetokenizeBody(ModelField):
+    unsupported = OF_DETOKENIZE
+
     tokens: TokenList = Field(max_length=2**20)

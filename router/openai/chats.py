@@ -6,10 +6,13 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, field_validator
 
 from router.errors import invalid, unavailable
-from router.openai.fields import Fields
+from router.openai.fields import Fields, agreed
+from router.openai.unbuilt import OF_MESSAGES, OF_THINKING, OF_TOOLS
 from router.query import Call, Chat, Message, Tool
 
 _OWN_VARIABLES = ("messages", "tools", "add_generation_prompt")
+
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 
 class Part(Fields):
@@ -39,6 +42,8 @@ class ToolCall(Fields):
 
 
 class ChatMessage(Fields):
+    unsupported = OF_MESSAGES
+
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
     content: Annotated[list[Part], Field(max_length=1000, fail_fast=True)] | None = None
     name: str | None = None
@@ -73,6 +78,8 @@ class ChatMessage(Fields):
 
 
 class Function(Fields):
+    unsupported = OF_TOOLS
+
     name: str = Field(pattern=r"^[^\s\"<>\\]{1,128}$")
     description: str | None = None
     parameters: dict[str, Any] | None = None
@@ -80,6 +87,8 @@ class Function(Fields):
 
 
 class ChatTool(Fields):
+    unsupported = OF_TOOLS
+
     type: Literal["function"] = "function"
     function: Function
 
@@ -93,13 +102,39 @@ class ToolChoice(Fields):
     function: FunctionName | None = None
 
 
+class Thinking(Fields):
+    """SGLang's `thinking` object."""
+
+    unsupported = OF_THINKING
+
+    type: Literal["enabled", "adaptive", "disabled"] | None = None
+    effort: Effort | None = None
+
+    @property
+    def is_enabled(self) -> bool:
+        return self.effort != "none" if self.type is None else self.type != "disabled"
+
+
+class Reasoning(Fields):
+    """SGLang's `reasoning` object, which takes each of its two fields under two names."""
+
+    unsupported = OF_THINKING
+
+    enabled: bool | None = None
+    enable: bool | None = None
+    effort: Effort | None = None
+    reasoning_effort: Effort | None = None
+
+
 class ChatFields(Fields):
     messages: list[ChatMessage] = Field(min_length=1, max_length=10_000, fail_fast=True)
     tools: list[ChatTool] = Field(default=[], max_length=512, fail_fast=True)
     tool_choice: ToolChoice = Field(default="auto", validate_default=True)
     parallel_tool_calls: bool = True
     enable_thinking: bool | None = None
-    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+    reasoning_effort: Effort | None = None
+    thinking: Thinking | None = None
+    reasoning: Reasoning = Reasoning()
     chat_template_kwargs: dict[str, Any] = Field(default={})
     add_generation_prompt: bool = True
 
@@ -130,10 +165,9 @@ class ChatFields(Fields):
             Tool(each.function.name, each.function.description, each.function.parameters) for each in self.tools
         )
         choice = self.tool_choice.type
-        thinking = self.enable_thinking
-        if self.reasoning_effort is not None:
-            thinking = self.reasoning_effort != "none" if thinking is None else thinking
-            variables = {"reasoning_effort": self.reasoning_effort} | variables
+        thinking, effort = self._thinking()
+        if effort is not None:
+            variables = {"reasoning_effort": effort} | variables
         return Chat(
             messages=tuple(message.read(f"messages[{index}]") for index, message in enumerate(self.messages)),
             tools=tools,
@@ -144,6 +178,28 @@ class ChatFields(Fields):
             add_generation_prompt=self.add_generation_prompt,
             template_variables=variables,
         )
+
+    def _thinking(self) -> tuple[bool | None, Effort | None]:
+        """Returns whether the model is asked to think, and how hard. A switch beats what an effort implies."""
+        is_on = agreed(
+            {
+                "enable_thinking": self.enable_thinking,
+                "thinking": self.thinking.is_enabled if self.thinking else None,
+                "reasoning.enabled": self.reasoning.enabled,
+                "reasoning.enable": self.reasoning.enable,
+            }
+        )
+        effort = agreed(
+            {
+                "reasoning_effort": self.reasoning_effort,
+                "thinking.effort": self.thinking.effort if self.thinking else None,
+                "reasoning.effort": self.reasoning.effort,
+                "reasoning.reasoning_effort": self.reasoning.reasoning_effort,
+            }
+        )
+        if is_on is None and effort is not None:
+            is_on = effort != "none"
+        return is_on, effort
 
     def _callable(self, tools: tuple[Tool, ...]) -> tuple[Tool, ...]:
         choice = self.tool_choice

@@ -1,18 +1,19 @@
 """Reads request bodies. A field is honoured, refused by name, or reported as unknown: never dropped in silence."""
 
 import json
-from collections.abc import Iterator
-from typing import Any, TypeVar
+from collections.abc import Iterator, Mapping
+from typing import Any, ClassVar, TypeVar
 
 import pydantic_core
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 
 from router.errors import invalid
-from router.openai.unbuilt import OF_MESSAGES, is_known
+from router.openai.unbuilt import Unsupported
 
 
 class Fields(BaseModel):
     model_config = ConfigDict(strict=True, extra="allow", allow_inf_nan=False)
+    unsupported: ClassVar[Mapping[str, Unsupported]] = {}
 
     @model_validator(mode="before")
     @classmethod
@@ -22,7 +23,9 @@ class Fields(BaseModel):
     def unknown(self, path: str = "") -> Iterator[str]:
         """The paths of the fields that pd does not know. Raises for one that it knows and cannot honour."""
         for name, value in (self.model_extra or {}).items():
-            if (path and name not in OF_MESSAGES) or not is_known(name, value, path + name):
+            if name in self.unsupported:
+                self.unsupported[name].check(value, path + name)
+            else:
                 yield path + name
         for name in type(self).model_fields:
             value = getattr(self, name)
@@ -34,6 +37,16 @@ class Fields(BaseModel):
 
 
 Kind = TypeVar("Kind", bound=Fields)
+Value = TypeVar("Value")
+
+
+def agreed(synonyms: Mapping[str, Value | None]) -> Value | None:
+    """Returns the value of a field that has several names. Two different values are an error."""
+    given = [(name, value) for name, value in synonyms.items() if value is not None]
+    for name, value in given[1:]:
+        if value != given[0][1]:
+            raise invalid(name, f"`{given[0][0]}` and `{name}` mean the same, but have different values; give one")
+    return given[0][1] if given else None
 
 
 def load_json(raw: bytes | str, param: str | None = None) -> dict[str, Any]:

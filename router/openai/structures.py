@@ -1,11 +1,12 @@
-"""The fields that ask for structured output: OpenAI's `response_format`, and vLLM's `structured_outputs`."""
+"""The fields that ask for structured output: OpenAI's `response_format`, and those of vLLM and SGLang."""
 
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, field_validator
+from pydantic import Field, ValidationInfo, field_validator
 
 from router.errors import invalid
 from router.openai.fields import Fields, load_json, validate
+from router.openai.unbuilt import OF_STRUCTURES
 from router.query import Structure
 
 Schema = dict[str, Any]
@@ -35,25 +36,54 @@ class Tags(Fields):
         return Structure("structural_tag", self.model_dump(by_alias=True), param)
 
 
+def _read_tags(text: str | None, param: str) -> Structure | None:
+    """Reads a structural tag that was given as a string of JSON."""
+    if text is None:
+        return None
+    fields = load_json(text, param)
+    for name in sorted(fields.keys() & OF_STRUCTURES):
+        if fields[name] is not None:
+            OF_STRUCTURES[name].check(fields[name], f"{param}.{name}")
+    return validate(Tags, fields, param).structure(param)
+
+
 class ResponseFormat(Fields):
+    unsupported = OF_STRUCTURES
+
     type: Literal["text", "json_object", "json_schema", "structural_tag"]
     json_schema: NamedSchema | None = None
+    schema_: Schema | None = Field(default=None, alias="schema")  # SGLang's short form of json_schema.schema
     structures: Annotated[list[Tag], Field(fail_fast=True)] | None = None
     triggers: Texts | None = None
 
     def structure(self) -> Structure | None:
-        if self.json_schema is not None and self.type != "json_schema":
-            raise invalid("response_format.type", "`response_format.json_schema` needs the type json_schema")
+        for name, value, needed in (
+            ("json_schema", self.json_schema, "json_schema"),
+            ("schema", self.schema_, "json_schema"),
+            ("structures", self.structures, "structural_tag"),
+            ("triggers", self.triggers, "structural_tag"),
+        ):
+            if value is not None and self.type != needed:
+                raise invalid("response_format.type", f"`response_format.{name}` needs the type {needed}")
         if self.type == "structural_tag":
             return validate(Tags, self.model_dump(by_alias=True), "response_format").structure("response_format")
         if self.type == "json_schema":
-            if self.json_schema is None:
-                raise invalid("response_format.json_schema", "`response_format.json_schema` is required")
-            return Structure("json", self.json_schema.schema_, "response_format")
+            return Structure("json", self._schema(), "response_format")
         return Structure("json", _ANY_OBJECT, "response_format") if self.type == "json_object" else None
+
+    def _schema(self) -> Schema:
+        if self.json_schema is None:
+            if self.schema_ is None:
+                raise invalid("response_format.json_schema", "`response_format.json_schema` is required")
+            return self.schema_
+        if self.schema_ is not None:
+            raise invalid("response_format.schema", "`response_format` has both `json_schema` and `schema`; give one")
+        return self.json_schema.schema_
 
 
 class StructuredOutputs(Fields):
+    unsupported = OF_STRUCTURES
+
     json_: Schema | None = Field(default=None, alias="json")
     json_object: bool = False
     regex: str | None = None
@@ -66,18 +96,15 @@ class StructuredOutputs(Fields):
     def _may_be_text(cls, schema: Any) -> Any:
         return load_json(schema, "structured_outputs.json") if isinstance(schema, str) else schema
 
-    def structures(self) -> list[Structure]:
-        found = [
+    def structures(self) -> list[Structure | None]:
+        return [
             Structure("json", self.json_, "structured_outputs.json"),
             Structure("json", _ANY_OBJECT if self.json_object else None, "structured_outputs.json_object"),
             Structure("regex", self.regex, "structured_outputs.regex"),
             Structure("choice", self.choice, "structured_outputs.choice"),
             Structure("ebnf", self.grammar, "structured_outputs.grammar"),
+            _read_tags(self.structural_tag, "structured_outputs.structural_tag"),
         ]
-        if self.structural_tag is not None:
-            param = "structured_outputs.structural_tag"
-            found.append(validate(Tags, load_json(self.structural_tag, param), param).structure(param))
-        return [structure for structure in found if structure.value is not None]
 
 
 class StructureFields(Fields):
@@ -89,11 +116,17 @@ class StructureFields(Fields):
     guided_regex: str | None = None
     guided_choice: Texts | None = None
     guided_grammar: str | None = None
+    structural_tag: str | None = None
 
-    @field_validator("guided_json", mode="before", json_schema_input_type=Schema | str | None)
+    # SGLang's names
+    json_schema: Schema | None = None
+    regex: str | None = None
+    ebnf: str | None = None
+
+    @field_validator("guided_json", "json_schema", mode="before", json_schema_input_type=Schema | str | None)
     @classmethod
-    def _may_be_text(cls, schema: Any) -> Any:
-        return load_json(schema, "guided_json") if isinstance(schema, str) else schema
+    def _may_be_text(cls, schema: Any, field: ValidationInfo) -> Any:
+        return load_json(schema, field.field_name) if isinstance(schema, str) else schema
 
     def structure(self) -> Structure | None:
         asked = [
@@ -103,6 +136,10 @@ class StructureFields(Fields):
             Structure("regex", self.guided_regex, "guided_regex"),
             Structure("choice", self.guided_choice, "guided_choice"),
             Structure("ebnf", self.guided_grammar, "guided_grammar"),
+            _read_tags(self.structural_tag, "structural_tag"),
+            Structure("json", self.json_schema, "json_schema"),
+            Structure("regex", self.regex, "regex"),
+            Structure("ebnf", self.ebnf, "ebnf"),
         ]
         found = [structure for structure in asked if structure is not None and structure.value is not None]
         if len(found) > 1:

@@ -4,7 +4,9 @@ import pytest
 from openai.types.chat.completion_create_params import CompletionCreateParamsBase as ChatParams
 from openai.types.completion_create_params import CompletionCreateParamsBase as CompletionParams
 
+from pd import capabilities
 from router.errors import RequestError
+from router.openai import unbuilt
 from router.openai.bodies import ChatBody, CompletionBody
 from router.openai.fields import load_json, validate
 from router.query import Chat, Message
@@ -135,3 +137,123 @@ def test_a_body_with_many_mistakes_is_refused_at_the_first():
     with pytest.raises(RequestError) as caught:
         read(messages=[{"role": "user", "content": [1] * 500}] * 500)
     assert caught.value.__cause__.error_count() == 1
+
+
+SCHEMA = {"type": "object", "properties": {"a": {"type": "integer"}}}
+TAGS = {"structures": [{"begin": "<f>", "schema": SCHEMA, "end": "</f>"}], "triggers": ["<f"]}
+
+
+def structure(**fields):
+    query, unknown = read(**fields)
+    assert not unknown
+    return query.structure.kind, query.structure.value
+
+
+@pytest.mark.parametrize(
+    ("fields", "expected"),
+    [
+        ({"regex": "a+"}, ("regex", "a+")),
+        ({"ebnf": 'root ::= "a"'}, ("ebnf", 'root ::= "a"')),
+        ({"json_schema": json.dumps(SCHEMA)}, ("json", SCHEMA)),
+        ({"json_schema": SCHEMA}, ("json", SCHEMA)),
+        ({"response_format": {"type": "json_schema", "schema": SCHEMA}}, ("json", SCHEMA)),
+        ({"structural_tag": json.dumps(TAGS)}, ("structural_tag", TAGS)),
+    ],
+)
+def test_sglangs_fields_ask_for_a_structure(fields, expected):
+    assert structure(**fields) == expected
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours"),
+    [
+        ({"max_new_tokens": 7}, {"max_tokens": 7}),
+        ({"max_new_tokens": 7, "max_tokens": 7}, {"max_tokens": 7}),
+        ({"min_new_tokens": 7}, {"min_tokens": 7}),
+        ({"sampling_seed": 7}, {"seed": 7}),
+        ({"no_stop_trim": True}, {"include_stop_str_in_output": True}),
+        ({"thinking": {"type": "enabled"}}, {"enable_thinking": True}),
+        ({"thinking": {"type": "disabled"}}, {"enable_thinking": False}),
+        ({"thinking": {"effort": "low"}}, {"reasoning_effort": "low"}),
+        ({"reasoning": {"enabled": False}}, {"enable_thinking": False}),
+        ({"reasoning": {"effort": "none"}}, {"reasoning_effort": "none"}),
+    ],
+)
+def test_sglangs_names_mean_what_vllms_do(theirs, ours):
+    assert read(**theirs) == read(**ours) != read()
+
+
+@pytest.mark.parametrize(
+    ("fields", "param"),
+    [
+        ({"max_tokens": 5, "max_new_tokens": 6}, "max_new_tokens"),
+        ({"max_new_tokens": 0}, "max_new_tokens"),
+        ({"seed": 0, "sampling_seed": 1}, "sampling_seed"),
+        ({"enable_thinking": False, "thinking": {"type": "enabled"}}, "thinking"),
+        ({"regex": "a", "ebnf": 'root ::= "a"'}, "ebnf"),
+        ({"json_schema": "{"}, "json_schema"),
+        ({"response_format": {"type": "json_object", "schema": SCHEMA}}, "response_format.type"),
+        ({"response_format": {"type": "text"} | TAGS}, "response_format.type"),
+    ],
+)
+def test_fields_that_contradict_each_other_are_a_400(fields, param):
+    assert refusal(**fields) == (400, param)
+
+
+def test_extra_key_separates_cached_prefixes_as_cache_salt_does():
+    bodies = [{}, {"cache_salt": "a"}, {"extra_key": "a"}, {"extra_key": "b"}, {"cache_salt": "a", "extra_key": "b"}]
+    assert len({read(**fields)[0].cache_salt for fields in bodies}) == len(bodies)
+
+
+# Fields of vLLM 0.36 and SGLang 1.0, each with that server's default and a value that changes its reply.
+PEER_FIELDS = {
+    "beam_width": (None, 4),
+    "custom_logit_processor": (None, "code"),
+    "custom_params": (None, {"thinking_budget": 5}),
+    "include_reasoning": (True, False),
+    "input_ids": (None, [1, 2]),
+    "kv_transfer_params": (None, {"do_remote_decode": True}),
+    "logprob_token_ids": (None, [5]),
+    "lora_path": (None, "adapter"),
+    "repetition_detection": (None, {"max_pattern_size": 3, "min_count": 2}),
+    "return_hidden_states": (False, "last"),
+    "return_prompt_text": (None, True),
+    "return_prompt_token_ids": (False, True),
+    "return_routed_experts": (False, True),
+    "return_token_offsets": (False, True),
+    "separate_reasoning": (True, False),
+    "session_params": (None, {"id": "a"}),
+    "stop_regex": (None, ["a+"]),
+    "stream_reasoning": (True, False),
+    "thinking_token_budget": (None, 100),
+    "vllm_xargs": (None, {"a": 1}),
+    "watermark": (None, {"key": "a"}),
+}
+
+
+@pytest.mark.parametrize("kind", [ChatBody, CompletionBody])
+def test_a_peers_field_that_would_change_the_reply_is_refused_by_name(kind):
+    assert read(kind, **{name: default for name, (default, _) in PEER_FIELDS.items()}) == read(kind)
+    for name, (_, asking) in PEER_FIELDS.items():
+        assert refusal(kind, **{name: asking}) == (501, name)
+
+
+@pytest.mark.parametrize(
+    ("fields", "param"),
+    [
+        ({"messages": [{"role": "assistant", "content": "Hi", "prefix": True}]}, "messages[0].prefix"),
+        ({"messages": [{"role": "system", "content": "Hi", "tools": [{}]}]}, "messages[0].tools"),
+        ({"tools": [{"function": {"name": "f", "defer_loading": True}}]}, "tools[0].function.defer_loading"),
+        ({"thinking": {"type": "enabled", "budget_tokens": 1024}}, "thinking.budget_tokens"),
+        ({"structured_outputs": {"json": SCHEMA, "whitespace_pattern": " *"}}, "structured_outputs.whitespace_pattern"),
+        ({"response_format": {"type": "structural_tag", "at_least_one": True} | TAGS}, "response_format.at_least_one"),
+        ({"structural_tag": json.dumps(TAGS | {"at_least_one": True})}, "structural_tag.at_least_one"),
+    ],
+)
+def test_a_nested_field_that_would_change_the_reply_is_refused_by_its_path(fields, param):
+    assert refusal(**fields) == (501, param)
+
+
+def test_each_refusal_names_a_capability_that_the_cluster_lists():
+    tables = [table for name, table in vars(unbuilt).items() if name.startswith("OF_")]
+    assert {field.capability for table in tables for field in table.values()} == set(capabilities.NOT_BUILT)
