@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from pd.config import EngineSettings
+from pd.conflicts import Setting
 from pd.errors import StartupError
 
 SEATS_VARIABLE = "_PD_SEATS"
@@ -19,6 +20,8 @@ GPU_DEFAULTS = {"chunk_tokens": 2048, "shared_chunk_tokens": 128, "max_sequences
 UNTRIED = "the cuda back end has never run on a GPU; `make test-gpu` checks it on yours"
 PROBE_WAIT_S = 120
 
+_FOR_GPUS = (Setting("matmul", ("vendor",)), Setting("gpu_memory"), Setting("transport", ("ipc",)))
+_FOR_THE_CPU = (Setting("backend", ("reference",)), Setting("quantize", ("int8",)), Setting("kernels"))
 _DRIVERS = (Path("/dev/nvidiactl"), Path("/dev/kfd"), Path("/dev/dxg"))
 
 Kind = TypeVar("Kind", bound=EngineSettings)
@@ -32,20 +35,25 @@ class Seat(NamedTuple):
 
 
 def with_device(settings: Kind) -> Kind:
-    """The settings with a device chosen, and with that device's defaults."""
-    is_for_cpu = {
-        "--backend reference": settings.backend == "reference",
-        "--quantize int8": settings.quantize == "int8",
-    }
-    cpu_flag = next((name for name, is_set in is_for_cpu.items() if is_set), None)
-    if settings.device == "cpu" or (settings.device == "auto" and (cpu_flag or not _has_gpus())):
-        if settings.matmul == "vendor":
-            raise StartupError("--matmul vendor is for GPUs, and this runs on the cpu")
+    """The settings with a device chosen, and with that device's defaults. Another device's settings are refused."""
+    device = settings.device
+    if device == "auto":
+        device = "cuda" if _has_gpus() else "cpu"
+    if device == "cpu":
+        for setting in _FOR_GPUS:
+            if setting.holds(settings):
+                raise StartupError(f"{setting.as_flag} is for GPUs, and this runs on the cpu")
         return settings.model_copy(update={"device": "cpu"})
 
-    if cpu_flag:
-        raise StartupError(f"{cpu_flag} is not built for --device cuda")
+    for setting in _FOR_THE_CPU:
+        if setting.holds(settings) and settings.device == "auto":
+            advice = "leave it out, or add --device cpu to leave them unused"
+            raise StartupError(f"{setting.as_flag} is for the cpu, and this host has GPUs; {advice}")
+        if setting.holds(settings):
+            raise StartupError(f"{setting.as_flag} is not built for --device cuda")
     unset = {name: value for name, value in GPU_DEFAULTS.items() if name not in settings.model_fields_set}
+    if settings.speculate == "none":
+        unset.pop("draft_tokens", None)  # `pd serve` passes these to its nodes, which refuse it without --speculate.
     return settings.model_copy(update={"device": "cuda"} | unset)
 
 

@@ -12,16 +12,17 @@ from urllib.parse import urlsplit
 from pd.checkpoint.files import ModelFiles
 from pd.cli.children import Child, Children, stop_gently
 from pd.config import NodeSettings, RouterSettings, ServeSettings, as_variables
+from pd.conflicts import refuse_conflicts
 from pd.errors import StartupError
 from pd.folders import cache_folder
 from pd.gpus import seating, with_device
 from pd.logs import configure_logging, json_line
 from pd.models.families import parse_config
+from pd.node.preflight import check_features
 from pd.node.resources import available_bytes, usable_cores
 from pd.node.sizing import Shape, Size, readable, size_nodes
 from pd.process import Report
 from pd.secret import VARIABLE, load_secrets
-from pd.strays import refuse_strays
 from pd.tiers.folder import swept_after
 
 LAST_STREAMS_S = 5.0
@@ -67,15 +68,13 @@ def serve(settings: ServeSettings) -> None:
     configure_logging("serve", settings)
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell script starts its background jobs ignoring it.
     signal.signal(signal.SIGTERM, _terminate)
+    refuse_conflicts(settings, ["decode", "prefill"] if settings.prefill else ["decode"])
     with contextlib.suppress(Terminated), swept_after(settings), Children() as children:
         _run(with_device(settings), console, children)
 
 
 def _run(settings: ServeSettings, console: Console, children: Children) -> None:
     # What can fail is tried here, once, and before the weights are fetched.
-    refuse_strays(settings)
-    if settings.compress_above and not settings.prefill:
-        raise StartupError("--compress-above is for prefill nodes, and --prefill is 0")
     children.variables[VARIABLE] = " ".join(load_secrets(settings, [settings.cluster_host]))
     console.say(f"finding {settings.model}")
     cache = cache_folder(settings.cache_dir)
@@ -83,8 +82,11 @@ def _run(settings: ServeSettings, console: Console, children: Children) -> None:
     wanted = {"prefill": settings.prefill, "decode": settings.decode}
     names = [(role, f"{role}-{index}") for role in wanted for index in range(wanted[role])]
     shapes = [Shape.whole(settings.tp(role)) for role, _ in names]
-    sizes = size_nodes(settings, parse_config(files.config()), shapes, usable_cores(), available_bytes())
+    config = parse_config(files.config())
+    sizes = size_nodes(settings, config, shapes, usable_cores(), available_bytes())
     files.tokenizer()
+    for role, layout in {role: size.layout for (role, _), size in zip(names, sizes, strict=True)}.items():
+        check_features(role, settings, files, config, layout, cache)
 
     shared = settings.model_dump() | {"cache_dir": cache, "secret_file": None}
     reports = children.reports()

@@ -4,7 +4,6 @@ from functools import partial
 
 from pd.compression.front import CompressingFront, Compressor
 from pd.compression.scorer import OBSERVERS, Scorer
-from pd.compression.selection import WINDOW_TOKENS
 from pd.errors import StartupError
 from pd.models.layers.attention import AttentionConfig
 from pd.node.assembly import Assembly
@@ -39,14 +38,8 @@ def fit_compression(assembly: Assembly) -> None:
 def load_scorer(assembly: Assembly, model: str) -> Scorer:
     # A pass has a row for each sequence beside its chunk, so the observers fit however small that is.
     companion = Companion(assembly, "--compress-model", model, POOL_TOKENS, sequences=OBSERVERS)
-    config = companion.config
-    if not isinstance(config, AttentionConfig):
-        raise StartupError(f"--compress-model: {model} has latent attention, and scoring by that is not built")
-    if config.context < WINDOW_TOKENS:
-        needs = f"a scorer needs {WINDOW_TOKENS:,}"
-        raise StartupError(f"--compress-model: {model} has a context of {config.context} tokens, and {needs}")
-
-    scorer = Scorer(companion, config, assembly.settings.chunk_tokens)
+    assert isinstance(companion.config, AttentionConfig)
+    scorer = Scorer(companion, companion.config, assembly.settings.chunk_tokens)
     try:
         scorer.warm_up()
     except FloatingPointError as error:

@@ -6,12 +6,14 @@ from dataclasses import dataclass, replace
 
 from pd import capabilities
 from pd.config import NodeSettings
+from pd.conflicts import refuse_conflicts
 from pd.errors import StartupError
 from pd.gpus import with_device
 from pd.models.base import ModelConfig
 from pd.node.driver import Stepper
 from pd.node.following import FollowingRank
 from pd.node.joining import Joining, Traits, node_secrets, router_addresses
+from pd.node.preflight import check_features
 from pd.node.role import NodeRole, Parts, RankPool, Shell
 from pd.node.routers import Routers
 from pd.node.survey import Survey, find_binding, survey
@@ -21,7 +23,6 @@ from pd.ranks.leader import Leader
 from pd.ranks.line import RankIO, RankLost
 from pd.ranks.place import Place, find_place, terms_of
 from pd.secret import is_loopback
-from pd.strays import refuse_strays
 from wire.messages import Role
 
 
@@ -33,7 +34,7 @@ class NodeKind:
 
 
 async def run_node(kind: NodeKind, settings: NodeSettings, report: Reporter) -> None:
-    refuse_strays(settings)
+    refuse_conflicts(settings, [kind.role])
     settings = with_device(settings)
     place = find_place(kind.role, settings)
     if (
@@ -72,6 +73,8 @@ class _Start:
     async def run(self) -> None:
         await self._joining.listen()
         found = await asyncio.to_thread(survey, self._settings, self._place)
+        model = (found.files, found.config, found.size.layout, found.cache)
+        await asyncio.to_thread(check_features, self._kind.role, self._settings, *model)
         if self._leader is None:
             await self._serve(found)
             return

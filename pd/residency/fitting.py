@@ -1,6 +1,5 @@
 """Fits residency to a node. Prompts are read with all their pages, so a prefill node has no part in it."""
 
-from pd.errors import StartupError
 from pd.models.layers.attention import AttentionConfig
 from pd.node.assembly import Assembly
 from pd.residency.scorer import Scorer
@@ -20,10 +19,7 @@ def fit_residency(assembly: Assembly) -> None:
         return
 
     layout = share.size.layout
-    if not isinstance(config, AttentionConfig):
-        raise StartupError(f"--resident-tokens scores plain keys, and {config.model_type} has latent attention")
-    if layout.ranks > 1:
-        raise StartupError(f"--resident-tokens needs all heads on one rank, and --decode-tp is {layout.ranks}")
+    assert isinstance(config, AttentionConfig)
     assert parking is not None
 
     scorer = Scorer(config, assembly.own_passes, share.device, share.limits.rows)

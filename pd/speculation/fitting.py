@@ -2,9 +2,9 @@
 
 from collections.abc import Callable
 
-from pd.errors import StartupError
 from pd.node.assembly import Assembly
-from pd.node.companion import Companion, blamed_on
+from pd.node.companion import Companion
+from pd.node.preflight import blamed_on
 from pd.node.warming import warm_up
 from pd.speculation.drafter import Drafter
 from pd.speculation.lookup import Lookup
@@ -40,8 +40,6 @@ DRAFTERS: dict[str, Callable[[Assembly], Drafter]] = {
 
 def fit_speculation(assembly: Assembly) -> None:
     settings = assembly.settings
-    if settings.speculate == "mtp" and settings.resident_tokens is not None:
-        raise StartupError("--speculate mtp with --resident-tokens is not built; try --speculate ngram")
     if settings.speculate == "none" or assembly.role != "decode":
         return
     drafter = DRAFTERS[settings.speculate](assembly)

@@ -10,7 +10,7 @@ from pd.node.assembly import Assembly
 from pd.node.resources import available_bytes
 from pd.node.sizing import readable
 from pd.tiers.copier import Copier
-from pd.tiers.disk import Disk, on_disk
+from pd.tiers.disk import Disk
 from pd.tiers.folder import Folder, shared_folder
 from pd.tiers.front import TierFront
 from pd.tiers.gate import TierGate
@@ -37,8 +37,6 @@ def fit_tiers(assembly: Assembly) -> None:
         return
     size, scheduler, events = assembly.share.size, assembly.scheduler, assembly.events
     layout, now = size.layout, time.monotonic
-    if layout.ranks > 1:
-        raise StartupError(f"--offload is not built for a node of several ranks; use --{assembly.role}-tp 1")
     store = _open_store(assembly, max(layout.page_bytes, layout.state_bytes))
 
     copier, checkpoints = Copier(assembly.memory, layout.page_bytes), None
@@ -58,9 +56,6 @@ def fit_tiers(assembly: Assembly) -> None:
 def _open_store(assembly: Assembly, largest_bytes: int) -> Store:
     settings = assembly.settings
     host_bytes, disk_bytes = int(settings.offload_host_gib * 2**30), int(settings.offload_disk_gib * 2**30)
-    flag, last_bytes = ("--offload-disk-gib", disk_bytes) if disk_bytes else ("--offload-host-gib", host_bytes)
-    if last_bytes < on_disk(largest_bytes):
-        raise StartupError(f"{flag} leaves no room for a page or state of {largest_bytes:,} bytes; raise it")
     _check_memory(settings, host_bytes, 0 if assembly.memory.on_device else assembly.memory.size)
 
     disk = None

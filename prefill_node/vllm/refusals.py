@@ -6,10 +6,10 @@ from itertools import pairwise
 from pathlib import Path
 
 from pd.config import NodeSettings, flag
+from pd.conflicts import refuse_conflicts
 from pd.errors import StartupError
 from pd.models.base import ModelConfig
 from pd.models.layers.latent import IndexedConfig, LatentConfig
-from pd.strays import refuse_strays
 from pd.textfiles import read_text
 
 _NOT_BUILT = ("kv_cache_dtype", "quantize", "offload", "resident_tokens", "compress_above", "leader", "local_ranks")
@@ -21,7 +21,7 @@ def check_settings(settings: NodeSettings, flags: list[str]) -> None:
     for name in _NOT_BUILT:
         if getattr(settings, name) != NodeSettings.model_fields[name].default:
             raise StartupError(f"{flag(name)} is not built for --engine vllm")
-    refuse_strays(settings)
+    refuse_conflicts(settings)
     if settings.speculate == "mtp":
         raise StartupError("--speculate mtp is not built for --engine vllm")
     if settings.prefill_tp != 1:

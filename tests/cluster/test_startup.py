@@ -152,7 +152,10 @@ def test_too_little_memory_is_one_line(tiny):
     ("arguments", "cause"),
     [
         ("serve --resident-tokens 512", "--resident-tokens needs --offload"),
-        ("serve --prefill 0 --compress-above 999 --compress-model m", "is for prefill nodes, and --prefill is 0"),
+        (
+            "serve --prefill 0 --compress-above 999 --compress-model m",
+            "--compress-above has no effect with --prefill 0",
+        ),
         ("decode --speculate draft", "--speculate draft needs --draft-model"),
         ("prefill --vllm-python python", "--vllm-python needs --engine vllm"),
         ("prefill -- --enforce-eager", "--vllm-flags needs --engine vllm"),

@@ -9,6 +9,7 @@ import pytest
 from decode_node.inlet import Inlet
 from pd import gpus
 from pd.config import NodeSettings
+from pd.conflicts import conflicts
 from pd.errors import StartupError
 from pd.gpus import SEATS_VARIABLE, seating, take_seat, with_device
 from pd.models.families import parse_config
@@ -38,7 +39,16 @@ def test_auto_takes_gpus_with_their_defaults_and_keeps_what_was_set(torch_that):
     torch_that("return 2")
     chosen = with_device(NodeSettings(max_sequences=64))
     assert (chosen.device, chosen.chunk_tokens, chosen.max_sequences) == ("cuda", 2048, 64)
-    assert with_device(NodeSettings(quantize="int8")).device == "cpu"
+    assert with_device(NodeSettings(speculate="ngram")).draft_tokens == 128
+    assert not list(conflicts(chosen))
+
+
+@pytest.mark.parametrize("setting", [{"quantize": "int8"}, {"backend": "reference"}, {"kernels": "portable"}])
+def test_a_setting_for_the_cpu_leaves_gpus_unused_only_if_that_is_asked_for(torch_that, setting):
+    torch_that("return 2")
+    with pytest.raises(StartupError, match=rf"--{next(iter(setting))}.* this host has GPUs.* --device cpu"):
+        with_device(NodeSettings(**setting))
+    assert with_device(NodeSettings(device="cpu", **setting)).device == "cpu"
 
 
 def test_a_driver_without_a_gpu_is_mentioned_and_one_that_breaks_torch_stops_start_up(torch_that, caplog):
@@ -56,6 +66,9 @@ def test_a_driver_without_a_gpu_is_mentioned_and_one_that_breaks_torch_stops_sta
         ({"device": "cuda", "quantize": "int8"}, "--quantize int8 is not built for --device cuda"),
         ({"device": "cuda", "backend": "reference"}, "--backend reference is not built"),
         ({"device": "cpu", "matmul": "vendor"}, "--matmul vendor is for GPUs"),
+        ({"device": "cpu", "gpu_memory": 0.5}, "--gpu-memory is for GPUs"),
+        ({"device": "cpu", "transport": "ipc"}, "--transport ipc is for GPUs"),
+        ({"device": "cuda", "kernels": "portable"}, "--kernels is not built for --device cuda"),
     ],
 )
 def test_a_setting_that_the_device_cannot_honour_is_refused(settings, message):

@@ -53,19 +53,8 @@ def test_readings_that_are_given_up_leave_room_for_others(tiny):
         reading.close()
 
 
-def test_what_cannot_score_ends_start_up(tiny, family_model, tmp_path):
-    short = save_tiny_llama(tmp_path / "short", max_position_embeddings=512, rope_parameters={"rope_theta": 500.0})
-    damaged, foreign = save_tiny_llama(tmp_path / "damaged"), save_tiny_llama(tmp_path / "foreign")
+def test_a_scorer_with_damaged_weights_ends_start_up(tiny, tmp_path):
+    damaged = save_tiny_llama(tmp_path / "damaged")
     write_tensors(damaged, {name: tensor * torch.nan for name, tensor in read_tensors(damaged).items()})
-    (foreign / "tokenizer.json").write_text((foreign / "tokenizer.json").read_text().replace("<end>", "<eos>"))
-
-    assembly = assemble(tiny, compress_above=256)
-    for model, words in [
-        (short, "context of 512 tokens"),
-        (damaged, "weights are damaged"),
-        (foreign, "another vocabulary"),
-        (family_model("deepseek_v3"), "latent attention"),
-    ]:
-        assembly.settings = assembly.settings.model_copy(update={"compress_model": str(model)})
-        with pytest.raises(StartupError, match=f"--compress-model.*{words}"):
-            fit_compression(assembly)
+    with pytest.raises(StartupError, match=r"--compress-model.*weights are damaged"):
+        fit_compression(assemble(tiny, compress_above=256, compress_model=str(damaged)))

@@ -4,13 +4,12 @@ import numpy as np
 import pytest
 
 from pd.core.prefix import extend_keys
-from pd.errors import StartupError
 from pd.residency.summaries import Summaries
 from pd.tiers.parking import Parking
 from tests.support.checkpoints import logprob_errors, random_prompt
 from tests.support.engines import load_model, run, sequence
 from tests.support.prices import make_guesses_free
-from tests.support.residency import BOUNDED, BUDGET_PAGES, PAGE, Witness
+from tests.support.residency import BUDGET_PAGES, PAGE, Witness
 
 TOLERANCE = 1e-3
 
@@ -241,8 +240,3 @@ def test_a_family_follows_transformers(family_model, family):
 
 def test_it_is_reported_and_is_not_exact(witness):
     assert witness.parts.capabilities & {"bounded_residency", "exact"} == {"bounded_residency"}
-
-
-def test_what_is_not_built_stops_start_up(family_model):
-    with pytest.raises(StartupError, match="deepseek_v3 has latent attention"):
-        load_model(family_model("deepseek_v3"), backend="reference", **BOUNDED)

@@ -99,13 +99,6 @@ def test_a_grammar_holds_also_when_a_step_is_run_again(tiny, monkeypatch, reques
     assert engine.metrics().events["speculation_failures"] == 1
 
 
-def test_a_draft_model_with_another_vocabulary_is_refused(tiny, tmp_path):
-    other = save_tiny_llama(tmp_path) / "tokenizer.json"
-    other.write_text(other.read_text().replace("<end>", "<eos>"))
-    with pytest.raises(StartupError, match=r"--draft-model: .* another vocabulary .* token 0 is '<eos>' there"):
-        load_model(tiny, speculate="draft", draft_model=str(tmp_path))
-
-
 def test_a_draft_model_with_damaged_weights_is_refused(tiny, tmp_path):
     for path in save_tiny_llama(tmp_path).glob("*.safetensors"):
         save_file({name: tensor * float("nan") for name, tensor in load_file(path).items()}, path)

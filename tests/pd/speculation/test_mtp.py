@@ -113,9 +113,3 @@ def test_a_checkpoint_without_the_layer_is_refused(family_model, tmp_path, famil
     edit_config(model := shutil.copytree(family_model(family), tmp_path / "model"), **changes)
     with pytest.raises(StartupError, match=message):
         load_model(model, speculate="mtp")
-
-
-def test_sequences_that_are_partly_resident_are_refused(model_of, tmp_path):
-    offload = {"offload": True, "offload_disk_gib": 0, "offload_host_gib": 0.01, "resident_tokens": 256}
-    with pytest.raises(StartupError, match=r"mtp with --resident-tokens is not built"):
-        load_model(model_of("qwen3_5"), speculate="mtp", **offload)

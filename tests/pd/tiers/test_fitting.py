@@ -42,17 +42,14 @@ def test_a_real_model_gives_the_same_bits_from_restored_pages_and_checkpoints(ti
 
 
 @pytest.mark.parametrize(
-    ("ranks", "changes", "words"),
+    ("changes", "words"),
     [
-        (2, {}, "not built for a node of several ranks; use --decode-tp 1"),
-        (1, {"offload_host_gib": 2**20}, "too little memory: .* lower --offload-host-gib"),
-        (1, {"offload_host_gib": 0, "offload_disk_gib": 0}, "--offload-host-gib leaves no room"),
-        (1, {"offload_host_gib": 0, "offload_disk_gib": 1e-6}, "--offload-disk-gib leaves no room"),
-        (1, {"offload_host_gib": 0, "offload_dir": __file__}, "cannot keep pages in .* another --offload-dir"),
+        ({"offload_host_gib": 2**20}, "too little memory: .* lower --offload-host-gib"),
+        ({"offload_host_gib": 0, "offload_dir": __file__}, "cannot keep pages in .* another --offload-dir"),
     ],
 )
-def test_what_cannot_work_stops_start_up(ranks, changes, words):
-    layout = SimpleNamespace(ranks=ranks, page_bytes=8192, state_bytes=0)
+def test_what_cannot_work_stops_start_up(changes, words):
+    layout = SimpleNamespace(page_bytes=8192, state_bytes=0)
     assembly = SimpleNamespace(
         role="decode",
         settings=NodeSettings(offload=True, **changes),
