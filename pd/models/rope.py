@@ -1,6 +1,11 @@
-"""Rotary position embeddings: their config, and the frequencies that follow from it."""
+"""Rotary position embeddings: their config, and the frequencies that follow from it.
 
+Powers and logarithms are computed in decimal, since numpy's and the C library's last bit differs between hosts.
+"""
+
+import functools
 import math
+from decimal import Decimal
 from typing import Annotated, Any, Literal, Self
 
 import numpy as np
@@ -59,12 +64,14 @@ class Rope(BaseModel):
     @property
     def latent_sharpness(self) -> float:
         """What latent attention multiplies all its scores by."""
-        return 1.0 if self.rope_type == "default" else self._yarn_gain(self.mscale_all_dim) ** 2
+        gain = self._yarn_gain(self.mscale_all_dim)
+        return 1.0 if self.rope_type == "default" else gain * gain
 
     def frequencies(self, size: int) -> NDArray[np.float32]:
         """Rounded to float32 at the same points as in training: far positions magnify any difference."""
         exponents = np.arange(0, size, 2, dtype=np.float32) / np.float32(size)
-        plain = np.reciprocal((self.rope_theta ** exponents.astype(np.float64)).astype(np.float32))
+        powers = [_power(self.rope_theta, exponent) for exponent in exponents.tolist()]
+        plain = np.reciprocal(np.array(powers, np.float32))
         if self.rope_type == "default":
             return plain
 
@@ -78,7 +85,8 @@ class Rope(BaseModel):
 
     def _yarn_ramp(self, size: int) -> NDArray[Any]:
         def wave_with(turns: float) -> float:
-            return size / 2 * math.log(self.original_max_position_embeddings / (2 * math.pi * turns), self.rope_theta)
+            period = self.original_max_position_embeddings / (2 * math.pi * turns)
+            return size / 2 * (_log(period) / _log(self.rope_theta))
 
         first, last = wave_with(self.beta_fast), wave_with(self.beta_slow)
         if self.truncate:
@@ -87,7 +95,16 @@ class Rope(BaseModel):
         return 1 - (np.arange(size // 2, dtype=np.float32) - first) / (last - first or 1e-3)
 
     def _yarn_gain(self, strength: float) -> float:
-        return 1 + 0.1 * strength * math.log(max(1.0, self.factor))
+        return 1 + 0.1 * strength * _log(max(1.0, self.factor))
+
+
+@functools.cache
+def _power(base: float, exponent: float) -> float:
+    return float(Decimal(base) ** Decimal(exponent))
+
+
+def _log(value: float) -> float:
+    return float(Decimal(value).ln())
 
 
 class PartialRope(Rope):

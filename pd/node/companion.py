@@ -1,19 +1,15 @@
 """A small second model that rank 0 runs by itself, on the node's cores and with a pool of its own."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
-
-from tokenizers import Tokenizer
 
 from pd.backends.device import Device
 from pd.checkpoint.files import ModelFiles
 from pd.core.pool import PagePool
 from pd.core.scheduler import Budget, Scheduler
-from pd.errors import StartupError
 from pd.models.families import parse_config
 from pd.models.ranks import Ranks
 from pd.node.assembly import Assembly
+from pd.node.preflight import blamed_on
 from pd.node.resources import available_bytes
 from pd.node.share import Share
 from pd.node.sizing import size_node
@@ -30,10 +26,6 @@ class Companion(Share):
         with blamed_on(flag):
             files = ModelFiles(model, assembly.cache)
             self.config = parse_config(files.config())
-            _require_same_vocabulary(files, assembly.files)
-            if any(plane.per == "sequence" for plane in self.config.planes("float32")):
-                raise StartupError(f"{model} has recurrent state, and that is not built for a second model")
-
             own = {"kv_tokens": kv_tokens, "speculate": "none", "offload": False}
             settings = assembly.settings.model_copy(update=own)
             size = size_node(settings, self.config, 1, assembly.share.size.threads, available_bytes())
@@ -54,28 +46,3 @@ class Companion(Share):
     def _open_cpu(self, cache: Path, files: ModelFiles) -> Device:
         self.cores = self._lender.cores
         return super()._open_cpu(cache, files)
-
-
-@contextmanager
-def blamed_on(flag: str) -> Iterator[None]:
-    try:
-        yield
-    except StartupError as error:
-        raise StartupError(f"{flag}: {error}") from error
-
-
-def _require_same_vocabulary(small: ModelFiles, large: ModelFiles) -> None:
-    ours, theirs = _vocabulary(small), _vocabulary(large)
-    if ours == theirs:
-        return
-    first = min(id for id in ours.keys() | theirs.keys() if ours.get(id) != theirs.get(id))
-    where = f"token {first} is {ours.get(first)!r:.40} there, and {theirs.get(first)!r:.40} here"
-    raise StartupError(f"{small.model} has another vocabulary than {large.model}: {where}")
-
-
-def _vocabulary(files: ModelFiles) -> dict[int, str]:
-    path = files.tokenizer()
-    try:
-        return {id: text for text, id in Tokenizer.from_file(str(path)).get_vocab().items()}
-    except Exception as error:  # tokenizers raises nothing more specific.
-        raise StartupError(f"{path} is not a tokenizer: {error}") from error

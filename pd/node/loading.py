@@ -4,6 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from pd.checkpoint.files import ModelFiles
+from pd.checkpoint.tokenizer import export_tokenizer
 from pd.compression.fitting import fit_compression
 from pd.config import NodeSettings
 from pd.core.pool import PagePool
@@ -89,6 +90,6 @@ def load_parts(
         max_length=share.limits.context,
         max_requests=share.limits.requests,
         max_writers=settings.max_writers,
-        tokenizer=files.find("tokenizer.json") if role == "decode" else None,
+        tokenizer=export_tokenizer(files, cache) if role == "decode" else None,
         cores=share.cores,
     )

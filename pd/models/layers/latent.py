@@ -6,6 +6,7 @@ query is carried into the latent's space, and each result back, so that prefill 
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
@@ -132,7 +133,7 @@ class LatentAttention:
         self.ops, self.index, self.indexer = loader.ops, index, indexer
         self.latent_size, self.rotary_size = latent, len(config.rotary_rows(0))
         self.plain_width = len(heads) * plain
-        self.scale = config.rope.latent_sharpness / (plain + rotary) ** 0.5
+        self.scale = config.rope.latent_sharpness / math.sqrt(plain + rotary)
 
         rows = [*range(latent), *config.rotary_rows(latent)]
         self.compress = loader.matrix(weight(f"{name}.kv_a_proj_with_mqa", latent + rotary, hidden, rows))

@@ -42,6 +42,10 @@ def test_a_second_model_needs_the_same_vocabulary_and_no_recurrent_state(
     second = without_weights(tiny)
     check(role, tiny, **{setting: str(second)})
 
+    (second / "added_tokens.json").write_text('{"[call]": 380}')
+    with pytest.raises(StartupError, match=rf"{flag}: .* another vocabulary .* token 380 is '\[call\]' there"):
+        check(role, tiny, **{setting: str(second)})
+
     for path in second.glob("tokenizer*.json"):
         path.write_text(path.read_text().replace("<end>", "<eos>"))
     with pytest.raises(StartupError, match=rf"{flag}: .* another vocabulary .* token 0 is '<eos>' there"):
