@@ -2,8 +2,9 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --disable-pip-version-check -c constraints.txt
+OLDEST_TRITON := 3.6.0
 
-.PHONY: serve test test-models test-features test-vllm test-triton test-gpu test-install test-operations test-rdma test-long lint format bench bench-features bench-gpu
+.PHONY: serve test test-models test-features test-vllm test-triton test-triton-oldest test-gpu test-install test-operations test-rdma test-long lint format bench bench-features bench-gpu
 
 serve: $(VENV)/installed ## make serve MODEL=... ARGS="--port 9000"
 	@exec $(BIN)/pd serve $(MODEL) $(ARGS)
@@ -23,6 +24,11 @@ test-vllm: $(VENV)/installed-dev ## a real vLLM as a prefill node: make test-vll
 
 test-triton: $(VENV)/installed-dev ## the cuda back end without a GPU: in Triton's interpreter, and through its compiler
 	TRITON_INTERPRET=1 OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile -m triton $(ARGS)
+
+test-triton-oldest: $(VENV)/triton-$(OLDEST_TRITON)/installed ## compiles every kernel with the oldest Triton that pd takes
+	export PYTHONPATH=$(abspath $(<D)) && \
+	$(BIN)/python -c 'import triton; assert triton.__version__ == "$(OLDEST_TRITON)", triton.__version__' && \
+	$(BIN)/pytest -m triton tests/pd/backends/test_compiling.py tests/pd/backends/test_cuda_kernel_cache.py $(ARGS)
 
 test-gpu: $(VENV)/installed-dev
 	$(BIN)/pytest -m gpu $(ARGS)
@@ -80,3 +86,8 @@ $(VENV)/installed: pyproject.toml constraints.txt | $(BIN)/python
 $(VENV)/installed-dev: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) -e '.[dev]'
 	@touch $(VENV)/installed $@
+
+# Beside the pinned Triton, which stays as it is.
+$(VENV)/triton-$(OLDEST_TRITON)/installed: | $(VENV)/installed-dev
+	$(BIN)/python -m pip install --disable-pip-version-check --no-deps --upgrade --target $(@D) triton==$(OLDEST_TRITON)
+	@touch $@

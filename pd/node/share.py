@@ -77,7 +77,7 @@ class Share:
             size.threads, settings.threads or usable_cores() // size.local_ranks, settings.host_nodes
         )
         torch.set_num_threads(size.threads)
-        self.device = self._open_gpu() if settings.device == "cuda" else self._open_cpu(cache, files)
+        self.device = self._open_gpu(cache) if settings.device == "cuda" else self._open_cpu(cache, files)
         with self.device.starting():
             self._model = config.build(Loader(weights, self.device.ops, self._ranks, hasher), predicts=self._predicts)
         weights.refuse_leftovers(config.num_hidden_layers, config.num_nextn_predict_layers or 0)
@@ -134,7 +134,7 @@ class Share:
         passes.forward([passes.filler(self.limits.rows)], only_cache=False)
         passes.logits(list(range(self.limits.sequences))).clone()  # Penalties take a copy.
 
-    def _open_gpu(self) -> Device:
+    def _open_gpu(self, cache: Path) -> Device:
         if find_spec("triton") is None:
             raise StartupError("--device cuda needs Triton: pip install 'pd-serve[cuda]', or use --device cpu")
 
@@ -143,7 +143,7 @@ class Share:
         settings, dtype = self._settings, getattr(torch, self.size.dtype)
         seat = take_seat(count_gpus(), self._ranks.rank, self.size.local_ranks, settings.host_nodes)
         log.warning(UNTRIED)
-        device = open_gpu(seat, settings.gpu_memory, dtype, vendor_matmul=settings.matmul == "vendor")
+        device = open_gpu(seat, settings.gpu_memory, dtype, cache, vendor_matmul=settings.matmul == "vendor")
 
         census = self._config.census(self._ranks.count, predicts=self._predicts)
         weights = census.weight_bytes(dtype.itemsize, self._config.quantization_config)

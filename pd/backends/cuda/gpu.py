@@ -4,6 +4,7 @@ import contextlib
 import gc
 import subprocess
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -112,8 +113,8 @@ def count_gpus() -> int:
     return torch.cuda.device_count()
 
 
-def open_gpu(seat: Seat, memory_share: float, dtype: torch.dtype, *, vendor_matmul: bool) -> Device:
-    check_cached_kernels()
+def open_gpu(seat: Seat, memory_share: float, dtype: torch.dtype, cache: Path, *, vendor_matmul: bool) -> Device:
+    check_cached_kernels(cache)
     if triton.knobs.runtime.interpret:
         return TritonDevice(CudaBackend(dtype, TritonDevice.place, vendor_matmul=vendor_matmul))
 

@@ -46,6 +46,7 @@ class CheckedCacheManager(FileCacheManager):  # type: ignore[misc]
         return hashlib.sha256(f"{self.key}/{filename}\0".encode() + content).hexdigest().encode()
 
 
-def check_cached_kernels() -> None:
-    """Makes Triton use the checked cache in this process."""
+def check_cached_kernels(cache: Path) -> None:
+    """Makes Triton use a checked cache in pd's cache folder. Its own default needs a home that can be written to."""
+    triton.knobs.cache.dir = str(cache / "triton")
     triton.knobs.cache.manager_class = CheckedCacheManager

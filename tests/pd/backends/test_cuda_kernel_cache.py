@@ -26,8 +26,8 @@ def compile_fill(tmp_path, monkeypatch):
     from pd.backends.cuda.gpu import open_gpu
 
     monkeypatch.setenv("TRITON_INTERPRET", "1")
-    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-    open_gpu(Seat(0, 1), 1.0, torch.float32, vendor_matmul=False)
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "unused"))
+    open_gpu(Seat(0, 1), 1.0, torch.float32, tmp_path, vendor_matmul=False)
     hits = []
     monkeypatch.setattr(triton.knobs.compilation, "listener", lambda cache_hit, **rest: hits.append(cache_hit))
 
@@ -57,6 +57,10 @@ def test_damage_to_any_file_costs_one_rebuild(compile_fill, damage):
         rebuilt, was_cached = compile_fill()
         assert (rebuilt.kernel, was_cached) == (good.kernel, False), path.name
         assert compile_fill()[1]
+
+
+def test_kernels_are_kept_in_the_cache_folder(compile_fill, tmp_path):
+    assert folder_of(compile_fill()[0]).parent == tmp_path / "triton"
 
 
 def test_another_kernels_files_are_not_taken(compile_fill):
