@@ -63,6 +63,8 @@ bench: $(VENV)/installed-dev ## needs two idle cores
 	$(BIN)/python -m benchmarks.transports
 	$(BIN)/python -m benchmarks.cluster
 	$(BIN)/python -m benchmarks.relay
+	$(BIN)/python -m benchmarks.startup
+	$(BIN)/python -m benchmarks.overload
 
 bench-features: $(VENV)/installed-dev ## speculation, tiers and the lossy modes; needs two idle cores
 	$(BIN)/python -m benchmarks.speculation

@@ -71,6 +71,9 @@ _IGNORED_WITH = (
 )
 _NOT_BUILT_WITH = ((_is("speculate", "mtp"), _is("resident_tokens")),)
 
+OF_OWN_ENGINE = ("backend", "chunk_tokens", "device", "gpu_memory", "kernels", "kv_tokens", "matmul", "threads")
+"""The flags that `pd prefill --engine vllm` refuses. A file or a variable may set them, for other nodes to use."""
+
 
 def conflicts(settings: Settings, roles: Collection[str] = ()) -> Iterator[Conflict]:
     """Yields what is wrong with the settings. `roles` are those of the nodes that will run with them."""

@@ -11,7 +11,7 @@ permissions:
 jobs:
   ci:
     runs-on: ubuntu-latest
-    timeout-minutes: 60
+    timeout-minutes: 90
     env:
       # PyPI's torch for Linux brings gigabytes of CUDA libraries.
       PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu

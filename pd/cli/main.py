@@ -29,6 +29,7 @@ from pd.config import (
     load_settings,
     variable,
 )
+from pd.conflicts import OF_OWN_ENGINE
 from pd.errors import StartupError
 from pd.process import command_for, print_error
 
@@ -108,6 +109,9 @@ def parse_command(arguments: list[str]) -> tuple[Command, Settings]:
         parser.error(f"unknown argument: {unknown[0].partition('=')[0]}")  # What follows may be a secret.
     if given["command"] == "decode" and given.get("engine") == "vllm":
         parser.error("only a prefill node can have --engine vllm")
+    if given.get("engine") == "vllm":
+        for name in sorted(given.keys() & OF_OWN_ENGINE):
+            parser.error(f"{flag(name)} has no effect with --engine vllm; give vLLM its own flags, after --")
     command = COMMANDS[given.pop("command")]
     if "positional" in given:
         if command.positional in given:

@@ -9,12 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from pd.config import ANY_ADDRESS, KV_PORTS, LAST_PORT, NodeSettings, RouterSettings, as_variables
+from pd.conflicts import conflicts
 from pd.errors import StartupError
 from pd.gpus import GPU_DEFAULTS, seating
 from pd.launch.messages import SETTINGS, Member, Port, Role
 from pd.launch.ssh import Login
 from pd.launch.tables import ClusterKeys, HostKeys, Table, read_tables
-from pd.strays import strays
 
 FIRST_STATUS_PORT = 8100
 FIRST_KV_PORT = 8200
@@ -99,9 +99,9 @@ def _draft(table: Table) -> _Draft:
     }
     router = table.validate(RouterSettings)
     node = table.validate(NodeSettings, defaults)
-    if keys.roles != ["router"]:
-        for given, needed in strays(node):
-            raise table.mistake(given.as_key, f"needs {needed.as_key}")
+    for role in keys.roles:
+        for given, relation, other in conflicts(router) if role == "router" else conflicts(node, [role]):
+            raise table.mistake(given.as_key, f"{relation} {other.as_key}")
 
     login = Login(keys.ssh, tuple(keys.ssh_options), keys.pd, table.file.parent)
     address = node.advertise_host or (login.host_name() if node.cluster_host == ANY_ADDRESS else node.cluster_host)

@@ -48,7 +48,7 @@ class StreamOptions(Fields):
 
 class Body(ModelField, StructureFields):
     stream: bool = False
-    stream_options: StreamOptions = StreamOptions()
+    stream_options: StreamOptions = Field(default_factory=StreamOptions)
     user: str | None = None  # It asks nothing of a server.
     n: int = Field(default=1, ge=1, le=128)
     max_tokens: TokenCount | None = None

@@ -134,7 +134,7 @@ class ChatFields(Fields):
     enable_thinking: bool | None = None
     reasoning_effort: Effort | None = None
     thinking: Thinking | None = None
-    reasoning: Reasoning = Reasoning()
+    reasoning: Reasoning = Field(default_factory=Reasoning)
     chat_template_kwargs: dict[str, Any] = Field(default={})
     add_generation_prompt: bool = True
 

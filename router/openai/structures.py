@@ -109,7 +109,7 @@ class StructuredOutputs(Fields):
 
 class StructureFields(Fields):
     response_format: ResponseFormat | None = None
-    structured_outputs: StructuredOutputs = StructuredOutputs()
+    structured_outputs: StructuredOutputs = Field(default_factory=StructuredOutputs)
 
     # vLLM's older names
     guided_json: Schema | None = None

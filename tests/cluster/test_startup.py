@@ -157,6 +157,7 @@ def test_too_little_memory_is_one_line(tiny):
             "--compress-above has no effect with --prefill 0",
         ),
         ("decode --speculate draft", "--speculate draft needs --draft-model"),
+        ("prefill --engine vllm --kv-tokens 512", "--kv-tokens has no effect with --engine vllm"),
         ("prefill --vllm-python python", "--vllm-python needs --engine vllm"),
         ("prefill -- --enforce-eager", "--vllm-flags needs --engine vllm"),
         ("prefill --engine vllm --offload-host-gib 2", "--offload-host-gib needs --offload"),

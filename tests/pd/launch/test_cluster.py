@@ -135,6 +135,7 @@ MISTAKES = [
     (HOSTS.replace('"decode"', '"prefill"'), "roles should have 'decode' on at least one host"),
     (f"{HOSTS}speculate = 'draft'", 'speculate = "draft" of host 2 needs draft_model'),
     (f"offload_dir = '/fast'\n{HOSTS}offload = true", "offload_dir of host 1 needs offload"),
+    (f"{HOSTS}transport = 'tcp'\nnic = 'a'", 'nic of host 2 needs transport = "auto" or "ucx"'),
     (f"{HOSTS}compress_above = 999\ncompress_model = 'm'", "compress_above of host 2 is for prefill nodes"),
     ('hosts = ["a", "b"]', "hosts should be one or more [[hosts]] tables"),
     ("model = ", "is not valid TOML"),
