@@ -2,7 +2,8 @@
 
 A worker computes only while it holds a slot in a lane. Compiling and masking each have a fast lane and a slow lane. A
 call that outlasts its CPU time in the fast lane is stopped with SIGSTOP, and goes on at low priority when its turn
-comes in the slow lane. A worker whose masks are costly on average skips the fast lane. Lanes only delay a call.
+comes in the slow lane. A worker whose masks are costly on average starts each in a middle lane, which has the fast
+lane's time limit and the slow lane's width and priority. Lanes only delay a call.
 """
 
 import contextlib
@@ -87,6 +88,7 @@ class GrammarPool:
         self.compile_lanes = Lanes(Lane(max(2, cores)), Lane(slow_slots))
         # A cheap mask spends most of its time between processes, so more can be in progress than there are cores.
         self.mask_lanes = Lanes(Lane(max(8, cores)), Lane(slow_slots))
+        self.middle_mask_lane = Lane(slow_slots)
 
         self._command = [sys.executable, "-P", "-m", grammar_worker.__name__, str(tokenizer), str(vocabulary)]
         self._server: tuple[subprocess.Popen[bytes], socket.socket] | None = None
@@ -181,16 +183,15 @@ class Worker:
 
     def _advance(self, message: bytes, *, is_cheap: bool) -> tuple[Status, bytes]:
         lanes = self._pool.mask_lanes
-        if is_cheap:
-            with self._slot(lanes.fast):
-                self._connection.send_bytes(message)
-                if self._wait_or_stop(FAST_MASK_S):
-                    return self._receive()
+        with self._slot(lanes.fast if is_cheap else self._pool.middle_mask_lane):
+            if not is_cheap:
+                self._resume_slowly(SLOW_MASK_NICENESS)
+            self._connection.send_bytes(message)
+            if self._wait_or_stop(FAST_MASK_S):
+                return self._receive()
 
         with self._slot(lanes.slow):
             self._resume_slowly(SLOW_MASK_NICENESS)
-            if not is_cheap:
-                self._connection.send_bytes(message)
             return self._receive()
 
     @contextlib.contextmanager

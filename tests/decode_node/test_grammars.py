@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import random
 from concurrent.futures import ThreadPoolExecutor
+from operator import attrgetter
 from threading import Event
 from types import SimpleNamespace
 
@@ -137,14 +138,18 @@ def test_a_mask_that_takes_all_memory_fails_alone(tokenizer, matcher):
 
 
 @pytest.mark.parametrize(
-    ("lanes", "source", "reply"),
-    [("mask_lanes", SLOW_AFTER_A, "a"), ("mask_lanes", AMBIGUOUS, "a" * 2000), ("compile_lanes", NEVER_COMPILES, "")],
+    ("lane", "source", "reply"),
+    [
+        ("mask_lanes.slow", SLOW_AFTER_A, "a"),
+        ("middle_mask_lane", AMBIGUOUS, "a" * 2000),
+        ("compile_lanes.slow", NEVER_COMPILES, ""),
+    ],
     ids=["one long mask", "a replay of ever longer masks", "compiling"],
 )
 def test_slow_grammars_wait_in_their_own_lane_while_a_cheap_one_passes(
-    pool, tokenizer, matcher, threads, lanes, source, reply
+    pool, tokenizer, matcher, threads, lane, source, reply
 ):
-    slow_lane = getattr(pool, lanes).slow
+    slow_lane = attrgetter(lane)(pool)
     slow = [matcher(source) for _ in range(4)]
     with slow_lane.joined(Event()):  # It has one slot, so they cannot finish.
         calls = [threads.submit(each.allowed, spelled(tokenizer, reply)) for each in slow]
@@ -158,6 +163,15 @@ def test_slow_grammars_wait_in_their_own_lane_while_a_cheap_one_passes(
         each.close()
     assert [type(call.exception(20)) for call in calls] == [WorkerLost] * 4
     assert not slow_lane._members
+
+
+def test_masks_that_are_costly_but_short_do_not_wait_for_a_long_one(pool, tokenizer, matcher, threads, monkeypatch):
+    """With a real vocabulary, each mask of a grammar that goes letter by letter takes a few milliseconds."""
+    monkeypatch.setattr("decode_node.grammar_pool.FAST_MEAN_MASK_S", -1)  # Every mask counts as costly.
+    with pool.mask_lanes.slow.joined(Event()):
+        call = threads.submit(matcher("start: c+\nc: /[a-z]/").allowed, spelled(tokenizer, "letters"))
+        assert END in ids(call.result(20))
+    assert [worker.nice() >= 10 for worker in workers(pool)] == [True]
 
 
 def test_a_mask_is_the_same_after_the_slow_lane(tokenizer, matcher, monkeypatch):
