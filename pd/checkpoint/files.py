@@ -90,7 +90,10 @@ class ModelFiles:
         """Like `find`, but a cached model can do without the file when there is no network."""
         if self._is_unknown(name) and self._has_cached_tokenizer() and not self._ask_hub(name):
             return None
-        return self.find(name)
+        path = self.find(name)
+        if path is None and self._is_unknown(name):
+            self._record_absence(name)
+        return path
 
     def optional_json(self, name: str) -> dict[str, Any]:
         path = self.optional(name)
@@ -130,7 +133,10 @@ class ModelFiles:
         return self.folder.parent.parent / ".no_exist" / self.folder.name / name
 
     def _record_absence(self, name: str) -> None:
-        """The Hub's client does not record a mirror's bare 404."""
+        """Records a mirror's bare 404, which the Hub's client does not.
+
+        This is for optional files only. A mirror may get a needed file later, and a record would stop every start.
+        """
         marker = self._absence_marker(name)
         with suppress(OSError):  # With a read-only cache, the next start asks again.
             marker.parent.mkdir(parents=True, exist_ok=True)
@@ -172,10 +178,7 @@ class ModelFiles:
             return None
         if not is_writable(self._hub_cache):
             raise StartupError(f"{name} of {self.model} is not in {self._hub_cache}, which cannot be written")
-        path = self._download(name, revision=self.folder.name)
-        if path is None:
-            self._record_absence(name)
-        return path
+        return self._download(name, revision=self.folder.name)
 
     def _cached_snapshot(self) -> Path | None:
         for hub_cache in (Path(constants.HF_HUB_CACHE), self._fallback_cache):

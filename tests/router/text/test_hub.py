@@ -123,3 +123,20 @@ def test_a_read_only_cache_starts_only_if_it_lacks_nothing(server, load, monkeyp
         load()
     shutil.rmtree(server.folder / "additional_chat_templates")
     assert load().render(CHAT) == "plain<x>"
+
+
+@pytest.mark.parametrize("name", ["tokenizer.json", "model.safetensors.index.json", "shard.safetensors"])
+def test_a_needed_file_that_a_mirror_lacked_is_asked_for_again(server, cache, name):
+    (server.folder / "model.safetensors.index.json").write_text('{"weight_map": {"a": "shard.safetensors"}}')
+    (server.folder / "shard.safetensors").write_text("weights")
+
+    def fetch_needed():
+        files = ModelFiles(MODEL, cache)
+        return [path.name for path in (files.tokenizer(), *files.weights())]
+
+    server.is_mirror = True
+    server.failures[name] = 404, {}
+    with pytest.raises(StartupError, match="the model test/tiny has no"):
+        fetch_needed()
+    server.failures.clear()
+    assert fetch_needed() == ["tokenizer.json", "shard.safetensors"]
