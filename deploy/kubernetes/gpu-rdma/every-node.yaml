@@ -13,6 +13,7 @@ spec:
       securityContext:
         runAsNonRoot: false
         runAsUser: 0
+        fsGroup: 0 # pd refuses a cache on a kept volume that the group of another user can write to.
       containers:
         - name: pd
           resources:
