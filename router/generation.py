@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections import deque
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -12,7 +12,7 @@ from router.choice import Choice, Piece
 from router.compression import Compression
 from router.dispatcher import Dispatcher
 from router.errors import RequestError
-from router.gate import Gate, Plan
+from router.gate import Plan
 from router.monitor.monitor import Monitor
 from router.monitor.trace import Trace
 from router.query import Query
@@ -105,6 +105,9 @@ class Generation:
             self._dispatcher.cancel_group(self._group)
         for request, _ in self._open.values():
             self._monitor.ended(request.trace, "cancelled", time.monotonic())
+        # Requests and errors refer back to this object, and the cycles would keep the prompts until a collection.
+        self._open.clear()
+        self._events.clear()
 
     def _wait(self) -> asyncio.Future[None]:
         self._news = asyncio.get_running_loop().create_future()
@@ -162,7 +165,7 @@ class Generation:
             salt=plan.salt,
             needs=plan.needs,
             follows=follows,
-            trace=Trace(id, arrived_at, plan.prompt_tokens),
+            trace=Trace(id, arrived_at, plan.prompt_tokens, client=self._query.client),
         )
         self._monitor.began(request.trace)
         self._open[index] = request, Choice(index, self._query, plan.expected, self._vocabulary)
@@ -181,14 +184,12 @@ class Generation:
 class Generator:
     def __init__(
         self,
-        gate: Gate,
         compression: Compression,
         vocabulary: Vocabulary,
         dispatcher: Dispatcher,
         monitor: Monitor,
         wake: asyncio.Event,
     ) -> None:
-        self._gate = gate
         self._compression = compression
         self._vocabulary = vocabulary
         self._dispatcher = dispatcher
@@ -196,11 +197,16 @@ class Generator:
         self._wake = wake
 
     @asynccontextmanager
-    async def generate(self, id: str, query: Query) -> AsyncIterator[Generation]:
-        """Enters once the reply has a lease. Leaving, in any way, gives back all that it holds."""
+    async def generate(
+        self, id: str, query: Query, make_plans: Callable[[], Awaitable[list[Plan]]]
+    ) -> AsyncIterator[Generation]:
+        """Enters once the reply has a lease. Leaving, in any way, gives back all that it holds.
+
+        `make_plans` passes the query through the gate. It is not called if the queue has no room.
+        """
         arrived_at = time.monotonic()
         with self._dispatcher.admission.tokenizing(len(query.prompts) * query.choices):
-            plans = await asyncio.to_thread(self._gate.plan, query)
+            plans = await make_plans()
         if not query.echo:
             plans = await self._compression.shorten(id, plans)
         generation = Generation(id, query, plans, self._vocabulary, self._dispatcher, self._monitor)

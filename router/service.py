@@ -17,7 +17,7 @@ from pd.checkpoint.files import ModelFiles
 from pd.config import RouterSettings
 from pd.errors import StartupError
 from pd.folders import cache_folder
-from pd.http import Server, cannot_listen
+from pd.http import Server, cannot_listen, client_of
 from pd.metrics import scrape
 from pd.process import Report, Reporter
 from pd.secret import load_secrets
@@ -63,7 +63,7 @@ class RouterService:
         self._wake = asyncio.Event()
 
         gate, compression = Gate(model, defaults), Compression(self._cluster.selections, settings.queue_timeout)
-        generator = Generator(gate, compression, model.vocabulary, self._cluster.dispatcher, self._monitor, self._wake)
+        generator = Generator(compression, model.vocabulary, self._cluster.dispatcher, self._monitor, self._wake)
         self.app = make_app(settings, self._monitor.rejected)
         self.app.add_routes(OpenAiRoutes(settings, model, gate, generator).table())
         self.app.add_routes(
@@ -140,7 +140,7 @@ class RouterService:
 
     async def _overview(self, request: web.Request) -> web.Response:
         """For the page alone."""
-        recent = self._monitor.recent(time.monotonic())
+        recent = self._monitor.recent(time.monotonic(), client_of(request))
         return web.json_response({"model": self._model.name} | self._monitor.status() | recent)
 
     async def _metrics(self, request: web.Request) -> web.Response:

@@ -54,10 +54,11 @@ class Monitor:
         bottleneck = asdict(diagnose(self.history.waits()))
         return {"queued": self._cluster.dispatcher.queued, "bottleneck": bottleneck, "nodes": nodes}
 
-    def recent(self, now: float) -> dict[str, Any]:
+    def recent(self, now: float, client: bytes) -> dict[str, Any]:
+        """A client sees only its own key's requests, since their lengths and cache hits tell of their text."""
         return {
             "samples": [sample.describe(now) for sample in self.history.samples],
-            "requests": [trace.describe(now) for trace in self._traces],
+            "requests": [trace.describe(now) for trace in self._traces if trace.client == client],
         }
 
     def _gap(self, seconds: float) -> None:

@@ -33,6 +33,7 @@ class Trace:
     last_token_at: float = 0.0
     ended_at: float | None = None
     outcome: str = "running"
+    client: bytes = b""  # the digest of its API key
 
     def phases(self, now: float) -> dict[str, float]:
         """A decode node that reads a prompt samples as it reads the last chunk, so that is all prefill."""

@@ -1,5 +1,6 @@
 """Reads request bodies. A field is honoured, refused by name, or reported as unknown: never dropped in silence."""
 
+import itertools
 import json
 from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar, TypeVar
@@ -8,6 +9,7 @@ import pydantic_core
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 
 from router.errors import invalid
+from router.footprint import check_json_texts
 from router.openai.unbuilt import Unsupported
 
 
@@ -52,6 +54,8 @@ def agreed(synonyms: Mapping[str, Value | None]) -> Value | None:
 def load_json(raw: bytes | str, param: str | None = None) -> dict[str, Any]:
     """Too deep a nesting, invalid UTF-8 and lone surrogates are all errors here."""
     what = "the body" if param is None else f"`{param}`"
+    if param is not None and isinstance(raw, str):
+        check_json_texts([raw], param)
     try:
         fields = pydantic_core.from_json(
             raw.removeprefix(b"\xef\xbb\xbf") if isinstance(raw, bytes) else raw, allow_inf_nan=False
@@ -74,4 +78,9 @@ def validate(kind: type[Kind], fields: dict[str, Any], within: str = "") -> Kind
             raise invalid(path, f"`{path}` is required") from error
         cause = "Input should be an object" if first["type"] == "model_type" else first["msg"]
         cause = cause.removeprefix("Value error, ").replace("Input", "it")
-        raise invalid(path, f"`{path}` is {json.dumps(first['input']):.60}, but {cause}") from error
+        raise invalid(path, f"`{path}` is {_beginning(first['input'])}, but {cause}") from error
+
+
+def _beginning(value: Any) -> str:
+    """Only so much of a value is encoded as an error shows, since it may have megabytes."""
+    return "".join(itertools.islice(json.JSONEncoder(check_circular=False).iterencode(value), 60))[:60]

@@ -5,6 +5,7 @@ import json
 import time
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import TypeVar
 from urllib.parse import quote
 
@@ -14,7 +15,7 @@ from pd.config import ApiSettings
 from pd.http import client_of, is_overloaded
 from router.errors import RequestError, invalid, overloaded
 from router.footprint import measure_json
-from router.gate import Gate
+from router.gate import Gate, Plan
 from router.generation import Generation, Generator
 from router.lanes import Lanes
 from router.memory import RequestMemory, Reservation, Trimmer
@@ -32,6 +33,7 @@ from router.openai.envelope import REQUEST_ID_HEADER, UNKNOWN_FIELDS_HEADER, own
 from router.openai.fields import load_json, validate
 from router.openai.replies import ChatReply, CompletionReply, Json, Reply
 from router.openai.streams import stream
+from router.query import Query
 from router.text.model import TextModel
 from router.transfers import MAX_BODY_BYTES, Transfers
 
@@ -39,6 +41,10 @@ _NAMED_FIELDS = 32
 _PARSED_INLINE_BYTES = 8192
 """A body of up to this size is parsed in about the time of a hop to a thread and back."""
 
+_WORK_BYTES_PER_PROMPT = 128
+"""Planning even an empty prompt takes about as long as tokenizing this much text."""
+
+_BYTES_PER_QUEUED_TOKEN = 8
 _BYTES_PER_RUNNING_TOKEN = 256
 """A request that has its lease is not charged this much for each prompt token, since the nodes' KV bounds those."""
 
@@ -123,12 +129,21 @@ class OpenAiRoutes:
                 # A reply counts as finished only once the kernel has all of it. With 0, TLS would pause when empty.
                 request.transport.set_write_buffer_limits(high=1, low=0)
 
-            async with self._generator.generate(own_headers(request)[REQUEST_ID_HEADER], query) as generation:
+            request_id = own_headers(request)[REQUEST_ID_HEADER]
+            make_plans = partial(self._plan, query, size, reservation)
+            async with self._generator.generate(request_id, query, make_plans) as generation:
                 reservation.shrink_by(_BYTES_PER_RUNNING_TOKEN * generation.usage.prompt_tokens)
                 reply = kind(body, self._model, generation, force_usage=self._settings.force_include_usage)
                 if body.stream:
                     return await stream(request, reply, generation, self._lanes)
                 return await self._transfers.send_json(request, await self._collect(reply, generation))
+
+    async def _plan(self, query: Query, size: int, reservation: Reservation) -> list[Plan]:
+        """Passes a query through the gate, in a lane, and reserves the memory of its tokens."""
+        work_size = size + _WORK_BYTES_PER_PROMPT * len(query.prompts)
+        plans = await self._lanes.run(work_size, partial(self._gate.plan, query), reservation.made_at)
+        reservation.resize(reservation.size + _BYTES_PER_QUEUED_TOKEN * sum(len(plan.prompt) for plan in plans))
+        return plans
 
     async def _collect(self, reply: Reply, generation: Generation) -> bytes:
         """Waits for all of a reply that is not streamed."""

@@ -38,6 +38,14 @@ def test_a_key_finds_its_own_prompt_in_the_cache_and_not_another_keys(cluster):
     assert [cached(key) for key in ("ann", "bob", "ann", "bob")] == [0, 0, 96, 96]
 
 
+def test_the_overview_shows_a_key_only_its_own_requests(cluster):
+    def lengths(key):
+        return {each["prompt_tokens"] for each in json.loads(call(cluster.url, "/overview", key=key)[1])["requests"]}
+
+    call(cluster.url, "/v1/completions", {"prompt": random_prompt(77), "max_tokens": 1}, "ann")
+    assert (77 in lengths("ann"), 77 in lengths("bob")) == (True, False)
+
+
 def test_routers_and_nodes_refuse_other_sites_pages(cluster):
     nodes = json.loads(call(cluster.url, "/pool_status")[1])["nodes"]
     for url in [cluster.url, *(node["url"] for node in nodes)]:

@@ -37,11 +37,11 @@ async def rig(tiny, cache, monkeypatch):
     gate = Gate(model, load_defaults(settings, files))
     compression = Compression(story.cluster.selections, settings.queue_timeout)
     dispatcher, monitor = story.cluster.dispatcher, Monitor(story.cluster, 0)
-    generator = Generator(gate, compression, model.vocabulary, dispatcher, monitor, asyncio.Event())
+    generator = Generator(compression, model.vocabulary, dispatcher, monitor, asyncio.Event())
     story.join("decode", max_requests=SLOTS, pages_total=100_000)
 
     async def generate(name, query, pieces):
-        async with generator.generate(name, query) as generation:
+        async with generator.generate(name, query, lambda: asyncio.to_thread(gate.plan, query)) as generation:
             while not generation.is_done:
                 pieces += await generation.take()
         return pieces

@@ -79,7 +79,7 @@ async def api(folder, cache, max_connections=100, tls=None, **settings):
     model, monitor = TextModel(files, settings), Monitor(story.cluster, 0)
     gate = Gate(model, load_defaults(settings, files))
     compression = Compression(story.cluster.selections, settings.queue_timeout)
-    generator = Generator(gate, compression, model.vocabulary, story.cluster.dispatcher, monitor, asyncio.Event())
+    generator = Generator(compression, model.vocabulary, story.cluster.dispatcher, monitor, asyncio.Event())
     story.join("decode", capabilities={"seed": True, "exact": True, "cache_salt": True})
 
     async def shrink_buffer(request, response):

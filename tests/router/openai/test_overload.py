@@ -1,14 +1,17 @@
 """The bounds on bodies, on the work that they cause, and on replies. Deadlines and budgets are made small."""
 
 import asyncio
+import gc
 import gzip
 import json
 import threading
+import weakref
 import zlib
 
 import pytest
 
 from router import memory, transfers
+from router.errors import stopping
 from tests.support.api import api, is_closed, post_head, read_reply, until
 from tests.support.checkpoints import STORY
 
@@ -93,6 +96,12 @@ async def test_json_of_too_many_parts_is_refused_but_text_that_looks_like_it_is_
     assert (status, "250,001 objects" in reply["error"]["message"]) == (400, True)
 
 
+async def test_a_schema_inside_a_string_has_the_same_limit_on_parts(rig):
+    schema = json.dumps({"default": [{}] * 250_000})
+    status, reply = await post(rig, "/v1/completions", padded(0, structured_outputs={"json": schema}))
+    assert (status, "250,003 objects" in reply["error"]["message"]) == (400, True)
+
+
 async def test_detokenized_text_is_bounded(rig):
     longest = max(range(380), key=lambda token: len(rig.model.decode([token]).encode()))
     rig.model.vocabulary._bytes[longest] = b"-" * 128
@@ -117,7 +126,7 @@ def blocked(rig, monkeypatch):
     release.set()
 
 
-@pytest.mark.parametrize("path", ["/tokenize"])
+@pytest.mark.parametrize("path", ["/tokenize", "/v1/completions"])
 async def test_large_texts_are_tokenized_one_at_a_time_while_smaller_requests_pass(rig, blocked, path):
     started, release = blocked
     body = json.dumps({"prompt": "a" * 400 * KIB, "max_tokens": 10**6})
@@ -149,6 +158,27 @@ async def test_large_requests_share_a_budget_until_they_end_and_smaller_ones_do_
         rig.story.generate("decode", reserve.attempt, 0, 50, "stop")
         assert (await first)[0] == 200
         assert (await post(rig, "/tokenize", padded(2000 * KIB)))[0] == 200
+
+
+@pytest.mark.parametrize("ending", ["refused", "failed", "finished"])
+async def test_a_request_that_has_ended_is_freed_without_the_garbage_collector(rig, monkeypatch, ending):
+    plan, queries = rig.gate.plan, []
+    monkeypatch.setattr(rig.gate, "plan", lambda query: queries.append(weakref.ref(query)) or plan(query))
+    gc.disable()
+    try:
+        body = padded(50 * KIB, max_tokens=10**6 if ending == "refused" else 1)
+        reply = asyncio.ensure_future(post(rig, "/v1/completions", body))
+        if ending != "refused":
+            [reserve] = await until(rig.story.reserves)
+            rig.story.grant("decode", reserve)
+        if ending == "failed":
+            rig.story.cluster.dispatcher.fail_all(stopping())
+        if ending == "finished":
+            rig.story.generate("decode", reserve.attempt, 0, 50, "length")
+        assert (await reply)[0] == {"refused": 400, "failed": 503, "finished": 200}[ending]
+        await until(lambda: queries[0]() is None)
+    finally:
+        gc.enable()
 
 
 async def test_unread_replies_are_bounded_together(tiny, cache, monkeypatch):

@@ -130,7 +130,8 @@ async def scoring(rig):
     """A request's task, and the question that it waits on."""
 
     async def generate():
-        async with rig.generator.generate("id", CompletionBody(prompt=list(range(30))).query()):
+        query = CompletionBody(prompt=list(range(30))).query()
+        async with rig.generator.generate("id", query, lambda: asyncio.to_thread(rig.gate.plan, query)):
             pytest.fail("it got a lease")
 
     rig.story.join("prefill", compress_above=20)
