@@ -10,7 +10,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler, Middleware
 
 from pd.config import ProcessSettings
-from pd.secret import is_loopback
+from wire.transports.streams import is_loopback
 
 
 class ForeignRequest(web.HTTPForbidden):

@@ -1,7 +1,6 @@
 """Finds the cluster secret. It is never a flag, so that it shows in no list of processes."""
 
 import contextlib
-import ipaddress
 import os
 import secrets
 import tempfile
@@ -12,6 +11,7 @@ from pd.config import ClusterSettings
 from pd.errors import StartupError
 from pd.folders import cache_folder, other_writers
 from pd.textfiles import read_text
+from wire.transports.streams import is_loopback
 
 VARIABLE = "PD_SECRET"
 SHORTEST = 16
@@ -44,13 +44,6 @@ def _parse(text: str, source: str) -> tuple[str, ...]:
     if min(map(len, found)) < SHORTEST:
         raise StartupError(f"a secret in {source} is shorter than {SHORTEST} characters; try `openssl rand -hex 32`")
     return found
-
-
-def is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
 
 
 def _own_secret(cache: Path) -> Path:

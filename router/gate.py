@@ -140,9 +140,7 @@ class Gate:
 
     def _expect(self, chat: Chat, text: str, query: Query) -> Expectation:
         if chat.thinking and not self._model.thinks:
-            raise unavailable(
-                "reasoning_effort" if "reasoning_effort" in chat.template_variables else "enable_thinking", "reasoning"
-            )
+            raise unavailable(chat.thinking_param, "reasoning")
         form = ENFORCED if chat.must_call or query.structure else self._model.tool_format
         if chat.callable and form is None:
             raise unavailable("tools", "tools")

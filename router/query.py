@@ -36,6 +36,7 @@ class Chat:
     must_call: bool = False
     max_calls: int | None = None
     thinking: bool | None = None
+    thinking_param: str = field(default="enable_thinking", compare=False)  # the field that asked for it
     add_generation_prompt: bool = True
     template_variables: dict[str, Any] = field(default_factory=dict)
 

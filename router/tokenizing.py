@@ -11,6 +11,10 @@ from router.text.model import TextModel
 ALWAYS_TOKENIZED_BYTES = 2**20
 """A text of up to this size is not counted first. /tokenize can count it even if it does not fit the context."""
 
+MAX_BYTES_PER_TOKEN = 32
+"""A longer text may have so many bytes for each token of the context. Prose has 4, and only long runs of one
+character have more. Without this bound, 8 MB of spaces would fit a context of 131,072 and take 700 MB to tokenize."""
+
 WINDOW_CHARACTERS = 2**16
 
 _MARGIN = 1.25
@@ -25,6 +29,9 @@ def tokenize(model: TextModel, text: str, add_special_tokens: bool) -> list[int]
             f"This model's maximum context length is {model.context} tokens. The prompt has {size} bytes, and more "
             f"tokens than that. Such a text is counted only up to {ALWAYS_TOKENIZED_BYTES} bytes; shorten or split it."
         )
+        raise RequestError(400, message, code="context_length_exceeded")
+    if size > (limit := max(ALWAYS_TOKENIZED_BYTES, MAX_BYTES_PER_TOKEN * model.context)):
+        message = f"the prompt has {size:,} bytes, and this model's limit is {limit:,}; shorten it, or send token ids"
         raise RequestError(400, message, code="context_length_exceeded")
     return model.encode(text, add_special_tokens)
 

@@ -23,10 +23,11 @@ from pd.models.base import ModelConfig
 from pd.models.families import parse_config
 from pd.node.resources import available_bytes, usable_cores
 from pd.node.sizing import Shape, readable, size_nodes, transport_options
-from pd.secret import VARIABLE, is_loopback
+from pd.secret import VARIABLE
 from wire.transports.base import Unavailable
 from wire.transports.choice import usable
 from wire.transports.rdma import rdma_ports
+from wire.transports.streams import is_loopback
 
 DIAL_WAIT_S = 5.0
 DIALS_AT_ONCE = 64

@@ -12,7 +12,7 @@ from pd.launch.messages import AwaitHealth, Detach, Dial, Follow, Start, Stop, T
 from pd.launch.session import Session
 from pd.launch.stop import stop_sessions
 from pd.launch.watch import watch
-from pd.secret import is_loopback
+from wire.transports.streams import is_loopback
 
 
 async def start(fleet: Fleet, *, detach: bool) -> None:

@@ -45,6 +45,7 @@ def load_parts(
     leader: Leader | None = None,
 ) -> Parts:
     """For rank 0. With a leader, the other ranks are loading meanwhile."""
+    tokenizer = export_tokenizer(files, cache) if role == "decode" else None
     lockstep = leader and Lockstep(leader)
     ranks = lockstep or Ranks()
     share = Share(role, settings, config, files, size, cache, ranks, report)
@@ -90,6 +91,6 @@ def load_parts(
         max_length=share.limits.context,
         max_requests=share.limits.requests,
         max_writers=settings.max_writers,
-        tokenizer=export_tokenizer(files, cache) if role == "decode" else None,
+        tokenizer=tokenizer,
         cores=share.cores,
     )

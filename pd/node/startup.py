@@ -22,8 +22,8 @@ from pd.ranks.children import die_with_parent
 from pd.ranks.leader import Leader
 from pd.ranks.line import RankIO, RankLost
 from pd.ranks.place import Place, find_place, terms_of
-from pd.secret import is_loopback
 from wire.messages import Role
+from wire.transports.streams import is_loopback
 
 
 @dataclass(frozen=True)

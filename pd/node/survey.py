@@ -14,9 +14,9 @@ from pd.node.resources import available_bytes, usable_cores
 from pd.node.routers import Routers
 from pd.node.sizing import Size, size_own, transport_options
 from pd.ranks.place import Place
-from pd.secret import is_loopback
 from wire.transports.base import Binding, Transport, Unavailable
 from wire.transports.choice import usable
+from wire.transports.streams import is_loopback
 
 log = logging.getLogger(__name__)
 

@@ -8,8 +8,8 @@ from pd.config import KV_PORTS, LAST_PORT, NodeSettings, flag
 from pd.errors import StartupError
 from pd.models.base import ModelConfig
 from pd.node.sizing import Shape
-from pd.secret import is_loopback
 from wire.messages import Role
+from wire.transports.streams import is_loopback
 
 RANK_VARIABLE = "_PD_RANK"
 """For a rank that another has started: its number, and where rank 0 listens."""

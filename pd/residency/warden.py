@@ -13,7 +13,7 @@ import numpy as np
 from pd.core.pool import PagePool
 from pd.core.scheduler import Chunk
 from pd.core.sequence import Sequence
-from pd.engine import Aid, Progress, Step
+from pd.engine import Aid, Discarded, Progress, Step
 from pd.residency.choice import Scores, choose, warm
 from pd.residency.lodging import Lodging, SharedParking
 from pd.residency.scorer import MOST_SCORED, Scorer, Scoring
@@ -80,12 +80,15 @@ class Warden(Aid):
 
         for piece in nlargest(MOST_SCORED, overdue, key=overdue.__getitem__):
             ward = wards[piece]
-            ward.due_at = step.chunks[piece].end + TOKENS_BETWEEN_SCORINGS
             self._scorings.append((ward, Scoring(piece, ward.summaries)))
         step.first_try = partial(self._scorer.run, [scoring for _, scoring in self._scorings])
 
     def settle(self, step: Step, progress: list[Progress]) -> list[Progress]:
+        assert step.outcomes is not None
         for ward, scoring in self._scorings:
+            if isinstance(step.outcomes[scoring.piece], Discarded):
+                continue  # Its token is computed and scored again, and must see the same pages then.
+            ward.due_at = step.chunks[scoring.piece].end + TOKENS_BETWEEN_SCORINGS
             if scoring.scores is None:
                 self._events["residency_failures"] += 1
             else:

@@ -28,6 +28,7 @@ Seed = Annotated[int, Field(ge=-(2**63), lt=2**64)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 Bias = Annotated[float, Field(ge=-100, le=100)]
 TokenList = Annotated[list[int], Field(fail_fast=True)]
+ReplyId = Annotated[str, Field(min_length=1, max_length=256)]
 StopString = Annotated[str, Field(min_length=1, max_length=256)]
 
 _TEXT, _IDS = {"type": "string"}, {"type": "array", "items": {"type": "integer"}}
@@ -44,6 +45,7 @@ class StreamOptions(Fields):
     unsupported = OF_STREAM_OPTIONS
 
     include_usage: bool = False
+    continuous_usage_stats: bool = False
 
 
 class Body(ModelField, StructureFields):
@@ -71,6 +73,7 @@ class Body(ModelField, StructureFields):
     skip_special_tokens: bool = True
     cache_salt: str | None = Field(default=None, min_length=1)
     return_tokens_as_token_ids: bool = False
+    request_id: ReplyId | None = None
 
     # SGLang's names
     max_new_tokens: TokenCount | None = None
@@ -78,6 +81,7 @@ class Body(ModelField, StructureFields):
     sampling_seed: Seed | None = None
     no_stop_trim: bool | None = None
     extra_key: str | None = None
+    rid: ReplyId | None = None
 
     @field_validator("stop", mode="before", json_schema_input_type=str | list[StopString])
     @classmethod

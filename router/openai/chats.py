@@ -11,6 +11,7 @@ from router.openai.unbuilt import OF_MESSAGES, OF_THINKING, OF_TOOLS
 from router.query import Call, Chat, Message, Tool
 
 _OWN_VARIABLES = ("messages", "tools", "add_generation_prompt")
+_THINKING_FIELDS = ("reasoning_effort", "enable_thinking", "thinking", "reasoning")
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
@@ -175,6 +176,7 @@ class ChatFields(Fields):
             must_call=choice in ("required", "function"),
             max_calls=1 if choice == "function" or not self.parallel_tool_calls else None,
             thinking=thinking,
+            thinking_param=next((name for name in _THINKING_FIELDS if name in self.model_fields_set), ""),
             add_generation_prompt=self.add_generation_prompt,
             template_variables=variables,
         )

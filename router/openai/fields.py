@@ -29,8 +29,8 @@ class Fields(BaseModel):
                 self.unsupported[name].check(value, path + name)
             else:
                 yield path + name
-        for name in type(self).model_fields:
-            value = getattr(self, name)
+        for name in sorted(self.model_fields_set):
+            value = self.__dict__.get(name)
             if isinstance(value, Fields):
                 yield from value.unknown(f"{path}{name}.")
             elif isinstance(value, list) and value and isinstance(value[0], Fields):

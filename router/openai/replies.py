@@ -36,7 +36,9 @@ class Reply(ABC):
         self._model = model
         self._generation = generation
         self._created = int(time.time())
+        self._id = body.rid or f"{self.id_prefix}-{body.request_id or generation.id}"
         self._streams_usage = force_usage or body.stream_options.include_usage
+        self.counts_in_each_chunk = self._streams_usage and body.stream_options.continuous_usage_stats
 
     def whole(self, pieces: list[Piece]) -> Json:
         joined = [Piece(index) for index in range(self._generation.choices)]
@@ -63,7 +65,8 @@ class Reply(ABC):
         return []
 
     def chunk(self, piece: Piece) -> Json:
-        return self._chunk([self._choice(piece) | self._chunk_text(piece)])
+        chunk = self._chunk([self._choice(piece) | self._chunk_text(piece)])
+        return chunk | {"usage": self._usage()} if self.counts_in_each_chunk else chunk
 
     def closing(self) -> list[Json]:
         return [self._chunk([]) | {"usage": self._usage()}] if self._streams_usage else []
@@ -93,8 +96,8 @@ class Reply(ABC):
         return self._envelope(self.chunk_object, choices)
 
     def _envelope(self, kind: str, choices: list[Json]) -> Json:
-        name = f"{self.id_prefix}-{self._generation.id}"
-        fields = {"id": name, "object": kind, "created": self._created, "model": self._model.name, "choices": choices}
+        fields: Json = {"id": self._id, "object": kind, "created": self._created, "model": self._model.name}
+        fields["choices"] = choices
         return fields | {"lossy": self.lossy} if self.lossy else fields
 
     def _usage(self) -> Json:

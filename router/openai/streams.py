@@ -74,7 +74,7 @@ class _Renderer:
 
     def _event(self, piece: Piece) -> str:
         is_content = len(piece.deltas) == 1 and piece.deltas[0].kind == "content"
-        if not is_content or piece.finish or self._reply.shows_logprobs:
+        if not is_content or piece.finish or self._reply.shows_logprobs or self._reply.counts_in_each_chunk:
             return _events([self._reply.chunk(piece)])
         kind = piece.choice, self._reply.lossy
         if kind not in self._frames:

@@ -123,7 +123,7 @@ def test_capabilities_are_on_router_and_nodes_and_a_false_one_is_refused(cluster
     urls = [cluster.url, *(node["url"] for node in cluster.nodes())]
     router, *nodes = (fetch(f"{url}/capabilities")[2] for url in urls)
     assert [node["capabilities"]["penalties"] for node in nodes] == [False, True]
-    assert (router["protocol_version"], router["profile"], router["exact"]) == (1, "llama", True)
+    assert (router["protocol_version"], router["profile"], router["exact"]) == (2, "llama", True)
     assert (router["capabilities"]["logprobs"], router["capabilities"]["storage"]) == (True, False)
     assert [fetch(f"{url}/{route}")[0] for url in urls for route in ("health", "live")] == [200] * 6
 

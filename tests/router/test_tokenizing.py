@@ -55,3 +55,14 @@ def test_a_text_far_beyond_the_context_is_refused_after_a_few_windows(tokenizer)
 
 def test_a_short_text_is_counted_though_it_does_not_fit(tokenizer):
     assert tokenizing.tokenize(model_of(tokenizer, 10), STORY[:900], True) == tokenizer.encode(STORY[:900]).ids
+
+
+def test_a_text_of_very_long_tokens_is_bounded_by_its_bytes(tokenizer):
+    runs = Tokenizer.from_str(tokenizer.to_str())
+    runs.add_tokens([" " * 64])
+    assert len(tokenizing.tokenize(model_of(runs, 1000), " " * 32_000, True)) == 500
+
+    model = model_of(runs, 1000)
+    with pytest.raises(RequestError, match="has 32,064 bytes, and this model's limit is 32,000"):
+        tokenizing.tokenize(model, " " * 32_064, True)
+    assert max(model.lengths) == 997

@@ -93,8 +93,8 @@ async def api(folder, cache, max_connections=100, tls=None, **settings):
         aiohttp.ClientSession(server.url) as client,
     ):
 
-        async def begin(**options):
-            body = {"messages": [{"role": "user", "content": "Hi"}], "stream": True}
+        async def begin(fields=None, **options):
+            body = {"messages": [{"role": "user", "content": "Hi"}], "stream": True} | (fields or {})
             response = asyncio.ensure_future(client.post("/v1/chat/completions", json=body, **options))
             [reserve] = await until(story.reserves)
             story.grant("decode", reserve)

@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 
 from wire.transports.base import LinkError, Options, Unavailable
-from wire.transports.streams import is_loopback_host
+from wire.transports.streams import is_loopback
 
 DEVICES = Path("/sys/class/infiniband")
 PROCESS = Path("/proc/self")
@@ -60,7 +60,7 @@ def choose_devices(options: Options) -> Devices:
             else "this host has no RDMA device"
         )
     loopback = interface_of("127.0.0.1")
-    if options.nic not in (None, loopback) or not is_loopback_host(options.cluster_host):
+    if options.nic not in (None, loopback) or not is_loopback(options.cluster_host):
         cause = f"--nic {options.nic} is no RDMA device" if options.nic else "this host has no RDMA device"
         raise Unavailable(f"{cause}, and {TCP_LANE_IS_LOCAL}")
     return Devices(Lane.TCP, (loopback,))
@@ -68,7 +68,7 @@ def choose_devices(options: Options) -> Devices:
 
 def interface_of(host: str) -> str:
     """The network interface that has this IPv4 address."""
-    wanted = "127.0.0.1" if is_loopback_host(host) else host
+    wanted = "127.0.0.1" if is_loopback(host) else host
     for name, addresses in psutil.net_if_addrs().items():
         if any(address.family == socket.AF_INET and address.address == wanted for address in addresses):
             return name

@@ -39,7 +39,7 @@ def listen_on(binding: Binding, port_offset: int) -> tuple[socket.socket, str]:
     return server, binding.address(server.getsockname()[1])
 
 
-def is_loopback_host(host: str) -> bool:
+def is_loopback(host: str) -> bool:
     """Names are not looked up."""
     try:
         return ipaddress.ip_address(host).is_loopback

@@ -19,7 +19,7 @@ from wire.messages import Endpoint, Ticket
 from wire.plan import Copies, Ranges
 from wire.transports.base import Binding, Link, LinkError, LinkEvents, Listener, Transport
 from wire.transports.sockets import OK, SocketLink, SocketListener, as_link_error
-from wire.transports.streams import is_loopback_host, listen_on, read_exactly, split_address
+from wire.transports.streams import is_loopback, listen_on, read_exactly, split_address
 from wire.transports.tls import TlsServer, accept_tls, connect_tls
 
 MAX_FRAME_RANGES = 65_536
@@ -57,7 +57,7 @@ class TcpLink(SocketLink):
     def _secure(self, deadline: float) -> None:
         if self._fingerprint:
             self._socket = connect_tls(self._socket, self._fingerprint, deadline)
-        elif not is_loopback_host(self._socket.getpeername()[0]):
+        elif not is_loopback(self._socket.getpeername()[0]):
             raise LinkError("the receiver is not on loopback, and its endpoint names no certificate")
 
     def _set_up(self, name: str, deadline: float) -> None:
@@ -102,7 +102,7 @@ class TcpListener(SocketListener):
         self._pool = pool
         self._grants: dict[tuple[int, int], _Grant] = {}
         server, address = listen_on(binding, Tcp.port_offset)
-        is_local = is_loopback_host(server.getsockname()[0]) and binding.advertised in (None, binding.host)
+        is_local = is_loopback(server.getsockname()[0]) and binding.advertised in (None, binding.host)
         self._tls = None if is_local else TlsServer()
         if self._tls is not None:
             address += f"#{self._tls.fingerprint}"

@@ -21,7 +21,7 @@ from wire.transports.deputy import Deputy
 from wire.transports.offer import make_offer, take_offer
 from wire.transports.rdma import TCP_LANE_IS_LOCAL, Devices, Lane, choose_devices, memlock_shortage, rdma_ports
 from wire.transports.sockets import OK, STALL_S, SocketLink, SocketListener, as_link_error, read_ok, require_inside
-from wire.transports.streams import is_loopback_host, listen_on, read_exactly, split_address
+from wire.transports.streams import is_loopback, listen_on, read_exactly, split_address
 from wire.transports.ucp import Registration, Worker
 
 FLUSH_PIECES = 1024
@@ -168,7 +168,7 @@ class Ucx(Transport):
 
     def devices_for(self, local_address: str) -> Devices:
         """Raises LinkError if a link from this address would take the tcp lane off loopback."""
-        if self.lane is Lane.TCP and not is_loopback_host(local_address):
+        if self.lane is Lane.TCP and not is_loopback(local_address):
             raise LinkError(f"the peer is on another host, and {TCP_LANE_IS_LOCAL}")
         return self._devices
 

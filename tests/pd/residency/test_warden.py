@@ -6,7 +6,9 @@ import pytest
 from pd.core.prefix import extend_keys
 from pd.residency.summaries import Summaries
 from pd.tiers.parking import Parking
+from tests.pd.test_masks import step
 from tests.support.checkpoints import logprob_errors, random_prompt
+from tests.support.constraints import Scripted
 from tests.support.engines import load_model, run, sequence
 from tests.support.prices import make_guesses_free
 from tests.support.residency import BUDGET_PAGES, PAGE, Witness
@@ -209,6 +211,25 @@ def test_a_failed_scoring_costs_no_request(tiny, witness, monkeypatch):
     witness.run(target := sequence(random_prompt(300), 30))
     assert witness.events["residency_failures"] == witness.events["residency_scorings"] == 4
     assert witness.error(tiny, target) < TOLERANCE
+
+
+@pytest.mark.parametrize("late_at", [0, 4])
+@pytest.mark.parametrize("length", [316, 320], ids=["the second scoring fills a page", "the first does"])
+def test_a_scoring_whose_step_is_discarded_for_a_late_mask_changes_nothing(tiny, length, late_at):
+    [expected] = Witness(tiny).run(sequence(random_prompt(length), 30))
+
+    engine = Witness(tiny).engine
+    target = sequence(random_prompt(length), 30)
+    target.constraint = Scripted(blocks_at=late_at)
+    engine.submit(target)
+    tokens = []
+    while target.generated < late_at or not target.is_paused:
+        tokens += [token for progress in step(engine) for token in progress.tokens]
+    target.constraint.released.set()
+    tokens += run(engine, [target])[0]
+
+    assert engine.metrics().events["residency_lost"] == 0
+    assert tokens == expected
 
 
 def test_more_streams_than_a_step_scores_are_all_bounded(tiny):

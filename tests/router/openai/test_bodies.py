@@ -106,10 +106,10 @@ def test_no_field_of_the_openai_client_is_dropped_in_silence(kind, params):
 
 def test_unknown_fields_are_accepted_and_named():
     messages = [{"role": "user", "content": "Hi", "mood": "fine"}]
-    query, unknown = read(messages=messages, flavour=1, stream_options={"continuous_usage_stats": True})
+    query, unknown = read(messages=messages, flavour=1, stream_options={"colour": True})
     assert (query, set(unknown)) == (
         read()[0],
-        {"flavour", "messages[0].mood", "stream_options.continuous_usage_stats"},
+        {"flavour", "messages[0].mood", "stream_options.colour"},
     )
 
 

@@ -38,6 +38,30 @@ async def test_tokens_that_pile_up_each_get_their_event_and_come_before_an_error
     assert (len(chunks), list(error), done) == (len(tokens), ["error"], "data: [DONE]")
 
 
+async def next_event(response):
+    return json.loads((await response.content.readuntil(b"\n\n")).removeprefix(b"data: "))
+
+
+async def test_continuous_usage_stats_puts_the_counts_so_far_in_each_chunk(rig):
+    response, attempt = await rig.begin({"stream_options": {"include_usage": True, "continuous_usage_stats": True}})
+    await next_event(response)
+    for index in range(3):
+        rig.story.generate("decode", attempt, index, 50)
+        assert (await next_event(response))["usage"]["completion_tokens"] == index + 1
+
+
+@pytest.mark.parametrize(("field", "expected"), [("request_id", "chatcmpl-mine"), ("rid", "mine")])
+async def test_a_client_may_name_its_reply(rig, field, expected):
+    response, _ = await rig.begin({field: "mine"})
+    assert (await next_event(response))["id"] == expected
+
+
+async def test_a_model_that_cannot_think_refuses_the_field_that_asked(rig):
+    body = {"messages": [{"role": "user", "content": "Hi"}], "thinking": {"type": "enabled"}}
+    response = await rig.client.post("/v1/chat/completions", json=body)
+    assert (response.status, (await response.json())["error"]["param"]) == (501, "thinking")
+
+
 async def test_a_silent_stream_gets_comments_again_and_again(rig, monkeypatch):
     monkeypatch.setattr(streams, "KEEP_ALIVE_S", 0.01)
     response, _ = await rig.begin()
