@@ -62,13 +62,13 @@ class Connection(asyncio.Protocol):
         self._http = http
         self._transport: asyncio.Transport | None = None
         self._body: StreamReader | None = None  # of the latest request
-        self._has_request = False
+        self._requests = 0  # A pipelined request may begin before the end of the last is reported.
         self._is_write_paused = False
         self._header_bytes = 0
         self._deadline = time.monotonic() + HEADERS_TIMEOUT_S
 
     def begin_request(self, body: StreamReader) -> None:
-        self._has_request = True
+        self._requests += 1
         self._body = body
         self._header_bytes = 0
         if not body.is_eof():
@@ -76,7 +76,7 @@ class Connection(asyncio.Protocol):
         self._update()
 
     def end_request(self) -> None:
-        self._has_request = False
+        self._requests -= 1
         self._update()
 
     def is_overdue(self, now: float, waited_s: float) -> bool:
@@ -100,7 +100,7 @@ class Connection(asyncio.Protocol):
         self._http.connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
-        if not self._has_request and (self._body is None or self._body.is_eof()):
+        if not self._requests and (self._body is None or self._body.is_eof()):
             if not self._header_bytes:
                 self._deadline = min(self._deadline, time.monotonic() + HEADERS_TIMEOUT_S)
                 self.listener.mark_waiting(self)
@@ -120,7 +120,7 @@ class Connection(asyncio.Protocol):
     def _update(self) -> None:
         if self._is_write_paused:
             timeout_s = UNREAD_TIMEOUT_S
-        elif not self._has_request:
+        elif not self._requests:
             timeout_s = KEEP_ALIVE_TIMEOUT_S
         elif self._body is not None and not self._body.is_eof():
             timeout_s = math.inf  # The handler that reads a body has its own deadline, and answers with a 408.

@@ -97,6 +97,25 @@ async def test_a_kept_connection_is_closed_when_idle_but_a_slow_reply_has_no_dea
         assert await read_reply(busy) == (200, "done")
 
 
+async def test_a_pipelined_request_that_begins_before_the_last_is_counted_out_has_no_deadline(monkeypatch):
+    """From Python 3.12 on, aiohttp starts handlers eagerly, and this is the order after one that never waited."""
+    monkeypatch.setattr(connections, "KEEP_ALIVE_TIMEOUT_S", 0.05)
+    async with server() as rig:
+        late_ends = []
+        with monkeypatch.context() as patch:
+            patch.setattr(connections.Connection, "end_request", lambda connection: late_ends.append(connection))
+            busy, _ = await rig.connect(LIVE + post_head("/hold", 0))
+            await read_reply(busy)
+            await until(lambda: rig.held)
+        [connection] = late_ends
+        connection.end_request()
+
+        idle, _ = await rig.connect(LIVE)
+        assert await is_closed(idle)
+        rig.release.set()
+        assert await read_reply(busy) == (200, "done")
+
+
 async def test_a_client_that_reads_nothing_is_dropped(monkeypatch):
     monkeypatch.setattr(connections, "UNREAD_TIMEOUT_S", 0.05)
     async with server() as rig:
