@@ -119,7 +119,7 @@ class Dispatcher:
 
     def fail_all(self, error: RequestError) -> None:
         for entry in list(self._entries.values()):
-            self._end(entry, error)
+            self._end(entry, error.copy())
 
     def was_read(self, request: Request, tokens: int, now: float) -> None:
         if entry := self._entries.get(request.id):

@@ -21,6 +21,10 @@ class RequestError(Exception):
         self.code = code
         self.param = param
 
+    def copy(self) -> "RequestError":
+        """Each request must raise its own error, since a shared one collects the frames of all that raise it."""
+        return RequestError(self.status, self.message, code=self.code, param=self.param)
+
     @property
     def reason(self) -> str:
         """One of REASONS."""

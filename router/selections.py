@@ -72,7 +72,7 @@ class Selections:
 
     def fail_all(self, error: RequestError) -> None:
         for question in list(self._questions.values()):
-            self._end(question, error)
+            self._end(question, error.copy())
 
     def receive(self, node: Node, message: Selected) -> None:
         question = self._questions.get(message.request)

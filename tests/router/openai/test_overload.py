@@ -5,6 +5,7 @@ import gc
 import gzip
 import json
 import threading
+import traceback
 import weakref
 import zlib
 
@@ -179,6 +180,20 @@ async def test_a_request_that_has_ended_is_freed_without_the_garbage_collector(r
         await until(lambda: queries[0]() is None)
     finally:
         gc.enable()
+
+
+async def test_requests_that_a_shutdown_fails_do_not_clear_each_others_frames(rig, monkeypatch):
+    cleared = []
+    monkeypatch.setattr(traceback, "clear_frames", lambda trace: cleared.append(dict(traceback.walk_tb(trace)).keys()))
+    replies = []
+    for _ in range(2):
+        replies.append(asyncio.ensure_future(post(rig, "/v1/completions", padded(1))))
+        await until(rig.story.reserves)
+
+    rig.story.cluster.dispatcher.fail_all(stopping())
+    assert [status for status, _ in await asyncio.gather(*replies)] == [503, 503]
+    first, second = cleared
+    assert first.isdisjoint(second)
 
 
 async def test_unread_replies_are_bounded_together(tiny, cache, monkeypatch):
