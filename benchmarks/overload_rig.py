@@ -231,7 +231,10 @@ class _Bystander:
 
     def _request(self, path: str, fields: dict[str, Any] | None = None) -> http.client.HTTPResponse:
         connection = http.client.HTTPConnection("127.0.0.1", self._server.port)
-        connection.request("GET" if fields is None else "POST", path, fields and json.dumps(fields))
+        if fields is None:
+            connection.request("GET", path)
+        else:
+            connection.request("POST", path, json.dumps(fields))
         return connection.getresponse()
 
     def _stream(self) -> None:
