@@ -16,7 +16,7 @@ import aiohttp
 from benchmarks.cluster import count_events, serve
 from benchmarks.haystacks import ramble
 from benchmarks.report import LARGER_MODEL, MODEL, print_machine, print_result
-from pd.bench.client import Message, Reply, Server, connect, send
+from pd.bench.client import PromptMessage, ServerProfile, TimedReply, connect, send
 
 ALONE = {
     "speculation": ["--speculate", "ngram"],
@@ -32,9 +32,13 @@ REPLY_TOKENS = 48
 TURNS = {1: [[0], [1], [2]], 4: [[3, 4, 5, 6]], 16: [list(range(16))]}  # by streams: the chats of each turn
 
 
-async def visit(http: aiohttp.ClientSession, server: Server, chats: list[int], max_tokens: int) -> list[Reply]:
+async def visit(
+    http: aiohttp.ClientSession, server: ServerProfile, chats: list[int], max_tokens: int
+) -> list[TimedReply]:
     texts = (" ".join(ramble(random.Random(chat), 48)) for chat in chats)
-    prompts = ((Message("user", f"Here is a text.\n\n{text}\n\nRepeat that text word for word."),) for text in texts)
+    prompts = (
+        (PromptMessage("user", f"Here is a text.\n\n{text}\n\nRepeat that text word for word."),) for text in texts
+    )
     replies = await asyncio.gather(*(send(http, server, prompt, max_tokens) for prompt in prompts))
     if error := next((reply.error for reply in replies if reply.error), None):
         raise SystemExit(error)
@@ -44,7 +48,7 @@ async def visit(http: aiohttp.ClientSession, server: Server, chats: list[int], m
 async def measure(name: str, baseline: dict[int, float]) -> None:
     with serve(*COMMON, *SETUPS[name], model=LARGER_MODEL, threads=None) as cluster:
         async with connect() as http:
-            server = Server(cluster.url, LARGER_MODEL)
+            server = ServerProfile(cluster.url, LARGER_MODEL)
             for chat in range(16):
                 await visit(http, server, [chat], 1)
 
@@ -59,7 +63,7 @@ async def measure(name: str, baseline: dict[int, float]) -> None:
                 )
 
 
-def describe(replies: list[Reply], events: Counter[str]) -> str:
+def describe(replies: list[TimedReply], events: Counter[str]) -> str:
     first_s = median(reply.token_times_s[0] for reply in replies)
     return f"first token {first_s:.2f} s; " + ", ".join(f"{name} {events[name]}" for name in COUNTERS)
 

@@ -16,7 +16,7 @@ def save_random(fields: dict[str, Any], folder: Path) -> Path:
     """It has no tokenizer."""
     shards: dict[str, str] = {}
     tensors: dict[str, torch.Tensor] = {}
-    shapes = parse_config(fields).census().shapes
+    shapes = parse_config(fields).count_weights().shapes
     for count, (name, shape) in enumerate(shapes.items(), 1):
         values = torch.ones(shape) if len(shape) == 1 else (torch.rand(shape) - 0.5) * 2 / shape[-1] ** 0.5
         tensors[name] = values.bfloat16()

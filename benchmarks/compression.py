@@ -16,13 +16,13 @@ from benchmarks.engines import load_engine, model_files
 from benchmarks.haystacks import Question, plant
 from benchmarks.report import LARGER_MODEL, MODEL, print_machine, print_result
 from pd.compression.fitting import POOL_TOKENS, load_scorer
-from pd.compression.selection import Selection
+from pd.compression.selection import ChunkSelector
 from pd.core.sequence import Sequence
 from pd.node import loading
-from pd.node.assembly import Assembly
-from pd.node.sizing import PAGE_TOKENS, readable
+from pd.node.assembly import EngineBuilder
+from pd.node.sizing import PAGE_TOKENS, format_bytes
 from wire.layout import Layout
-from wire.messages import AttemptId, Sampling
+from wire.messages import AttemptId, SamplingParams
 
 SHARES = (0.05, 0.1, 0.25)
 REPLY_TOKENS = 8
@@ -38,11 +38,11 @@ class Tally:
 
 class Trial:
     def __init__(self) -> None:
-        assemblies: list[Assembly] = []
-        with patch.object(loading, "ACCELERATIONS", [assemblies.append]):
+        assemblies: list[EngineBuilder] = []
+        with patch.object(loading, "OPTIONAL_FEATURES", [assemblies.append]):
             self._engine = load_engine(LARGER_MODEL)
         self._scorer = load_scorer(assemblies[0], MODEL)
-        self._token_bytes = assemblies[0].share.size.layout.page_bytes / PAGE_TOKENS
+        self._token_bytes = assemblies[0].worker.plan.layout.page_bytes / PAGE_TOKENS
         self._tallies: defaultdict[str, Tally] = defaultdict(Tally)
         self.tokenizer = Tokenizer.from_file(str(model_files().tokenizer()))
 
@@ -71,12 +71,14 @@ class Trial:
         for name, tally in self._tallies.items():
             first_s, tokens = fmean(tally.first_token_s), fmean(tally.tokens)
             speed = f"{first_s:>12.1f} s{fmean(exact.first_token_s) / first_s:>8.2f}x"
-            memory = f"{tokens:>14,.0f}{readable(int(tokens * self._token_bytes)):>12}"
+            memory = f"{tokens:>14,.0f}{format_bytes(int(tokens * self._token_bytes)):>12}"
             print(f"{name:<20}{speed}{memory}{f'{sum(tally.found)} of {len(tally.found)}':>14}")
 
         config = self._scorer.config
         pool = Layout(planes=config.planes("bfloat16"), page_tokens=POOL_TOKENS).page_bytes
-        print_result("the scorer's memory", f"weights {readable(2 * config.parameter_count())}, KV {readable(pool)}")
+        print_result(
+            "the scorer's memory", f"weights {format_bytes(2 * config.parameter_count())}, KV {format_bytes(pool)}"
+        )
         for name, tally in self._tallies.items():
             if name.startswith("compressed"):
                 speedup = fmean(exact.first_token_s) / fmean(tally.first_token_s)
@@ -84,21 +86,21 @@ class Trial:
                 is_met = speedup >= SPEEDUP and sum(tally.found) >= ACCURACY * sum(exact.found)
                 print_result(name, figures, f"{SPEEDUP}x at {ACCURACY:.0%} of its accuracy", is_met)
 
-    def _score(self, prompt: list[int], text: str) -> Selection:
-        selection = Selection(prompt)
+    def _score(self, prompt: list[int], text: str) -> ChunkSelector:
+        selection = ChunkSelector(prompt)
         while selection.windows_left:
-            *_, scores = self._scorer.read(selection.window(), text.encode())
+            *_, scores = self._scorer.score(selection.window(), text.encode())
             assert scores is not None
-            selection.note(scores)
+            selection.add_scores(scores)
         return selection
 
     def _ask(self, mode: str, text: str, question: Question, prompt: list[int], head_start_s: float | None) -> None:
         """It is timed if the time that has gone before it is given."""
-        sampling, salt = Sampling(seed=0, temperature=0, max_tokens=REPLY_TOKENS), f"{mode} {text}".encode()
+        sampling, salt = SamplingParams(seed=0, temperature=0, max_tokens=REPLY_TOKENS), f"{mode} {text}".encode()
         sequence = Sequence(AttemptId("benchmark", 0), list(prompt), len(prompt), sampling, salt)
         tally, began_at = self._tallies[mode], time.monotonic()
         self._engine.submit(sequence)
-        while not sequence.generated:
+        while not sequence.num_generated_tokens:
             self._engine.step()
         if head_start_s is not None:
             tally.first_token_s.append(head_start_s + time.monotonic() - began_at)

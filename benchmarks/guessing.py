@@ -15,7 +15,7 @@ from benchmarks.report import LARGER_MODEL, MODEL, print_machine, print_result
 from benchmarks.tasks import CHATS
 from pd.core.sequence import Sequence
 from pd.engine import Engine
-from wire.messages import AttemptId, Sampling
+from wire.messages import AttemptId, SamplingParams
 
 REPLY_TOKENS = 96
 TARGET = 0.97
@@ -23,11 +23,11 @@ TARGET = 0.97
 
 def start(engine: Engine, prompts: list[list[int]], salt: bytes) -> list[Sequence]:
     """Runs the prompts until each has a token."""
-    sampling = Sampling(seed=0, temperature=0, max_tokens=REPLY_TOKENS)
+    sampling = SamplingParams(seed=0, temperature=0, max_tokens=REPLY_TOKENS)
     streams = [Sequence(AttemptId("benchmark", 0), list(prompt), len(prompt), sampling, salt) for prompt in prompts]
     for stream in streams:
         engine.submit(stream)
-    while not all(stream.generated for stream in streams):
+    while not all(stream.num_generated_tokens for stream in streams):
         engine.step()
     return streams
 
@@ -39,7 +39,7 @@ def compare(engines: dict[str, Engine], turns: list[list[list[int]]]) -> None:
     for number, prompts in enumerate(turns):
         streams = {name: start(engine, prompts, bytes([number, len(prompts)])) for name, engine in engines.items()}
         while drawn := {
-            name: sum(stream.generated for stream in own)
+            name: sum(stream.num_generated_tokens for stream in own)
             for name, own in streams.items()
             if any(stream.finish is None for stream in own)
         }:

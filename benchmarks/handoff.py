@@ -10,20 +10,20 @@ from benchmarks.report import print_result
 from benchmarks.transports import KEY, LINK, TICKET, in_turns, process
 from pd.backends.cuda.memory import DeviceMemory
 from wire.layout import Layout, Plane
-from wire.plan import PageTable, RankPair, Route, Span, landing, plan_copies
-from wire.transports.base import Binding, LinkEvents, Options
-from wire.transports.ipc import Ipc
+from wire.plan import PageTable, RankPair, RankRoute, Span, plan_copies, target_ranges
+from wire.transports.base import Binding, LinkEvents, TransportOptions
+from wire.transports.ipc import IpcTransport
 
 TOKENS, POOL_PAGES = 2048, 512
 TARGET = 0.9
-OPTIONS = Options("ipc", on_device=True)
+OPTIONS = TransportOptions("ipc", on_device=True)
 
 PLANES = tuple(  # of Llama-3-8B
     Plane(name=name, layers=tuple(range(32)), dtype="bfloat16", heads=8, head_bytes=128 * 2)
     for name in ("keys", "values")
 )
 LAYOUT = Layout(planes=PLANES, page_tokens=16)
-ROUTE, SPAN = Route(LAYOUT, LAYOUT, RankPair(0, 0)), Span(0, TOKENS, last=True)
+ROUTE, SPAN = RankRoute(LAYOUT, LAYOUT, RankPair(0, 0)), Span(0, TOKENS, last=True)
 PAGES = TOKENS // LAYOUT.page_tokens
 KV_BYTES, POOL_BYTES = PAGES * LAYOUT.page_bytes, POOL_PAGES * LAYOUT.page_bytes
 SOURCE, TARGET_TABLE = (
@@ -35,11 +35,11 @@ def receive(device: str, pipe: Connection) -> None:
     """The decode node's end. It answers with the checksum of what landed."""
     pool = DeviceMemory(POOL_BYTES, device)
     links: queue.Queue[str] = queue.Queue()
-    listener = Ipc(OPTIONS).listen(pool, Binding(), KEY, LinkEvents(links.put, links.put))
+    listener = IpcTransport(OPTIONS).listen(pool, Binding(), KEY, LinkEvents(links.put, links.put))
     pipe.send(listener.endpoint)
     links.get()  # up
     links.get()  # down
-    pipe.send(pool.checksum(landing(ROUTE, TARGET_TABLE, SPAN), peer_on_device=True))
+    pipe.send(pool.checksum(target_ranges(ROUTE, TARGET_TABLE, SPAN), peer_on_device=True))
 
 
 def measure(device: str = "cuda:0") -> None:
@@ -55,7 +55,7 @@ def measure(device: str = "cuda:0") -> None:
 
     copy_plainly()  # The pool's own stream would not wait for the random bytes.
     with process(receive, device) as pipe:
-        link = Ipc(OPTIONS).connect(source, pipe.recv(), KEY, LINK)
+        link = IpcTransport(OPTIONS).connect(source, pipe.recv(), KEY, LINK)
         ours, best = in_turns(lambda: link.write(TICKET, copies), copy_plainly)
         link.close()
         if pipe.recv() != source.checksum(copies.source, peer_on_device=True):

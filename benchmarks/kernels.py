@@ -11,7 +11,7 @@ from pd.backends.cpu.isa import best_isa
 from pd.core.sequence import Sequence
 from pd.engine import Engine
 from pd.models.llama import LlamaConfig
-from wire.messages import AttemptId, Sampling
+from wire.messages import AttemptId, SamplingParams
 
 PREFILL_TOKENS = 512
 PREFILL_ROUNDS = 7
@@ -22,9 +22,9 @@ STEPS_IN_A_ROUND = 8
 def start(engine: Engine, prompt_tokens: int, rng: random.Random) -> Sequence:
     """Runs a new prompt up to its first token."""
     prompt = [rng.randrange(100, 40_000) for _ in range(prompt_tokens)]
-    sequence = Sequence(AttemptId("benchmark", 0), prompt, prompt_tokens, Sampling(seed=0, max_tokens=1000))
+    sequence = Sequence(AttemptId("benchmark", 0), prompt, prompt_tokens, SamplingParams(seed=0, max_tokens=1000))
     engine.submit(sequence)
-    while sequence.generated == 0:
+    while sequence.num_generated_tokens == 0:
         engine.step()
     return sequence
 

@@ -24,7 +24,7 @@ import psutil
 
 from benchmarks.report import MODEL
 from pd.checkpoint.files import ModelFiles
-from pd.folders import cache_folder
+from pd.folders import cache_directory
 
 CONTEXT = 131_072
 MEMORY_CAP_BYTES = 2**30
@@ -49,10 +49,10 @@ def save_model(folder: Path) -> Path:
     maker = multiprocessing.get_context("spawn").Process(target=_save_weights, args=(folder,))
     maker.start()
     maker.join()
-    files = ModelFiles(MODEL, cache_folder(None))
+    files = ModelFiles(MODEL, cache_directory(None))
     files.tokenizer()
     for name in ("tokenizer.json", "tokenizer_config.json"):
-        shutil.copyfile(files.folder / name, folder / name)
+        shutil.copyfile(files.directory / name, folder / name)
     return folder
 
 

@@ -15,9 +15,9 @@ import aiohttp
 
 from benchmarks.report import print_machine, print_result
 from pd.bench.addresses import parse_address
-from pd.bench.client import Message, Prompt, Reply, connect, send
-from pd.bench.prompts import Block, Writer
-from pd.bench.servers import Subject, meet, settle
+from pd.bench.client import Prompt, PromptMessage, TimedReply, connect, send
+from pd.bench.prompts import PromptBlock, PromptGenerator
+from pd.bench.servers import ProbedServer, probe_server, wait_idle
 
 FIRST, EACH = "first token of a lone 512-token prompt", "each token after it"
 CROWD = "each token, 16 clients at 256 in and 128 out"
@@ -31,9 +31,9 @@ Seconds = dict[str, float]
 @dataclass(frozen=True)
 class Client:
     http: aiohttp.ClientSession
-    subject: Subject
+    subject: ProbedServer
 
-    async def ask(self, prompt: Prompt, max_tokens: int, reply: Reply | None = None) -> Reply:
+    async def ask(self, prompt: Prompt, max_tokens: int, reply: TimedReply | None = None) -> TimedReply:
         reply = await send(self.http, self.subject.server, prompt, max_tokens, reply)
         if reply.error or reply.output_tokens != max_tokens:
             raise SystemExit(f"{self.subject.label}: {reply.error or 'a reply ended early'}")
@@ -41,7 +41,7 @@ class Client:
 
 
 def new_prompt(tokens: int) -> list[int]:
-    return Writer().token_ids([Block("prompt", tokens)])
+    return PromptGenerator().token_ids([PromptBlock("prompt", tokens)])
 
 
 async def lone(client: Client) -> Seconds:
@@ -59,7 +59,7 @@ async def crowd(client: Client) -> Seconds:
     return {CROWD: (time.monotonic() - began_at) / (16 * 2 * 128)}
 
 
-async def more_tokens(streams: list[Reply], count: int) -> None:
+async def more_tokens(streams: list[TimedReply], count: int) -> None:
     goals = [len(stream.chunks) + count for stream in streams]
     async with asyncio.timeout(60):
         while any(len(stream.chunks) < goal for stream, goal in zip(streams, goals, strict=True)):  # noqa: ASYNC110
@@ -68,7 +68,7 @@ async def more_tokens(streams: list[Reply], count: int) -> None:
 
 async def disturbed(client: Client) -> Seconds:
     """The gaps are those that end while three long prompts are read, one after another."""
-    streams = [Reply() for _ in range(4)]
+    streams = [TimedReply() for _ in range(4)]
     running = [asyncio.create_task(client.ask(new_prompt(32), 4000, stream)) for stream in streams]
     await more_tokens(streams, 8)
 
@@ -84,9 +84,11 @@ async def disturbed(client: Client) -> Seconds:
 
 
 async def chat(client: Client) -> Seconds:
-    opening = Message("user", Writer().text([Block("document", 3970)]))
+    opening = PromptMessage("user", PromptGenerator().text([PromptBlock("document", 3970)]))
     first = await client.ask((opening,), 32)
-    second = await client.ask((opening, Message("assistant", first.text), Message("user", "Please go on.")), 32)
+    second = await client.ask(
+        (opening, PromptMessage("assistant", first.text), PromptMessage("user", "Please go on.")), 32
+    )
     return dict(zip(TURNS, (first.token_times_s[0], second.token_times_s[0]), strict=True))
 
 
@@ -100,7 +102,7 @@ async def measure(work: Callable[[Client], Awaitable[Seconds]], clients: list[Cl
     for _ in range(rounds):
         for client, own in zip(clients, results, strict=True):
             own.append(await work(client))
-            await settle(client.http, client.subject)
+            await wait_idle(client.http, client.subject)
     return [{name: median(each[name] for each in own) for name in own[0]} for own in results]
 
 
@@ -135,7 +137,7 @@ async def main() -> None:
     print_machine()
     addresses = [parse_address(url) for url in (arguments.pd, *arguments.peers, *arguments.small_chunks)]
     async with connect() as http:
-        clients = [Client(http, await meet(http, address)) for address in addresses]
+        clients = [Client(http, await probe_server(http, address)) for address in addresses]
         for name in arguments.only:
             chosen = clients if WORK[name] is disturbed else clients[: 1 + len(arguments.peers)]
             results = await measure(WORK[name], chosen, arguments.rounds)

@@ -10,7 +10,7 @@ from benchmarks.engines import load_engine, model_files
 from benchmarks.report import print_machine, print_result
 from pd.core.sequence import Sequence
 from pd.engine import Engine
-from wire.messages import AttemptId, Sampling
+from wire.messages import AttemptId, SamplingParams
 
 WINDOW_TOKENS = 512
 WINDOWS = 16
@@ -19,12 +19,12 @@ WINDOWS = 16
 def perplexity(engine: Engine, windows: list[list[int]]) -> float:
     logprobs = []
     for window in windows:
-        sampling = Sampling(seed=0, max_tokens=1, score_prompt=True)
+        sampling = SamplingParams(seed=0, max_tokens=1, prompt_logprobs=True)
         sequence = Sequence(AttemptId("benchmark", 0), list(window), len(window), sampling)
         engine.submit(sequence)
         while sequence.finish is None:
             engine.step()
-        logprobs += [token.logprob for token in sequence.prompt_scores]
+        logprobs += [token.logprob for token in sequence.prompt_logprobs]
     return math.exp(-fmean(logprobs))
 
 

@@ -24,13 +24,13 @@ from benchmarks.report import MODEL, print_machine, print_result
 from benchmarks.simulated import MAX_REQUESTS, PAGE_TOKENS, ROUTER, TOKEN, Shared, SimulatedNode
 from pd.checkpoint.files import ModelFiles
 from pd.core.pool import PagePool, pages_for
-from pd.core.scheduler import Budget, Scheduler
+from pd.core.scheduler import Scheduler, TokenBudget
 from pd.core.sequence import Sequence
-from pd.engine import Progress
-from pd.folders import cache_folder
+from pd.engine import SequenceOutput
+from pd.folders import cache_directory
 from pd.models.families import parse_config
 from wire.control import ControlClient
-from wire.messages import Load, Role
+from wire.messages import NodeStats, Role
 
 STREAMS = 1000
 OFFERED_TOKENS_PER_S = 25_000
@@ -65,18 +65,18 @@ class QuickNode(SimulatedNode):
 
     def __init__(self, role: Role, name: str, router: Router, shared: Shared, step_s: float) -> None:
         self.client = ControlClient(router.control, name, [router.secret], queue_while_down=True)
-        self._scheduler = Scheduler(PagePool(POOL_PAGES, PAGE_TOKENS), Budget(1, 1))
+        self._scheduler = Scheduler(PagePool(POOL_PAGES, PAGE_TOKENS), TokenBudget(1, 1))
         self.is_paused = False
         self._step_s = step_s
         self._running: list[Sequence] = []
         self._has_work = asyncio.Event()
         super().__init__(role, name, self._scheduler.pool, shared, self.client.send)
 
-    def load(self) -> Load:
-        return Load(requests=len(self.sequences), pages_held=self._scheduler.pool.held)
+    def load(self) -> NodeStats:
+        return NodeStats(requests=len(self.sequences), pages_held=self._scheduler.pool.held)
 
     def place(self, sequence: Sequence) -> bool:
-        return self._scheduler.place(sequence)
+        return self._scheduler.allocate(sequence)
 
     def abort(self, sequence: Sequence) -> None:
         self._running = [other for other in self._running if other is not sequence]
@@ -84,7 +84,7 @@ class QuickNode(SimulatedNode):
 
     def submit(self, sequence: Sequence) -> None:
         assert sequence.pages or self.place(sequence)
-        sequence.computed = len(sequence.tokens)
+        sequence.num_computed_tokens = len(sequence.tokens)
         self._scheduler.submit(sequence)
         self._running.append(sequence)
         self._has_work.set()
@@ -108,7 +108,7 @@ class QuickNode(SimulatedNode):
                 streams = [sequence for sequence in self._running if sequence.sampling and not self.is_paused]
                 for sequence in streams:
                     sequence.tokens.append(TOKEN.id)
-                self.stepped([Progress(sequence, (TOKEN,)) for sequence in streams])
+                self.on_step([SequenceOutput(sequence, (TOKEN,)) for sequence in streams])
                 due_at += self._step_s
                 await asyncio.sleep(due_at - time.monotonic())
             self._has_work.clear()
@@ -137,7 +137,7 @@ def start_router(core: int) -> Iterator[Router]:
 
 @asynccontextmanager
 async def cluster(router: Router, sizes: dict[Role, int], step_s: float) -> AsyncIterator[list[QuickNode]]:
-    shared = Shared(parse_config(ModelFiles(MODEL, cache_folder(None), None).config()).digest(), {})
+    shared = Shared(parse_config(ModelFiles(MODEL, cache_directory(None), None).config()).digest(), {})
     names = {f"{role}-{index}": role for role, count in sizes.items() for index in range(count)}
     nodes = [QuickNode(role, name, router, shared, step_s) for name, role in names.items()]
 

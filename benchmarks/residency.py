@@ -14,11 +14,11 @@ from benchmarks.engines import load_node, model_files
 from benchmarks.haystacks import Question, plant
 from benchmarks.report import LARGER_MODEL, print_machine, print_result
 from pd.core.sequence import Sequence
-from pd.node.role import Parts
+from pd.node.role import LoadedEngine
 from pd.node.sizing import PAGE_TOKENS
 from pd.residency.summaries import SPARE_PAGES
 from wire.memory import HostBytes
-from wire.messages import AttemptId, Sampling
+from wire.messages import AttemptId, SamplingParams
 
 SHARES = (4, 8, 16)  # Each budget is one part in so many of the text.
 REPLY_TOKENS = 18  # enough for the words that begin a reply, and five digits
@@ -40,7 +40,7 @@ class Stream:
 @dataclass
 class Mode:
     name: str
-    parts: Parts
+    parts: LoadedEngine
     resident_tokens: int = 0
     truncated_to: int = 0
     found: int = 0
@@ -59,38 +59,40 @@ def load_modes(tokens: int) -> list[Mode]:
     return modes
 
 
-def read(parts: Parts, prompt: list[int]) -> Sequence:
+def read(parts: LoadedEngine, prompt: list[int]) -> Sequence:
     """All but its last token. The caller holds the pages."""
     sequence = Sequence(ATTEMPT, prompt[:-1], len(prompt) - 1, None)
     parts.engine.submit(sequence)
-    while sequence.uncomputed:
+    while sequence.num_uncomputed_tokens:
         parts.engine.step()
     return sequence
 
 
-def hand_over(source: Parts, prompt: list[int], target: Parts, max_tokens: int) -> Sequence:
+def hand_over(source: LoadedEngine, prompt: list[int], target: LoadedEngine, max_tokens: int) -> Sequence:
     sent = read(source, prompt)
-    sequence = Sequence(ATTEMPT, list(prompt), len(prompt), Sampling(seed=0, temperature=0, max_tokens=max_tokens))
-    assert target.engine.place(sequence)
+    sequence = Sequence(
+        ATTEMPT, list(prompt), len(prompt), SamplingParams(seed=0, temperature=0, max_tokens=max_tokens)
+    )
+    assert target.engine.allocate(sequence)
     assert isinstance(source.memory, HostBytes) and isinstance(target.memory, HostBytes)
 
     size = source.layout.page_bytes
-    for here, there in list(zip(sent.pages, sequence.pages, strict=False))[sequence.published :]:
+    for here, there in list(zip(sent.pages, sequence.pages, strict=False))[sequence.num_hashed_pages :]:
         target.memory.bytes[there * size : (there + 1) * size] = source.memory.bytes[here * size : (here + 1) * size]
-    sequence.computed = sent.computed
+    sequence.num_computed_tokens = sent.num_computed_tokens
     source.engine.abort(sent)
     target.engine.submit(sequence)
     return sequence
 
 
-def generate(source: Parts, prompt: list[int], mode: Mode, max_tokens: int) -> Stream:
+def generate(source: LoadedEngine, prompt: list[int], mode: Mode, max_tokens: int) -> Stream:
     engine, stream = mode.parts.engine, Stream()
     sequence = hand_over(source, prompt, mode.parts, max_tokens)
     while sequence.finish is None:
         began_at = time.perf_counter()
         step = engine.schedule()
         assert step is not None
-        stream.seen.append(len(step.work[0].pages))
+        stream.seen.append(len(step.batch[0].pages))
         stream.held.append(engine.pool.held)
         step.launch()
         stream.tokens += [token.id for token in engine.commit(step)[0].tokens]
@@ -111,7 +113,7 @@ def without_opening(question: Question, line_break: int) -> Question:
     return replace(question, prompt=question.prompt[: len(question.prompt) - question.prompt[::-1].index(line_break)])
 
 
-def examine(source: Parts, mode: Mode, questions: list[Question], tokenizer: Tokenizer) -> None:
+def examine(source: LoadedEngine, mode: Mode, questions: list[Question], tokenizer: Tokenizer) -> None:
     """A reply's first token is drawn with all pages at hand, so it counts in no mode."""
     questions = truncate(questions, mode.truncated_to) if mode.truncated_to else questions
     for question in questions:

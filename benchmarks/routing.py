@@ -18,15 +18,15 @@ from benchmarks.simulated import PAGE_TOKENS, ROUTER, TOKEN, Shared, SimulatedNo
 from pd.bench.traces import BLOCK_TOKENS, TraceRequest, read_trace
 from pd.config import RoutingSettings
 from pd.core.pool import PagePool, pages_for
-from pd.core.scheduler import Budget, Scheduler
+from pd.core.scheduler import Scheduler, TokenBudget
 from pd.core.sequence import Sequence
 from pd.engine import Engine, Step, Work
 from pd.errors import StartupError
-from router.cluster import Cluster
+from router.cluster import ControlPlane
 from router.errors import RequestError
 from router.request import Event, Generated, Request
 from wire.control import Delivery
-from wire.messages import AttemptId, FromNode, FromRouter, Load, Role, Sampling, Token
+from wire.messages import AttemptId, FromNode, FromRouter, NodeStats, Role, SamplingParams, Token
 
 NODES = 4
 WORKING_SET_SHARE = 0.1
@@ -34,7 +34,7 @@ PREFILL_LOADS = (0.3, 0.8)
 """How busy the prefill pool would be with one pooled cache. The engines' speed is set to give each."""
 
 STEP_S, STREAM_S = 0.02, 0.0005
-BUDGET = Budget(chunk_tokens=2048, shared_chunk_tokens=128)
+BUDGET = TokenBudget(chunk_tokens=2048, shared_chunk_tokens=128)
 HEARTBEAT_S, MESSAGE_S = 0.5, 0.0002
 ROLES: tuple[Role, ...] = ("prefill", "decode")
 
@@ -68,7 +68,7 @@ class Clock:
 
 
 def sample(work: list[Work]) -> list[Token | None]:
-    return [TOKEN for piece in work if piece.draws]
+    return [TOKEN for piece in work if piece.samplings]
 
 
 class TimedNode(SimulatedNode):
@@ -79,11 +79,11 @@ class TimedNode(SimulatedNode):
         self._is_stepping = False
         super().__init__(role, name, self.engine.pool, replay.shared, partial(replay.to_router, name.encode()))
 
-    def load(self) -> Load:
+    def load(self) -> NodeStats:
         return self.engine.metrics().model_copy(update={"requests": len(self.sequences)})
 
     def place(self, sequence: Sequence) -> bool:
-        return self.engine.place(sequence)
+        return self.engine.allocate(sequence)
 
     def abort(self, sequence: Sequence) -> None:
         self.engine.abort(sequence)
@@ -97,17 +97,17 @@ class TimedNode(SimulatedNode):
         if self._is_stepping:
             return
         step = self.engine.schedule()
-        self.stepped([])
+        self.on_step([])
         if step is not None:
             self._is_stepping = True
-            streams = sum(len(work.tokens) == 1 for work in step.work)
-            read = sum(len(work.tokens) for work in step.work) - streams
+            streams = sum(len(work.tokens) == 1 for work in step.batch)
+            read = sum(len(work.tokens) for work in step.batch) - streams
             seconds = (STEP_S + STREAM_S * streams if streams else 0) + self._replay.token_s * read
             self._replay.clock.after(seconds, partial(self._end_step, step))
 
     def _end_step(self, step: Step) -> None:
         step.launch()
-        self.stepped(self.engine.commit(step))
+        self.on_step(self.engine.commit(step))
         self._is_stepping = False
         self._begin_step()
 
@@ -120,7 +120,7 @@ class Replay:
         self.shared = Shared("none", {})
         self.first_token_s: list[float] = []
         self.endings: Counter[str] = Counter()
-        self._router = Cluster(RoutingSettings(), "none", self._to_node)
+        self._router = ControlPlane(RoutingSettings(), "none", self._to_node)
 
         names = {f"{role}-{index}": role for role in ROLES for index in range(NODES)}
         self.nodes = {name.encode(): TimedNode(role, name, self) for name, role in names.items()}
@@ -155,7 +155,7 @@ class Replay:
                     self.endings["answered"] += 1
 
         prompt = tuple(itertools.chain.from_iterable([block] * BLOCK_TOKENS for block in wanted.block_ids))
-        sampling = Sampling(seed=0, max_tokens=wanted.output_tokens)
+        sampling = SamplingParams(seed=0, max_tokens=wanted.output_tokens)
         request = Request(name, prompt[: wanted.prompt_tokens], sampling, open_ended=False, emit=read)
         self._router.dispatcher.submit(request, self.clock.now)
 
@@ -226,8 +226,8 @@ def share_of_most(counts: list[int]) -> float:
 def scheduling_s(streams: int, prompt_tokens: int = 256, steps: int = 64) -> float:
     """For each stream and step."""
     pool = PagePool(streams * pages_for(prompt_tokens + steps + 1, PAGE_TOKENS), PAGE_TOKENS)
-    engine = Engine(Scheduler(pool, Budget(streams * prompt_tokens, 1)), sample)
-    sampling = Sampling(seed=0, max_tokens=steps + 1)
+    engine = Engine(Scheduler(pool, TokenBudget(streams * prompt_tokens, 1)), sample)
+    sampling = SamplingParams(seed=0, max_tokens=steps + 1)
     for number in range(streams):
         engine.submit(Sequence(AttemptId("", number), [number] * prompt_tokens, prompt_tokens, sampling))
     engine.step()

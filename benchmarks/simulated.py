@@ -4,29 +4,29 @@ from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from pd.capabilities import OF_THE_CACHE, OF_THE_SAMPLER
+from pd.capabilities import CACHE_CAPABILITIES, SAMPLER_CAPABILITIES
 from pd.core.pool import PagePool
 from pd.core.sequence import Sequence
-from pd.engine import Progress
+from pd.engine import SequenceOutput
 from pd.node.membership import Membership
 from pd.node.role import NodeRole
 from wire.layout import LAYOUT_VERSION, Layout, Plane
 from wire.messages import (
     AttemptId,
-    Declined,
     FromNode,
     Hello,
-    Output,
     Prefill,
     Prefilled,
     Reason,
+    RequestDeclined,
     Reserve,
     Reserved,
     Role,
-    Target,
-    Ticket,
+    TenancyId,
     Token,
+    TokenOutput,
     Tokens,
+    TransferTarget,
 )
 
 PAGE_TOKENS = 16
@@ -72,7 +72,7 @@ class SimulatedNode(NodeRole):
             pages_total=pool.total,
             max_requests=MAX_REQUESTS[role],
             transports=("tcp",),
-            target=Target(control="", key="", endpoints=(), layout=_LAYOUT) if role == "decode" else None,
+            target=TransferTarget(control="", key="", endpoints=(), layout=_LAYOUT) if role == "decode" else None,
             host="",
             pid=0,
             url="",
@@ -90,7 +90,7 @@ class SimulatedNode(NodeRole):
     def abort(self, sequence: Sequence) -> None: ...
 
     def capabilities(self) -> set[str]:
-        return {*OF_THE_CACHE, *OF_THE_SAMPLER}
+        return {*CACHE_CAPABILITIES, *SAMPLER_CAPABILITIES}
 
     async def serve(self) -> None:
         """It has no sockets of its own."""
@@ -99,34 +99,34 @@ class SimulatedNode(NodeRole):
         """Its leases never expire."""
 
     def tick(self) -> None:
-        self.membership.beat()
+        self.membership.send_heartbeats()
 
     def attempts(self, router: str) -> tuple[AttemptId, ...]:
         return tuple(self.sequences)
 
-    def take(self, router: str, order: Reserve | Prefill) -> None:
+    def on_request(self, router: str, order: Reserve | Prefill) -> None:
         if isinstance(order, Reserve):
             self._reserve(order)
         else:
             self.sequences[order.attempt] = Sequence(order.attempt, list(order.tokens), len(order.tokens), None)
             self.submit(self.sequences[order.attempt])
-        self.membership.beat()
+        self.membership.send_heartbeats()
 
     def release(self, attempt: AttemptId) -> None:
         if sequence := self.sequences.pop(attempt, None):
             if self.role == "decode":
                 self._shared.awaiting_kv.pop(attempt, None)
             self.abort(sequence)
-            self.membership.beat()
+            self.membership.send_heartbeats()
 
-    def stepped(self, progress: list[Progress]) -> None:
+    def on_step(self, progress: list[SequenceOutput]) -> None:
         sampled = [item.sequence for item in progress if item.tokens]
         if sampled:
             self._send(Tokens(outputs=tuple(map(_output, sampled))))
         for sequence in [sequence for sequence in sampled if sequence.finish]:
             self.release(sequence.attempt)
         if self.role == "prefill":
-            for sequence in [sequence for sequence in self.sequences.values() if not sequence.uncomputed]:
+            for sequence in [sequence for sequence in self.sequences.values() if not sequence.num_uncomputed_tokens]:
                 self._hand_over(sequence)
 
     def _to_router(self, router: str, message: FromNode) -> None:
@@ -136,13 +136,17 @@ class SimulatedNode(NodeRole):
         attempt = order.attempt
         sequence = Sequence(attempt, [*order.prompt, *order.generated], len(order.prompt), order.sampling)
         if not self.place(sequence):
-            self._send(Declined(attempt=attempt, reason=Reason.BUSY, detail="the pool is full"))
+            self._send(RequestDeclined(attempt=attempt, reason=Reason.BUSY, detail="the pool is full"))
             return
 
         self.sequences[attempt] = sequence
-        is_remote = sequence.uncomputed - 1 >= max(1, order.local_below)
-        ticket = Ticket("", 0, 0)
-        self._send(Reserved(attempt=attempt, ticket=ticket, cached_tokens=sequence.computed, needs_transfer=is_remote))
+        is_remote = sequence.num_uncomputed_tokens - 1 >= max(1, order.local_below)
+        ticket = TenancyId("", 0, 0)
+        self._send(
+            Reserved(
+                attempt=attempt, tenancy_id=ticket, cached_tokens=sequence.num_computed_tokens, needs_transfer=is_remote
+            )
+        )
         if is_remote:
             self._shared.awaiting_kv[attempt] = self
         else:
@@ -152,11 +156,16 @@ class SimulatedNode(NodeRole):
         self._send(Prefilled(attempt=filled.attempt))
         if decode := self._shared.awaiting_kv.pop(filled.attempt, None):
             sequence = decode.sequences[filled.attempt]
-            sequence.computed, sequence.cached = filled.computed, filled.cached
+            sequence.num_computed_tokens, sequence.num_cached_tokens = (
+                filled.num_computed_tokens,
+                filled.num_cached_tokens,
+            )
             decode.submit(sequence)
-            decode.membership.beat()
+            decode.membership.send_heartbeats()
         self.release(filled.attempt)
 
 
-def _output(sequence: Sequence) -> Output:
-    return Output(attempt=sequence.attempt, first_index=sequence.generated - 1, tokens=(TOKEN,), finish=sequence.finish)
+def _output(sequence: Sequence) -> TokenOutput:
+    return TokenOutput(
+        attempt=sequence.attempt, first_index=sequence.num_generated_tokens - 1, tokens=(TOKEN,), finish=sequence.finish
+    )

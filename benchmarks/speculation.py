@@ -13,7 +13,7 @@ import numpy as np
 from benchmarks.cluster import count_events, serve
 from benchmarks.report import LARGER_MODEL, MODEL, print_machine, print_result
 from benchmarks.tasks import CHATS, EDITS
-from pd.bench.client import Message, Reply, Server, connect, send
+from pd.bench.client import PromptMessage, ServerProfile, TimedReply, connect, send
 
 DRAFTERS = {
     "pd": [],
@@ -30,16 +30,18 @@ WORK = {
 }
 
 
-async def take_turn(http: aiohttp.ClientSession, server: Server, prompts: list[str], max_tokens: int) -> list[Reply]:
+async def take_turn(
+    http: aiohttp.ClientSession, server: ServerProfile, prompts: list[str], max_tokens: int
+) -> list[TimedReply]:
     """The prompts are read beforehand, so that the streams start together."""
     for limit in (1, max_tokens):
-        replies = await asyncio.gather(*(send(http, server, (Message("user", text),), limit) for text in prompts))
+        replies = await asyncio.gather(*(send(http, server, (PromptMessage("user", text),), limit) for text in prompts))
         if error := next((reply.error for reply in replies if reply.error), None):
             raise SystemExit(f"{server.url}: {error}")
     return replies
 
 
-async def compare(http: aiohttp.ClientSession, servers: dict[str, Server], name: str) -> None:
+async def compare(http: aiohttp.ClientSession, servers: dict[str, ServerProfile], name: str) -> None:
     """Each rate is of tokens after the first.
 
     A server is compared with the one whose label starts its own, with the standard error of the turns' ratios.
@@ -89,7 +91,7 @@ async def main() -> None:
         }
         urls = {label: clusters.enter_context(start).url for label, start in starts.items()}
         urls |= dict(peer.split("=", 1) for peer in arguments.peers)
-        servers = {label: Server(url, LARGER_MODEL, takes_ignore_eos=False) for label, url in urls.items()}
+        servers = {label: ServerProfile(url, LARGER_MODEL, takes_ignore_eos=False) for label, url in urls.items()}
         async with connect() as http:
             for name in arguments.only:
                 await compare(http, servers, name)

@@ -15,7 +15,7 @@ import psutil
 from benchmarks.report import LARGER_MODEL, print_machine, print_result
 from pd.checkpoint.files import ModelFiles
 from pd.checkpoint.hashing import BLOCK_BYTES, WeightHasher
-from pd.folders import cache_folder
+from pd.folders import cache_directory
 
 SLOWEST_START = 1.2
 SLOWEST_HASH = 0.8
@@ -108,7 +108,7 @@ def main() -> None:
     arguments = parser.parse_args()
 
     print_machine(arguments.model)
-    measure_hashing(ModelFiles(arguments.model, cache_folder()).weights(), arguments.rounds)
+    measure_hashing(ModelFiles(arguments.model, cache_directory()).weights(), arguments.rounds)
     executables = {"this": Path(sys.executable).with_name("pd")}
     if arguments.against:
         executables["other"] = arguments.against

@@ -16,16 +16,26 @@ import numpy as np
 from benchmarks.report import print_machine, print_result
 from wire.layout import Layout, Plane
 from wire.memory import PoolMemory
-from wire.messages import Ticket
-from wire.plan import Copies, PageTable, RankPair, Route, Span, checksum, extent, landing, plan_copies
-from wire.transports.base import Binding, LinkEvents, Options, Unavailable
-from wire.transports.choice import usable
-from wire.transports.streams import tune
+from wire.messages import TenancyId
+from wire.plan import (
+    Copies,
+    PageTable,
+    RankPair,
+    RankRoute,
+    Span,
+    page_ranges,
+    plan_copies,
+    target_ranges,
+    xxh3_checksum,
+)
+from wire.transports.base import Binding, LinkEvents, TransportOptions, TransportUnavailable
+from wire.transports.choice import usable_transports
+from wire.transports.streams import set_tcp_options
 
 TOKENS, SPAN_TOKENS, POOL_PAGES = 2048, 256, 512
 ROUNDS = 25
 TARGET = 1.2
-KEY, LINK, TICKET = "k" * 32, "n" * 32, Ticket("benchmark", 0, 1)
+KEY, LINK, TICKET = "k" * 32, "n" * 32, TenancyId("benchmark", 0, 1)
 LOOPBACK = Binding()
 WITH_TLS = Binding(advertised="localhost")
 """A listener that is dialled at another address than it binds uses TLS, as between hosts."""
@@ -35,7 +45,7 @@ PLANES = tuple(
     for name in ("keys", "values")
 )
 LAYOUT = Layout(planes=PLANES, page_tokens=16)
-ROUTE = Route(LAYOUT, LAYOUT, RankPair(0, 0))
+ROUTE = RankRoute(LAYOUT, LAYOUT, RankPair(0, 0))
 SPANS = [Span(start, start + SPAN_TOKENS, start + SPAN_TOKENS == TOKENS) for start in range(0, TOKENS, SPAN_TOKENS)]
 PAGES = TOKENS // LAYOUT.page_tokens
 KV_BYTES, POOL_BYTES = PAGES * LAYOUT.page_bytes, POOL_PAGES * LAYOUT.page_bytes
@@ -51,16 +61,16 @@ def plan() -> list[Copies]:
     return [plan_copies(ROUTE, SOURCE, TARGET_TABLE, span) for span in SPANS]
 
 
-def receive(options: Options, binding: Binding, pipe: Connection) -> None:
+def receive(options: TransportOptions, binding: Binding, pipe: Connection) -> None:
     """The decode node's end. It answers with the checksums of what landed."""
     pool = PoolMemory(POOL_BYTES, shareable=True)
     links: queue.Queue[str] = queue.Queue()
-    listener = usable(options)[0].listen(pool, binding, KEY, LinkEvents(links.put, links.put))
+    listener = usable_transports(options)[0].listen(pool, binding, KEY, LinkEvents(links.put, links.put))
     pipe.send(listener.endpoint)
-    listener.allow(links.get(), TICKET, extent(LAYOUT, TARGET_TABLE))
+    listener.allow(links.get(), TICKET, page_ranges(LAYOUT, TARGET_TABLE))
     pipe.send("admitted")
     links.get()
-    pipe.send([checksum(pool.bytes, landing(ROUTE, TARGET_TABLE, span)) for span in SPANS])
+    pipe.send([xxh3_checksum(pool.bytes, target_ranges(ROUTE, TARGET_TABLE, span)) for span in SPANS])
 
 
 def receive_bare(pipe: Connection) -> None:
@@ -68,7 +78,7 @@ def receive_bare(pipe: Connection) -> None:
     with socket.create_server(("127.0.0.1", 0)) as server:
         pipe.send(server.getsockname())
         connection, _ = server.accept()
-    tune(connection)
+    set_tcp_options(connection)
     while connection.recv_into(memory, KV_BYTES, socket.MSG_WAITALL):
         connection.sendall(b"!")
 
@@ -84,9 +94,9 @@ def process(work: Callable[..., None], *arguments: object) -> Iterator[Connectio
 
 
 @contextlib.contextmanager
-def handoff(options: Options, source: PoolMemory, binding: Binding = LOOPBACK) -> Iterator[Write]:
+def handoff(options: TransportOptions, source: PoolMemory, binding: Binding = LOOPBACK) -> Iterator[Write]:
     """Writes span by span, as a prefill node's copying thread does."""
-    (transport,) = usable(options)
+    (transport,) = usable_transports(options)
     with process(receive, options, binding) as pipe:
         link = transport.connect(source, pipe.recv(), KEY, LINK)
         pipe.recv()
@@ -97,14 +107,14 @@ def handoff(options: Options, source: PoolMemory, binding: Binding = LOOPBACK) -
 
         yield write
         link.close()
-        if pipe.recv() != [checksum(source.bytes, landing(ROUTE, SOURCE, span)) for span in SPANS]:
+        if pipe.recv() != [xxh3_checksum(source.bytes, target_ranges(ROUTE, SOURCE, span)) for span in SPANS]:
             raise RuntimeError(f"the bytes that came over {options.setting} failed their checksums")
 
 
 @contextlib.contextmanager
 def bare_socket(source: PoolMemory) -> Iterator[Work]:
     with process(receive_bare) as pipe, socket.create_connection(pipe.recv()) as connection:
-        tune(connection)
+        set_tcp_options(connection)
 
         def send() -> None:
             connection.sendall(source.bytes[:KV_BYTES].data)
@@ -155,7 +165,10 @@ def busy_interpreter() -> Iterator[None]:
 def measure_tls(source: PoolMemory, memcpy: Work) -> None:
     """The ssl module takes the GIL again after each record of 16 KiB, so a busy interpreter is measured too."""
     plans = plan()
-    with handoff(Options("tcp"), source) as plain, handoff(Options("tcp"), source, WITH_TLS) as encrypted:
+    with (
+        handoff(TransportOptions("tcp"), source) as plain,
+        handoff(TransportOptions("tcp"), source, WITH_TLS) as encrypted,
+    ):
         for label, beside in (("tcp with TLS", contextlib.nullcontext), ("the same, busy writer", busy_interpreter)):
             with beside():
                 tls_ms, plain_ms, memcpy_ms = in_turns(lambda: encrypted(plans), lambda: plain(plans), memcpy)
@@ -177,20 +190,20 @@ def main() -> None:
     def memcpy() -> None:
         np.copyto(copy.bytes, source.bytes[:KV_BYTES])
 
-    with handoff(Options("shm"), source) as write:
+    with handoff(TransportOptions("shm"), source) as write:
         compare("shm", write, "memcpy", memcpy, TARGET)
     measure_tls(source, memcpy)
     with bare_socket(source) as send:
-        with handoff(Options("tcp"), source) as write:
+        with handoff(TransportOptions("tcp"), source) as write:
             compare("tcp", write, "a bare socket", send, TARGET)
         try:
-            with handoff(Options("ucx", POOL_BYTES, arguments.libucp, arguments.nic), source) as write:
+            with handoff(TransportOptions("ucx", POOL_BYTES, arguments.libucp, arguments.nic), source) as write:
                 compare("ucx", write, "a bare socket", send, None)
-        except Unavailable as error:
+        except TransportUnavailable as error:
             print_result("ucx", f"not measured: {error}")
 
-    spans = [landing(ROUTE, SOURCE, span) for span in SPANS]
-    (hashing,) = in_turns(lambda: [checksum(source.bytes, ranges) for ranges in spans])
+    spans = [target_ranges(ROUTE, SOURCE, span) for span in SPANS]
+    (hashing,) = in_turns(lambda: [xxh3_checksum(source.bytes, ranges) for ranges in spans])
     print_result("checksums, on each node", f"{hashing:.2f} ms")
 
 

@@ -8,33 +8,33 @@ from dataclasses import dataclass
 from typing import Any
 
 from decode_node.grammar_pool import GrammarPool
-from decode_node.grammars import Matcher
+from decode_node.grammars import GrammarMatcher
 from pd.errors import GrammarError
-from pd.node.role import Parts
+from pd.node.role import LoadedEngine
 from wire.messages import AttemptId, Reserve
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Waiting:
+class PendingCompile:
     router: str
-    matcher: Matcher
+    matcher: GrammarMatcher
 
 
-class Compiler:
+class AsyncGrammarCompiler:
     """Each waiting order has a thread. Routers count those orders among the node's requests, which bounds them."""
 
     def __init__(self, pool: GrammarPool) -> None:
-        self.waiting: dict[AttemptId, Waiting] = {}
+        self.waiting: dict[AttemptId, PendingCompile] = {}
         self._pool = pool
 
-    def start(self, router: str, order: Reserve, done: Callable[[Matcher | Exception], None]) -> None:
+    def start(self, router: str, order: Reserve, done: Callable[[GrammarMatcher | Exception], None]) -> None:
         """Calls `done` unless the order is cancelled first. Whoever is given a matcher must close it."""
         if order.attempt in self.waiting:
             return
         assert order.sampling.grammar is not None
-        waiting = Waiting(router, Matcher(self._pool, order.sampling.grammar))
+        waiting = PendingCompile(router, GrammarMatcher(self._pool, order.sampling.grammar))
         self.waiting[order.attempt] = waiting
 
         def finish(job: asyncio.Future[Any]) -> None:
@@ -61,12 +61,12 @@ class Compiler:
             waiting.matcher.close()
 
 
-def load_compiler(parts: Parts) -> Compiler | None:
+def load_compiler(parts: LoadedEngine) -> AsyncGrammarCompiler | None:
     """None if the model has no tokenizer that grammars can be compiled for."""
     try:
         if parts.tokenizer is None:
             raise ValueError("the model has no tokenizer.json")
-        return Compiler(GrammarPool(parts.tokenizer, parts.vocabulary, parts.cores.own))
+        return AsyncGrammarCompiler(GrammarPool(parts.tokenizer, parts.vocabulary, parts.cores.own))
     except ValueError as error:
         log.warning("this node cannot enforce grammars: %s", error)
         return None

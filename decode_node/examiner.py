@@ -8,40 +8,42 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from functools import partial
 
-from decode_node.likeness import DTYPES
+from decode_node.likeness import COMPARABLE_DTYPES
 from pd.core.sequence import Sequence
-from pd.node.role import Parts
-from pd.ranks.line import RankIO
+from pd.node.role import LoadedEngine
+from pd.ranks.line import RankHandler
 from pd.ranks.messages import Compare, Compared, Finished
 from wire.messages import AttemptId, Checked, Failed
 
 
 @dataclass
-class Examination:
+class PendingValidation:
     received: Sequence  # It is never submitted, so its pages enter no cache.
     own: Sequence
     is_comparing: bool = False
     mismatches: list[str | None] = field(default_factory=list)  # of the ranks that have answered
 
 
-class Examiner:
-    def __init__(self, parts: Parts, ranks: Collection[RankIO], conclude: Callable[[Checked | Failed], None]) -> None:
+class KVValidator:
+    def __init__(
+        self, parts: LoadedEngine, ranks: Collection[RankHandler], conclude: Callable[[Checked | Failed], None]
+    ) -> None:
         """Whoever is told a conclusion ends that examination."""
         self._parts = parts
         self._engine = parts.engine
         self._ranks = ranks
         self._conclude = conclude
-        self._open: dict[AttemptId, Examination] = {}
+        self._open: dict[AttemptId, PendingValidation] = {}
 
     @property
     def is_able(self) -> bool:
-        return all(plane.dtype in DTYPES and plane.per == "token" for plane in self._parts.layout.planes)
+        return all(plane.dtype in COMPARABLE_DTYPES and plane.per == "token" for plane in self._parts.layout.planes)
 
     def begin(self, received: Sequence) -> None:
         tokens = received.tokens[:-1]
         own = Sequence(received.attempt, tokens, len(tokens), sampling=None, salt=secrets.token_bytes(16))
-        if self._engine.place(own):
-            self._open[received.attempt] = Examination(received, own)
+        if self._engine.allocate(own):
+            self._open[received.attempt] = PendingValidation(received, own)
             self._engine.submit(own)
         else:
             self._give_up(received.attempt)
@@ -54,19 +56,21 @@ class Examiner:
         for attempt, examination in list(self._open.items()):
             if not examination.own.pages:
                 self._give_up(attempt)
-            elif not examination.own.uncomputed and not examination.is_comparing:
+            elif not examination.own.num_uncomputed_tokens and not examination.is_comparing:
                 self._compare(examination)
 
     def _give_up(self, attempt: AttemptId) -> None:
         self._conclude(Failed(attempt=attempt, detail="the pool is too full for a check", retry=True))
 
-    def _compare(self, examination: Examination) -> None:
+    def _compare(self, examination: PendingValidation) -> None:
         tokens, examination.is_comparing = len(examination.own.tokens), True
-        theirs, own = (self._parts.table(each, 0, tokens).pages for each in (examination.received, examination.own))
+        theirs, own = (
+            self._parts.page_table(each, 0, tokens).pages for each in (examination.received, examination.own)
+        )
         for rank in self._ranks:
-            rank.ask(Compare(tokens=tokens, theirs=theirs, own=own), partial(self._hear, examination))
+            rank.submit(Compare(tokens=tokens, theirs=theirs, own=own), partial(self._hear, examination))
 
-    def _hear(self, examination: Examination, answer: Compared | Finished) -> None:
+    def _hear(self, examination: PendingValidation, answer: Compared | Finished) -> None:
         """An answer counts for nothing if the pages have gone to others meanwhile."""
         attempt, found = examination.own.attempt, examination.mismatches
         if self._open.get(attempt) is not examination or not examination.own.pages:

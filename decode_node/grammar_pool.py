@@ -22,7 +22,7 @@ from pathlib import Path
 import psutil
 
 from decode_node import grammar_worker
-from decode_node.grammar_worker import HEADER, NUMBER, Status
+from decode_node.grammar_worker import HEADER, NUMBER, MaskStatus
 from pd.errors import GrammarError
 
 MAX_COMPILE_S = 5
@@ -38,15 +38,15 @@ POLL_S = 0.01
 """How often the CPU time of a call in progress is read."""
 
 
-class WorkerUnavailable(Exception):
+class GrammarWorkerUnavailable(Exception):
     """No worker could be started, which is no fault of the grammar's."""
 
 
-class WorkerLost(Exception):
+class GrammarWorkerLost(Exception):
     """A worker ended without an answer: it crashed, or was killed."""
 
 
-class Lane:
+class CpuLane:
     """A first-come, first-served queue whose first few members may run. A member's event is set at its turn."""
 
     def __init__(self, slots: int) -> None:
@@ -72,9 +72,9 @@ class Lane:
 
 
 @dataclass(frozen=True)
-class Lanes:
-    fast: Lane
-    slow: Lane
+class CpuLanes:
+    fast: CpuLane
+    slow: CpuLane
 
 
 class GrammarPool:
@@ -85,10 +85,10 @@ class GrammarPool:
         grammar_worker.load_tokenizer(tokenizer, vocabulary)
         self.vocabulary = vocabulary
         slow_slots = min(max(1, cores // 4), 4)
-        self.compile_lanes = Lanes(Lane(max(2, cores)), Lane(slow_slots))
+        self.compile_lanes = CpuLanes(CpuLane(max(2, cores)), CpuLane(slow_slots))
         # A cheap mask spends most of its time between processes, so more can be in progress than there are cores.
-        self.mask_lanes = Lanes(Lane(max(8, cores)), Lane(slow_slots))
-        self.middle_mask_lane = Lane(slow_slots)
+        self.mask_lanes = CpuLanes(CpuLane(max(8, cores)), CpuLane(slow_slots))
+        self.middle_mask_lane = CpuLane(slow_slots)
 
         self._command = [sys.executable, "-P", "-m", grammar_worker.__name__, str(tokenizer), str(vocabulary)]
         self._server: tuple[subprocess.Popen[bytes], socket.socket] | None = None
@@ -104,7 +104,7 @@ class GrammarPool:
             return connection, psutil.Process(*NUMBER.unpack(connection.recv_bytes()))
         except (EOFError, OSError, psutil.NoSuchProcess) as error:
             connection.close()
-            raise WorkerUnavailable(f"a grammar worker could not be started: {error!r}") from error
+            raise GrammarWorkerUnavailable(f"a grammar worker could not be started: {error!r}") from error
 
     def close(self) -> None:
         """Ends the fork server and all workers, as the end of this process does."""
@@ -131,7 +131,7 @@ class GrammarPool:
             process.wait()
 
 
-class Worker:
+class GrammarWorker:
     """The node's end of one worker process. One thread at a time calls it, and any thread may close it."""
 
     _connection: Connection
@@ -145,7 +145,7 @@ class Worker:
         self._cpu_s = 0.0  # that it had used at its latest answer
         self._credit_s = FAST_MASK_S  # It grows with each cheap mask, and shrinks with each costly one.
 
-    def compile(self, source: str) -> tuple[Status, bytes]:
+    def compile(self, source: str) -> tuple[MaskStatus, bytes]:
         """Starts the process, and returns the grammar's first mask."""
         lanes = self._pool.compile_lanes
         with self._slot(lanes.fast):
@@ -161,7 +161,7 @@ class Worker:
                 return self._receive()
         raise GrammarError(f"it did not compile within {MAX_COMPILE_S} s of CPU time")
 
-    def advance(self, token: int) -> tuple[Status, bytes]:
+    def advance(self, token: int) -> tuple[MaskStatus, bytes]:
         """Consumes a token, and returns the mask that follows it."""
         cpu_before_s = self._cpu_s
         answer = self._advance(NUMBER.pack(token), is_cheap=self._credit_s > 0)
@@ -181,7 +181,7 @@ class Worker:
             self._connection.close()
             self._in_use.release()
 
-    def _advance(self, message: bytes, *, is_cheap: bool) -> tuple[Status, bytes]:
+    def _advance(self, message: bytes, *, is_cheap: bool) -> tuple[MaskStatus, bytes]:
         lanes = self._pool.mask_lanes
         with self._slot(lanes.fast if is_cheap else self._pool.middle_mask_lane):
             if not is_cheap:
@@ -195,7 +195,7 @@ class Worker:
             return self._receive()
 
     @contextlib.contextmanager
-    def _slot(self, lane: Lane) -> Iterator[None]:
+    def _slot(self, lane: CpuLane) -> Iterator[None]:
         """Holds a slot in the lane, and turns each sign of the process's end into WorkerLost."""
         self._turn = threading.Event()
         with lane.joined(self._turn):
@@ -206,11 +206,11 @@ class Worker:
                     self._check_open()
                     yield
             except (EOFError, OSError, psutil.NoSuchProcess) as error:
-                raise WorkerLost("the grammar worker ended") from error
+                raise GrammarWorkerLost("the grammar worker ended") from error
 
     def _check_open(self) -> None:
         if self._is_closed:
-            raise WorkerLost("the grammar worker was closed")
+            raise GrammarWorkerLost("the grammar worker was closed")
 
     def _wait_or_stop(self, limit_s: float) -> bool:
         """Waits for an answer. Returns False, with the process stopped, once the call has used this much CPU time."""
@@ -230,10 +230,10 @@ class Worker:
         self._process.nice(max(niceness, self._process.nice()))
         self._process.resume()
 
-    def _receive(self) -> tuple[Status, bytes]:
+    def _receive(self) -> tuple[MaskStatus, bytes]:
         answer = self._connection.recv_bytes()
         status, self._cpu_s = HEADER.unpack_from(answer)
         body = answer[HEADER.size :]
-        if status == Status.FAILED:
+        if status == MaskStatus.FAILED:
             raise GrammarError(body.decode())
-        return Status(status), body
+        return MaskStatus(status), body

@@ -39,7 +39,7 @@ HEADER = struct.Struct("<Bd")
 _DIAGNOSTICS = re.compile(r"\n +\d+ \||<state>|<backtrace>|<grammar>")
 
 
-class Status(enum.IntEnum):
+class MaskStatus(enum.IntEnum):
     OPEN = 0
     ACCEPTING = 1  # The grammar is satisfied, so the reply may end here.
     FAILED = 2
@@ -59,15 +59,15 @@ def _match(tokenizer: LLTokenizer, node: Connection) -> None:
         matcher.consume_token(*NUMBER.unpack(node.recv_bytes()))
 
 
-def _next_mask(tokenizer: LLTokenizer, matcher: LLMatcher) -> tuple[Status, bytes]:
+def _next_mask(tokenizer: LLTokenizer, matcher: LLMatcher) -> tuple[MaskStatus, bytes]:
     mask = bytearray(matcher.compute_bitmask())
     if matcher.is_error():
-        return Status.FAILED, " ".join(_DIAGNOSTICS.split(matcher.get_error())[0].split())[:300].encode()
+        return MaskStatus.FAILED, " ".join(_DIAGNOSTICS.split(matcher.get_error())[0].split())[:300].encode()
     if not matcher.is_accepting():
-        return Status.OPEN, bytes(mask)
+        return MaskStatus.OPEN, bytes(mask)
     for token in tokenizer.eos_tokens:  # llguidance only guesses at these. The request names the true ones.
         mask[token // 8] &= ~(1 << token % 8)
-    return Status.ACCEPTING, bytes(mask)
+    return MaskStatus.ACCEPTING, bytes(mask)
 
 
 def _run_worker(tokenizer: LLTokenizer, descriptor: int) -> NoReturn:

@@ -11,8 +11,8 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from decode_node.grammar_pool import GrammarPool, Worker, WorkerLost
-from decode_node.grammar_worker import Status
+from decode_node.grammar_pool import GrammarPool, GrammarWorker, GrammarWorkerLost
+from decode_node.grammar_worker import MaskStatus
 from pd.errors import GrammarError
 from wire.messages import Grammar
 
@@ -20,17 +20,17 @@ MAX_CRASHES = 2
 """A worker that was killed from outside is replaced. A grammar that ends this many at one token is at fault."""
 
 
-class Matcher:
+class GrammarMatcher:
     """One request's grammar. One thread at a time may ask for masks, and any thread may close it."""
 
     def __init__(self, pool: GrammarPool, grammar: Grammar) -> None:
         self._pool = pool
         self._grammar = grammar
-        self._worker = Worker(pool)
+        self._worker = GrammarWorker(pool)
         self._is_closed = False
         self._lock = threading.Lock()  # keeps a worker from being replaced while the matcher is closed
         self._consumed: list[int] = []
-        self._answer: tuple[Status, bytes] | None = None  # the mask after the consumed tokens, once it has compiled
+        self._answer: tuple[MaskStatus, bytes] | None = None  # the mask after the consumed tokens, once it has compiled
 
     def allowed(self, generated: Sequence[int]) -> NDArray[np.bool_] | None:
         """Compiles the grammar if need be, catches up with the reply, and returns the mask for its next token."""
@@ -40,10 +40,10 @@ class Matcher:
             return None
 
         allowed = np.unpackbits(np.frombuffer(bits, np.uint8), count=self._pool.vocabulary, bitorder="little")
-        if status is Status.ACCEPTING:
+        if status is MaskStatus.ACCEPTING:
             allowed[list(self._grammar.end_tokens)] = True
-        if self._grammar.thinking is not None and not generated:
-            allowed[self._grammar.thinking[0]] = True
+        if self._grammar.reasoning_tokens is not None and not generated:
+            allowed[self._grammar.reasoning_tokens[0]] = True
         return allowed.view(np.bool_)
 
     def close(self) -> None:
@@ -54,14 +54,14 @@ class Matcher:
 
     def _bound_tokens(self, generated: list[int]) -> list[int] | None:
         """Returns the tokens that follow the reply's thought, or None while the thought goes on."""
-        if self._grammar.thinking is None:
+        if self._grammar.reasoning_tokens is None:
             return generated
-        opening, closing = self._grammar.thinking
-        if not self._grammar.is_thinking and generated[:1] != [opening]:
+        opening, closing = self._grammar.reasoning_tokens
+        if not self._grammar.starts_in_reasoning and generated[:1] != [opening]:
             return generated
         return generated[generated.index(closing) + 1 :] if closing in generated else None
 
-    def _catch_up(self, tokens: list[int]) -> tuple[Status, bytes]:
+    def _catch_up(self, tokens: list[int]) -> tuple[MaskStatus, bytes]:
         if tokens[: len(self._consumed)] != self._consumed:  # A step that drew several tokens failed, and runs again.
             self._replace_worker()
 
@@ -73,7 +73,7 @@ class Matcher:
                     self._answer = self._worker.advance(token)
                     self._consumed.append(token)
                 return self._answer
-            except WorkerLost:
+            except GrammarWorkerLost:
                 self._replace_worker()
             except GrammarError:
                 self._replace_worker()
@@ -85,7 +85,7 @@ class Matcher:
         with self._lock:
             self._worker.close()
             if self._is_closed:
-                raise WorkerLost("the matcher was closed")
-            self._worker = Worker(self._pool)
+                raise GrammarWorkerLost("the matcher was closed")
+            self._worker = GrammarWorker(self._pool)
         self._consumed = []
         self._answer = None

@@ -7,9 +7,9 @@ from wire.layout import Layout, Plane
 from wire.memory import DevicePool, HostBytes, Memory
 from wire.plan import Ranges
 
-DTYPES = ("bfloat16", "float32")
+COMPARABLE_DTYPES = ("bfloat16", "float32")
 
-MOST_ERROR = 0.25
+MAX_RELATIVE_ERROR = 0.25
 """As a share of how far tokens lie from their mean. Misplaced numbers come to about 1.4."""
 
 ROUNDING = 2**-6
@@ -22,9 +22,9 @@ def read_pages(memory: Memory, layout: Layout, pages: tuple[int, ...]) -> NDArra
     """[pages, bytes]"""
     ranges = Ranges(np.array(pages) * layout.page_bytes, np.full(len(pages), layout.page_bytes))
     if isinstance(memory, DevicePool):
-        stage, pieces = memory.stage(), []
-        for part in ranges.parts(stage.size):
-            stage.fetch(part)
+        stage, pieces = memory.new_staging_buffer(), []
+        for part in ranges.split(stage.size):
+            stage.copy_from_pool(part)
             pieces.append(stage.bytes[: part.size].copy())
     else:
         assert isinstance(memory, HostBytes)
@@ -32,7 +32,7 @@ def read_pages(memory: Memory, layout: Layout, pages: tuple[int, ...]) -> NDArra
     return np.concatenate(pieces).reshape(len(pages), -1)
 
 
-def mismatch(layout: Layout, rank: int, tokens: int, theirs: NDArray[np.uint8], own: NDArray[np.uint8]) -> str | None:
+def compare_kv(layout: Layout, rank: int, tokens: int, theirs: NDArray[np.uint8], own: NDArray[np.uint8]) -> str | None:
     """Of two sets of a rank's pages.
 
     Rounding grows from layer to layer, and may send a token to other experts, so a head is judged over all tokens.
@@ -45,9 +45,9 @@ def mismatch(layout: Layout, rank: int, tokens: int, theirs: NDArray[np.uint8], 
         heads = plane.heads_on(rank, layout.ranks)
 
         by_head, by_token = np.sqrt(errors.mean(-1)), np.sqrt(errors[0])
-        for layer, head in np.argwhere(~(by_head <= MOST_ERROR)):
+        for layer, head in np.argwhere(~(by_head <= MAX_RELATIVE_ERROR)):
             return _describe(plane, layer, f"head {heads[head]}", by_head[layer, head])
-        for head, token in np.argwhere(~(by_token <= MOST_ERROR)):
+        for head, token in np.argwhere(~(by_token <= MAX_RELATIVE_ERROR)):
             return _describe(plane, 0, f"head {heads[head]}, token {token}", by_token[head, token])
     return None
 
@@ -70,9 +70,9 @@ def _scale(expected: Floats) -> Floats:
         return np.asarray(np.sqrt(np.square(vectors).sum(-1).mean(-1, keepdims=True)), np.float32)
 
     spread = length(expected - expected.mean(2, keepdims=True))
-    return np.maximum(np.maximum(spread, length(expected) * ROUNDING / MOST_ERROR), 1e-12, dtype=np.float32)
+    return np.maximum(np.maximum(spread, length(expected) * ROUNDING / MAX_RELATIVE_ERROR), 1e-12, dtype=np.float32)
 
 
 def _describe(plane: Plane, layer: int, where: str, error: float) -> str:
     place = f"the {plane.name} of layer {plane.layers[layer]}, {where}"
-    return f"{place}, are off by {error:.0%}, and rounding explains at most {MOST_ERROR:.0%}"
+    return f"{place}, are off by {error:.0%}, and rounding explains at most {MAX_RELATIVE_ERROR:.0%}"

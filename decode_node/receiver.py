@@ -6,19 +6,30 @@ from collections.abc import Callable
 from functools import partial
 
 from pd.http import cannot_listen
-from pd.node.role import Parts, Shell
-from pd.ranks.line import RankIO
-from pd.ranks.messages import Cut, Grant, Hash, Hashed, LinkChanged, Listen, Listening, Revoke
+from pd.node.role import LoadedEngine, NodeContext
+from pd.ranks.line import RankHandler
+from pd.ranks.messages import (
+    ChecksumComputed,
+    ComputeChecksum,
+    FenceLink,
+    Grant,
+    LinkChanged,
+    Listen,
+    Listening,
+    Revoke,
+)
 from wire.control import ControlServer
-from wire.messages import Accepted, Claim, Endpoint, FromWriter, Target, Ticket
-from wire.tenancy import Allow, Check, Fence, Reply, Tenancies
+from wire.messages import Accepted, Endpoint, FromWriter, TenancyId, TransferTarget, WriterId
+from wire.tenancy import AllowWrites, ReplyToWriter, StartFence, Tenancies, VerifySpan
 from wire.transports.streams import split_address
 
 
-class Receiver:
+class TransferServer:
     """Feeds events to the tenancies on the node's own thread, and calls `settle` after each."""
 
-    def __init__(self, parts: Parts, shell: Shell, tenancies: Tenancies, settle: Callable[[], None]) -> None:
+    def __init__(
+        self, parts: LoadedEngine, shell: NodeContext, tenancies: Tenancies, settle: Callable[[], None]
+    ) -> None:
         self.bytes_received = 0
         self._layout = parts.layout
         self._on_device = parts.memory.on_device
@@ -26,7 +37,9 @@ class Receiver:
         self._inlets = shell.ranks
         self._tenancies = tenancies
         self._settle = settle
-        self._held: dict[Claim, list[Reply]] = {}  # the Accepted of each writer that its rank has yet to allow
+        self._held: dict[
+            WriterId, list[ReplyToWriter]
+        ] = {}  # the Accepted of each writer that its rank has yet to allow
 
         self._key, binding = secrets.token_hex(16), shell.binding
         try:
@@ -34,61 +47,63 @@ class Receiver:
         except OSError as error:
             raise cannot_listen(binding.host, binding.first_port, error, "--kv-port") from error
 
-    async def open(self) -> Target:
+    async def open(self) -> TransferTarget:
         endpoints = [endpoint for inlet in self._inlets for endpoint in await self._listen(inlet)]
         control = self._shell.binding.address(split_address(self._server.address)[1])
-        return Target(
+        return TransferTarget(
             control=control, key=self._key, endpoints=tuple(endpoints), layout=self._layout, on_device=self._on_device
         )
 
     async def serve(self) -> None:
         async for peer, message in self._server.receive():
             if isinstance(message, FromWriter):
-                self._tenancies.receive(peer, message, self._shell.now())
+                self._tenancies.on_message(peer, message, self._shell.now())
                 self._settle()
 
-    def perform(self, effect: Reply | Allow | Check | Fence) -> None:
+    def perform(self, effect: ReplyToWriter | AllowWrites | VerifySpan | StartFence) -> None:
         match effect:
-            case Reply(message=Accepted(claim=claim)) if claim in self._held:
+            case ReplyToWriter(message=Accepted(writer_id=claim)) if claim in self._held:
                 self._held[claim] = [effect]
-            case Reply():
+            case ReplyToWriter():
                 self._server.send(effect.peer, effect.message)
-            case Allow(tenancy, claim):
+            case AllowWrites(tenancy, claim):
                 self._held[claim] = []
-                grant = Grant(link=claim.link, ticket=claim.ticket, table=tenancy.table)
-                self._inlets[claim.ranks.target].ask(grant, lambda _: self._granted(claim))
-            case Check():
-                order = Hash(route=effect.route, table=effect.table, span=effect.span, from_device=effect.from_device)
-                self._inlets[effect.rank].ask(order, partial(self._hashed, effect, self._shell.transfers.begin()))
-            case Fence():
+                grant = Grant(link=claim.link, ticket=claim.tenancy_id, table=tenancy.table)
+                self._inlets[claim.ranks.target].submit(grant, lambda _: self._granted(claim))
+            case VerifySpan():
+                order = ComputeChecksum(
+                    route=effect.route, table=effect.table, span=effect.span, from_device=effect.from_device
+                )
+                self._inlets[effect.rank].submit(order, partial(self._hashed, effect, self._shell.transfers.begin()))
+            case StartFence():
                 for inlet in self._inlets:
-                    inlet.ask(Cut(link=effect.link))
+                    inlet.submit(FenceLink(link=effect.link))
 
-    def revoke(self, ticket: Ticket) -> None:
+    def revoke(self, ticket: TenancyId) -> None:
         for inlet in self._inlets:
-            inlet.ask(Revoke(ticket=ticket))
+            inlet.submit(Revoke(ticket=ticket))
 
-    async def _listen(self, inlet: RankIO) -> tuple[Endpoint, ...]:
+    async def _listen(self, inlet: RankHandler) -> tuple[Endpoint, ...]:
         listening: asyncio.Future[Listening] = asyncio.Future()
 
         def hear(answer: Listening | LinkChanged) -> None:
             if isinstance(answer, Listening):
                 listening.set_result(answer)
             elif answer.is_up:
-                self._tenancies.link_up(answer.link)
+                self._tenancies.on_link_up(answer.link)
             else:
-                self._tenancies.link_down(answer.link, self._shell.now())
+                self._tenancies.on_link_down(answer.link, self._shell.now())
                 self._settle()
 
-        inlet.ask(Listen(key=self._key), hear)
+        inlet.submit(Listen(key=self._key), hear)
         return (await listening).endpoints
 
-    def _granted(self, claim: Claim) -> None:
+    def _granted(self, claim: WriterId) -> None:
         for reply in self._held.pop(claim):
             self.perform(reply)
 
-    def _hashed(self, check: Check, transfer: int, hashed: Hashed) -> None:
+    def _hashed(self, check: VerifySpan, transfer: int, hashed: ChecksumComputed) -> None:
         self._shell.transfers.end(transfer)
         self.bytes_received += hashed.size
-        self._tenancies.checked(check.ticket, hashed.checksum == check.checksum, self._shell.now())
+        self._tenancies.on_span_verified(check.tenancy_id, hashed.checksum == check.checksum, self._shell.now())
         self._settle()

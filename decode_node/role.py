@@ -7,31 +7,31 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from decode_node.compiler import Waiting, load_compiler
-from decode_node.examiner import Examiner
-from decode_node.grammars import Matcher
-from decode_node.receiver import Receiver
-from pd.capabilities import OF_THE_CACHE, OF_THE_SAMPLER
+from decode_node.compiler import PendingCompile, load_compiler
+from decode_node.examiner import KVValidator
+from decode_node.grammars import GrammarMatcher
+from decode_node.receiver import TransferServer
+from pd.capabilities import CACHE_CAPABILITIES, SAMPLER_CAPABILITIES
 from pd.core.sequence import Sequence
-from pd.engine import Progress
+from pd.engine import SequenceOutput
 from pd.errors import GrammarError
-from pd.node.role import NodeRole, Parts, Shell
+from pd.node.role import LoadedEngine, NodeContext, NodeRole
 from wire.messages import (
     CHECKS_KV,
     AttemptId,
     Checked,
-    Declined,
     Failed,
-    Load,
-    Output,
+    NodeStats,
     Prefill,
     Reason,
+    RequestDeclined,
     Reserve,
     Reserved,
     Token,
+    TokenOutput,
     Tokens,
 )
-from wire.tenancy import Broken, Completed, Freed, State, Tenancies, Tenancy
+from wire.tenancy import Tenancies, Tenancy, TenancyCompleted, TenancyFailed, TenancyFreed, TenancyState
 
 PREFILL_TOKENS_PER_STEP = 4
 """Even the slowest prefill node reads about this many tokens in the time of one decode step."""
@@ -43,11 +43,13 @@ class Lease:
     sequence: Sequence
     reply: Reserved
     is_check: bool
-    matcher: Matcher | None
+    matcher: GrammarMatcher | None
 
 
 class DecodeRole(NodeRole):
-    def __init__(self, parts: Parts, shell: Shell, make_receiver: type[Receiver] = Receiver) -> None:
+    def __init__(
+        self, parts: LoadedEngine, shell: NodeContext, make_receiver: type[TransferServer] = TransferServer
+    ) -> None:
         self._parts = parts
         self._engine = parts.engine
         self._shell = shell
@@ -59,11 +61,11 @@ class DecodeRole(NodeRole):
         )
         self._receiver = make_receiver(parts, shell, self._tenancies, self._settle)
         self._compiler = load_compiler(parts)
-        self._examiner = Examiner(parts, shell.ranks, self._judge)
+        self._examiner = KVValidator(parts, shell.ranks, self._judge)
 
     def capabilities(self) -> set[str]:
         optional = {"grammar": self._compiler is not None, CHECKS_KV: self._examiner.is_able}
-        return {*OF_THE_CACHE, *OF_THE_SAMPLER, *(name for name, has in optional.items() if has)}
+        return {*CACHE_CAPABILITIES, *SAMPLER_CAPABILITIES, *(name for name, has in optional.items() if has)}
 
     async def open(self) -> None:
         self.target = await self._receiver.open()
@@ -71,11 +73,13 @@ class DecodeRole(NodeRole):
     async def serve(self) -> None:
         await self._receiver.serve()
 
-    def take(self, router: str, order: Reserve | Prefill) -> None:
+    def on_request(self, router: str, order: Reserve | Prefill) -> None:
         if not isinstance(order, Reserve):
             return
         if objection := self._objection(order):
-            self._shell.to_router(router, Declined(attempt=order.attempt, reason=objection[0], detail=objection[1]))
+            self._shell.to_router(
+                router, RequestDeclined(attempt=order.attempt, reason=objection[0], detail=objection[1])
+            )
         elif order.attempt in self._leases:
             self._shell.to_router(router, self._leases[order.attempt].reply)
         elif order.sampling.grammar is None:
@@ -93,8 +97,8 @@ class DecodeRole(NodeRole):
         self._tenancies.release(attempt, self._shell.now())
         self._settle()
 
-    def stepped(self, progress: list[Progress]) -> None:
-        outputs: defaultdict[str, list[Output]] = defaultdict(list)
+    def on_step(self, progress: list[SequenceOutput]) -> None:
+        outputs: defaultdict[str, list[TokenOutput]] = defaultdict(list)
         for item in progress:
             sequence = item.sequence
             attempt, router = sequence.attempt, self._leases[sequence.attempt].router
@@ -119,11 +123,11 @@ class DecodeRole(NodeRole):
         leased = (
             attempt
             for attempt, tenancy in self._tenancies.by_attempt.items()
-            if tenancy.state is not State.CANCELLING and self._leases[attempt].router == router
+            if tenancy.state is not TenancyState.CANCELLING and self._leases[attempt].router == router
         )
         return (*leased, *(attempt for attempt, waiting in self._compiling.items() if waiting.router == router))
 
-    def load(self) -> Load:
+    def load(self) -> NodeStats:
         own = {
             "requests": len(self._leases) + len(self._compiling),
             "kv_bytes_received": self._receiver.bytes_received,
@@ -138,7 +142,7 @@ class DecodeRole(NodeRole):
         return {"tenancies": lambda: {"tenancies": list(map(self._describe, self._tenancies.by_attempt.values()))}}
 
     @property
-    def _compiling(self) -> dict[AttemptId, Waiting]:
+    def _compiling(self) -> dict[AttemptId, PendingCompile]:
         return self._compiler.waiting if self._compiler else {}
 
     def _objection(self, order: Reserve) -> tuple[Reason, str] | None:
@@ -151,37 +155,39 @@ class DecodeRole(NodeRole):
             return Reason.INCOMPATIBLE, "this node cannot enforce grammars"
         if order.check and not (self._examiner.is_able and len(order.prompt) > 1):
             return Reason.INCOMPATIBLE, "this node cannot check that KV"
-        named = order.prompt + order.generated + sampling.named_tokens
-        return self._parts.objection(named, len(order.prompt) + sampling.max_tokens)
+        named = order.prompt + order.generated + sampling.referenced_tokens
+        return self._parts.rejection_reason(named, len(order.prompt) + sampling.max_tokens)
 
-    def _answer(self, router: str, order: Reserve, matcher: Matcher | Exception | None) -> None:
+    def _answer(self, router: str, order: Reserve, matcher: GrammarMatcher | Exception | None) -> None:
         if isinstance(matcher, Exception):
             reason = Reason.BAD_GRAMMAR if isinstance(matcher, GrammarError) else Reason.INCOMPATIBLE
-            self._shell.to_router(router, Declined(attempt=order.attempt, reason=reason, detail=str(matcher)))
+            self._shell.to_router(router, RequestDeclined(attempt=order.attempt, reason=reason, detail=str(matcher)))
             return
 
         reply = self._reserve(router, order, matcher)
-        if matcher is not None and isinstance(reply, Declined):
+        if matcher is not None and isinstance(reply, RequestDeclined):
             matcher.close()
         self._shell.to_router(router, reply)
         self._settle()
 
-    def _reserve(self, router: str, order: Reserve, matcher: Matcher | None) -> Reserved | Declined:
+    def _reserve(self, router: str, order: Reserve, matcher: GrammarMatcher | None) -> Reserved | RequestDeclined:
         attempt, tokens = order.attempt, order.prompt + order.generated
         salt = secrets.token_bytes(16) if order.check else order.salt  # Nothing may be cached of a check.
         sequence = Sequence(attempt, list(tokens), len(order.prompt), order.sampling, salt, matcher)
         missing = len(tokens) - 1 - self._engine.cached_tokens(sequence)
-        transferred = missing if missing >= order.local_below and not sequence.unscored else 0
+        transferred = missing if missing >= order.local_below and not sequence.pending_prompt_logprobs else 0
         if not self._make_room(sequence, transferred):
-            return Declined(attempt=attempt, reason=Reason.BUSY, detail="the pool is full")
+            return RequestDeclined(attempt=attempt, reason=Reason.BUSY, detail="the pool is full")
 
-        cached = sequence.computed
+        cached = sequence.num_computed_tokens
         end = len(tokens) - 1 if transferred else cached
-        tenancy = self._tenancies.reserve(attempt, self._parts.table(sequence, cached, end), end, self._shell.now())
+        tenancy = self._tenancies.reserve(
+            attempt, self._parts.page_table(sequence, cached, end), end, self._shell.now()
+        )
 
-        reply = Reserved(attempt=attempt, ticket=tenancy.ticket, cached_tokens=cached, needs_transfer=end > cached)
+        reply = Reserved(attempt=attempt, tenancy_id=tenancy.id, cached_tokens=cached, needs_transfer=end > cached)
         self._leases[attempt] = Lease(router, sequence, reply, order.check, matcher)
-        self._shell.changed()
+        self._shell.notify_load_changed()
         return reply
 
     def _make_room(self, sequence: Sequence, transferred: int) -> bool:
@@ -191,36 +197,36 @@ class DecodeRole(NodeRole):
         """
         if not self._tenancies.has_free_slot or self._engine.metrics().waiting:
             return False
-        spare_pages = self._engine.growth(transferred // PREFILL_TOKENS_PER_STEP) if transferred else 0
-        return self._engine.place(sequence, spare_pages, to_receive=transferred > 0)
+        spare_pages = self._engine.pages_needed_for(transferred // PREFILL_TOKENS_PER_STEP) if transferred else 0
+        return self._engine.allocate(sequence, spare_pages, for_transfer=transferred > 0)
 
     def _settle(self) -> None:
         while self._tenancies.effects:
             match effect := self._tenancies.effects.popleft():
-                case Completed(tenancy) if self._leases[tenancy.attempt].is_check:
-                    self._receiver.revoke(tenancy.ticket)
+                case TenancyCompleted(tenancy) if self._leases[tenancy.attempt].is_check:
+                    self._receiver.revoke(tenancy.id)
                     self._examiner.begin(self._leases[tenancy.attempt].sequence)
-                    self._shell.changed()
-                case Completed(tenancy):
-                    self._receiver.revoke(tenancy.ticket)
+                    self._shell.notify_load_changed()
+                case TenancyCompleted(tenancy):
+                    self._receiver.revoke(tenancy.id)
                     sequence = self._leases[tenancy.attempt].sequence
-                    sequence.computed = tenancy.end_token
-                    self._foreign_handoffs += tenancy.is_foreign
+                    sequence.num_computed_tokens = tenancy.end_token
+                    self._foreign_handoffs += tenancy.from_external_engine
                     if tenancy.writers:  # A prefill node computes all that it lacks itself, whatever is cached here.
-                        sequence.cached = tenancy.writers_cached_tokens
+                        sequence.num_cached_tokens = tenancy.writers_cached_tokens
                     self._engine.submit(sequence)
-                    self._shell.changed()
-                case Broken(tenancy, detail):
+                    self._shell.notify_load_changed()
+                case TenancyFailed(tenancy, detail):
                     failure = Failed(attempt=tenancy.attempt, detail=f"the tenancy ended: {detail}", retry=True)
                     self._shell.to_router(self._leases[tenancy.attempt].router, failure)
-                case Freed(tenancy):
-                    self._receiver.revoke(tenancy.ticket)
+                case TenancyFreed(tenancy):
+                    self._receiver.revoke(tenancy.id)
                     self._examiner.end(tenancy.attempt)
                     lease = self._leases.pop(tenancy.attempt)
                     self._engine.abort(lease.sequence)
                     if lease.matcher is not None:
                         lease.matcher.close()
-                    self._shell.changed()
+                    self._shell.notify_load_changed()
                 case _:
                     self._receiver.perform(effect)
 
@@ -233,21 +239,21 @@ class DecodeRole(NodeRole):
             "request": tenancy.attempt.request,
             "attempt": tenancy.attempt.number,
             "state": tenancy.state,
-            "slot": tenancy.ticket.slot,
-            "generation": tenancy.ticket.generation,
+            "slot": tenancy.id.slot,
+            "generation": tenancy.id.generation,
             "live_writers": len(tenancy.live_writers),
             "age_s": round(self._shell.now() - tenancy.opened_at, 3),
         }
 
 
-def _output(sequence: Sequence, tokens: tuple[Token, ...]) -> Output:
-    is_first = sequence.generated == len(tokens)
-    return Output(
+def _output(sequence: Sequence, tokens: tuple[Token, ...]) -> TokenOutput:
+    is_first = sequence.num_generated_tokens == len(tokens)
+    return TokenOutput(
         attempt=sequence.attempt,
-        first_index=sequence.generated - len(tokens),
+        first_index=sequence.num_generated_tokens - len(tokens),
         tokens=tokens,
         finish=sequence.finish,
-        is_partial=sequence.is_partial,
-        cached_tokens=(sequence.cached or 0) if is_first else 0,
-        prompt_scores=tuple(sequence.prompt_scores) if is_first else (),
+        used_sparse_kv=sequence.used_sparse_kv,
+        cached_tokens=(sequence.num_cached_tokens or 0) if is_first else 0,
+        prompt_logprobs=tuple(sequence.prompt_logprobs) if is_first else (),
     )

@@ -7,8 +7,8 @@ from wire.messages import PROTOCOL_VERSION
 
 ENGINE = "pd"
 
-OF_THE_CACHE = ("cache_salt", "prefix_cache")
-OF_THE_SAMPLER = (
+CACHE_CAPABILITIES = ("cache_salt", "prefix_cache")
+SAMPLER_CAPABILITIES = (
     "ignore_eos",
     "logit_bias",
     "logprobs",
@@ -22,11 +22,18 @@ OF_THE_SAMPLER = (
     "top_k",
     "top_p",
 )
-LOSSY = ("bounded_residency", "prompt_compression")
-ACCELERATIONS = ("speculation", "offload", *LOSSY)
-OF_NODES = (*OF_THE_CACHE, *OF_THE_SAMPLER, *ACCELERATIONS, "grammar", "exact", "vendor_matmul")
-OF_ROUTERS = ("chat", "choices", "echo", "prompt_lists", "reasoning", "stop", "tool_choice", "tools")
-NOT_BUILT = (
+LOSSY_FEATURES = ("bounded_residency", "prompt_compression")
+OPTIONAL_FEATURES = ("speculation", "offload", *LOSSY_FEATURES)
+NODE_CAPABILITIES = (
+    *CACHE_CAPABILITIES,
+    *SAMPLER_CAPABILITIES,
+    *OPTIONAL_FEATURES,
+    "grammar",
+    "exact",
+    "vendor_matmul",
+)
+ROUTER_CAPABILITIES = ("chat", "choices", "echo", "prompt_lists", "reasoning", "stop", "tool_choice", "tools")
+UNSUPPORTED_CAPABILITIES = (
     "beam_search",
     "engine_internals",
     "grammar_options",
@@ -46,7 +53,9 @@ NOT_BUILT = (
 
 
 def describe(profile: str, engine: str, present: Iterable[str]) -> dict[str, Any]:
-    capabilities = dict.fromkeys((*OF_NODES, *OF_ROUTERS, *NOT_BUILT), False) | dict.fromkeys(present, True)
+    capabilities = dict.fromkeys(
+        (*NODE_CAPABILITIES, *ROUTER_CAPABILITIES, *UNSUPPORTED_CAPABILITIES), False
+    ) | dict.fromkeys(present, True)
     return {
         "protocol_version": PROTOCOL_VERSION,
         "profile": profile,

@@ -76,7 +76,7 @@ def _split(value: Any) -> Any:
     return words
 
 
-Several = Annotated[tuple[str, ...], NoDecode, BeforeValidator(_split)]
+StringList = Annotated[tuple[str, ...], NoDecode, BeforeValidator(_split)]
 """Given with commas between them, as a list, or after one flag."""
 
 
@@ -94,7 +94,7 @@ class Settings(BaseSettings):
 
 
 class KeySettings(Settings):
-    api_key: Several = Field(default=(), repr=False)
+    api_key: StringList = Field(default=(), repr=False)
     """One or several keys, of which all routes but /, /health, /live and /metrics need one. Clients send the first."""
 
 
@@ -121,7 +121,7 @@ class ProcessSettings(ClusterSettings):
     host: str = Field(default="127.0.0.1", min_length=1)
     """The address that HTTP listens on."""
 
-    allowed_hosts: Annotated[Several, AfterValidator(_check_hosts)] = ()
+    allowed_hosts: Annotated[StringList, AfterValidator(_check_hosts)] = ()
     """The names that clients or a proxy reach HTTP by, or *. Unset: any, but only local ones on keyless loopback."""
 
     cluster_host: str = Field(default="127.0.0.1", min_length=1)
@@ -135,7 +135,7 @@ class ProcessSettings(ClusterSettings):
 
 
 class ApiSettings(ProcessSettings):
-    served_model_name: Several = ()
+    served_model_name: StringList = ()
     """The names that clients may call the model. Replies have the first. Unset: as it was given."""
 
     max_model_len: int | None = Field(default=None, ge=2)
@@ -183,7 +183,7 @@ class ApiSettings(ProcessSettings):
     strict_fields: bool = False
     """Refuse unknown fields, and do not just name them in a header."""
 
-    allowed_origins: Several = ()
+    allowed_origins: StringList = ()
     """The web origins whose pages may call the API, or *. Other sites' pages are refused."""
 
     ssl_certfile: UserPath | None = None

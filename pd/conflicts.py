@@ -10,7 +10,7 @@ from pd.config import Settings, flag
 from pd.errors import StartupError
 
 
-class Setting(NamedTuple):
+class Condition(NamedTuple):
     """A condition on one setting."""
 
     name: str
@@ -36,13 +36,13 @@ class Setting(NamedTuple):
 class Conflict(NamedTuple):
     """Reads as a sentence, in this order."""
 
-    given: Setting
+    given: Condition
     relation: str
-    other: Setting
+    other: Condition
 
 
-def _is(name: str, *values: str | int) -> Setting:
-    return Setting(name, values)
+def _is(name: str, *values: str | int) -> Condition:
+    return Condition(name, values)
 
 
 _NEEDS = (
@@ -75,7 +75,7 @@ OF_OWN_ENGINE = ("backend", "chunk_tokens", "device", "gpu_memory", "kernels", "
 """The flags that `pd prefill --engine vllm` refuses. A file or a variable may set them, for other nodes to use."""
 
 
-def conflicts(settings: Settings, roles: Collection[str] = ()) -> Iterator[Conflict]:
+def find_conflicts(settings: Settings, roles: Collection[str] = ()) -> Iterator[Conflict]:
     """Yields what is wrong with the settings. `roles` are those of the nodes that will run with them."""
     for given, needed in _NEEDS:
         if given.holds(settings) and not needed.holds(settings):
@@ -94,6 +94,6 @@ def conflicts(settings: Settings, roles: Collection[str] = ()) -> Iterator[Confl
             yield Conflict(_is("offload"), "is not built for a node of several ranks; use", _is(f"{role}_tp", 1))
 
 
-def refuse_conflicts(settings: Settings, roles: Collection[str] = ()) -> None:
-    for given, relation, other in conflicts(settings, roles):
+def check_compatibility(settings: Settings, roles: Collection[str] = ()) -> None:
+    for given, relation, other in find_conflicts(settings, roles):
         raise StartupError(f"{given.as_flag} {relation} {other.as_flag}")

@@ -53,10 +53,10 @@ def connection_cap(wanted: int) -> int:
     return min(wanted, files - min(files // 4, _MOST_RESERVED_FILES))
 
 
-class Connection(asyncio.Protocol):
+class HttpConnection(asyncio.Protocol):
     """One client's connection. It passes each event on to aiohttp's protocol, and tracks who is waiting for whom."""
 
-    def __init__(self, listener: "Listener", http: asyncio.Protocol) -> None:
+    def __init__(self, listener: "HttpListener", http: asyncio.Protocol) -> None:
         self.listener = listener
         self.opening: asyncio.Task[None] | None = None
         self._http = http
@@ -131,7 +131,7 @@ class Connection(asyncio.Protocol):
         self.listener.mark_waiting(self)
 
 
-class Listener:
+class HttpListener:
     """Takes the place of asyncio's server, which accepts without a bound and spins when it runs out of files."""
 
     def __init__(
@@ -143,8 +143,8 @@ class Listener:
         self._make_protocol = make_protocol
         self._tls = tls
         self._loop = asyncio.get_running_loop()
-        self._open: set[Connection] = set()
-        self._waiting_since: OrderedDict[Connection, float] = OrderedDict()  # longest first
+        self._open: set[HttpConnection] = set()
+        self._waiting_since: OrderedDict[HttpConnection, float] = OrderedDict()  # longest first
         self._warned_at = -math.inf
 
         server.setblocking(False)
@@ -166,15 +166,15 @@ class Listener:
         self._loop.remove_reader(self._server)
         self._server.close()
 
-    def mark_waiting(self, connection: Connection) -> None:
+    def mark_waiting(self, connection: HttpConnection) -> None:
         if connection in self._open:
             self._waiting_since[connection] = time.monotonic()
             self._waiting_since.move_to_end(connection)
 
-    def mark_busy(self, connection: Connection) -> None:
+    def mark_busy(self, connection: HttpConnection) -> None:
         self._waiting_since.pop(connection, None)
 
-    def forget(self, connection: Connection) -> None:
+    def forget(self, connection: HttpConnection) -> None:
         self._open.discard(connection)
         self._waiting_since.pop(connection, None)
 
@@ -193,12 +193,12 @@ class Listener:
                 if error.errno in _OUT_OF_RESOURCES:
                     self._make_room(f"an HTTP connection cannot be accepted ({error.strerror})")
                 return
-            connection = Connection(self, self._make_protocol())
+            connection = HttpConnection(self, self._make_protocol())
             self._open.add(connection)
             self.mark_waiting(connection)
             connection.opening = self._loop.create_task(self._open_transport(connection, client))
 
-    async def _open_transport(self, connection: Connection, client: socket.socket) -> None:
+    async def _open_transport(self, connection: HttpConnection, client: socket.socket) -> None:
         try:
             await self._loop.connect_accepted_socket(lambda: connection, client, ssl=self._tls)
         except OSError:  # A TLS handshake failed.

@@ -13,22 +13,22 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-BOARD_VARIABLE = "_PD_CORE_BOARD"
+BUSY_FLAGS_VARIABLE = "_PD_CORE_BOARD"
 MAX_NODES = 1024
 
 
 @dataclass(frozen=True)
-class Cores:
+class CoreAllocation:
     own: int
-    most: int = 0  # with all that can be borrowed
-    board: NDArray[np.int64] = field(default_factory=lambda: np.zeros(1, np.int64))
+    limit: int = 0  # with all that can be borrowed
+    busy_flags: NDArray[np.int64] = field(default_factory=lambda: np.zeros(1, np.int64))
     slot: int = 0
 
     def set_busy(self, is_busy: bool) -> None:
-        self.board[self.slot] = is_busy
+        self.busy_flags[self.slot] = is_busy
 
 
-class Board:
+class BusyFlags:
     """The parent's end. A child inherits its descriptor."""
 
     def __init__(self, path: Path | None = None) -> None:
@@ -38,7 +38,7 @@ class Board:
         self.descriptor = self._file.fileno()
 
     def variables(self, slot: int) -> dict[str, str]:
-        return {BOARD_VARIABLE: f"{self.descriptor} {slot}"}
+        return {BUSY_FLAGS_VARIABLE: f"{self.descriptor} {slot}"}
 
     def clear(self, slot: int) -> None:
         """For a node that is not running."""
@@ -49,15 +49,15 @@ class Board:
         self._file.close()
 
 
-def board_descriptors() -> list[int]:
+def busy_flags_descriptors() -> list[int]:
     """For a node to pass on to its ranks, which share its word."""
-    return [int(word) for word in os.environ.get(BOARD_VARIABLE, "").split()[:1]]
+    return [int(word) for word in os.environ.get(BUSY_FLAGS_VARIABLE, "").split()[:1]]
 
 
-def share_cores(own: int, most: int, nodes: int) -> Cores:
+def allocate_cores(own: int, most: int, nodes: int) -> CoreAllocation:
     """A node that was started by itself has no board, and keeps to its own."""
-    if BOARD_VARIABLE not in os.environ:
-        return Cores(own)
-    descriptor, slot = map(int, os.environ.pop(BOARD_VARIABLE).split())
+    if BUSY_FLAGS_VARIABLE not in os.environ:
+        return CoreAllocation(own)
+    descriptor, slot = map(int, os.environ.pop(BUSY_FLAGS_VARIABLE).split())
     board = np.frombuffer(mmap.mmap(descriptor, 0), np.int64)
-    return Cores(own, most, board[: max(nodes, slot + 1)], slot)
+    return CoreAllocation(own, most, board[: max(nodes, slot + 1)], slot)

@@ -16,13 +16,13 @@ from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice
 
-from pd.core.meter import Meter, Speedometer
-from pd.core.sampling import Draw, History, Mask, Wanted, draw_at, score_of
+from pd.core.meter import StepStats, StepTimeEstimator
+from pd.core.sampling import GrammarMask, LogitsContext, RowSampling, SampleRequest, prompt_logprob_of, sampling_at
 from pd.core.scheduler import Chunk, Scheduler
 from pd.core.sequence import NO_STATE, Sequence
 from pd.errors import DeviceLost, GrammarError
-from pd.masks import Masks
-from wire.messages import Load, Pace, Reason, Token
+from pd.masks import GrammarMasks
+from wire.messages import NodeStats, Reason, StepTimes, Token
 
 NO_PARENT = -1
 
@@ -36,26 +36,26 @@ class Work:
     tokens: list[int]  # ~n stands for what the n-th draw of the step before gives
     start: int
     pages: list[int]
-    draws: dict[int, Draw]  # by the index of the token whose logits each is for, in rising order
-    history: History | None = None  # shapes the last token's draw
+    samplings: dict[int, RowSampling]  # by the index of the token whose logits each is for, in rising order
+    logits_context: LogitsContext | None = None  # shapes the last token's draw
     states: tuple[int, int] = (NO_STATE, NO_STATE)  # the slots that recurrent state is read from and written to
-    skipped: int = 0  # `start` counts in `pages`, and the first token's position is this much more
+    num_dropped_tokens: int = 0  # `start` counts in `pages`, and the first token's position is this much more
     parent: int = NO_PARENT  # for a branch of a tree: the earlier piece of the pass that has the token before its first
-    following: int | None = None  # the token after its last, if that is known
+    next_token: int | None = None  # the token after its last, if that is known
 
 
 Runner = Callable[[list[Work]], list[Token | None]]
 """Fills the cache for each piece of work. Returns a token for each draw, or None if the logits were NaN."""
 
-Drawer = Callable[[list[Wanted]], list[Token | None]]
+SampleFn = Callable[[list[SampleRequest]], list[Token | None]]
 """Draws from rows of a pass, given in rising order."""
 
-Overlap = Callable[[list[Work], list[Work]], list[Token | None]]
+OverlapFn = Callable[[list[Work], list[Work]], list[Token | None]]
 """From the next step's work and this step's. It starts the former before it waits for the latter's tokens."""
 
 
 @dataclass(frozen=True)
-class Failure:
+class SequenceError:
     detail: str
     reason: Reason | None = None  # if the request itself is at fault
 
@@ -65,47 +65,47 @@ class Discarded:
     """The chunk counts for nothing: its mask was late, or it was started ahead of a token that never came."""
 
 
-Outcome = list[Token] | Failure | Discarded
+SampleResult = list[Token] | SequenceError | Discarded
 
 
 @dataclass(frozen=True)
-class Progress:
+class SequenceOutput:
     sequence: Sequence
     tokens: tuple[Token, ...] = ()
-    error: Failure | None = None
+    error: SequenceError | None = None
 
 
 @dataclass
 class Step:
     chunks: list[Chunk]
-    work: list[Work]
+    batch: list[Work]
     runner: Runner
     began_at: float
-    left_out: int  # how many sequences wait for a later step
-    first_try: Runner | None = None  # in place of the runner
-    outcomes: list[Outcome] | None = None
+    num_waiting: int  # how many sequences wait for a later step
+    runner_override: Runner | None = None  # in place of the runner
+    results: list[SampleResult] | None = None
     errors: list[Exception] = field(default_factory=list)
 
     def launch(self) -> None:
-        outcomes = self._run(self.work)
+        outcomes = self._run(self.batch)
         if self.errors:
             ids = ", ".join(chunk.sequence.attempt.request for chunk in self.chunks)
             log.error("a step of %s failed", ids, exc_info=self.errors[0])
-            failures = [outcome for outcome in outcomes if isinstance(outcome, Failure)]
+            failures = [outcome for outcome in outcomes if isinstance(outcome, SequenceError)]
             if len(failures) == 1:  # Its later errors may be mere consequences.
                 outcomes[outcomes.index(failures[0])] = _failure(self.errors[0])
 
-        for index, piece in enumerate(self.work):
-            mask = piece.history.mask if piece.history else None
-            if self.chunks[index].is_blind:
+        for index, piece in enumerate(self.batch):
+            mask = piece.logits_context.mask if piece.logits_context else None
+            if self.chunks[index].has_placeholder_token:
                 outcomes[index] = Discarded()
             elif mask is not None and not mask.wait():
                 outcomes[index] = Discarded() if mask.error is None else _mask_failure(mask.error)
-        self.outcomes = outcomes
+        self.results = outcomes
 
-    def _run(self, work: list[Work]) -> list[Outcome]:
+    def _run(self, work: list[Work]) -> list[SampleResult]:
         """After an error the halves run again, which rewrites the same KV and state, until the cause stands alone."""
-        first_try = None if self.errors else self.first_try
+        first_try = None if self.errors else self.runner_override
         try:
             tokens = iter((first_try or self.runner)(work))
         except DeviceLost:
@@ -116,38 +116,38 @@ class Step:
                 return self._run(work)
             half = len(work) // 2
             return self._run(work[:half]) + self._run(work[half:]) if half else [_failure(error)]
-        return [_outcome(list(islice(tokens, len(piece.draws)))) for piece in work]
+        return [_outcome(list(islice(tokens, len(piece.samplings)))) for piece in work]
 
 
-def is_stream(chunk: Chunk) -> bool:
+def is_decode(chunk: Chunk) -> bool:
     return chunk.samples and chunk.end - chunk.start == 1
 
 
-def _failure(error: Exception) -> Failure:
-    return Failure(f"the model failed: {error!r}")
+def _failure(error: Exception) -> SequenceError:
+    return SequenceError(f"the model failed: {error!r}")
 
 
-def _mask_failure(error: BaseException) -> Failure:
+def _mask_failure(error: BaseException) -> SequenceError:
     if isinstance(error, GrammarError):
-        return Failure(str(error), Reason.BAD_GRAMMAR)
-    return Failure(f"the grammar's mask could not be computed: {error!r}")
+        return SequenceError(str(error), Reason.BAD_GRAMMAR)
+    return SequenceError(f"the grammar's mask could not be computed: {error!r}")
 
 
-def _outcome(tokens: list[Token | None]) -> Outcome:
+def _outcome(tokens: list[Token | None]) -> SampleResult:
     found = [token for token in tokens if token is not None]
-    return found if len(found) == len(tokens) else Failure("the model's logits are not numbers")
+    return found if len(found) == len(tokens) else SequenceError("the model's logits are not numbers")
 
 
-class Aid:
+class StepHook:
     """A part that works beside the scheduler. An engine that has one starts no step ahead."""
 
-    def prepare(self) -> None:
+    def before_schedule(self) -> None:
         """Before a step is scheduled. None is in flight."""
 
-    def plan(self, step: Step) -> None:
+    def after_schedule(self, step: Step) -> None:
         """It may give the step a first try, if no earlier aid has."""
 
-    def settle(self, step: Step, progress: list[Progress]) -> list[Progress]:
+    def after_commit(self, step: Step, progress: list[SequenceOutput]) -> list[SequenceOutput]:
         """After the step's commit."""
         return progress
 
@@ -158,26 +158,26 @@ class Engine:
         scheduler: Scheduler,
         runner: Runner,
         now: Callable[[], float] = time.monotonic,
-        overlap: Overlap | None = None,
-        aids: Iterable[Aid] = (),
+        overlap: OverlapFn | None = None,
+        hooks: Iterable[StepHook] = (),
         events: Counter[str] | None = None,
     ) -> None:
         self.pool = scheduler.pool
         self.states = scheduler.states
         self.cached_tokens = scheduler.cached_tokens
-        self.growth = scheduler.growth
-        self.place = scheduler.place
-        self.masks = Masks()
+        self.pages_needed_for = scheduler.pages_needed_for
+        self.allocate = scheduler.allocate
+        self.masks = GrammarMasks()
 
         self._scheduler = scheduler
         self._runner = runner
-        self._aids = list(aids)
+        self._aids = list(hooks)
         self._overlap = None if self._aids else overlap
         self._events = Counter[str]() if events is None else events
         self._ahead: list[Chunk] = []
         self._now = now
-        self._meter = Meter()
-        self._speed = Speedometer()
+        self._meter = StepStats()
+        self._speed = StepTimeEstimator()
         self._prompt_tokens_computed = 0
         self._tokens_generated = 0
 
@@ -189,7 +189,7 @@ class Engine:
         self._scheduler.abort(sequence)
         self.masks.drop(sequence)
 
-    def step(self) -> list[Progress]:
+    def step(self) -> list[SequenceOutput]:
         """Runs a whole step on this thread. If only paused sequences are left, it waits for one of their masks."""
         step = self.schedule()
         if step is None:
@@ -200,31 +200,33 @@ class Engine:
 
     def schedule(self) -> Step | None:
         for aid in self._aids:
-            aid.prepare()
+            aid.before_schedule()
         self.masks.begin_step()
         began_at, chunks, self._ahead = self._now(), self._ahead or self._scheduler.schedule(), []
         if not chunks:
             return None
-        left_out = max(0, self._scheduler.unfinished - len(chunks))
+        left_out = max(0, self._scheduler.num_runnable - len(chunks))
         work = [_work(chunk, self.masks.pending(chunk.sequence)) for chunk in chunks]
         step = Step(chunks, work, self._runner, began_at, left_out)
 
-        if self._overlap and all(is_stream(chunk) for chunk in chunks):
+        if self._overlap and all(is_decode(chunk) for chunk in chunks):
             for chunk in chunks:
-                chunk.sequence.is_paused |= chunk.is_blind  # This chunk will be discarded, so none can build on it.
+                chunk.sequence.is_paused |= (
+                    chunk.has_placeholder_token
+                )  # This chunk will be discarded, so none can build on it.
             self._ahead = self._scheduler.schedule_ahead()
             coming = {chunk.sequence: ~index for index, chunk in enumerate(chunks)}
             if ahead := [_work(chunk, None, coming.get(chunk.sequence, 0)) for chunk in self._ahead]:
-                step.first_try = partial(self._overlap, ahead)
+                step.runner_override = partial(self._overlap, ahead)
         for aid in self._aids:
-            aid.plan(step)
+            aid.after_schedule(step)
         return step
 
-    def commit(self, step: Step) -> list[Progress]:
+    def commit(self, step: Step) -> list[SequenceOutput]:
         """A sequence that finishes or fails is aborted here, so its pages go back at once."""
-        assert step.outcomes is not None
+        assert step.results is not None
         self._measure(step)
-        outcomes = list(zip(step.chunks, step.outcomes, strict=True))
+        outcomes = list(zip(step.chunks, step.results, strict=True))
         computed = [chunk for chunk, outcome in outcomes if isinstance(outcome, list)]
         for chunk in computed:
             self._prompt_tokens_computed += max(0, min(chunk.end, chunk.sequence.prompt_length) - chunk.start)
@@ -232,7 +234,7 @@ class Engine:
         abandoned = self._scheduler.commit(computed)
         progress = [self._apply(chunk, outcome) for chunk, outcome in outcomes if chunk.sequence not in abandoned]
         for aid in self._aids:
-            progress = aid.settle(step, progress)
+            progress = aid.after_commit(step, progress)
         for item in progress:
             self._tokens_generated += len(item.tokens)
             if item.sequence.constraint is None or not item.tokens:
@@ -243,11 +245,11 @@ class Engine:
                 self.masks.drop(item.sequence)
         return progress
 
-    def metrics(self) -> Load:
-        return Load(
+    def metrics(self) -> NodeStats:
+        return NodeStats(
             pages_held=self.pool.held,
-            pages_cached=self.pool.idle,
-            waiting=self._scheduler.waiting,
+            pages_cached=self.pool.evictable,
+            waiting=self._scheduler.num_waiting,
             preemptions=self._scheduler.preemptions,
             prompt_tokens_computed=self._prompt_tokens_computed,
             tokens_cached=self._scheduler.tokens_cached,
@@ -256,48 +258,51 @@ class Engine:
             busy_s=self._meter.busy_s,
             waited_s=self._meter.waited_s,
             events=dict(self._events),
-            pace=Pace(
-                backlog_tokens=self._scheduler.backlog,
-                streams=self._scheduler.sampling,
-                token_s=self._speed.token_s,
-                stream_step_s=self._speed.stream_step_s,
-                prompt_step_s=self._speed.prompt_step_s,
+            step_times=StepTimes(
+                backlog_tokens=self._scheduler.num_backlog_tokens,
+                num_decoding=self._scheduler.num_decoding,
+                prefill_token_s=self._speed.token_s,
+                decode_step_s=self._speed.decode_step_s,
+                prefill_step_s=self._speed.prefill_step_s,
             ),
         )
 
     def _measure(self, step: Step) -> None:
         seconds = self._now() - step.began_at
-        streams = sum(is_stream(chunk) for chunk in step.chunks)
-        self._meter.add_step(seconds, len(step.chunks), step.left_out)
-        self._speed.add_step(seconds, streams, sum(len(work.tokens) for work in step.work) - streams)
+        streams = sum(is_decode(chunk) for chunk in step.chunks)
+        self._meter.add_step(seconds, len(step.chunks), step.num_waiting)
+        self._speed.add_step(seconds, streams, sum(len(work.tokens) for work in step.batch) - streams)
 
-    def _apply(self, chunk: Chunk, outcome: Outcome) -> Progress:
+    def _apply(self, chunk: Chunk, outcome: SampleResult) -> SequenceOutput:
         sequence = chunk.sequence
-        if isinstance(outcome, Failure):
+        if isinstance(outcome, SequenceError):
             self.abort(sequence)
-            return Progress(sequence, error=outcome)
+            return SequenceOutput(sequence, error=outcome)
         if isinstance(outcome, Discarded):
-            return Progress(sequence)
+            return SequenceOutput(sequence)
 
         tokens = (outcome.pop(),) if chunk.samples else ()
-        sequence.prompt_scores += outcome
+        sequence.prompt_logprobs += outcome
         sequence.tokens += [token.id for token in tokens]
         if tokens and sequence.finish is not None:
             self.abort(sequence)
-        return Progress(sequence, tokens)
+        return SequenceOutput(sequence, tokens)
 
 
-def _work(chunk: Chunk, mask: Mask | None, stand_in: int = 0) -> Work:
+def _work(chunk: Chunk, mask: GrammarMask | None, stand_in: int = 0) -> Work:
     """A sequence that has ended still has its row in a step that was started ahead."""
     sequence, sampling = chunk.sequence, chunk.sequence.sampling
     draws, history = {}, None
     if sampling is not None:
-        for position in range(max(chunk.start, sequence.unscored.start), min(chunk.end, sequence.unscored.stop)):
-            draws[position - chunk.start] = score_of(sampling, sequence.tokens[position + 1])
+        for position in range(
+            max(chunk.start, sequence.pending_prompt_logprobs.start),
+            min(chunk.end, sequence.pending_prompt_logprobs.stop),
+        ):
+            draws[position - chunk.start] = prompt_logprob_of(sampling, sequence.tokens[position + 1])
         if chunk.samples:
-            draws[chunk.end - 1 - chunk.start] = draw_at(sampling, chunk.end)
-            history = None if chunk.is_blind or sequence.finish else sequence.history(mask)
+            draws[chunk.end - 1 - chunk.start] = sampling_at(sampling, chunk.end)
+            history = None if chunk.has_placeholder_token or sequence.finish else sequence.logits_context(mask)
     tokens = sequence.tokens[chunk.start : chunk.end] or [stand_in]
-    following = sequence.tokens[chunk.end] if chunk.end < len(sequence.tokens) else sequence.following
-    start, skipped = chunk.start - sequence.skipped, sequence.skipped
-    return Work(tokens, start, list(sequence.pages), draws, history, chunk.states, skipped, following=following)
+    following = sequence.tokens[chunk.end] if chunk.end < len(sequence.tokens) else sequence.next_token
+    start, skipped = chunk.start - sequence.num_dropped_tokens, sequence.num_dropped_tokens
+    return Work(tokens, start, list(sequence.pages), draws, history, chunk.state_slots, skipped, next_token=following)

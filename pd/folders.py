@@ -24,7 +24,7 @@ def is_writable(folder: Path) -> bool:
     return os.access(folder, os.W_OK | os.X_OK)
 
 
-def cache_folder(chosen: Path | None = None) -> Path:
+def cache_directory(chosen: Path | None = None) -> Path:
     """Returns the chosen folder, else the user's cache folder, else a temporary one."""
     if chosen is not None:
         if not is_writable(chosen):

@@ -10,18 +10,18 @@ from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from pd.config import EngineSettings
-from pd.conflicts import Setting
+from pd.conflicts import Condition
 from pd.errors import StartupError
 
-SEATS_VARIABLE = "_PD_SEATS"
+HOST_RANKS_VARIABLE = "_PD_SEATS"
 """How many of the host's ranks belong to the nodes before this one, and how many it has in all."""
 
 GPU_DEFAULTS = {"chunk_tokens": 2048, "shared_chunk_tokens": 128, "max_sequences": 256, "draft_tokens": 128}
-UNTRIED = "the cuda back end has never run on a GPU; `make test-gpu` checks it on yours"
+UNTESTED_CUDA_WARNING = "the cuda back end has never run on a GPU; `make test-gpu` checks it on yours"
 PROBE_WAIT_S = 120
 
-_FOR_GPUS = (Setting("matmul", ("vendor",)), Setting("gpu_memory"), Setting("transport", ("ipc",)))
-_FOR_THE_CPU = (Setting("backend", ("reference",)), Setting("quantize", ("int8",)), Setting("kernels"))
+_FOR_GPUS = (Condition("matmul", ("vendor",)), Condition("gpu_memory"), Condition("transport", ("ipc",)))
+_FOR_THE_CPU = (Condition("backend", ("reference",)), Condition("quantize", ("int8",)), Condition("kernels"))
 _DRIVERS = (Path("/dev/nvidiactl"), Path("/dev/kfd"), Path("/dev/dxg"))
 
 Kind = TypeVar("Kind", bound=EngineSettings)
@@ -29,12 +29,12 @@ Kind = TypeVar("Kind", bound=EngineSettings)
 log = logging.getLogger(__name__)
 
 
-class Seat(NamedTuple):
+class GpuAssignment(NamedTuple):
     gpu: int
-    sharers: int  # the ranks on that GPU
+    ranks_on_gpu: int  # the ranks on that GPU
 
 
-def with_device(settings: Kind) -> Kind:
+def resolve_device(settings: Kind) -> Kind:
     """The settings with a device chosen, and with that device's defaults. Another device's settings are refused."""
     device = settings.device
     if device == "auto":
@@ -57,22 +57,22 @@ def with_device(settings: Kind) -> Kind:
     return settings.model_copy(update={"device": "cuda"} | unset)
 
 
-def seating(ranks: Sequence[int]) -> list[dict[str, str]]:
+def gpu_assignment_variables(ranks: Sequence[int]) -> list[dict[str, str]]:
     """For a host's nodes, which have this many ranks each, the variable that tells each its place."""
-    return [{SEATS_VARIABLE: f"{before} {sum(ranks)}"} for before in accumulate(ranks[:-1], initial=0)]
+    return [{HOST_RANKS_VARIABLE: f"{before} {sum(ranks)}"} for before in accumulate(ranks[:-1], initial=0)]
 
 
-def take_seat(gpus: int, rank: int, local_ranks: int, host_nodes: int) -> Seat:
+def assign_gpu(gpus: int, rank: int, local_ranks: int, host_nodes: int) -> GpuAssignment:
     """The host's ranks go round its GPUs. Nodes that were started by hand all begin at the first."""
     if local_ranks > gpus:
         raise StartupError(
             f"a node has {local_ranks} ranks on this host, each needs a GPU of its own, and it sees {gpus}"
         )
-    if SEATS_VARIABLE not in os.environ:
-        return Seat(rank % local_ranks, host_nodes)
-    before, total = map(int, os.environ[SEATS_VARIABLE].split())
+    if HOST_RANKS_VARIABLE not in os.environ:
+        return GpuAssignment(rank % local_ranks, host_nodes)
+    before, total = map(int, os.environ[HOST_RANKS_VARIABLE].split())
     gpu = (before + rank % local_ranks) % gpus
-    return Seat(gpu, len(range(gpu, total, gpus)))
+    return GpuAssignment(gpu, len(range(gpu, total, gpus)))
 
 
 def _has_gpus() -> bool:

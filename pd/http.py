@@ -15,7 +15,7 @@ from aiohttp import web
 from aiohttp.http import HttpProcessingError
 from aiohttp.typedefs import Handler, Middleware
 
-from pd.connections import Connection, Listener, connection_cap
+from pd.connections import HttpConnection, HttpListener, connection_cap
 from pd.errors import StartupError
 
 OPEN_ROUTES = ("/", "/health", "/live", "/metrics")
@@ -35,12 +35,12 @@ log = logging.getLogger(__name__)
 log.addFilter(_is_our_fault)
 
 
-class Server:
+class HttpServer:
     """Serves an application within the bounds of `pd.connections`. A handler is cancelled when its client hangs up."""
 
     def __init__(self, app: web.Application, max_connections: int) -> None:
         self._max_connections = max_connections
-        self._listener: Listener | None = None
+        self._listener: HttpListener | None = None
         self.url = ""
         self._scheme, self._port = "http", 0
         self._is_stopping = False
@@ -57,7 +57,7 @@ class Server:
         except OSError as error:
             raise cannot_listen(host, port, error, port_flag) from error
         assert self._runner.server is not None
-        self._listener = Listener(server, self._runner.server, tls, connection_cap(self._max_connections))
+        self._listener = HttpListener(server, self._runner.server, tls, connection_cap(self._max_connections))
 
         self._scheme, self._port = "https" if tls else "http", server.getsockname()[1]
         self.url = self.url_at({"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host))
@@ -114,7 +114,7 @@ def require_key(keys: tuple[str, ...]) -> Middleware:
     return check
 
 
-def client_of(request: web.Request) -> bytes:
+def client_id_of(request: web.Request) -> bytes:
     """A digest of the request's API key, which is the same on every router. It is empty if no key is required."""
     client: bytes = request.get(_CLIENT, b"")
     return client
@@ -131,9 +131,9 @@ def _key_digest(key: str) -> bytes:
     return hashlib.sha256(b"pd api key:" + key.encode(errors="replace")).digest()
 
 
-def _connection_of(request: web.Request) -> Connection | None:
+def _connection_of(request: web.Request) -> HttpConnection | None:
     protocol = request.transport.get_protocol() if request.transport is not None else None
-    return protocol if isinstance(protocol, Connection) else None
+    return protocol if isinstance(protocol, HttpConnection) else None
 
 
 async def _live(request: web.Request) -> web.Response:

@@ -104,7 +104,7 @@ class PendingMask:
         return PendingMask(self._thread, self._budget)
 
 
-class Masks:
+class GrammarMasks:
     """The masks of an engine's constrained sequences. It has one thread for each, so the node's limit bounds them."""
 
     def __init__(self) -> None:

@@ -8,7 +8,7 @@ from prometheus_client import CollectorRegistry, Metric, ProcessCollector
 from prometheus_client.registry import Collector
 
 
-class _Readings(Collector):
+class _CallbackCollector(Collector):
     def __init__(self, read: Callable[[], Iterable[Metric]]) -> None:
         self._read = read
 
@@ -20,17 +20,17 @@ def make_registry(read: Callable[[], Iterable[Metric]]) -> CollectorRegistry:
     """`read` is called at each scrape, on the event loop."""
     prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
     registry = CollectorRegistry()
-    registry.register(_Readings(read))
+    registry.register(_CallbackCollector(read))
     ProcessCollector(registry=registry)
     return registry
 
 
-def scrape(registry: CollectorRegistry) -> web.Response:
+def metrics_response(registry: CollectorRegistry) -> web.Response:
     headers = {"Content-Type": "text/plain; version=0.0.4; charset=utf-8"}
     return web.Response(body=prometheus_client.generate_latest(registry), headers=headers)
 
 
-def family(name: str, meaning: str, *samples: tuple[dict[str, str], float]) -> Metric:
+def metric_family(name: str, meaning: str, *samples: tuple[dict[str, str], float]) -> Metric:
     """A name that ends in _total is a counter's, and any other a gauge's."""
     metric = Metric(name.removesuffix("_total"), meaning, "counter" if name.endswith("_total") else "gauge")
     for labels, value in samples:

@@ -13,11 +13,11 @@ from pd.config import ProcessSettings
 from wire.transports.streams import is_loopback
 
 
-class ForeignRequest(web.HTTPForbidden):
+class CrossSiteRequest(web.HTTPForbidden):
     """A refusal whose text says what was wrong, and which setting would allow it."""
 
 
-def refuse_foreign(settings: ProcessSettings, allowed_origins: tuple[str, ...] | None) -> Middleware:
+def reject_cross_site(settings: ProcessSettings, allowed_origins: tuple[str, ...] | None) -> Middleware:
     """Makes the middleware. `allowed_origins` is None for a server that has no such setting."""
     allowed_hosts = {host.lower() for host in settings.allowed_hosts}
     allowed_names = {_without_port(host) for host in allowed_hosts} | {settings.host.lower()}
@@ -46,7 +46,7 @@ def refuse_foreign(settings: ProcessSettings, allowed_origins: tuple[str, ...] |
     @web.middleware
     async def check(request: web.Request, handler: Handler) -> web.StreamResponse:
         if not is_host_allowed(request):
-            raise ForeignRequest(
+            raise CrossSiteRequest(
                 text=f"this server does not answer to the Host {request.headers['Host']!a:.200}; "
                 "if that is its own name or that of a proxy in front of it, add it to --allowed-hosts"
             )
@@ -55,7 +55,7 @@ def refuse_foreign(settings: ProcessSettings, allowed_origins: tuple[str, ...] |
             advice = "if that is a proxy in front of this server, add its host to --allowed-hosts"
             if allowed_origins is not None:
                 advice = f"add it to --allowed-origins, or, {advice}"
-            raise ForeignRequest(text=f"pages from the Origin {origin!a:.200} may not call this server; {advice}")
+            raise CrossSiteRequest(text=f"pages from the Origin {origin!a:.200} may not call this server; {advice}")
         return await handler(request)
 
     return check

@@ -31,17 +31,17 @@ Kind = TypeVar("Kind", bound=ProcessSettings)
 
 
 @dataclass(frozen=True)
-class Report:
+class StartupEvent:
     kind: Literal["progress", "ready", "failed", "ended"]
     text: str
     url: str = ""
     control: str = ""
 
 
-Reporter = Callable[[Report], None]
+StartupReporter = Callable[[StartupEvent], None]
 
 
-def run_service(name: str, kind: type[Kind], main: Callable[[Kind, Reporter], Awaitable[None]]) -> NoReturn:
+def run_service(name: str, kind: type[Kind], main: Callable[[Kind, StartupReporter], Awaitable[None]]) -> NoReturn:
     # A signal may end a service at any point. It leaves at most its offloaded pages, which others sweep away.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     faulthandler.enable()
@@ -56,7 +56,7 @@ def run_service(name: str, kind: type[Kind], main: Callable[[Kind, Reporter], Aw
             await main(settings, report)
             status = 0
         except* StartupError as errors:
-            report(Report("failed", str(first_error(errors))))
+            report(StartupEvent("failed", str(first_error(errors))))
         except* Exception:
             logging.exception("the %s process crashed", name)
         sys.stderr.flush()
@@ -65,7 +65,7 @@ def run_service(name: str, kind: type[Kind], main: Callable[[Kind, Reporter], Aw
     asyncio.run(run())
 
 
-def command_for(package: str) -> list[str]:
+def module_command(package: str) -> list[str]:
     """-P keeps the working folder, which may well have a `router` of its own, off the import path."""
     return [sys.executable, "-P", "-m", package]
 
@@ -90,8 +90,8 @@ def _raise_file_limit() -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, OPEN_FILES)), hard))
 
 
-def _reporter(name: str) -> Reporter:
-    def to_terminal(report: Report) -> None:
+def _reporter(name: str) -> StartupReporter:
+    def to_terminal(report: StartupEvent) -> None:
         if os.environ.get(variable("log_format")) == "json":
             level, process = "error" if report.kind == "failed" else "info", os.environ.get(variable("node_id")) or name
             print(json_line(process, level, report.text), file=sys.stderr, flush=True)
@@ -109,7 +109,7 @@ def _reporter(name: str) -> Reporter:
             parent.recv(1)
         os._exit(0)
 
-    def to_parent(report: Report) -> None:
+    def to_parent(report: StartupEvent) -> None:
         with contextlib.suppress(OSError):
             parent.sendall(json.dumps(asdict(report)).encode() + b"\n")
 

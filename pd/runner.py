@@ -7,16 +7,16 @@ from itertools import accumulate
 import numpy as np
 from torch import Tensor
 
-from pd.backends.device import Device, Drawn
-from pd.core.sampling import Wanted
-from pd.engine import Drawer, Work
-from pd.passes import Passes
-from pd.shaping import shape
+from pd.backends.device import Device, SamplerOutput
+from pd.core.sampling import SampleRequest
+from pd.engine import SampleFn, Work
+from pd.passes import Executor
+from pd.shaping import apply_logits_processors
 from wire.messages import Token
 
 
 class ModelRunner:
-    def __init__(self, passes: Passes, device: Device, drawn: Tensor) -> None:
+    def __init__(self, passes: Executor, device: Device, drawn: Tensor) -> None:
         self._passes = passes
         self._device = device
         self._drawn = drawn
@@ -32,13 +32,13 @@ class ModelRunner:
                 self._start_ahead(ahead, batches[0].ids)
             return [token for batch in batches for token in batch.read()]
 
-    def verify(self, work: list[Work]) -> Drawer:
+    def verify(self, work: list[Work]) -> SampleFn:
         """Computes every row's logits, to be drawn from until the next pass."""
         with self._quiet_on_error():
-            self._passes.forward(work, only_cache=False)
+            self._passes.forward(work, kv_only=False)
             logits = self._passes.logits(list(range(sum(len(piece.tokens) for piece in work))))
 
-        def draw(wanted: list[Wanted]) -> list[Token | None]:
+        def draw(wanted: list[SampleRequest]) -> list[Token | None]:
             rows = [each.row for each in wanted]
             with self._quiet_on_error():
                 chosen = logits if len(rows) == len(logits) else logits[self._device.upload(np.array(rows))]
@@ -53,18 +53,18 @@ class ModelRunner:
             yield
         except Exception:
             self._has_begun = False
-            self._device.wait()
+            self._device.synchronize()
             raise
 
-    def _start(self, work: list[Work]) -> list[Drawn]:
+    def _start(self, work: list[Work]) -> list[SamplerOutput]:
         starts = accumulate((len(piece.tokens) for piece in work), initial=0)
         wanted = [
-            Wanted(start + index, draw, piece.history if draw.given is None else None)
+            SampleRequest(start + index, draw, piece.logits_context if draw.target_token is None else None)
             for piece, start in zip(work, starts, strict=False)
-            for index, draw in piece.draws.items()
+            for index, draw in piece.samplings.items()
         ]
         if not self._has_begun:
-            self._passes.forward(work, only_cache=not wanted)
+            self._passes.forward(work, kv_only=not wanted)
         self._has_begun = False
 
         at_once = len(self._drawn)
@@ -74,12 +74,12 @@ class ModelRunner:
     def _start_ahead(self, work: list[Work], ids: Tensor) -> None:
         with contextlib.suppress(Exception):  # It is that step's error, which then starts afresh and meets it again.
             self._drawn[: len(ids)] = ids
-            self._passes.forward(work, only_cache=False)
+            self._passes.forward(work, kv_only=False)
             self._has_begun = True
 
-    def _draw(self, logits: Tensor, wanted: list[Wanted]) -> Drawn:
-        scores = logits.clone() if any(each.history for each in wanted) else logits
+    def _draw(self, logits: Tensor, wanted: list[SampleRequest]) -> SamplerOutput:
+        scores = logits.clone() if any(each.context for each in wanted) else logits
         for index, each in enumerate(wanted):
-            if each.history is not None:
-                shape(scores[index], each.history)
-        return self._device.draw(logits, [each.draw for each in wanted], scores)
+            if each.context is not None:
+                apply_logits_processors(scores[index], each.context)
+        return self._device.sample(logits, [each.sampling for each in wanted], scores)

@@ -9,11 +9,11 @@ from pathlib import Path
 
 from pd.config import ClusterSettings
 from pd.errors import StartupError
-from pd.folders import cache_folder, other_writers
+from pd.folders import cache_directory, other_writers
 from pd.textfiles import read_text
 from wire.transports.streams import is_loopback
 
-VARIABLE = "PD_SECRET"
+SECRET_VARIABLE = "PD_SECRET"
 SHORTEST = 16
 """A recorded handshake lets guesses be tried offline."""
 
@@ -22,16 +22,16 @@ def load_secrets(settings: ClusterSettings, hosts: Iterable[str]) -> tuple[str, 
     """One secret, or two during a rotation, for a process that listens on or dials these hosts."""
     if settings.secret_file is not None:
         return _parse(read_text(settings.secret_file), str(settings.secret_file))
-    if os.environ.get(VARIABLE):
-        return _parse(os.environ[VARIABLE], VARIABLE)
+    if os.environ.get(SECRET_VARIABLE):
+        return _parse(os.environ[SECRET_VARIABLE], SECRET_VARIABLE)
 
     for host in hosts:
         if not is_loopback(host):
             raise StartupError(
                 f"{host} is not a loopback address, so the cluster needs a secret: make one with "
-                f"`openssl rand -hex 32`, and give it to every process with --secret-file or {VARIABLE}"
+                f"`openssl rand -hex 32`, and give it to every process with --secret-file or {SECRET_VARIABLE}"
             )
-    path = _own_secret(cache_folder(settings.cache_dir))
+    path = _own_secret(cache_directory(settings.cache_dir))
     return _parse(read_text(path), str(path))
 
 
@@ -58,7 +58,7 @@ def _own_secret(cache: Path) -> Path:
                 with contextlib.suppress(FileExistsError):
                     path.hardlink_to(draft.name)
         if cause := other_writers(path.stat()):
-            raise StartupError(f"the secret {path} is not private: {cause}; delete it, or set {VARIABLE}")
+            raise StartupError(f"the secret {path} is not private: {cause}; delete it, or set {SECRET_VARIABLE}")
     except OSError as error:
-        raise StartupError(f"cannot keep a secret in {cache}: {error.strerror}; set {VARIABLE}") from error
+        raise StartupError(f"cannot keep a secret in {cache}: {error.strerror}; set {SECRET_VARIABLE}") from error
     return path

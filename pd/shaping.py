@@ -11,11 +11,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from pd.backends.device import upload
-from pd.core.sampling import History
-from wire.messages import Sampling
+from pd.core.sampling import LogitsContext
+from wire.messages import SamplingParams
 
 
-def shape(scores: Tensor, history: History) -> None:
+def apply_logits_processors(scores: Tensor, history: LogitsContext) -> None:
     """Changes one row in place, on its device. The host reads nothing back, so it need not wait for the logits."""
     sampling = history.sampling
     if sampling.logit_bias:
@@ -28,7 +28,7 @@ def shape(scores: Tensor, history: History) -> None:
     if mask is not None and mask.wait() and mask.allowed is not None:
         scores.masked_fill_(upload(~mask.allowed, scores.device), -math.inf)
 
-    if history.generated < sampling.min_tokens:
+    if history.num_generated_tokens < sampling.min_tokens:
         _ban_unless_last(scores, upload(np.array(sampling.stop_tokens, np.int64), scores.device))
 
 
@@ -37,7 +37,7 @@ def _add(scores: Tensor, ids: NDArray[np.int64], amounts: NDArray[np.float32]) -
     scores.index_add_(0, upload(ids, scores.device), upload(amounts, scores.device))
 
 
-def _penalize(scores: Tensor, sampling: Sampling, tokens: NDArray[np.intc], generated: NDArray[np.intc]) -> None:
+def _penalize(scores: Tensor, sampling: SamplingParams, tokens: NDArray[np.intc], generated: NDArray[np.intc]) -> None:
     if (penalty := sampling.repetition_penalty) != 1:
         seen = upload(_count(tokens)[0], scores.device)
         values = scores.index_select(0, seen)

@@ -2,15 +2,15 @@
 
 from pd.config import NodeSettings
 from pd.node.startup import NodeKind, run_node
-from pd.process import Reporter, run_service
-from prefill_node.outlet import Outlet
+from pd.process import StartupReporter, run_service
+from prefill_node.outlet import KVSender
 from prefill_node.role import PrefillRole
 from prefill_node.vllm.startup import run_vllm_node
 
-NATIVE = NodeKind("prefill", PrefillRole, lambda pool: Outlet(pool.transports, lambda: pool.memory))
+NATIVE = NodeKind("prefill", PrefillRole, lambda pool: KVSender(pool.transports, lambda: pool.memory))
 
 
-async def main(settings: NodeSettings, report: Reporter) -> None:
+async def main(settings: NodeSettings, report: StartupReporter) -> None:
     if settings.engine == "vllm":
         await run_vllm_node(settings, report)
     else:

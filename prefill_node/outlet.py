@@ -6,7 +6,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from pd.ranks.messages import AnyBody, Close, Connect, Connected, Copied, Copy, Finished, Probe
+from pd.ranks.messages import AnyRankMessage, CloseLink, Connect, Connected, Copied, Copy, Finished, ProbeLink
 from wire.memory import Memory
 from wire.plan import PageTable, plan_copies
 from wire.transports.base import Link, Transport
@@ -15,7 +15,7 @@ from wire.transports.choice import open_link
 Answer = Callable[[Any], None]
 
 
-class Outlet:
+class KVSender:
     """A Connect or a Copy that fails is answered with Finished. A link is probed only while it has no other order."""
 
     def __init__(self, transports: tuple[Transport, ...], memory: Callable[[], Memory]) -> None:
@@ -25,23 +25,23 @@ class Outlet:
         self._copiers: dict[str, ThreadPoolExecutor] = {}
         self._links: dict[str, tuple[Link, Memory]] = {}
 
-    def ask(self, order: AnyBody, answer: Answer = lambda answer: None) -> None:
+    def submit(self, order: AnyRankMessage, answer: Answer = lambda answer: None) -> None:
         match order:
             case Connect():
                 self._copiers[order.link] = ThreadPoolExecutor(1, thread_name_prefix="copy")
                 self._start(order.link, lambda: self._connect(order), answer)
             case Copy():
                 self._start(order.link, lambda: self._copy(order), answer)
-            case Probe():
+            case ProbeLink():
                 link, _ = self._links[order.link]
                 answer(Finished(error=None if link.is_open() else "the decode node ended the link"))
-            case Close():
+            case CloseLink():
                 copier = self._copiers.pop(order.link)
                 copier.submit(self._close, order.link)  # Deregistering a pool takes a while.
                 copier.shutdown(wait=False)
 
-    def _start(self, link: str, job: Callable[[], AnyBody], answer: Answer) -> None:
-        def finish(result: asyncio.Future[AnyBody]) -> None:
+    def _start(self, link: str, job: Callable[[], AnyRankMessage], answer: Answer) -> None:
+        def finish(result: asyncio.Future[AnyRankMessage]) -> None:
             error = result.exception()
             answer(result.result() if error is None else Finished(error=str(error) or repr(error)))
 
@@ -55,14 +55,14 @@ class Outlet:
 
     def _copy(self, order: Copy) -> Copied:
         link, memory = self._links[order.link]
-        copies = plan_copies(order.route, self._source(order, memory), order.target, order.span)
+        copies = plan_copies(order.route, self._source_table(order, memory), order.target, order.span)
         began_at = time.monotonic()
         link.write(order.ticket, copies)
         seconds = time.monotonic() - began_at
         checksum = memory.checksum(copies.source, peer_on_device=order.to_device)
         return Copied(checksum=checksum, size=copies.source.size, seconds=seconds)
 
-    def _source(self, order: Copy, memory: Memory) -> PageTable:
+    def _source_table(self, order: Copy, memory: Memory) -> PageTable:
         """Where the span lies in the link's memory."""
         return order.source
 

@@ -5,25 +5,25 @@ import logging
 import secrets
 from collections.abc import Callable
 
-from pd.ranks.line import RankIO
-from pd.ranks.messages import Close, Connect, Connected, Copied, Copy, Finished, Probe
+from pd.ranks.line import RankHandler
+from pd.ranks.messages import CloseLink, Connect, Connected, Copied, Copy, Finished, ProbeLink
 from wire.control import ControlClient
-from wire.messages import FromWriter, Refused, Target, ToWriter
+from wire.messages import FromWriter, MessageRefused, ToWriter, TransferTarget
 from wire.plan import RankPair
 
 log = logging.getLogger(__name__)
 
 
-class Peer:
+class DecodeConnection:
     """Callbacks run on the node's own thread."""
 
     def __init__(
         self,
-        target: Target,
+        target: TransferTarget,
         ranks: RankPair,
-        outlet: RankIO,
+        outlet: RankHandler,
         on_link: Callable[[], None],
-        on_message: Callable[["Peer", ToWriter], None],
+        on_message: Callable[["DecodeConnection", ToWriter], None],
     ) -> None:
         self.link_name = secrets.token_hex(16)
         self.transport = ""  # until the link is up
@@ -39,7 +39,7 @@ class Peer:
         self._task = asyncio.create_task(self._listen(on_message))
 
         endpoints = tuple(endpoint for endpoint in target.endpoints if endpoint.rank == ranks.target)
-        outlet.ask(Connect(link=self.link_name, endpoints=endpoints, key=target.key), self._connected)
+        outlet.submit(Connect(link=self.link_name, endpoints=endpoints, key=target.key), self._connected)
 
     @property
     def is_linked(self) -> bool:
@@ -58,19 +58,19 @@ class Peer:
             done(answer if isinstance(answer, Copied) else None)
 
         self._writes += 1
-        self._outlet.ask(order, finish)
+        self._outlet.submit(order, finish)
 
     def probe(self) -> None:
         """Notices a dead or fenced link between writes. A mapping would keep a dead node's memory alive."""
         if self.is_linked and self._writes == 0 and not self._is_probing:
             self._is_probing = True
-            self._outlet.ask(Probe(link=self.link_name), self._probed)
+            self._outlet.submit(ProbeLink(link=self.link_name), self._probed)
 
     def close(self) -> None:
         assert self._writes == 0
         self._task.cancel()
         self._control.close()
-        self._outlet.ask(Close(link=self.link_name))
+        self._outlet.submit(CloseLink(link=self.link_name))
 
     def _connected(self, answer: Connected | Finished) -> None:
         if isinstance(answer, Finished):
@@ -84,9 +84,9 @@ class Peer:
         self._is_probing = False
         self.error = self.error or answer.error
 
-    async def _listen(self, on_message: Callable[["Peer", ToWriter], None]) -> None:
+    async def _listen(self, on_message: Callable[["DecodeConnection", ToWriter], None]) -> None:
         async for message in self._control.receive():
             if isinstance(message, ToWriter):
                 on_message(self, message)
-            elif isinstance(message, Refused):
+            elif isinstance(message, MessageRefused):
                 log.warning("the decode node at %s refused a message: %r", self._address, message.detail)

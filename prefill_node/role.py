@@ -6,50 +6,50 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 
-from pd.capabilities import OF_THE_CACHE
+from pd.capabilities import CACHE_CAPABILITIES
 from pd.core.sequence import Sequence
-from pd.engine import Progress
-from pd.node.role import NodeRole, Shell
+from pd.engine import SequenceOutput
+from pd.node.role import NodeContext, NodeRole
 from pd.ranks.messages import Copied, Copy
-from prefill_node.peer import Peer
-from prefill_node.source import Source
+from prefill_node.peer import DecodeConnection
+from prefill_node.source import PrefillEngineInfo
 from wire.messages import (
     Admit,
     AttemptId,
     Cancel,
-    Claim,
-    Declined,
     Failed,
-    Load,
+    NodeStats,
     Prefill,
     Prefilled,
     Reason,
+    RequestDeclined,
     Reserve,
     Stopped,
-    Target,
     ToWriter,
+    TransferTarget,
+    WriterId,
 )
-from wire.plan import RankPair, Route, writer_pairs
-from wire.sender import Ended, Phase, Send, Sender, Write
+from wire.plan import RankPair, RankRoute, writer_pairs
+from wire.sender import HandoffSender, SendMessage, WriterEnded, WriterPhase, WriteSpan
 from wire.tenancy import LEASE_TTL_S
 from wire.tombstones import Tombstones
 
 
 @dataclass(eq=False)
-class Writer:
+class PrefillWriter:
     """One pair of ranks' part in a job."""
 
-    route: Route
-    peer: Peer
-    sender: Sender
+    route: RankRoute
+    peer: DecodeConnection
+    sender: HandoffSender
 
 
 @dataclass
-class Job:
+class PrefillJob:
     router: str
     sequence: Sequence
-    target: Target
-    writers: list[Writer]  # those that have not ended
+    target: TransferTarget
+    writers: list[PrefillWriter]  # those that have not ended
     taken_at: float
     renewed_at: float
     began_at: float | None = None
@@ -63,12 +63,12 @@ class Job:
             writer.sender.stop(error)
 
     def note_progress(self, now: float) -> None:
-        if self.began_at is None and self.sequence.cached is not None:
+        if self.began_at is None and self.sequence.num_cached_tokens is not None:
             self.began_at = now
-        if self.computed_at is None and not self.sequence.uncomputed:
+        if self.computed_at is None and not self.sequence.num_uncomputed_tokens:
             self.computed_at = now
         for writer in self.writers:
-            writer.sender.computed(self.sequence.computed, self.sequence.cached or 0)
+            writer.sender.on_computed(self.sequence.num_computed_tokens, self.sequence.num_cached_tokens or 0)
 
     def report(self, now: float) -> Prefilled:
         assert self.began_at is not None and self.computed_at is not None
@@ -77,42 +77,51 @@ class Job:
 
 
 class PrefillRole(NodeRole):
-    def __init__(self, source: Source, shell: Shell, make_peer: type[Peer] = Peer, *, is_foreign: bool = False) -> None:
-        self._is_foreign = is_foreign
+    def __init__(
+        self,
+        source: PrefillEngineInfo,
+        shell: NodeContext,
+        make_peer: type[DecodeConnection] = DecodeConnection,
+        *,
+        is_external_engine: bool = False,
+    ) -> None:
+        self._is_foreign = is_external_engine
         self._source = source
         self._engine = source.engine
         self._shell = shell
         self._make_peer = make_peer
-        self._jobs: dict[AttemptId, Job] = {}
-        self._peers: dict[tuple[str, RankPair], Peer] = {}  # by the decode node's incarnation
-        self._broken_peers: list[Peer] = []  # closed once their last job has ended
+        self._jobs: dict[AttemptId, PrefillJob] = {}
+        self._peers: dict[tuple[str, RankPair], DecodeConnection] = {}  # by the decode node's incarnation
+        self._broken_peers: list[DecodeConnection] = []  # closed once their last job has ended
         self._tombstones = Tombstones()
         self._sent_bytes: defaultdict[str, int] = defaultdict(int)  # by transport
         self._sending_s: defaultdict[str, float] = defaultdict(float)
         self._jitter = random.Random(shell.incarnation)
 
     def capabilities(self) -> set[str]:
-        return set(OF_THE_CACHE)
+        return set(CACHE_CAPABILITIES)
 
     async def serve(self) -> None:
         """Each peer runs its own socket."""
 
-    def take(self, router: str, order: Reserve | Prefill) -> None:
+    def on_request(self, router: str, order: Reserve | Prefill) -> None:
         if not isinstance(order, Prefill) or order.attempt in self._jobs:
             return
         if objection := self._objection(order):
-            self._shell.to_router(router, Declined(attempt=order.attempt, reason=objection[0], detail=objection[1]))
+            self._shell.to_router(
+                router, RequestDeclined(attempt=order.attempt, reason=objection[0], detail=objection[1])
+            )
             return
 
         self._probe()
         now, pairs = self._shell.now(), writer_pairs(self._source.layout, order.target.layout)
         sequence = Sequence(order.attempt, list(order.tokens), len(order.tokens), sampling=None, salt=order.salt)
-        sequence.following = order.following
+        sequence.next_token = order.next_token
         writers = [self._writer(order, ranks) for ranks in sorted(pairs)]
-        self._jobs[order.attempt] = Job(router, sequence, order.target, writers, now, now)
+        self._jobs[order.attempt] = PrefillJob(router, sequence, order.target, writers, now, now)
         self._engine.submit(sequence)
         self._settle()
-        self._shell.changed()
+        self._shell.notify_load_changed()
 
     def renew(self, attempt: AttemptId) -> None:
         if job := self._jobs.get(attempt):
@@ -130,7 +139,7 @@ class PrefillRole(NodeRole):
         job.retry, job.reason = retry, reason
         job.stop(detail)
 
-    def stepped(self, progress: list[Progress]) -> None:
+    def on_step(self, progress: list[SequenceOutput]) -> None:
         for item in progress:
             if item.error is not None:
                 self.fail(item.sequence.attempt, item.error.detail, retry=False)
@@ -152,7 +161,7 @@ class PrefillRole(NodeRole):
     def attempts(self, router: str) -> tuple[AttemptId, ...]:
         return tuple(attempt for attempt, job in self._jobs.items() if job.router == router)
 
-    def load(self) -> Load:
+    def load(self) -> NodeStats:
         own = {"requests": len(self._jobs), "sent_bytes": dict(self._sent_bytes), "sending_s": dict(self._sending_s)}
         return self._engine.metrics().model_copy(update=own)
 
@@ -161,7 +170,7 @@ class PrefillRole(NodeRole):
             return Reason.STALE, "the attempt has ended"
         if order.target.layout.planes != self._source.layout.planes:
             return Reason.INCOMPATIBLE, "this node cannot write the decode node's layout"
-        if objection := self._source.objection((*order.tokens, order.following or 0), len(order.tokens)):
+        if objection := self._source.rejection_reason((*order.tokens, order.next_token or 0), len(order.tokens)):
             return objection
         return (Reason.BUSY, "the queue is full") if len(self._jobs) >= self._source.max_requests else None
 
@@ -169,24 +178,26 @@ class PrefillRole(NodeRole):
         for peer in self._peers.values():
             peer.probe()
 
-    def _writer(self, order: Prefill, ranks: RankPair) -> Writer:
-        peer = self._peer(order.ticket.incarnation, ranks, order.target)
+    def _writer(self, order: Prefill, ranks: RankPair) -> PrefillWriter:
+        peer = self._peer(order.tenancy_id.incarnation, ranks, order.target)
         admit = Admit(
-            claim=Claim(order.ticket, ranks, peer.link_name),
+            writer_id=WriterId(order.tenancy_id, ranks, peer.link_name),
             incarnation=self._shell.incarnation,
             fingerprint=self._source.fingerprint,
             layout=self._source.layout,
             end_token=len(order.tokens),
             on_device=self._source.on_device,
-            foreign=self._is_foreign,
+            from_external_engine=self._is_foreign,
         )
-        route = Route(self._source.layout, order.target.layout, ranks)
-        return Writer(route, peer, Sender(admit, self._jitter, self._shell.now(), self._source.span_tokens))
+        route = RankRoute(self._source.layout, order.target.layout, ranks)
+        return PrefillWriter(
+            route, peer, HandoffSender(admit, self._jitter, self._shell.now(), self._source.span_tokens)
+        )
 
-    def _writers(self) -> Iterator[Writer]:
+    def _writers(self) -> Iterator[PrefillWriter]:
         return (writer for job in self._jobs.values() for writer in job.writers)
 
-    def _peer(self, incarnation: str, ranks: RankPair, target: Target) -> Peer:
+    def _peer(self, incarnation: str, ranks: RankPair, target: TransferTarget) -> DecodeConnection:
         key = incarnation, ranks
         if key in self._peers and self._peers[key].error is not None:
             self._broken_peers.append(self._peers.pop(key))
@@ -195,22 +206,22 @@ class PrefillRole(NodeRole):
             self._peers[key] = self._make_peer(target, ranks, outlet, self._settle, self._heard)
         return self._peers[key]
 
-    def _heard(self, peer: Peer, message: ToWriter) -> None:
-        writer = next((writer for writer in self._writers() if writer.sender.claim == message.claim), None)
+    def _heard(self, peer: DecodeConnection, message: ToWriter) -> None:
+        writer = next((writer for writer in self._writers() if writer.sender.writer_id == message.writer_id), None)
         if writer is not None:
-            writer.sender.receive(message, self._shell.now())
+            writer.sender.on_message(message, self._shell.now())
             self._settle()
         elif isinstance(message, Cancel):
-            peer.send(Stopped(claim=message.claim))
+            peer.send(Stopped(writer_id=message.writer_id))
 
-    def _wrote(self, writer: Writer, transfer: int, copied: Copied | None) -> None:
+    def _wrote(self, writer: PrefillWriter, transfer: int, copied: Copied | None) -> None:
         self._shell.transfers.end(transfer)
         if copied is None:
-            writer.sender.write_failed(writer.peer.error or "the write failed")
+            writer.sender.on_write_failed(writer.peer.error or "the write failed")
         else:
             self._sent_bytes[writer.peer.transport] += copied.size
             self._sending_s[writer.peer.transport] += copied.seconds
-            writer.sender.written(copied.checksum, self._shell.now())
+            writer.sender.on_written(copied.checksum, self._shell.now())
         self._settle()
 
     def _settle(self) -> None:
@@ -226,23 +237,23 @@ class PrefillRole(NodeRole):
             self._broken_peers.remove(peer)
             peer.close()
 
-    def _follow_link(self, job: Job, writer: Writer) -> None:
+    def _follow_link(self, job: PrefillJob, writer: PrefillWriter) -> None:
         sender = writer.sender
-        if writer.peer.error is not None and sender.phase is Phase.BACKING_OFF:
-            writer.peer = self._peer(sender.claim.ticket.incarnation, sender.claim.ranks, job.target)
+        if writer.peer.error is not None and sender.phase is WriterPhase.BACKING_OFF:
+            writer.peer = self._peer(sender.writer_id.tenancy_id.incarnation, sender.writer_id.ranks, job.target)
             sender.relink(writer.peer.link_name)
         if writer.peer.error is not None:
             sender.stop(writer.peer.error)
         elif writer.peer.is_linked:
-            sender.link_ready(self._shell.now())
+            sender.on_link_ready(self._shell.now())
 
-    def _perform(self, job: Job, writer: Writer, effect: Send | Write | Ended) -> None:
+    def _perform(self, job: PrefillJob, writer: PrefillWriter, effect: SendMessage | WriteSpan | WriterEnded) -> None:
         match effect:
-            case Send(message):
+            case SendMessage(message):
                 writer.peer.send(message)
-            case Write(target, span):
-                ticket, _, link = writer.sender.claim
-                source = self._source.table(job.sequence, 0, span.end)
+            case WriteSpan(target, span):
+                ticket, _, link = writer.sender.writer_id
+                source = self._source.page_table(job.sequence, 0, span.end)
                 order = Copy(
                     link=link,
                     ticket=ticket,
@@ -253,7 +264,7 @@ class PrefillRole(NodeRole):
                     to_device=job.target.on_device,
                 )
                 writer.peer.write(order, partial(self._wrote, writer, self._shell.transfers.begin()))
-            case Ended(error):
+            case WriterEnded(error):
                 job.writers.remove(writer)
                 if error is not None and job.error is None:
                     job.error = error
@@ -261,7 +272,7 @@ class PrefillRole(NodeRole):
                 if not job.writers:
                     self._end(job)
 
-    def _end(self, job: Job) -> None:
+    def _end(self, job: PrefillJob) -> None:
         """No copy of any rank reads its pages any more."""
         attempt = job.sequence.attempt
         del self._jobs[attempt]
@@ -272,4 +283,4 @@ class PrefillRole(NodeRole):
         else:
             failure = Failed(attempt=attempt, detail=job.error, retry=job.retry, reason=job.reason)
             self._shell.to_router(job.router, failure)
-        self._shell.changed()
+        self._shell.notify_load_changed()

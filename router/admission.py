@@ -4,14 +4,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from router.errors import RequestError
-from router.pools import Pools
-from router.queue import Group, RequestQueue
+from router.pools import NodeRegistry
+from router.queue import RequestGroup, RequestQueue
 
 
-class Admission:
+class AdmissionControl:
     """The room is the free places of the queue, and the free slots of the decode nodes."""
 
-    def __init__(self, pools: Pools, queue: RequestQueue, max_queue: int) -> None:
+    def __init__(self, pools: NodeRegistry, queue: RequestQueue, max_queue: int) -> None:
         self._pools = pools
         self._queue = queue
         self._max_queue = max_queue
@@ -39,7 +39,7 @@ class Admission:
         finally:
             self._tokenizing -= num_requests
 
-    def set_followers(self, group: Group, followers: int) -> None:
+    def set_followers(self, group: RequestGroup, followers: int) -> None:
         """Keeps places for the group's requests that have yet to be submitted."""
         self._followers += followers - group.followers
         group.followers = followers

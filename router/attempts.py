@@ -3,19 +3,19 @@
 from collections.abc import Callable
 
 from router.placement import Placement
-from router.pools import Holding, Node
+from router.pools import Assignment, NodeState
 from router.request import Request
-from wire.messages import AttemptId, FromRouter, Prefill, Release, Reserve, Ticket
+from wire.messages import AttemptId, FromRouter, Prefill, Release, Reserve, TenancyId
 
 ASK_AGAIN_S = 6.0
 
-Send = Callable[[Node, FromRouter], None]
+SendToNode = Callable[[NodeState, FromRouter], None]
 
 
 class Attempt:
     """An attempt holds a slot on its decode node and a place in its prefill node's queue. `ask` asks for the lease."""
 
-    def __init__(self, request: Request, number: int, placement: Placement, send: Send, now: float) -> None:
+    def __init__(self, request: Request, number: int, placement: Placement, send: SendToNode, now: float) -> None:
         self.id = AttemptId(request.id, number)
         self.decode = placement.decode
         self.prefill = placement.prefill
@@ -26,7 +26,7 @@ class Attempt:
         self._send = send
 
         reads = self.decode.uncached_tokens(request) if self.prefill is None else 0
-        self.decode.hold(self.id, Holding(now, self.decode.new_pages(request), reads))
+        self.decode.assign(self.id, Assignment(now, self.decode.new_pages(request), reads))
         if self.prefill is not None:
             self._queue_on(self.prefill, now)
         self._order = Reserve(
@@ -36,47 +36,49 @@ class Attempt:
             sampling=request.sampling,
             local_below=placement.local_below,
             salt=request.salt,
-            check=request.checks is not None,
+            check=request.validates is not None,
         )
         self._asked_at: float | None = None
 
-    def ask(self, now: float) -> None:
+    def send_reserve(self, now: float) -> None:
         """Again and again until there is a lease, since the node would hold one whose grant was lost for ever."""
         if not self.leased and (self._asked_at is None or now >= self._asked_at + ASK_AGAIN_S):
             self._asked_at = now
             self._send(self.decode, self._order)
 
     @property
-    def nodes(self) -> list[Node]:
+    def nodes(self) -> list[NodeState]:
         return [self.decode] if self.prefill is None else [self.prefill, self.decode]
 
     @property
-    def computing_on(self) -> Node | None:
+    def computing_on(self) -> NodeState | None:
         return (self.prefill or self.decode) if self.leased else None
 
-    def start_prefill(self, prefill: Node, ticket: Ticket, now: float) -> None:
+    def start_prefill(self, prefill: NodeState, ticket: TenancyId, now: float) -> None:
         target, (*tokens, last) = self.decode.hello.target, (*self._request.prompt, *self._request.generated)
         assert target is not None
         if prefill is self.prefill:
-            prefill.holdings[self.id].heard_at = now
+            prefill.assignments[self.id].heard_at = now
         else:
             self._queue_on(prefill, now)
         salt = self._request.salt
-        order = Prefill(attempt=self.id, tokens=tuple(tokens), ticket=ticket, target=target, salt=salt, following=last)
+        order = Prefill(
+            attempt=self.id, tokens=tuple(tokens), tenancy_id=ticket, target=target, salt=salt, next_token=last
+        )
         self._send(prefill, order)
 
     def drop_prefill(self) -> None:
         if self.prefill is not None:
-            self.prefill.drop(self.id)
+            self.prefill.unassign(self.id)
             self.prefill = None
 
     def release(self) -> None:
         for node in self.nodes:
-            node.drop(self.id)
+            node.unassign(self.id)
             if self._asked_at is not None:
                 self._send(node, Release(attempt=self.id))
 
-    def _queue_on(self, prefill: Node, now: float) -> None:
+    def _queue_on(self, prefill: NodeState, now: float) -> None:
         self.prefill = prefill
         tokens = prefill.uncached_tokens(self._request)
-        prefill.hold(self.id, Holding(now, tokens=tokens, is_in_kept_place=not prefill.has_open_place))
+        prefill.assign(self.id, Assignment(now, tokens=tokens, is_in_short_prompt_slot=not prefill.has_general_slot))

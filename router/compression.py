@@ -5,41 +5,41 @@ import time
 from dataclasses import replace
 
 from router.errors import RequestError
-from router.gate import Plan
-from router.selections import Answer, Question, Selections
-from wire.messages import Select
+from router.gate import TokenizedPrompt
+from router.selections import CompressionDispatcher, CompressionJob, CompressionResult
+from wire.messages import CompressPrompt
 
 SALT_PREFIX = b"compressed:"
 """A plan's salt is empty or a whole digest, so none has the length of one that starts so."""
 
 
-class Compression:
-    def __init__(self, selections: Selections, patience_s: float) -> None:
+class PromptCompressor:
+    def __init__(self, selections: CompressionDispatcher, patience_s: float) -> None:
         self._selections = selections
         self._patience_s = patience_s
 
-    async def shorten(self, id: str, plans: list[Plan]) -> list[Plan]:
+    async def compress(self, id: str, plans: list[TokenizedPrompt]) -> list[TokenizedPrompt]:
         """Leaving, in any way, withdraws what is unanswered."""
-        questions: list[Question] = []
-        answers: dict[int, asyncio.Queue[Answer]] = {}
+        questions: list[CompressionJob] = []
+        answers: dict[int, asyncio.Queue[CompressionResult]] = {}
         try:
             for number, plan in enumerate(plans):
-                if self._selections.is_worth_asking(len(plan.prompt), set(plan.needs)):
-                    order = Select.model_construct(request=f"{id}-{number}", tokens=plan.prompt, salt=plan.salt)
+                if self._selections.should_compress(len(plan.tokens), set(plan.needs)):
+                    order = CompressPrompt.model_construct(request=f"{id}-{number}", tokens=plan.tokens, salt=plan.salt)
                     answers[number] = asyncio.Queue(1)
-                    questions.append(Question(order, self._patience_s, answers[number].put_nowait))
-                    self._selections.ask(questions[-1], time.monotonic())
+                    questions.append(CompressionJob(order, self._patience_s, answers[number].put_nowait))
+                    self._selections.submit(questions[-1], time.monotonic())
             return [
                 _shortened(plan, await answers[number].get()) if number in answers else plan
                 for number, plan in enumerate(plans)
             ]
         finally:
             for question in questions:
-                self._selections.withdraw(question)
+                self._selections.cancel(question)
 
 
-def _shortened(plan: Plan, answer: Answer) -> Plan:
+def _shortened(plan: TokenizedPrompt, answer: CompressionResult) -> TokenizedPrompt:
     if isinstance(answer, RequestError):
         raise answer
-    dropped = len(plan.prompt) - len(answer)
-    return replace(plan, prompt=answer, salt=SALT_PREFIX + plan.salt, dropped=dropped) if dropped else plan
+    dropped = len(plan.tokens) - len(answer)
+    return replace(plan, tokens=answer, salt=SALT_PREFIX + plan.salt, num_dropped_tokens=dropped) if dropped else plan

@@ -2,7 +2,7 @@
 
 import math
 
-from router.pools import Node
+from router.pools import NodeState
 from router.request import Request
 
 UNMEASURED_BELOW = 16
@@ -19,27 +19,27 @@ SPILL_SLOWDOWN = 4
 """A decode node that reads more slowly than this, beside the prefill node, is no help."""
 
 
-def local_below(request: Request, decode: Node, prefill: Node) -> int:
+def local_prefill_threshold(request: Request, decode: NodeState, prefill: NodeState) -> int:
     """The length of suffix at which reading it on the decode node starts to cost more waiting than it saves."""
-    here, there = decode.load.pace, prefill.load.pace
-    if not there.token_s:
+    here, there = decode.load.step_times, prefill.load.step_times
+    if not there.prefill_token_s:
         return UNMEASURED_BELOW
-    token_s = here.token_s or there.token_s
+    token_s = here.prefill_token_s or there.prefill_token_s
 
     uncached = prefill.uncached_tokens(request)
-    remote_s = uncached * there.token_s + prefill.transfer_s + here.stream_step_s
+    remote_s = uncached * there.prefill_token_s + prefill.transfer_s + here.decode_step_s
     # A busy prefill node is no reason to disturb streams, unless the request goes on from a reply of this node's.
-    if prefill.backlog_tokens and (not here.streams or decode.uncached_tokens(request) < uncached):
-        remote_s += there.prompt_step_s / 2
+    if prefill.backlog_tokens and (not here.num_decoding or decode.uncached_tokens(request) < uncached):
+        remote_s += there.prefill_step_s / 2
 
     # Each stream waits as long as the request does. Where none runs, one may begin at any moment.
-    reading_s = remote_s / (1 + max(1, here.streams))
-    if here.streams:
+    reading_s = remote_s / (1 + max(1, here.num_decoding))
+    if here.num_decoding:
         reading_s = min(reading_s, MAX_DISTURBANCE_S)
-    tokens = max(reading_s, SLIGHT_SHARE * here.stream_step_s) / token_s - decode.backlog_tokens
+    tokens = max(reading_s, SLIGHT_SHARE * here.decode_step_s) / token_s - decode.backlog_tokens
 
     # This prompt would hold up those that the prefill node has, if they outlast both it and the step in flight.
-    is_behind = prefill.backlog_tokens > max(uncached, there.prompt_step_s / there.token_s)
-    if is_behind and token_s <= SPILL_SLOWDOWN * there.token_s:
+    is_behind = prefill.backlog_tokens > max(uncached, there.prefill_step_s / there.prefill_token_s)
+    if is_behind and token_s <= SPILL_SLOWDOWN * there.prefill_token_s:
         tokens = max(tokens, min(uncached + 1, SPILL_TOKENS - decode.backlog_tokens))
     return math.ceil(min(max(0, tokens), request.length))

@@ -10,9 +10,17 @@ from pd.checkpoint.files import GENERATION_CONFIG, ModelFiles
 from pd.config import RoutingSettings
 from pd.errors import StartupError
 from pd.textfiles import read_json
-from wire.messages import Sampling
+from wire.messages import SamplingParams
 
-TUNING = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
+OVERRIDABLE_SAMPLING_FIELDS = (
+    "temperature",
+    "top_p",
+    "top_k",
+    "min_p",
+    "repetition_penalty",
+    "presence_penalty",
+    "frequency_penalty",
+)
 
 _UNSUPPORTED: dict[str, object] = {
     "num_beams": 1,
@@ -44,19 +52,21 @@ _UNSUPPORTED: dict[str, object] = {
 
 
 @dataclass(frozen=True)
-class Defaults:
-    tuning: dict[str, float]
+class SamplingDefaults:
+    sampling: dict[str, float]
     max_tokens: int | None
 
 
-def load_defaults(settings: RoutingSettings, files: ModelFiles) -> Defaults:
+def load_defaults(settings: RoutingSettings, files: ModelFiles) -> SamplingDefaults:
     file, stored = _read(settings.generation_config, files)
     for name, neutral in _UNSUPPORTED.items():
         if stored.get(name) not in (None, neutral):
             advice = "remove it, or start with --generation-config none and set the --default-* flags"
             raise StartupError(f"{file}: {name} = {stored[name]!r:.80} is not supported; {advice}")
 
-    values: dict[str, Any] = {name: stored.get(name) for name in TUNING} | {"max_tokens": stored.get("max_new_tokens")}
+    values: dict[str, Any] = {name: stored.get(name) for name in OVERRIDABLE_SAMPLING_FIELDS} | {
+        "max_tokens": stored.get("max_new_tokens")
+    }
     values["top_k"] = 0 if values["top_k"] == -1 else values["top_k"]
     if stored.get("do_sample") is False:
         values["temperature"] = 0
@@ -66,12 +76,12 @@ def load_defaults(settings: RoutingSettings, files: ModelFiles) -> Defaults:
 
     given = {name: value for name, value in values.items() if value is not None}
     try:
-        checked = Sampling(**{"seed": 0, "max_tokens": 1} | given)
+        checked = SamplingParams(**{"seed": 0, "max_tokens": 1} | given)
     except ValidationError as error:
         first = error.errors()[0]
         raise StartupError(f"{file}: {first['loc'][0]} is {first['input']!r:.80}: {first['msg']}") from error
-    tuning = {name: getattr(checked, name) for name in TUNING if name in given}
-    return Defaults(tuning, checked.max_tokens if "max_tokens" in given else None)
+    tuning = {name: getattr(checked, name) for name in OVERRIDABLE_SAMPLING_FIELDS if name in given}
+    return SamplingDefaults(tuning, checked.max_tokens if "max_tokens" in given else None)
 
 
 def _read(setting: str, files: ModelFiles) -> tuple[str, dict[str, Any]]:

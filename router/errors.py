@@ -54,7 +54,7 @@ def attempts_failed(count: int, last: str) -> RequestError:
     return RequestError(503, f"{count} attempts in a row failed; the last: {last}", code="attempts_failed")
 
 
-def poisonous(for_s: float) -> RequestError:
+def prompt_crashes_nodes(for_s: float) -> RequestError:
     message = f"nodes keep dying while they compute this prompt, so it is refused for {for_s / 60:g} minutes"
     return RequestError(422, message, code="prompt_crashes_nodes")
 

@@ -4,20 +4,20 @@ import hashlib
 import secrets
 from dataclasses import dataclass, replace
 
-from router.defaults import Defaults
+from router.defaults import SamplingDefaults
 from router.errors import invalid, too_long, unavailable
 from router.footprint import check_json_texts
 from router.grammar import write_grammar
-from router.parsers.reply import END_THINK, ENFORCED, THINK, Expectation
+from router.parsers.reply import END_THINK, GRAMMAR_TOOL_FORMAT, THINK, ParserConfig
 from router.query import Chat, Prompt, Query
-from router.text.model import TextModel
+from router.text.model import ModelTokenizer
 from router.tokenizing import tokenize
-from wire.messages import Grammar, Sampling
+from wire.messages import Grammar, SamplingParams
 
 MAX_ECHOED = 2**18
 """Tokens and their alternatives, over all choices. They come at once, in a control frame and then in the reply."""
 
-_NEUTRAL = Sampling(seed=0, max_tokens=1)
+_NEUTRAL = SamplingParams(seed=0, max_tokens=1)
 _CAPABILITIES = {
     "temperature": "temperature",
     "top_k": "top_k",
@@ -32,29 +32,29 @@ _CAPABILITIES = {
 
 
 @dataclass(frozen=True)
-class Plan:
+class TokenizedPrompt:
     """For one prompt."""
 
-    prompt: tuple[int, ...]
-    sampling: Sampling
+    tokens: tuple[int, ...]
+    sampling: SamplingParams
     open_ended: bool
     salt: bytes
     needs: dict[str, str]
-    expected: Expectation
-    dropped: int = 0  # how many of the client's tokens compression has taken out of `prompt`
+    parser_config: ParserConfig
+    num_dropped_tokens: int = 0  # how many of the client's tokens compression has taken out of `prompt`
 
     @property
     def prompt_tokens(self) -> int:
-        return len(self.prompt) + self.dropped
+        return len(self.tokens) + self.num_dropped_tokens
 
 
-class Gate:
-    def __init__(self, model: TextModel, defaults: Defaults) -> None:
+class InputProcessor:
+    def __init__(self, model: ModelTokenizer, defaults: SamplingDefaults) -> None:
         self._model = model
         self._defaults = defaults
         self._token_ids = list(range(model.config.vocab_size))
 
-    def plan(self, query: Query) -> list[Plan]:
+    def process(self, query: Query) -> list[TokenizedPrompt]:
         self.check_ids("logit_bias", list(query.logit_bias))
         self.check_ids("stop_token_ids", list(query.stops.tokens))
 
@@ -62,7 +62,7 @@ class Gate:
         first = self._plan(query, query.prompts[0])
         plans = [first, *(self._plan_like(first, query, prompt) for prompt in query.prompts[1:])]
 
-        echoed = sum(len(plan.prompt) for plan in plans) * query.choices * (1 + (query.top_logprobs or 0))
+        echoed = sum(len(plan.tokens) for plan in plans) * query.n * (1 + (query.top_logprobs or 0))
         if query.echo and echoed > MAX_ECHOED:
             raise invalid("echo", f"`echo` would give {echoed:,} tokens and alternatives; the limit is {MAX_ECHOED:,}")
         return plans
@@ -73,7 +73,7 @@ class Gate:
             self.check_ids("prompt", prompt)
             return prompt, ""
         if isinstance(prompt, Chat):  # Rendering parses the arguments of its calls.
-            arguments = (call.arguments for message in prompt.messages for call in message.calls)
+            arguments = (call.arguments for message in prompt.messages for call in message.tool_calls)
             check_json_texts(arguments, "messages")
         text = self._model.render(prompt) if isinstance(prompt, Chat) else prompt
         special = isinstance(prompt, str) if add_special_tokens is None else add_special_tokens
@@ -90,78 +90,78 @@ class Gate:
         tokens, text = self.encode(prompt, query.add_special_tokens)
         if not tokens:
             raise invalid(param, "the prompt is empty")
-        if len(tokens) >= self._model.context:
-            raise too_long(self._model.context, len(tokens), query.max_tokens)
+        if len(tokens) >= self._model.max_model_len:
+            raise too_long(self._model.max_model_len, len(tokens), query.max_tokens)
         self.check_ids(param, tokens)
 
         # With one int object for each id, a token that waits in the queue takes 8 bytes and not 40.
         tokens[:] = map(self._token_ids.__getitem__, tokens)
         return tuple(tokens), text
 
-    def _plan_like(self, first: Plan, query: Query, prompt: Prompt) -> Plan:
+    def _plan_like(self, first: TokenizedPrompt, query: Query, prompt: Prompt) -> TokenizedPrompt:
         tokens, _ = self._prompt_tokens(query, prompt)
         own = {"seed": _seed(query), "max_tokens": self._limit(query, len(tokens))}
-        return replace(first, prompt=tokens, sampling=first.sampling.model_copy(update=own))
+        return replace(first, tokens=tokens, sampling=first.sampling.model_copy(update=own))
 
-    def _plan(self, query: Query, prompt: Prompt) -> Plan:
+    def _plan(self, query: Query, prompt: Prompt) -> TokenizedPrompt:
         chat = prompt if isinstance(prompt, Chat) else None
         tokens, text = self._prompt_tokens(query, prompt)
-        expected = self._expect(chat, text, query) if chat else Expectation()
-        written = write_grammar(query.structure, chat, lambda text: self._model.token_for(text) is not None)
-        sampling = Sampling.model_validate(
-            self._defaults.tuning
-            | query.tuning
+        expected = self._expect(chat, text, query) if chat else ParserConfig()
+        written = write_grammar(query.structured_output, chat, lambda text: self._model.token_for(text) is not None)
+        sampling = SamplingParams.model_validate(
+            self._defaults.sampling
+            | query.sampling_overrides
             | {
                 "seed": _seed(query),
                 "logit_bias": sorted(query.logit_bias.items()),
                 "grammar": self._bind(written[0], query, expected) if written else None,
                 "top_logprobs": query.top_logprobs or 0,
-                "score_prompt": query.echo and query.top_logprobs is not None,
+                "prompt_logprobs": query.echo and query.top_logprobs is not None,
                 "min_tokens": query.min_tokens,
                 "max_tokens": self._limit(query, len(tokens)),
                 "stop_tokens": (*query.stops.tokens, *(() if query.ignore_eos else self._model.stop_tokens)),
             }
         )
         needs = _needs(query, sampling) | ({"grammar": written[1]} if written else {})
-        return Plan(tokens, sampling, query.max_tokens is None, _salt(query), needs, expected)
+        return TokenizedPrompt(tokens, sampling, query.max_tokens is None, _salt(query), needs, expected)
 
     def _limit(self, query: Query, prompt_tokens: int) -> int:
         """A default gives way to the context, and what the client asked for does not."""
-        room = self._model.context - prompt_tokens
+        room = self._model.max_model_len - prompt_tokens
         if (query.max_tokens or 1) > room:
-            raise too_long(self._model.context, prompt_tokens, query.max_tokens)
+            raise too_long(self._model.max_model_len, prompt_tokens, query.max_tokens)
         if query.max_tokens is None:
-            limit = min(room, self._defaults.max_tokens or query.usual_max_tokens or room)
+            limit = min(room, self._defaults.max_tokens or query.api_default_max_tokens or room)
         else:
             limit = max(1, query.max_tokens)  # With 0, the one token is not shown.
         if query.min_tokens > limit:
             raise invalid("min_tokens", f"`min_tokens` is {query.min_tokens}, and the reply can have only {limit}")
         return limit
 
-    def _expect(self, chat: Chat, text: str, query: Query) -> Expectation:
-        if chat.thinking and not self._model.thinks:
+    def _expect(self, chat: Chat, text: str, query: Query) -> ParserConfig:
+        if chat.thinking and not self._model.supports_reasoning:
             raise unavailable(chat.thinking_param, "reasoning")
-        form = ENFORCED if chat.must_call or query.structure else self._model.tool_format
-        if chat.callable and form is None:
+        form = GRAMMAR_TOOL_FORMAT if chat.must_call or query.structured_output else self._model.tool_format
+        if chat.callable_tools and form is None:
             raise unavailable("tools", "tools")
 
         tail = text.rstrip()
-        return Expectation(
-            may_think=self._model.thinks and not tail.endswith(END_THINK),
-            is_thinking=self._model.thinks and tail.endswith(THINK),
-            format=form if chat.callable else None,
-            schemas={tool.name: tool.parameters or {} for tool in chat.callable},
+        return ParserConfig(
+            may_think=self._model.supports_reasoning and not tail.endswith(END_THINK),
+            is_thinking=self._model.supports_reasoning and tail.endswith(THINK),
+            tool_format=form if chat.callable_tools else None,
+            schemas={tool.name: tool.parameters or {} for tool in chat.callable_tools},
             only_calls=chat.must_call,
             max_calls=chat.max_calls,
         )
 
-    def _bind(self, source: str, query: Query, expected: Expectation) -> Grammar:
+    def _bind(self, source: str, query: Query, expected: ParserConfig) -> Grammar:
         if query.ignore_eos or not self._model.stop_tokens:
             raise invalid("ignore_eos", "a structured reply must be able to end, so it needs the model's end token")
 
         opening, closing = self._model.token_for(THINK), self._model.token_for(END_THINK)
         if expected.may_think and opening is not None and closing is not None:
-            thinking = {"thinking": (opening, closing), "is_thinking": expected.is_thinking}
+            thinking = {"reasoning_tokens": (opening, closing), "starts_in_reasoning": expected.is_thinking}
             return Grammar.model_validate({"source": source, "end_tokens": self._model.stop_tokens} | thinking)
         if expected.is_thinking:
             raise invalid("enable_thinking", f"a structured reply can follow thinking only if {END_THINK} is one token")
@@ -180,7 +180,7 @@ def _salt(query: Query) -> bytes:
     return hashlib.sha256(client + (query.cache_salt or "").encode()).digest()
 
 
-def _needs(query: Query, sampling: Sampling) -> dict[str, str]:
+def _needs(query: Query, sampling: SamplingParams) -> dict[str, str]:
     """The capabilities that its decode node must have, each with a field that asks for it."""
     needs = {need: name for name, need in _CAPABILITIES.items() if getattr(sampling, name) != getattr(_NEUTRAL, name)}
     asked = {
@@ -191,4 +191,4 @@ def _needs(query: Query, sampling: Sampling) -> dict[str, str]:
         "cache_salt": query.cache_salt or query.client,
     }
     needs |= {name: name for name, is_asked in asked.items() if is_asked}
-    return needs | ({"prompt_logprobs": "echo"} if sampling.score_prompt else {})
+    return needs | ({"prompt_logprobs": "echo"} if sampling.prompt_logprobs else {})

@@ -7,7 +7,7 @@ from typing import Any
 from llguidance import LLMatcher, StructTag, grammar_from
 
 from router.errors import invalid
-from router.query import Chat, Structure, Tool
+from router.query import Chat, OutputConstraint, Tool
 
 MAX_DEPTH = 64
 MAX_SUBSCHEMAS = 1_000
@@ -23,14 +23,14 @@ _HOLD_DATA = ("enum", "const", "default", "examples")
 
 
 def write_grammar(
-    structure: Structure | None, chat: Chat | None, is_token: Callable[[str], bool]
+    structure: OutputConstraint | None, chat: Chat | None, is_token: Callable[[str], bool]
 ) -> tuple[str, str] | None:
     """The source, and the field that asked for it."""
     if chat is not None and chat.must_call:
         source, param = f"start: calls\n{_calls(chat)}", "tools"
     elif structure is None:
         return None
-    elif chat is not None and chat.callable:
+    elif chat is not None and chat.callable_tools:
         if structure.kind != "json":
             raise invalid(
                 structure.param, f"`{structure.param}` goes with tools only as JSON, or with tool_choice none"
@@ -47,7 +47,7 @@ def write_grammar(
     return source, param
 
 
-def _of_structure(structure: Structure, is_token: Callable[[str], bool]) -> str:
+def _of_structure(structure: OutputConstraint, is_token: Callable[[str], bool]) -> str:
     param, value = structure.param, structure.value
     try:
         match structure.kind:
@@ -83,9 +83,9 @@ def _of_tags(value: dict[str, Any], param: str, is_token: Callable[[str], bool])
 
 def _calls(chat: Chat) -> str:
     more = "" if chat.max_calls == 1 else '(", " call)*'
-    names = [f"call_{index}" for index in range(len(chat.callable))]
+    names = [f"call_{index}" for index in range(len(chat.callable_tools))]
     rules = [f'calls: "[" call {more} "]"', f"call: {' | '.join(names)}"]
-    return "\n".join([*rules, *map(_call, names, chat.callable)])
+    return "\n".join([*rules, *map(_call, names, chat.callable_tools)])
 
 
 def _call(rule: str, tool: Tool) -> str:

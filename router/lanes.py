@@ -12,12 +12,12 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
-from router.memory import UNCOUNTED_BYTES, Trimmer
+from router.memory import UNCOUNTED_BYTES, MallocTrimmer
 
 INLINE_BYTES = 1024
 """Work of up to this size takes about as long as a hop to a thread and back."""
 
-LANES = ((32 * 2**10, 2), (256 * 2**10, 2), (math.inf, 1))
+POOL_SIZES = ((32 * 2**10, 2), (256 * 2**10, 2), (math.inf, 1))
 """Each lane's largest size, and its threads."""
 
 _HANDICAP_S_PER_BYTE = 4e-6
@@ -26,9 +26,9 @@ _HANDICAP_S_PER_BYTE = 4e-6
 Result = TypeVar("Result")
 
 
-class Lanes:
-    def __init__(self, trimmer: Trimmer) -> None:
-        self._lanes = [(largest, _Lane(threads)) for largest, threads in LANES]
+class SizedThreadPools:
+    def __init__(self, trimmer: MallocTrimmer) -> None:
+        self._lanes = [(largest, _Lane(threads)) for largest, threads in POOL_SIZES]
         self._trimmer = trimmer
 
     async def run(self, size: int, work: Callable[[], Result], arrived_at: float) -> Result:

@@ -31,7 +31,7 @@ def tune_malloc() -> None:
         _libc.mallopt(_M_TRIM_THRESHOLD, 2 * 2**20)
 
 
-class Trimmer:
+class MallocTrimmer:
     """Has malloc return its free pages. glibc would keep most of what the tokenizer and large bodies have freed."""
 
     def __init__(self) -> None:
@@ -53,10 +53,10 @@ class _Budget:
     used: int = 0
 
 
-class Reservation:
+class MemoryReservation:
     """One request's share of the memory. Medium and large requests have separate budgets."""
 
-    def __init__(self, medium: _Budget, large: _Budget, trimmer: Trimmer) -> None:
+    def __init__(self, medium: _Budget, large: _Budget, trimmer: MallocTrimmer) -> None:
         self.size = 0
         self.made_at = time.monotonic()
         self._medium = medium
@@ -86,14 +86,14 @@ class Reservation:
 
 
 class RequestMemory:
-    def __init__(self, trimmer: Trimmer) -> None:
+    def __init__(self, trimmer: MallocTrimmer) -> None:
         self._medium = _Budget(MEDIUM_BUDGET_BYTES)
         self._large = _Budget(LARGE_BUDGET_BYTES)
         self._trimmer = trimmer
 
     @contextmanager
-    def reserve(self) -> Iterator[Reservation]:
-        reservation = Reservation(self._medium, self._large, self._trimmer)
+    def reserve(self) -> Iterator[MemoryReservation]:
+        reservation = MemoryReservation(self._medium, self._large, self._trimmer)
         try:
             yield reservation
         finally:

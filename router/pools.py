@@ -8,11 +8,11 @@ from functools import cached_property
 from operator import attrgetter
 from typing import Any
 
-from pd.capabilities import LOSSY
+from pd.capabilities import LOSSY_FEATURES
 from pd.core.pool import pages_for
 from router.request import Request
 from wire.layout import LAYOUT_VERSION, Layout
-from wire.messages import AttemptId, Heartbeat, Hello, Load, Role
+from wire.messages import AttemptId, Heartbeat, Hello, NodeStats, Role
 
 MAX_NODES = 4096
 LOST_NODES_SHOWN = 64
@@ -50,11 +50,11 @@ log = logging.getLogger(__name__)
 
 
 @dataclass
-class Holding:
+class Assignment:
     """One of this router's attempts on a node."""
 
     heard_at: float
-    is_in_kept_place: bool = field(default=False, kw_only=True)
+    is_in_short_prompt_slot: bool = field(default=False, kw_only=True)
 
     # What it will take, and give the node to read, that the node's load does not show yet:
     pages: int = 0
@@ -62,24 +62,24 @@ class Holding:
 
 
 @dataclass(eq=False)
-class Node:
+class NodeState:
     peer: bytes
     hello: Hello
     heard_at: float
-    load: Load = field(default_factory=Load)
+    load: NodeStats = field(default_factory=NodeStats)
     heartbeats: int = 0
     others_requests: int = 0  # other routers', and those in quarantine
     prefixes: set[bytes] = field(default_factory=set)
     incomplete_hint_epoch: int | None = None  # set while `prefixes` lacks some of the node's hints
-    holdings: dict[AttemptId, Holding] = field(default_factory=dict)
+    assignments: dict[AttemptId, Assignment] = field(default_factory=dict)
     is_quiet: bool = False
     is_draining: bool = False
-    is_approved: bool = False  # by a check of its KV
+    is_validated: bool = False  # by a check of its KV
     lost_because: str | None = None
     earlier_loss: str | None = None  # why the last node of this name was lost
     transfer_s: float = 0.0  # of late, from a prompt's last chunk until its KV has arrived
-    turns: int = 0  # of its pool's latest
-    burden: int = 0
+    recent_picks: int = 0  # of its pool's latest
+    load_score: int = 0
     _unreported_pages: int = 0
     _unreported_tokens: int = 0
     _next_hints: tuple[int, int] = (0, 0)  # the epoch and the sequence number that the next heartbeat should have
@@ -93,17 +93,17 @@ class Node:
         return {name for name, has in self.hello.capabilities.items() if has}
 
     @property
-    def is_foreign(self) -> bool:
+    def is_external(self) -> bool:
         """Whether it runs another engine than pd's."""
         return self.hello.check_tokens > 0
 
     @property
-    def is_unchecked(self) -> bool:
-        return self.is_foreign and not self.is_approved
+    def is_unvalidated(self) -> bool:
+        return self.is_external and not self.is_validated
 
     @property
     def requests(self) -> int:
-        return self.others_requests + len(self.holdings)
+        return self.others_requests + len(self.assignments)
 
     @property
     def free_slots(self) -> int:
@@ -117,49 +117,49 @@ class Node:
         return self.free_slots == self.hello.max_requests and not self.load.pages_held
 
     @property
-    def has_open_place(self) -> bool:
+    def has_general_slot(self) -> bool:
         """On a prefill node: one for a prompt of any length."""
-        kept = sum(holding.is_in_kept_place for holding in self.holdings.values())
+        kept = sum(holding.is_in_short_prompt_slot for holding in self.assignments.values())
         return self.requests - kept < self.hello.max_requests - self.hello.max_requests // KEPT_SHARE
 
     @property
     def backlog_tokens(self) -> int:
-        return self.load.pace.backlog_tokens + self._unreported_tokens
+        return self.load.step_times.backlog_tokens + self._unreported_tokens
 
     @property
     def state(self) -> str:
         if self.lost_because is not None:
             return "lost"
-        return "draining" if self.is_draining else "checking" if self.is_unchecked else "ready"
+        return "draining" if self.is_draining else "checking" if self.is_unvalidated else "ready"
 
-    def absorb(self, heartbeat: Heartbeat, now: float) -> None:
+    def on_heartbeat(self, heartbeat: Heartbeat, now: float) -> None:
         self.heartbeats += 1
-        self.load = heartbeat.load
-        self.others_requests = heartbeat.load.requests - len(heartbeat.attempts)
+        self.load = heartbeat.stats
+        self.others_requests = heartbeat.stats.requests - len(heartbeat.attempts)
         self._apply_hints(heartbeat)
-        for attempt in self.holdings.keys() & heartbeat.attempts:
-            self._count(self.holdings[attempt], -1)
-            self.holdings[attempt] = replace(self.holdings[attempt], heard_at=now, pages=0, tokens=0)
-        self.weigh()
+        for attempt in self.assignments.keys() & heartbeat.attempts:
+            self._count(self.assignments[attempt], -1)
+            self.assignments[attempt] = replace(self.assignments[attempt], heard_at=now, pages=0, tokens=0)
+        self.update_load_score()
 
-    def hold(self, attempt: AttemptId, holding: Holding) -> None:
-        self.holdings[attempt] = holding
+    def assign(self, attempt: AttemptId, holding: Assignment) -> None:
+        self.assignments[attempt] = holding
         self._count(holding, 1)
-        self.weigh()
+        self.update_load_score()
 
-    def drop(self, attempt: AttemptId) -> None:
-        self._count(self.holdings.pop(attempt), -1)
-        self.weigh()
+    def unassign(self, attempt: AttemptId) -> None:
+        self._count(self.assignments.pop(attempt), -1)
+        self.update_load_score()
 
-    def weigh(self) -> None:
+    def update_load_score(self) -> None:
         """The burden is kept up to date, so that ranking a pool takes no arithmetic."""
-        for_turns = self.turns + TOKENS_PER_EXTRA_TURN * max(0, self.turns - FAIR_TURNS)
-        self.burden = self.backlog_tokens + TOKENS_PER_REQUEST * self.requests + for_turns
+        for_turns = self.recent_picks + TOKENS_PER_EXTRA_TURN * max(0, self.recent_picks - FAIR_TURNS)
+        self.load_score = self.backlog_tokens + TOKENS_PER_REQUEST * self.requests + for_turns
 
     def uncached_tokens(self, request: Request) -> int:
         """A hint at how many tokens before the last this node would lack. A prefix outlives what follows it."""
         size = self.hello.layout.page_tokens
-        keys = request.keys(size)
+        keys = request.page_hashes(size)
         has_any = bool(keys) and keys[0] in self.prefixes
         cached = bisect_left(keys, True, key=lambda key: key not in self.prefixes) if has_any else 0
         return request.length - 1 - cached * size
@@ -172,12 +172,12 @@ class Node:
         if self.is_quiet or self.requests >= self.hello.max_requests:
             return False
         if self.hello.role == "prefill":
-            return self.has_open_place or 2 * self.uncached_tokens(request) * self.requests <= self.backlog_tokens
+            return self.has_general_slot or 2 * self.uncached_tokens(request) * self.requests <= self.backlog_tokens
         taken = self.load.pages_held + self._unreported_pages
         return self.load.waiting == 0 and taken + self.new_pages(request) <= self.hello.pages_total
 
     def cost(self, request: Request) -> int:
-        return UNCACHED_WEIGHT * self.uncached_tokens(request) + self.burden
+        return UNCACHED_WEIGHT * self.uncached_tokens(request) + self.load_score
 
     def describe(self) -> dict[str, Any]:
         return {
@@ -188,7 +188,7 @@ class Node:
             **self.hello.model_dump(include=_SHOWN),
             "tp": self.hello.layout.ranks,
             "page_tokens": self.hello.layout.page_tokens,
-            **self.load.model_dump(exclude={"pace"}),
+            **self.load.model_dump(exclude={"step_times"}),
         }
 
     def _apply_hints(self, heartbeat: Heartbeat) -> None:
@@ -210,38 +210,38 @@ class Node:
             self.prefixes.clear()
             self.incomplete_hint_epoch = epoch
 
-    def _count(self, holding: Holding, sign: int) -> None:
+    def _count(self, holding: Assignment, sign: int) -> None:
         self._unreported_pages += sign * holding.pages
         self._unreported_tokens += sign * holding.tokens
 
 
-class Pool:
+class NodePool:
     """The nodes of one role that take new attempts."""
 
     def __init__(self) -> None:
-        self.nodes: list[Node] = []
-        self.smallest_first: list[Node] = []
-        self._turns: deque[Node] = deque()
+        self.nodes: list[NodeState] = []
+        self.smallest_first: list[NodeState] = []
+        self._turns: deque[NodeState] = deque()
 
-    def fill(self, nodes: list[Node]) -> None:
+    def fill(self, nodes: list[NodeState]) -> None:
         self.nodes = nodes
         self.smallest_first = sorted(nodes, key=attrgetter("pool_tokens"))
 
-    def give_turn(self, node: Node) -> None:
+    def record_pick(self, node: NodeState) -> None:
         self._turns.append(node)
-        node.turns += 1
-        node.weigh()
+        node.recent_picks += 1
+        node.update_load_score()
         while len(self._turns) > TURNS_PER_NODE * len(self.nodes):
             earliest = self._turns.popleft()
-            earliest.turns -= 1
-            earliest.weigh()
+            earliest.recent_picks -= 1
+            earliest.update_load_score()
 
-    def shortlist(self, request: Request) -> list[Node]:
+    def shortlist(self, request: Request) -> list[NodeState]:
         """The least burdened nodes, and the least burdened of those that have the most of the prompt."""
         if len(self.nodes) <= 2 * SHORTLIST:
             return self.nodes
-        lightest = holders = sorted(self.nodes, key=attrgetter("burden"))
-        keys = request.keys(lightest[0].hello.layout.page_tokens)
+        lightest = holders = sorted(self.nodes, key=attrgetter("load_score"))
+        keys = request.page_hashes(lightest[0].hello.layout.page_tokens)
 
         # To beat the lightest node, another must have the first page that it lacks.
         low, high = bisect_left(keys, True, key=lambda key: key not in lightest[0].prefixes), len(keys)
@@ -256,34 +256,34 @@ class Pool:
         return list(dict.fromkeys(lightest[:SHORTLIST] + holders[:SHORTLIST]))
 
 
-class Pools:
+class NodeRegistry:
     def __init__(self, config_digest: str) -> None:
-        self.nodes: dict[bytes, Node] = {}
-        self.losses = 0
+        self.nodes: dict[bytes, NodeState] = {}
+        self.num_lost = 0
         self._config_digest = config_digest
-        self._lost: deque[Node] = deque(maxlen=LOST_NODES_SHOWN)
-        self.of: dict[Role, Pool] = {"prefill": Pool(), "decode": Pool()}
-        self.draining: list[Node] = []
-        self.unchecked: list[Node] = []
+        self._lost: deque[NodeState] = deque(maxlen=LOST_NODES_SHOWN)
+        self.pools: dict[Role, NodePool] = {"prefill": NodePool(), "decode": NodePool()}
+        self.draining: list[NodeState] = []
+        self.unvalidated: list[NodeState] = []
         self._refused: deque[tuple[str, str]] = deque(maxlen=REFUSALS_KEPT)  # incarnations, and why
 
-    def ready(self, role: Role) -> list[Node]:
-        return self.of[role].nodes
+    def ready(self, role: Role) -> list[NodeState]:
+        return self.pools[role].nodes
 
-    def drain(self, node: Node) -> None:
+    def drain(self, node: NodeState) -> None:
         if not node.is_draining:
             node.is_draining = True
             self._regroup()
 
-    def approve(self, node: Node) -> None:
-        node.is_approved = True
+    def approve(self, node: NodeState) -> None:
+        node.is_validated = True
         self._regroup()
 
-    def bar(self, node: Node, reason: str) -> None:
+    def ban(self, node: NodeState, reason: str) -> None:
         """It would only fail its check again."""
         self._refused.append((node.hello.incarnation, reason))
 
-    def objection(self, hello: Hello) -> str | None:
+    def rejection_reason(self, hello: Hello) -> str | None:
         """The router has no weights, so the nodes that are here set the fingerprint."""
         if reason := dict(self._refused).get(hello.incarnation):
             return reason
@@ -306,17 +306,17 @@ class Pools:
         return None
 
     def add(self, peer: bytes, hello: Hello, now: float) -> None:
-        newcomer = self.nodes[peer] = Node(peer, hello, now)
+        newcomer = self.nodes[peer] = NodeState(peer, hello, now)
         self._regroup()
         for earlier in [node for node in self._lost if node.hello.node == hello.node]:
             self._lost.remove(earlier)
             newcomer.earlier_loss = earlier.lost_because
         log.log(logging.INFO if newcomer.earlier_loss else logging.DEBUG, "%r joined", hello.node)
 
-    def remove(self, node: Node, reason: str) -> None:
+    def remove(self, node: NodeState, reason: str) -> None:
         del self.nodes[node.peer]
         self._regroup()
-        self.losses += not node.is_draining
+        self.num_lost += not node.is_draining
         node.lost_because = reason
         node.load = node.load.model_copy(update={"requests": 0, "pages_held": 0, "pages_cached": 0, "waiting": 0})
         node.prefixes.clear()
@@ -333,21 +333,21 @@ class Pools:
             offered.discard("exact")
         if any(node.hello.compress_above for node in self.ready("prefill")):
             offered.add("prompt_compression")
-        if not offered.isdisjoint(LOSSY):
+        if not offered.isdisjoint(LOSSY_FEATURES):
             offered.discard("exact")
         if any("vendor_matmul" in node.capabilities for node in self.nodes.values()):
             offered.add("vendor_matmul")
         return offered
 
-    def listed(self) -> list[Node]:
+    def listed(self) -> list[NodeState]:
         """The members, and the latest that were lost."""
         nodes = [*self.nodes.values(), *self._lost]
         return sorted(nodes, key=lambda node: (node.hello.role != "prefill", node.hello.node))
 
     def _regroup(self) -> None:
         self.draining = [node for node in self.nodes.values() if node.is_draining]
-        self.unchecked = [node for node in self.nodes.values() if node.state == "checking"]
-        for role, pool in self.of.items():
+        self.unvalidated = [node for node in self.nodes.values() if node.state == "checking"]
+        for role, pool in self.pools.items():
             pool.fill([node for node in self.nodes.values() if node.hello.role == role and node.state == "ready"])
 
 

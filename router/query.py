@@ -12,27 +12,27 @@ class Tool:
 
 
 @dataclass(frozen=True)
-class Call:
+class FunctionCall:
     id: str
     name: str
     arguments: str
 
 
 @dataclass(frozen=True)
-class Message:
+class ConversationMessage:
     role: Literal["system", "user", "assistant", "tool"]
     content: str
     name: str | None = None
     reasoning: str | None = None
-    calls: tuple[Call, ...] = ()
-    call_id: str | None = None  # of the call that a tool answers
+    tool_calls: tuple[FunctionCall, ...] = ()
+    tool_call_id: str | None = None  # of the call that a tool answers
 
 
 @dataclass(frozen=True)
 class Chat:
-    messages: tuple[Message, ...]
+    messages: tuple[ConversationMessage, ...]
     tools: tuple[Tool, ...] = ()
-    callable: tuple[Tool, ...] = ()  # those that the reply may call
+    callable_tools: tuple[Tool, ...] = ()  # those that the reply may call
     must_call: bool = False
     max_calls: int | None = None
     thinking: bool | None = None
@@ -42,7 +42,7 @@ class Chat:
 
 
 @dataclass(frozen=True)
-class Structure:
+class OutputConstraint:
     """A form that the reply must have."""
 
     kind: Literal["json", "regex", "choice", "ebnf", "structural_tag"]
@@ -51,10 +51,10 @@ class Structure:
 
 
 @dataclass(frozen=True)
-class Stops:
+class StopConditions:
     strings: tuple[str, ...] = ()
     tokens: tuple[int, ...] = ()
-    are_shown: bool = False
+    include_in_output: bool = False
 
 
 Prompt = Chat | str | list[int]
@@ -63,19 +63,19 @@ Prompt = Chat | str | list[int]
 @dataclass(frozen=True)
 class Query:
     prompts: tuple[Prompt, ...]
-    choices: int = 1  # for each prompt
-    tuning: dict[str, float] = field(default_factory=dict)
+    n: int = 1  # for each prompt
+    sampling_overrides: dict[str, float] = field(default_factory=dict)
     """The fields of `Sampling` that have defaults, where the client has set them."""
 
     max_tokens: int | None = None
-    usual_max_tokens: int | None = None  # the API's own default, which the operator's beats
+    api_default_max_tokens: int | None = None  # the API's own default, which the operator's beats
     min_tokens: int = 0
     seed: int | None = None
     logit_bias: dict[int, float] = field(default_factory=dict)
     top_logprobs: int | None = None  # None: no logprobs
     ignore_eos: bool = False
-    stops: Stops = Stops()
-    structure: Structure | None = None
+    stops: StopConditions = StopConditions()
+    structured_output: OutputConstraint | None = None
     echo: bool = False
     add_special_tokens: bool | None = None
     skip_special_tokens: bool = True

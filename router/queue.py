@@ -10,27 +10,27 @@ from dataclasses import dataclass, field
 from operator import attrgetter
 
 from router.attempts import Attempt
-from router.placement import Lessons
+from router.placement import AttemptHistory
 from router.request import Request
 
 
 @dataclass(eq=False)
-class Group:
+class RequestGroup:
     """The requests of one reply, one for each prompt and choice. They are admitted, refused and timed out together."""
 
     arrival: int
-    members: dict["Entry", None] = field(default_factory=dict)  # those that have not ended, in order
-    active: set["Entry"] = field(default_factory=set)  # the members that have an attempt
+    members: dict["QueuedRequest", None] = field(default_factory=dict)  # those that have not ended, in order
+    active: set["QueuedRequest"] = field(default_factory=set)  # the members that have an attempt
     followers: int = 0  # admitted requests that are submitted later, once their prompt has been prefilled
     served_at: float | None = None  # when a member was last seen to hold a lease
 
 
 @dataclass(eq=False)
-class Entry:
+class QueuedRequest:
     """A request, and what the dispatcher knows of it."""
 
     request: Request
-    group: Group
+    group: RequestGroup
     number: int
     waiting_since: float
     due_at: float = 0.0  # when its timeout is next looked at
@@ -40,11 +40,11 @@ class Entry:
     unread_tokens: int = 0
     leased_at: float | None = None  # first
     has_begun: bool = False
-    is_parked: bool = False
+    is_backpressured: bool = False
     lacks_prefill: bool = False  # The next open place there is its own, so those that pass it take nothing from it.
-    is_barred: bool = False  # It is on trial, and some nodes are taken by other trials.
+    is_held_by_isolation: bool = False  # It is on trial, and some nodes are taken by other trials.
     searched_in: int = -1  # the dispatcher's round in which it last found no room
-    lessons: Lessons = field(default_factory=Lessons)
+    history: AttemptHistory = field(default_factory=AttemptHistory)
     prompt_tokens: int = field(init=False)
 
     def __post_init__(self) -> None:
@@ -56,15 +56,15 @@ class _SortedEntries:
 
     def __init__(self, *attributes: str) -> None:
         self._key = attrgetter(*attributes, "number")
-        self._entries: list[Entry] = []
+        self._entries: list[QueuedRequest] = []
 
     def __len__(self) -> int:
         return len(self._entries)
 
-    def __contains__(self, entry: Entry) -> bool:
+    def __contains__(self, entry: QueuedRequest) -> bool:
         return self._find(entry) is not None
 
-    def __iter__(self) -> Iterator[Entry]:
+    def __iter__(self) -> Iterator[QueuedRequest]:
         """Yields the entries in order. The caller may add and remove entries meanwhile."""
         index = 0
         while index < len(self._entries):
@@ -73,15 +73,15 @@ class _SortedEntries:
             yield entry
             index = bisect_right(self._entries, key, key=self._key)
 
-    def add(self, entry: Entry) -> None:
+    def add(self, entry: QueuedRequest) -> None:
         if entry not in self:
             insort(self._entries, entry, key=self._key)
 
-    def discard(self, entry: Entry) -> None:
+    def discard(self, entry: QueuedRequest) -> None:
         if (index := self._find(entry)) is not None:
             del self._entries[index]
 
-    def _find(self, entry: Entry) -> int | None:
+    def _find(self, entry: QueuedRequest) -> int | None:
         index = bisect_left(self._entries, self._key(entry), key=self._key)
         return index if index < len(self._entries) and self._entries[index] is entry else None
 
@@ -93,9 +93,9 @@ class RequestQueue:
         self._by_arrival = _SortedEntries("group.arrival")
         self._by_length = _SortedEntries("prompt_tokens", "group.arrival")
         self._by_due_time = _SortedEntries("due_at")
-        self._place_holders: set[Entry] = set()
+        self._place_holders: set[QueuedRequest] = set()
 
-    def __contains__(self, entry: Entry) -> bool:
+    def __contains__(self, entry: QueuedRequest) -> bool:
         return entry in self._by_arrival
 
     @property
@@ -107,22 +107,22 @@ class RequestQueue:
         """The entries that count against --max-queue: all but those that have been reserving since they arrived."""
         return len(self._place_holders)
 
-    def has_place(self, entry: Entry) -> bool:
+    def has_place(self, entry: QueuedRequest) -> bool:
         return entry in self._place_holders
 
-    def oldest_first(self) -> Iterator[Entry]:
+    def oldest_first(self) -> Iterator[QueuedRequest]:
         """Yields the waiting and the reserving entries."""
         return iter(self._by_arrival)
 
-    def shortest_first(self) -> Iterator[Entry]:
+    def shortest_first(self) -> Iterator[QueuedRequest]:
         """Yields the waiting entries."""
         return iter(self._by_length)
 
-    def first_due(self, now: float) -> Entry | None:
+    def first_due(self, now: float) -> QueuedRequest | None:
         entry = next(iter(self._by_due_time), None)
         return entry if entry is not None and entry.due_at <= now else None
 
-    def set_waiting(self, entry: Entry, due_at: float) -> None:
+    def set_waiting(self, entry: QueuedRequest, due_at: float) -> None:
         """Adds the entry as a waiting one, or makes it one, or changes the time that it is due."""
         self._by_due_time.discard(entry)
         entry.due_at = due_at
@@ -131,16 +131,16 @@ class RequestQueue:
         self._by_arrival.add(entry)
         self._place_holders.add(entry)
 
-    def set_reserving(self, entry: Entry) -> None:
+    def set_reserving(self, entry: QueuedRequest) -> None:
         """Adds the entry as a reserving one, or makes it one. It keeps its place, in case the node declines."""
         self._by_due_time.discard(entry)
         self._by_length.discard(entry)
         self._by_arrival.add(entry)
 
-    def free_place(self, entry: Entry) -> None:
+    def free_place(self, entry: QueuedRequest) -> None:
         self._place_holders.discard(entry)
 
-    def discard(self, entry: Entry) -> None:
+    def discard(self, entry: QueuedRequest) -> None:
         self._by_due_time.discard(entry)
         self._by_length.discard(entry)
         self._by_arrival.discard(entry)

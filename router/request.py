@@ -6,10 +6,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from pd.core.prefix import extend_keys
+from pd.core.prefix import hash_pages
 from router.errors import RequestError
-from router.monitor.trace import Trace
-from wire.messages import Finish, Sampling, Token
+from router.monitor.trace import RequestTrace
+from wire.messages import FinishReason, SamplingParams, Token
 
 
 @dataclass(frozen=True)
@@ -20,13 +20,13 @@ class Leased:
 @dataclass(slots=True)
 class Generated:
     tokens: tuple[Token, ...]
-    finish: Finish | None
+    finish: FinishReason | None
     node: bytes
-    is_partial: bool = field(default=False, kw_only=True)
+    used_sparse_kv: bool = field(default=False, kw_only=True)
 
     # With the first token:
     cached_tokens: int = 0
-    prompt_scores: tuple[Token, ...] = ()
+    prompt_logprobs: tuple[Token, ...] = ()
 
 
 Event = Leased | Generated | RequestError
@@ -37,7 +37,7 @@ Event = Leased | Generated | RequestError
 class Request:
     id: str
     prompt: tuple[int, ...]
-    sampling: Sampling
+    sampling: SamplingParams
     open_ended: bool
     """The client set no limit, so `max_tokens` may shrink to what a pool holds."""
 
@@ -47,17 +47,17 @@ class Request:
     """The capabilities that its decode node must have, each with the field that asks for it."""
 
     follows: bytes | None = None  # the decode node that has just read the same prompt
-    checks: bytes | None = None  # the prefill node whose KV it is there to check
-    trace: Trace = field(default_factory=Trace)
+    validates: bytes | None = None  # the prefill node whose KV it is there to check
+    trace: RequestTrace = field(default_factory=RequestTrace)
 
     fingerprint: str | None = None  # of the weights that made its tokens
     generated: list[int] = field(default_factory=list)
     _keys: dict[int, list[bytes]] = field(default_factory=dict)
 
-    def keys(self, page_tokens: int) -> list[bytes]:
+    def page_hashes(self, page_tokens: int) -> list[bytes]:
         """Those of the prompt's pages that a cache could supply."""
         if page_tokens not in self._keys:
-            self._keys[page_tokens] = extend_keys([], self.prompt, len(self.prompt) - 1, page_tokens, self.salt)
+            self._keys[page_tokens] = hash_pages([], self.prompt, len(self.prompt) - 1, page_tokens, self.salt)
         return self._keys[page_tokens]
 
     @property

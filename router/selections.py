@@ -6,10 +6,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import chain, pairwise
 
-from router.attempts import Send
+from router.attempts import SendToNode
 from router.errors import RequestError
-from router.pools import Node, Pools
-from wire.messages import Select, Selected
+from router.pools import NodeRegistry, NodeState
+from wire.messages import CompressPrompt, PromptCompressed
 
 ASK_AGAIN_S = 2.0
 """A question or its answer may be lost, and a node forgets a question that is not repeated."""
@@ -20,53 +20,53 @@ ANSWER_WAIT_S = 300.0
 MAX_NODES_ASKED = 2
 """A prompt that kills its scorer must not go through the whole pool."""
 
-MAX_QUESTIONS = 1024
+MAX_JOBS = 1024
 OPENING_TOKENS = 256
 """Prompts that share this many go to one node if others are no freer, since its scorer has their text cached."""
 
-Answer = tuple[int, ...] | RequestError
+CompressionResult = tuple[int, ...] | RequestError
 """The tokens to read, which are the whole prompt if no node could choose."""
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(eq=False)
-class Question:
-    order: Select
+class CompressionJob:
+    order: CompressPrompt
     patience_s: float  # for a place in a node's queue
-    answer: Callable[[Answer], None]
+    answer: Callable[[CompressionResult], None]
 
-    node: Node | None = None
-    tried: list[Node] = field(default_factory=list)
+    node: NodeState | None = None
+    tried: list[NodeState] = field(default_factory=list)
     deadline: float = 0.0
     ask_at: float = 0.0
 
 
-class Selections:
+class CompressionDispatcher:
     """Each question gets one answer, unless it is withdrawn."""
 
-    def __init__(self, pools: Pools, send: Send) -> None:
+    def __init__(self, pools: NodeRegistry, send: SendToNode) -> None:
         self._pools = pools
         self._send = send
-        self._questions: dict[str, Question] = {}  # oldest first
-        self._open_on: Counter[Node] = Counter()
+        self._questions: dict[str, CompressionJob] = {}  # oldest first
+        self._open_on: Counter[NodeState] = Counter()
         self._now = 0.0
 
-    def is_worth_asking(self, length: int, needs: set[str]) -> bool:
+    def should_compress(self, length: int, needs: set[str]) -> bool:
         """Not for a request that is about to be refused for its fields."""
         if not self._scorers(length):
             return False
         decodes = self._pools.ready("decode")
         return not decodes or any(needs <= node.capabilities for node in decodes)
 
-    def ask(self, question: Question, now: float) -> None:
+    def submit(self, question: CompressionJob, now: float) -> None:
         self._now, question.deadline = now, now + question.patience_s
         self._questions[question.order.request] = question
         self._place(question)
-        if question.node is None and len(self._questions) > MAX_QUESTIONS:
-            self._give_up(question, f"{MAX_QUESTIONS:,} prompts are waiting already")
+        if question.node is None and len(self._questions) > MAX_JOBS:
+            self._give_up(question, f"{MAX_JOBS:,} prompts are waiting already")
 
-    def withdraw(self, question: Question) -> None:
+    def cancel(self, question: CompressionJob) -> None:
         if self._questions.pop(question.order.request, None):
             self._leave_node(question)
 
@@ -74,7 +74,7 @@ class Selections:
         for question in list(self._questions.values()):
             self._end(question, error.copy())
 
-    def receive(self, node: Node, message: Selected) -> None:
+    def receive(self, node: NodeState, message: PromptCompressed) -> None:
         question = self._questions.get(message.request)
         if question is None or question.node is not node:
             return
@@ -103,7 +103,7 @@ class Selections:
             if question.node is None and now >= question.deadline:
                 self._give_up(question, f"no scorer had room for {question.patience_s:g} s")
 
-    def _scorers(self, length: int) -> list[Node]:
+    def _scorers(self, length: int) -> list[NodeState]:
         return [node for node in self._pools.ready("prefill") if (node.hello.compress_above or length) < length]
 
     def _place_waiting(self) -> None:
@@ -118,10 +118,10 @@ class Selections:
         scorers = [node for node in self._pools.ready("prefill") if node.hello.compress_above]
         return bool(scorers) and not any(map(self._has_room, scorers))
 
-    def _has_room(self, node: Node) -> bool:
+    def _has_room(self, node: NodeState) -> bool:
         return not node.is_quiet and self._open_on[node] < node.hello.max_requests
 
-    def _place(self, question: Question) -> None:
+    def _place(self, question: CompressionJob) -> None:
         able = [node for node in self._scorers(len(question.order.tokens)) if node not in question.tried]
         if not able or len(question.tried) >= MAX_NODES_ASKED:
             self._give_up(question, "no node is left to score it")
@@ -133,30 +133,30 @@ class Selections:
             question.deadline = self._now + ANSWER_WAIT_S
             self._put(question, node)
 
-    def _put(self, question: Question, node: Node) -> None:
+    def _put(self, question: CompressionJob, node: NodeState) -> None:
         question.ask_at = self._now + ASK_AGAIN_S
         self._send(node, question.order)
 
-    def _move(self, question: Question, why: str) -> None:
+    def _move(self, question: CompressionJob, why: str) -> None:
         log.warning("%r did not score %s: %r", question.tried[-1].hello.node, question.order.request, why)
         self._leave_node(question)
         question.deadline = self._now + question.patience_s
         self._place(question)
 
-    def _give_up(self, question: Question, why: str) -> None:
+    def _give_up(self, question: CompressionJob, why: str) -> None:
         log.warning("the prompt of %s is read whole: %s", question.order.request, why)
         self._end(question, question.order.tokens)
 
-    def _end(self, question: Question, answer: Answer) -> None:
-        self.withdraw(question)
+    def _end(self, question: CompressionJob, answer: CompressionResult) -> None:
+        self.cancel(question)
         question.answer(answer)
 
-    def _leave_node(self, question: Question) -> None:
+    def _leave_node(self, question: CompressionJob) -> None:
         """Even a node that has answered is told, since a repeat of the question may have crossed its answer."""
         if (node := question.node) is not None:
             question.node = None
             self._open_on -= Counter([node])
-            self._send(node, Select(request=question.order.request))
+            self._send(node, CompressPrompt(request=question.order.request))
 
 
 def _is_sound(runs: tuple[tuple[int, int], ...], length: int) -> bool:

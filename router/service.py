@@ -16,24 +16,24 @@ from pd import capabilities
 from pd.checkpoint.files import ModelFiles
 from pd.config import RouterSettings
 from pd.errors import StartupError
-from pd.folders import cache_folder
-from pd.http import Server, cannot_listen, client_of
-from pd.metrics import scrape
-from pd.process import Report, Reporter
+from pd.folders import cache_directory
+from pd.http import HttpServer, cannot_listen, client_id_of
+from pd.metrics import metrics_response
+from pd.process import StartupEvent, StartupReporter
 from pd.secret import load_secrets
-from router.cluster import ROSTER_S, Cluster
-from router.compression import Compression
-from router.defaults import Defaults, load_defaults
+from router.cluster import HEARTBEAT_INTERVAL_S, ControlPlane
+from router.compression import PromptCompressor
+from router.defaults import SamplingDefaults, load_defaults
 from router.errors import stopping
-from router.gate import Gate
-from router.generation import Generator
+from router.gate import InputProcessor
+from router.generation import GenerationService
 from router.memory import tune_malloc
 from router.monitor.monitor import Monitor
 from router.openai.document import openapi_document
 from router.openai.envelope import make_app
 from router.openai.routes import OpenAiRoutes
 from router.page import serve_page
-from router.text.model import TextModel
+from router.text.model import ModelTokenizer
 from wire.control import ControlServer
 
 BUSY_TICK_S = 0.05
@@ -52,20 +52,27 @@ log = logging.getLogger(__name__)
 
 
 class RouterService:
-    def __init__(self, settings: RouterSettings, model: TextModel, defaults: Defaults, secret: str) -> None:
+    def __init__(
+        self, settings: RouterSettings, model: ModelTokenizer, defaults: SamplingDefaults, secret: str
+    ) -> None:
         try:
             self.control = ControlServer(settings.cluster_host, settings.control_port, secret)
         except OSError as error:
             raise cannot_listen(settings.cluster_host, settings.control_port, error, "--control-port") from error
         self._model = model
-        self._cluster = Cluster(settings, model.config.digest(), self.control.send)
+        self._cluster = ControlPlane(settings, model.config.digest(), self.control.send)
         self._monitor = Monitor(self._cluster, time.monotonic())
         self._wake = asyncio.Event()
 
-        gate, compression = Gate(model, defaults), Compression(self._cluster.selections, settings.queue_timeout)
-        generator = Generator(compression, model.vocabulary, self._cluster.dispatcher, self._monitor, self._wake)
-        self.app = make_app(settings, self._monitor.rejected)
-        self.app.add_routes(OpenAiRoutes(settings, model, gate, generator).table())
+        gate, compression = (
+            InputProcessor(model, defaults),
+            PromptCompressor(self._cluster.compression, settings.queue_timeout),
+        )
+        generator = GenerationService(
+            compression, model.vocabulary, self._cluster.dispatcher, self._monitor, self._wake
+        )
+        self.app = make_app(settings, self._monitor.on_rejection)
+        self.app.add_routes(OpenAiRoutes(settings, model, gate, generator).route_table())
         self.app.add_routes(
             [
                 web.get("/", serve_page),
@@ -78,7 +85,7 @@ class RouterService:
             ]
         )
 
-    async def run(self, server: Server, drain_timeout_s: float) -> None:
+    async def run(self, server: HttpServer, drain_timeout_s: float) -> None:
         """Returns after a SIGTERM, once the requests in hand have ended."""
         loop, terminated = asyncio.get_running_loop(), asyncio.Event()
         loop.add_signal_handler(signal.SIGTERM, terminated.set)
@@ -86,7 +93,7 @@ class RouterService:
             tasks = [group.create_task(job) for job in (self._listen(), self._tick(), self._notice_deaths())]
             await terminated.wait()
             log.info("stopping, once the requests in hand have ended")
-            for holder in (self._cluster.selections, self._cluster.dispatcher):
+            for holder in (self._cluster.compression, self._cluster.dispatcher):
                 loop.call_later(drain_timeout_s, holder.fail_all, stopping())
             await server.stop(drain_timeout_s + LAST_WORDS_S)
             for task in tasks:
@@ -99,10 +106,10 @@ class RouterService:
 
     async def _notice_deaths(self) -> NoReturn:
         while True:
-            await self.control.hung_up.wait()
-            self.control.hung_up.clear()
+            await self.control.peer_disconnected.wait()
+            self.control.peer_disconnected.clear()
             await asyncio.sleep(SETTLE_S)
-            self._cluster.call_roll(time.monotonic())
+            self._cluster.send_heartbeats_now(time.monotonic())
 
     async def _tick(self) -> NoReturn:
         while True:
@@ -113,23 +120,23 @@ class RouterService:
                 continue
             self._wake.clear()
             with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(ROSTER_S):
+                async with asyncio.timeout(HEARTBEAT_INTERVAL_S):
                     await self._wake.wait()
 
     async def _health(self, request: web.Request) -> web.Response:
-        if self._cluster.pools.ready("decode"):
+        if self._cluster.registry.ready("decode"):
             return web.json_response({"status": "ok"})
         return web.json_response({"status": "no decode node"}, status=503)
 
     async def _capabilities(self, request: web.Request) -> web.Response:
-        model, of_nodes = self._model, self._cluster.pools.capabilities() & set(capabilities.OF_NODES)
-        own = dict.fromkeys(capabilities.OF_ROUTERS, True) | {
+        model, of_nodes = self._model, self._cluster.registry.capabilities() & set(capabilities.NODE_CAPABILITIES)
+        own = dict.fromkeys(capabilities.ROUTER_CAPABILITIES, True) | {
             "chat": model.can_chat,
             "tools": model.tool_format is not None,
             "tool_choice": model.can_chat and "grammar" in of_nodes,
-            "reasoning": model.can_chat and model.thinks,
+            "reasoning": model.can_chat and model.supports_reasoning,
         }
-        present = of_nodes | {name for name, has in own.items() if has and self._cluster.pools.ready("decode")}
+        present = of_nodes | {name for name, has in own.items() if has and self._cluster.registry.ready("decode")}
         return web.json_response(capabilities.describe(model.config.model_type, capabilities.ENGINE, present))
 
     async def _document(self, request: web.Request) -> web.Response:
@@ -140,11 +147,11 @@ class RouterService:
 
     async def _overview(self, request: web.Request) -> web.Response:
         """For the page alone."""
-        recent = self._monitor.recent(time.monotonic(), client_of(request))
+        recent = self._monitor.recent(time.monotonic(), client_id_of(request))
         return web.json_response({"model": self._model.name} | self._monitor.status() | recent)
 
     async def _metrics(self, request: web.Request) -> web.Response:
-        return scrape(self._monitor.metrics.registry)
+        return metrics_response(self._monitor.metrics.registry)
 
 
 def _tls(settings: RouterSettings) -> ssl.SSLContext | None:
@@ -163,12 +170,12 @@ def _tls(settings: RouterSettings) -> ssl.SSLContext | None:
     return context
 
 
-async def run_router(settings: RouterSettings, report: Reporter) -> None:
+async def run_router(settings: RouterSettings, report: StartupReporter) -> None:
     secret, *_ = load_secrets(settings, [settings.cluster_host])  # CURVE gives a server one key.
-    files = ModelFiles(settings.model, cache_folder(settings.cache_dir), settings.revision)
-    model = TextModel(files, settings)
+    files = ModelFiles(settings.model, cache_directory(settings.cache_dir), settings.revision)
+    model = ModelTokenizer(files, settings)
     service = RouterService(settings, model, load_defaults(settings, files), secret)
-    server = Server(service.app, MAX_CONNECTIONS)
+    server = HttpServer(service.app, MAX_CONNECTIONS)
     gc.freeze()
     gc.set_threshold(YOUNG_OBJECTS)
     sys.setswitchinterval(GIL_SWITCH_S)
@@ -176,7 +183,7 @@ async def run_router(settings: RouterSettings, report: Reporter) -> None:
     await server.listen(settings.host, settings.port, "--port", _tls(settings))
     url, control = server.url, service.control.address
     report(
-        Report(
+        StartupEvent(
             "ready", f"listening on {server.url_at(settings.host)}; nodes join at {control}", url=url, control=control
         )
     )

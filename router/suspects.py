@@ -16,7 +16,7 @@ MAX_DECODE_DEATHS = 2
 """Lower, because a cluster can do without prefill nodes and not without these."""
 
 
-class Stay(NamedTuple):
+class Interval(NamedTuple):
     """When an attempt was on a node."""
 
     began_at: float
@@ -24,35 +24,35 @@ class Stay(NamedTuple):
 
 
 @dataclass
-class Record:
+class CrashRecord:
     last_death_at: float = -math.inf
     deaths: list[Role] = field(default_factory=list)
     is_guilty: bool = False
 
 
-class Suspects:
+class PoisonRequestTracker:
     """Most are bystanders, and are cleared by their next token."""
 
     def __init__(self) -> None:
-        self._records: OrderedDict[bytes, Record] = OrderedDict()
+        self._records: OrderedDict[bytes, CrashRecord] = OrderedDict()
 
     def __contains__(self, request: Request) -> bool:
         return self._find(request) is not None
 
-    def is_guilty(self, request: Request) -> bool:
+    def is_blocked(self, request: Request) -> bool:
         record = self._find(request)
         return record is not None and record.is_guilty
 
-    def is_on_trial(self, request: Request) -> bool:
+    def is_isolated(self, request: Request) -> bool:
         """A node takes one such request at a time. A stream that was running well gets one death's grace."""
         record = self._find(request)
         return record is not None and (not request.generated or len(record.deaths) > 1)
 
-    def blame(self, present: dict[Request, Stay], role: Role) -> None:
+    def record_crash(self, present: dict[Request, Interval], role: Role) -> None:
         """For one node's death. It convicts a prompt only if no other suspect was there."""
         suspects = {request.digest for request in present if request in self}
         for request, stay in present.items():
-            record = self._records.setdefault(request.digest, Record())
+            record = self._records.setdefault(request.digest, CrashRecord())
             if stay.began_at < record.last_death_at:
                 continue  # Deaths that overlap are one outage.
             record.last_death_at = stay.ended_at
@@ -64,13 +64,13 @@ class Suspects:
             self._records.popitem(last=False)
 
     def clear(self, request: Request) -> None:
-        if request in self and not self.is_guilty(request):
+        if request in self and not self.is_blocked(request):
             del self._records[request.digest]
 
     def expire(self, now: float) -> None:
         while self._records and next(iter(self._records.values())).last_death_at + REMEMBER_S <= now:
             self._records.popitem(last=False)
 
-    def _find(self, request: Request) -> Record | None:
+    def _find(self, request: Request) -> CrashRecord | None:
         """No prompt is hashed while there are no suspects."""
         return self._records.get(request.digest) if self._records else None

@@ -6,7 +6,7 @@ tokens around it. The ids that are served always come from the whole text.
 """
 
 from router.errors import RequestError
-from router.text.model import TextModel
+from router.text.model import ModelTokenizer
 
 ALWAYS_TOKENIZED_BYTES = 2**20
 """A text of up to this size is not counted first. /tokenize can count it even if it does not fit the context."""
@@ -22,26 +22,26 @@ _TOKENS_PER_CUT = 64
 """With the margin, far more than the cuts add to an estimate."""
 
 
-def tokenize(model: TextModel, text: str, add_special_tokens: bool) -> list[int]:
+def tokenize(model: ModelTokenizer, text: str, add_special_tokens: bool) -> list[int]:
     size = len(text.encode())
     if size > ALWAYS_TOKENIZED_BYTES and _is_far_too_long(model, text):
         message = (
-            f"This model's maximum context length is {model.context} tokens. The prompt has {size} bytes, and more "
+            f"This model's maximum context length is {model.max_model_len} tokens. The prompt has {size} bytes, and more "
             f"tokens than that. Such a text is counted only up to {ALWAYS_TOKENIZED_BYTES} bytes; shorten or split it."
         )
         raise RequestError(400, message, code="context_length_exceeded")
-    if size > (limit := max(ALWAYS_TOKENIZED_BYTES, MAX_BYTES_PER_TOKEN * model.context)):
+    if size > (limit := max(ALWAYS_TOKENIZED_BYTES, MAX_BYTES_PER_TOKEN * model.max_model_len)):
         message = f"the prompt has {size:,} bytes, and this model's limit is {limit:,}; shorten it, or send token ids"
         raise RequestError(400, message, code="context_length_exceeded")
     return model.encode(text, add_special_tokens)
 
 
-def _is_far_too_long(model: TextModel, text: str) -> bool:
+def _is_far_too_long(model: ModelTokenizer, text: str) -> bool:
     estimate = 0
     for start in range(0, len(text), WINDOW_CHARACTERS):
         window = text[start : start + WINDOW_CHARACTERS]
         [encoding] = model.tokenizer.encode_batch_fast([window], add_special_tokens=False)
         estimate += len(encoding) - _TOKENS_PER_CUT
-        if estimate > _MARGIN * model.context:
+        if estimate > _MARGIN * model.max_model_len:
             return True
     return False

@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from aiohttp import web
 
 from router.errors import RequestError, overloaded
-from router.memory import Trimmer
+from router.memory import MallocTrimmer
 
 MAX_BODY_BYTES = 8 * 2**20
 """It holds for a compressed body both before and after decompression."""
@@ -49,7 +49,7 @@ class _Transfer:
 
 
 class _Pool:
-    def __init__(self, limit: int, grace_s: float, trimmer: Trimmer) -> None:
+    def __init__(self, limit: int, grace_s: float, trimmer: MallocTrimmer) -> None:
         self._limit = limit
         self._grace_s = grace_s
         self._trimmer = trimmer
@@ -86,8 +86,8 @@ class _Pool:
             self._total -= transfer.size
 
 
-class Transfers:
-    def __init__(self, trimmer: Trimmer) -> None:
+class BodyIO:
+    def __init__(self, trimmer: MallocTrimmer) -> None:
         self._uploads = _Pool(MAX_UPLOADS_BYTES, 0.0, trimmer)
         self._replies = _Pool(MAX_UNREAD_BYTES, REPLY_GRACE_S, trimmer)
 

@@ -6,13 +6,13 @@ import msgpack
 from pydantic import Field, TypeAdapter, ValidationError
 
 from wire.layout import Frozen
-from wire.messages import PROTOCOL_VERSION, Message
+from wire.messages import PROTOCOL_VERSION, ControlMessage
 
 MAX_FRAME_BYTES = 16 * 2**20
 
-Kind = TypeVar("Kind")
+MessageT = TypeVar("MessageT")
 
-MESSAGES: TypeAdapter[Message] = TypeAdapter(Annotated[Message, Field(discriminator="type")])
+MESSAGES: TypeAdapter[ControlMessage] = TypeAdapter(Annotated[ControlMessage, Field(discriminator="type")])
 
 
 class BadFrame(Exception):
@@ -23,11 +23,11 @@ def encode(message: Frozen) -> bytes:
     return msgpack.packb({"version": PROTOCOL_VERSION, **message.model_dump()})
 
 
-def decode(frame: bytes) -> Message:
+def decode(frame: bytes) -> ControlMessage:
     return decode_as(MESSAGES, frame)
 
 
-def decode_as(kinds: TypeAdapter[Kind], frame: bytes) -> Kind:
+def decode_as(kinds: TypeAdapter[MessageT], frame: bytes) -> MessageT:
     if len(frame) > MAX_FRAME_BYTES:
         raise BadFrame(f"a frame has {len(frame):,} bytes; the limit is {MAX_FRAME_BYTES:,}")
     try:

@@ -3,12 +3,12 @@
 import logging
 import time
 
-COMPLAINT_REPEAT_S = 10.0
+REPEAT_INTERVAL_S = 10.0
 
 log = logging.getLogger(__name__)
 
 
-class Complaints:
+class RateLimitedLog:
     """Logs each text at most once in COMPLAINT_REPEAT_S."""
 
     def __init__(self) -> None:
@@ -17,5 +17,5 @@ class Complaints:
     def warn(self, text: str, detail: object = None) -> None:
         """The text must come from a fixed set. Whatever varies goes in the detail."""
         if time.monotonic() >= self._quiet_until.get(text, 0):
-            self._quiet_until[text] = time.monotonic() + COMPLAINT_REPEAT_S
+            self._quiet_until[text] = time.monotonic() + REPEAT_INTERVAL_S
             log.warning("%s", text if detail is None else f"{text}: {detail}")

@@ -13,11 +13,11 @@ import zmq.asyncio
 from pydantic import TypeAdapter
 from zmq.utils.monitor import parse_monitor_message
 
-from wire.codec import MAX_FRAME_BYTES, MESSAGES, BadFrame, Kind, decode_as, encode
-from wire.complaints import Complaints
-from wire.curve import HANDSHAKE_FAILURES, Gate, become_client, explain
+from wire.codec import MAX_FRAME_BYTES, MESSAGES, BadFrame, MessageT, decode_as, encode
+from wire.complaints import RateLimitedLog
+from wire.curve import HANDSHAKE_FAILURES, CurveAuthenticator, describe_handshake_failure, set_client_keys
 from wire.layout import Frozen
-from wire.messages import Message, Refused
+from wire.messages import ControlMessage, MessageRefused
 from wire.throttle import ThrottledListener
 
 QUEUED_MESSAGES = 10_000
@@ -31,7 +31,7 @@ UNACKNOWLEDGED_MS = 15_000
 """TCP gives up on a peer that is cut off after this long, so that it is dialled again."""
 
 REDIAL_S = 0.5
-TURN_S = 0.1
+READ_SLICE_S = 0.1
 """Waiting for a message that has come already lets no other task run, so a flood is read this much at a time.
 
 A router that is behind thus reads several steps' tokens in a turn, and catches up by writing them together.
@@ -51,7 +51,7 @@ async def _receive_in_turns(socket: zmq.asyncio.Socket) -> AsyncIterator[list[by
     while True:
         if time.monotonic() >= turn_ends_at:
             await asyncio.sleep(0)
-            turn_ends_at = time.monotonic() + TURN_S
+            turn_ends_at = time.monotonic() + READ_SLICE_S
         yield await socket.recv_multipart()
 
 
@@ -64,7 +64,7 @@ class _Socket:
         self._socket.hwm = QUEUED_MESSAGES
         self._socket.handshake_ivl = HANDSHAKE_WAIT_MS
         self._socket.tcp_maxrt = UNACKNOWLEDGED_MS
-        self._complaints = Complaints()
+        self._complaints = RateLimitedLog()
         self._monitor = self._socket.get_monitor_socket(events | HANDSHAKE_FAILURES | zmq.Event.HANDSHAKE_SUCCEEDED)
         self._watching = asyncio.create_task(self._watch())
 
@@ -97,11 +97,11 @@ class ControlServer(_Socket):
         self._listener = ThrottledListener(host, port, HANDSHAKE_WAIT_MS / 1000)
         super().__init__(zmq.ROUTER, zmq.Event.ACCEPTED | zmq.Event.ACCEPT_FAILED | zmq.Event.DISCONNECTED)
         self.address = self._listener.address
-        self.hung_up = asyncio.Event()
+        self.peer_disconnected = asyncio.Event()
         """Set when some peer's connection closes. Sending finds out whose."""
 
         self._failure: str | None = None
-        self._gate = Gate(self._socket, secret)
+        self._gate = CurveAuthenticator(self._socket, secret)
         self._socket.router_mandatory = True
         self._socket.router_handover = True
         self._socket.use_fd = self._listener.duplicate()
@@ -110,16 +110,16 @@ class ControlServer(_Socket):
     def send(self, peer: bytes, message: Frozen) -> Delivery:
         return self._send([peer, encode(message)])
 
-    def receive(self) -> AsyncIterator[tuple[bytes, Message]]:
+    def receive(self) -> AsyncIterator[tuple[bytes, ControlMessage]]:
         return self.receive_as(MESSAGES)
 
-    async def receive_as(self, kinds: TypeAdapter[Kind]) -> AsyncIterator[tuple[bytes, Kind]]:
+    async def receive_as(self, kinds: TypeAdapter[MessageT]) -> AsyncIterator[tuple[bytes, MessageT]]:
         async for peer, *frames in _receive_in_turns(self._socket):
             try:
                 message = decode_as(kinds, frames[-1])
             except BadFrame as error:
                 log.warning("refused a control message: %s", error)
-                self.send(peer, Refused(detail=str(error)))
+                self.send(peer, MessageRefused(detail=str(error)))
             else:
                 yield peer, message
 
@@ -137,13 +137,13 @@ class ControlServer(_Socket):
         elif event is zmq.Event.HANDSHAKE_SUCCEEDED:
             self._listener.proved()
         elif event is not zmq.Event.DISCONNECTED:
-            self._failure = explain(event, value)
+            self._failure = describe_handshake_failure(event, value)
         else:
             was_unproven = self._listener.disconnected(value)
             if self._failure or was_unproven:
                 self._complaints.warn(f"refused a control connection: {self._failure or 'it does not speak ZeroMQ'}")
             self._failure = None
-            self.hung_up.set()
+            self.peer_disconnected.set()
 
 
 class ControlClient(_Socket):
@@ -154,7 +154,7 @@ class ControlClient(_Socket):
 
     def __init__(self, address: str, name: str, secrets: Sequence[str], *, queue_while_down: bool) -> None:
         super().__init__(zmq.DEALER, zmq.Event.DISCONNECTED)
-        self.refusals = 0
+        self.failed_handshakes = 0
         """How many handshakes in a row have failed."""
 
         self.is_broken = False
@@ -177,10 +177,10 @@ class ControlClient(_Socket):
     def send(self, message: Frozen) -> Delivery:
         return self._send([encode(message)])
 
-    def receive(self) -> AsyncIterator[Message]:
+    def receive(self) -> AsyncIterator[ControlMessage]:
         return self.receive_as(MESSAGES)
 
-    async def receive_as(self, kinds: TypeAdapter[Kind]) -> AsyncIterator[Kind]:
+    async def receive_as(self, kinds: TypeAdapter[MessageT]) -> AsyncIterator[MessageT]:
         async for frames in _receive_in_turns(self._socket):
             try:
                 message = decode_as(kinds, frames[-1])
@@ -196,12 +196,12 @@ class ControlClient(_Socket):
 
     def _dial(self) -> None:
         self._redial, self.is_broken = None, False
-        become_client(self._socket, next(self._secrets))
+        set_client_keys(self._socket, next(self._secrets))
         self._socket.connect(f"tcp://{self._address}")
 
     def _notice(self, event: zmq.Event, value: int) -> None:
         if event is zmq.Event.HANDSHAKE_SUCCEEDED:
-            self.refusals, self.is_broken = 0, False
+            self.failed_handshakes, self.is_broken = 0, False
         elif event is zmq.Event.DISCONNECTED:
             self.is_broken = True
         elif self._redial is None:
@@ -209,6 +209,6 @@ class ControlClient(_Socket):
             with contextlib.suppress(zmq.ZMQError):
                 self._socket.disconnect(f"tcp://{self._address}")
             self._redial = asyncio.get_running_loop().call_later(REDIAL_S, self._dial)
-            self.refusals += 1
-            if self.refusals > self._patience:
+            self.failed_handshakes += 1
+            if self.failed_handshakes > self._patience:
                 self._complaints.warn(f"{self._address} does not finish the handshake; does it have another secret?")

@@ -16,13 +16,13 @@ def _private_key(secret: str, side: bytes) -> bytes:
     return z85.encode(hmac.digest(secret.encode(), b"pd curve " + side, "sha256"))
 
 
-def become_client(socket: zmq.asyncio.Socket, secret: str) -> None:
+def set_client_keys(socket: zmq.asyncio.Socket, secret: str) -> None:
     socket.curve_serverkey = zmq.curve_public(_private_key(secret, b"server"))
     socket.curve_secretkey = _private_key(secret, b"client")
     socket.curve_publickey = zmq.curve_public(_private_key(secret, b"client"))
 
 
-class Gate:
+class CurveAuthenticator:
     """Makes the socket a server that lets in one client key. It must be the only server of its context."""
 
     def __init__(self, socket: zmq.asyncio.Socket, secret: str) -> None:
@@ -40,7 +40,7 @@ class Gate:
         self._authenticator.stop()
 
 
-def explain(failure: zmq.Event, value: int) -> str:
+def describe_handshake_failure(failure: zmq.Event, value: int) -> str:
     if failure is zmq.Event.HANDSHAKE_FAILED_NO_DETAIL:
         return "its handshake was cut off"
     if failure is zmq.Event.HANDSHAKE_FAILED_AUTH or value == zmq.PROTOCOL_ERROR_ZMTP_CRYPTOGRAPHIC:

@@ -10,10 +10,10 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from wire.plan import Copies, Ranges, checksum
+from wire.plan import Copies, Ranges, xxh3_checksum
 from wire.sums import weighted_sum
 
-Kind = Literal["host", "cuda", "rocm"]
+MemoryKind = Literal["host", "cuda", "rocm"]
 
 
 class DeviceError(OSError):
@@ -21,7 +21,7 @@ class DeviceError(OSError):
 
 
 class Memory(ABC):
-    kind: Kind
+    kind: MemoryKind
     address: int
     size: int
 
@@ -34,21 +34,21 @@ class Memory(ABC):
         """XXH3 between two host pools. It is too serial for a device, so any other pair takes the weighted sum."""
 
     @abstractmethod
-    def attach(self) -> None:
+    def attach_thread(self) -> None:
         """Lets other libraries use the address on this thread."""
 
 
 class HostBytes(Memory):
-    kind: Kind = "host"
+    kind: MemoryKind = "host"
 
     def __init__(self, array: NDArray[np.uint8]) -> None:
         self.bytes = array
         self.address, self.size = array.ctypes.data, array.size
 
     def checksum(self, ranges: Ranges, *, peer_on_device: bool) -> int:
-        return (weighted_sum if peer_on_device else checksum)(self.bytes, ranges)
+        return (weighted_sum if peer_on_device else xxh3_checksum)(self.bytes, ranges)
 
-    def attach(self) -> None:
+    def attach_thread(self) -> None:
         """Every thread can use it."""
 
 
@@ -74,15 +74,15 @@ class PoolMemory(HostBytes):
         super().__init__(np.frombuffer(mapping, np.uint8))
 
 
-class Stage(HostBytes):
+class StagingBuffer(HostBytes):
     """A pinned buffer through which one link reaches a device pool. Ranges lie in it end to end, from its start."""
 
     @abstractmethod
-    def fetch(self, ranges: Ranges) -> None:
+    def copy_from_pool(self, ranges: Ranges) -> None:
         """From the pool."""
 
     @abstractmethod
-    def land(self, ranges: Ranges) -> None:
+    def copy_to_pool(self, ranges: Ranges) -> None:
         """Into the pool."""
 
 
@@ -104,7 +104,7 @@ class DevicePool(Memory):
     """
 
     @abstractmethod
-    def stage(self) -> Stage: ...
+    def new_staging_buffer(self) -> StagingBuffer: ...
 
     @abstractmethod
     def export(self) -> bytes:

@@ -18,7 +18,7 @@ DRAINED = "it was drained"
 """The detail of a goodbye at the end of a drain."""
 
 Role = Literal["prefill", "decode"]
-Finish = Literal["stop", "length"]
+FinishReason = Literal["stop", "length"]
 Uint64 = Annotated[int, Field(ge=0, lt=2**64)]
 Seconds = Annotated[FiniteFloat, Field(ge=0)]
 TokenIds = Annotated[tuple[NonNegativeInt, ...], Field(fail_fast=True)]
@@ -29,7 +29,7 @@ class AttemptId(NamedTuple):
     number: int
 
 
-class Ticket(NamedTuple):
+class TenancyId(NamedTuple):
     """Names one tenancy for all time."""
 
     incarnation: str
@@ -37,10 +37,10 @@ class Ticket(NamedTuple):
     generation: int
 
 
-class Claim(NamedTuple):
+class WriterId(NamedTuple):
     """Names one writer of a tenancy: a pair of ranks, and the link that its bytes travel on."""
 
-    ticket: Ticket
+    tenancy_id: TenancyId
     ranks: RankPair
     link: str
 
@@ -53,7 +53,7 @@ class Endpoint(Frozen):
     address: str
 
 
-class Target(Frozen):
+class TransferTarget(Frozen):
     """All that a prefill node needs to reach a decode node."""
 
     control: str
@@ -66,13 +66,13 @@ class Target(Frozen):
 class Grammar(Frozen):
     source: str  # in any form that llguidance takes
     end_tokens: TokenIds  # allowed once the grammar is satisfied
-    thinking: tuple[NonNegativeInt, NonNegativeInt] | None = None
+    reasoning_tokens: tuple[NonNegativeInt, NonNegativeInt] | None = None
     """The tokens that open and close a thought, which the reply may start with and the grammar does not bind."""
 
-    is_thinking: bool = False  # The prompt has opened that thought.
+    starts_in_reasoning: bool = False  # The prompt has opened that thought.
 
 
-class Sampling(Frozen):
+class SamplingParams(Frozen):
     seed: Uint64
     choice: Uint64 = 0
     temperature: float = Field(default=1.0, ge=0, allow_inf_nan=False)
@@ -85,7 +85,7 @@ class Sampling(Frozen):
     logit_bias: tuple[tuple[NonNegativeInt, FiniteFloat], ...] = ()
     grammar: Grammar | None = None
     top_logprobs: int = Field(default=0, ge=0, le=MAX_TOP_LOGPROBS)
-    score_prompt: bool = False
+    prompt_logprobs: bool = False
     min_tokens: NonNegativeInt = 0
     max_tokens: PositiveInt
     stop_tokens: TokenIds = ()
@@ -95,8 +95,8 @@ class Sampling(Frozen):
         return bool(self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1)
 
     @property
-    def named_tokens(self) -> TokenIds:
-        of_grammar = (*self.grammar.end_tokens, *(self.grammar.thinking or ())) if self.grammar else ()
+    def referenced_tokens(self) -> TokenIds:
+        of_grammar = (*self.grammar.end_tokens, *(self.grammar.reasoning_tokens or ())) if self.grammar else ()
         return (*self.stop_tokens, *(token for token, _ in self.logit_bias), *of_grammar)
 
 
@@ -108,16 +108,16 @@ class Token(Frozen):
     top: tuple[tuple[NonNegativeInt, float], ...] = ()
 
 
-class Output(Frozen):
+class TokenOutput(Frozen):
     attempt: AttemptId
     first_index: NonNegativeInt
     tokens: tuple[Token, ...] = Field(min_length=1)
-    finish: Finish | None = None
-    is_partial: bool = False  # By now the sequence has attended to only some of its pages.
+    finish: FinishReason | None = None
+    used_sparse_kv: bool = False  # By now the sequence has attended to only some of its pages.
 
     # With the first token:
     cached_tokens: NonNegativeInt = 0  # of the prompt, those that no node had to compute
-    prompt_scores: tuple[Token, ...] = ()  # each prompt token but the first, if asked for
+    prompt_logprobs: tuple[Token, ...] = ()  # each prompt token but the first, if asked for
 
 
 class Reason(StrEnum):
@@ -134,17 +134,17 @@ class Reason(StrEnum):
         return self not in (Reason.BUSY, Reason.CANCELLING)
 
 
-class Pace(Frozen):
+class StepTimes(Frozen):
     """What a router needs to foresee a node's delays. A time is 0 until it has been measured."""
 
     backlog_tokens: NonNegativeInt = 0  # of prompts, still to be read
-    streams: NonNegativeInt = 0
-    token_s: Seconds = 0.0  # what a prompt token adds to a step
-    stream_step_s: Seconds = 0.0  # a step that reads no prompt
-    prompt_step_s: Seconds = 0.0  # one that does
+    num_decoding: NonNegativeInt = 0
+    prefill_token_s: Seconds = 0.0  # what a prompt token adds to a step
+    decode_step_s: Seconds = 0.0  # a step that reads no prompt
+    prefill_step_s: Seconds = 0.0  # one that does
 
 
-class Load(Frozen):
+class NodeStats(Frozen):
     requests: int = 0
     pages_held: int = 0
     pages_cached: int = 0  # and not held
@@ -164,7 +164,7 @@ class Load(Frozen):
     fences: int = 0
     rejections: dict[Reason, int] = Field(default_factory=dict)  # of writers
     events: dict[str, int] = Field(default_factory=dict)  # what the accelerations have done
-    pace: Pace = Pace()
+    step_times: StepTimes = StepTimes()
 
 
 # From a node to a router.
@@ -189,7 +189,7 @@ class Hello(Frozen):
     check_tokens: int = Field(default=0, ge=0, le=MAX_CHECK_TOKENS)  # It gets no work until their KV is checked.
     max_requests: PositiveInt
     transports: tuple[str, ...]
-    target: Target | None  # on a decode node
+    target: TransferTarget | None  # on a decode node
     host: str
     pid: int
     url: str
@@ -197,7 +197,7 @@ class Hello(Frozen):
 
 class Heartbeat(Frozen):
     type: Literal["heartbeat"] = "heartbeat"
-    load: Load
+    stats: NodeStats
     attempts: tuple[AttemptId, ...]
     hint_epoch: NonNegativeInt = 0  # rises each time that the node starts to list all its prefix keys
     hint_sequence: NonNegativeInt = 0  # counts the epoch's heartbeats from 0
@@ -217,12 +217,12 @@ class Goodbye(Frozen):
 class Reserved(Frozen):
     type: Literal["reserved"] = "reserved"
     attempt: AttemptId
-    ticket: Ticket
+    tenancy_id: TenancyId
     cached_tokens: NonNegativeInt
     needs_transfer: bool
 
 
-class Declined(Frozen):
+class RequestDeclined(Frozen):
     type: Literal["declined"] = "declined"
     attempt: AttemptId
     reason: Reason
@@ -244,7 +244,7 @@ class Checked(Frozen):
 
 class Tokens(Frozen):
     type: Literal["tokens"] = "tokens"
-    outputs: tuple[Output, ...]
+    outputs: tuple[TokenOutput, ...]
 
 
 class Failed(Frozen):
@@ -255,7 +255,7 @@ class Failed(Frozen):
     reason: Reason | None = None  # if the request itself is at fault
 
 
-class Selected(Frozen):
+class PromptCompressed(Frozen):
     type: Literal["selected"] = "selected"
     request: str
     kept: tuple[tuple[NonNegativeInt, PositiveInt], ...] = ()  # runs of tokens, in order; none if it failed
@@ -270,20 +270,20 @@ class Welcome(Frozen):
     incarnation: str = ""  # the router's
 
 
-class Refused(Frozen):
+class MessageRefused(Frozen):
     """The one message that every protocol version reads."""
 
     type: Literal["refused"] = "refused"
     detail: str
 
 
-class Stranger(Frozen):
+class UnknownNode(Frozen):
     """The router does not know this node, which should say Hello again."""
 
     type: Literal["stranger"] = "stranger"
 
 
-class Roster(Frozen):
+class RouterHeartbeat(Frozen):
     """The router's heartbeat."""
 
     type: Literal["roster"] = "roster"
@@ -298,7 +298,7 @@ class Reserve(Frozen):
     attempt: AttemptId
     prompt: TokenIds = Field(min_length=1)
     generated: TokenIds = ()
-    sampling: Sampling
+    sampling: SamplingParams
     local_below: NonNegativeInt
     salt: bytes = b""
     check: bool = False  # Compare the KV that comes with the node's own, and generate nothing.
@@ -308,13 +308,13 @@ class Prefill(Frozen):
     type: Literal["prefill"] = "prefill"
     attempt: AttemptId
     tokens: TokenIds = Field(min_length=1)
-    ticket: Ticket
-    target: Target
+    tenancy_id: TenancyId
+    target: TransferTarget
     salt: bytes = b""
-    following: NonNegativeInt | None = None  # the last token, for a layer that predicts the one after it
+    next_token: NonNegativeInt | None = None  # the last token, for a layer that predicts the one after it
 
 
-class Select(Frozen):
+class CompressPrompt(Frozen):
     """Which parts of this prompt should be read? With no tokens, it withdraws the question."""
 
     type: Literal["select"] = "select"
@@ -345,18 +345,18 @@ class Draining(Frozen):
 
 class Admit(Frozen):
     type: Literal["admit"] = "admit"
-    claim: Claim
+    writer_id: WriterId
     incarnation: str  # the writer's own
     fingerprint: str
     layout: Layout
     end_token: PositiveInt
     on_device: bool = False
-    foreign: bool = False  # Another engine than pd's computed it.
+    from_external_engine: bool = False  # Another engine than pd's computed it.
 
 
 class Written(Frozen):
     type: Literal["written"] = "written"
-    claim: Claim
+    writer_id: WriterId
     start: NonNegativeInt
     end: PositiveInt
     checksum: Uint64
@@ -366,7 +366,7 @@ class Done(Frozen):
     """The last span has been written, and the writer will touch nothing more."""
 
     type: Literal["done"] = "done"
-    claim: Claim
+    writer_id: WriterId
     start: NonNegativeInt
     end: PositiveInt
     checksum: Uint64
@@ -375,7 +375,7 @@ class Done(Frozen):
 
 class Stopped(Frozen):
     type: Literal["stopped"] = "stopped"
-    claim: Claim
+    writer_id: WriterId
 
 
 # From a decode node to a writer.
@@ -383,31 +383,35 @@ class Stopped(Frozen):
 
 class Accepted(Frozen):
     type: Literal["accepted"] = "accepted"
-    claim: Claim
+    writer_id: WriterId
     first_token: NonNegativeInt
     pages: tuple[NonNegativeInt, ...]
     state_offset: NonNegativeInt = 0
 
 
-class Rejected(Frozen):
+class WriterRejected(Frozen):
     type: Literal["rejected"] = "rejected"
-    claim: Claim
+    writer_id: WriterId
     reason: Reason
     detail: str
 
 
 class Received(Frozen):
     type: Literal["received"] = "received"
-    claim: Claim
+    writer_id: WriterId
 
 
 class Cancel(Frozen):
     type: Literal["cancel"] = "cancel"
-    claim: Claim
+    writer_id: WriterId
 
 
-FromNode = Hello | Heartbeat | Goodbye | Reserved | Declined | Prefilled | Checked | Tokens | Failed | Selected
-FromRouter = Welcome | Refused | Stranger | Roster | Reserve | Prefill | Select | Release | Draining
+FromNode = (
+    Hello | Heartbeat | Goodbye | Reserved | RequestDeclined | Prefilled | Checked | Tokens | Failed | PromptCompressed
+)
+FromRouter = (
+    Welcome | MessageRefused | UnknownNode | RouterHeartbeat | Reserve | Prefill | CompressPrompt | Release | Draining
+)
 FromWriter = Admit | Written | Done | Stopped
-ToWriter = Accepted | Rejected | Received | Cancel
-Message = FromNode | FromRouter | FromWriter | ToWriter | Drain
+ToWriter = Accepted | WriterRejected | Received | Cancel
+ControlMessage = FromNode | FromRouter | FromWriter | ToWriter | Drain

@@ -20,7 +20,7 @@ class RankPair(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Route:
+class RankRoute:
     """One writer's share of a transfer."""
 
     source: Layout
@@ -69,7 +69,7 @@ class Ranges(NamedTuple):
         """The same lengths, end to end from offset 0."""
         return Ranges(np.cumsum(self.lengths) - self.lengths, self.lengths)
 
-    def parts(self, limit: int) -> Iterator["Ranges"]:
+    def split(self, limit: int) -> Iterator["Ranges"]:
         """The same bytes in order, `limit` at a time. A range that straddles a border is cut there."""
         starts = self.packed().offsets
         ends = starts + self.lengths
@@ -88,22 +88,22 @@ class Copies(NamedTuple):
 
 def writer_pairs(source: Layout, target: Layout) -> set[RankPair]:
     pairs = (RankPair(first, second) for first in range(source.ranks) for second in range(target.ranks))
-    return {pair for pair in pairs if any(Route(source, target, pair).heads(plane) for plane in target.planes)}
+    return {pair for pair in pairs if any(RankRoute(source, target, pair).heads(plane) for plane in target.planes)}
 
 
-def plan_copies(route: Route, source: PageTable, target: PageTable, span: Span) -> Copies:
+def plan_copies(route: RankRoute, source: PageTable, target: PageTable, span: Span) -> Copies:
     source_offsets, lengths = _pieces(route, route.source, route.ranks.source, source, span)
     target_offsets, _ = _pieces(route, route.target, route.ranks.target, target, span)
     return Copies(*_join(lengths, source_offsets, target_offsets))
 
 
-def landing(route: Route, target: PageTable, span: Span) -> Ranges:
+def target_ranges(route: RankRoute, target: PageTable, span: Span) -> Ranges:
     """The bytes that `plan_copies` writes, in its order. The receiver needs no source page table for this."""
     offsets, lengths = _pieces(route, route.target, route.ranks.target, target, span)
     return _join(lengths, offsets)[0]
 
 
-def extent(layout: Layout, table: PageTable) -> Ranges:
+def page_ranges(layout: Layout, table: PageTable) -> Ranges:
     """All the bytes of a table's pages and state, in rising order."""
     pieces = [(page * layout.page_bytes, layout.page_bytes) for page in table.pages]
     if layout.state_bytes:
@@ -112,14 +112,14 @@ def extent(layout: Layout, table: PageTable) -> Ranges:
     return _join(lengths, offsets)[0]
 
 
-def checksum(pool: NDArray[np.uint8], ranges: Ranges) -> int:
+def xxh3_checksum(pool: NDArray[np.uint8], ranges: Ranges) -> int:
     digest = xxhash.xxh3_64()
     for piece in ranges.slices():
         digest.update(pool[piece].data)
     return digest.intdigest()
 
 
-def _pieces(route: Route, layout: Layout, rank: int, table: PageTable, span: Span) -> tuple[Offsets, Offsets]:
+def _pieces(route: RankRoute, layout: Layout, rank: int, table: PageTable, span: Span) -> tuple[Offsets, Offsets]:
     """Offsets and lengths on one side. Between equal layouts a whole page is one piece, which is quick to plan."""
     size = layout.page_tokens
     start, end = -(-span.start // size) * size, span.end // size * size
@@ -141,7 +141,7 @@ def _pieces(route: Route, layout: Layout, rank: int, table: PageTable, span: Spa
     return np.concatenate(offsets), np.concatenate(lengths)
 
 
-def _small_pieces(route: Route, layout: Layout, rank: int, table: PageTable, span: Span) -> tuple[Offsets, Offsets]:
+def _small_pieces(route: RankRoute, layout: Layout, rank: int, table: PageTable, span: Span) -> tuple[Offsets, Offsets]:
     """By run, plane, layer and head. A run lies in one page on both sides."""
     tokens = np.arange(span.start + 1, span.end, dtype=np.int64)
     inner = tokens[(tokens % route.source.page_tokens == 0) | (tokens % route.target.page_tokens == 0)]
@@ -160,7 +160,7 @@ def _small_pieces(route: Route, layout: Layout, rank: int, table: PageTable, spa
 
 
 @functools.lru_cache(64)
-def _heads(route: Route, layout: Layout, rank: int, per: str) -> tuple[Offsets, Offsets]:
+def _heads(route: RankRoute, layout: Layout, rank: int, per: str) -> tuple[Offsets, Offsets]:
     """Where each of the route's heads starts in a page or a state, and its bytes for one token or sequence."""
     found: list[tuple[int, int]] = []
     for plane in layout.planes:

@@ -12,13 +12,13 @@ from wire.messages import (
     Accepted,
     Admit,
     Cancel,
-    Claim,
     Done,
     FromWriter,
     Received,
-    Rejected,
     Stopped,
     ToWriter,
+    WriterId,
+    WriterRejected,
     Written,
 )
 from wire.plan import PageTable, Span
@@ -31,7 +31,7 @@ WINDOW_S = 10.0
 """The longest wait for admission, and for the answer to Done."""
 
 
-class Phase(Enum):
+class WriterPhase(Enum):
     LINKING = auto()
     ADMITTING = auto()
     BACKING_OFF = auto()
@@ -42,12 +42,12 @@ class Phase(Enum):
 
 
 @dataclass(frozen=True)
-class Send:
+class SendMessage:
     message: FromWriter
 
 
 @dataclass(frozen=True)
-class Write:
+class WriteSpan:
     """Copy this span to these pages, and report through `written` or `write_failed`."""
 
     target: PageTable
@@ -55,19 +55,19 @@ class Write:
 
 
 @dataclass(frozen=True)
-class Ended:
+class WriterEnded:
     """No copy reads the source pages any more."""
 
     error: str | None
 
 
-Effect = Send | Write | Ended
+Effect = SendMessage | WriteSpan | WriterEnded
 
 
-class Sender:
+class HandoffSender:
     def __init__(self, admit: Admit, jitter: random.Random, now: float, span_tokens: int | None = None) -> None:
         self.effects: deque[Effect] = deque()
-        self.phase = Phase.LINKING
+        self.phase = WriterPhase.LINKING
 
         self._admit = admit
         self._jitter = jitter
@@ -84,106 +84,108 @@ class Sender:
         self._error = ""
 
     @property
-    def claim(self) -> Claim:
-        return self._admit.claim
+    def writer_id(self) -> WriterId:
+        return self._admit.writer_id
 
     def relink(self, link: str) -> None:
         """A writer that was turned away has no part in the tenancy yet, so it may come back on another link."""
-        assert self.phase is Phase.BACKING_OFF
-        self._admit = self._admit.model_copy(update={"claim": self.claim._replace(link=link)})
-        self.phase = Phase.LINKING
+        assert self.phase is WriterPhase.BACKING_OFF
+        self._admit = self._admit.model_copy(update={"writer_id": self.writer_id._replace(link=link)})
+        self.phase = WriterPhase.LINKING
 
-    def link_ready(self, now: float) -> None:
-        if self.phase is Phase.LINKING:
+    def on_link_ready(self, now: float) -> None:
+        if self.phase is WriterPhase.LINKING:
             self._ask(now)
 
-    def computed(self, tokens: int, cached: int = 0) -> None:
+    def on_computed(self, tokens: int, cached: int = 0) -> None:
         """The source pool now holds the sequence's first `tokens` tokens, of which it had `cached` already."""
         self._computed, self._cached = tokens, cached
         self._write_next()
 
-    def receive(self, message: ToWriter, now: float) -> None:
+    def on_message(self, message: ToWriter, now: float) -> None:
         match message:
-            case Accepted() if self.phase in (Phase.ADMITTING, Phase.BACKING_OFF):
-                self.phase = Phase.WRITING
+            case Accepted() if self.phase in (WriterPhase.ADMITTING, WriterPhase.BACKING_OFF):
+                self.phase = WriterPhase.WRITING
                 self._target = PageTable(message.pages, message.first_token, message.state_offset)
                 self._sent = message.first_token
                 self._write_next()
-            case Rejected() if message.reason.is_final:
+            case WriterRejected() if message.reason.is_final:
                 self.stop(f"the decode node said {message.reason}: {message.detail}")
-            case Rejected() if self.phase is Phase.ADMITTING:
+            case WriterRejected() if self.phase is WriterPhase.ADMITTING:
                 self._back_off(message, now)
-            case Received() if self.phase is Phase.FINISHING:
+            case Received() if self.phase is WriterPhase.FINISHING:
                 self._end(None)
             case Cancel():
                 self.stop("the decode node cancelled the transfer")
 
-    def written(self, checksum: int, now: float) -> None:
+    def on_written(self, checksum: int, now: float) -> None:
         span, self._in_flight = self._in_flight, None
         assert span is not None
-        if self.phase is Phase.STOPPING:
+        if self.phase is WriterPhase.STOPPING:
             self.stop(self._error)
         elif span.last:
-            self.phase = Phase.FINISHING
+            self.phase = WriterPhase.FINISHING
             self._done = Done(
-                claim=self.claim, start=span.start, end=span.end, checksum=checksum, cached_tokens=self._cached
+                writer_id=self.writer_id, start=span.start, end=span.end, checksum=checksum, cached_tokens=self._cached
             )
             self._give_up_at = now + WINDOW_S
             self._send_awaiting_reply(self._done, now)
         else:
-            self.effects.append(Send(Written(claim=self.claim, start=span.start, end=span.end, checksum=checksum)))
+            self.effects.append(
+                SendMessage(Written(writer_id=self.writer_id, start=span.start, end=span.end, checksum=checksum))
+            )
             self._write_next()
 
-    def write_failed(self, error: str) -> None:
+    def on_write_failed(self, error: str) -> None:
         self._in_flight = None
         self.stop(error)
 
     def stop(self, error: str) -> None:
         """Stopped is a promise to write no more, so it waits for the copy in flight."""
-        if self.phase is Phase.ENDED:
+        if self.phase is WriterPhase.ENDED:
             return
         self._error = self._error or error
         if self._in_flight is not None:
-            self.phase = Phase.STOPPING
+            self.phase = WriterPhase.STOPPING
         else:
-            self.effects.append(Send(Stopped(claim=self.claim)))
+            self.effects.append(SendMessage(Stopped(writer_id=self.writer_id)))
             self._end(self._error)
 
     def tick(self, now: float) -> None:
-        if self.phase in (Phase.WRITING, Phase.STOPPING, Phase.ENDED):
+        if self.phase in (WriterPhase.WRITING, WriterPhase.STOPPING, WriterPhase.ENDED):
             return
         if now >= self._give_up_at:
             awaited = "answer Done" if self._done else "admit the writer"
             self.stop(f"the decode node did not {awaited} within {WINDOW_S:g} s")
         elif now >= self._repeat_at and self._done is not None:
             self._send_awaiting_reply(self._done, now)
-        elif now >= self._repeat_at and self.phase is not Phase.LINKING:
+        elif now >= self._repeat_at and self.phase is not WriterPhase.LINKING:
             self._ask(now)
 
     def _ask(self, now: float) -> None:
-        self.phase = Phase.ADMITTING
+        self.phase = WriterPhase.ADMITTING
         self._send_awaiting_reply(self._admit, now)
 
     def _send_awaiting_reply(self, message: Admit | Done, now: float) -> None:
         self._repeat_at = now + REPLY_WAIT_S
-        self.effects.append(Send(message))
+        self.effects.append(SendMessage(message))
 
-    def _back_off(self, rejection: Rejected, now: float) -> None:
+    def _back_off(self, rejection: WriterRejected, now: float) -> None:
         self._tries += 1
         if self._tries >= ADMISSION_TRIES:
             self.stop(f"the decode node said {rejection.reason} {self._tries} times: {rejection.detail}")
             return
-        self.phase = Phase.BACKING_OFF
+        self.phase = WriterPhase.BACKING_OFF
         wait_s = FIRST_BACKOFF_S * 2 ** (self._tries - 1)
         self._repeat_at = now + wait_s * self._jitter.uniform(1 - JITTER, 1 + JITTER)
 
     def _write_next(self) -> None:
-        if self.phase is Phase.WRITING and self._in_flight is None and self._sent < self._computed:
+        if self.phase is WriterPhase.WRITING and self._in_flight is None and self._sent < self._computed:
             end = min(self._computed, self._sent + self._span_tokens)
             self._in_flight = Span(self._sent, end, last=end == self._admit.end_token)
             self._sent = end
-            self.effects.append(Write(self._target, self._in_flight))
+            self.effects.append(WriteSpan(self._target, self._in_flight))
 
     def _end(self, error: str | None) -> None:
-        self.phase = Phase.ENDED
-        self.effects.append(Ended(error))
+        self.phase = WriterPhase.ENDED
+        self.effects.append(WriterEnded(error))

@@ -15,7 +15,7 @@ import sys
 import time
 from collections import deque
 
-from wire.complaints import Complaints
+from wire.complaints import RateLimitedLog
 
 MAX_HANDSHAKES = 128
 MAX_ACCEPTS_PER_S = 256
@@ -48,7 +48,7 @@ class ThrottledListener:
         self._accepted_at: deque[float] = deque(maxlen=MAX_ACCEPTS_PER_S)
         self._spares: list[int] = []
         self._recheck: asyncio.TimerHandle | None = None  # while it is paused
-        self._complaints = Complaints()
+        self._complaints = RateLimitedLog()
         self._take_spares()
 
     def duplicate(self) -> int:

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from pd.backends.base import Backend
-from pd.core.sampling import Draw
+from pd.core.sampling import RowSampling
 from wire.memory import Memory, PoolMemory
 from wire.messages import Token
 
@@ -27,7 +27,7 @@ def upload(values: Tensor | NDArray[Any], device: torch.device) -> Tensor:
     return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
 
 
-class Drawn(Protocol):
+class SamplerOutput(Protocol):
     @property
     def ids(self) -> Tensor:
         """On the device, where a later pass may read them before the host does."""
@@ -36,7 +36,7 @@ class Drawn(Protocol):
 
 
 @dataclass(frozen=True)
-class _Sampled:
+class _HostSamplerOutput:
     tokens: list[Token | None]
 
     @property
@@ -50,35 +50,35 @@ class _Sampled:
 class Device:
     """The host's own cores, on which an operation has ended when it returns."""
 
-    place = torch.device("cpu")
+    torch_device = torch.device("cpu")
     is_asynchronous = False
-    budget = math.inf  # the bytes that this rank may take, if they are not the host's
-    buckets: tuple[int, ...] = ()
+    memory_budget = math.inf  # the bytes that this rank may take, if they are not the host's
+    graph_batch_sizes: tuple[int, ...] = ()
     """The counts of rows that a pass is filled up to, if one is large enough."""
 
     def __init__(self, ops: Backend) -> None:
         self.ops = ops
 
-    def starting(self) -> AbstractContextManager[None]:
+    def startup_errors(self) -> AbstractContextManager[None]:
         """Turns the device's own errors into StartupError."""
         return nullcontext()
 
     def activate(self) -> None:
         """Makes it this thread's device."""
 
-    def wait(self) -> None:
+    def synchronize(self) -> None:
         """Until all that was started has ended. Raises DeviceLost."""
 
     def upload(self, array: NDArray[Any]) -> Tensor:
-        return upload(array, self.place)
+        return upload(array, self.torch_device)
 
-    def record(self, function: Replay, max_rows: int) -> Replay:
-        return self.ops.record(function, max_rows)
+    def capture(self, function: Replay, max_rows: int) -> Replay:
+        return self.ops.capture(function, max_rows)
 
-    def draw(self, logits: Tensor, draws: list[Draw], scores: Tensor) -> Drawn:
-        return _Sampled(self.ops.sample(logits, draws, scores))
+    def sample(self, logits: Tensor, draws: list[RowSampling], scores: Tensor) -> SamplerOutput:
+        return _HostSamplerOutput(self.ops.sample(logits, draws, scores))
 
-    def room_for_pool(self, largest_pass: Callable[[], None]) -> int | None:
+    def available_pool_bytes(self, largest_pass: Callable[[], None]) -> int | None:
         """In bytes. None: the pool was sized before anything was loaded."""
         return None
 
@@ -88,8 +88,8 @@ class Device:
 
     def without_graphs(self) -> Self:
         other = copy.copy(self)
-        other.buckets = ()
+        other.graph_batch_sizes = ()
         return other
 
-    def padded(self, rows: int, max_rows: int) -> int:
-        return next((bucket for bucket in self.buckets if rows <= bucket <= max_rows), rows)
+    def padded_batch_size(self, rows: int, max_rows: int) -> int:
+        return next((bucket for bucket in self.graph_batch_sizes if rows <= bucket <= max_rows), rows)

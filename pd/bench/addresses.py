@@ -11,13 +11,13 @@ _PARTS = re.compile(r"(?:(?P<label>[^=/:@]+)=)?(?P<scheme>\w+://)?(?:(?P<login>.
 
 
 @dataclass(frozen=True)
-class Address:
+class ServerAddress:
     label: str
     url: str  # up to and with /v1, and without credentials
     authorization: str = field(default="", repr=False)
 
 
-def parse_address(text: str, api_key: str = "") -> Address:
+def parse_address(text: str, api_key: str = "") -> ServerAddress:
     parts = _PARTS.fullmatch(text)
     assert parts, "the pattern fits any text"
     rest, has_query = re.subn(r"[?#].*", "", parts["rest"], flags=re.DOTALL)
@@ -29,7 +29,7 @@ def parse_address(text: str, api_key: str = "") -> Address:
     if not re.search(r"/v\d\w*(/|$)", urlsplit(url).path):
         url += "/v1"
     label = parts["label"] or url.partition("://")[2].removesuffix("/v1")
-    return Address(label, url, _authorization(parts["login"], api_key))
+    return ServerAddress(label, url, _authorization(parts["login"], api_key))
 
 
 def _is_http(url: str) -> bool:

@@ -18,7 +18,7 @@ _TEXT_FIELDS = ("content", "reasoning_content", "reasoning", "refusal", "tool_ca
 
 
 @dataclass(frozen=True)
-class Server:
+class ServerProfile:
     url: str  # up to and with /v1
     model: str
     authorization: str = field(default="", repr=False)
@@ -32,28 +32,28 @@ class Server:
 
 
 @dataclass(frozen=True)
-class Message:
+class PromptMessage:
     role: str
     content: str
 
 
-Prompt = list[int] | str | tuple[Message, ...]
+Prompt = list[int] | str | tuple[PromptMessage, ...]
 
 
-class Chunk(NamedTuple):
+class TimedChunk(NamedTuple):
     at: float
     text: str
 
 
 @dataclass
-class Reply:
+class TimedReply:
     """Filled in as the stream comes. Times are those of `time.monotonic`."""
 
     due_at: float = field(default_factory=time.monotonic)
     sent_at: float | None = None
     ended_at: float | None = None
     http_status: int | None = None
-    chunks: list[Chunk] = field(default_factory=list)  # those that may hold a token
+    chunks: list[TimedChunk] = field(default_factory=list)  # those that may hold a token
     finish_reason: str | None = None
     prompt_tokens: int | None = None
     cached_tokens: int | None = None
@@ -95,10 +95,10 @@ def connect() -> aiohttp.ClientSession:
 
 
 async def send(
-    http: aiohttp.ClientSession, server: Server, prompt: Prompt, max_tokens: int, reply: Reply | None = None
-) -> Reply:
+    http: aiohttp.ClientSession, server: ServerProfile, prompt: Prompt, max_tokens: int, reply: TimedReply | None = None
+) -> TimedReply:
     """A failure is noted in the reply, not raised. Pass a reply to watch it fill, or to say when it was due."""
-    reply = reply or Reply()
+    reply = reply or TimedReply()
     route, body = _request(server, prompt, max_tokens)
     reply.sent_at = time.monotonic()
     try:
@@ -120,7 +120,7 @@ async def send(
     return reply
 
 
-def describe(error: Exception, server: Server) -> str:
+def describe(error: Exception, server: ServerProfile) -> str:
     """One short line without the key, which a server may quote."""
     text = str(error) or type(error).__name__
     if isinstance(error, aiohttp.ClientResponseError):
@@ -134,7 +134,7 @@ def describe(error: Exception, server: Server) -> str:
     return " ".join(text.encode(errors="replace").decode().split())[:MAX_ERROR_CHARACTERS]
 
 
-def _request(server: Server, prompt: Prompt, max_tokens: int) -> tuple[str, dict[str, Any]]:
+def _request(server: ServerProfile, prompt: Prompt, max_tokens: int) -> tuple[str, dict[str, Any]]:
     # Servers differ in their default sampling, and in what it costs.
     body: dict[str, Any] = {"model": server.model, "max_tokens": max_tokens, "temperature": 0, "stream": True}
     if server.takes_ignore_eos:
@@ -160,7 +160,7 @@ async def _check_status(response: aiohttp.ClientResponse) -> None:
 
 
 async def _read_stream(
-    response: aiohttp.ClientResponse, reply: Reply, max_tokens: int, patience: asyncio.Timeout, timeout_s: float
+    response: aiohttp.ClientResponse, reply: TimedReply, max_tokens: int, patience: asyncio.Timeout, timeout_s: float
 ) -> None:
     rest = b""
     async for data in response.content.iter_any():
@@ -179,7 +179,7 @@ async def _read_stream(
         raise _BadStream("the stream was cut short")
 
 
-def _read_line(line: bytes, reply: Reply, now: float) -> bool:
+def _read_line(line: bytes, reply: TimedReply, now: float) -> bool:
     """Whether the stream is over."""
     name, _, value = line.decode(errors="replace").partition(":")
     value = value.strip()
@@ -201,15 +201,15 @@ def _read_line(line: bytes, reply: Reply, now: float) -> bool:
     return False
 
 
-def _read_choice(choice: dict[str, Any], reply: Reply, now: float) -> None:
+def _read_choice(choice: dict[str, Any], reply: TimedReply, now: float) -> None:
     delta = choice.get("delta") or {}
     text = str(choice.get("text") or next(filter(None, map(delta.get, _TEXT_FIELDS)), ""))
     reply.finish_reason = choice.get("finish_reason") or reply.finish_reason
     if text or not delta.get("role") or reply.chunks:
-        reply.chunks.append(Chunk(now, text))
+        reply.chunks.append(TimedChunk(now, text))
 
 
-def _read_usage(usage: dict[str, Any], reply: Reply) -> None:
+def _read_usage(usage: dict[str, Any], reply: TimedReply) -> None:
     def count(value: Any) -> int | None:
         return value if isinstance(value, int) and 0 <= value < 2**24 else None
 

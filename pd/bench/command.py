@@ -16,17 +16,17 @@ from datetime import datetime
 from pathlib import Path
 
 from pd.bench import machine
-from pd.bench.addresses import Address, parse_address
+from pd.bench.addresses import ServerAddress, parse_address
 from pd.bench.client import connect
-from pd.bench.experiment import Experiment, Plan
+from pd.bench.experiment import Experiment, ExperimentPlan
 from pd.bench.options import MAX_REQUESTS, parse_options
-from pd.bench.outputs import Output, check_output
-from pd.bench.progress import Progress
+from pd.bench.outputs import OutputFile, check_output
+from pd.bench.progress import ProgressDisplay
 from pd.bench.report import print_results
-from pd.bench.results import Load, Results, encode, read_together
-from pd.bench.servers import Subject, meet
-from pd.bench.summary import Summary
-from pd.bench.targets import Targets
+from pd.bench.results import BenchResults, OfferedLoad, encode, read_together
+from pd.bench.servers import ProbedServer, probe_server
+from pd.bench.summary import TrialSummary
+from pd.bench.targets import SLO
 from pd.bench.traces import read_trace
 from pd.bench.workloads import Workload, at_rate, count_requests, replay, synthetic
 from pd.config import variable
@@ -51,22 +51,20 @@ def main(arguments: list[str]) -> None:
 def _bench(options: Namespace, arguments: list[str]) -> None:
     addresses = _addresses(options)
     workload, description = _workload(options)
-    plan = Plan(
+    plan = ExperimentPlan(
         workload, _loads(options, workload), options.rounds, options.seed, options.max_trials, options.precision
     )
-    results = Results(
+    results = BenchResults(
         command=["pd", "bench", *_without_secrets(arguments, options, addresses)],
         started=datetime.now().astimezone().isoformat(timespec="seconds"),
         versions=machine.versions(),
         hardware=machine.hardware(),
         workload=description,
-        targets=Targets(
-            options.ttft_ms, options.ttft_ms_per_token, options.gap_ms, options.percent, options.allow_short
-        ),
+        targets=SLO(options.ttft_ms, options.ttft_ms_per_token, options.gap_ms, options.percent, options.allow_short),
         is_search=options.goodput,
     )
 
-    output = Output(options.output)
+    output = OutputFile(options.output)
     _allow_many_connections()
     with contextlib.suppress(asyncio.CancelledError):
         asyncio.run(_measure(options, addresses, plan, results, output))
@@ -77,40 +75,42 @@ def _bench(options: Namespace, arguments: list[str]) -> None:
     if not results.is_complete:
         sys.exit(130)
     for server in results.servers:
-        summary = Summary(server.trials)
+        summary = TrialSummary(server.trials)
         if server.is_gone or summary.count("error") == len(summary.requests):
             raise StartupError(f"{server.label!r} {'stopped answering' if server.is_gone else 'failed every request'}")
 
 
-async def _measure(options: Namespace, addresses: list[Address], plan: Plan, results: Results, output: Output) -> None:
+async def _measure(
+    options: Namespace, addresses: list[ServerAddress], plan: ExperimentPlan, results: BenchResults, output: OutputFile
+) -> None:
     task = asyncio.current_task()
     assert task
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, task.cancel)
 
-    progress = Progress()
+    progress = ProgressDisplay()
     async with connect() as http:
         subjects = []
         for address, model in zip(addresses, itertools.cycle(options.model or [""])):
             progress.say(f"{address.label}: warming up")
-            subjects.append(await meet(http, address, model, chat=options.turns > 1, timeout_s=options.timeout))
+            subjects.append(await probe_server(http, address, model, chat=options.turns > 1, timeout_s=options.timeout))
             _warn_of_length(progress, subjects[-1], plan.workload)
         await Experiment(http, plan, results, progress, lambda: output.write(encode(results))).run(subjects)
 
 
-def _report(results: Results, plot: Path | None) -> None:
+def _report(results: BenchResults, plot: Path | None) -> None:
     print_results(results)
     if plot:
-        from pd.bench.plot import draw
+        from pd.bench.plot import render_plot
 
-        output = Output(plot)
-        output.write(draw(results, plot.suffix[1:].lower()))
+        output = OutputFile(plot)
+        output.write(render_plot(results, plot.suffix[1:].lower()))
         _announce(output, "plot")
 
 
-def _announce(output: Output, what: str) -> None:
+def _announce(output: OutputFile, what: str) -> None:
     trouble = f", since pd {output.trouble}" if output.trouble else ""
-    Progress().say(f"Saved the {what} in {output.path}{trouble}")
+    ProgressDisplay().say(f"Saved the {what} in {output.path}{trouble}")
 
 
 def _fresh_name() -> Path:
@@ -135,7 +135,7 @@ def _check_files(options: Namespace) -> None:
             raise StartupError(f"--plot needs matplotlib; run: {sys.executable} -m pip install matplotlib") from error
 
 
-def _addresses(options: Namespace) -> list[Address]:
+def _addresses(options: Namespace) -> list[ServerAddress]:
     keys = options.api_key or [os.environ.get(variable("api_key"), "").partition(",")[0]]
     addresses = [parse_address(text, key.strip()) for text, key in zip(options.urls, itertools.cycle(keys))]
     labels = [address.label for address in addresses]
@@ -161,16 +161,16 @@ def _workload(options: Namespace) -> tuple[Workload, dict[str, str | int]]:
     return workload, {"requests": count_requests(workload), **description, "seed": options.seed}
 
 
-def _loads(options: Namespace, workload: Workload) -> list[Load]:
+def _loads(options: Namespace, workload: Workload) -> list[OfferedLoad]:
     if options.rate or options.goodput:
         at_rate(workload, 1)  # Refuses a trace that has no rate.
-        return [Load(rate=rate) for rate in options.rate or [1.0]]
+        return [OfferedLoad(rate=rate) for rate in options.rate or [1.0]]
     if options.trace and not options.concurrency:
-        return [Load()]
-    return [Load(concurrency=clients) for clients in options.concurrency or [1]]
+        return [OfferedLoad()]
+    return [OfferedLoad(concurrency=clients) for clients in options.concurrency or [1]]
 
 
-def _without_secrets(arguments: list[str], options: Namespace, addresses: list[Address]) -> list[str]:
+def _without_secrets(arguments: list[str], options: Namespace, addresses: list[ServerAddress]) -> list[str]:
     pairs = zip(options.urls, addresses, strict=True)
     public = {text: f"{address.label}={address.url}" for text, address in pairs if "@" in text}
 
@@ -182,7 +182,7 @@ def _without_secrets(arguments: list[str], options: Namespace, addresses: list[A
     return list(itertools.starmap(hide, itertools.pairwise(["", *arguments])))
 
 
-def _warn_of_length(progress: Progress, subject: Subject, workload: Workload) -> None:
+def _warn_of_length(progress: ProgressDisplay, subject: ProbedServer, workload: Workload) -> None:
     if context := subject.context_tokens:
         turns = (turn for conversation in workload for turn in conversation.turns)
         if count := sum(turn.prompt_tokens + turn.output_tokens > context for turn in turns):

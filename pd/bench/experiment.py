@@ -5,18 +5,18 @@ from dataclasses import dataclass
 
 import aiohttp
 
-from pd.bench.progress import Progress
-from pd.bench.prompts import Writer
-from pd.bench.results import Load, Results, ServerResults, Trial
-from pd.bench.servers import Subject, settle
-from pd.bench.trial import Driver
+from pd.bench.progress import ProgressDisplay
+from pd.bench.prompts import PromptGenerator
+from pd.bench.results import BenchResults, OfferedLoad, ServerResults, Trial
+from pd.bench.servers import ProbedServer, wait_idle
+from pd.bench.trial import TrialRunner
 from pd.bench.workloads import Workload, count_requests
 
 
 @dataclass(frozen=True)
-class Plan:
+class ExperimentPlan:
     workload: Workload
-    loads: list[Load]  # for a search, where it starts
+    loads: list[OfferedLoad]  # for a search, where it starts
     rounds: int
     seed: int
     max_trials: int
@@ -26,12 +26,12 @@ class Plan:
 @dataclass
 class Experiment:
     http: aiohttp.ClientSession
-    plan: Plan
-    results: Results
-    progress: Progress
+    plan: ExperimentPlan
+    results: BenchResults
+    progress: ProgressDisplay
     save: Callable[[], None]
 
-    async def run(self, subjects: list[Subject]) -> None:
+    async def run(self, subjects: list[ProbedServer]) -> None:
         self.results.servers = [_introduce(subject) for subject in subjects]
         self.save()
 
@@ -47,29 +47,35 @@ class Experiment:
         self.results.is_complete = True
         self.save()
 
-    def _loads(self, server: ServerResults, number: int) -> Iterator[Load]:
+    def _loads(self, server: ServerResults, number: int) -> Iterator[OfferedLoad]:
         if not self.results.is_search:
             yield from self.plan.loads
             return
-        while rate := server.bracket(number).next_rate(self.plan.loads[0].rate or 1, self.plan.precision_percent):
-            yield Load(rate=rate)
+        while rate := server.rate_search(number).next_rate(self.plan.loads[0].rate or 1, self.plan.precision_percent):
+            yield OfferedLoad(rate=rate)
 
-    async def _measure(self, subject: Subject, server: ServerResults, trial: Trial) -> None:
+    async def _measure(self, subject: ProbedServer, server: ServerResults, trial: Trial) -> None:
         server.trials.append(trial)
         try:
             with self.progress.trial(subject.label, trial) as on_tally:
-                writer, targets, stops_early = Writer(self.plan.seed), self.results.targets, self.results.is_search
-                driver = Driver(self.http, subject.server, subject.form, trial, writer, targets, stops_early, on_tally)
+                writer, targets, stops_early = (
+                    PromptGenerator(self.plan.seed),
+                    self.results.targets,
+                    self.results.is_search,
+                )
+                driver = TrialRunner(
+                    self.http, subject.server, subject.form, trial, writer, targets, stops_early, on_tally
+                )
                 await driver.run(self.plan.workload)
         finally:
             self.save()
 
         if any(record.status in ("error", "cancelled") for record in trial.requests):
             self.progress.say(f"{subject.label}: waiting until it is quiet")
-            trial.aftermath = await settle(self.http, subject)
+            trial.aftermath = await wait_idle(self.http, subject)
 
 
-def _introduce(subject: Subject) -> ServerResults:
+def _introduce(subject: ProbedServer) -> ServerResults:
     server = subject.server
     return ServerResults(
         subject.label, server.url, server.model, subject.software, subject.form, server.takes_ignore_eos

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from pd.bench.traces import BLOCK_TOKENS, MAX_TOKENS
-from pd.cli.parser import Parser
+from pd.cli.parser import CommandParser
 
 MAX_REQUESTS = 1_000_000
 
@@ -45,8 +45,8 @@ def parse_options(arguments: list[str]) -> argparse.Namespace:
     return options
 
 
-def _build_parser() -> Parser:
-    parser = Parser(
+def _build_parser() -> CommandParser:
+    parser = CommandParser(
         prog="pd bench",
         usage="pd bench [LABEL=]URL... [options]\n       pd bench --show FILE... [--plot FILE]",
         description="Measure OpenAI-compatible servers, one at a time and with the same requests.",
@@ -93,7 +93,7 @@ def _build_parser() -> Parser:
     return parser
 
 
-def _group(parser: Parser, title: str) -> Callable[..., None]:
+def _group(parser: CommandParser, title: str) -> Callable[..., None]:
     group = parser.add_argument_group(title)
 
     def add(flag: str, value: str, summary: str, **form: Any) -> None:

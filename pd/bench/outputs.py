@@ -18,7 +18,7 @@ def check_output(path: Path, *, overwrite: bool) -> None:
         raise StartupError(f"cannot write {path}: {error.strerror}") from error
 
 
-class Output:
+class OutputFile:
     """If the file cannot be written after all, one in the temporary folder takes its place."""
 
     def __init__(self, path: Path) -> None:

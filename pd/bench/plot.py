@@ -12,14 +12,14 @@ from matplotlib.patches import Patch
 from matplotlib.ticker import LogLocator, NullFormatter, PercentFormatter, StrMethodFormatter
 
 from pd.bench.report import describe_workload, printable
-from pd.bench.results import Results
-from pd.bench.summary import Summary, compare, goodput, percentile
+from pd.bench.results import BenchResults
+from pd.bench.summary import TrialSummary, compare, goodput, percentile
 
 MAX_POINTS = 2000
 _STYLE = {"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False, "axes.axisbelow": True}
 
 
-def draw(results: Results, kind: str) -> bytes:
+def render_plot(results: BenchResults, kind: str) -> bytes:
     """`kind` is png, svg or pdf."""
     image = io.BytesIO()
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings():  # type: ignore[arg-type]
@@ -28,23 +28,23 @@ def draw(results: Results, kind: str) -> bytes:
     return image.getvalue()
 
 
-def _figure(results: Results) -> Figure:
+def _figure(results: BenchResults) -> Figure:
     figure = Figure(figsize=(11, 7.5), layout="constrained")
     first, gaps, throughput, last = figure.subplots(2, 2).flat
     loads = compare(results)
 
     if loads:
         load, summaries = list(loads.items())[-1]
-        _distributions(first, f"First token, at {load}", "requests", [each.first_tokens_s for each in summaries])
-        _distributions(gaps, f"Gap between tokens, at {load}", "gaps", [each.gaps_s for each in summaries])
+        _distributions(first, f"First token, at {load}", "requests", [each.ttfts_s for each in summaries])
+        _distributions(gaps, f"Gap between tokens, at {load}", "gaps", [each.itls_s for each in summaries])
     _by_load(throughput, "Throughput", "output tokens/s", loads, lambda each: each.output_tokens_per_s)
 
     if results.is_search:
         _search(last, results)
-    elif len(loads) > 1 and not results.targets.are_timed:
-        _by_load(last, "First token, p90", "ms", loads, lambda each: (percentile(each.first_tokens_s, 90) or 0) * 1000)
+    elif len(loads) > 1 and not results.targets.has_latency_target:
+        _by_load(last, "First token, p90", "ms", loads, lambda each: (percentile(each.ttfts_s, 90) or 0) * 1000)
     else:
-        title = "Requests that met the targets" if results.targets.are_timed else "Requests answered"
+        title = "Requests that met the targets" if results.targets.has_latency_target else "Requests answered"
         _by_load(last, title, "%", loads, lambda each: 100 * each.met / len(each.requests))
 
     keys = [Patch(color=f"C{index}") for index in range(len(results.servers))]
@@ -80,7 +80,7 @@ def _scale(axes: Axes, values: Sequence[float]) -> None:
 
 
 def _by_load(
-    axes: Axes, title: str, unit: str, loads: dict[str, list[Summary]], value: Callable[[Summary], float]
+    axes: Axes, title: str, unit: str, loads: dict[str, list[TrialSummary]], value: Callable[[TrialSummary], float]
 ) -> None:
     for position, summaries in enumerate(loads.values()):
         width = 0.8 / max(1, len(summaries))
@@ -94,7 +94,7 @@ def _by_load(
     axes.margins(y=0.1)
 
 
-def _search(axes: Axes, results: Results) -> None:
+def _search(axes: Axes, results: BenchResults) -> None:
     rates = []
     for index, server in enumerate(results.servers):
         for trial in server.trials:

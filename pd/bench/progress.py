@@ -10,15 +10,15 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from pd.bench.report import printable, verdict
+from pd.bench.report import describe_trial, printable
 from pd.bench.results import Trial
-from pd.bench.trial import Tally
+from pd.bench.trial import TrialProgress
 
 DRAW_EVERY_S = 1.0
 LOG_EVERY_S = 30.0
 
 
-class Progress:
+class ProgressDisplay:
     def __init__(self) -> None:
         self._console = Console(stderr=True)
 
@@ -26,13 +26,13 @@ class Progress:
         self._console.print(Text(printable(text)), soft_wrap=True)
 
     @contextlib.contextmanager
-    def trial(self, label: str, trial: Trial) -> Iterator[Callable[[Tally], None]]:
+    def trial(self, label: str, trial: Trial) -> Iterator[Callable[[TrialProgress], None]]:
         title = printable(f"{label} at {trial.load}")
         is_live = self._console.is_interactive
         live = Live(console=self._console, auto_refresh=False, transient=True)
         started_at = shown_at = time.monotonic()
 
-        def show(tally: Tally) -> None:
+        def show(tally: TrialProgress) -> None:
             nonlocal shown_at
             if time.monotonic() - shown_at < (DRAW_EVERY_S if is_live else LOG_EVERY_S):
                 return
@@ -50,4 +50,4 @@ class Progress:
         self.say(f"{title}: sending {trial.planned} requests{span}")
         with live if is_live else contextlib.nullcontext():
             yield show
-        self.say(f"{title}: {verdict(trial)}")
+        self.say(f"{title}: {describe_trial(trial)}")

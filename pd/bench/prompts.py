@@ -6,10 +6,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, TypeVar
 
-Form = Literal["token ids", "low token ids", "text", "chat"]
+PromptFormat = Literal["token ids", "low token ids", "text", "chat"]
 Item = TypeVar("Item")
 
-TOKEN_IDS: dict[Form, range] = {
+TOKEN_IDS: dict[PromptFormat, range] = {
     "token ids": range(1000, 5000),  # In common vocabularies these are pieces of words, and none is special.
     "low token ids": range(32, 128),
 }
@@ -24,7 +24,7 @@ WORDS = _WORDS.split()
 
 
 @dataclass(frozen=True)
-class Block:
+class PromptBlock:
     """A stretch of a prompt. Blocks with one name begin with the same tokens."""
 
     name: str
@@ -32,7 +32,7 @@ class Block:
 
 
 @dataclass(frozen=True)
-class Writer:
+class PromptGenerator:
     """The seed gives each block's tokens, but for the first few, which the salt gives.
 
     So two writers with one seed write all but the same prompts, and yet no prefix cache can match them.
@@ -41,13 +41,13 @@ class Writer:
     seed: int = 0
     salt: str = field(default_factory=secrets.token_hex)
 
-    def token_ids(self, blocks: Iterable[Block], form: Form = "token ids") -> list[int]:
+    def token_ids(self, blocks: Iterable[PromptBlock], form: PromptFormat = "token ids") -> list[int]:
         return self._draw(TOKEN_IDS[form], blocks)
 
-    def text(self, blocks: Iterable[Block]) -> str:
+    def text(self, blocks: Iterable[PromptBlock]) -> str:
         return " ".join(self._draw(WORDS, blocks))
 
-    def _draw(self, alphabet: Sequence[Item], blocks: Iterable[Block]) -> list[Item]:
+    def _draw(self, alphabet: Sequence[Item], blocks: Iterable[PromptBlock]) -> list[Item]:
         drawn: list[Item] = []
         for block in blocks:
             salted = min(block.tokens, SALTED_TOKENS)

@@ -8,44 +8,44 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from pd.bench.results import Results, ServerResults, Trial
-from pd.bench.search import Bracket
-from pd.bench.summary import Summary, compare, goodput, percentile
-from pd.bench.targets import Targets
+from pd.bench.results import BenchResults, ServerResults, Trial
+from pd.bench.search import RateSearch
+from pd.bench.summary import TrialSummary, compare, goodput, percentile
+from pd.bench.targets import SLO
 
 MAX_ERRORS_SHOWN = 3
 NOTABLE_LAG_S = 0.1
 
-Row = tuple[str, Callable[[Summary], str]]
+Row = tuple[str, Callable[[TrialSummary], str]]
 
 
 def printable(text: str) -> str:
     return "".join(character if character.isprintable() else "?" for character in text)
 
 
-def verdict(trial: Trial) -> str:
-    summary = Summary([trial])
+def describe_trial(trial: Trial) -> str:
+    summary = TrialSummary([trial])
     misses = ", ".join(f"{count} {cause}" for cause, count in summary.misses.most_common())
     tally = f"{summary.met} of {trial.planned} met, " + (f"missed: {misses}" if misses else "none missed")
     outcome = "failed early" if trial.outcome == "stopped" else trial.outcome
     return f"{outcome} after {trial.duration_s:.1f} s; {tally}"
 
 
-def print_results(results: Results) -> None:
+def print_results(results: BenchResults) -> None:
     console = Console(width=1000)  # A narrow terminal wraps the lines, and no figure is cut short.
     for part in _parts(results):
         console.print(Text(printable(part)) if isinstance(part, str) else part)
 
 
-def describe_workload(results: Results) -> str:
+def describe_workload(results: BenchResults) -> str:
     settings = (f"{name.replace('_', ' ')} {value}" for name, value in results.workload.items() if name != "sha256")
     return ", ".join(settings)
 
 
-def _parts(results: Results) -> Iterator[str | Table]:
+def _parts(results: BenchResults) -> Iterator[str | Table]:
     labels = [server.label for server in results.servers]
     yield f"Workload: {describe_workload(results)}"
-    if results.targets.are_timed:
+    if results.targets.has_latency_target:
         yield f"Targets: {_describe_targets(results.targets)}"
     for server in results.servers:
         software = f" ({server.software})" if server.software else ""
@@ -54,7 +54,9 @@ def _parts(results: Results) -> Iterator[str | Table]:
     if results.is_search:
         yield ""
         yield from (
-            f"{each.label} at {trial.load}: {verdict(trial)}" for each in results.servers for trial in each.trials
+            f"{each.label} at {trial.load}: {describe_trial(trial)}"
+            for each in results.servers
+            for trial in each.trials
         )
         yield ""
         yield _table(["Goodput", *labels], _goodput_rows(results.servers))
@@ -72,7 +74,7 @@ def _parts(results: Results) -> Iterator[str | Table]:
     yield from ["", *notes] if notes else []
 
 
-def _describe_targets(targets: Targets) -> str:
+def _describe_targets(targets: SLO) -> str:
     per_token = f" plus {targets.ttft_ms_per_token:g} ms a prompt token" if targets.ttft_ms_per_token else ""
     first = [f"a first token within {targets.ttft_ms:g} ms{per_token}"] if targets.ttft_ms or per_token else []
     gap = [f"their own p99 gap under {targets.gap_ms:g} ms"] if targets.gap_ms else []
@@ -83,14 +85,14 @@ def _goodput_rows(servers: list[ServerResults]) -> list[list[str]]:
     def bound(rate: float | None) -> str:
         return "none" if rate is None else f"{rate:.4g}"
 
-    def by_round(end: Callable[[Bracket], float | None]) -> list[str]:
-        return [", ".join(bound(end(bracket)) for bracket in server.brackets()) for server in servers]
+    def by_round(end: Callable[[RateSearch], float | None]) -> list[str]:
+        return [", ".join(bound(end(bracket)) for bracket in server.rate_searches()) for server in servers]
 
     def headline(server: ServerResults) -> str:
         if best := goodput(server):
-            is_open = any(bracket.passed == best and not bracket.failed for bracket in server.brackets())
+            is_open = any(bracket.passed == best and not bracket.failed for bracket in server.rate_searches())
             return f"at least {best:.4g}" if is_open else f"{best:.4g}"
-        failed = [bracket.failed for bracket in server.brackets() if bracket.failed and not bracket.passed]
+        failed = [bracket.failed for bracket in server.rate_searches() if bracket.failed and not bracket.passed]
         return f"under {max(failed):.4g}" if failed else "-"
 
     return [
@@ -100,7 +102,7 @@ def _goodput_rows(servers: list[ServerResults]) -> list[list[str]]:
     ]
 
 
-def _rows(summaries: list[Summary]) -> Iterator[Row]:
+def _rows(summaries: list[TrialSummary]) -> Iterator[Row]:
     yield "requests", lambda each: f"{len(each.requests):,}"
     yield "  met", lambda each: f"{each.met / len(each.requests):.1%}"
     yield "  errors", lambda each: f"{each.count('error'):,}"
@@ -108,10 +110,10 @@ def _rows(summaries: list[Summary]) -> Iterator[Row]:
     if any(each.count("cancelled") for each in summaries):
         yield "  cancelled", lambda each: f"{each.count('cancelled'):,}"
 
-    yield from _spread("first token", lambda each: each.first_tokens_s)
+    yield from _spread("first token", lambda each: each.ttfts_s)
     if any(record.turn for each in summaries for record in each.requests):
         yield "  p50 of later turns", lambda each: _ms(percentile(_later_first_tokens_s(each), 50))
-    yield from _spread("gap between tokens", lambda each: each.gaps_s)
+    yield from _spread("gap between tokens", lambda each: each.itls_s)
 
     yield "requests/s", lambda each: f"{each.requests_per_s:.4g}"
     yield "prompt tokens/s", lambda each: f"{each.prompt_tokens_per_s:,.1f}"
@@ -119,19 +121,19 @@ def _rows(summaries: list[Summary]) -> Iterator[Row]:
     yield "prompt tokens cached", _cached
 
 
-def _spread(name: str, values: Callable[[Summary], Sequence[float]]) -> Iterator[Row]:
-    def at(percent: int) -> Callable[[Summary], str]:
+def _spread(name: str, values: Callable[[TrialSummary], Sequence[float]]) -> Iterator[Row]:
+    def at(percent: int) -> Callable[[TrialSummary], str]:
         return lambda each: _ms(percentile(values(each), percent))
 
     yield f"{name}, mean ms", lambda each: _ms(statistics.fmean(values(each)) if values(each) else None)
     yield from (("  p50", at(50)), ("  p90", at(90)), ("  p99", at(99)), ("  max", at(100)))
 
 
-def _later_first_tokens_s(summary: Summary) -> list[float]:
+def _later_first_tokens_s(summary: TrialSummary) -> list[float]:
     return [record.token_times_s[0] for record in summary.answered if record.turn and record.token_times_s]
 
 
-def _cached(summary: Summary) -> str:
+def _cached(summary: TrialSummary) -> str:
     if all(record.cached_tokens is None for record in summary.answered):
         return "-"
     cached = sum(record.cached_tokens or 0 for record in summary.answered)
@@ -143,7 +145,7 @@ def _ms(time_s: float | None) -> str:
 
 
 def _notes(server: ServerResults) -> Iterator[str]:
-    summary = Summary(server.trials)
+    summary = TrialSummary(server.trials)
     errors = Counter(record.error for record in summary.requests if record.error)
     yield from (f"{count} failed with: {error}" for error, count in errors.most_common(MAX_ERRORS_SHOWN))
     if len(errors) > MAX_ERRORS_SHOWN:

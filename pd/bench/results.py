@@ -8,8 +8,8 @@ from typing import Any, Literal
 
 from pydantic import TypeAdapter, ValidationError
 
-from pd.bench.search import Bracket
-from pd.bench.targets import Miss, Targets
+from pd.bench.search import RateSearch
+from pd.bench.targets import SLO, Miss
 from pd.errors import StartupError
 
 FORMAT = "pd-bench"
@@ -20,7 +20,7 @@ Status = Literal["ok", "short", "error", "cancelled"]
 
 
 @dataclass(frozen=True)
-class Record:
+class RequestRecord:
     """One request. `due_s` counts from the trial's start, and the other times from `due_s`."""
 
     conversation: int
@@ -39,7 +39,7 @@ class Record:
 
 
 @dataclass(frozen=True)
-class Load:
+class OfferedLoad:
     """With neither, a trace's requests arrive at its own times."""
 
     rate: float | None = None
@@ -53,12 +53,12 @@ class Load:
 
 @dataclass
 class Trial:
-    load: Load
+    load: OfferedLoad
     round: int
     planned: int
     outcome: Literal["passed", "failed", "stopped", "interrupted"] = "interrupted"
     duration_s: float = 0
-    requests: list[Record] = field(default_factory=list)
+    requests: list[RequestRecord] = field(default_factory=list)
     aftermath: Literal["quiet", "busy", "gone"] = "quiet"
 
 
@@ -76,37 +76,37 @@ class ServerResults:
     def is_gone(self) -> bool:
         return any(trial.aftermath == "gone" for trial in self.trials)
 
-    def bracket(self, number: int) -> Bracket:
+    def rate_search(self, number: int) -> RateSearch:
         """Where this round's search stands."""
         ended = (trial for trial in self.trials if trial.round == number and trial.outcome != "interrupted")
-        return Bracket.of((trial.load.rate, trial.outcome == "passed") for trial in ended if trial.load.rate)
+        return RateSearch.of((trial.load.rate, trial.outcome == "passed") for trial in ended if trial.load.rate)
 
-    def brackets(self) -> list[Bracket]:
-        return [self.bracket(number) for number in sorted({trial.round for trial in self.trials})]
+    def rate_searches(self) -> list[RateSearch]:
+        return [self.rate_search(number) for number in sorted({trial.round for trial in self.trials})]
 
 
 @dataclass
-class Results:
+class BenchResults:
     command: list[str]
     started: str
     versions: dict[str, str]
     hardware: dict[str, str | int]
     workload: dict[str, str | int]
-    targets: Targets
+    targets: SLO
     is_search: bool
     is_complete: bool = False
     servers: list[ServerResults] = field(default_factory=list)
 
 
-_ADAPTER = TypeAdapter(Results)
+_ADAPTER = TypeAdapter(BenchResults)
 
 
-def encode(results: Results) -> bytes:
+def encode(results: BenchResults) -> bytes:
     document = {"format": FORMAT, "version": VERSION} | _ADAPTER.dump_python(results)
     return json.dumps(document, separators=(",", ":")).encode() + b"\n"
 
 
-def read_results(path: Path) -> Results:
+def read_results(path: Path) -> BenchResults:
     document = _read_document(path)
     if not isinstance(document, dict) or document.get("format") != FORMAT:
         raise StartupError(f"{path} holds no results of pd bench")
@@ -120,7 +120,7 @@ def read_results(path: Path) -> Results:
         raise StartupError(f"{path} is damaged at {'.'.join(map(str, first['loc']))}: {first['msg']}") from error
 
 
-def read_together(paths: list[Path]) -> Results:
+def read_together(paths: list[Path]) -> BenchResults:
     """Runs of one workload, as if they had been one run."""
     runs = [read_results(path) for path in paths]
     for path, run in zip(paths, runs, strict=True):

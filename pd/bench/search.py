@@ -6,12 +6,12 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class Bracket:
+class RateSearch:
     passed: float | None  # the highest rate that passed
     failed: float | None  # the lowest that failed
 
     @classmethod
-    def of(cls, outcomes: Iterable[tuple[float, bool]]) -> "Bracket":
+    def of(cls, outcomes: Iterable[tuple[float, bool]]) -> "RateSearch":
         tried = list(outcomes)
         return cls(
             max((rate for rate, passed in tried if passed), default=None),

@@ -11,9 +11,9 @@ from typing import Any, Literal, get_args
 
 import aiohttp
 
-from pd.bench.addresses import Address
-from pd.bench.client import Message, Prompt, Reply, Server, describe, send
-from pd.bench.prompts import TOKEN_IDS, Block, Form, Writer
+from pd.bench.addresses import ServerAddress
+from pd.bench.client import Prompt, PromptMessage, ServerProfile, TimedReply, describe, send
+from pd.bench.prompts import TOKEN_IDS, PromptBlock, PromptFormat, PromptGenerator
 from pd.errors import StartupError
 
 ASK_WAIT_S = 30.0
@@ -29,21 +29,21 @@ _NOT_ABOUT_THE_REQUEST = (None, 401, 403, 429, 502, 503, 504)
 
 
 @dataclass(frozen=True)
-class Subject:
+class ProbedServer:
     """A server that is ready to be measured."""
 
     label: str
-    server: Server
-    form: Form
+    server: ServerProfile
+    form: PromptFormat
     software: str
     context_tokens: int | None
     idle_probe_s: float
 
 
-async def meet(
-    http: aiohttp.ClientSession, address: Address, model: str = "", *, chat: bool = False, timeout_s: float = 600
-) -> Subject:
-    server = Server(address.url, model, address.authorization, timeout_s=timeout_s)
+async def probe_server(
+    http: aiohttp.ClientSession, address: ServerAddress, model: str = "", *, chat: bool = False, timeout_s: float = 600
+) -> ProbedServer:
+    server = ServerProfile(address.url, model, address.authorization, timeout_s=timeout_s)
     card = await _model_card(http, server)
     server, form = await _negotiate(http, replace(server, model=str(card["id"])), chat)
 
@@ -52,10 +52,12 @@ async def meet(
 
     software = f"{card.get('owned_by') or ''} {await _version(http, server)}".strip()
     context = card.get("max_model_len")
-    return Subject(address.label, server, form, software, context if isinstance(context, int) else None, idle_probe_s)
+    return ProbedServer(
+        address.label, server, form, software, context if isinstance(context, int) else None, idle_probe_s
+    )
 
 
-async def settle(http: aiohttp.ClientSession, subject: Subject) -> Literal["quiet", "busy", "gone"]:
+async def wait_idle(http: aiohttp.ClientSession, subject: ProbedServer) -> Literal["quiet", "busy", "gone"]:
     """Waits until a small request is about as quick as it was on the idle server, twice in a row."""
     quick = unanswered = 0
     with contextlib.suppress(TimeoutError):
@@ -71,7 +73,7 @@ async def settle(http: aiohttp.ClientSession, subject: Subject) -> Literal["quie
     return "busy"
 
 
-async def _model_card(http: aiohttp.ClientSession, server: Server) -> dict[str, Any]:
+async def _model_card(http: aiohttp.ClientSession, server: ServerProfile) -> dict[str, Any]:
     try:
         status, answer = await _ask(http, server, f"{server.url}/models")
     except (aiohttp.ClientError, OSError) as error:
@@ -88,9 +90,11 @@ async def _model_card(http: aiohttp.ClientSession, server: Server) -> dict[str, 
     return dict(cards[0])
 
 
-async def _negotiate(http: aiohttp.ClientSession, server: Server, chat: bool) -> tuple[Server, Form]:
+async def _negotiate(
+    http: aiohttp.ClientSession, server: ServerProfile, chat: bool
+) -> tuple[ServerProfile, PromptFormat]:
     """The most exact kind of request that the server answers."""
-    forms: tuple[Form, ...] = ("chat",) if chat else get_args(Form)
+    forms: tuple[PromptFormat, ...] = ("chat",) if chat else get_args(PromptFormat)
     errors = []
     for form, (ignore_eos, options) in itertools.product(forms, ((True, True), (False, True), (False, False))):
         candidate = replace(server, takes_ignore_eos=ignore_eos, takes_stream_options=options)
@@ -104,21 +108,23 @@ async def _negotiate(http: aiohttp.ClientSession, server: Server, chat: bool) ->
     raise StartupError(f"{server.url} answers no request for the model {server.model!r}: {errors[-1]!r}")
 
 
-async def _probe(http: aiohttp.ClientSession, server: Server, form: Form, tokens: int = PROBE_TOKENS) -> Reply:
-    prompt: Prompt = Writer().text([Block("probe", tokens)])
+async def _probe(
+    http: aiohttp.ClientSession, server: ServerProfile, form: PromptFormat, tokens: int = PROBE_TOKENS
+) -> TimedReply:
+    prompt: Prompt = PromptGenerator().text([PromptBlock("probe", tokens)])
     if form in TOKEN_IDS:
         # The highest id shows whether the vocabulary has them all.
-        prompt = [*Writer().token_ids([Block("probe", tokens - 1)], form), TOKEN_IDS[form][-1]]
+        prompt = [*PromptGenerator().token_ids([PromptBlock("probe", tokens - 1)], form), TOKEN_IDS[form][-1]]
     elif form == "chat":
-        prompt = (Message("user", str(prompt)),)
+        prompt = (PromptMessage("user", str(prompt)),)
     return await send(http, server, prompt, PROBE_OUTPUT_TOKENS)
 
 
-def _duration_s(reply: Reply) -> float:
+def _duration_s(reply: TimedReply) -> float:
     return (reply.ended_at or time.monotonic()) - reply.due_at
 
 
-async def _version(http: aiohttp.ClientSession, server: Server) -> str:
+async def _version(http: aiohttp.ClientSession, server: ServerProfile) -> str:
     for route, keys in _VERSION_ROUTES.items():
         with contextlib.suppress(aiohttp.ClientError, OSError):
             _, answer = await _ask(http, server, server.url.removesuffix("/v1") + route)
@@ -127,7 +133,7 @@ async def _version(http: aiohttp.ClientSession, server: Server) -> str:
     return ""
 
 
-async def _ask(http: aiohttp.ClientSession, server: Server, url: str) -> tuple[int, Any]:
+async def _ask(http: aiohttp.ClientSession, server: ServerProfile, url: str) -> tuple[int, Any]:
     body = bytearray()
     async with asyncio.timeout(ASK_WAIT_S), http.get(url, headers=server.headers, allow_redirects=False) as response:
         while len(body) < MAX_ANSWER_BYTES and (data := await response.content.readany()):

@@ -6,42 +6,42 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from pd.bench.results import Load, Record, Results, ServerResults, Trial
-from pd.bench.targets import rank
+from pd.bench.results import BenchResults, OfferedLoad, RequestRecord, ServerResults, Trial
+from pd.bench.targets import nearest_rank
 
 
 def percentile(values: Sequence[float], percent: float) -> float | None:
     """The nearest rank, so always a value that was seen."""
-    return sorted(values)[rank(percent, len(values)) - 1] if values else None
+    return sorted(values)[nearest_rank(percent, len(values)) - 1] if values else None
 
 
-def gaps_s(record: Record) -> list[float]:
+def itls_s(record: RequestRecord) -> list[float]:
     """Tokens that share a chunk have no gap between them."""
     between_chunks = [later - earlier for earlier, later in itertools.pairwise(record.token_times_s)]
     return between_chunks + [0.0] * (record.output_tokens - len(record.token_times_s))
 
 
 @dataclass(frozen=True)
-class Summary:
+class TrialSummary:
     """Times and throughput are those of the requests that were answered."""
 
     trials: Sequence[Trial]
 
     @cached_property
-    def requests(self) -> list[Record]:
+    def requests(self) -> list[RequestRecord]:
         return [record for trial in self.trials for record in trial.requests]
 
     @cached_property
-    def answered(self) -> list[Record]:
+    def answered(self) -> list[RequestRecord]:
         return [record for record in self.requests if record.status in ("ok", "short")]
 
     @cached_property
-    def first_tokens_s(self) -> list[float]:
+    def ttfts_s(self) -> list[float]:
         return sorted(record.token_times_s[0] for record in self.answered if record.token_times_s)
 
     @cached_property
-    def gaps_s(self) -> list[float]:
-        return sorted(gap for record in self.answered for gap in gaps_s(record))
+    def itls_s(self) -> list[float]:
+        return sorted(gap for record in self.answered for gap in itls_s(record))
 
     @property
     def met(self) -> int:
@@ -73,17 +73,19 @@ class Summary:
 
 def goodput(server: ServerResults) -> float | None:
     """The median of the rounds, and of two middle ones the lower. None unless a rate passed in that round."""
-    rates = [bracket.passed or 0.0 for bracket in server.brackets() if bracket.passed or bracket.failed]
+    rates = [bracket.passed or 0.0 for bracket in server.rate_searches() if bracket.passed or bracket.failed]
     return percentile(rates, 50) or None
 
 
-def compare(results: Results) -> dict[str, list[Summary]]:
+def compare(results: BenchResults) -> dict[str, list[TrialSummary]]:
     """For each load, a summary for each server, with its rounds taken together."""
     if results.is_search:
-        return {"each server's goodput": [_at(server, Load(goodput(server)), "passed") for server in results.servers]}
+        return {
+            "each server's goodput": [_at(server, OfferedLoad(goodput(server)), "passed") for server in results.servers]
+        }
     loads = dict.fromkeys(trial.load for server in results.servers for trial in server.trials)
     return {str(load): [_at(server, load) for server in results.servers] for load in loads}
 
 
-def _at(server: ServerResults, load: Load, outcome: str | None = None) -> Summary:
-    return Summary([trial for trial in server.trials if trial.load == load and outcome in (None, trial.outcome)])
+def _at(server: ServerResults, load: OfferedLoad, outcome: str | None = None) -> TrialSummary:
+    return TrialSummary([trial for trial in server.trials if trial.load == load and outcome in (None, trial.outcome)])

@@ -13,7 +13,7 @@ GAP_PERCENTILE = 99
 
 
 @dataclass(frozen=True)
-class Targets:
+class SLO:
     """With no target for time, only failed and short replies miss."""
 
     ttft_ms: float = 0
@@ -23,23 +23,23 @@ class Targets:
     allow_short: bool = False
 
     @property
-    def are_timed(self) -> bool:
+    def has_latency_target(self) -> bool:
         return bool(self.ttft_ms or self.ttft_ms_per_token or self.gap_ms)
 
     def allowed_misses(self, requests: int) -> int:
-        return requests - rank(self.percent, requests)
+        return requests - nearest_rank(self.percent, requests)
 
-    def misses_first_token(self, first_s: float, prompt_tokens: int) -> bool:
+    def misses_ttft(self, first_s: float, prompt_tokens: int) -> bool:
         deadline_ms = self.ttft_ms + self.ttft_ms_per_token * prompt_tokens
         return 0 < deadline_ms < first_s * 1000
 
-    def misses_gaps(self, times_s: Sequence[float], output_tokens: int) -> bool:
+    def misses_itl(self, times_s: Sequence[float], output_tokens: int) -> bool:
         """Given only some of a reply's times, this is true only if the others cannot mend it."""
         gaps = max(0, output_tokens - 1)
         slow = sum(0 < self.gap_ms <= (later - earlier) * 1000 for earlier, later in itertools.pairwise(times_s))
-        return slow > gaps - rank(GAP_PERCENTILE, gaps)
+        return slow > gaps - nearest_rank(GAP_PERCENTILE, gaps)
 
 
-def rank(percent: float, count: int) -> int:
+def nearest_rank(percent: float, count: int) -> int:
     """The fewest of `count` that make up this share."""
     return math.ceil(Fraction(str(percent)) * count / 100)

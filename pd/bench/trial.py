@@ -8,28 +8,28 @@ from dataclasses import dataclass, field
 
 import aiohttp
 
-from pd.bench.client import Message, Prompt, Reply, Server, send
-from pd.bench.prompts import Form, Writer
-from pd.bench.results import Record, Status, Trial
-from pd.bench.targets import Miss, Targets
-from pd.bench.workloads import Conversation, Turn, Workload, at_rate
+from pd.bench.client import Prompt, PromptMessage, ServerProfile, TimedReply, send
+from pd.bench.prompts import PromptFormat, PromptGenerator
+from pd.bench.results import RequestRecord, Status, Trial
+from pd.bench.targets import SLO, Miss
+from pd.bench.workloads import Conversation, ConversationTurn, Workload, at_rate
 
 WATCH_EVERY_S = 0.25
 
 
 @dataclass(frozen=True)
-class Tally:
+class TrialProgress:
     ended: int
     open: int
     missed: int
 
 
 @dataclass(eq=False)
-class _Request:
+class _OpenRequest:
     conversation: int
     number: int
-    turn: Turn
-    reply: Reply
+    turn: ConversationTurn
+    reply: TimedReply
     miss: Miss | None = None  # once it is certain
 
 
@@ -38,19 +38,19 @@ class _CannotPass(Exception):
 
 
 @dataclass
-class Driver:
+class TrialRunner:
     """Runs one trial, and fills it in also when it is cancelled."""
 
     http: aiohttp.ClientSession
-    server: Server
-    form: Form
+    server: ServerProfile
+    form: PromptFormat
     trial: Trial
-    writer: Writer = field(default_factory=Writer)
-    targets: Targets = field(default_factory=Targets)
+    writer: PromptGenerator = field(default_factory=PromptGenerator)
+    targets: SLO = field(default_factory=SLO)
     stops_early: bool = False
-    on_tally: Callable[[Tally], None] = lambda _: None
+    on_tally: Callable[[TrialProgress], None] = lambda _: None
 
-    _open: set[_Request] = field(default_factory=set, init=False)
+    _open: set[_OpenRequest] = field(default_factory=set, init=False)
     _missed: int = field(default=0, init=False)
     _started_at: float = field(default=0, init=False)
 
@@ -89,27 +89,27 @@ class Driver:
                 group.create_task(self._converse(index, conversation, due_at))
 
     async def _converse(self, index: int, conversation: Conversation, due_at: float) -> None:
-        history = [Message("system", self.writer.text(conversation.prefix))] if conversation.prefix else []
+        history = [PromptMessage("system", self.writer.text(conversation.prefix))] if conversation.prefix else []
         has_failed = False
         for number, turn in enumerate(conversation.turns):
-            with self._recorded(_Request(index, number, turn, Reply(due_at))) as reply:
+            with self._recorded(_OpenRequest(index, number, turn, TimedReply(due_at))) as reply:
                 if has_failed:
                     reply.error = "not sent, since an earlier turn failed"
                 else:
                     prompt = self._prompt(conversation, turn, history)
                     await send(self.http, self.server, prompt, turn.output_tokens, reply)
-            history.append(Message("assistant", reply.text))
+            history.append(PromptMessage("assistant", reply.text))
             has_failed, due_at = reply.error is not None, time.monotonic()
 
-    def _prompt(self, conversation: Conversation, turn: Turn, history: list[Message]) -> Prompt:
+    def _prompt(self, conversation: Conversation, turn: ConversationTurn, history: list[PromptMessage]) -> Prompt:
         if self.form == "chat":
-            history.append(Message("user", self.writer.text(turn.blocks)))
+            history.append(PromptMessage("user", self.writer.text(turn.blocks)))
             return tuple(history)
         blocks = conversation.prefix + turn.blocks
         return self.writer.text(blocks) if self.form == "text" else self.writer.token_ids(blocks, self.form)
 
     @contextlib.contextmanager
-    def _recorded(self, request: _Request) -> Iterator[Reply]:
+    def _recorded(self, request: _OpenRequest) -> Iterator[TimedReply]:
         self._open.add(request)
         has_ended = False
         try:
@@ -121,7 +121,7 @@ class Driver:
             self._missed += record.miss is not None
             self.trial.requests.append(record)
 
-    def _record(self, request: _Request, has_ended: bool) -> Record:
+    def _record(self, request: _OpenRequest, has_ended: bool) -> RequestRecord:
         reply, turn = request.reply, request.turn
         times_s = [round(time_s, 6) for time_s in reply.token_times_s]
         output_tokens = len(times_s) if reply.output_tokens is None else reply.output_tokens
@@ -135,7 +135,7 @@ class Driver:
         elif has_ended:
             miss = self._lateness(times_s[0], times_s, turn, output_tokens)
 
-        return Record(
+        return RequestRecord(
             conversation=request.conversation,
             turn=request.number,
             status=status,
@@ -154,14 +154,14 @@ class Driver:
     async def _watch(self) -> None:
         while True:
             await asyncio.sleep(WATCH_EVERY_S)
-            if self.targets.are_timed:
+            if self.targets.has_latency_target:
                 for request in self._open:
                     request.miss = request.miss or self._foresee(request)
-            self.on_tally(Tally(len(self.trial.requests), len(self._open), self._misses()))
+            self.on_tally(TrialProgress(len(self.trial.requests), len(self._open), self._misses()))
             if self.stops_early and not self._can_pass():
                 raise _CannotPass
 
-    def _foresee(self, request: _Request) -> Miss | None:
+    def _foresee(self, request: _OpenRequest) -> Miss | None:
         """Judges an open request at its best: as if every chunk held a token, and the next one came now."""
         reply, turn = request.reply, request.turn
         if reply.finish_reason is not None:
@@ -173,10 +173,12 @@ class Driver:
         opening = next((index for index, chunk in enumerate(reply.chunks) if chunk.text), len(times_s))
         return self._lateness(times_s[0], times_s[opening:], turn, turn.output_tokens)
 
-    def _lateness(self, first_s: float, times_s: list[float], turn: Turn, output_tokens: int) -> Miss | None:
-        if self.targets.misses_first_token(first_s, turn.prompt_tokens):
+    def _lateness(
+        self, first_s: float, times_s: list[float], turn: ConversationTurn, output_tokens: int
+    ) -> Miss | None:
+        if self.targets.misses_ttft(first_s, turn.prompt_tokens):
             return "first token"
-        return "gap" if self.targets.misses_gaps(times_s, output_tokens) else None
+        return "gap" if self.targets.misses_itl(times_s, output_tokens) else None
 
     def _misses(self) -> int:
         return self._missed + sum(request.miss is not None for request in self._open)
@@ -185,7 +187,7 @@ class Driver:
         return self._misses() <= self.targets.allowed_misses(self.trial.planned)
 
 
-def _status(reply: Reply, turn: Turn) -> Status:
+def _status(reply: TimedReply, turn: ConversationTurn) -> Status:
     if reply.error is not None:
         return "error"
     if reply.output_tokens is None:

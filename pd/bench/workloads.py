@@ -6,14 +6,14 @@ import random
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from pd.bench.prompts import Block
+from pd.bench.prompts import PromptBlock
 from pd.bench.traces import BLOCK_TOKENS, TraceRequest
 from pd.errors import StartupError
 
 
 @dataclass(frozen=True)
-class Turn:
-    blocks: tuple[Block, ...]  # what it adds to the conversation
+class ConversationTurn:
+    blocks: tuple[PromptBlock, ...]  # what it adds to the conversation
     prompt_tokens: int  # with all that came before
     output_tokens: int
 
@@ -21,8 +21,8 @@ class Turn:
 @dataclass(frozen=True)
 class Conversation:
     arrival_s: float
-    turns: tuple[Turn, ...]
-    prefix: tuple[Block, ...] = ()  # in a chat, the system message
+    turns: tuple[ConversationTurn, ...]
+    prefix: tuple[PromptBlock, ...] = ()  # in a chat, the system message
 
 
 Workload = Sequence[Conversation]
@@ -34,11 +34,13 @@ def synthetic(
     """Conversations of fixed lengths that share a prefix, and arrive as a Poisson process."""
     draw = random.Random(seed)
     arrivals_s = itertools.accumulate((draw.expovariate(1) for _ in range(count - 1)), initial=0.0)
-    prefix = (Block("prefix", prefix_tokens),) if prefix_tokens else ()
+    prefix = (PromptBlock("prefix", prefix_tokens),) if prefix_tokens else ()
 
-    def turn(conversation: int, number: int) -> Turn:
+    def turn(conversation: int, number: int) -> ConversationTurn:
         before = prefix_tokens + number * (prompt_tokens + output_tokens)
-        return Turn((Block(f"{conversation}.{number}", prompt_tokens),), before + prompt_tokens, output_tokens)
+        return ConversationTurn(
+            (PromptBlock(f"{conversation}.{number}", prompt_tokens),), before + prompt_tokens, output_tokens
+        )
 
     return [
         Conversation(arrival_s, tuple(turn(index, number) for number in range(turns)), prefix)
@@ -49,12 +51,14 @@ def synthetic(
 def replay(trace: Sequence[TraceRequest], shrink: int = 1) -> Workload:
     """A trace's requests, with every length divided by `shrink`."""
 
-    def turn(index: int, request: TraceRequest) -> Turn:
+    def turn(index: int, request: TraceRequest) -> ConversationTurn:
         tokens = math.ceil(request.prompt_tokens / shrink)
         edges = [min(tokens, number * BLOCK_TOKENS // shrink) for number in range(len(request.block_ids))] + [tokens]
         shared = zip(request.block_ids, itertools.pairwise(edges), strict=True)
-        blocks = tuple(Block(f"hash {name}", end - start) for name, (start, end) in shared)
-        return Turn(blocks or (Block(str(index), tokens),), tokens, math.ceil(request.output_tokens / shrink))
+        blocks = tuple(PromptBlock(f"hash {name}", end - start) for name, (start, end) in shared)
+        return ConversationTurn(
+            blocks or (PromptBlock(str(index), tokens),), tokens, math.ceil(request.output_tokens / shrink)
+        )
 
     return [Conversation(request.arrival_s, (turn(index, request),)) for index, request in enumerate(trace)]
 

@@ -6,7 +6,7 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, PositiveInt
 
-BLANK = -1
+ZERO_ROW = -1
 """Among a cut's rows, one of zeros."""
 
 SCALE_SUFFIX = "_scale_inv"
@@ -14,15 +14,15 @@ SCALE_SUFFIX = "_scale_inv"
 
 
 @dataclass(frozen=True)
-class Cut:
+class WeightSlice:
     name: str
     shape: tuple[int, ...]  # of the whole tensor, as the config implies it
     rows: Sequence[int]
     columns: range | None = None
-    member: int | None = None  # If the tensor is a stack of matrices, the rows and columns are this one's.
+    stack_index: int | None = None  # If the tensor is a stack of matrices, the rows and columns are this one's.
 
 
-class BlockScaling(BaseModel):
+class Fp8BlockConfig(BaseModel):
     """FP8 weights with a scale for each block, as DeepSeek, Qwen and Z.ai publish them."""
 
     model_config = ConfigDict(frozen=True)

@@ -65,11 +65,11 @@ class ModelFiles:
         if os.path.isdir(path):  # noqa: PTH112
             if revision is not None:
                 raise StartupError(f"the model {model} is a folder, which has no revision {revision}")
-            self.folder = Path(path).absolute()
+            self.directory = Path(path).absolute()
         elif model.startswith((".", "/", "~")) or os.path.exists(path):  # noqa: PTH110
             raise StartupError(f"the model {model} is not a folder")
         else:
-            self.folder = self._cached_snapshot() or self._fetch_snapshot()
+            self.directory = self._cached_snapshot() or self._fetch_snapshot()
 
     def config(self) -> dict[str, Any]:
         return read_json(self._require("config.json"))
@@ -100,8 +100,8 @@ class ModelFiles:
         return {} if path is None else read_json(path)
 
     def weights(self) -> list[Path]:
-        if (self.folder / _WEIGHTS).exists():
-            return [self.folder / _WEIGHTS]
+        if (self.directory / _WEIGHTS).exists():
+            return [self.directory / _WEIGHTS]
         index = self.find(_INDEX)
         if index is None:
             return [self._require(_WEIGHTS)]
@@ -112,25 +112,25 @@ class ModelFiles:
         return [self._require(name) for name in sorted(set(shards.values()))]
 
     def _has_cached_tokenizer(self) -> bool:
-        has_config = (self.folder / TOKENIZER_CONFIG).exists() or self._is_on_hub(TOKENIZER_CONFIG) is False
-        return has_config and (self.folder / TOKENIZER).exists()
+        has_config = (self.directory / TOKENIZER_CONFIG).exists() or self._is_on_hub(TOKENIZER_CONFIG) is False
+        return has_config and (self.directory / TOKENIZER).exists()
 
     def _is_unknown(self, name: str) -> bool:
-        return self._hub_cache is not None and not (self.folder / name).exists() and self._is_on_hub(name) is None
+        return self._hub_cache is not None and not (self.directory / name).exists() and self._is_on_hub(name) is None
 
     def _is_on_hub(self, name: str) -> bool | None:
         """What the cache has recorded about a file, or None if it has no record."""
         if self._absence_marker(name).is_file():
             return False
         try:
-            listed = get_cached_repo_tree(self.model, revision=self.folder.name, cache_dir=self._hub_cache)
+            listed = get_cached_repo_tree(self.model, revision=self.directory.name, cache_dir=self._hub_cache)
         except errors.CachedRepoTreeNotFoundError:
             return None
         return any(file.path == name for file in listed)
 
     def _absence_marker(self, name: str) -> Path:
         """Where the Hub's client records a 404, beside `snapshots/COMMIT`."""
-        return self.folder.parent.parent / ".no_exist" / self.folder.name / name
+        return self.directory.parent.parent / ".no_exist" / self.directory.name / name
 
     def _record_absence(self, name: str) -> None:
         """Records a mirror's bare 404, which the Hub's client does not.
@@ -147,7 +147,7 @@ class ModelFiles:
         if self._is_offline:
             return False
         try:
-            get_hf_file_metadata(hf_hub_url(self.model, name, revision=self.folder.name), timeout=HUB_WAIT_S)
+            get_hf_file_metadata(hf_hub_url(self.model, name, revision=self.directory.name), timeout=HUB_WAIT_S)
         except Exception as error:  # The Hub's client lets its HTTP library's errors through.
             if isinstance(error, _NO_CONNECTION) and not self._hub_has_answered:
                 log.warning("the Hub cannot be reached, so %s is served from the files that are cached", self.model)
@@ -172,13 +172,13 @@ class ModelFiles:
 
     def find(self, name: str) -> Path | None:
         """Fetches the file if need be. Returns None only if the model is known not to have it."""
-        if (self.folder / name).exists():
-            return self.folder / name
+        if (self.directory / name).exists():
+            return self.directory / name
         if self._hub_cache is None or self._is_on_hub(name) is False:
             return None
         if not is_writable(self._hub_cache):
             raise StartupError(f"{name} of {self.model} is not in {self._hub_cache}, which cannot be written")
-        return self._download(name, revision=self.folder.name)
+        return self._download(name, revision=self.directory.name)
 
     def _cached_snapshot(self) -> Path | None:
         for hub_cache in (Path(constants.HF_HUB_CACHE), self._fallback_cache):

@@ -26,8 +26,8 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
 from pd.cachefiles import read_checked, write_checked
-from pd.checkpoint.cuts import BLANK, SCALE_SUFFIX, Cut
-from pd.checkpoint.stamps import has_reliable_stamp, settle, stamp_of
+from pd.checkpoint.cuts import SCALE_SUFFIX, ZERO_ROW, WeightSlice
+from pd.checkpoint.stamps import has_reliable_stamp, stamp_of, wait_until_reliable
 from pd.errors import StartupError
 
 FIRST_BLOCK_BYTES = 4096
@@ -41,26 +41,26 @@ Digests = NDArray[np.int64]
 """[blocks, 2]. A row of zeros is a block that has not been hashed."""
 
 
-class _Header(NamedTuple):
+class _TensorHeader(NamedTuple):
     dtype: str
     shape: tuple[int, ...]
     place: range  # its bytes in the file
 
 
-class _Tensor(NamedTuple):
+class _TensorBlocks(NamedTuple):
     dtype: str
     shape: tuple[int, ...]
     size: int
     blocks: range  # its rows in the table of digests
 
 
-class _Block(NamedTuple):
-    file: "_File"
+class _HashBlock(NamedTuple):
+    file: "_WeightFile"
     offset: int
     size: int
 
 
-class _File:
+class _WeightFile:
     def __init__(self, path: Path, cache: Path) -> None:
         self.path = path
         self.target = path.resolve()  # The Hub's cache holds links.
@@ -76,7 +76,7 @@ class _File:
         """True if some of the file was hashed while it had this stamp, which was settled then."""
         return self._may_remember and read_checked(self._memo, self._stamp_key) is not None
 
-    def headers(self) -> Iterator[tuple[str, _Header]]:
+    def headers(self) -> Iterator[tuple[str, _TensorHeader]]:
         """Yields each tensor's name and header."""
         with _reading(self.path), safe_open(self.target, framework="numpy"), self.target.open("rb") as file:
             # The library has checked the header, but does not tell the offsets.
@@ -85,7 +85,10 @@ class _File:
         header.pop("__metadata__", None)
         for name, fields in header.items():
             start, end = fields["data_offsets"]
-            yield name, _Header(fields["dtype"], tuple(fields["shape"]), range(data_start + start, data_start + end))
+            yield (
+                name,
+                _TensorHeader(fields["dtype"], tuple(fields["shape"]), range(data_start + start, data_start + end)),
+            )
 
     def recall(self) -> Digests:
         """Returns the digests that earlier starts have left."""
@@ -128,11 +131,11 @@ class WeightHasher:
     """
 
     def __init__(self, paths: Sequence[Path], cache: Path) -> None:
-        self._files = [_File(path, cache) for path in paths]
-        settle([(file.target, file.stamp) for file in self._files if not file.was_hashed])
+        self._files = [_WeightFile(path, cache) for path in paths]
+        wait_until_reliable([(file.target, file.stamp) for file in self._files if not file.was_hashed])
 
-        self._tensors: dict[str, _Tensor] = {}
-        self._blocks: list[_Block] = []
+        self._tensors: dict[str, _TensorBlocks] = {}
+        self._blocks: list[_HashBlock] = []
         found = {name: (file, header) for file in self._files for name, header in file.headers()}
         for name in sorted(found):
             self._add_tensor(name, *found[name])
@@ -171,11 +174,11 @@ class WeightHasher:
         """Starts to hash the whole checkpoint in the background."""
         self._started += self._submit(self._background, range(len(self._blocks)))
 
-    def start(self, cuts: Iterable[Cut]) -> None:
+    def start(self, cuts: Iterable[WeightSlice]) -> None:
         """Starts to hash these cuts and their scales in the background."""
         self._started += self._submit(self._background, self._blocks_of(cuts))
 
-    def digest(self, cuts: Iterable[Cut]) -> str:
+    def digest(self, cuts: Iterable[WeightSlice]) -> str:
         """Returns a hash that covers every byte of these cuts and their scales."""
         return self._digest_of_blocks(self._blocks_of(cuts))
 
@@ -224,22 +227,22 @@ class WeightHasher:
         digest.update(self._digests.tobytes())
         return digest.hexdigest()[:16]
 
-    def _add_tensor(self, name: str, file: _File, header: _Header) -> None:
+    def _add_tensor(self, name: str, file: _WeightFile, header: _TensorHeader) -> None:
         dtype, shape, place = header
         starts = [*place[:1], *place[FIRST_BLOCK_BYTES::BLOCK_BYTES]]
         blocks = range(len(self._blocks), len(self._blocks) + len(starts))
         ends = [*starts[1:], place.stop]
-        self._blocks += [_Block(file, start, end - start) for start, end in zip(starts, ends, strict=False)]
-        self._tensors[name] = _Tensor(dtype, shape, len(place), blocks)
+        self._blocks += [_HashBlock(file, start, end - start) for start, end in zip(starts, ends, strict=False)]
+        self._tensors[name] = _TensorBlocks(dtype, shape, len(place), blocks)
         file.names.append(name)
         file.blocks += blocks
 
-    def _blocks_of(self, cuts: Iterable[Cut]) -> list[int]:
+    def _blocks_of(self, cuts: Iterable[WeightSlice]) -> list[int]:
         blocks: set[int] = set()
         for cut in cuts:
             tensor = self._tensors[cut.name]
-            row_bytes = tensor.size // math.prod(tensor.shape[: 1 if cut.member is None else 2])
-            first_row = 0 if cut.member is None else cut.member * tensor.shape[1]
+            row_bytes = tensor.size // math.prod(tensor.shape[: 1 if cut.stack_index is None else 2])
+            first_row = 0 if cut.stack_index is None else cut.stack_index * tensor.shape[1]
             for run in _runs(cut.rows):
                 first = _block_at((first_row + run.start) * row_bytes)
                 last = _block_at((first_row + run.stop) * row_bytes - 1)
@@ -293,7 +296,7 @@ def _runs(rows: Sequence[int]) -> list[range]:
     """Returns the stored rows among these, as runs of neighbours."""
     if isinstance(rows, range) and rows.step == 1:
         return [rows] if rows else []
-    stored = set(rows) - {BLANK}
+    stored = set(rows) - {ZERO_ROW}
     starts = sorted(row for row in stored if row - 1 not in stored)
     ends = sorted(row + 1 for row in stored if row + 1 not in stored)
     return [range(start, end) for start, end in zip(starts, ends, strict=True)]

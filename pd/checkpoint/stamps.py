@@ -1,7 +1,7 @@
 """Tells whether a file has changed, without reading it.
 
 A stamp includes the file's change time, which the kernel sets on every write and which no program can set back.
-Two things can still hide a write, and `settle` rules out both before a file is read.
+Two things can still hide a write, and `wait_until_reliable` rules out both before a file is read.
 """
 
 import contextlib
@@ -23,7 +23,7 @@ RELIABLE_FILE_SYSTEMS = frozenset(
 """These keep a true change time. Images and FUSE mounts make one up, and tmpfs misses writes through a mapping."""
 
 
-class Stamp(NamedTuple):
+class FileStamp(NamedTuple):
     device: int
     inode: int
     size: int
@@ -31,14 +31,14 @@ class Stamp(NamedTuple):
     changed_ns: int
 
 
-def stamp_of(path: Path) -> Stamp:
+def stamp_of(path: Path) -> FileStamp:
     """Follows links. The file is opened, since only that makes NFS ask its server."""
     with path.open("rb") as file:
         status = os.fstat(file.fileno())
-    return Stamp(status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+    return FileStamp(status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
 
 
-def settle(files: Sequence[tuple[Path, Stamp]]) -> None:
+def wait_until_reliable(files: Sequence[tuple[Path, FileStamp]]) -> None:
     """Returns once any further write to these files must change their stamps."""
     wait_s = 0.0
     for path, stamp in files:

@@ -13,8 +13,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from pd.cores import Board
-from pd.process import PARENT_VARIABLE, Report, command_for, describe_exit
+from pd.cores import BusyFlags
+from pd.process import PARENT_VARIABLE, StartupEvent, describe_exit, module_command
 
 FIRST_BACKOFF_S = 0.25
 LONGEST_BACKOFF_S = 30.0
@@ -23,7 +23,7 @@ STEADY_S = 10.0
 
 
 @dataclass
-class Child:
+class SupervisedService:
     name: str
     package: str
     variables: dict[str, str]
@@ -35,14 +35,14 @@ class Child:
     backoff_s: float = 0.0
 
 
-class Children:
+class Supervisor:
     """Leaving the context ends them all."""
 
     def __init__(self, board: Path | None = None) -> None:
         self.variables: dict[str, str] = {}  # for every child
-        self._children: list[Child] = []
+        self._children: list[SupervisedService] = []
         self._selector = selectors.DefaultSelector()
-        self._board = Board(board)
+        self._board = BusyFlags(board)
 
     def __enter__(self) -> Self:
         return self
@@ -58,11 +58,11 @@ class Children:
         self._selector.close()
         self._board.close()
 
-    def add(self, name: str, package: str, variables: dict[str, str], slot: int | None = None) -> Child:
-        self._children.append(Child(name, package, variables, slot))
+    def add(self, name: str, package: str, variables: dict[str, str], slot: int | None = None) -> SupervisedService:
+        self._children.append(SupervisedService(name, package, variables, slot))
         return self._children[-1]
 
-    def reports(self) -> Iterator[tuple[Child, Report]]:
+    def events(self) -> Iterator[tuple[SupervisedService, StartupEvent]]:
         """Starts the children that are due, and starts again those that have ended."""
         while True:
             for child in self._children:
@@ -73,14 +73,14 @@ class Children:
             for key, _ in self._selector.select(min(due, default=None)):
                 yield from ((key.data, report) for report in self._read(key.data, key.fd))
 
-    def _start(self, child: Child) -> None:
+    def _start(self, child: SupervisedService) -> None:
         ours, theirs = socket.socketpair()
         own = {PARENT_VARIABLE: str(theirs.fileno())} | (
             {} if child.slot is None else self._board.variables(child.slot)
         )
         with theirs:
             child.process = subprocess.Popen(
-                command_for(child.package),
+                module_command(child.package),
                 env=os.environ | self.variables | child.variables | own,
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno(), self._board.descriptor],
@@ -88,7 +88,7 @@ class Children:
             )
         self._selector.register(ours.detach(), selectors.EVENT_READ, child)
 
-    def _read(self, child: Child, channel: int) -> list[Report]:
+    def _read(self, child: SupervisedService, channel: int) -> list[StartupEvent]:
         data = os.read(channel, 65536)
         if not data:
             self._selector.unregister(channel)
@@ -98,23 +98,23 @@ class Children:
             return [_bury(child)]
 
         *lines, child.unread = (child.unread + data).split(b"\n")
-        reports = [Report(**json.loads(line)) for line in lines]
+        reports = [StartupEvent(**json.loads(line)) for line in lines]
         if any(report.kind == "ready" for report in reports):
             child.ready_at = time.monotonic()
         return reports
 
 
-def stop_gently(child: Child, wait_s: float) -> None:
+def stop_gently(child: SupervisedService, wait_s: float) -> None:
     if child.process is not None:
         child.process.terminate()
         with contextlib.suppress(subprocess.TimeoutExpired):
             child.process.wait(wait_s)
 
 
-def _bury(child: Child) -> Report:
+def _bury(child: SupervisedService) -> StartupEvent:
     assert child.process is not None
     status, now = child.process.wait(), time.monotonic()
     was_steady = status == 0 or now - child.ready_at >= STEADY_S
     child.backoff_s = min(max(FIRST_BACKOFF_S, 0 if was_steady else 2 * child.backoff_s), LONGEST_BACKOFF_S)
     child.process, child.unread, child.start_at, child.ready_at = None, b"", now + child.backoff_s, math.inf
-    return Report("ended", describe_exit(status))
+    return StartupEvent("ended", describe_exit(status))

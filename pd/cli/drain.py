@@ -7,12 +7,12 @@ import time
 from typing import Any
 from urllib.parse import urlsplit
 
-from pd.cli.remote import PoolStatus, Remote
+from pd.cli.remote import PoolStatus, RouterHttpClient
 from pd.config import DrainSettings
 from pd.errors import StartupError
-from pd.secret import VARIABLE, load_secrets
+from pd.secret import SECRET_VARIABLE, load_secrets
 from wire.control import ControlClient
-from wire.messages import DRAINED, Drain, Refused
+from wire.messages import DRAINED, Drain, MessageRefused
 
 ASK_S = 0.2
 ANSWER_WAIT_S = 10.0
@@ -21,7 +21,7 @@ LEAVING_S = 10.0
 
 
 def drain(settings: DrainSettings) -> None:
-    status = Remote(settings).pool_status()
+    status = RouterHttpClient(settings).pool_status()
     node = _find(status, settings.node_id)
     host, _, port = status.control.rpartition(":")
     host = (urlsplit(status.url).hostname or host) if host == "0.0.0.0" else host
@@ -29,7 +29,7 @@ def drain(settings: DrainSettings) -> None:
     print(f"{node['id']} is draining", flush=True)
 
     deadline = time.monotonic() + settings.drain_timeout + LEAVING_S
-    while (fate := _fate(Remote(settings).pool_status(), node)) is None:
+    while (fate := _fate(RouterHttpClient(settings).pool_status(), node)) is None:
         if time.monotonic() >= deadline:
             raise StartupError(f"{node['id']} is still draining after {settings.drain_timeout:g} s")
         time.sleep(ASK_S)
@@ -66,14 +66,14 @@ async def _order(address: str, cluster_secrets: tuple[str, ...], incarnation: st
         answer = asyncio.ensure_future(anext(router.receive()))
         deadline = time.monotonic() + ANSWER_WAIT_S
         while not answer.done():
-            if router.refusals >= len(cluster_secrets):
+            if router.failed_handshakes >= len(cluster_secrets):
                 raise StartupError(
-                    f"the router at {address} refused the secret; give its --secret-file, {VARIABLE} or --cache-dir"
+                    f"the router at {address} refused the secret; give its --secret-file, {SECRET_VARIABLE} or --cache-dir"
                 )
             if time.monotonic() >= deadline:
                 raise StartupError(f"the router's control address, {address}, does not answer")
             router.send(Drain(incarnation=incarnation))
             await asyncio.wait([answer], timeout=ASK_S)
 
-    if isinstance(refusal := answer.result(), Refused):
+    if isinstance(refusal := answer.result(), MessageRefused):
         raise StartupError(f"the router refused: {refusal.detail}")

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, Literal, NoReturn, get_args, get_origin
 
 from pd.cli.drain import drain
-from pd.cli.parser import Parser
+from pd.cli.parser import CommandParser
 from pd.cli.probe import probe
 from pd.cli.serve import serve
 from pd.cli.status import show_status
@@ -31,11 +31,11 @@ from pd.config import (
 )
 from pd.conflicts import OF_OWN_ENGINE
 from pd.errors import StartupError
-from pd.process import command_for, print_error
+from pd.process import module_command, print_error
 
 
 @dataclass(frozen=True)
-class Command:
+class Subcommand:
     summary: str
     settings: type[Settings]
     positional: str
@@ -45,17 +45,17 @@ class Command:
 def become(package: str, settings: Settings) -> NoReturn:
     """The service takes over this process, so signals and the process id are its own."""
     environment = os.environ | as_variables(type(settings), settings.model_dump(exclude_unset=True))
-    os.execve(sys.executable, command_for(package), environment)
+    os.execve(sys.executable, module_command(package), environment)
 
 
 COMMANDS = {
-    "serve": Command("Run a whole cluster on this host.", ServeSettings, "model", serve),
-    "router": Command("Run a router.", RouterSettings, "model", partial(become, "router")),
-    "prefill": Command("Run a prefill node.", NodeSettings, "model", partial(become, "prefill_node")),
-    "decode": Command("Run a decode node.", NodeSettings, "model", partial(become, "decode_node")),
-    "status": Command("Show a cluster's nodes.", StatusSettings, "url", show_status),
-    "probe": Command("Try each capability that a router claims.", StatusSettings, "url", probe),
-    "drain": Command("Move a node's requests away, and let it exit.", DrainSettings, "node_id", drain),
+    "serve": Subcommand("Run a whole cluster on this host.", ServeSettings, "model", serve),
+    "router": Subcommand("Run a router.", RouterSettings, "model", partial(become, "router")),
+    "prefill": Subcommand("Run a prefill node.", NodeSettings, "model", partial(become, "prefill_node")),
+    "decode": Subcommand("Run a decode node.", NodeSettings, "model", partial(become, "decode_node")),
+    "status": Subcommand("Show a cluster's nodes.", StatusSettings, "url", show_status),
+    "probe": Subcommand("Try each capability that a router claims.", StatusSettings, "url", probe),
+    "drain": Subcommand("Move a node's requests away, and let it exit.", DrainSettings, "node_id", drain),
 }
 
 
@@ -66,8 +66,8 @@ TOOLS = {
 """Commands that are no part of a cluster. Each module's `main` parses its own arguments."""
 
 
-def build_parser() -> Parser:
-    parser = Parser(prog="pd", description="Serve a language model from a prefill pool and a decode pool.")
+def build_parser() -> CommandParser:
+    parser = CommandParser(prog="pd", description="Serve a language model from a prefill pool and a decode pool.")
     parser.add_argument("--version", action="version", version=f"pd {version('pd-serve')}")
     subparsers = parser.add_subparsers(dest="command", metavar="COMMAND")
 
@@ -93,7 +93,7 @@ def _form(setting: str, annotation: Any) -> dict[str, Any]:
     return form | {"action": "extend", "nargs": "+"} if get_origin(annotation) is tuple else form
 
 
-def parse_command(arguments: list[str]) -> tuple[Command, Settings]:
+def parse_command(arguments: list[str]) -> tuple[Subcommand, Settings]:
     parser = build_parser()
     if arguments[:1] == ["prefill"] and "--" in arguments:
         border = arguments.index("--")

@@ -7,7 +7,7 @@ from typing import NoReturn
 from pd.process import print_error
 
 
-class Parser(argparse.ArgumentParser):
+class CommandParser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         print_error(f"{message}; see `{self.prog} --help`")
         sys.exit(2)

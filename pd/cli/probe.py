@@ -6,7 +6,7 @@ import secrets
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from pd.cli.remote import Refusal, Remote
+from pd.cli.remote import RouterErrorResponse, RouterHttpClient
 from pd.config import StatusSettings
 from pd.errors import StartupError
 
@@ -25,11 +25,11 @@ _TOOLS = [{"type": "function", "function": {"name": "paint", "parameters": _DOOR
 
 
 def probe(settings: StatusSettings) -> None:
-    remote = Remote(settings)
+    remote = RouterHttpClient(settings)
     try:
-        claims, trials = remote.ask("/capabilities")["capabilities"], Trials(remote)
-    except (Refusal, LookupError, TypeError) as error:
-        raise remote.stranger() from error
+        claims, trials = remote.request("/capabilities")["capabilities"], CapabilityTests(remote)
+    except (RouterErrorResponse, LookupError, TypeError) as error:
+        raise remote.not_a_router_error() from error
     if not any(node["role"] == "decode" and node["state"] == "ready" for node in remote.pool_status().nodes):
         raise StartupError(f"{remote.url} has no decode node that is ready")
 
@@ -43,26 +43,26 @@ def probe(settings: StatusSettings) -> None:
         raise StartupError(f"the cluster claims what it cannot do: {', '.join(false)}")
 
 
-class Trials:
+class CapabilityTests:
     """Each `_try_` method is named for a capability."""
 
-    def __init__(self, remote: Remote) -> None:
+    def __init__(self, remote: RouterHttpClient) -> None:
         self._remote = remote
-        self._end_tokens = remote.ask("/v1/models")["data"][0]["eos_token_ids"]
-        self._a, self._b = (remote.ask("/tokenize", {"prompt": text})["tokens"][-1] for text in ("the a", "the b"))
+        self._end_tokens = remote.request("/v1/models")["data"][0]["eos_token_ids"]
+        self._a, self._b = (remote.request("/tokenize", {"prompt": text})["tokens"][-1] for text in ("the a", "the b"))
 
     def run(self, name: str) -> str:
         if (trial := getattr(self, f"_try_{name}", None)) is None:
             return "not tried: this version of pd has no trial for it"
         try:
             return "passed" if trial() else "FAILED"
-        except (Refusal, LookupError, TypeError, ValueError) as error:
+        except (RouterErrorResponse, LookupError, TypeError, ValueError) as error:
             return f"FAILED: {error}"
 
     def _reply(self, **fields: Any) -> Any:
         """By default so hot that the likeliest token is not always picked."""
         usual = {"prompt": _PROMPT, "max_tokens": 16, "temperature": 2, "seed": 1, "ignore_eos": True, "logprobs": 5}
-        return self._remote.ask("/v1/completions", _NEUTRAL | usual | {"return_tokens_as_token_ids": True} | fields)
+        return self._remote.request("/v1/completions", _NEUTRAL | usual | {"return_tokens_as_token_ids": True} | fields)
 
     def _choice(self, **fields: Any) -> Any:
         return self._reply(**fields)["choices"][0]
@@ -79,7 +79,7 @@ class Trials:
         return self._is_greedy(**fields) and not self._is_greedy()
 
     def _chat(self, **fields: Any) -> Any:
-        return self._remote.ask("/v1/chat/completions", {"messages": _HELLO, "max_tokens": 4} | fields)
+        return self._remote.request("/v1/chat/completions", {"messages": _HELLO, "max_tokens": 4} | fields)
 
     def _cached(self, prompt: str, **fields: Any) -> int:
         return int(

@@ -26,11 +26,11 @@ class PoolStatus:
     nodes: list[dict[str, Any]]
 
 
-class Refusal(StartupError):
+class RouterErrorResponse(StartupError):
     """The router answered with an error."""
 
 
-class Remote:
+class RouterHttpClient:
     def __init__(self, settings: StatusSettings) -> None:
         url = settings.url if "://" in settings.url else f"http://{settings.url}"
         self.url = url.rstrip("/").removesuffix("/v1")
@@ -38,7 +38,7 @@ class Remote:
             raise StartupError(f"{url} is not an HTTP URL")
         self._headers = {"Authorization": f"Bearer {settings.api_key[0]}"} if settings.api_key else {}
 
-    def ask(self, path: str, body: dict[str, Any] | None = None) -> Any:
+    def request(self, path: str, body: dict[str, Any] | None = None) -> Any:
         data, wait_s = (None, WAIT_S) if body is None else (json.dumps(body).encode(), GENERATION_WAIT_S)
         direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))  # A web proxy cannot see into a cluster.
         try:
@@ -47,19 +47,19 @@ class Remote:
         except urllib.error.HTTPError as error:
             if error.code == HTTPStatus.UNAUTHORIZED:
                 raise StartupError(f"{self.url} wants a key; give it with --api-key or PD_API_KEY") from error
-            raise Refusal(f"{self.url}{path} answered {error.code} {error.reason}") from error
+            raise RouterErrorResponse(f"{self.url}{path} answered {error.code} {error.reason}") from error
         except (OSError, http.client.HTTPException) as error:
             raise StartupError(f"no router answers at {self.url}: {getattr(error, 'reason', error)}") from error
         except ValueError as error:
-            raise self.stranger() from error
+            raise self.not_a_router_error() from error
 
     def pool_status(self) -> PoolStatus:
         try:
-            status = self.ask("/pool_status")
+            status = self.request("/pool_status")
             sentence = status["bottleneck"]["sentence"]
             return PoolStatus(self.url, status["model"], status["control"], status["queued"], sentence, status["nodes"])
-        except (Refusal, LookupError, TypeError) as error:
-            raise self.stranger() from error
+        except (RouterErrorResponse, LookupError, TypeError) as error:
+            raise self.not_a_router_error() from error
 
-    def stranger(self) -> StartupError:
+    def not_a_router_error(self) -> StartupError:
         return StartupError(f"what answers at {self.url} is not a pd router")

@@ -10,22 +10,22 @@ from typing import NoReturn
 from urllib.parse import urlsplit
 
 from pd.checkpoint.files import ModelFiles
-from pd.cli.children import Child, Children, stop_gently
+from pd.cli.children import SupervisedService, Supervisor, stop_gently
 from pd.config import NodeSettings, RouterSettings, ServeSettings, as_variables
-from pd.conflicts import refuse_conflicts
+from pd.conflicts import check_compatibility
 from pd.errors import StartupError
-from pd.folders import cache_folder
-from pd.gpus import seating, with_device
+from pd.folders import cache_directory
+from pd.gpus import gpu_assignment_variables, resolve_device
 from pd.logs import configure_logging, json_line
 from pd.models.families import parse_config
 from pd.node.preflight import check_features
 from pd.node.resources import available_bytes, usable_cores
-from pd.node.sizing import Shape, Size, readable, size_nodes
-from pd.process import Report
-from pd.secret import VARIABLE, load_secrets
-from pd.tiers.folder import swept_after
+from pd.node.sizing import MemoryPlan, RankCounts, format_bytes, plan_nodes
+from pd.process import StartupEvent
+from pd.secret import SECRET_VARIABLE, load_secrets
+from pd.tiers.folder import cleanup_on_exit
 
-LAST_STREAMS_S = 5.0
+DRAIN_GRACE_S = 5.0
 """Beyond the drain timeout, for the router to end what is left."""
 
 
@@ -33,7 +33,7 @@ class Terminated(BaseException):
     pass
 
 
-class Console:
+class ServeConsole:
     def __init__(self, *, as_json: bool = False) -> None:
         self._as_json = as_json
         self._started = time.monotonic()
@@ -45,7 +45,7 @@ class Console:
         with contextlib.suppress(BrokenPipeError):  # The cluster outlives whatever read its start-up.
             print(line, flush=True)
 
-    def follow_start(self, reports: Iterator[tuple[Child, Report]]) -> Report:
+    def follow_start(self, reports: Iterator[tuple[SupervisedService, StartupEvent]]) -> StartupEvent:
         """Shows progress until the next child is ready. A first start that fails would fail again."""
         for child, report in reports:
             if report.kind in ("failed", "ended"):
@@ -55,7 +55,7 @@ class Console:
                 break
         return report
 
-    def follow_restarts(self, reports: Iterator[tuple[Child, Report]]) -> None:
+    def follow_restarts(self, reports: Iterator[tuple[SupervisedService, StartupEvent]]) -> None:
         for child, report in reports:
             if report.kind == "ended":
                 self.say(f"{child.name} {report.text}; starting it again in {child.backoff_s:g} s")
@@ -64,32 +64,32 @@ class Console:
 
 
 def serve(settings: ServeSettings) -> None:
-    console = Console(as_json=settings.log_format == "json")
+    console = ServeConsole(as_json=settings.log_format == "json")
     configure_logging("serve", settings)
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell script starts its background jobs ignoring it.
     signal.signal(signal.SIGTERM, _terminate)
-    refuse_conflicts(settings, ["decode", "prefill"] if settings.prefill else ["decode"])
-    with contextlib.suppress(Terminated), swept_after(settings), Children() as children:
-        _run(with_device(settings), console, children)
+    check_compatibility(settings, ["decode", "prefill"] if settings.prefill else ["decode"])
+    with contextlib.suppress(Terminated), cleanup_on_exit(settings), Supervisor() as children:
+        _run(resolve_device(settings), console, children)
 
 
-def _run(settings: ServeSettings, console: Console, children: Children) -> None:
+def _run(settings: ServeSettings, console: ServeConsole, children: Supervisor) -> None:
     # What can fail is tried here, once, and before the weights are fetched.
-    children.variables[VARIABLE] = " ".join(load_secrets(settings, [settings.cluster_host]))
+    children.variables[SECRET_VARIABLE] = " ".join(load_secrets(settings, [settings.cluster_host]))
     console.say(f"finding {settings.model}")
-    cache = cache_folder(settings.cache_dir)
+    cache = cache_directory(settings.cache_dir)
     files = ModelFiles(settings.model, cache, settings.revision)
     wanted = {"prefill": settings.prefill, "decode": settings.decode}
     names = [(role, f"{role}-{index}") for role in wanted for index in range(wanted[role])]
-    shapes = [Shape.whole(settings.tp(role)) for role, _ in names]
+    shapes = [RankCounts.on_one_host(settings.tp(role)) for role, _ in names]
     config = parse_config(files.config())
-    sizes = size_nodes(settings, config, shapes, usable_cores(), available_bytes())
+    sizes = plan_nodes(settings, config, shapes, usable_cores(), available_bytes())
     files.tokenizer()
     for role, layout in {role: size.layout for (role, _), size in zip(names, sizes, strict=True)}.items():
         check_features(role, settings, files, config, layout, cache)
 
     shared = settings.model_dump() | {"cache_dir": cache, "secret_file": None}
-    reports = children.reports()
+    reports = children.events()
     router = children.add("router", "router", as_variables(RouterSettings, shared | {"control_port": 0}))
     listening = console.follow_start(reports)
     ports = {"port": urlsplit(listening.url).port, "control_port": listening.control.rpartition(":")[2]}
@@ -101,7 +101,7 @@ def _run(settings: ServeSettings, console: Console, children: Children) -> None:
     if settings.device == "cpu":
         node["kv_tokens"], resources = sizes[0].kv_tokens, _describe(sizes[0], sizes[-1])
     console.say(f"starting {settings.prefill} prefill and {settings.decode} decode, {resources}")
-    seats = seating([shape.ranks for shape in shapes])
+    seats = gpu_assignment_variables([shape.ranks for shape in shapes])
     for slot, (role, name) in enumerate(names):
         children.add(name, f"{role}_node", as_variables(NodeSettings, node | {"node_id": name}) | seats[slot], slot)
     for _ in names:
@@ -113,23 +113,23 @@ def _run(settings: ServeSettings, console: Console, children: Children) -> None:
         console.follow_restarts(reports)
     except Terminated:
         console.say("stopping, once the router has finished its requests")
-        stop_gently(router, settings.drain_timeout + LAST_STREAMS_S)
+        stop_gently(router, settings.drain_timeout + DRAIN_GRACE_S)
 
 
 def _terminate(*_: object) -> NoReturn:
     raise Terminated
 
 
-def _describe(prefill: Size, decode: Size) -> str:
+def _describe(prefill: MemoryPlan, decode: MemoryPlan) -> str:
     if prefill == decode:
         return f"each with {_resources(decode)}"
     return f"with {_resources(prefill)} for prefill, and {_resources(decode)} for decode"
 
 
-def _resources(size: Size) -> str:
+def _resources(size: MemoryPlan) -> str:
     ranks = f"{size.layout.ranks} ranks of " if size.layout.ranks > 1 else ""
     threads = "1 thread" if size.threads == 1 else f"{size.threads} threads"
-    return f"{ranks}{threads} and up to {readable(size.pool_bytes)} of {size.layout.planes[0].dtype} KV"
+    return f"{ranks}{threads} and up to {format_bytes(size.pool_bytes)} of {size.layout.planes[0].dtype} KV"
 
 
 def _curl_line(url: str, settings: ServeSettings) -> str:

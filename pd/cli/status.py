@@ -6,7 +6,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from pd.cli.remote import Remote
+from pd.cli.remote import RouterHttpClient
 from pd.config import StatusSettings
 
 _COLUMNS = (
@@ -26,7 +26,7 @@ _COLUMNS = (
 
 
 def show_status(settings: StatusSettings) -> None:
-    status = Remote(settings).pool_status()
+    status = RouterHttpClient(settings).pool_status()
     table = Table(*_COLUMNS, box=None, pad_edge=False)
     for node in status.nodes:
         table.add_row(*map(Text, _row(node)))

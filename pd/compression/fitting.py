@@ -2,18 +2,18 @@
 
 from functools import partial
 
-from pd.compression.front import CompressingFront, Compressor
-from pd.compression.scorer import OBSERVERS, Scorer
+from pd.compression.front import CompressingRole, CompressionConfig
+from pd.compression.scorer import OBSERVATION_WINDOW, TokenImportanceScorer
 from pd.errors import StartupError
 from pd.models.layers.attention import AttentionConfig
-from pd.node.assembly import Assembly
-from pd.node.companion import Companion
+from pd.node.assembly import EngineBuilder
+from pd.node.companion import AuxiliaryModel
 
 POOL_TOKENS = 16_384
 """The scorer's prefix cache."""
 
 
-def fit_compression(assembly: Assembly) -> None:
+def install_compression(assembly: EngineBuilder) -> None:
     """A decode node may share these settings with prefill nodes, and has no part in it."""
     settings = assembly.settings
     above, model = settings.compress_above, settings.compress_model
@@ -21,25 +21,25 @@ def fit_compression(assembly: Assembly) -> None:
         return
 
     scorer = load_scorer(assembly, model)
-    compressor = Compressor(
-        read=scorer.read,
+    compressor = CompressionConfig(
+        read=scorer.score,
         vocabulary=scorer.config.vocab_size,
         above=above,
         keep=settings.compress_keep,
-        max_questions=assembly.share.limits.requests,
-        cores=assembly.share.cores,
+        max_questions=assembly.worker.limits.requests,
+        cores=assembly.worker.cores,
         events=assembly.events,
     )
-    assembly.additions.fronts.append(partial(CompressingFront, compressor))
+    assembly.additions.fronts.append(partial(CompressingRole, compressor))
     assembly.additions.capabilities.add("prompt_compression")
     assembly.additions.compress_above = above
 
 
-def load_scorer(assembly: Assembly, model: str) -> Scorer:
+def load_scorer(assembly: EngineBuilder, model: str) -> TokenImportanceScorer:
     # A pass has a row for each sequence beside its chunk, so the observers fit however small that is.
-    companion = Companion(assembly, "--compress-model", model, POOL_TOKENS, sequences=OBSERVERS)
+    companion = AuxiliaryModel(assembly, "--compress-model", model, POOL_TOKENS, sequences=OBSERVATION_WINDOW)
     assert isinstance(companion.config, AttentionConfig)
-    scorer = Scorer(companion, companion.config, assembly.settings.chunk_tokens)
+    scorer = TokenImportanceScorer(companion, companion.config, assembly.settings.chunk_tokens)
     try:
         scorer.warm_up()
     except FloatingPointError as error:

@@ -7,53 +7,53 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple, NoReturn
 
-from pd.compression.selection import Reading, Scores, Selection
-from pd.cores import Cores
-from pd.engine import Progress
+from pd.compression.selection import ChunkSelector, Scores, ScoringRun
+from pd.cores import CoreAllocation
+from pd.engine import SequenceOutput
 from pd.errors import DeviceLost
-from pd.node.front import Front
-from pd.node.role import NodeRole, Shell
-from wire.messages import Load, Select, Selected
+from pd.node.front import RoleWrapper
+from pd.node.role import NodeContext, NodeRole
+from wire.messages import CompressPrompt, NodeStats, PromptCompressed
 from wire.tenancy import LEASE_TTL_S
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Compressor:
+class CompressionConfig:
     """What start-up made."""
 
-    read: Callable[[list[int], bytes], Reading]
+    read: Callable[[list[int], bytes], ScoringRun]
     vocabulary: int
     above: int
     keep: float
     max_questions: int  # for each router
-    cores: Cores
+    cores: CoreAllocation
     events: Counter[str]
 
 
-class Asker(NamedTuple):
+class ScoringKey(NamedTuple):
     router: str
     request: str
 
 
 @dataclass(eq=False)
-class Job:
-    asker: Asker
-    selection: Selection
+class ScoringJob:
+    asker: ScoringKey
+    selection: ChunkSelector
     salt: bytes
     asked_at: float
     due: int
     """The count of windows read at which it would end if it were alone. So short prompts pass, but not for ever."""
 
 
-class CompressingFront(Front):
-    def __init__(self, compressor: Compressor, role: NodeRole, shell: Shell) -> None:
+class CompressingRole(RoleWrapper):
+    def __init__(self, compressor: CompressionConfig, role: NodeRole, shell: NodeContext) -> None:
         super().__init__(role)
         self._compressor = compressor
         self._events = compressor.events
         self._shell = shell
-        self._jobs: dict[Asker, Job] = {}
+        self._jobs: dict[ScoringKey, ScoringJob] = {}
         self._has_jobs = asyncio.Event()
         self._windows_read = 0
         self._busy_s = 0.0
@@ -61,8 +61,8 @@ class CompressingFront(Front):
     async def serve(self) -> None:
         await asyncio.gather(super().serve(), self._score())
 
-    def select(self, router: str, order: Select) -> None:
-        asker, now = Asker(router, order.request), self._shell.now()
+    def on_select(self, router: str, order: CompressPrompt) -> None:
+        asker, now = ScoringKey(router, order.request), self._shell.now()
         if not order.tokens:
             self._drop(asker)
         elif job := self._jobs.get(asker):
@@ -70,12 +70,14 @@ class CompressingFront(Front):
         elif objection := self._objection(router, order.tokens):
             self._fail(asker, objection)
         else:
-            selection = Selection(order.tokens)
-            self._jobs[asker] = Job(asker, selection, order.salt, now, self._windows_read + selection.windows_left)
+            selection = ChunkSelector(order.tokens)
+            self._jobs[asker] = ScoringJob(
+                asker, selection, order.salt, now, self._windows_read + selection.windows_left
+            )
             self._has_jobs.set()
 
-    def stepped(self, progress: list[Progress]) -> None:
-        super().stepped(progress)
+    def on_step(self, progress: list[SequenceOutput]) -> None:
+        super().on_step(progress)
         if self._jobs:  # The node is about to lend its cores, if its engine has no step.
             asyncio.get_running_loop().call_soon(self._keep_cores)
 
@@ -85,8 +87,8 @@ class CompressingFront(Front):
             if self._shell.now() - job.asked_at >= LEASE_TTL_S:
                 self._drop(job.asker)
 
-    def load(self) -> Load:
-        load = super().load()
+    def load(self) -> NodeStats:
+        load = super().stats()
         return load.model_copy(update={"busy_s": load.busy_s + self._busy_s})
 
     def _objection(self, router: str, tokens: tuple[int, ...]) -> str | None:
@@ -106,13 +108,13 @@ class CompressingFront(Front):
             while self._jobs:
                 await self._advance(min(self._jobs.values(), key=lambda job: job.due))
             self._has_jobs.clear()
-            self._shell.changed()
+            self._shell.notify_load_changed()
 
     def _keep_cores(self) -> None:
         if self._jobs:
             self._compressor.cores.set_busy(True)
 
-    async def _advance(self, job: Job) -> None:
+    async def _advance(self, job: ScoringJob) -> None:
         """By one window."""
         try:
             scores = await self._read(job)
@@ -125,41 +127,41 @@ class CompressingFront(Front):
 
         if scores is not None and self._is_wanted(job):
             self._windows_read += 1
-            job.selection.note(scores)
+            job.selection.add_scores(scores)
             if not job.selection.windows_left:
                 self._answer(job)
 
-    async def _read(self, job: Job) -> Scores | None:
+    async def _read(self, job: ScoringJob) -> Scores | None:
         reading, scores = self._compressor.read(job.selection.window(), job.salt), None
         while scores is None and self._is_wanted(job):
             scores = await self._pass(reading)
         reading.close()  # Not if this task is cancelled: the worker may then be inside it.
         return scores
 
-    async def _pass(self, reading: Reading) -> Scores | None:
+    async def _pass(self, reading: ScoringRun) -> Scores | None:
         """A step that waits for the pass counts that time already."""
-        began_at, stepped_s = self._shell.now(), super().load().busy_s
-        scores = await asyncio.get_running_loop().run_in_executor(self._shell.worker, next, reading)
-        self._busy_s += max(0.0, self._shell.now() - began_at - (super().load().busy_s - stepped_s))
+        began_at, stepped_s = self._shell.now(), super().stats().busy_s
+        scores = await asyncio.get_running_loop().run_in_executor(self._shell.step_thread, next, reading)
+        self._busy_s += max(0.0, self._shell.now() - began_at - (super().stats().busy_s - stepped_s))
         return scores
 
-    def _is_wanted(self, job: Job) -> bool:
+    def _is_wanted(self, job: ScoringJob) -> bool:
         return self._jobs.get(job.asker) is job
 
-    def _answer(self, job: Job) -> None:
+    def _answer(self, job: ScoringJob) -> None:
         del self._jobs[job.asker]
         runs = job.selection.runs(self._compressor.keep)
         kept = sum(end - start for start, end in runs)
         self._events["compression_prompts"] += 1
         self._events["compression_tokens_kept"] += kept
         self._events["compression_tokens_dropped"] += len(job.selection.tokens) - kept
-        self._shell.to_router(job.asker.router, Selected(request=job.asker.request, kept=runs))
+        self._shell.to_router(job.asker.router, PromptCompressed(request=job.asker.request, kept=runs))
 
-    def _fail(self, asker: Asker, detail: str) -> None:
+    def _fail(self, asker: ScoringKey, detail: str) -> None:
         self._jobs.pop(asker, None)
         self._events["compression_failures"] += 1
-        self._shell.to_router(asker.router, Selected(request=asker.request, detail=detail))
+        self._shell.to_router(asker.router, PromptCompressed(request=asker.request, detail=detail))
 
-    def _drop(self, asker: Asker) -> None:
+    def _drop(self, asker: ScoringKey) -> None:
         if self._jobs.pop(asker, None):
             self._events["compression_withdrawals"] += 1

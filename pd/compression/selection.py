@@ -16,11 +16,11 @@ WINDOW_TOKENS = 1024
 _PART_TOKENS = WINDOW_TOKENS - HEAD_TOKENS - TAIL_TOKENS - CHUNK_TOKENS
 
 Scores = NDArray[np.float32]
-Reading = Generator[Scores | None, None, None]
+ScoringRun = Generator[Scores | None, None, None]
 """Yields after each pass over a window: None, and at last a score for each of its tokens."""
 
 
-class Selection:
+class ChunkSelector:
     def __init__(self, tokens: Sequence[int]) -> None:
         self.tokens = tokens
         self._tail = (len(tokens) - TAIL_TOKENS) // CHUNK_TOKENS * CHUNK_TOKENS
@@ -38,7 +38,7 @@ class Selection:
         part = self.tokens[start : min(start + _PART_TOKENS, self._tail)]
         return [*self.tokens[:HEAD_TOKENS], *part, *self.tokens[self._tail :]]
 
-    def note(self, scores: Scores) -> None:
+    def add_scores(self, scores: Scores) -> None:
         """Those of the window."""
         self._scores.append(scores[HEAD_TOKENS : self._tail - len(self.tokens)])
 

@@ -9,7 +9,7 @@ ENOUGH_TOKENS = 32
 SMOOTHING = 0.1
 
 
-class Meter:
+class StepStats:
     def __init__(self) -> None:
         self.steps = 0
         self.busy_s = 0.0
@@ -26,12 +26,12 @@ class Meter:
         self.waited_s += left_out * seconds + min(served * (seconds - self._shortest_s), (served - 1) * seconds)
 
 
-class Speedometer:
+class StepTimeEstimator:
     """What steps have cost of late."""
 
     def __init__(self) -> None:
-        self.stream_step_s = 0.0
-        self.prompt_step_s = 0.0
+        self.decode_step_s = 0.0
+        self.prefill_step_s = 0.0
         self._reading_s = 0.0
         self._tokens_read = 0.0
 
@@ -44,13 +44,13 @@ class Speedometer:
         self._reading_s *= MEMORY
         self._tokens_read *= MEMORY
         if prompt_tokens:
-            self.prompt_step_s = smooth(self.prompt_step_s, seconds)
-            self._reading_s += max(0.0, seconds - self.stream_step_s) if streams else seconds
+            self.prefill_step_s = moving_average(self.prefill_step_s, seconds)
+            self._reading_s += max(0.0, seconds - self.decode_step_s) if streams else seconds
             self._tokens_read += prompt_tokens
         else:
-            self.stream_step_s = smooth(self.stream_step_s, seconds)
+            self.decode_step_s = moving_average(self.decode_step_s, seconds)
 
 
-def smooth(mean: float, value: float) -> float:
+def moving_average(mean: float, value: float) -> float:
     """A moving mean, which is 0 before its first value."""
     return mean + SMOOTHING * (value - mean) if mean else value

@@ -16,7 +16,7 @@ class PagePool:
         self.cached: dict[bytes, int] = {}
         self.before_eviction: Callable[[bytes, int], None] = lambda key, page: None
 
-        self._holders = [0] * pages
+        self._ref_counts = [0] * pages
         self._blank = list(reversed(range(pages)))
         self._idle: OrderedDict[int, None] = OrderedDict()  # cached and unheld, least recently used first
         self._keys: dict[int, bytes] = {}
@@ -32,10 +32,10 @@ class PagePool:
         return self.total - self.available
 
     @property
-    def idle(self) -> int:
+    def evictable(self) -> int:
         return len(self._idle)
 
-    def look_up(self, keys: Iterable[bytes]) -> list[int]:
+    def lookup(self, keys: Iterable[bytes]) -> list[int]:
         """The pages of the longest cached run of `keys`."""
         return [self.cached[key] for key in takewhile(self.cached.__contains__, keys)]
 
@@ -45,68 +45,68 @@ class PagePool:
 
     def acquire(self, keys: Iterable[bytes], count: int, spare: int = 0) -> tuple[list[int], int] | None:
         """`count` pages that start with those cached for `keys`, and how many were. None unless `spare` are left."""
-        found = self.look_up(keys)
+        found = self.lookup(keys)
         if not self.fits(found, count + spare):
             return None
         for page in found:
             self._idle.pop(page, None)
-            self._holders[page] += 1
+            self._ref_counts[page] += 1
         return found + [self.allocate() for _ in range(count - len(found))], len(found)
 
     def allocate(self) -> int:
         if not self._blank:
             coldest = next(iter(self._idle))
             self.before_eviction(self._keys[coldest], coldest)
-            self.withdraw(self._keys[coldest])
+            self.uncache(self._keys[coldest])
         page = self._blank.pop()
-        self._holders[page] = 1
+        self._ref_counts[page] = 1
         return page
 
     def release(self, pages: list[int]) -> None:
         """Last page first, so that a prefix outlives what follows it."""
         for page in reversed(pages):
-            assert self._holders[page] > 0
-            self._holders[page] -= 1
-            if self._holders[page] > 0:
+            assert self._ref_counts[page] > 0
+            self._ref_counts[page] -= 1
+            if self._ref_counts[page] > 0:
                 continue
             if page in self._keys:
                 self._idle[page] = None
             else:
                 self._blank.append(page)
 
-    def publish(self, page: int, key: bytes) -> None:
+    def cache_page(self, page: int, key: bytes) -> None:
         """Offers a full page to the cache. It must never be written again.
 
         It replaces an equal page that nobody holds, which would be evicted sooner.
         """
         if self.cached.get(key) in self._idle:
-            self.withdraw(key)
+            self.uncache(key)
         if key not in self.cached:
             self.cached[key] = page
             self._keys[page] = key
-            self.note(key, added=True)
+            self.record_event(key, added=True)
 
-    def withdraw(self, key: bytes) -> None:
+    def uncache(self, key: bytes) -> None:
         """Takes a page out of the cache, if it is still there."""
         if (page := self.cached.pop(key, None)) is None:
             return
         del self._keys[page]
-        self.note(key, added=False)
+        self.record_event(key, added=False)
         if page in self._idle:
             del self._idle[page]
             self._blank.append(page)
 
-    def known(self) -> tuple[bytes, ...]:
+    def known_hashes(self) -> tuple[bytes, ...]:
         """The keys that routers should know of."""
         return tuple(self._places)
 
-    def take_changes(self) -> tuple[tuple[bytes, ...], tuple[bytes, ...]]:
+    def take_kv_events(self) -> tuple[tuple[bytes, ...], tuple[bytes, ...]]:
         """The keys added and the keys evicted since the last call."""
         changes, self._changes = self._changes, {}
         added = tuple(key for key, is_new in changes.items() if is_new)
         return added, tuple(key for key, is_new in changes.items() if not is_new)
 
-    def note(self, key: bytes, added: bool) -> None:
+    def record_event(self, key: bytes, added: bool) -> None:
         """The node has gained or lost a copy of a page, in the pool or outside it."""
         was_known = key in self._places
         self._places[key] += 1 if added else -1

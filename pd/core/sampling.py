@@ -10,14 +10,14 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from wire.messages import Sampling
+from wire.messages import SamplingParams
 
 GREEDY_BELOW = 1e-5
 """A lower temperature counts as zero: dividing by it would overflow."""
 
 
 @dataclass(frozen=True)
-class Draw:
+class RowSampling:
     """Min-p is applied first, then top-k, then top-p to what is left. Among equal scores the lower id wins."""
 
     temperature: float  # 0: take the likeliest token
@@ -26,7 +26,7 @@ class Draw:
     uniform: float  # in [0, 1): where in the kept tokens' mass, laid out by id, the pick falls
     top_logprobs: int
     min_p: float = 0.0
-    given: int | None = None  # a token to score, in place of a pick
+    target_token: int | None = None  # a token to score, in place of a pick
 
 
 class Constraint(Protocol):
@@ -37,7 +37,7 @@ class Constraint(Protocol):
         """
 
 
-class Mask(Protocol):
+class GrammarMask(Protocol):
     """A constraint's answer for one draw, which may still be in the making."""
 
     allowed: NDArray[np.bool_] | None
@@ -46,12 +46,12 @@ class Mask(Protocol):
     def wait(self) -> bool:
         """Returns whether `allowed` is known. If it is not, the draw must be discarded."""
 
-    def after(self, tokens: Iterable[int]) -> "Mask":
+    def after(self, tokens: Iterable[int]) -> "GrammarMask":
         """Starts the mask for the draw that follows these further tokens."""
 
 
 @dataclass
-class ShapingCache:
+class LogitsCache:
     """A sequence's biases and tokens as arrays, kept so that no step converts them again. Only steps use it."""
 
     biases: tuple[NDArray[np.int64], NDArray[np.float32]] | None = None
@@ -59,25 +59,25 @@ class ShapingCache:
 
 
 @dataclass(frozen=True)
-class History:
+class LogitsContext:
     """What shapes a sequence's next scores."""
 
-    sampling: Sampling
+    sampling: SamplingParams
     tokens: list[int]
     prompt_length: int
-    mask: Mask | None = None
-    cache: ShapingCache = field(default_factory=ShapingCache)
-    drafts: tuple[int, ...] = ()  # accepted draft tokens, which follow `tokens` and are not committed yet
+    mask: GrammarMask | None = None
+    cache: LogitsCache = field(default_factory=LogitsCache)
+    draft_tokens: tuple[int, ...] = ()  # accepted draft tokens, which follow `tokens` and are not committed yet
 
     @property
-    def generated(self) -> int:
-        return len(self.tokens) + len(self.drafts) - self.prompt_length
+    def num_generated_tokens(self) -> int:
+        return len(self.tokens) + len(self.draft_tokens) - self.prompt_length
 
     def token_array(self) -> NDArray[np.intc]:
         """Returns the prompt, the generated tokens and the drafts."""
         known = self.cache.tokens
         known.extend(self.tokens[len(known) :])
-        return np.frombuffer(known + array("i", self.drafts), np.intc)
+        return np.frombuffer(known + array("i", self.draft_tokens), np.intc)
 
     def biases(self) -> tuple[NDArray[np.int64], NDArray[np.float32]]:
         """Returns the ids that have a logit bias, each once, and their biases."""
@@ -87,19 +87,19 @@ class History:
         return self.cache.biases
 
 
-class Wanted(NamedTuple):
+class SampleRequest(NamedTuple):
     """A draw from one row of a pass."""
 
     row: int
-    draw: Draw
-    history: History | None
+    sampling: RowSampling
+    context: LogitsContext | None
 
 
-def draw_at(sampling: Sampling, position: int) -> Draw:
+def sampling_at(sampling: SamplingParams, position: int) -> RowSampling:
     """The noise depends on seed, choice and position alone, so any node can resume any sequence."""
     counter = struct.pack("<QQQ", sampling.seed, sampling.choice, position)
     bits = int.from_bytes(hashlib.sha256(counter).digest()[:8], "little")
-    return Draw(
+    return RowSampling(
         temperature=sampling.temperature if sampling.temperature >= GREEDY_BELOW else 0.0,
         top_k=sampling.top_k,
         top_p=sampling.top_p,
@@ -109,5 +109,5 @@ def draw_at(sampling: Sampling, position: int) -> Draw:
     )
 
 
-def score_of(sampling: Sampling, token: int) -> Draw:
-    return Draw(0.0, 0, 1.0, 0.0, sampling.top_logprobs, given=token)
+def prompt_logprob_of(sampling: SamplingParams, token: int) -> RowSampling:
+    return RowSampling(0.0, 0, 1.0, 0.0, sampling.top_logprobs, target_token=token)

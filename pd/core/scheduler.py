@@ -9,16 +9,16 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from pd.core.pool import PagePool, pages_for
-from pd.core.prefix import extend_keys
+from pd.core.prefix import hash_pages
 from pd.core.sequence import Sequence
-from pd.core.states import States
+from pd.core.states import StateCache
 
-MAX_PASSED_OVER = 15
+MAX_STARVED_STEPS = 15
 """Once this many steps in a row have read only younger prompts, the oldest goes first."""
 
 
 @dataclass(frozen=True)
-class Budget:
+class TokenBudget:
     chunk_tokens: int
     """Prompt tokens in a step."""
 
@@ -31,38 +31,38 @@ class Chunk:
     sequence: Sequence
     start: int
     end: int
-    states: tuple[int, int]  # the slots that recurrent state is read from and written to
+    state_slots: tuple[int, int]  # the slots that recurrent state is read from and written to
 
     @property
     def samples(self) -> bool:
         return self.sequence.sampling is not None and self.end >= len(self.sequence.tokens)
 
     @property
-    def is_blind(self) -> bool:
+    def has_placeholder_token(self) -> bool:
         """Whether its token has yet to be drawn, or never will be."""
         return self.end > len(self.sequence.tokens)
 
 
-class Gate:
+class KVLoader:
     """What a sequence passes on its way to pages. This one stands open."""
 
-    def kept_tokens(self, sequence: Sequence) -> int:
+    def num_external_tokens(self, sequence: Sequence) -> int:
         """How many of its tokens may not need computing, once pages from outside the pool are back."""
         return 0
 
-    def holds_back(self, sequence: Sequence) -> bool:
+    def is_loading(self, sequence: Sequence) -> bool:
         """Asked when its turn has come. A gate that holds a sequence back places it later."""
         return False
 
-    def let_go(self, sequence: Sequence) -> None:
+    def cancel(self, sequence: Sequence) -> None:
         """It is about to be placed, or has been aborted."""
 
 
 class Scheduler:
-    def __init__(self, pool: PagePool, budget: Budget, states: States | None = None) -> None:
+    def __init__(self, pool: PagePool, budget: TokenBudget, states: StateCache | None = None) -> None:
         self.pool = pool
-        self.states = states or States()
-        self.gate = Gate()
+        self.states = states or StateCache()
+        self.kv_loader = KVLoader()
         self.preemptions = 0
         self.tokens_cached = 0
         self._budget = budget
@@ -72,57 +72,61 @@ class Scheduler:
         self._passed_over = 0
 
     @property
-    def waiting(self) -> int:
+    def num_waiting(self) -> int:
         """How many submitted sequences have no pages."""
         return sum(not sequence.pages for sequence in self._sequences)
 
     @property
-    def unfinished(self) -> int:
-        return sum(sequence.uncomputed > 0 and not sequence.is_paused for sequence in self._sequences)
+    def num_runnable(self) -> int:
+        return sum(sequence.num_uncomputed_tokens > 0 and not sequence.is_paused for sequence in self._sequences)
 
     @property
-    def sampling(self) -> int:
+    def num_decoding(self) -> int:
         return sum(sequence.sampling is not None for sequence in self._sequences)
 
     @property
-    def backlog(self) -> int:
+    def num_backlog_tokens(self) -> int:
         """How many tokens of prompts are still to be read."""
         return sum(map(self._unread, self._prompts()))
 
     def cached_tokens(self, sequence: Sequence) -> int:
         """How many of its tokens need not be computed here."""
-        return len(self.pool.look_up(self.states.resumable(self.reusable_keys(sequence)))) * self.pool.page_tokens
+        return (
+            len(self.pool.lookup(self.states.resumable_prefix(self.reusable_hashes(sequence)))) * self.pool.page_tokens
+        )
 
-    def reusable_keys(self, sequence: Sequence) -> list[bytes]:
-        size, reusable = self.pool.page_tokens, sequence.reusable
-        return extend_keys(sequence.keys, sequence.tokens, reusable, size, sequence.salt)[: reusable // size]
+    def reusable_hashes(self, sequence: Sequence) -> list[bytes]:
+        size, reusable = self.pool.page_tokens, sequence.num_reusable_tokens
+        return hash_pages(sequence.page_hashes, sequence.tokens, reusable, size, sequence.salt)[: reusable // size]
 
-    def growth(self, steps: int) -> int:
+    def pages_needed_for(self, steps: int) -> int:
         """How many more pages the submitted sequences may take in this many steps."""
-        lengths = ((each, min(len(each.tokens) + steps, each.longest) - each.skipped) for each in self._sequences)
+        lengths = (
+            (each, min(len(each.tokens) + steps, each.max_length) - each.num_dropped_tokens) for each in self._sequences
+        )
         return sum(max(0, pages_for(length, self.pool.page_tokens) - len(each.pages)) for each, length in lengths)
 
-    def place(self, sequence: Sequence, spare_pages: int = 0, *, to_receive: bool = False) -> bool:
+    def allocate(self, sequence: Sequence, spare_pages: int = 0, *, for_transfer: bool = False) -> bool:
         """Pins the cached prefix, and takes pages for the other tokens. False if they and the spare do not fit."""
-        self.gate.let_go(sequence)
-        size, states, keys = self.pool.page_tokens, self.states, self.reusable_keys(sequence)
-        shared_end = len(self.pool.look_up(keys)) * size
-        keys = states.unsent(sequence, keys) if to_receive else states.resumable(keys)
+        self.kv_loader.cancel(sequence)
+        size, states, keys = self.pool.page_tokens, self.states, self.reusable_hashes(sequence)
+        shared_end = len(self.pool.lookup(keys)) * size
+        keys = states.skippable_prefix(sequence, keys) if for_transfer else states.resumable_prefix(keys)
         acquired = (
             self.pool.acquire(keys, pages_for(len(sequence.tokens), size), spare_pages) if states.has_room() else None
         )
         if acquired is None:
             return False
 
-        sequence.pages, sequence.published = acquired
-        sequence.computed = sequence.published * size
-        if to_receive:
-            states.expect(sequence)
+        sequence.pages, sequence.num_hashed_pages = acquired
+        sequence.num_computed_tokens = sequence.num_hashed_pages * size
+        if for_transfer:
+            states.allocate_for_transfer(sequence)
         else:
             states.resume(sequence, shared_end)
-        if sequence.cached is None:
-            sequence.cached = sequence.computed
-            self.tokens_cached += sequence.computed
+        if sequence.num_cached_tokens is None:
+            sequence.num_cached_tokens = sequence.num_computed_tokens
+            self.tokens_cached += sequence.num_computed_tokens
         return True
 
     def submit(self, sequence: Sequence) -> None:
@@ -133,7 +137,7 @@ class Scheduler:
     def abort(self, sequence: Sequence) -> None:
         """Gives back a sequence's pages, as soon as no step can touch them."""
         self._sequences.pop(sequence, None)
-        self.gate.let_go(sequence)
+        self.kv_loader.cancel(sequence)
         if self._is_in_flight(sequence):
             self._abandoned[sequence] = None
         else:
@@ -144,7 +148,7 @@ class Scheduler:
         streams = [sequence for sequence in self._sequences if self._is_stream(sequence) and not sequence.is_paused]
         victims = reversed(self._sequences)
         chunks = [
-            self._chunk(stream, stream.computed, 1)
+            self._chunk(stream, stream.num_computed_tokens, 1)
             for stream in streams
             if stream.pages and self._grow(stream, victims)
         ]
@@ -162,8 +166,8 @@ class Scheduler:
         """
         [flying] = self._in_flight
         streams = [each for each in self._sequences if self._is_stream(each) and not each.is_paused]
-        starts = {stream: stream.computed + (stream in flying) for stream in streams}
-        starts = {stream: start for stream, start in starts.items() if start + 1 < stream.longest}
+        starts = {stream: stream.num_computed_tokens + (stream in flying) for stream in streams}
+        starts = {stream: start for stream, start in starts.items() if start + 1 < stream.max_length}
         full = [stream for stream, start in starts.items() if start == len(stream.pages) * self.pool.page_tokens]
         if self._prompts() or len(full) > self.pool.available or not self.states.has_spare(len(starts)):
             return []
@@ -181,9 +185,9 @@ class Scheduler:
             self.advance(chunk.sequence, chunk.end)
 
         for sequence in self._in_flight.pop(0):
-            if sequence.next_states and not self._is_in_flight(sequence):
-                self.states.give_back(*sequence.next_states)
-                sequence.next_states = []
+            if sequence.next_state_slots and not self._is_in_flight(sequence):
+                self.states.release_slots(*sequence.next_state_slots)
+                sequence.next_state_slots = []
         abandoned = list(self._abandoned)
         for sequence in abandoned:
             if not self._is_in_flight(sequence):
@@ -193,7 +197,7 @@ class Scheduler:
 
     def advance(self, sequence: Sequence, end: int) -> None:
         """Its pages now hold its tokens up to `end`, and its next slot their state."""
-        sequence.computed = end
+        sequence.num_computed_tokens = end
         self.states.advance(sequence)
         self._publish(sequence)
 
@@ -206,18 +210,24 @@ class Scheduler:
         return any(sequence in step for step in self._in_flight)
 
     def _prompts(self) -> list[Sequence]:
-        return [each for each in self._sequences if each.uncomputed and not (each.pages and self._is_stream(each))]
+        return [
+            each
+            for each in self._sequences
+            if each.num_uncomputed_tokens and not (each.pages and self._is_stream(each))
+        ]
 
     def _unread(self, sequence: Sequence) -> int:
         if sequence.pages:
-            return sequence.uncomputed
-        return sequence.uncomputed - max(self.cached_tokens(sequence), self.gate.kept_tokens(sequence))
+            return sequence.num_uncomputed_tokens
+        return sequence.num_uncomputed_tokens - max(
+            self.cached_tokens(sequence), self.kv_loader.num_external_tokens(sequence)
+        )
 
     def _read_prompts(self, left: int) -> list[Chunk]:
         prompts = self._prompts()
-        overdue = prompts[0] if prompts and self._passed_over >= MAX_PASSED_OVER else None
+        overdue = prompts[0] if prompts and self._passed_over >= MAX_STARVED_STEPS else None
         # While a preempted or an overdue sequence waits for pages no other gets any, or a long one would starve.
-        owed = (each for each in prompts if not each.pages and (each.cached is not None or each is overdue))
+        owed = (each for each in prompts if not each.pages and (each.num_cached_tokens is not None or each is overdue))
         first_owed = next(owed, None)
 
         # A prompt that is about to compute the next page of one without pages takes its turn, so both share it.
@@ -232,17 +242,17 @@ class Scheduler:
             if not sequence.pages:
                 if first_owed not in (None, sequence):
                     continue
-                is_held = self.gate.holds_back(sequence)
+                is_held = self.kv_loader.is_loading(sequence)
                 if is_held and key:
                     readers[key] = sequence
-                if is_held or not self.place(sequence):
+                if is_held or not self.allocate(sequence):
                     continue
             if sequence is first_owed:
                 first_owed = next(owed, None)
-            runnable = sequence.uncomputed - 1 if sequence.is_paused else sequence.uncomputed
+            runnable = sequence.num_uncomputed_tokens - 1 if sequence.is_paused else sequence.num_uncomputed_tokens
             if sequence not in chunks and (count := min(left, runnable)):
-                chunks[sequence] = self._chunk(sequence, sequence.computed, count)
-                left -= chunks[sequence].end - sequence.computed
+                chunks[sequence] = self._chunk(sequence, sequence.num_computed_tokens, count)
+                left -= chunks[sequence].end - sequence.num_computed_tokens
                 if key:
                     readers[key] = sequence
 
@@ -252,22 +262,22 @@ class Scheduler:
 
     def _next_key(self, sequence: Sequence) -> bytes | None:
         """Of the first whole page that it would compute."""
-        keys = self.reusable_keys(sequence)
-        page = sequence.published if sequence.pages else len(self.pool.look_up(keys))
+        keys = self.reusable_hashes(sequence)
+        page = sequence.num_hashed_pages if sequence.pages else len(self.pool.lookup(keys))
         return keys[page] if page < len(keys) else None
 
     @staticmethod
     def _is_stream(sequence: Sequence) -> bool:
-        return sequence.sampling is not None and sequence.uncomputed == 1
+        return sequence.sampling is not None and sequence.num_uncomputed_tokens == 1
 
     def _chunk(self, sequence: Sequence, start: int, count: int) -> Chunk:
-        end = self.states.begin(sequence, start, start + count)
-        *_, old, new = sequence.state, sequence.state, *sequence.next_states
+        end = self.states.begin_step(sequence, start, start + count)
+        *_, old, new = sequence.state_slot, sequence.state_slot, *sequence.next_state_slots
         return Chunk(sequence, start, end, (old, new))
 
     def _grow(self, sequence: Sequence, youngest_first: Iterator[Sequence]) -> bool:
         """Makes room for the sequence's newest token. False: it must sit this step out."""
-        if len(sequence.tokens) - sequence.skipped <= len(sequence.pages) * self.pool.page_tokens:
+        if len(sequence.tokens) - sequence.num_dropped_tokens <= len(sequence.pages) * self.pool.page_tokens:
             return True
 
         while self.pool.available == 0:
@@ -280,18 +290,18 @@ class Scheduler:
         return True
 
     def _publish(self, sequence: Sequence) -> None:
-        if sequence.skipped:  # What it computes is not what its tokens alone would give.
+        if sequence.num_dropped_tokens:  # What it computes is not what its tokens alone would give.
             return
         size = self.pool.page_tokens
-        extend_keys(sequence.keys, sequence.tokens, sequence.computed, size, sequence.salt)
-        for index in range(sequence.published, sequence.computed // size):
-            self.pool.publish(sequence.pages[index], sequence.keys[index])
-        sequence.published = sequence.computed // size
-        self.states.publish(sequence)
+        hash_pages(sequence.page_hashes, sequence.tokens, sequence.num_computed_tokens, size, sequence.salt)
+        for index in range(sequence.num_hashed_pages, sequence.num_computed_tokens // size):
+            self.pool.cache_page(sequence.pages[index], sequence.page_hashes[index])
+        sequence.num_hashed_pages = sequence.num_computed_tokens // size
+        self.states.cache_snapshot(sequence)
 
     def _release(self, sequence: Sequence) -> None:
         if sequence.pages:
             self.states.release(sequence)
         self.pool.release(sequence.pages)
         sequence.pages = []
-        sequence.computed = sequence.published = sequence.skipped = 0
+        sequence.num_computed_tokens = sequence.num_hashed_pages = sequence.num_dropped_tokens = 0

@@ -17,29 +17,29 @@ from pydantic import ValidationError
 
 from pd.config import ProcessSettings
 from pd.errors import StartupError
-from pd.folders import cache_folder
+from pd.folders import cache_directory
 from pd.launch import checks
-from pd.launch.claims import END_WAIT_S, Claims, end
+from pd.launch.claims import END_WAIT_S, PidLocks, end_processes
 from pd.launch.credentials import drop_variables
-from pd.launch.keeper import Keeper
+from pd.launch.keeper import MemberSupervisor
 from pd.launch.messages import (
     ORDERS,
+    AgentCommand,
+    AgentEvent,
     AwaitHealth,
-    Check,
-    Detach,
-    Dial,
-    Event,
-    Follow,
-    Member,
-    Open,
-    Order,
-    Replace,
-    Start,
-    Stop,
+    CheckHost,
+    DetachMembers,
+    DialTargets,
+    FollowLogs,
+    MemberSpec,
+    OpenSession,
+    ReplaceMember,
+    StartMembers,
+    StopMembers,
     StopRouters,
     own_version,
 )
-from pd.launch.voice import Voice
+from pd.launch.voice import EventWriter
 
 MEMBERS = "*-*"
 """The claims of keepers. An agent's claim is named for its purpose."""
@@ -51,37 +51,37 @@ HEALTH_POLL_S = 0.1
 
 
 class Agent:
-    def __init__(self, opening: Open, voice: Voice) -> None:
+    def __init__(self, opening: OpenSession, voice: EventWriter) -> None:
         # Hosts may share a home, so each has a folder of its own.
-        folder = cache_folder() / "launch" / opening.cluster / f"on-{quote(opening.host, safe='@')}"
-        self.claims = Claims(cache_folder(folder))
+        folder = cache_directory() / "launch" / opening.cluster / f"on-{quote(opening.host, safe='@')}"
+        self.claims = PidLocks(cache_directory(folder))
         self._cluster = opening.cluster
         self._voice = voice
-        self._members: dict[str, Member] = {}
-        self._keepers: dict[str, Keeper] = {}
+        self._members: dict[str, MemberSpec] = {}
+        self._keepers: dict[str, MemberSupervisor] = {}
         self._listeners: dict[str, list[socket.socket]] = {}
         self._owns_cluster = False
         self._replacing = threading.Lock()
 
-    def obey(self, order: Order) -> str | None:
+    def obey(self, order: AgentCommand) -> str | None:
         match order:
-            case Check():
+            case CheckHost():
                 return self._check(order)
-            case Dial():
+            case DialTargets():
                 checks.dial_all(order.targets)
-            case Start():
+            case StartMembers():
                 self._start([name for name in order.names if name not in self._keepers])
-            case Replace():
+            case ReplaceMember():
                 self._replace(order.name)
             case AwaitHealth():
                 self._await_health(order)
-            case Detach():
+            case DetachMembers():
                 self._detach()
-            case Follow():
+            case FollowLogs():
                 self._voice.follow(self.claims.folder, order.past_bytes)
             case StopRouters():
-                end(self.claims.holders("router-*").values(), signal.SIGTERM, DRAIN_WAIT_S)
-            case Stop():
+                end_processes(self.claims.holders("router-*").values(), signal.SIGTERM, DRAIN_WAIT_S)
+            case StopMembers():
                 self._stop()
         return None
 
@@ -90,9 +90,9 @@ class Agent:
             if self._owns_cluster:
                 self._stop()
 
-    def _check(self, order: Check) -> str:
+    def _check(self, order: CheckHost) -> str:
         self._members = {member.name: member for member in order.members}
-        is_taken, running = not self.claims.take(order.purpose), self.claims.holders(MEMBERS)
+        is_taken, running = not self.claims.acquire(order.purpose), self.claims.holders(MEMBERS)
         if order.purpose == "launch" and running:
             advice = "use --restart or --stop, or give another cluster its own `name`"
             raise StartupError(f"already runs {', '.join(running)} of {self._cluster!r}; {advice}")
@@ -113,7 +113,7 @@ class Agent:
         for name in names:
             for listener in self._listeners.pop(name, []):
                 listener.close()
-            self._keepers[name] = Keeper(self._members[name], self.claims.folder)
+            self._keepers[name] = MemberSupervisor(self._members[name], self.claims.folder)
 
         starting = [self._keepers[name] for name in names]
         while starting:
@@ -124,7 +124,7 @@ class Agent:
     def _replace(self, name: str) -> None:
         with self._replacing:
             wait_s = self._members[name].settings(ProcessSettings).drain_timeout + END_WAIT_S
-            end(self.claims.holders(name).values(), signal.SIGTERM, wait_s)
+            end_processes(self.claims.holders(name).values(), signal.SIGTERM, wait_s)
             self._start([name])
             self._detach()
 
@@ -144,27 +144,27 @@ class Agent:
     def _stop(self) -> None:
         """Other agents go first, as they could start more. A keeper that has only just begun has no claim yet."""
         agents = self.claims.holders("restart") | self.claims.holders("launch")
-        end(agents.values(), signal.SIGTERM)
+        end_processes(agents.values(), signal.SIGTERM)
 
         young = [keeper.process for keeper in list(self._keepers.values()) if keeper.process.poll() is None]
         keepers = {*self.claims.holders(MEMBERS).values(), *(psutil.Process(process.pid) for process in young)}
-        end(keepers, signal.SIGINT)
+        end_processes(keepers, signal.SIGINT)
 
 
 def run_agent() -> NoReturn:
     drop_variables()
-    voice = Voice()
+    voice = EventWriter()
     signal.signal(signal.SIGTERM, lambda *_: voice.exit_stopped())
-    voice.answer(Event(kind="done", text=own_version()))
+    voice.answer(AgentEvent(kind="done", text=own_version()))
 
     try:
         opening = _parse(sys.stdin.buffer.readline())
-        assert isinstance(opening, Open)
+        assert isinstance(opening, OpenSession)
         agent = Agent(opening, voice)
     except StartupError as error:
-        voice.answer(Event(kind="failed", text=str(error)))
+        voice.answer(AgentEvent(kind="failed", text=str(error)))
         os._exit(1)
-    voice.answer(Event(kind="done", names=tuple(agent.claims.holders(MEMBERS))))
+    voice.answer(AgentEvent(kind="done", names=tuple(agent.claims.holders(MEMBERS))))
 
     # Orders are carried out on another thread, so that the end of the input is seen in the middle of one.
     lines: queue.Queue[bytes] = queue.Queue(maxsize=1)
@@ -176,16 +176,18 @@ def run_agent() -> NoReturn:
     os._exit(0)
 
 
-def _work(agent: Agent, lines: queue.Queue[bytes], voice: Voice) -> NoReturn:
+def _work(agent: Agent, lines: queue.Queue[bytes], voice: EventWriter) -> NoReturn:
     while True:
         try:
-            answer = Event(kind="done", text=agent.obey(_parse(lines.get())) or "")
+            answer = AgentEvent(kind="done", text=agent.obey(_parse(lines.get())) or "")
         except Exception as error:
-            answer = Event(kind="failed", text=str(error) if isinstance(error, StartupError | OSError) else repr(error))
+            answer = AgentEvent(
+                kind="failed", text=str(error) if isinstance(error, StartupError | OSError) else repr(error)
+            )
         voice.answer(answer)
 
 
-def _parse(line: bytes) -> Order:
+def _parse(line: bytes) -> AgentCommand:
     try:
         return ORDERS.validate_json(line)
     except ValidationError:  # Its text could show the secret.

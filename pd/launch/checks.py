@@ -15,17 +15,17 @@ import psutil
 from pd.checkpoint.files import ModelFiles
 from pd.config import ANY_ADDRESS, NodeSettings, ProcessSettings, variable
 from pd.errors import StartupError
-from pd.folders import cache_folder
-from pd.gpus import with_device
+from pd.folders import cache_directory
+from pd.gpus import resolve_device
 from pd.launch.credentials import API_KEY
-from pd.launch.messages import Member, Port, Target
+from pd.launch.messages import DialTarget, MemberSpec, PortSpec
 from pd.models.base import ModelConfig
 from pd.models.families import parse_config
 from pd.node.resources import available_bytes, usable_cores
-from pd.node.sizing import Shape, readable, size_nodes, transport_options
-from pd.secret import VARIABLE
-from wire.transports.base import Unavailable
-from wire.transports.choice import usable
+from pd.node.sizing import RankCounts, format_bytes, plan_nodes, transport_options
+from pd.secret import SECRET_VARIABLE
+from wire.transports.base import TransportUnavailable
+from wire.transports.choice import usable_transports
 from wire.transports.rdma import rdma_ports
 from wire.transports.streams import is_loopback
 
@@ -33,13 +33,13 @@ DIAL_WAIT_S = 5.0
 DIALS_AT_ONCE = 64
 
 
-def check_host(members: tuple[Member, ...], *, is_idle: bool) -> str:
+def check_host(members: tuple[MemberSpec, ...], *, is_idle: bool) -> str:
     """Returns a summary."""
     settings = members[0].settings(ProcessSettings)
     if settings.model.startswith(".") and not Path(settings.model).is_dir():
         raise StartupError(f"the model {settings.model} is not a folder; on this host that path starts at {Path.cwd()}")
 
-    files = ModelFiles(settings.model, cache_folder(settings.cache_dir), settings.revision)
+    files = ModelFiles(settings.model, cache_directory(settings.cache_dir), settings.revision)
     config = parse_config(files.config())
     if any(member.role == "router" for member in members):
         files.tokenizer()
@@ -48,23 +48,26 @@ def check_host(members: tuple[Member, ...], *, is_idle: bool) -> str:
     if not nodes:
         return "has the model"
     return _check_nodes(
-        with_device(nodes[0][1]), [Shape.whole(own.tp(role)) for role, own in nodes], config, is_idle=is_idle
+        resolve_device(nodes[0][1]),
+        [RankCounts.on_one_host(own.tp(role)) for role, own in nodes],
+        config,
+        is_idle=is_idle,
     )
 
 
-def _check_nodes(settings: NodeSettings, shapes: list[Shape], config: ModelConfig, *, is_idle: bool) -> str:
+def _check_nodes(settings: NodeSettings, shapes: list[RankCounts], config: ModelConfig, *, is_idle: bool) -> str:
     device, cores, free = _check_device(settings), usable_cores(), available_bytes()
     memory = free if is_idle else psutil.virtual_memory().total  # Running nodes are about to give theirs back.
     others = [max(shapes)] * (settings.host_nodes - len(shapes))
-    size = max(size_nodes(settings, config, shapes + others, cores, memory), key=lambda size: size.pool_bytes)
+    size = max(plan_nodes(settings, config, shapes + others, cores, memory), key=lambda size: size.pool_bytes)
     try:
-        transports = usable(transport_options(settings, size))
-    except Unavailable as error:
+        transports = usable_transports(transport_options(settings, size))
+    except TransportUnavailable as error:
         raise StartupError(str(error)) from error
 
     names = ", ".join(transport.name for transport in transports)
     rdma = ", ".join(rdma_ports()) or "none"
-    return f"device {device}; cores {cores}; free memory {readable(free)}; RDMA {rdma}; transports {names}"
+    return f"device {device}; cores {cores}; free memory {format_bytes(free)}; RDMA {rdma}; transports {names}"
 
 
 def _check_device(settings: NodeSettings) -> str:
@@ -74,17 +77,21 @@ def _check_device(settings: NodeSettings) -> str:
     return settings.device
 
 
-def check_credentials(keeper: psutil.Process, successor: Member) -> None:
+def check_credentials(keeper: psutil.Process, successor: MemberSpec) -> None:
     """A restart from another shell or machine must not lock a node out, or open the API to all."""
     with contextlib.suppress(psutil.Error):
         for before in (child.environ() for child in keeper.children()):
-            if VARIABLE in before and not {*before[VARIABLE].split()} & {*successor.variables[VARIABLE].split()}:
-                raise StartupError(f"{successor.name} runs with another secret; give it with secret_file or {VARIABLE}")
+            if SECRET_VARIABLE in before and not {*before[SECRET_VARIABLE].split()} & {
+                *successor.variables[SECRET_VARIABLE].split()
+            }:
+                raise StartupError(
+                    f"{successor.name} runs with another secret; give it with secret_file or {SECRET_VARIABLE}"
+                )
             if before.get(API_KEY) and not successor.variables[API_KEY]:
                 raise StartupError(f"{successor.name} runs with an API key; give one with api_key or {API_KEY}")
 
 
-def check_addresses(members: tuple[Member, ...], *, has_other_hosts: bool) -> None:
+def check_addresses(members: tuple[MemberSpec, ...], *, has_other_hosts: bool) -> None:
     """Raises StartupError unless this host can bind its control and KV ports where others can reach them."""
     ports = (port for member in members for port in member.ports)
     for name in {port.bind for port in ports if port.key in ("control_port", "kv_port")}:
@@ -106,7 +113,7 @@ def check_addresses(members: tuple[Member, ...], *, has_other_hosts: bool) -> No
             ) from error
 
 
-def listen(member: Member, port: Port) -> socket.socket:
+def listen(member: MemberSpec, port: PortSpec) -> socket.socket:
     family = socket.AF_INET6 if ":" in port.bind else socket.AF_INET
     try:
         return socket.create_server((port.bind, port.number), family=family, backlog=1024)
@@ -120,12 +127,12 @@ def listen(member: Member, port: Port) -> socket.socket:
         raise StartupError(f"{member.name} cannot listen on {key} {port.bind}, port {port.number}: {cause}") from error
 
 
-def dial_all(targets: tuple[Target, ...]) -> None:
+def dial_all(targets: tuple[DialTarget, ...]) -> None:
     with ThreadPoolExecutor(DIALS_AT_ONCE) as pool:
         list(pool.map(_dial, targets))
 
 
-def _dial(target: Target) -> None:
+def _dial(target: DialTarget) -> None:
     try:
         with socket.socket() as connection:
             connection.settimeout(DIAL_WAIT_S)
@@ -135,7 +142,7 @@ def _dial(target: Target) -> None:
         raise StartupError(f"cannot reach {where}: {error}; check the firewall, and advertise_host") from error
 
 
-def is_healthy(member: Member) -> bool:
+def is_healthy(member: MemberSpec) -> bool:
     port = member.ports[0]
     address = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(port.bind, port.bind)
     connection = http.client.HTTPConnection(address, port.number, timeout=DIAL_WAIT_S)

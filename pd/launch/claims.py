@@ -14,11 +14,11 @@ END_WAIT_S = 10.0
 _POLL_S = 0.02
 
 
-class Claims:
+class PidLocks:
     def __init__(self, folder: Path) -> None:
         self.folder = folder.resolve()
 
-    def take(self, name: str) -> bool:
+    def acquire(self, name: str) -> bool:
         """It is held until this process ends, however it ends."""
         descriptor = os.open(self._path(name), os.O_RDWR | os.O_CREAT, 0o600)
         try:
@@ -44,7 +44,7 @@ class Claims:
         return self.folder / f"{name}.pid"
 
 
-def end(processes: Iterable[psutil.Process], number: signal.Signals, wait_s: float = END_WAIT_S) -> None:
+def end_processes(processes: Iterable[psutil.Process], number: signal.Signals, wait_s: float = END_WAIT_S) -> None:
     """Returns once they and their descendants are gone. What outlasts the wait is killed."""
     parents, descendants = list(processes), []
     for process in parents:

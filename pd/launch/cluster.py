@@ -9,24 +9,24 @@ from pathlib import Path
 from typing import Any
 
 from pd.config import ANY_ADDRESS, KV_PORTS, LAST_PORT, NodeSettings, RouterSettings, as_variables
-from pd.conflicts import conflicts
+from pd.conflicts import find_conflicts
 from pd.errors import StartupError
-from pd.gpus import GPU_DEFAULTS, seating
-from pd.launch.messages import SETTINGS, Member, Port, Role
-from pd.launch.ssh import Login
-from pd.launch.tables import ClusterKeys, HostKeys, Table, read_tables
+from pd.gpus import GPU_DEFAULTS, gpu_assignment_variables
+from pd.launch.messages import SETTINGS, MemberSpec, PortSpec, Role
+from pd.launch.ssh import SshLogin
+from pd.launch.tables import ClusterKeys, HostKeys, TomlTable, read_tables
 
 FIRST_STATUS_PORT = 8100
 FIRST_KV_PORT = 8200
 
 
 @dataclass(frozen=True)
-class Host:
-    login: Login
+class HostPlan:
+    login: SshLogin
     address: str
     """What the other hosts dial."""
 
-    members: tuple[Member, ...]
+    members: tuple[MemberSpec, ...]
 
     @property
     def name(self) -> str:
@@ -35,18 +35,18 @@ class Host:
     def names(self, *roles: Role) -> tuple[str, ...]:
         return tuple(member.name for member in self.members if not roles or member.role in roles)
 
-    def ports(self) -> Iterator[tuple[Member, Port]]:
+    def ports(self) -> Iterator[tuple[MemberSpec, PortSpec]]:
         return ((member, port) for member in self.members for port in member.ports)
 
 
 @dataclass(frozen=True)
-class Cluster:
+class ClusterPlan:
     file: Path
     name: str
     secret_file: Path | None
-    hosts: tuple[Host, ...]
+    hosts: tuple[HostPlan, ...]
 
-    def members(self, *roles: Role) -> Iterator[tuple[Host, Member]]:
+    def members(self, *roles: Role) -> Iterator[tuple[HostPlan, MemberSpec]]:
         everyone = ((host, member) for host in self.hosts for member in host.members)
         return ((host, member) for host, member in everyone if not roles or member.role in roles)
 
@@ -55,18 +55,18 @@ class Cluster:
 
 
 @dataclass(frozen=True)
-class _Draft:
+class _HostDraft:
     """A host whose nodes do not know the routers yet."""
 
-    table: Table
-    login: Login
+    table: TomlTable
+    login: SshLogin
     address: str
     roles: list[Role]
     router: RouterSettings
     node: NodeSettings
 
 
-def load_cluster(file: Path) -> Cluster:
+def load_cluster(file: Path) -> ClusterPlan:
     top, tables = read_tables(file)
     keys = top.validate(ClusterKeys)
     for kind in (RouterSettings, NodeSettings):
@@ -76,20 +76,20 @@ def load_cluster(file: Path) -> Cluster:
     _check_hosts(top, drafts)
     routers = ",".join(f"{draft.address}:{draft.router.control_port}" for draft in drafts if "router" in draft.roles)
     counts: Counter[Role] = Counter()
-    hosts = tuple(Host(draft.login, draft.address, tuple(_members(draft, routers, counts))) for draft in drafts)
+    hosts = tuple(HostPlan(draft.login, draft.address, tuple(_members(draft, routers, counts))) for draft in drafts)
     _check_ports(hosts, tables)
 
     secret_file = file.parent / keys.secret_file if keys.secret_file else None
-    return Cluster(file, keys.name, secret_file, hosts)
+    return ClusterPlan(file, keys.name, secret_file, hosts)
 
 
-def _draft(table: Table) -> _Draft:
+def _draft(table: TomlTable) -> _HostDraft:
     keys = table.validate(HostKeys)
     if re.fullmatch(r"[^:]+:\d+", keys.ssh):
-        raise table.mistake("ssh", 'has a port, which ssh takes as an option: ssh_options = ["-p", "PORT"]')
+        raise table.error("ssh", 'has a port, which ssh takes as an option: ssh_options = ["-p", "PORT"]')
     taken = {name for role in keys.roles for name in SETTINGS[role].model_fields}
     if idle := sorted(table.own.keys() - taken - {"advertise_host", *HostKeys.model_fields}):
-        raise table.mistake(idle[0], "is for none of that host's roles; a key for all goes above the first [[hosts]]")
+        raise table.error(idle[0], "is for none of that host's roles; a key for all goes above the first [[hosts]]")
 
     defaults = {
         "cluster_host": ANY_ADDRESS,  # until the host's address is known
@@ -100,40 +100,40 @@ def _draft(table: Table) -> _Draft:
     router = table.validate(RouterSettings)
     node = table.validate(NodeSettings, defaults)
     for role in keys.roles:
-        for given, relation, other in conflicts(router) if role == "router" else conflicts(node, [role]):
-            raise table.mistake(given.as_key, f"{relation} {other.as_key}")
+        for given, relation, other in find_conflicts(router) if role == "router" else find_conflicts(node, [role]):
+            raise table.error(given.as_key, f"{relation} {other.as_key}")
 
-    login = Login(keys.ssh, tuple(keys.ssh_options), keys.pd, table.file.parent)
+    login = SshLogin(keys.ssh, tuple(keys.ssh_options), keys.pd, table.file.parent)
     address = node.advertise_host or (login.host_name() if node.cluster_host == ANY_ADDRESS else node.cluster_host)
     if not re.fullmatch(r"[A-Za-z0-9_.-]+", address):
-        raise table.mistake("advertise_host", f"is needed, since {address!r} is no host name or IPv4 address")
+        raise table.error("advertise_host", f"is needed, since {address!r} is no host name or IPv4 address")
 
     bound = {"cluster_host": table.values.get("cluster_host", address)}
-    return _Draft(table, login, address, keys.roles, router.model_copy(update=bound), node.model_copy(update=bound))
+    return _HostDraft(table, login, address, keys.roles, router.model_copy(update=bound), node.model_copy(update=bound))
 
 
-def _check_hosts(top: Table, drafts: list[_Draft]) -> None:
+def _check_hosts(top: TomlTable, drafts: list[_HostDraft]) -> None:
     seen: set[str] = set()
     for draft in drafts:
         if draft.login.destination in seen:
-            raise draft.table.mistake("ssh", "names an earlier host again; give one table all of a host's roles")
+            raise draft.table.error("ssh", "names an earlier host again; give one table all of a host's roles")
         if draft.roles.count("router") > 1:
-            raise draft.table.mistake("roles", "has router twice; a host runs at most one")
+            raise draft.table.error("roles", "has router twice; a host runs at most one")
         seen.add(draft.login.destination)
 
     for role in ("router", "decode"):
         if not any(role in draft.roles for draft in drafts):
-            raise top.mistake("roles", f"should have {role!r} on at least one host")
+            raise top.error("roles", f"should have {role!r} on at least one host")
     if not any("prefill" in draft.roles and draft.node.compress_above for draft in drafts):
         for draft in (draft for draft in drafts if draft.node.compress_above):
-            raise draft.table.mistake("compress_above", "is for prefill nodes, and no host has it for one")
+            raise draft.table.error("compress_above", "is for prefill nodes, and no host has it for one")
 
 
-def _members(draft: _Draft, routers: str, counts: Counter[Role]) -> Iterator[Member]:
+def _members(draft: _HostDraft, routers: str, counts: Counter[Role]) -> Iterator[MemberSpec]:
     status_ports = itertools.count(draft.node.status_port)
     kv_ports = itertools.count(draft.node.kv_port, KV_PORTS * draft.node.decode_tp)
     slots = itertools.count()
-    seats = seating([draft.node.tp(role) for role in draft.roles if role != "router"])
+    seats = gpu_assignment_variables([draft.node.tp(role) for role in draft.roles if role != "router"])
     for role in draft.roles:
         name = f"{role}-{counts[role]}"
         counts[role] += 1
@@ -144,39 +144,39 @@ def _members(draft: _Draft, routers: str, counts: Counter[Role]) -> Iterator[Mem
             values |= {"status_port": next(status_ports), "kv_port": next(kv_ports) if role == "decode" else 0}
         variables, slot = as_variables(SETTINGS[role], values), None if role == "router" else next(slots)
         variables |= {} if slot is None else seats[slot]
-        yield Member(name=name, role=role, ports=_ports(role, values), variables=variables, slot=slot)
+        yield MemberSpec(name=name, role=role, ports=_ports(role, values), variables=variables, slot=slot)
 
 
-def _as_written(settings: RouterSettings | NodeSettings, table: Table) -> dict[str, Any]:
+def _as_written(settings: RouterSettings | NodeSettings, table: TomlTable) -> dict[str, Any]:
     """A `~` in a path means the home on that host. The secret's file is here, and only its content travels."""
     values = settings.model_dump(exclude=GPU_DEFAULTS.keys() - settings.model_fields_set) | {"secret_file": None}
     return values | {name: table.values[name] for name, value in values.items() if isinstance(value, Path)}
 
 
-def _ports(role: Role, values: dict[str, Any]) -> tuple[Port, ...]:
+def _ports(role: Role, values: dict[str, Any]) -> tuple[PortSpec, ...]:
     http, cluster = values["host"], values["cluster_host"]
     if role == "router":
-        control = Port(number=values["control_port"], key="control_port", bind=cluster)
-        return Port(number=values["port"], key="port", bind=http), control
+        control = PortSpec(number=values["control_port"], key="control_port", bind=cluster)
+        return PortSpec(number=values["port"], key="port", bind=http), control
 
     offsets = range(KV_PORTS * values["decode_tp"] if role == "decode" else 0)
-    kv = (Port(number=values["kv_port"] + offset, key="kv_port", bind=cluster) for offset in offsets)
-    return Port(number=values["status_port"], key="status_port", bind=http), *kv
+    kv = (PortSpec(number=values["kv_port"] + offset, key="kv_port", bind=cluster) for offset in offsets)
+    return PortSpec(number=values["status_port"], key="status_port", bind=http), *kv
 
 
-def _check_ports(hosts: tuple[Host, ...], tables: list[Table]) -> None:
+def _check_ports(hosts: tuple[HostPlan, ...], tables: list[TomlTable]) -> None:
     users: dict[tuple[str, int], str] = {}
     for host, table in zip(hosts, tables, strict=True):
         for member, port in host.ports():
             user = f"{port.key} of {member.name}"
             if not 0 < port.number <= LAST_PORT:
-                raise table.mistake(port.key, f"gives {member.name} port {port.number}; use one from 1 to {LAST_PORT}")
+                raise table.error(port.key, f"gives {member.name} port {port.number}; use one from 1 to {LAST_PORT}")
             if (earlier := users.setdefault((host.address, port.number), user)) != user:
                 free = _nearest_free(port.number, [other for other in hosts if other.address == host.address])
                 clash = f"{user} and {earlier} are both {port.number} on {host.address}"
                 raise StartupError(f"{table.file}: {clash}; the nearest free port is {free}")
 
 
-def _nearest_free(number: int, hosts: list[Host]) -> int:
+def _nearest_free(number: int, hosts: list[HostPlan]) -> int:
     used = {port.number for host in hosts for _, port in host.ports()}
     return min(set(range(1, LAST_PORT + 1)) - used, key=lambda free: (abs(free - number), -free))

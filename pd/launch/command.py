@@ -6,14 +6,14 @@ import signal
 import sys
 from pathlib import Path
 
-from pd.cli.parser import Parser
+from pd.cli.parser import CommandParser
 from pd.errors import StartupError
 from pd.launch.agent import run_agent
-from pd.launch.cluster import Cluster, load_cluster
+from pd.launch.cluster import ClusterPlan, load_cluster
 from pd.launch.console import printable
 from pd.launch.credentials import with_credentials
-from pd.launch.fleet import Fleet
-from pd.launch.preview import preview
+from pd.launch.fleet import HostGroup
+from pd.launch.preview import dry_run
 from pd.launch.restart import restart
 from pd.launch.ssh import AGENT_FLAG
 from pd.launch.start import start
@@ -22,9 +22,9 @@ from pd.launch.watch import show_logs
 from pd.process import print_error
 
 
-def build_parser() -> Parser:
+def build_parser() -> CommandParser:
     summary = "Check the hosts of a cluster file, start the cluster over ssh, and follow its logs."
-    parser = Parser(prog="pd launch", description=summary, allow_abbrev=False)
+    parser = CommandParser(prog="pd launch", description=summary, allow_abbrev=False)
     parser.add_argument("file", type=Path, metavar="FILE", help="A TOML file with the model and the hosts.")
 
     action = parser.add_mutually_exclusive_group()
@@ -55,15 +55,15 @@ def main(arguments: list[str]) -> None:
 def _run(flags: argparse.Namespace) -> None:
     cluster = load_cluster(flags.file)
     if flags.dry_run:
-        preview(cluster)
+        dry_run(cluster)
     elif flags.stop or flags.logs:
         asyncio.run(_act(cluster, flags))
     else:
         asyncio.run(_act(with_credentials(cluster), flags))
 
 
-async def _act(cluster: Cluster, flags: argparse.Namespace) -> None:
-    async with Fleet(cluster) as fleet:
+async def _act(cluster: ClusterPlan, flags: argparse.Namespace) -> None:
+    async with HostGroup(cluster) as fleet:
         if flags.stop:
             await stop(fleet)
         elif flags.logs:

@@ -14,29 +14,29 @@ import threading
 from pathlib import Path
 from typing import NoReturn
 
-from pd.cli.children import Children, stop_gently
-from pd.cli.serve import LAST_STREAMS_S
+from pd.cli.children import Supervisor, stop_gently
+from pd.cli.serve import DRAIN_GRACE_S
 from pd.config import EngineSettings, ProcessSettings
 from pd.errors import StartupError
-from pd.launch.claims import Claims
+from pd.launch.claims import PidLocks
 from pd.launch.logs import copy_to_log
-from pd.launch.messages import Event, Member, encode
+from pd.launch.messages import AgentEvent, MemberSpec, encode
 from pd.logs import configure_logging
-from pd.process import command_for
-from pd.tiers.folder import swept_after
+from pd.process import module_command
+from pd.tiers.folder import cleanup_on_exit
 
 LAST_LINES_S = 1.0
 
 log = logging.getLogger("pd.launch.keeper")
 
 
-class Keeper:
+class MemberSupervisor:
     """The agent's end."""
 
-    def __init__(self, member: Member, folder: Path) -> None:
+    def __init__(self, member: MemberSpec, folder: Path) -> None:
         self._name = member.name
         self.process = subprocess.Popen(
-            [*command_for("pd.launch.keeper"), str(folder)],
+            [*module_command("pd.launch.keeper"), str(folder)],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,  # ssh would wait for whoever shares its pipes.
@@ -51,7 +51,7 @@ class Keeper:
     def await_ready(self) -> None:
         assert self.process.stdout is not None
         line = self.process.stdout.readline()
-        event = Event.model_validate_json(line) if line else Event(kind="failed", text="its keeper ended")
+        event = AgentEvent.model_validate_json(line) if line else AgentEvent(kind="failed", text="its keeper ended")
         if event.kind == "failed":
             raise StartupError(f"{self._name} did not start: {event.text}")
 
@@ -87,27 +87,27 @@ def _end_unless_released() -> None:
         os.kill(os.getpid(), signal.SIGINT)
 
 
-def _keep(member: Member, folder: Path, outcome: int) -> Event | None:
+def _keep(member: MemberSpec, folder: Path, outcome: int) -> AgentEvent | None:
     """Returns why the first start failed. It would only fail again."""
     settings = member.settings(ProcessSettings)
     configure_logging("keeper", settings.model_copy(update={"log_level": "info"}))
-    with swept_after(member.settings(EngineSettings)), Children(folder / "cores") as children:
+    with cleanup_on_exit(member.settings(EngineSettings)), Supervisor(folder / "cores") as children:
         package = "router" if member.role == "router" else f"{member.role}_node"
-        child, reports = children.add(member.name, package, member.variables, member.slot), children.reports()
+        child, reports = children.add(member.name, package, member.variables, member.slot), children.events()
         try:
             for _, report in reports:
                 log.info("%s", report.text)
                 if report.kind == "ready":
                     break
                 if report.kind != "progress":
-                    return Event(kind="failed", text=report.text)
+                    return AgentEvent(kind="failed", text=report.text)
 
-            os.write(outcome, encode(Event(kind="done")))
+            os.write(outcome, encode(AgentEvent(kind="done")))
             for _, report in reports:
                 again = f"; starting it again in {child.backoff_s:g} s" if report.kind == "ended" else ""
                 log.info("%s%s", report.text, again)
         except _Drain:
-            stop_gently(child, settings.drain_timeout + LAST_STREAMS_S)
+            stop_gently(child, settings.drain_timeout + DRAIN_GRACE_S)
     return None
 
 
@@ -124,19 +124,19 @@ def _capture_output(path: Path) -> threading.Thread:
 def main(folder: Path) -> NoReturn:
     signal.signal(signal.SIGINT, _interrupt)
     signal.signal(signal.SIGTERM, _drain)
-    member, outcome = Member.model_validate_json(sys.stdin.buffer.readline()), os.dup(1)
+    member, outcome = MemberSpec.model_validate_json(sys.stdin.buffer.readline()), os.dup(1)
     writer = _capture_output(folder / f"{member.name}.log")
 
-    failure: Event | None = Event(kind="failed", text="it is running already")
+    failure: AgentEvent | None = AgentEvent(kind="failed", text="it is running already")
     try:
         threading.Thread(target=_end_unless_released, daemon=True).start()
-        if Claims(folder).take(member.name):
+        if PidLocks(folder).acquire(member.name):
             failure = _keep(member, folder, outcome)
     except (KeyboardInterrupt, _Drain):
         failure = None
     except Exception as error:
         log.exception("the keeper crashed")
-        failure = Event(kind="failed", text=repr(error))
+        failure = AgentEvent(kind="failed", text=repr(error))
 
     os.closerange(1, 3)
     writer.join(LAST_LINES_S)

@@ -21,7 +21,7 @@ def copy_to_log(source: BinaryIO, path: Path, max_bytes: int = MAX_LOG_BYTES) ->
                 log.write(line.removesuffix(b"\n") + b"\n")
 
 
-class Follower:
+class LogFollower:
     def __init__(self, folder: Path, past_bytes: int) -> None:
         self._folder = folder
         self._files = {path: path.open("rb") for path in sorted(folder.glob("*.log"))}

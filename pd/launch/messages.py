@@ -11,7 +11,7 @@ from wire.messages import PROTOCOL_VERSION
 MARK = b"pd-agent: "
 """Begins each event, since a login script may print things of its own."""
 
-PULSE_S = 5.0
+HEARTBEAT_S = 5.0
 
 Role = Literal["router", "prefill", "decode"]
 Purpose = Literal["launch", "restart"]
@@ -28,22 +28,22 @@ def own_version() -> str:
     return f"pd {version('pd-serve')} (protocol {PROTOCOL_VERSION})"
 
 
-class Message(BaseModel):
+class LaunchMessage(BaseModel):
     model_config = ConfigDict(frozen=True, hide_input_in_errors=True)
 
 
-class Port(Message):
+class PortSpec(LaunchMessage):
     number: int
     key: Literal["port", "control_port", "status_port", "kv_port"]
     bind: str
 
 
-class Member(Message):
+class MemberSpec(LaunchMessage):
     """One process of a cluster."""
 
     name: str
     role: Role
-    ports: tuple[Port, ...]
+    ports: tuple[PortSpec, ...]
     variables: dict[str, str] = Field(repr=False)
     slot: int | None = None  # a node's number among its host's
 
@@ -52,13 +52,13 @@ class Member(Message):
         return kind.model_validate({name: text for name, text in given.items() if text})
 
 
-class Target(Message):
+class DialTarget(LaunchMessage):
     name: str
     address: str
     port: int
 
 
-class Open(Message):
+class OpenSession(LaunchMessage):
     """Comes first. The answer names the members that are running."""
 
     order: Literal["open"] = "open"
@@ -66,64 +66,75 @@ class Open(Message):
     host: str
 
 
-class Check(Message):
+class CheckHost(LaunchMessage):
     """Takes the host for this purpose, and listens on the ports of the members that are yet to start."""
 
     order: Literal["check"] = "check"
     purpose: Purpose
-    members: tuple[Member, ...]
+    members: tuple[MemberSpec, ...]
     has_other_hosts: bool
 
 
-class Dial(Message):
+class DialTargets(LaunchMessage):
     order: Literal["dial"] = "dial"
-    targets: tuple[Target, ...]
+    targets: tuple[DialTarget, ...]
 
 
-class Start(Message):
+class StartMembers(LaunchMessage):
     """They end with this connection, unless they are detached."""
 
     order: Literal["start"] = "start"
     names: tuple[str, ...]
 
 
-class Replace(Message):
+class ReplaceMember(LaunchMessage):
     """Once begun it is carried through, even if the launcher leaves."""
 
     order: Literal["replace"] = "replace"
     name: str
 
 
-class AwaitHealth(Message):
+class AwaitHealth(LaunchMessage):
     order: Literal["health"] = "health"
     names: tuple[str, ...]
     wait_s: float
 
 
-class Detach(Message):
+class DetachMembers(LaunchMessage):
     order: Literal["detach"] = "detach"
 
 
-class Follow(Message):
+class FollowLogs(LaunchMessage):
     order: Literal["follow"] = "follow"
     past_bytes: int = 0
 
 
-class StopRouters(Message):
+class StopRouters(LaunchMessage):
     """They finish their requests first."""
 
     order: Literal["stop routers"] = "stop routers"
 
 
-class Stop(Message):
+class StopMembers(LaunchMessage):
     order: Literal["stop"] = "stop"
 
 
-Order = Open | Check | Dial | Start | Replace | AwaitHealth | Detach | Follow | StopRouters | Stop
-ORDERS: TypeAdapter[Order] = TypeAdapter(Annotated[Order, Field(discriminator="order")])
+AgentCommand = (
+    OpenSession
+    | CheckHost
+    | DialTargets
+    | StartMembers
+    | ReplaceMember
+    | AwaitHealth
+    | DetachMembers
+    | FollowLogs
+    | StopRouters
+    | StopMembers
+)
+ORDERS: TypeAdapter[AgentCommand] = TypeAdapter(Annotated[AgentCommand, Field(discriminator="order")])
 
 
-class Event(Message):
+class AgentEvent(LaunchMessage):
     """The agent greets with a `done` that has its version, and answers each order with `done` or `failed`."""
 
     kind: Literal["done", "failed", "log", "pulse", "stopped"]
@@ -131,5 +142,5 @@ class Event(Message):
     names: tuple[str, ...] = ()
 
 
-def encode(message: Message) -> bytes:
+def encode(message: LaunchMessage) -> bytes:
     return message.model_dump_json().encode() + b"\n"

@@ -3,14 +3,14 @@
 import shlex
 
 from pd.config import as_variables, flag, variable
-from pd.launch.cluster import Cluster
+from pd.launch.cluster import ClusterPlan
 from pd.launch.console import say
-from pd.launch.messages import SETTINGS, Member
+from pd.launch.messages import SETTINGS, MemberSpec
 
 _CALLERS = {"port": "clients", "control_port": "nodes", "status_port": "monitoring", "kv_port": "prefill nodes"}
 
 
-def preview(cluster: Cluster) -> None:
+def dry_run(cluster: ClusterPlan) -> None:
     say("# Each host's agent gets its settings, the secret and any API key on standard input.")
     for host in cluster.hosts:
         say()
@@ -28,7 +28,7 @@ def preview(cluster: Cluster) -> None:
         say(f"# {'  '.join(map(str.ljust, row, widths))}".rstrip())
 
 
-def _equivalent(member: Member) -> list[str]:
+def _equivalent(member: MemberSpec) -> list[str]:
     """The command that would start the same process by hand."""
     kind = SETTINGS[member.role]
     defaults = as_variables(kind, {name: field.default for name, field in kind.model_fields.items()})

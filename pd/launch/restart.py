@@ -3,15 +3,15 @@
 import contextlib
 
 from pd.errors import StartupError
-from pd.launch.cluster import Cluster
+from pd.launch.cluster import ClusterPlan
 from pd.launch.console import say
-from pd.launch.fleet import HEALTH_WAIT_S, START_WAIT_S, Fleet, attempt, raise_all
-from pd.launch.messages import AwaitHealth, Follow, Replace
+from pd.launch.fleet import HEALTH_WAIT_S, START_WAIT_S, HostGroup, collect_failures, raise_all
+from pd.launch.messages import AwaitHealth, FollowLogs, ReplaceMember
 from pd.launch.stop import drain_wait_s
 from pd.launch.tables import nearest
 
 
-async def restart(fleet: Fleet, named: list[str]) -> None:
+async def restart(fleet: HostGroup, named: list[str]) -> None:
     cluster = fleet.cluster
     everyone = cluster.names("router") + cluster.names("prefill", "decode")
     for name in named:
@@ -31,12 +31,12 @@ async def restart(fleet: Fleet, named: list[str]) -> None:
             say(f"left {name} running, since clients would notice its restart; `--restart {name}` does it anyway")
 
 
-def _unnoticed(cluster: Cluster) -> list[str]:
+def _unnoticed(cluster: ClusterPlan) -> list[str]:
     """The processes whose work others take over."""
     return cluster.names("prefill", "decode") if len(cluster.names("decode")) > 1 else cluster.names("prefill")
 
 
-async def _prepare(fleet: Fleet, names: list[str]) -> set[str]:
+async def _prepare(fleet: HostGroup, names: list[str]) -> set[str]:
     """Checks the hosts of these processes, and returns all that run anywhere."""
     needed = list(dict.fromkeys(map(fleet.session_of, names)))
     sessions, failures = await fleet.open_reachable()
@@ -46,11 +46,11 @@ async def _prepare(fleet: Fleet, names: list[str]) -> set[str]:
     running = {name for session in sessions for name in session.running}
     if not running:
         raise StartupError(f"{fleet.cluster.file}: nothing is running, so there is nothing to restart")
-    raise_all((await attempt(lambda session: fleet.check(session, "restart"), needed)).values())
+    raise_all((await collect_failures(lambda session: fleet.check(session, "restart"), needed)).values())
     return running
 
 
-async def _require_stand_in(fleet: Fleet, name: str) -> None:
+async def _require_stand_in(fleet: HostGroup, name: str) -> None:
     decoders = fleet.cluster.names("decode")
     if name not in decoders:
         return
@@ -61,12 +61,12 @@ async def _require_stand_in(fleet: Fleet, name: str) -> None:
     raise StartupError(f"no other decode node is healthy, so {name} was left; `--restart {name}` restarts it anyway")
 
 
-async def _replace(fleet: Fleet, name: str, *, is_running: bool) -> None:
+async def _replace(fleet: HostGroup, name: str, *, is_running: bool) -> None:
     session = fleet.session_of(name)
     say(f"{'restarting' if is_running else 'starting'} {name} on {session.host.name}")
-    await session.ask(Follow())
+    await session.ask(FollowLogs())
     try:
-        await session.ask(Replace(name=name), drain_wait_s(session) + START_WAIT_S)
+        await session.ask(ReplaceMember(name=name), drain_wait_s(session) + START_WAIT_S)
         if is_running:
             await session.ask(AwaitHealth(names=(name,), wait_s=HEALTH_WAIT_S))
     except StartupError as error:

@@ -9,9 +9,9 @@ from subprocess import PIPE
 from pydantic import ValidationError
 
 from pd.errors import StartupError
-from pd.launch.cluster import Host
+from pd.launch.cluster import HostPlan
 from pd.launch.console import say
-from pd.launch.messages import MARK, Event, Open, Order, encode
+from pd.launch.messages import MARK, AgentCommand, AgentEvent, OpenSession, encode
 from pd.launch.ssh import cannot_run_ssh
 
 SILENCE_S = 60.0
@@ -24,16 +24,16 @@ _NOT_RUNNABLE = (126, 127)  # a shell's statuses
 _SSH_FAILED = 255
 
 
-class Session:
+class AgentSession:
     """The agent ends what it still owns when its input ends, which the kernel sees to if the launcher is killed."""
 
-    def __init__(self, host: Host) -> None:
+    def __init__(self, host: HostPlan) -> None:
         self.host = host
         self.version = ""
         self.running: tuple[str, ...] = ()
         self.was_stopped = False
         self._ssh: asyncio.subprocess.Process | None = None
-        self._answers: asyncio.Queue[Event] = asyncio.Queue(maxsize=1)
+        self._answers: asyncio.Queue[AgentEvent] = asyncio.Queue(maxsize=1)
         self._heard_at = 0.0
         self._last_words = ""
         self._reader: asyncio.Task[str]
@@ -54,9 +54,9 @@ class Session:
             raise cannot_run_ssh(error) from error
         self._reader = asyncio.create_task(self._read(self._ssh))
         self.version = (await self._answer(SILENCE_S)).text
-        self.running = (await self.ask(Open(cluster=cluster, host=self.host.name))).names
+        self.running = (await self.ask(OpenSession(cluster=cluster, host=self.host.name))).names
 
-    async def ask(self, order: Order, wait_s: float = ANSWER_WAIT_S) -> Event:
+    async def ask(self, order: AgentCommand, wait_s: float = ANSWER_WAIT_S) -> AgentEvent:
         assert self._ssh is not None and self._ssh.stdin is not None
         if not self._reader.done():
             self._ssh.stdin.write(encode(order))
@@ -81,7 +81,7 @@ class Session:
     def failure(self, cause: str) -> StartupError:
         return StartupError(f"{self.host.name}: {cause}")
 
-    async def _answer(self, wait_s: float) -> Event:
+    async def _answer(self, wait_s: float) -> AgentEvent:
         asked_at = self._heard_at = time.monotonic()
         answer = asyncio.ensure_future(self._answers.get())
         try:
@@ -114,7 +114,7 @@ class Session:
     async def _read_events(self, stream: asyncio.StreamReader) -> None:
         async for line in _lines(stream):
             try:
-                event = Event.model_validate_json(line.partition(MARK)[2])
+                event = AgentEvent.model_validate_json(line.partition(MARK)[2])
             except ValidationError:
                 continue
 

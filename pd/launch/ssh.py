@@ -13,7 +13,7 @@ AGENT_FLAG = "--agent"
 
 
 @dataclass(frozen=True)
-class Login:
+class SshLogin:
     destination: str
     options: tuple[str, ...]
     pd: str | None

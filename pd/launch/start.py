@@ -5,55 +5,63 @@ import shlex
 import signal
 
 from pd.config import ANY_ADDRESS, RouterSettings
-from pd.launch.cluster import Cluster, Host
+from pd.launch.cluster import ClusterPlan, HostPlan
 from pd.launch.console import say
-from pd.launch.fleet import HEALTH_WAIT_S, START_WAIT_S, Fleet, attempt
-from pd.launch.messages import AwaitHealth, Detach, Dial, Follow, Start, Stop, Target
-from pd.launch.session import Session
+from pd.launch.fleet import HEALTH_WAIT_S, START_WAIT_S, HostGroup, collect_failures
+from pd.launch.messages import (
+    AwaitHealth,
+    DetachMembers,
+    DialTarget,
+    DialTargets,
+    FollowLogs,
+    StartMembers,
+    StopMembers,
+)
+from pd.launch.session import AgentSession
 from pd.launch.stop import stop_sessions
 from pd.launch.watch import watch
 from wire.transports.streams import is_loopback
 
 
-async def start(fleet: Fleet, *, detach: bool) -> None:
-    async def check(session: Session) -> None:
+async def start(fleet: HostGroup, *, detach: bool) -> None:
+    async def check(session: AgentSession) -> None:
         await fleet.open(session)
         await fleet.check(session, "launch")
 
     await fleet.each(check)
-    await fleet.each(lambda session: session.ask(Dial(targets=_targets(fleet.cluster, session.host))))
+    await fleet.each(lambda session: session.ask(DialTargets(targets=_targets(fleet.cluster, session.host))))
 
-    await fleet.together(lambda session: session.ask(Follow()))
-    await fleet.together(lambda session: session.ask(Start(names=session.host.names("router")), START_WAIT_S))
-    await fleet.together(lambda session: session.ask(Start(names=session.host.names()), START_WAIT_S))
+    await fleet.together(lambda session: session.ask(FollowLogs()))
+    await fleet.together(lambda session: session.ask(StartMembers(names=session.host.names("router")), START_WAIT_S))
+    await fleet.together(lambda session: session.ask(StartMembers(names=session.host.names()), START_WAIT_S))
     await fleet.together(lambda session: session.ask(AwaitHealth(names=session.host.names(), wait_s=HEALTH_WAIT_S)))
 
     await (_detach(fleet) if detach else _stay(fleet))
 
 
-def _targets(cluster: Cluster, host: Host) -> tuple[Target, ...]:
+def _targets(cluster: ClusterPlan, host: HostPlan) -> tuple[DialTarget, ...]:
     """The ports that this host's nodes will dial."""
     keys = {"control_port"} if host.names("prefill", "decode") else set()
     keys |= {"kv_port"} if host.names("prefill") else set()
     return tuple(
-        Target(name=f"{port.key} of {member.name}", address=other.address, port=port.number)
+        DialTarget(name=f"{port.key} of {member.name}", address=other.address, port=port.number)
         for other in cluster.hosts
         for member, port in other.ports()
         if port.key in keys
     )
 
 
-async def _detach(fleet: Fleet) -> None:
+async def _detach(fleet: HostGroup) -> None:
     try:
-        await fleet.each(lambda session: session.ask(Detach()))
+        await fleet.each(lambda session: session.ask(DetachMembers()))
     except* Exception:
-        await attempt(lambda session: session.ask(Stop()), fleet.sessions)
+        await collect_failures(lambda session: session.ask(StopMembers()), fleet.sessions)
         raise
     _announce(fleet.cluster)
     say(f"detached; stop it with: {shlex.join(['pd', 'launch', str(fleet.cluster.file), '--stop'])}")
 
 
-async def _stay(fleet: Fleet) -> None:
+async def _stay(fleet: HostGroup) -> None:
     terminated = asyncio.Event()
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, terminated.set)
     _announce(fleet.cluster)
@@ -64,12 +72,12 @@ async def _stay(fleet: Fleet) -> None:
         await stop_sessions(left)
 
 
-def _announce(cluster: Cluster) -> None:
+def _announce(cluster: ClusterPlan) -> None:
     for host, member in cluster.members("router"):
         say(ready_line(host, member.settings(RouterSettings)))
 
 
-def ready_line(host: Host, settings: RouterSettings) -> str:
+def ready_line(host: HostPlan, settings: RouterSettings) -> str:
     shown = host.address if settings.host in (ANY_ADDRESS, "::") else settings.host
     scheme = "https" if settings.ssl_certfile else "http"
     line = f"ready at {scheme}://{f'[{shown}]' if ':' in shown else shown}:{settings.port}/v1"

@@ -2,12 +2,12 @@
 
 from pd.config import ProcessSettings
 from pd.launch.console import say
-from pd.launch.fleet import Fleet, attempt, raise_all
-from pd.launch.messages import Stop, StopRouters
-from pd.launch.session import ANSWER_WAIT_S, Session
+from pd.launch.fleet import HostGroup, collect_failures, raise_all
+from pd.launch.messages import StopMembers, StopRouters
+from pd.launch.session import ANSWER_WAIT_S, AgentSession
 
 
-async def stop(fleet: Fleet) -> None:
+async def stop(fleet: HostGroup) -> None:
     """A host that cannot be reached does not keep the others running."""
     sessions, failures = await fleet.open_reachable()
     await stop_sessions(sessions)
@@ -16,15 +16,15 @@ async def stop(fleet: Fleet) -> None:
         say(f"{fleet.cluster.file}: nothing was running")
 
 
-async def stop_sessions(sessions: list[Session]) -> None:
-    async def finish(session: Session) -> None:
-        await session.ask(Stop())
+async def stop_sessions(sessions: list[AgentSession]) -> None:
+    async def finish(session: AgentSession) -> None:
+        await session.ask(StopMembers())
         if session.running:
             say(f"{session.host.name}: stopped {', '.join(session.running)}")
 
-    await attempt(lambda session: session.ask(StopRouters(), drain_wait_s(session)), sessions)
-    raise_all((await attempt(finish, sessions)).values())
+    await collect_failures(lambda session: session.ask(StopRouters(), drain_wait_s(session)), sessions)
+    raise_all((await collect_failures(finish, sessions)).values())
 
 
-def drain_wait_s(session: Session) -> float:
+def drain_wait_s(session: AgentSession) -> float:
     return session.host.members[0].settings(ProcessSettings).drain_timeout + ANSWER_WAIT_S

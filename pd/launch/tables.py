@@ -51,19 +51,19 @@ _NOT_HERE = {
 
 
 @dataclass(frozen=True)
-class Table:
+class TomlTable:
     """The top of the file, or a host's table together with what it takes from the top."""
 
     file: Path
     own: dict[str, Any]
-    top: "Table | None" = None
+    top: "TomlTable | None" = None
     number: int = 0
 
     @property
     def values(self) -> dict[str, Any]:
         return (self.top.own if self.top else {}) | self.own
 
-    def mistake(self, key: str, text: str, *, inherited: bool = False) -> StartupError:
+    def error(self, key: str, text: str, *, inherited: bool = False) -> StartupError:
         place = f" of host {self.number}" if self.top and not inherited else ""
         return StartupError(f"{self.file}: {key}{place} {text}")
 
@@ -75,21 +75,21 @@ class Table:
             first = error.errors()[0]
             key = str(first["loc"][0])
             if first["type"] == "missing":
-                raise self.mistake(key, "is missing") from None
+                raise self.error(key, "is missing") from None
 
             shown = "given" if key == "api_key" else f"{first['input']!r:.80}"
             cause = first["msg"].removeprefix("Value error, ").replace("Input", "it")
             if first["type"] == "literal_error":
                 choices = get_args(Role if key == "roles" else kind.model_fields[key].annotation)
                 cause += f"; the nearest is {nearest(str(first['input']), choices)!r}"
-            raise self.mistake(key, f"is {shown}, but {cause}", inherited=key not in self.own) from None
+            raise self.error(key, f"is {shown}, but {cause}", inherited=key not in self.own) from None
 
 
 def nearest(word: str, choices: Collection[str]) -> str:
     return difflib.get_close_matches(word.lower(), choices, n=1, cutoff=0)[0]
 
 
-def read_tables(file: Path) -> tuple[Table, list[Table]]:
+def read_tables(file: Path) -> tuple[TomlTable, list[TomlTable]]:
     try:
         document = tomllib.loads(read_text(file))
     except (tomllib.TOMLDecodeError, RecursionError) as error:
@@ -97,23 +97,23 @@ def read_tables(file: Path) -> tuple[Table, list[Table]]:
 
     if isinstance(document.get("host"), list | dict):  # `host` is a setting too, so it is not an unknown key.
         raise StartupError(f"{file}: host is the address that HTTP listens on; the nearest table is [[hosts]]")
-    top = _tidy(Table(file, document))
+    top = _tidy(TomlTable(file, document))
     hosts = top.own.get("hosts")
     if not isinstance(hosts, list) or not hosts or not all(isinstance(host, dict) for host in hosts):
-        raise top.mistake("hosts", "should be one or more [[hosts]] tables, each with ssh and roles")
+        raise top.error("hosts", "should be one or more [[hosts]] tables, each with ssh and roles")
     if len(hosts) > MAX_HOSTS:
-        raise top.mistake("hosts", f"has {len(hosts):,} tables, and the most is {MAX_HOSTS}")
-    return top, [_tidy(Table(file, host, top, number)) for number, host in enumerate(hosts, 1)]
+        raise top.error("hosts", f"has {len(hosts):,} tables, and the most is {MAX_HOSTS}")
+    return top, [_tidy(TomlTable(file, host, top, number)) for number, host in enumerate(hosts, 1)]
 
 
-def _tidy(table: Table) -> Table:
+def _tidy(table: TomlTable) -> TomlTable:
     values: dict[str, Any] = {}
     for key, value in table.own.items():
         name = key.replace("-", "_")
         if objection := "is set twice" if name in values else _objection(name, value, in_host=table.top is not None):
-            raise table.mistake(key, objection)
+            raise table.error(key, objection)
         values[name] = value
-    return Table(table.file, values, table.top, table.number)
+    return TomlTable(table.file, values, table.top, table.number)
 
 
 def _objection(name: str, value: Any, *, in_host: bool) -> str | None:

@@ -8,26 +8,26 @@ import time
 from pathlib import Path
 from typing import NoReturn
 
-from pd.launch.logs import Follower
-from pd.launch.messages import MARK, PULSE_S, Event, encode
+from pd.launch.logs import LogFollower
+from pd.launch.messages import HEARTBEAT_S, MARK, AgentEvent, encode
 
 FOLLOW_S = 0.2
 LAST_WORDS_S = 1.0
 
 
-class Voice:
+class EventWriter:
     """Pulses also make the host's TCP notice a launcher that has vanished."""
 
     def __init__(self) -> None:
         self._lock = threading.RLock()
-        self._follower: Follower | None = None
+        self._follower: LogFollower | None = None
         threading.Thread(target=self._keep_talking, daemon=True).start()
 
     def follow(self, folder: Path, past_bytes: int) -> None:
         with self._lock:
-            self._follower = self._follower or Follower(folder, past_bytes)
+            self._follower = self._follower or LogFollower(folder, past_bytes)
 
-    def answer(self, event: Event) -> None:
+    def answer(self, event: AgentEvent) -> None:
         """The log lines that led to it come first."""
         with self._lock:
             self._send_logs()
@@ -35,24 +35,24 @@ class Voice:
 
     def exit_stopped(self) -> NoReturn:
         """A launcher that is not reading cannot delay this for long."""
-        speaker = threading.Thread(target=self.answer, args=[Event(kind="stopped")], daemon=True)
+        speaker = threading.Thread(target=self.answer, args=[AgentEvent(kind="stopped")], daemon=True)
         speaker.start()
         speaker.join(LAST_WORDS_S)
         os._exit(0)
 
     def _keep_talking(self) -> NoReturn:
         while True:
-            for _ in range(round(PULSE_S / FOLLOW_S)):
+            for _ in range(round(HEARTBEAT_S / FOLLOW_S)):
                 time.sleep(FOLLOW_S)
                 self._send_logs()
-            self._send(Event(kind="pulse"))
+            self._send(AgentEvent(kind="pulse"))
 
     def _send_logs(self) -> None:
         with self._lock, contextlib.suppress(OSError):
             for name, line in self._follower.new_lines() if self._follower else ():
-                self._send(Event(kind="log", text=line, names=(name,)))
+                self._send(AgentEvent(kind="log", text=line, names=(name,)))
 
-    def _send(self, event: Event) -> None:
+    def _send(self, event: AgentEvent) -> None:
         with self._lock, contextlib.suppress(OSError):
             sys.stdout.buffer.write(MARK + encode(event))
             sys.stdout.buffer.flush()

@@ -4,14 +4,14 @@ import asyncio
 
 from pd.errors import StartupError
 from pd.launch.console import say
-from pd.launch.fleet import Fleet, raise_all
-from pd.launch.messages import Follow
-from pd.launch.session import Session
+from pd.launch.fleet import HostGroup, raise_all
+from pd.launch.messages import FollowLogs
+from pd.launch.session import AgentSession
 
 PAST_BYTES = 8192
 
 
-async def show_logs(fleet: Fleet) -> None:
+async def show_logs(fleet: HostGroup) -> None:
     sessions, failures = await fleet.open_reachable()
     if not sessions:
         raise_all(failures)
@@ -20,12 +20,12 @@ async def show_logs(fleet: Fleet) -> None:
 
     for session in sessions:
         say(f"{session.host.name}: runs {', '.join(session.running) or 'nothing'}")
-        await session.ask(Follow(past_bytes=PAST_BYTES))
+        await session.ask(FollowLogs(past_bytes=PAST_BYTES))
     if any(session.running for session in sessions):
         await watch(sessions, asyncio.Event())
 
 
-async def watch(sessions: list[Session], enough: asyncio.Event) -> list[Session]:
+async def watch(sessions: list[AgentSession], enough: asyncio.Event) -> list[AgentSession]:
     """Returns the sessions that are left. The cluster can do without a host, so losing one ends nothing else."""
     left = {asyncio.create_task(session.ended()): session for session in sessions}
     interruption = asyncio.create_task(enough.wait())

@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, Self
 
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, model_validator
 
-from pd.checkpoint.cuts import BlockScaling
+from pd.checkpoint.cuts import Fp8BlockConfig
 from pd.errors import StartupError
-from pd.models.loader import Census, Loader
-from pd.models.ranks import Ranks
-from pd.models.rope import Rope, gather_rope
+from pd.models.loader import WeightCounter, WeightLoader
+from pd.models.ranks import TPGroup
+from pd.models.rope import RopeConfig, gather_rope
 from wire.layout import Per, Plane
 
 if TYPE_CHECKING:
@@ -31,26 +31,26 @@ PlainLayerTypes = tuple[Literal["full_attention", "sliding_attention", "chunked_
 _WINDOWS = {"sliding_attention": "sliding_window", "chunked_attention": "attention_chunk_size"}
 """From a layer's type to the field that has its window."""
 
-Cache = Callable[[str, int], "Tensor"]
+CacheLookup = Callable[[str, int], "Tensor"]
 """From a plane's name and a layer to [pages, heads, page tokens, head size], or for a state [slots, heads, size]."""
 
-Watch = Callable[[int, "Tensor"], None]
+QueryHook = Callable[[int, "Tensor"], None]
 """It is shown each plain attention layer's number, and its rotated queries."""
 
 
-PREDICTOR_PLANE = "mtp {}"
+MTP_PLANE = "mtp {}"
 """The multi-token-prediction layer has planes of its own, so that a layout says whether a node has that layer."""
 
-NO_PREDICTOR = "--speculate mtp needs a checkpoint with a multi-token-prediction layer"
+NO_MTP_LAYER = "--speculate mtp needs a checkpoint with a multi-token-prediction layer"
 
 
-class PredictorNames(NamedTuple):
+class MTPModuleNames(NamedTuple):
     """Of that layer's modules."""
 
-    block: str
+    layer: str
     token_norm: str
     hidden_norm: str
-    joint: str
+    eh_proj: str
     final_norm: str
 
 
@@ -60,17 +60,19 @@ def plane_of(name: str, layers: Sequence[int], dtype: CacheDtype, heads: int, si
     )
 
 
-class Model(Protocol):
-    def forward(self, batch: Batch, cache: Cache, *, only_cache: bool = False, watch: Watch | None = None) -> Tensor:
-        """Fills the cache, and returns each row's hidden state. With `only_cache` the result means nothing."""
+class CausalLM(Protocol):
+    def forward(
+        self, batch: Batch, cache: CacheLookup, *, kv_only: bool = False, query_hook: QueryHook | None = None
+    ) -> Tensor:
+        """Fills the cache, and returns each row's hidden state. With `kv_only` the result means nothing."""
 
-    def predict(self, batch: Batch, cache: Cache, hidden: Tensor, *, only_cache: bool = False) -> Tensor:
+    def forward_mtp(self, batch: Batch, cache: CacheLookup, hidden: Tensor, *, kv_only: bool = False) -> Tensor:
         """Likewise for the multi-token-prediction layer, whose row is a hidden state and the token that follows it.
 
         A row has that state's position, and its result stands for the next position's state.
         """
 
-    def logits(self, hidden: Tensor) -> Tensor: ...
+    def compute_logits(self, hidden: Tensor) -> Tensor: ...
 
 
 class ModelConfig(BaseModel, ABC):
@@ -86,9 +88,9 @@ class ModelConfig(BaseModel, ABC):
         default=None, validation_alias=AliasChoices("num_nextn_predict_layers", "num_mtp_layers")
     )
     max_position_embeddings: PositiveInt = 2048
-    rope: Rope
+    rope: RopeConfig
     stored_dtype: str | None = Field(default=None, validation_alias=AliasChoices("dtype", "torch_dtype"))
-    quantization_config: BlockScaling | None = None
+    quantization_config: Fp8BlockConfig | None = None
 
     # transformers, vLLM or SGLang would act on these.
     is_causal: Literal[True] = True
@@ -133,34 +135,34 @@ class ModelConfig(BaseModel, ABC):
 
     @property
     def context(self) -> int:
-        return max(self.max_position_embeddings, self.rope.reach)
+        return max(self.max_position_embeddings, self.rope.max_scaled_length)
 
     @abstractmethod
     def planes(self, dtype: CacheDtype) -> tuple[Plane, ...]: ...
 
     @abstractmethod
-    def build(self, loader: Loader, *, predicts: bool = False) -> Model:
+    def build(self, loader: WeightLoader, *, with_mtp: bool = False) -> CausalLM:
         """`predicts`: with the multi-token-prediction layer."""
 
-    def predictor_names(self) -> PredictorNames:
-        raise StartupError(f"{NO_PREDICTOR}, and pd knows of none for {self.model_type}; try --speculate ngram")
+    def mtp_module_names(self) -> MTPModuleNames:
+        raise StartupError(f"{NO_MTP_LAYER}, and pd knows of none for {self.model_type}; try --speculate ngram")
 
-    def predictor_planes(self, dtype: CacheDtype) -> tuple[Plane, ...]:
+    def mtp_planes(self, dtype: CacheDtype) -> tuple[Plane, ...]:
         """That layer comes after the last, and has attention of the model's own kind."""
         return tuple(
-            plane.model_copy(update={"name": PREDICTOR_PLANE.format(plane.name), "layers": (self.num_hidden_layers,)})
+            plane.model_copy(update={"name": MTP_PLANE.format(plane.name), "layers": (self.num_hidden_layers,)})
             for plane in self.planes(dtype)
             if plane.per == "token"
         )
 
-    def census(self, ranks: int = 1, *, predicts: bool = False) -> Census:
+    def count_weights(self, ranks: int = 1, *, with_mtp: bool = False) -> WeightCounter:
         """Builds the last rank's share, which is the largest, without weights. It fails if they cannot be shared so."""
-        census = Census(Ranks(ranks - 1, ranks))
-        self.build(census.loader, predicts=predicts)
+        census = WeightCounter(TPGroup(ranks - 1, ranks))
+        self.build(census.loader, with_mtp=with_mtp)
         return census
 
     def parameter_count(self) -> int:
-        return self.census().parameters
+        return self.count_weights().parameters
 
     def served_dtype(self, setting: Dtype | Literal["auto"]) -> Dtype:
         if setting != "auto":

@@ -12,7 +12,7 @@ from pd.models.llama import LlamaConfig
 from pd.models.qwen import Qwen2Config, Qwen3Config, Qwen3MoeConfig
 from pd.models.qwen3_5 import Qwen35Config, Qwen35MoeConfig
 
-FAMILIES: dict[str, type[ModelConfig]] = {
+MODELS: dict[str, type[ModelConfig]] = {
     "llama": LlamaConfig,
     "qwen2": Qwen2Config,
     "qwen3": Qwen3Config,
@@ -29,11 +29,11 @@ FAMILIES: dict[str, type[ModelConfig]] = {
 
 def parse_config(fields: dict[str, Any]) -> ModelConfig:
     model_type = fields.get("model_type")
-    if not isinstance(model_type, str) or model_type not in FAMILIES:
-        raise StartupError(f"the architecture {model_type!r} is not supported; pd serves {', '.join(FAMILIES)}")
+    if not isinstance(model_type, str) or model_type not in MODELS:
+        raise StartupError(f"the architecture {model_type!r} is not supported; pd serves {', '.join(MODELS)}")
 
     try:
-        return FAMILIES[model_type].model_validate(_of_text(fields))
+        return MODELS[model_type].model_validate(_of_text(fields))
     except ValidationError as error:
         first = error.errors()[0]
         name = ".".join(map(str, first["loc"]))

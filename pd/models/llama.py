@@ -5,16 +5,16 @@ from pydantic import Field, PositiveInt
 from pd.models.base import PlainLayerTypes
 from pd.models.layers.attention import Attention, AttentionConfig
 from pd.models.layers.decoder import FeedForward, Mixer
-from pd.models.layers.feed_forward import Mlp
-from pd.models.loader import Loader
+from pd.models.layers.feed_forward import MLP
+from pd.models.loader import WeightLoader
 
 
 class LlamaConfig(AttentionConfig):
     intermediate_size: PositiveInt
     layer_types: PlainLayerTypes | None = Field(default=None, exclude=True)
 
-    def mixer(self, loader: Loader, block: str, index: int) -> Mixer:
+    def mixer(self, loader: WeightLoader, block: str, index: int) -> Mixer:
         return Attention(self, loader, block, index)
 
-    def feed_forward(self, loader: Loader, block: str, index: int) -> FeedForward:
-        return Mlp(loader, f"{block}.mlp", self.hidden_size, self.intermediate_size)
+    def feed_forward(self, loader: WeightLoader, block: str, index: int) -> FeedForward:
+        return MLP(loader, f"{block}.mlp", self.hidden_size, self.intermediate_size)

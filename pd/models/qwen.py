@@ -4,12 +4,12 @@ from typing import Any, Literal
 
 from pydantic import AliasChoices, Field, PositiveInt, model_validator
 
-from pd.backends.base import Routing
+from pd.backends.base import TopKConfig
 from pd.models.layers.attention import Attention
 from pd.models.layers.decoder import FeedForward, Mixer
-from pd.models.layers.feed_forward import Mixture
+from pd.models.layers.feed_forward import MoE
 from pd.models.llama import LlamaConfig
-from pd.models.loader import Loader
+from pd.models.loader import WeightLoader
 
 
 class Qwen2Config(LlamaConfig):
@@ -23,13 +23,13 @@ class Qwen2Config(LlamaConfig):
         """Qwen's window counts only with use_sliding_window, which is refused."""
         return {name: value for name, value in fields.items() if name != "sliding_window"}
 
-    def mixer(self, loader: Loader, block: str, index: int) -> Mixer:
-        return Attention(self, loader, block, index, biased=True)
+    def mixer(self, loader: WeightLoader, block: str, index: int) -> Mixer:
+        return Attention(self, loader, block, index, qkv_bias=True)
 
 
 class _NormedConfig(Qwen2Config):
-    def mixer(self, loader: Loader, block: str, index: int) -> Mixer:
-        return Attention(self, loader, block, index, normed=True)
+    def mixer(self, loader: WeightLoader, block: str, index: int) -> Mixer:
+        return Attention(self, loader, block, index, qk_norm=True)
 
 
 class Qwen3Config(_NormedConfig):
@@ -45,8 +45,8 @@ class Qwen3MoeConfig(_NormedConfig):
     decoder_sparse_step: PositiveInt = 1
     mlp_only_layers: tuple[int, ...] = ()
 
-    def feed_forward(self, loader: Loader, block: str, index: int) -> FeedForward:
+    def feed_forward(self, loader: WeightLoader, block: str, index: int) -> FeedForward:
         if index in self.mlp_only_layers or (index + 1) % self.decoder_sparse_step:
             return super().feed_forward(loader, block, index)
-        routing = Routing(self.num_experts, self.num_experts_per_tok, "softmax", self.norm_topk_prob)
-        return Mixture(loader, f"{block}.mlp", self.hidden_size, self.moe_intermediate_size, routing)
+        routing = TopKConfig(self.num_experts, self.num_experts_per_tok, "softmax", self.norm_topk_prob)
+        return MoE(loader, f"{block}.mlp", self.hidden_size, self.moe_intermediate_size, routing)

@@ -5,24 +5,24 @@ from typing import ClassVar, Literal, Self
 
 from pydantic import Field, PositiveInt, model_validator
 
-from pd.backends.base import Routing
+from pd.backends.base import TopKConfig
 from pd.errors import StartupError
-from pd.models.base import CacheDtype, PredictorNames
+from pd.models.base import CacheDtype, MTPModuleNames
 from pd.models.layers.attention import Attention, AttentionConfig
 from pd.models.layers.decoder import FeedForward, Mixer
-from pd.models.layers.deltanet import DeltaNet, DeltaNetConfig
-from pd.models.layers.feed_forward import Mixture, Mlp
-from pd.models.loader import Loader
-from pd.models.rope import PartialRope
+from pd.models.layers.deltanet import DeltaNetConfig, GatedDeltaNet
+from pd.models.layers.feed_forward import MLP, MoE
+from pd.models.loader import WeightLoader
+from pd.models.rope import PartialRopeConfig
 from wire.layout import Plane
 
 
 class _HybridConfig(AttentionConfig, DeltaNetConfig):
-    gain_offset: ClassVar[float] = 1.0
+    norm_weight_offset: ClassVar[float] = 1.0
 
     max_position_embeddings: PositiveInt = 32_768
     head_dim: PositiveInt = 256
-    rope: PartialRope
+    rope: PartialRopeConfig
     layer_types: tuple[Literal["linear_attention", "full_attention"], ...] | None = None
     full_attention_interval: PositiveInt = 4
     qkv_bias: Literal[False] = False
@@ -31,7 +31,7 @@ class _HybridConfig(AttentionConfig, DeltaNetConfig):
 
     @model_validator(mode="after")
     def _has_attention(self) -> Self:
-        self.require_one_a_layer("layer_types", self.layer_types)
+        self.require_one_per_layer("layer_types", self.layer_types)
         if not self.attention_layers:
             raise ValueError("no layer has full attention, and pd needs one")
         return self
@@ -46,24 +46,24 @@ class _HybridConfig(AttentionConfig, DeltaNetConfig):
         recurrent = [index for index in self.layers if index not in self.attention_layers]
         return super().planes(dtype) + (self.state_planes(recurrent) if recurrent else ())
 
-    def predictor_names(self) -> PredictorNames:
+    def mtp_module_names(self) -> MTPModuleNames:
         if self.mtp_use_dedicated_embeddings:
             raise StartupError("config.json sets mtp_use_dedicated_embeddings, which is not built for --speculate mtp")
-        return PredictorNames(
+        return MTPModuleNames(
             "mtp.layers.0", "mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden", "mtp.fc", "mtp.norm"
         )
 
-    def mixer(self, loader: Loader, block: str, index: int) -> Mixer:
+    def mixer(self, loader: WeightLoader, block: str, index: int) -> Mixer:
         if index in self.attention_layers or index not in self.layers:
-            return Attention(self, loader, block, index, normed=True, gated=True)
-        return DeltaNet(self, loader, block, index)
+            return Attention(self, loader, block, index, qk_norm=True, output_gate=True)
+        return GatedDeltaNet(self, loader, block, index)
 
 
 class Qwen35Config(_HybridConfig):
     intermediate_size: PositiveInt
 
-    def feed_forward(self, loader: Loader, block: str, index: int) -> FeedForward:
-        return Mlp(loader, f"{block}.mlp", self.hidden_size, self.intermediate_size)
+    def feed_forward(self, loader: WeightLoader, block: str, index: int) -> FeedForward:
+        return MLP(loader, f"{block}.mlp", self.hidden_size, self.intermediate_size)
 
 
 class Qwen35MoeConfig(_HybridConfig):
@@ -75,9 +75,9 @@ class Qwen35MoeConfig(_HybridConfig):
     decoder_sparse_step: Literal[1] = 1
     mlp_only_layers: tuple[()] = ()
 
-    def feed_forward(self, loader: Loader, block: str, index: int) -> FeedForward:
+    def feed_forward(self, loader: WeightLoader, block: str, index: int) -> FeedForward:
         name, hidden = f"{block}.mlp", self.hidden_size
         shared = f"{name}.shared_expert"
-        always = Mlp(loader, shared, hidden, self.shared_expert_intermediate_size, volume=f"{shared}_gate")
-        routing = Routing(self.num_experts, self.num_experts_per_tok, "softmax", normalized=True)
-        return Mixture(loader, name, hidden, self.moe_intermediate_size, routing, always)
+        always = MLP(loader, shared, hidden, self.shared_expert_intermediate_size, output_gate=f"{shared}_gate")
+        routing = TopKConfig(self.num_experts, self.num_experts_per_tok, "softmax", renormalize=True)
+        return MoE(loader, name, hidden, self.moe_intermediate_size, routing, always)

@@ -20,7 +20,7 @@ _NEEDS = {
 _FOR_IMAGES = ("mrope_section", "mrope_interleaved")  # A text token has the same position on each of their axes.
 
 
-class Rope(BaseModel):
+class RopeConfig(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
     rope_type: Literal["default", "llama3", "yarn"] = "default"
@@ -48,12 +48,12 @@ class Rope(BaseModel):
         return self
 
     @property
-    def reach(self) -> int:
+    def max_scaled_length(self) -> int:
         """The context that YaRN was set up for, which configs often leave out of max_position_embeddings."""
         return int(self.factor * self.original_max_position_embeddings) if self.rope_type == "yarn" else 0
 
     @property
-    def amplitude(self) -> float:
+    def cos_sin_scale(self) -> float:
         """Of the cosines and sines."""
         if self.rope_type != "yarn":
             return 1.0
@@ -62,7 +62,7 @@ class Rope(BaseModel):
         return self.attention_factor or self._yarn_gain(1.0)
 
     @property
-    def latent_sharpness(self) -> float:
+    def softmax_mscale(self) -> float:
         """What latent attention multiplies all its scores by."""
         gain = self._yarn_gain(self.mscale_all_dim)
         return 1.0 if self.rope_type == "default" else gain * gain
@@ -107,7 +107,7 @@ def _log(value: float) -> float:
     return float(Decimal(value).ln())
 
 
-class PartialRope(Rope):
+class PartialRopeConfig(RopeConfig):
     """For a family that turns only the start of each head."""
 
     partial_rotary_factor: Annotated[float, Field(gt=0, le=1)] = 0.25

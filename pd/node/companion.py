@@ -5,43 +5,43 @@ from pathlib import Path
 from pd.backends.device import Device
 from pd.checkpoint.files import ModelFiles
 from pd.core.pool import PagePool
-from pd.core.scheduler import Budget, Scheduler
+from pd.core.scheduler import Scheduler, TokenBudget
 from pd.models.families import parse_config
-from pd.models.ranks import Ranks
-from pd.node.assembly import Assembly
+from pd.models.ranks import TPGroup
+from pd.node.assembly import EngineBuilder
 from pd.node.preflight import blamed_on
 from pd.node.resources import available_bytes
-from pd.node.share import Share
-from pd.node.sizing import size_node
-from pd.passes import Limits, ModelPasses
+from pd.node.share import Worker
+from pd.node.sizing import plan_node
+from pd.passes import BatchLimits, LocalExecutor
 from pd.runner import ModelRunner
 
 
-class Companion(Share):
+class AuxiliaryModel(Worker):
     """Only the step's thread may use it."""
 
-    def __init__(self, assembly: Assembly, flag: str, model: str, kv_tokens: int, sequences: int) -> None:
+    def __init__(self, assembly: EngineBuilder, flag: str, model: str, kv_tokens: int, sequences: int) -> None:
         """`sequences`: the most that one pass takes."""
-        self._lender, self._sequences = assembly.share, sequences
+        self._lender, self._sequences = assembly.worker, sequences
         with blamed_on(flag):
             files = ModelFiles(model, assembly.cache)
             self.config = parse_config(files.config())
             own = {"kv_tokens": kv_tokens, "speculate": "none", "offload": False}
             settings = assembly.settings.model_copy(update=own)
-            size = size_node(settings, self.config, 1, assembly.share.size.threads, available_bytes())
-            super().__init__("prefill", settings, self.config, files, size, assembly.cache, Ranks(), assembly.report)
+            size = plan_node(settings, self.config, 1, assembly.worker.plan.threads, available_bytes())
+            super().__init__("prefill", settings, self.config, files, size, assembly.cache, TPGroup(), assembly.report)
             self._memory, pool = self.device.make_pool(size.pool_bytes, shareable=False)
-            self.passes = ModelPasses(self._model, self.device, Ranks(), pool, size, self.limits)
+            self.executor = LocalExecutor(self._model, self.device, TPGroup(), pool, size, self.limits)
 
         self.pages = pool.view(-1, size.layout.page_bytes)
-        self.runner = ModelRunner(self.passes, self.device, self.passes.drawn)
-        budget = Budget(settings.chunk_tokens, settings.chunk_tokens)
+        self.runner = ModelRunner(self.executor, self.device, self.executor.sampled_tokens)
+        budget = TokenBudget(settings.chunk_tokens, settings.chunk_tokens)
         self.scheduler = Scheduler(PagePool(size.pages, size.layout.page_tokens), budget)
 
     @property
-    def limits(self) -> Limits:
-        rows, context = self._settings.chunk_tokens + self._sequences, min(self.config.context, self.size.kv_tokens)
-        return Limits(rows, self._sequences, context, self.config.hidden_size)
+    def limits(self) -> BatchLimits:
+        rows, context = self._settings.chunk_tokens + self._sequences, min(self.config.context, self.plan.kv_tokens)
+        return BatchLimits(rows, self._sequences, context, self.config.hidden_size)
 
     def _open_cpu(self, cache: Path, files: ModelFiles) -> Device:
         self.cores = self._lender.cores

@@ -7,13 +7,13 @@ from functools import partial
 from typing import NoReturn, Protocol
 
 from pd.core.pool import PagePool
-from pd.node.role import NodeRole, Parts
-from pd.node.watchdog import Stall
+from pd.node.role import LoadedEngine, NodeRole
+from pd.node.watchdog import ProgressCheck
 
 
-class Driver(Protocol):
+class EngineDriver(Protocol):
     pool: PagePool
-    stall: Stall
+    stall: ProgressCheck
 
     def wake(self) -> None:
         """There may be a step to run."""
@@ -21,12 +21,12 @@ class Driver(Protocol):
     async def drive(self, role: NodeRole, changed: Callable[[], None]) -> NoReturn: ...
 
 
-class Stepper:
+class EngineLoop:
     """Drives pd's own engine. Steps compute on the worker's thread."""
 
-    def __init__(self, parts: Parts, worker: Executor) -> None:
+    def __init__(self, parts: LoadedEngine, worker: Executor) -> None:
         self.pool = parts.engine.pool
-        self.stall = Stall(lambda: (self._steps, parts.progress()) if self._is_stepping else None)
+        self.stall = ProgressCheck(lambda: (self._steps, parts.progress()) if self._is_stepping else None)
         self._parts = parts
         self._engine = parts.engine
         self._worker = worker
@@ -43,7 +43,7 @@ class Stepper:
         while True:
             self._work.clear()
             step = self._engine.schedule()
-            role.stepped([])
+            role.on_step([])
             self._is_stepping = step is not None
             self._parts.cores.set_busy(self._is_stepping)
             if step is None:
@@ -53,6 +53,6 @@ class Stepper:
             await loop.run_in_executor(self._worker, step.launch)
             self._steps += 1
             held = self._engine.pool.held
-            role.stepped(self._engine.commit(step))
+            role.on_step(self._engine.commit(step))
             if self._engine.pool.held < held:
                 changed()

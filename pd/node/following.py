@@ -11,92 +11,96 @@ from typing import NoReturn
 from pd.config import NodeSettings
 from pd.node.role import RankPool
 from pd.node.survey import Survey
-from pd.node.watchdog import Stall, start_watchdog
-from pd.process import Report, Reporter
-from pd.ranks.follower import Follower
-from pd.ranks.line import START_PATIENCE, Answer, RankIO
-from pd.ranks.messages import AnyBody, AnyPass, Finished, Join, Meet, Prepare, Prepared
-from pd.ranks.place import Place, terms_of
+from pd.node.watchdog import ProgressCheck, start_watchdog
+from pd.process import StartupEvent, StartupReporter
+from pd.ranks.follower import FollowerRank
+from pd.ranks.line import STARTUP_STALL_TIMEOUTS, OnReply, RankHandler
+from pd.ranks.messages import AnyRankMessage, Finished, InitProcessGroup, Join, LoadModel, ModelCommand, ModelLoaded
+from pd.ranks.place import RankInfo, shared_config_of
 from wire.transports.base import Binding
 
 
-class FollowingRank:
+class WorkerProcess:
     def __init__(
-        self, place: Place, settings: NodeSettings, found: Survey, secrets: Sequence[str], report: Reporter
+        self, place: RankInfo, settings: NodeSettings, found: Survey, secrets: Sequence[str], report: StartupReporter
     ) -> None:
         self._place = place
         self._settings = settings
         self._found = found
         self._report = report
-        self._orders: asyncio.Queue[tuple[AnyBody, Answer]] = asyncio.Queue()  # Rank 0 bounds what it has in hand.
-        self._follower = Follower(place, settings.stall_timeout, secrets, lambda *order: self._orders.put_nowait(order))
+        self._orders: asyncio.Queue[tuple[AnyRankMessage, OnReply]] = (
+            asyncio.Queue()
+        )  # Rank 0 bounds what it has in hand.
+        self._follower = FollowerRank(
+            place, settings.stall_timeout, secrets, lambda *order: self._orders.put_nowait(order)
+        )
         self._worker = ThreadPoolExecutor(1, thread_name_prefix="step")
 
-    async def run(self, binding: Binding, make_io: Callable[[RankPool], RankIO]) -> None:
+    async def run(self, binding: Binding, make_io: Callable[[RankPool], RankHandler]) -> None:
         """Returns once the node is drained."""
         place, found = self._place, self._found
-        self._report(Report("progress", f"joining rank 0 at {place.leader}"))
-        terms = terms_of(place, self._settings, found.config)
+        self._report(StartupEvent("progress", f"joining rank 0 at {place.leader}"))
+        terms = shared_config_of(place, self._settings, found.config)
         join = Join(rank=place.rank, host=socket.gethostname(), pid=os.getpid(), terms=terms, pages=found.size.pages)
         async with self._follower.together(), asyncio.TaskGroup() as group:
             obeying = group.create_task(self._obey(binding, make_io))
             await self._follower.follow(join)
             obeying.cancel()
 
-    async def _obey(self, binding: Binding, make_io: Callable[[RankPool], RankIO]) -> NoReturn:
+    async def _obey(self, binding: Binding, make_io: Callable[[RankPool], RankHandler]) -> NoReturn:
         loop = asyncio.get_running_loop()
         prepare, answer = await self._orders.get()
-        assert isinstance(prepare, Prepare)
+        assert isinstance(prepare, LoadModel)
         answer(await loop.run_in_executor(self._worker, self._load, prepare.pages))
 
         meet, answer = await self._orders.get()
-        assert isinstance(meet, Meet)
+        assert isinstance(meet, InitProcessGroup)
         await loop.run_in_executor(self._worker, self._meet)
         answer(Finished())
         self._guard()
-        self._report(Report("ready", f"rank {self._place.rank} of {self._place.count} is ready"))
+        self._report(StartupEvent("ready", f"rank {self._place.rank} of {self._place.world_size} is ready"))
 
         found = self._found
         io = make_io(RankPool(self._place.rank, self._memory, found.size.layout, found.transports, binding))
         while True:
             order, answer = await self._orders.get()
-            if isinstance(order, AnyPass):
+            if isinstance(order, ModelCommand):
                 self._start_pass(order, answer)
             else:
-                io.ask(order, answer)
+                io.submit(order, answer)
 
-    def _start_pass(self, order: AnyPass, answer: Answer) -> None:
+    def _start_pass(self, order: ModelCommand, answer: OnReply) -> None:
         running = asyncio.get_running_loop().run_in_executor(self._worker, self._passes.obey, order)
         running.add_done_callback(lambda ran: answer(ran.result()))
 
-    def _load(self, pages: int) -> Prepared:
+    def _load(self, pages: int) -> ModelLoaded:
         found, size = self._found, replace(self._found.size, pages=pages)
         found.files.weights()
 
-        from pd.node.share import Share  # torch takes seconds, so it waits until the cheap checks pass.
-        from pd.ranks.lockstep import Lockstep
+        from pd.node.share import Worker  # torch takes seconds, so it waits until the cheap checks pass.
+        from pd.ranks.lockstep import TorchTPGroup
 
-        role, self._lockstep = self._place.role, Lockstep(self._follower)
-        self._share = Share(
+        role, self._lockstep = self._place.role, TorchTPGroup(self._follower)
+        self._share = Worker(
             role, self._settings, found.config, found.files, size, found.cache, self._lockstep, self._progress
         )
-        return Prepared(terms=self._share.terms)
+        return ModelLoaded(terms=self._share.shared_config)
 
     def _meet(self) -> None:
         from pd.node.self_test import check_rank
-        from pd.ranks.passes import PassesInStep
+        from pd.ranks.passes import RankExecutor
 
         self._lockstep.meet(self._share.device)
         self._memory, passes = self._share.open_pool()
         if self._settings.device == "cuda":
             check_rank(self._share, passes, self._lockstep, self._progress)
-        self._passes = PassesInStep(passes, self._lockstep)
+        self._passes = RankExecutor(passes, self._lockstep)
 
     def _progress(self, text: str) -> None:
-        self._report(Report("progress", text))
+        self._report(StartupEvent("progress", text))
 
     def _guard(self) -> None:
         """Rank 0 notices what else can stand still here, and this rank follows it out."""
         self._follower.pass_on_sigterm()
-        stalls = {"event loop": Stall(lambda: self._follower.pulses, START_PATIENCE)}
+        stalls = {"event loop": ProgressCheck(lambda: self._follower.pulses, STARTUP_STALL_TIMEOUTS)}
         start_watchdog(stalls, self._settings.stall_timeout, lambda cause: None)

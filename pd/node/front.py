@@ -3,12 +3,12 @@
 from collections.abc import Callable
 from typing import Any
 
-from pd.engine import Progress
+from pd.engine import SequenceOutput
 from pd.node.role import NodeRole
-from wire.messages import AttemptId, Load, Prefill, Reserve, Select
+from wire.messages import AttemptId, CompressPrompt, NodeStats, Prefill, Reserve
 
 
-class Front(NodeRole):
+class RoleWrapper(NodeRole):
     def __init__(self, role: NodeRole) -> None:
         self._role = role
 
@@ -22,11 +22,11 @@ class Front(NodeRole):
     async def serve(self) -> None:
         await self._role.serve()
 
-    def take(self, router: str, order: Reserve | Prefill) -> None:
-        self._role.take(router, order)
+    def on_request(self, router: str, order: Reserve | Prefill) -> None:
+        self._role.on_request(router, order)
 
-    def select(self, router: str, order: Select) -> None:
-        self._role.select(router, order)
+    def on_select(self, router: str, order: CompressPrompt) -> None:
+        self._role.on_select(router, order)
 
     def renew(self, attempt: AttemptId) -> None:
         self._role.renew(attempt)
@@ -34,8 +34,8 @@ class Front(NodeRole):
     def release(self, attempt: AttemptId) -> None:
         self._role.release(attempt)
 
-    def stepped(self, progress: list[Progress]) -> None:
-        self._role.stepped(progress)
+    def on_step(self, progress: list[SequenceOutput]) -> None:
+        self._role.on_step(progress)
 
     def tick(self) -> None:
         self._role.tick()
@@ -43,7 +43,7 @@ class Front(NodeRole):
     def attempts(self, router: str) -> tuple[AttemptId, ...]:
         return self._role.attempts(router)
 
-    def load(self) -> Load:
+    def load(self) -> NodeStats:
         return self._role.load()
 
     def routes(self) -> dict[str, Callable[[], Any]]:

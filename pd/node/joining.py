@@ -12,18 +12,18 @@ from prometheus_client import Metric
 
 from pd import capabilities
 from pd.config import NodeSettings
-from pd.http import Server, require_key
-from pd.metrics import make_registry, scrape
+from pd.http import HttpServer, require_key
+from pd.metrics import make_registry, metrics_response
 from pd.models.base import ModelConfig
-from pd.node.driver import Driver
+from pd.node.driver import EngineDriver
 from pd.node.metrics import read_metrics
-from pd.node.role import Additions, NodeRole, Shell
-from pd.node.routers import Routers
+from pd.node.role import Additions, NodeContext, NodeRole
+from pd.node.routers import RouterConnections
 from pd.node.service import NodeService
 from pd.node.survey import advertised
-from pd.origins import refuse_foreign
-from pd.process import Report, Reporter
-from pd.ranks.line import RankIO
+from pd.origins import reject_cross_site
+from pd.process import StartupEvent, StartupReporter
+from pd.ranks.line import RankHandler
 from pd.ranks.messages import Join
 from pd.secret import load_secrets
 from wire.layout import LAYOUT_VERSION, Layout
@@ -43,7 +43,7 @@ class StatusRoutes:
 
     async def handle(self, request: web.Request) -> web.Response:
         if request.path == "/metrics":
-            return scrape(self._registry)
+            return metrics_response(self._registry)
         if self.service is None:
             return web.json_response({"status": "loading"}, status=503)
 
@@ -91,44 +91,44 @@ def node_secrets(settings: NodeSettings, *other_addresses: str) -> tuple[str, ..
     return load_secrets(settings, [settings.cluster_host, *(address.rpartition(":")[0] for address in addresses)])
 
 
-class Joining:
+class NodeServer:
     def __init__(
         self,
         role: Role,
         settings: NodeSettings,
         cluster_secrets: tuple[str, ...],
-        report: Reporter,
+        report: StartupReporter,
         joins: Mapping[int, Join],
     ) -> None:
         self._role = role
         self._settings = settings
         self._report = report
         self._incarnation = secrets.token_hex(8)
-        self.routers = Routers(router_addresses(settings), self._incarnation, cluster_secrets)
+        self.routers = RouterConnections(router_addresses(settings), self._incarnation, cluster_secrets)
 
         self._status = StatusRoutes(joins)
-        middlewares = [refuse_foreign(settings, allowed_origins=None), require_key(settings.api_key)]
+        middlewares = [reject_cross_site(settings, allowed_origins=None), require_key(settings.api_key)]
         app = web.Application(middlewares=middlewares, handler_args={"auto_decompress": False})
         app.router.add_get("/{name:(?!live$).+}", self._status.handle)
-        self._server = Server(app, MAX_STATUS_CONNECTIONS)
+        self._server = HttpServer(app, MAX_STATUS_CONNECTIONS)
 
     async def listen(self) -> None:
         await self._server.listen(self._settings.host, self._settings.status_port, "--status-port")
 
     def progress(self, text: str) -> None:
-        self._report(Report("progress", text))
+        self._report(StartupEvent("progress", text))
 
-    def shell(self, binding: Binding, ranks: list[RankIO]) -> Shell:
-        return Shell(self._incarnation, binding, time.monotonic, self.routers.send, self._changed, ranks)
+    def shell(self, binding: Binding, ranks: list[RankHandler]) -> NodeContext:
+        return NodeContext(self._incarnation, binding, time.monotonic, self.routers.send, self._changed, ranks)
 
-    async def serve(self, role: NodeRole, driver: Driver, shell: Shell, traits: Traits) -> None:
+    async def serve(self, role: NodeRole, driver: EngineDriver, shell: NodeContext, traits: Traits) -> None:
         """Returns once the node is drained."""
         url = self._server.url_at(await advertised(self._settings.host, self._settings, self.routers))
         hello = self._hello(role, driver.pool.total, traits, url)
         service = self._status.service = NodeService(self._settings, driver, shell, self.routers, role, hello)
 
         kv_tokens = driver.pool.total * traits.layout.page_tokens
-        ready = Report("ready", f"ready, with {kv_tokens:,} tokens of KV ({traits.arithmetic_id})", url=url)
+        ready = StartupEvent("ready", f"ready, with {kv_tokens:,} tokens of KV ({traits.arithmetic_id})", url=url)
         await service.run(on_joining=lambda: self._report(ready))
 
     def give_up(self, cause: str) -> None:

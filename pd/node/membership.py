@@ -9,20 +9,20 @@ from pd.errors import StartupError
 from pd.node.hints import HintStream
 from pd.node.role import NodeRole
 from wire.messages import (
-    Declined,
+    CompressPrompt,
+    ControlMessage,
     FromNode,
     Goodbye,
     Heartbeat,
     Hello,
-    Message,
+    MessageRefused,
     Prefill,
     Reason,
-    Refused,
     Release,
+    RequestDeclined,
     Reserve,
-    Roster,
-    Select,
-    Stranger,
+    RouterHeartbeat,
+    UnknownNode,
     Welcome,
 )
 
@@ -72,7 +72,7 @@ class Membership:
         if not self.is_draining:
             log.info("draining")
             self.is_draining = True
-            self.beat()
+            self.send_heartbeats()
 
     def say_goodbye(self, detail: str, *, drained: bool) -> None:
         """The last that routers hear, or the node would join again in the moment before it exits."""
@@ -80,17 +80,19 @@ class Membership:
             self._send(router, Goodbye(detail=detail, drained=drained))
         self._send = lambda router, message: None
 
-    def receive(self, router: str, message: Message) -> None:
+    def receive(self, router: str, message: ControlMessage) -> None:
         match message:
             case Reserve() | Prefill() if self.is_draining:
-                self._send(router, Declined(attempt=message.attempt, reason=Reason.BUSY, detail="the node is draining"))
+                self._send(
+                    router, RequestDeclined(attempt=message.attempt, reason=Reason.BUSY, detail="the node is draining")
+                )
             case Reserve() | Prefill():
-                self._role.take(router, message)
-            case Select():
-                self._role.select(router, message)
+                self._role.on_request(router, message)
+            case CompressPrompt():
+                self._role.on_select(router, message)
             case Release():
                 self._role.release(message.attempt)
-            case Roster():
+            case RouterHeartbeat():
                 for attempt in message.attempts:
                     self._role.renew(attempt)
                 if router in self.joined:
@@ -104,13 +106,13 @@ class Membership:
                 self._note_check(router, self._hello.check_tokens > 0)
                 self._refusals.pop(router, None)
                 self._restart_hints(router)
-            case Stranger():
+            case UnknownNode():
                 self.joined.discard(router)
                 self._send(router, self._hello)
-            case Refused():
+            case MessageRefused():
                 self._refused(router, message.detail)
 
-    def beat(self) -> None:
+    def send_heartbeats(self) -> None:
         self._collect_hints()
         for router in self._routers:
             if router in self.joined:
@@ -119,21 +121,21 @@ class Membership:
                 self._send(router, self._hello)
 
     def _collect_hints(self) -> None:
-        added, evicted = self._pool.take_changes()
+        added, evicted = self._pool.take_kv_events()
         for router in self.joined & self._hints.keys():
             self._hints[router].record(added, evicted)
 
     def _restart_hints(self, router: str) -> None:
         """Starts a new epoch, which lists every prefix key."""
         self._collect_hints()  # The list includes these changes, so the new epoch must not get them again.
-        self._hints[router] = HintStream(next(self._hint_epochs), self._pool.known())
+        self._hints[router] = HintStream(next(self._hint_epochs), self._pool.known_hashes())
         self._beat(router)
 
     def _beat(self, router: str) -> None:
         hints = self._hints[router]
         batch = hints.next_batch()
         heartbeat = Heartbeat(
-            load=self._role.load(),
+            stats=self._role.load(),
             attempts=self._role.attempts(router),
             hint_epoch=hints.epoch,
             hint_sequence=batch.sequence,

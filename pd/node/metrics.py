@@ -4,17 +4,19 @@ from collections.abc import Iterator, Mapping
 
 from prometheus_client import Metric
 
-from pd.metrics import family
-from wire.messages import Hello, Load, Reason
+from pd.metrics import metric_family
+from wire.messages import Hello, NodeStats, Reason
 from wire.transports.choice import TRANSPORTS
 
 
-def read_metrics(hello: Hello, load: Load, routers: int) -> Iterator[Metric]:
+def read_metrics(hello: Hello, load: NodeStats, routers: int) -> Iterator[Metric]:
     def one(name: str, meaning: str, value: float) -> Metric:
-        return family(name, meaning, ({"role": hello.role}, value))
+        return metric_family(name, meaning, ({"role": hello.role}, value))
 
     def by(label: str, name: str, meaning: str, values: Mapping[str, float]) -> Metric:
-        return family(name, meaning, *(({"role": hello.role, label: key}, value) for key, value in values.items()))
+        return metric_family(
+            name, meaning, *(({"role": hello.role, label: key}, value) for key, value in values.items())
+        )
 
     free = hello.pages_total - load.pages_held - load.pages_cached
     pages = {"held": load.pages_held, "cached": load.pages_cached, "free": free}

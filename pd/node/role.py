@@ -7,22 +7,22 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from pd.capabilities import LOSSY
+from pd.capabilities import LOSSY_FEATURES
 from pd.core.pool import pages_for
 from pd.core.sequence import NO_STATE, Sequence
-from pd.cores import Cores
-from pd.engine import Engine, Progress
-from pd.node.watchdog import Backlog
-from pd.ranks.line import RankIO
+from pd.cores import CoreAllocation
+from pd.engine import Engine, SequenceOutput
+from pd.node.watchdog import InFlightJobs
+from pd.ranks.line import RankHandler
 from wire.layout import Layout
 from wire.memory import Memory
-from wire.messages import AttemptId, FromNode, Load, Prefill, Reason, Reserve, Select, Target
+from wire.messages import AttemptId, CompressPrompt, FromNode, NodeStats, Prefill, Reason, Reserve, TransferTarget
 from wire.plan import PageTable
 from wire.transports.base import Binding, Transport
 
 
 @dataclass(frozen=True)
-class Parts:
+class LoadedEngine:
     """What start-up made."""
 
     engine: Engine
@@ -41,13 +41,13 @@ class Parts:
     max_writers: int
     vendor_matmul: bool = False
     tokenizer: Path | None = None
-    cores: Cores = field(default_factory=lambda: Cores(1))
+    cores: CoreAllocation = field(default_factory=lambda: CoreAllocation(1))
     additions: "Additions" = field(default_factory=lambda: Additions())
 
     @property
     def capabilities(self) -> set[str]:
         added = self.additions.capabilities
-        own = {"exact": self.exact and added.isdisjoint(LOSSY), "vendor_matmul": self.vendor_matmul}
+        own = {"exact": self.exact and added.isdisjoint(LOSSY_FEATURES), "vendor_matmul": self.vendor_matmul}
         return added | {name for name, has in own.items() if has}
 
     @property
@@ -59,18 +59,20 @@ class Parts:
         """The most that one copy takes."""
         return self.max_length
 
-    def table(self, sequence: Sequence, start: int, end: int) -> PageTable:
+    def page_table(self, sequence: Sequence, start: int, end: int) -> PageTable:
         """Where these of its tokens lie, from a page border, and its state. States follow the pages and a spare one."""
         layout, size = self.layout, self.layout.page_tokens
-        state_offset = (self.engine.pool.total + 1) * layout.page_bytes + sequence.state * layout.state_bytes
+        state_offset = (self.engine.pool.total + 1) * layout.page_bytes + sequence.state_slot * layout.state_bytes
         pages = tuple(sequence.pages[start // size : pages_for(end, size)])
-        return PageTable(pages, start, 0 if sequence.state == NO_STATE else state_offset)
+        return PageTable(pages, start, 0 if sequence.state_slot == NO_STATE else state_offset)
 
-    def objection(self, tokens: tuple[int, ...], length: int) -> tuple[Reason, str] | None:
-        return objection_to(tokens, length, self.max_length, self.vocabulary)
+    def rejection_reason(self, tokens: tuple[int, ...], length: int) -> tuple[Reason, str] | None:
+        return validate_tokens(tokens, length, self.max_length, self.vocabulary)
 
 
-def objection_to(tokens: tuple[int, ...], length: int, max_length: int, vocabulary: int) -> tuple[Reason, str] | None:
+def validate_tokens(
+    tokens: tuple[int, ...], length: int, max_length: int, vocabulary: int
+) -> tuple[Reason, str] | None:
     """Kernels check no bounds, so a node checks for itself whatever a router sends."""
     if length > max_length:
         return Reason.TOO_LONG, f"the request needs {length:,} tokens; this node takes {max_length:,}"
@@ -91,28 +93,28 @@ class RankPool:
 
 
 @dataclass(frozen=True)
-class Shell:
+class NodeContext:
     """What the process does for its role. Routers are known by their addresses."""
 
     incarnation: str
     binding: Binding  # where the role may listen for other nodes
     now: Callable[[], float]
     to_router: Callable[[str, FromNode], None]
-    changed: Callable[[], None]
+    notify_load_changed: Callable[[], None]
     """The load has changed: there may be a step to run, and routers should hear of it."""
 
-    ranks: list[RankIO]
+    ranks: list[RankHandler]
     """Each rank's links or listeners, this process's first."""
 
-    transfers: Backlog = field(default_factory=Backlog)
+    transfers: InFlightJobs = field(default_factory=InFlightJobs)
     """The copies and checksums in flight."""
 
-    worker: Executor = field(default_factory=lambda: ThreadPoolExecutor(1, thread_name_prefix="step"))
+    step_thread: Executor = field(default_factory=lambda: ThreadPoolExecutor(1, thread_name_prefix="step"))
     """The thread that steps compute on."""
 
 
 class NodeRole(ABC):
-    target: Target | None = None
+    target: TransferTarget | None = None
 
     @abstractmethod
     def capabilities(self) -> set[str]: ...
@@ -125,9 +127,9 @@ class NodeRole(ABC):
         """Runs the role's own sockets, for as long as the node lives."""
 
     @abstractmethod
-    def take(self, router: str, order: Reserve | Prefill) -> None: ...
+    def on_request(self, router: str, order: Reserve | Prefill) -> None: ...
 
-    def select(self, router: str, order: Select) -> None:  # noqa: B027 (only a node that compresses is asked)
+    def on_select(self, router: str, order: CompressPrompt) -> None:  # noqa: B027 (only a node that compresses is asked)
         """Answers with Selected."""
 
     @abstractmethod
@@ -137,7 +139,7 @@ class NodeRole(ABC):
     def release(self, attempt: AttemptId) -> None: ...
 
     @abstractmethod
-    def stepped(self, progress: list[Progress]) -> None:
+    def on_step(self, progress: list[SequenceOutput]) -> None:
         """Called after each commit, and with no progress after each scheduling, which may place sequences."""
 
     @abstractmethod
@@ -148,7 +150,7 @@ class NodeRole(ABC):
         """The router's attempts that are alive here."""
 
     @abstractmethod
-    def load(self) -> Load: ...
+    def load(self) -> NodeStats: ...
 
     def routes(self) -> dict[str, Callable[[], Any]]:
         """The role's own status routes."""
@@ -160,11 +162,11 @@ class Additions:
     """What the accelerations bring to a node, beyond its engine."""
 
     capabilities: set[str] = field(default_factory=set)
-    fronts: list[Callable[[NodeRole, Shell], NodeRole]] = field(default_factory=list)
+    fronts: list[Callable[[NodeRole, NodeContext], NodeRole]] = field(default_factory=list)
     pages_offloaded: int = 0
     compress_above: int | None = None
 
-    def around(self, role: NodeRole, shell: Shell) -> NodeRole:
+    def around(self, role: NodeRole, shell: NodeContext) -> NodeRole:
         for front in self.fronts:
             role = front(role, shell)
         return role

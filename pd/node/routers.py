@@ -11,7 +11,7 @@ from typing import NoReturn
 from pd.node.membership import Membership
 from wire.control import ControlClient
 from wire.messages import FromNode, Welcome
-from wire.transports.streams import facing, split_address
+from wire.transports.streams import local_address_towards, split_address
 
 LOOK_UP_S = 2.0
 SILENT_S = 10.0
@@ -24,19 +24,19 @@ log = logging.getLogger(__name__)
 
 
 @dataclass
-class _Connection:
+class _RouterConnection:
     client: ControlClient
     listening: asyncio.Task[None]
     heard_at: float = field(default_factory=time.monotonic)
     incarnation: str | None = None  # the router's
 
 
-class Routers:
+class RouterConnections:
     def __init__(self, names: Sequence[str], incarnation: str, secrets: Sequence[str]) -> None:
         self._incarnation = incarnation
         self._secrets = secrets
         self._found: dict[str, list[str] | None] = dict.fromkeys(names)  # None: not looked up yet
-        self._connections: dict[str, _Connection] = {}
+        self._connections: dict[str, _RouterConnection] = {}
         self._twins: dict[str, str] = {}  # addresses that are not dialled, each with another of the same router
 
     @property
@@ -47,7 +47,7 @@ class Routers:
         """This host's address on the way to a router. Waits until there is such a way."""
         while True:
             await asyncio.gather(*map(self._look_up, self._found))
-            if found := [own for address in self._addresses if (own := facing(address))]:
+            if found := [own for address in self._addresses if (own := local_address_towards(address))]:
                 return min(found, key=lambda own: own.startswith("127."))
             await asyncio.sleep(LOOK_UP_S)
 
@@ -63,7 +63,7 @@ class Routers:
                 for address in set(self._addresses) - self._connections.keys() - self._twins.keys():
                     client = ControlClient(address, self._incarnation, self._secrets, queue_while_down=False)
                     listening = group.create_task(self._listen(address, membership, on_joining))
-                    self._connections[address] = _Connection(client, listening)
+                    self._connections[address] = _RouterConnection(client, listening)
                     membership.add_router(address)
                 await asyncio.sleep(LOOK_UP_S)
 

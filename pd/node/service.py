@@ -8,11 +8,11 @@ from collections.abc import Callable
 from functools import partial
 
 from pd.config import NodeSettings
-from pd.node.driver import Driver
+from pd.node.driver import EngineDriver
 from pd.node.membership import Membership
-from pd.node.role import NodeRole, Shell
-from pd.node.routers import Routers
-from pd.node.watchdog import Stall, start_watchdog
+from pd.node.role import NodeContext, NodeRole
+from pd.node.routers import RouterConnections
+from pd.node.watchdog import ProgressCheck, start_watchdog
 from wire.messages import DRAINED, Hello
 
 HEARTBEAT_S = 0.5
@@ -26,7 +26,13 @@ TRANSFER_PATIENCE = 5
 
 class NodeService:
     def __init__(
-        self, settings: NodeSettings, driver: Driver, shell: Shell, routers: Routers, role: NodeRole, hello: Hello
+        self,
+        settings: NodeSettings,
+        driver: EngineDriver,
+        shell: NodeContext,
+        routers: RouterConnections,
+        role: NodeRole,
+        hello: Hello,
     ) -> None:
         self._settings = settings
         self._driver = driver
@@ -62,8 +68,8 @@ class NodeService:
         def last_words(cause: str) -> None:
             loop.call_soon_threadsafe(partial(self.membership.say_goodbye, cause, drained=False))
 
-        stalls = {"engine": self._driver.stall, "event loop": Stall(lambda: self._ticks)}
-        stalls["copy or checksum"] = Stall(self._transfers.oldest, TRANSFER_PATIENCE)
+        stalls = {"engine": self._driver.stall, "event loop": ProgressCheck(lambda: self._ticks)}
+        stalls["copy or checksum"] = ProgressCheck(self._transfers.oldest, TRANSFER_PATIENCE)
         start_watchdog(stalls, self._settings.stall_timeout, last_words)
 
     def changed(self) -> None:
@@ -74,7 +80,7 @@ class NodeService:
 
     def _beat(self) -> None:
         self._beat_is_due = False
-        self.membership.beat()
+        self.membership.send_heartbeats()
 
     async def _tick_until_drained(self) -> None:
         beat_at, leave_at = 0.0, math.inf
@@ -83,7 +89,7 @@ class NodeService:
             self.role.tick()
             if now >= beat_at:
                 beat_at = now + HEARTBEAT_S
-                self.membership.beat()
+                self.membership.send_heartbeats()
             if self.membership.is_draining:
                 leave_at = min(leave_at, now + self._settings.drain_timeout)
             await asyncio.sleep(BUSY_TICK_S if self.role.load().requests else HEARTBEAT_S)

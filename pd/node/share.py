@@ -10,42 +10,42 @@ import torch
 
 from pd.backends.cpu.backend import CpuBackend
 from pd.backends.cpu.isa import Isa, best_isa
-from pd.backends.cpu.packing import packed_folder
+from pd.backends.cpu.packing import packed_directory
 from pd.backends.device import Device
 from pd.backends.reference import ReferenceBackend
 from pd.checkpoint.files import ModelFiles
 from pd.checkpoint.hashing import Digests, WeightHasher
-from pd.checkpoint.weights import Weights
+from pd.checkpoint.weights import CheckpointReader
 from pd.config import NodeSettings
-from pd.cores import share_cores
+from pd.cores import allocate_cores
 from pd.errors import StartupError
-from pd.gpus import UNTRIED, take_seat
-from pd.models.base import NO_PREDICTOR, ModelConfig
-from pd.models.loader import Loader
-from pd.models.ranks import Ranks
+from pd.gpus import UNTESTED_CUDA_WARNING, assign_gpu
+from pd.models.base import NO_MTP_LAYER, ModelConfig
+from pd.models.loader import WeightLoader
+from pd.models.ranks import TPGroup
 from pd.node.resources import usable_cores
-from pd.node.sizing import Size, fit_pool, readable
+from pd.node.sizing import MemoryPlan, fit_kv_cache, format_bytes
 from pd.numerics import NUMERICS_VERSION
-from pd.passes import Limits, ModelPasses
+from pd.passes import BatchLimits, LocalExecutor
 from wire.memory import DeviceError, Memory
 from wire.messages import Role
 
 log = logging.getLogger(__name__)
 
 
-class Share:
+class Worker:
     def __init__(
         self,
         role: Role,
         settings: NodeSettings,
         config: ModelConfig,
         files: ModelFiles,
-        size: Size,
+        plan: MemoryPlan,
         cache: Path,
-        ranks: Ranks,
+        ranks: TPGroup,
         report: Callable[[str], None],
     ) -> None:
-        self.size = size if role == "decode" else replace(size, guesses=0)
+        self.plan = plan if role == "decode" else replace(plan, draft_tokens=0)
         self._role = role
         self._settings = settings
         self._config = config
@@ -54,71 +54,73 @@ class Share:
         self._predicts = settings.speculate == "mtp"
 
         report("loading weights")
-        self._dtypes = f"{size.dtype} {settings.quantize} {settings.kv_cache_dtype}"
+        self._dtypes = f"{plan.dtype} {settings.quantize} {settings.kv_cache_dtype}"
         self._hasher = WeightHasher(files.weights(), cache)
         with self._hasher:
             self._load(files, cache)
-        if ranks.count == 1:
+        if ranks.size == 1:
             self._set_fingerprint()
 
-        variant = "-fp8kv" * (settings.kv_cache_dtype == "fp8") + f"-tp{ranks.count}" * (ranks.count > 1)
+        variant = "-fp8kv" * (settings.kv_cache_dtype == "fp8") + f"-tp{ranks.size}" * (ranks.size > 1)
         self.arithmetic_id = f"v{NUMERICS_VERSION}-{self.device.ops.arithmetic_id}{variant}"
 
     def _load(self, files: ModelFiles, cache: Path) -> None:
-        settings, config, size, hasher = self._settings, self._config, self.size, self._hasher
-        weights = Weights(hasher.targets, config.quantization_config)
-        if self._predicts and not weights.has(name := f"{config.predictor_names().joint}.weight"):
-            raise StartupError(f"{NO_PREDICTOR}, and this one has no tensor {name}; try --speculate ngram")
+        settings, config, size, hasher = self._settings, self._config, self.plan, self._hasher
+        weights = CheckpointReader(hasher.targets, config.quantization_config)
+        if self._predicts and not weights.has(name := f"{config.mtp_module_names().eh_proj}.weight"):
+            raise StartupError(f"{NO_MTP_LAYER}, and this one has no tensor {name}; try --speculate ngram")
         self._summary = hasher.summary()
-        if self._ranks.count == 1:
+        if self._ranks.size == 1:
             hasher.start_all()
 
-        self.cores = share_cores(
+        self.cores = allocate_cores(
             size.threads, settings.threads or usable_cores() // size.local_ranks, settings.host_nodes
         )
         torch.set_num_threads(size.threads)
         self.device = self._open_gpu(cache) if settings.device == "cuda" else self._open_cpu(cache, files)
-        with self.device.starting():
-            self._model = config.build(Loader(weights, self.device.ops, self._ranks, hasher), predicts=self._predicts)
-        weights.refuse_leftovers(config.num_hidden_layers, config.num_nextn_predict_layers or 0)
+        with self.device.startup_errors():
+            self._model = config.build(
+                WeightLoader(weights, self.device.ops, self._ranks, hasher), with_mtp=self._predicts
+            )
+        weights.reject_unused_tensors(config.num_hidden_layers, config.num_nextn_predict_layers or 0)
         hasher.finish()
 
     def _set_fingerprint(self) -> None:
         """Sets `fingerprint`. With several ranks that needs the others' digests, so `open_pool` does it."""
-        if self._ranks.count > 1:
+        if self._ranks.size > 1:
             with self._hasher:
                 self._hasher.exchange(self._ranks.rank, self._gather_digests)
         self.fingerprint = self._hasher.fingerprint(self._config.digest(), self._dtypes)
 
     def _gather_digests(self, digests: Digests) -> Digests:
-        return self._ranks.gather(torch.from_numpy(digests).to(self.device.place)).cpu().numpy()
+        return self._ranks.all_gather(torch.from_numpy(digests).to(self.device.torch_device)).cpu().numpy()
 
     @property
-    def terms(self) -> dict[str, str]:
+    def shared_config(self) -> dict[str, str]:
         """What the ranks must agree on before they meet."""
         return {"weights": self._summary, "arithmetic": self.arithmetic_id}
 
     @property
-    def limits(self) -> Limits:
-        settings, config, size = self._settings, self._config, self.size
-        sequences = size.guesses + (size.sequences if self._role == "decode" else settings.prefill_queue)
+    def limits(self) -> BatchLimits:
+        settings, config, size = self._settings, self._config, self.plan
+        sequences = size.draft_tokens + (size.sequences if self._role == "decode" else settings.prefill_queue)
         context = min(config.context, size.kv_tokens)
         rows = settings.chunk_tokens + sequences
-        return Limits(rows, sequences, context, config.hidden_size, size.guesses, self._predicts)
+        return BatchLimits(rows, sequences, context, config.hidden_size, size.draft_tokens, self._predicts)
 
-    def open_pool(self) -> tuple[Memory, ModelPasses]:
+    def open_pool(self) -> tuple[Memory, LocalExecutor]:
         """All ranks do this at once, after they have met."""
         self._report("loading kernels (they are compiled on the first start)")
-        with self.device.starting():
-            if self._ranks.count > 1:
+        with self.device.startup_errors():
+            if self._ranks.size > 1:
                 self._set_fingerprint()
-            if (room := self.device.room_for_pool(self._largest_pass)) is not None:
-                rooms = torch.tensor([[room]], device=self.device.place)
-                room = int((self._ranks.gather(rooms) if self._ranks.count > 1 else rooms).min())
-                self.size = fit_pool(self.size, room, is_given=self._settings.kv_tokens is not None)
-            return self._passes(self.size, self.device)
+            if (room := self.device.available_pool_bytes(self._largest_pass)) is not None:
+                rooms = torch.tensor([[room]], device=self.device.torch_device)
+                room = int((self._ranks.all_gather(rooms) if self._ranks.size > 1 else rooms).min())
+                self.plan = fit_kv_cache(self.plan, room, is_given=self._settings.kv_tokens is not None)
+            return self._passes(self.plan, self.device)
 
-    def _passes(self, size: Size, device: Device) -> tuple[Memory, ModelPasses]:
+    def _passes(self, size: MemoryPlan, device: Device) -> tuple[Memory, LocalExecutor]:
         try:
             memory, pool = self.device.make_pool(size.pool_bytes, shareable=self._role == "decode")
         except DeviceError as error:
@@ -126,12 +128,14 @@ class Share:
             raise StartupError(f"the pool could not be made: {error}; {advice}") from error
         except OSError as error:
             raise StartupError(f"too little memory for the pool: {error.strerror}; lower --kv-tokens") from error
-        return memory, ModelPasses(self._model, device, self._ranks, pool, size, self.limits)
+        return memory, LocalExecutor(self._model, device, self._ranks, pool, size, self.limits)
 
     def _largest_pass(self) -> None:
         """Operations take memory by the shapes of their inputs, so a pool with no room for sequences will do."""
-        _, passes = self._passes(replace(self.size, pages=0, max_sequences=0, guesses=0), self.device.without_graphs())
-        passes.forward([passes.filler(self.limits.rows)], only_cache=False)
+        _, passes = self._passes(
+            replace(self.plan, pages=0, max_sequences=0, draft_tokens=0), self.device.without_graphs()
+        )
+        passes.forward([passes.padding_sequence(self.limits.tokens)], kv_only=False)
         passes.logits(list(range(self.limits.sequences))).clone()  # Penalties take a copy.
 
     def _open_gpu(self, cache: Path) -> Device:
@@ -140,20 +144,20 @@ class Share:
 
         from pd.backends.cuda.gpu import count_gpus, open_gpu
 
-        settings, dtype = self._settings, getattr(torch, self.size.dtype)
-        seat = take_seat(count_gpus(), self._ranks.rank, self.size.local_ranks, settings.host_nodes)
-        log.warning(UNTRIED)
+        settings, dtype = self._settings, getattr(torch, self.plan.dtype)
+        seat = assign_gpu(count_gpus(), self._ranks.rank, self.plan.local_ranks, settings.host_nodes)
+        log.warning(UNTESTED_CUDA_WARNING)
         device = open_gpu(seat, settings.gpu_memory, dtype, cache, vendor_matmul=settings.matmul == "vendor")
 
-        census = self._config.census(self._ranks.count, predicts=self._predicts)
+        census = self._config.count_weights(self._ranks.size, with_mtp=self._predicts)
         weights = census.weight_bytes(dtype.itemsize, self._config.quantization_config)
-        if weights > device.budget:
-            sizes = f"a rank's weights take {readable(weights)}, and it may have {readable(int(device.budget))}"
+        if weights > device.memory_budget:
+            sizes = f"a rank's weights take {format_bytes(weights)}, and it may have {format_bytes(int(device.memory_budget))}"
             raise StartupError(f"too little GPU memory: {sizes}; use more ranks or fewer nodes, or raise --gpu-memory")
         return device
 
     def _open_cpu(self, cache: Path, files: ModelFiles) -> Device:
-        settings, dtype = self._settings, getattr(torch, self.size.dtype)
+        settings, dtype = self._settings, getattr(torch, self.plan.dtype)
         int8 = settings.quantize == "int8"
         if settings.backend == "reference":
             return Device(ReferenceBackend(dtype, int8=int8))
@@ -161,6 +165,6 @@ class Share:
         isa = best_isa() if settings.kernels == "auto" else Isa(settings.kernels)
         if isa not in (best_isa(), Isa.PORTABLE):
             raise StartupError(f"this processor lacks {isa}; use --kernels portable")
-        folder = packed_folder(cache, files.folder, self._summary)
+        folder = packed_directory(cache, files.directory, self._summary)
         confirm = self._hasher.require_unchanged
         return Device(CpuBackend(dtype, isa, self.cores, cache, folder, int8=int8, confirm_source=confirm))

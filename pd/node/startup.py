@@ -6,22 +6,22 @@ from dataclasses import dataclass, replace
 
 from pd import capabilities
 from pd.config import NodeSettings
-from pd.conflicts import refuse_conflicts
+from pd.conflicts import check_compatibility
 from pd.errors import StartupError
-from pd.gpus import with_device
+from pd.gpus import resolve_device
 from pd.models.base import ModelConfig
-from pd.node.driver import Stepper
-from pd.node.following import FollowingRank
-from pd.node.joining import Joining, Traits, node_secrets, router_addresses
+from pd.node.driver import EngineLoop
+from pd.node.following import WorkerProcess
+from pd.node.joining import NodeServer, Traits, node_secrets, router_addresses
 from pd.node.preflight import check_features
-from pd.node.role import NodeRole, Parts, RankPool, Shell
-from pd.node.routers import Routers
+from pd.node.role import LoadedEngine, NodeContext, NodeRole, RankPool
+from pd.node.routers import RouterConnections
 from pd.node.survey import Survey, find_binding, survey
-from pd.process import Reporter, first_error
+from pd.process import StartupReporter, first_error
 from pd.ranks.children import die_with_parent
-from pd.ranks.leader import Leader
-from pd.ranks.line import RankIO, RankLost
-from pd.ranks.place import Place, find_place, terms_of
+from pd.ranks.leader import LeaderRank
+from pd.ranks.line import RankHandler, RankLost
+from pd.ranks.place import RankInfo, find_rank_info, shared_config_of
 from wire.messages import Role
 from wire.transports.streams import is_loopback
 
@@ -29,14 +29,14 @@ from wire.transports.streams import is_loopback
 @dataclass(frozen=True)
 class NodeKind:
     role: Role
-    make_role: Callable[[Parts, Shell], NodeRole]
-    make_io: Callable[[RankPool], RankIO]
+    make_role: Callable[[LoadedEngine, NodeContext], NodeRole]
+    make_io: Callable[[RankPool], RankHandler]
 
 
-async def run_node(kind: NodeKind, settings: NodeSettings, report: Reporter) -> None:
-    refuse_conflicts(settings, [kind.role])
-    settings = with_device(settings)
-    place = find_place(kind.role, settings)
+async def run_node(kind: NodeKind, settings: NodeSettings, report: StartupReporter) -> None:
+    check_compatibility(settings, [kind.role])
+    settings = resolve_device(settings)
+    place = find_rank_info(kind.role, settings)
     if (
         kind.role == "decode"
         and is_loopback(settings.cluster_host)
@@ -45,28 +45,33 @@ async def run_node(kind: NodeKind, settings: NodeSettings, report: Reporter) -> 
         raise StartupError("--advertise-host needs a --cluster-host that others can reach, such as 0.0.0.0")
     cluster_secrets = node_secrets(settings, place.leader)
     if place.rank == 0:
-        await _Start(kind, place, settings, cluster_secrets, report).run()
+        await _LeaderStartup(kind, place, settings, cluster_secrets, report).run()
         return
 
     if place.rank != place.local.start:
         die_with_parent()
     found = await asyncio.to_thread(survey, settings, place)
-    routers = Routers([*router_addresses(settings), place.leader], "", cluster_secrets)
+    routers = RouterConnections([*router_addresses(settings), place.leader], "", cluster_secrets)
     binding = await find_binding(settings, place, routers)
-    await FollowingRank(place, settings, found, cluster_secrets, report).run(binding, kind.make_io)
+    await WorkerProcess(place, settings, found, cluster_secrets, report).run(binding, kind.make_io)
 
 
-class _Start:
+class _LeaderStartup:
     """Of rank 0, which may be the only one."""
 
     def __init__(
-        self, kind: NodeKind, place: Place, settings: NodeSettings, cluster_secrets: tuple[str, ...], report: Reporter
+        self,
+        kind: NodeKind,
+        place: RankInfo,
+        settings: NodeSettings,
+        cluster_secrets: tuple[str, ...],
+        report: StartupReporter,
     ) -> None:
         self._kind = kind
         self._place = place
         self._settings = settings
-        self._leader = Leader(place, settings.stall_timeout, cluster_secrets[0]) if place.count > 1 else None
-        self._joining = Joining(
+        self._leader = LeaderRank(place, settings.stall_timeout, cluster_secrets[0]) if place.world_size > 1 else None
+        self._joining = NodeServer(
             kind.role, settings, cluster_secrets, report, self._leader.joins if self._leader else {}
         )
 
@@ -81,8 +86,8 @@ class _Start:
 
         try:
             async with self._leader.together():
-                self._joining.progress(f"waiting for its {self._place.count} ranks")
-                terms = terms_of(self._place, self._settings, found.config)
+                self._joining.progress(f"waiting for its {self._place.world_size} ranks")
+                terms = shared_config_of(self._place, self._settings, found.config)
                 pages = await self._leader.assemble(terms, found.size.pages)
                 await self._serve(replace(found, size=replace(found.size, pages=pages)))
         except* RankLost as lost:
@@ -96,24 +101,24 @@ class _Start:
         joining.progress(f"joining the router at {settings.router}")
         binding = await find_binding(settings, self._place, joining.routers)
         own = self._kind.make_io(RankPool(0, parts.memory, parts.layout, parts.transports, binding))
-        shell = joining.shell(binding, [own, *(self._leader.lines if self._leader else ())])
+        shell = joining.shell(binding, [own, *(self._leader.channels if self._leader else ())])
         role = parts.additions.around(self._kind.make_role(parts, shell), shell)
         await role.open()
         if self._leader is not None:
             self._leader.patience_s = settings.stall_timeout
 
-        await joining.serve(role, Stepper(parts, shell.worker), shell, _traits(found.config, parts))
+        await joining.serve(role, EngineLoop(parts, shell.step_thread), shell, _traits(found.config, parts))
 
-    def _load(self, found: Survey) -> Parts:
+    def _load(self, found: Survey) -> LoadedEngine:
         found.files.weights()
 
-        from pd.node.loading import load_parts  # torch takes seconds, so it waits until the cheap checks pass.
+        from pd.node.loading import build_engine  # torch takes seconds, so it waits until the cheap checks pass.
 
         model, progress = (found.config, found.files, found.size, found.cache), self._joining.progress
-        return load_parts(self._kind.role, self._settings, *model, found.transports, progress, self._leader)
+        return build_engine(self._kind.role, self._settings, *model, found.transports, progress, self._leader)
 
 
-def _traits(config: ModelConfig, parts: Parts) -> Traits:
+def _traits(config: ModelConfig, parts: LoadedEngine) -> Traits:
     return Traits(
         engine=capabilities.ENGINE,
         config=config,

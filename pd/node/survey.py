@@ -7,15 +7,15 @@ from pathlib import Path
 from pd.checkpoint.files import ModelFiles
 from pd.config import ANY_ADDRESS, KV_PORTS, NodeSettings
 from pd.errors import StartupError
-from pd.folders import cache_folder
+from pd.folders import cache_directory
 from pd.models.base import ModelConfig
 from pd.models.families import parse_config
 from pd.node.resources import available_bytes, usable_cores
-from pd.node.routers import Routers
-from pd.node.sizing import Size, size_own, transport_options
-from pd.ranks.place import Place
-from wire.transports.base import Binding, Transport, Unavailable
-from wire.transports.choice import usable
+from pd.node.routers import RouterConnections
+from pd.node.sizing import MemoryPlan, plan_this_node, transport_options
+from pd.ranks.place import RankInfo
+from wire.transports.base import Binding, Transport, TransportUnavailable
+from wire.transports.choice import usable_transports
 from wire.transports.streams import is_loopback
 
 log = logging.getLogger(__name__)
@@ -26,30 +26,30 @@ class Survey:
     cache: Path
     files: ModelFiles
     config: ModelConfig
-    size: Size
+    size: MemoryPlan
     transports: tuple[Transport, ...]
 
 
-def survey(settings: NodeSettings, place: Place) -> Survey:
-    cache = cache_folder(settings.cache_dir)
+def survey(settings: NodeSettings, place: RankInfo) -> Survey:
+    cache = cache_directory(settings.cache_dir)
     files = ModelFiles(settings.model, cache, settings.revision)
     config = parse_config(files.config())
-    size = size_own(settings, config, usable_cores(), available_bytes(), place.shape)
+    size = plan_this_node(settings, config, usable_cores(), available_bytes(), place.counts)
     try:
-        transports = usable(transport_options(settings, size))
-    except Unavailable as error:
+        transports = usable_transports(transport_options(settings, size))
+    except TransportUnavailable as error:
         raise StartupError(str(error)) from error
     return Survey(cache, files, config, size, transports)
 
 
-async def find_binding(settings: NodeSettings, place: Place, routers: Routers) -> Binding:
+async def find_binding(settings: NodeSettings, place: RankInfo, routers: RouterConnections) -> Binding:
     host = await advertised(settings.cluster_host, settings, routers) if place.role == "decode" else None
     if settings.cluster_host == ANY_ADDRESS and host and is_loopback(host):
         log.warning("only prefill nodes of this host can reach %s; for others, set --advertise-host", host)
     return Binding(settings.cluster_host, settings.kv_port and settings.kv_port + KV_PORTS * place.rank, host)
 
 
-async def advertised(bound: str, settings: NodeSettings, routers: Routers) -> str:
+async def advertised(bound: str, settings: NodeSettings, routers: RouterConnections) -> str:
     """Where others reach a port that is bound to this address. One on loopback is for this host alone."""
     if bound in (ANY_ADDRESS, "::"):
         return settings.advertise_host or await routers.own_address()

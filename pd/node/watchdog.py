@@ -18,7 +18,7 @@ LAST_WORDS_S = 0.5
 log = logging.getLogger(__name__)
 
 
-class Backlog:
+class InFlightJobs:
     """Jobs that were handed to other threads. The oldest one's number marks their progress."""
 
     def __init__(self) -> None:
@@ -36,7 +36,7 @@ class Backlog:
         return min(self._open.copy(), default=None)
 
 
-class Stall:
+class ProgressCheck:
     """Counts looks and not seconds, so a process that was stopped and continued is not taken for stuck."""
 
     def __init__(self, mark: Callable[[], Hashable | None], timeouts: int = 1) -> None:
@@ -46,18 +46,18 @@ class Stall:
         self._last: Hashable | None = None
         self._looks = 0
 
-    def look(self) -> bool:
+    def poll_stalled(self) -> bool:
         last, self._last = self._last, self._mark()
         self._looks = self._looks + 1 if last is not None and last == self._last else 0
         return self._looks >= self.timeouts * LOOKS
 
 
-def start_watchdog(stalls: dict[str, Stall], timeout_s: float, last_words: Callable[[str], None]) -> None:
+def start_watchdog(stalls: dict[str, ProgressCheck], timeout_s: float, last_words: Callable[[str], None]) -> None:
     def watch() -> NoReturn:
         while True:
             faulthandler.dump_traceback_later(GIL_PATIENCE * timeout_s, exit=True)
             time.sleep(timeout_s / LOOKS)
-            for name in [name for name, stall in stalls.items() if stall.look()]:
+            for name in [name for name, stall in stalls.items() if stall.poll_stalled()]:
                 cause = f"its {name} made no progress for {stalls[name].timeouts * timeout_s:g} s"
                 log.error("exiting, as %s", cause)
                 faulthandler.dump_traceback()

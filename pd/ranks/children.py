@@ -9,10 +9,10 @@ import socket
 import subprocess
 import sys
 
-from pd.cores import board_descriptors
-from pd.process import PARENT_VARIABLE, Report, command_for, describe_exit
+from pd.cores import busy_flags_descriptors
+from pd.process import PARENT_VARIABLE, StartupEvent, describe_exit, module_command
 from pd.ranks.line import RankLost
-from pd.ranks.place import RANK_VARIABLE, Place
+from pd.ranks.place import RANK_VARIABLE, RankInfo
 
 _PR_SET_PDEATHSIG = 1
 
@@ -20,22 +20,22 @@ _PR_SET_PDEATHSIG = 1
 class LocalRank:
     """It takes the settings from the environment, as this process did."""
 
-    def __init__(self, place: Place, rank: int, leader: str) -> None:
+    def __init__(self, place: RankInfo, rank: int, leader: str) -> None:
         self._rank = rank
         self._channel, theirs = socket.socketpair()
         with theirs:
             self._process = subprocess.Popen(
-                command_for(f"{place.role}_node"),
+                module_command(f"{place.role}_node"),
                 env=os.environ | {PARENT_VARIABLE: str(theirs.fileno()), RANK_VARIABLE: f"{rank} {leader}"},
                 stdin=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno(), *board_descriptors()],
+                pass_fds=[theirs.fileno(), *busy_flags_descriptors()],
             )
 
     async def watch(self) -> None:
         """Returns if the rank has left with its drained node."""
         reader, self._writer = await asyncio.open_connection(sock=self._channel)
         async for line in reader:
-            if (report := Report(**json.loads(line))).kind == "failed":
+            if (report := StartupEvent(**json.loads(line))).kind == "failed":
                 raise RankLost(report.text)
         if status := await asyncio.to_thread(self._process.wait):
             raise RankLost(f"rank {self._rank} {describe_exit(status)}")

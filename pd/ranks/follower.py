@@ -6,27 +6,27 @@ import signal
 from collections.abc import Callable, Sequence
 
 from pd.errors import StartupError
-from pd.ranks.line import PULSE_S, Answer, Bridge, Line, RankLost
-from pd.ranks.member import FLUSH_S, Member
-from pd.ranks.messages import LETTERS, AnyBody, Join, Leave, Letter, Terminate
-from pd.ranks.place import Place
+from pd.ranks.line import RANK_HEARTBEAT_S, OnReply, RankChannel, RankLost, ThreadSafeChannel
+from pd.ranks.member import FLUSH_S, RankProcess
+from pd.ranks.messages import ENVELOPES, AnyRankMessage, Envelope, Join, Leave, Terminate
+from pd.ranks.place import RankInfo
 from wire.control import ControlClient, Delivery
-from wire.messages import Refused
+from wire.messages import MessageRefused
 
 
-class Follower(Member):
+class FollowerRank(RankProcess):
     def __init__(
         self,
-        place: Place,
+        place: RankInfo,
         stall_timeout: float,
         cluster_secrets: Sequence[str],
-        serve: Callable[[AnyBody, Answer], None],
+        serve: Callable[[AnyRankMessage, OnReply], None],
     ) -> None:
         super().__init__(place, stall_timeout)
         self.pulses = 0
         self._secrets = cluster_secrets
-        self._line = Line(0, self._send, serve)
-        self.store = Bridge(asyncio.get_running_loop(), self._line)
+        self._line = RankChannel(0, self._send, serve)
+        self.store = ThreadSafeChannel(asyncio.get_running_loop(), self._line)
         self._join: Join | None = None
         self._knocks = 0
         self._is_drained = asyncio.Event()
@@ -37,7 +37,7 @@ class Follower(Member):
         await self._is_drained.wait()
 
     def pass_on_sigterm(self) -> None:
-        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, self._line.ask, Terminate())
+        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, self._line.submit, Terminate())
 
     def _open(self) -> str:
         """The client queues, so that rank 0's last letter outlasts its connection."""
@@ -47,33 +47,33 @@ class Follower(Member):
             raise StartupError(f"cannot dial --leader {self.place.leader!r:.80}: {error.strerror}") from error
         return self.place.leader
 
-    def _send(self, letter: Letter) -> Delivery:
+    def _send(self, letter: Envelope) -> Delivery:
         return Delivery.DISCONNECTED if self._client.is_broken else self._client.send(letter)
 
     async def _listen(self) -> None:
-        async for letter in self._client.receive_as(LETTERS):
+        async for letter in self._client.receive_as(ENVELOPES):
             match letter:
-                case Refused():
+                case MessageRefused():
                     raise RankLost(f"rank 0 refused rank {self.place.rank}: {letter.detail}")
-                case Letter(body=Leave(cause=None)):
+                case Envelope(body=Leave(cause=None)):
                     self._is_drained.set()
-                case Letter(body=Leave(cause=cause)):
+                case Envelope(body=Leave(cause=cause)):
                     raise RankLost(cause)
                 case _:
-                    self._line.take(letter)
+                    self._line.on_envelope(letter)
 
     def _pulse(self) -> None:
         self.pulses += 1
         if self._line.heard:
-            self._line.pulse(self.start_wait_s)
+            self._line.heartbeat(self.start_wait_s)
         elif self._join is not None:
             self._knock(self._join)
 
     def _knock(self, join: Join) -> None:
-        self._client.send(Letter(body=join))
+        self._client.send(Envelope(body=join))
         self._knocks += 1
-        if self._knocks * PULSE_S > self.start_wait_s:
-            hint = "; does it have another secret?" if self._client.refusals else ""
+        if self._knocks * RANK_HEARTBEAT_S > self.start_wait_s:
+            hint = "; does it have another secret?" if self._client.failed_handshakes else ""
             raise RankLost(f"rank 0 did not answer at {self.place.leader} within {self.start_wait_s:g} s{hint}")
 
     def _close(self, cause: str | None) -> None:

@@ -12,30 +12,30 @@ from typing import NoReturn
 from pd.errors import StartupError
 from pd.process import first_error
 from pd.ranks.children import LocalRank
-from pd.ranks.line import PULSE_S, START_PATIENCE, Bridge, RankLost
-from pd.ranks.place import Place
+from pd.ranks.line import RANK_HEARTBEAT_S, STARTUP_STALL_TIMEOUTS, RankLost, ThreadSafeChannel
+from pd.ranks.place import RankInfo
 from wire.transports.rdma import interface_of
-from wire.transports.streams import facing, split_address
+from wire.transports.streams import local_address_towards, split_address
 
 FLUSH_S = 0.5
 BETTER_CAUSE_S = 1.0
 LAST_LETTER_S = 0.1
 
 
-class Member(ABC):
-    store: Bridge
+class RankProcess(ABC):
+    store: ThreadSafeChannel
     """The way to the addresses that the process group is formed from."""
 
-    def __init__(self, place: Place, stall_timeout: float) -> None:
+    def __init__(self, place: RankInfo, stall_timeout: float) -> None:
         self.place = place
-        self.start_wait_s = START_PATIENCE * stall_timeout
+        self.start_wait_s = STARTUP_STALL_TIMEOUTS * stall_timeout
         self._fault: str | None = None
 
     @property
     def interface(self) -> str:
         """The one that faces rank 0, for collectives. They prove no secret, so they listen on no other."""
         host, port = split_address(self.place.leader)
-        return interface_of(facing(f"{host}:{port or 1}") or socket.gethostbyname(host))
+        return interface_of(local_address_towards(f"{host}:{port or 1}") or socket.gethostbyname(host))
 
     def give_up(self, cause: str) -> NoReturn:
         """From the thread of a step that can never be finished. A collective fails before it is known who died."""
@@ -70,7 +70,7 @@ class Member(ABC):
             except RankLost:
                 await asyncio.sleep(LAST_LETTER_S)  # A rank that has gone may have said why, in a letter not yet read.
                 raise
-            await asyncio.sleep(PULSE_S)
+            await asyncio.sleep(RANK_HEARTBEAT_S)
         raise RankLost(self._fault)
 
     def _blame(self, error: StartupError) -> str:

@@ -5,18 +5,18 @@ from typing import Annotated, ClassVar, Literal, NamedTuple
 from pydantic import Field, TypeAdapter
 
 from wire.layout import Frozen
-from wire.messages import Endpoint, Refused, Ticket
-from wire.plan import PageTable, Route, Span
+from wire.messages import Endpoint, MessageRefused, TenancyId
+from wire.plan import PageTable, RankRoute, Span
 
 
-class Body(Frozen):
+class RankMessage(Frozen):
     is_last_answer: ClassVar[bool] = True
 
 
 # A node's life.
 
 
-class Join(Body):
+class Join(RankMessage):
     type: Literal["join"] = "join"
     rank: int
     host: str
@@ -25,38 +25,38 @@ class Join(Body):
     pages: int  # how many this rank has memory for
 
 
-class Pulse(Body):
+class RankHeartbeat(RankMessage):
     type: Literal["pulse"] = "pulse"
 
 
-class Leave(Body):
+class Leave(RankMessage):
     type: Literal["leave"] = "leave"
     cause: str | None  # None: the node was drained
 
 
-class Terminate(Body):
+class Terminate(RankMessage):
     """To rank 0: another rank was sent SIGTERM."""
 
     type: Literal["terminate"] = "terminate"
 
 
-class Prepare(Body):
+class LoadModel(RankMessage):
     type: Literal["prepare"] = "prepare"
     pages: int
 
 
-class Prepared(Body):
+class ModelLoaded(RankMessage):
     type: Literal["prepared"] = "prepared"
     terms: dict[str, str]
 
 
-class Meet(Body):
+class InitProcessGroup(RankMessage):
     """Form the process group."""
 
     type: Literal["meet"] = "meet"
 
 
-class Put(Body):
+class StorePut(RankMessage):
     """To rank 0, which keeps the addresses that a process group is formed from."""
 
     type: Literal["put"] = "put"
@@ -64,14 +64,14 @@ class Put(Body):
     value: bytes
 
 
-class Get(Body):
+class StoreGet(RankMessage):
     """It is answered with the Put of this key, once there is one."""
 
     type: Literal["get"] = "get"
     key: str
 
 
-class Finished(Body):
+class Finished(RankMessage):
     type: Literal["finished"] = "finished"
     error: str | None = None
 
@@ -79,29 +79,29 @@ class Finished(Body):
 # A step.
 
 
-class Piece(NamedTuple):
+class ScheduledSequence(NamedTuple):
     tokens: list[int]
     start: int
     pages: list[int]
     states: tuple[int, int]
-    skipped: int = 0
+    num_dropped_tokens: int = 0
     parent: int = -1
 
 
-class Forward(Body):
+class Forward(RankMessage):
     type: Literal["forward"] = "forward"
-    pieces: list[Piece]
-    only_cache: bool
+    pieces: list[ScheduledSequence]
+    kv_only: bool
 
 
-class Predict(Body):
+class Predict(RankMessage):
     type: Literal["predict"] = "predict"
-    pieces: list[Piece]
+    pieces: list[ScheduledSequence]
     sources: list[int] | None
-    only_cache: bool
+    kv_only: bool
 
 
-class Logits(Body):
+class Logits(RankMessage):
     type: Literal["logits"] = "logits"
     rows: list[int]
 
@@ -109,42 +109,42 @@ class Logits(Body):
 # A prefill rank's links.
 
 
-class Connect(Body):
+class Connect(RankMessage):
     type: Literal["connect"] = "connect"
     link: str
     endpoints: tuple[Endpoint, ...]
     key: str = Field(repr=False)
 
 
-class Connected(Body):
+class Connected(RankMessage):
     type: Literal["connected"] = "connected"
     transport: str
 
 
-class Copy(Body):
+class Copy(RankMessage):
     type: Literal["copy"] = "copy"
     link: str
-    ticket: Ticket
-    route: Route
+    ticket: TenancyId
+    route: RankRoute
     source: PageTable
     target: PageTable
     span: Span
     to_device: bool
 
 
-class Copied(Body):
+class Copied(RankMessage):
     type: Literal["copied"] = "copied"
     checksum: int
     size: int
     seconds: float
 
 
-class Probe(Body):
+class ProbeLink(RankMessage):
     type: Literal["probe"] = "probe"
     link: str
 
 
-class Close(Body):
+class CloseLink(RankMessage):
     type: Literal["close"] = "close"
     link: str
 
@@ -152,81 +152,105 @@ class Close(Body):
 # A decode rank's listeners.
 
 
-class Listen(Body):
+class Listen(RankMessage):
     """It is answered with Listening, and then with a LinkChanged for each link that comes or goes."""
 
     type: Literal["listen"] = "listen"
     key: str = Field(repr=False)
 
 
-class Listening(Body):
+class Listening(RankMessage):
     is_last_answer = False
     type: Literal["listening"] = "listening"
     endpoints: tuple[Endpoint, ...]
 
 
-class LinkChanged(Body):
+class LinkChanged(RankMessage):
     is_last_answer = False
     type: Literal["link_changed"] = "link_changed"
     link: str
     is_up: bool
 
 
-class Grant(Body):
+class Grant(RankMessage):
     type: Literal["grant"] = "grant"
     link: str
-    ticket: Ticket
+    ticket: TenancyId
     table: PageTable
 
 
-class Revoke(Body):
+class Revoke(RankMessage):
     type: Literal["revoke"] = "revoke"
-    ticket: Ticket
+    ticket: TenancyId
 
 
-class Cut(Body):
+class FenceLink(RankMessage):
     type: Literal["cut"] = "cut"
     link: str
 
 
-class Hash(Body):
+class ComputeChecksum(RankMessage):
     type: Literal["hash"] = "hash"
-    route: Route
+    route: RankRoute
     table: PageTable
     span: Span
     from_device: bool
 
 
-class Hashed(Body):
+class ChecksumComputed(RankMessage):
     type: Literal["hashed"] = "hashed"
     checksum: int | None  # None: it could not be computed
     size: int
 
 
-class Compare(Body):
+class Compare(RankMessage):
     type: Literal["compare"] = "compare"
     tokens: int
     theirs: tuple[int, ...]
     own: tuple[int, ...]
 
 
-class Compared(Body):
+class Compared(RankMessage):
     type: Literal["compared"] = "compared"
     mismatch: str | None
 
 
-_OfLife = Join | Pulse | Leave | Terminate | Prepare | Prepared | Meet | Put | Get | Finished
-_OfLinks = Connect | Connected | Copy | Copied | Probe | Close
-_OfListeners = Listen | Listening | LinkChanged | Grant | Revoke | Cut | Hash | Hashed | Compare | Compared
-AnyPass = Forward | Predict | Logits
-AnyBody = _OfLife | AnyPass | _OfLinks | _OfListeners
+_OfLife = (
+    Join
+    | RankHeartbeat
+    | Leave
+    | Terminate
+    | LoadModel
+    | ModelLoaded
+    | InitProcessGroup
+    | StorePut
+    | StoreGet
+    | Finished
+)
+_OfLinks = Connect | Connected | Copy | Copied | ProbeLink | CloseLink
+_OfListeners = (
+    Listen
+    | Listening
+    | LinkChanged
+    | Grant
+    | Revoke
+    | FenceLink
+    | ComputeChecksum
+    | ChecksumComputed
+    | Compare
+    | Compared
+)
+ModelCommand = Forward | Predict | Logits
+AnyRankMessage = _OfLife | ModelCommand | _OfLinks | _OfListeners
 
 
-class Letter(Frozen):
+class Envelope(Frozen):
     type: Literal["letter"] = "letter"
     number: int = 0  # Each side counts its letters from 1. Join and Leave have no number.
     answers: int = 0  # the number of the order
-    body: AnyBody = Field(discriminator="type")
+    body: AnyRankMessage = Field(discriminator="type")
 
 
-LETTERS: TypeAdapter[Letter | Refused] = TypeAdapter(Annotated[Letter | Refused, Field(discriminator="type")])
+ENVELOPES: TypeAdapter[Envelope | MessageRefused] = TypeAdapter(
+    Annotated[Envelope | MessageRefused, Field(discriminator="type")]
+)

@@ -8,12 +8,12 @@ from torch import Tensor
 
 from pd.backends.device import Device
 from pd.engine import Work
-from pd.passes import Passes
-from pd.ranks.leader import Leader
+from pd.passes import Executor
+from pd.ranks.leader import LeaderRank
 from pd.ranks.line import RankLost
-from pd.ranks.lockstep import Lockstep
-from pd.ranks.messages import AnyPass, Finished, Forward, Logits, Meet, Piece, Predict
-from pd.ranks.place import difference
+from pd.ranks.lockstep import TorchTPGroup
+from pd.ranks.messages import Finished, Forward, InitProcessGroup, Logits, ModelCommand, Predict, ScheduledSequence
+from pd.ranks.place import describe_mismatch
 
 Result = TypeVar("Result")
 
@@ -24,31 +24,31 @@ class RankError(Exception):
     """A pass raised on another rank. The ranks are still in step."""
 
 
-class PassesInStep:
+class RankExecutor:
     """One rank's part."""
 
-    def __init__(self, own: Passes, lockstep: Lockstep) -> None:
+    def __init__(self, own: Executor, lockstep: TorchTPGroup) -> None:
         self._own = own
         self._lockstep = lockstep
 
-    def forward(self, work: Sequence[Work | Piece], *, only_cache: bool) -> None:
-        with self._lockstep.in_step(("forward", only_cache), sum(len(piece.tokens) for piece in work)):
-            self._own.forward(work, only_cache=only_cache)
+    def forward(self, work: Sequence[Work | ScheduledSequence], *, kv_only: bool) -> None:
+        with self._lockstep.in_step(("forward", kv_only), sum(len(piece.tokens) for piece in work)):
+            self._own.forward(work, kv_only=kv_only)
 
-    def predict(self, work: Sequence[Work | Piece], sources: list[int] | None, *, only_cache: bool) -> None:
-        with self._lockstep.in_step(("predict", only_cache), sum(len(piece.tokens) for piece in work)):
-            self._own.predict(work, sources, only_cache=only_cache)
+    def predict(self, work: Sequence[Work | ScheduledSequence], sources: list[int] | None, *, kv_only: bool) -> None:
+        with self._lockstep.in_step(("predict", kv_only), sum(len(piece.tokens) for piece in work)):
+            self._own.predict(work, sources, kv_only=kv_only)
 
     def logits(self, rows: list[int]) -> Tensor:
         with self._lockstep.in_step("logits", len(rows)):
             return self._own.logits(rows)
 
-    def obey(self, order: AnyPass) -> Finished:
+    def obey(self, order: ModelCommand) -> Finished:
         try:
             if isinstance(order, Forward):
-                self.forward(order.pieces, only_cache=order.only_cache)
+                self.forward(order.pieces, kv_only=order.kv_only)
             elif isinstance(order, Predict):
-                self.predict(order.pieces, order.sources, only_cache=order.only_cache)
+                self.predict(order.pieces, order.sources, kv_only=order.kv_only)
             else:
                 self.logits(order.rows)
         except Exception as error:
@@ -57,30 +57,30 @@ class PassesInStep:
         return Finished()
 
 
-class AllPasses:
+class DistributedExecutor:
     """Rank 0's. It returns or raises only once every rank has finished, so no rank still touches the pages.
 
     On a GPU a rank answers once it has launched its kernels. They have ended when rank 0 has the joined logits, and a
     pass without logits waits for them itself.
     """
 
-    def __init__(self, own: Passes, leader: Leader) -> None:
+    def __init__(self, own: Executor, leader: LeaderRank) -> None:
         self._own = own
         self._leader = leader
 
-    def forward(self, work: Sequence[Work | Piece], *, only_cache: bool) -> None:
-        order = Forward(pieces=_pieces(work), only_cache=only_cache)
-        self._everywhere(order, lambda: self._own.forward(work, only_cache=only_cache))
+    def forward(self, work: Sequence[Work | ScheduledSequence], *, kv_only: bool) -> None:
+        order = Forward(pieces=_pieces(work), kv_only=kv_only)
+        self._everywhere(order, lambda: self._own.forward(work, kv_only=kv_only))
 
-    def predict(self, work: Sequence[Work | Piece], sources: list[int] | None, *, only_cache: bool) -> None:
-        order = Predict(pieces=_pieces(work), sources=sources, only_cache=only_cache)
-        self._everywhere(order, lambda: self._own.predict(work, sources, only_cache=only_cache))
+    def predict(self, work: Sequence[Work | ScheduledSequence], sources: list[int] | None, *, kv_only: bool) -> None:
+        order = Predict(pieces=_pieces(work), sources=sources, kv_only=kv_only)
+        self._everywhere(order, lambda: self._own.predict(work, sources, kv_only=kv_only))
 
     def logits(self, rows: list[int]) -> Tensor:
         return self._everywhere(Logits(rows=rows), lambda: self._own.logits(rows))
 
-    def _everywhere(self, order: AnyPass, own_part: Callable[[], Result]) -> Result:
-        answers = self._leader.ask_all(order)
+    def _everywhere(self, order: ModelCommand, own_part: Callable[[], Result]) -> Result:
+        answers = self._leader.broadcast(order)
         try:
             result = own_part()
         finally:
@@ -91,14 +91,14 @@ class AllPasses:
         return result
 
 
-def _pieces(work: Sequence[Work | Piece]) -> list[Piece]:
-    return [Piece._make(getattr(piece, name) for name in Piece._fields) for piece in work]
+def _pieces(work: Sequence[Work | ScheduledSequence]) -> list[ScheduledSequence]:
+    return [ScheduledSequence._make(getattr(piece, name) for name in ScheduledSequence._fields) for piece in work]
 
 
-def convene(leader: Leader, lockstep: Lockstep, terms: dict[str, str], device: Device) -> None:
+def convene(leader: LeaderRank, lockstep: TorchTPGroup, terms: dict[str, str], device: Device) -> None:
     """Waits until the other ranks have loaded, and forms the process group with them if they agree."""
     for rank, prepared in enumerate(leader.prepared, 1):
-        if cause := difference(terms, rank, prepared.result().terms):
+        if cause := describe_mismatch(terms, rank, prepared.result().shared_config):
             raise RankLost(cause)
-    leader.ask_all(Meet())
+    leader.broadcast(InitProcessGroup())
     lockstep.meet(device)

@@ -7,7 +7,7 @@ from importlib.metadata import version
 from pd.config import KV_PORTS, LAST_PORT, NodeSettings, flag
 from pd.errors import StartupError
 from pd.models.base import ModelConfig
-from pd.node.sizing import Shape
+from pd.node.sizing import RankCounts
 from wire.messages import Role
 from wire.transports.streams import is_loopback
 
@@ -32,23 +32,23 @@ _SHARED = (
 
 
 @dataclass(frozen=True)
-class Place:
+class RankInfo:
     role: Role
     rank: int
-    count: int
+    world_size: int
     local: range  # the ranks of one command. The first starts the others.
     leader: str
 
     @property
-    def shape(self) -> Shape:
-        return Shape(self.count, len(self.local))
+    def counts(self) -> RankCounts:
+        return RankCounts(self.world_size, len(self.local))
 
     @property
     def to_start(self) -> range:
         return self.local[1:] if self.rank == self.local.start else range(0)
 
 
-def find_place(role: Role, settings: NodeSettings) -> Place:
+def find_rank_info(role: Role, settings: NodeSettings) -> RankInfo:
     count, size_flag = settings.tp(role), flag(f"{role}_tp")
     first, _, last = (settings.local_ranks or f"0-{count - 1}").partition("-")
     local = range(int(first), int(last or first) + 1)
@@ -66,19 +66,19 @@ def find_place(role: Role, settings: NodeSettings) -> Place:
         raise StartupError(f"--kv-port is {settings.kv_port}, and {count} ranks need {KV_PORTS * count} ports from it")
 
     rank, leader = os.environ.pop(RANK_VARIABLE, f"{local.start} {leader}").split()
-    return Place(role, int(rank), count, local, leader)
+    return RankInfo(role, int(rank), count, local, leader)
 
 
-def terms_of(place: Place, settings: NodeSettings, config: ModelConfig) -> dict[str, str]:
+def shared_config_of(place: RankInfo, settings: NodeSettings, config: ModelConfig) -> dict[str, str]:
     return {
         "pd version": version("pd-serve"),
         "role": place.role,
-        flag(f"{place.role}_tp"): str(place.count),
+        flag(f"{place.role}_tp"): str(place.world_size),
         "model config": config.digest(),
         **{flag(name): str(getattr(settings, name) or "unset") for name in _SHARED},
     }
 
 
-def difference(own: dict[str, str], rank: int, theirs: dict[str, str]) -> str | None:
+def describe_mismatch(own: dict[str, str], rank: int, theirs: dict[str, str]) -> str | None:
     name = next((name for name in own if own[name] != theirs.get(name)), None)
     return name and f"the ranks differ in {name}: rank 0 has {own[name]}, and rank {rank} has {theirs.get(name)}"

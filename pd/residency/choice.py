@@ -7,8 +7,8 @@ from numpy.typing import NDArray
 
 Scores = NDArray[np.float32]
 
-FIRST_PAGES = 1
-LATEST_PAGES = 2
+SINK_PAGES = 1
+RECENT_PAGES = 2
 
 NEIGHBOUR_SHARE = 0.25
 """Of a page's score, what the pages beside it get at least. What is being read may go on there."""
@@ -20,7 +20,7 @@ HEAD_START = 2.0
 """How many times as hot a page must be to take a resident one's place."""
 
 
-def warm(heat: Scores, scores: Scores) -> Scores:
+def update_importance(heat: Scores, scores: Scores) -> Scores:
     """The pages' heat after a scoring, which may cover more of them."""
     beside = NEIGHBOUR_SHARE * np.pad(scores, 1)
     cooled = COOLING * np.pad(heat, (0, len(scores) - len(heat)))
@@ -28,10 +28,10 @@ def warm(heat: Scores, scores: Scores) -> Scores:
     return hottest
 
 
-def choose(heat: Scores, resident: list[int], lost: Container[int], room: int, most_recalls: int) -> set[int]:
+def select_pages(heat: Scores, resident: list[int], lost: Container[int], room: int, most_recalls: int) -> set[int]:
     """As many pages as there is room for. One that has yet to be scored stays, even beyond that."""
-    latest = range(min(len(heat), resident[-1] + 1 - LATEST_PAGES), resident[-1] + 1)
-    chosen, present = {*range(FIRST_PAGES), *latest}, set(resident)
+    latest = range(min(len(heat), resident[-1] + 1 - RECENT_PAGES), resident[-1] + 1)
+    chosen, present = {*range(SINK_PAGES), *latest}, set(resident)
 
     weights = heat.copy()
     weights[[number for number in resident if number < len(heat)]] *= HEAD_START

@@ -10,45 +10,45 @@ from torch import Tensor
 from pd.backends.device import Device
 from pd.engine import Work
 from pd.models.layers.attention import AttentionConfig
-from pd.passes import ModelPasses
+from pd.passes import LocalExecutor
 from pd.residency.choice import Scores
-from pd.residency.summaries import Summaries
+from pd.residency.summaries import PageKeyBounds
 from pd.runner import ModelRunner
 from wire.messages import Token
 
-MOST_SCORED = 16
+MAX_SCORED_SEQUENCES = 16
 """Sequences in a step."""
 
 
 @dataclass
-class Scoring:
+class PageScoringRequest:
     piece: int  # of the step's work
-    summaries: Summaries
+    summaries: PageKeyBounds
     scores: Scores | None = None  # once the step has run, unless it raised
 
 
-class Scorer:
-    def __init__(self, config: AttentionConfig, passes: ModelPasses, device: Device, most_rows: int) -> None:
+class PageScorer:
+    def __init__(self, config: AttentionConfig, passes: LocalExecutor, device: Device, most_rows: int) -> None:
         layers = list(config.attention_layers)
         self._device = device
         self._keys = [passes.cache("keys", layer) for layer in layers]
 
         width = config.num_attention_heads * config.head_dim
-        self._rows = device.upload(np.zeros(MOST_SCORED, np.int64))
-        self._queries = device.upload(np.zeros((len(layers), MOST_SCORED, width), np.float32))
-        watched = passes.watched(lambda layer, queries: self._keep(queries, self._queries[layers.index(layer)]))
-        self._runner = ModelRunner(watched, device, passes.drawn)
+        self._rows = device.upload(np.zeros(MAX_SCORED_SEQUENCES, np.int64))
+        self._queries = device.upload(np.zeros((len(layers), MAX_SCORED_SEQUENCES, width), np.float32))
+        watched = passes.with_query_hook(lambda layer, queries: self._keep(queries, self._queries[layers.index(layer)]))
+        self._runner = ModelRunner(watched, device, passes.sampled_tokens)
 
-        for rows in sorted({1, *(bucket for bucket in device.buckets if bucket <= most_rows)}, reverse=True):
-            watched.forward([passes.filler(rows)], only_cache=False)  # A GPU captures its graphs now.
-        device.wait()
+        for rows in sorted({1, *(bucket for bucket in device.graph_batch_sizes if bucket <= most_rows)}, reverse=True):
+            watched.forward([passes.padding_sequence(rows)], kv_only=False)  # A GPU captures its graphs now.
+        device.synchronize()
 
-    def new_summaries(self) -> Summaries:
-        return Summaries(self._keys)
+    def new_summaries(self) -> PageKeyBounds:
+        return PageKeyBounds(self._keys)
 
-    def run(self, scorings: list[Scoring], work: list[Work]) -> list[Token | None]:
+    def run(self, scorings: list[PageScoringRequest], work: list[Work]) -> list[Token | None]:
         ends = list(accumulate(len(piece.tokens) for piece in work))
-        rows = np.zeros(MOST_SCORED, np.int64)
+        rows = np.zeros(MAX_SCORED_SEQUENCES, np.int64)
         rows[: len(scorings)] = [ends[scoring.piece] - 1 for scoring in scorings]
         self._device.activate()
         self._rows.copy_(self._device.upload(rows))
@@ -59,14 +59,16 @@ class Scorer:
             scoring.scores = scoring.summaries.score(self._queries[:, index])
         return tokens
 
-    def _unsummarized(self, piece: Work, summaries: Summaries) -> list[int]:
+    def _unsummarized(self, piece: Work, summaries: PageKeyBounds) -> list[int]:
         """Only summarized pages are ever left out, so these are the table's last whole ones."""
         size = self._keys[0].shape[2]
-        return piece.pages[summaries.count - piece.skipped // size : (piece.start + len(piece.tokens)) // size]
+        return piece.pages[
+            summaries.count - piece.num_dropped_tokens // size : (piece.start + len(piece.tokens)) // size
+        ]
 
     def _keep(self, queries: Tensor, kept: Tensor) -> None:
         def copy(source: Tensor, _: Tensor) -> None:
-            count = min(len(source), MOST_SCORED)
+            count = min(len(source), MAX_SCORED_SEQUENCES)
             torch.index_select(source, 0, self._rows[:count], out=kept[:count])
 
-        self._device.ops.outside(copy, queries, 1)
+        self._device.ops.host_callback(copy, queries, 1)

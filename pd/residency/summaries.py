@@ -8,14 +8,14 @@ import math
 import torch
 from torch import Tensor
 
-from pd.residency.choice import FIRST_PAGES, Scores
+from pd.residency.choice import SINK_PAGES, Scores
 
 SPARE_PAGES = 16
 WIDENED_AT_ONCE = {"cpu": 2**19, "cuda": 2**25}
 """Numbers in float32. A processor should find them in its cache, and a GPU wants few launches."""
 
 
-class Summaries:
+class PageKeyBounds:
     def __init__(self, keys: list[Tensor]) -> None:
         """`keys` has each layer's plane of the pool."""
         self.count = 0
@@ -44,7 +44,7 @@ class Summaries:
         that singles a page out counts for more than many that look everywhere. The first pages take no part: heads rest
         their attention there.
         """
-        bounds = self._bounds.flatten(0, 1)[:, FIRST_PAGES : self.count]
+        bounds = self._bounds.flatten(0, 1)[:, SINK_PAGES : self.count]
         heads, pages, width = bounds.shape
         grouped = queries.reshape(heads, -1, width // 2) / math.sqrt(width // 2)
         signed = torch.cat([grouped.clamp(min=0), grouped.clamp(max=0)], dim=2)
@@ -53,5 +53,5 @@ class Summaries:
         at_once = max(1, WIDENED_AT_ONCE[bounds.device.type] // (pages * width))
         for first in range(0, heads, at_once):
             most = signed[first : first + at_once] @ bounds[first : first + at_once].float().mT
-            scores[FIRST_PAGES:] += most.softmax(2).square().sum((0, 1))
+            scores[SINK_PAGES:] += most.softmax(2).square().sum((0, 1))
         return scores.cpu().numpy()

@@ -13,18 +13,18 @@ import numpy as np
 from pd.core.pool import PagePool
 from pd.core.scheduler import Chunk
 from pd.core.sequence import Sequence
-from pd.engine import Aid, Discarded, Progress, Step
-from pd.residency.choice import Scores, choose, warm
-from pd.residency.lodging import Lodging, SharedParking
-from pd.residency.scorer import MOST_SCORED, Scorer, Scoring
-from pd.residency.summaries import Summaries
-from pd.tiers.parking import Parking
+from pd.engine import Discarded, SequenceOutput, Step, StepHook
+from pd.residency.choice import Scores, select_pages, update_importance
+from pd.residency.lodging import RefCountedSwap, SparsePageTable
+from pd.residency.scorer import MAX_SCORED_SEQUENCES, PageScorer, PageScoringRequest
+from pd.residency.summaries import PageKeyBounds
+from pd.tiers.parking import SwapSpace
 
 TOKENS_BETWEEN_SCORINGS = 4
 
 
 @dataclass(frozen=True)
-class Bounds:
+class SparseKVLimits:
     """For each sequence, in pages."""
 
     resident: int  # with the one that is being written
@@ -37,63 +37,65 @@ class Bounds:
 
 
 @dataclass
-class _Ward:
-    lodging: Lodging
-    summaries: Summaries
+class _SequenceState:
+    lodging: SparsePageTable
+    summaries: PageKeyBounds
     heat: Scores = field(default_factory=lambda: np.zeros(0, np.float32))
     due_at: int = 0  # the sequence's length at its next scoring
     has_news: bool = False
 
 
-class Warden(Aid):
-    def __init__(self, pool: PagePool, parking: Parking, scorer: Scorer, bounds: Bounds, events: Counter[str]) -> None:
+class SparseKVPolicy(StepHook):
+    def __init__(
+        self, pool: PagePool, parking: SwapSpace, scorer: PageScorer, bounds: SparseKVLimits, events: Counter[str]
+    ) -> None:
         self._pool = pool
-        self._parking = SharedParking(parking)
+        self._parking = RefCountedSwap(parking)
         self._scorer = scorer
         self._bounds = bounds
         self._events = events
-        self._wards: dict[Sequence, _Ward] = {}
-        self._scorings: list[tuple[_Ward, Scoring]] = []
+        self._wards: dict[Sequence, _SequenceState] = {}
+        self._scorings: list[tuple[_SequenceState, PageScoringRequest]] = []
 
-    def prepare(self) -> None:
+    def before_schedule(self) -> None:
         self._discharge()
         bounds, room = self._bounds, self._bounds.resident - 1
         for ward in self._wards.values():
             lodging = ward.lodging
             if ward.has_news or (len(ward.heat) and lodging.whole_residents > room):
-                wanted = choose(ward.heat, lodging.residents(), lodging.lost, room, bounds.recalled_a_step)
+                wanted = select_pages(ward.heat, lodging.residents(), lodging.lost, room, bounds.recalled_a_step)
                 lodging.arrange(wanted, bounds.parked_a_step)
                 ward.has_news = False
             else:
-                lodging.park(bounds.parked_a_step)
+                lodging.swap_out(bounds.parked_a_step)
 
-    def plan(self, step: Step) -> None:
+    def after_schedule(self, step: Step) -> None:
         """When one is due the others are scored too, which leaves the steps between to speculation."""
         self._discharge()
         for chunk in step.chunks:
-            chunk.sequence.is_partial |= chunk.sequence.skipped > 0
+            chunk.sequence.used_sparse_kv |= chunk.sequence.num_dropped_tokens > 0
 
         wards = {piece: self._ward(chunk.sequence) for piece, chunk in enumerate(step.chunks) if self._is_long(chunk)}
         overdue = {piece: step.chunks[piece].end - ward.due_at for piece, ward in wards.items()}
-        if step.first_try or max(overdue.values(), default=-1) < 0:
+        if step.runner_override or max(overdue.values(), default=-1) < 0:
             return
 
-        for piece in nlargest(MOST_SCORED, overdue, key=overdue.__getitem__):
+        for piece in nlargest(MAX_SCORED_SEQUENCES, overdue, key=overdue.__getitem__):
             ward = wards[piece]
-            self._scorings.append((ward, Scoring(piece, ward.summaries)))
-        step.first_try = partial(self._scorer.run, [scoring for _, scoring in self._scorings])
+            self._scorings.append((ward, PageScoringRequest(piece, ward.summaries)))
+        step.runner_override = partial(self._scorer.run, [scoring for _, scoring in self._scorings])
 
-    def settle(self, step: Step, progress: list[Progress]) -> list[Progress]:
-        assert step.outcomes is not None
+    def after_commit(self, step: Step, progress: list[SequenceOutput]) -> list[SequenceOutput]:
+        assert step.results is not None
         for ward, scoring in self._scorings:
-            if isinstance(step.outcomes[scoring.piece], Discarded):
+            if isinstance(step.results[scoring.piece], Discarded):
                 continue  # Its token is computed and scored again, and must see the same pages then.
             ward.due_at = step.chunks[scoring.piece].end + TOKENS_BETWEEN_SCORINGS
             if scoring.scores is None:
                 self._events["residency_failures"] += 1
             else:
                 self._events["residency_scorings"] += 1
-                ward.heat, ward.has_news = warm(ward.heat, scoring.scores), True
+                ward.heat, ward.has_news = update_importance(ward.heat, scoring.scores), True
         self._scorings = []
         self._discharge()
         return progress
@@ -101,14 +103,14 @@ class Warden(Aid):
     def _is_long(self, chunk: Chunk) -> bool:
         """Whether it will have another step, which all of its pages would take beyond the budget."""
         budget = self._bounds.resident * self._pool.page_tokens
-        return chunk.samples and budget <= chunk.end < chunk.sequence.longest - 1
+        return chunk.samples and budget <= chunk.end < chunk.sequence.max_length - 1
 
-    def _ward(self, sequence: Sequence) -> _Ward:
+    def _ward(self, sequence: Sequence) -> _SequenceState:
         if sequence not in self._wards:
-            lodging = Lodging(sequence, self._pool, self._parking, self._events)
-            self._wards[sequence] = _Ward(lodging, self._scorer.new_summaries())
+            lodging = SparsePageTable(sequence, self._pool, self._parking, self._events)
+            self._wards[sequence] = _SequenceState(lodging, self._scorer.new_summaries())
         return self._wards[sequence]
 
     def _discharge(self) -> None:
-        for sequence in [sequence for sequence, ward in self._wards.items() if ward.lodging.is_void]:
+        for sequence in [sequence for sequence, ward in self._wards.items() if ward.lodging.is_stale]:
             self._wards.pop(sequence).lodging.close()

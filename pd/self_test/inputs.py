@@ -9,7 +9,7 @@ from typing import overload
 import torch
 from torch import Tensor
 
-from pd.backends.base import Backend, Batch, Matrix, Pair, Scaled
+from pd.backends.base import Backend, Batch, Fp8Weight, LinearWeight, TensorPair
 from pd.core.pool import pages_for
 
 SEQUENCE_ROWS = 17
@@ -22,7 +22,7 @@ _OUTPUT_TILE = 64
 
 
 @dataclass(frozen=True)
-class Step:
+class SyntheticBatch:
     """A batch of copies of one sequence. Each copy has the sequence's first rows, so one reference serves them all."""
 
     lengths: tuple[int, ...]
@@ -45,7 +45,7 @@ class Step:
         return None if values is None else values[self.rows.to(values.device)]
 
 
-class Inputs:
+class InputFactory:
     """Makes tensors for one back end. Two instances that are asked for the same things give the same numbers.
 
     Activations and weights are numbers that the served dtype holds exactly. A back end that rounds its inputs to that
@@ -82,19 +82,19 @@ class Inputs:
     def gain(self, like: Tensor) -> Tensor:
         return self.upload(1 + self.normal(*like.shape, std=0.25))
 
-    def matrix(self, like: Matrix) -> Matrix:
+    def matrix(self, like: LinearWeight) -> LinearWeight:
         """A stack with the same members, inputs and dtype. It keeps its partial last tile if it loses outputs."""
         members = len(like.data)
-        excess = max(0, like.outputs - max(_OUTPUT_TILE, MAX_MATRIX_NUMBERS // (members * like.inputs)))
-        outputs = like.outputs - excess // _OUTPUT_TILE * _OUTPUT_TILE
+        excess = max(0, like.out_features - max(_OUTPUT_TILE, MAX_MATRIX_NUMBERS // (members * like.in_features)))
+        outputs = like.out_features - excess // _OUTPUT_TILE * _OUTPUT_TILE
         return self._stack(like, members, outputs)
 
-    def experts(self, like: Matrix) -> Matrix:
+    def experts(self, like: LinearWeight) -> LinearWeight:
         """A stack with the same shape and format, and fewer members."""
-        members = min(len(like.data), max(2, MAX_MATRIX_NUMBERS // (like.outputs * like.inputs)), 4)
-        return self._stack(like, members, like.outputs)
+        members = min(len(like.data), max(2, MAX_MATRIX_NUMBERS // (like.out_features * like.in_features)), 4)
+        return self._stack(like, members, like.out_features)
 
-    def cache_pair(self, like: Pair, pages: int) -> Pair:
+    def cache_pair(self, like: TensorPair, pages: int) -> TensorPair:
         """Two caches that lie side by side in each page, as they do in a pool."""
         sizes = [cache[0].numel() for cache in like]
         first, second = self.upload(self.normal(pages, sum(sizes)).to(like[0].dtype)).split_with_sizes(sizes, dim=1)
@@ -104,7 +104,7 @@ class Inputs:
         """[1, pages], on the host: shuffled pages for the positions before `end`."""
         return self.permutation(pages_for(end, cache.shape[2]))[None]
 
-    def batch(self, step: Step, start: int, tables: Tensor | None = None, old_slot: int = -1) -> Batch:
+    def batch(self, step: SyntheticBatch, start: int, tables: Tensor | None = None, old_slot: int = -1) -> Batch:
         """Every sequence begins at position `start`. Sequence n writes its state to the slot old_slot + 1 + n."""
         sequences = len(step.lengths)
         tables = torch.zeros(1, 1) if tables is None else tables
@@ -119,28 +119,28 @@ class Inputs:
         }
         return Batch(**{name: self.upload(column.int()) for name, column in columns.items()})
 
-    def _stack(self, like: Matrix, members: int, outputs: int) -> Matrix:
-        std = like.inputs**-0.5
-        if like.block is None:
-            weights = [self.normal(outputs, like.inputs, std=std).to(self._dtype) for _ in range(members)]
+    def _stack(self, like: LinearWeight, members: int, outputs: int) -> LinearWeight:
+        std = like.in_features**-0.5
+        if like.block_size is None:
+            weights = [self.normal(outputs, like.in_features, std=std).to(self._dtype) for _ in range(members)]
         else:
-            scaled = [self._scaled(outputs, like.inputs, like.block, std) for _ in range(members)]
-            if kept := self.ops.scaled_stack(members, scaled.__getitem__):
+            scaled = [self._scaled(outputs, like.in_features, like.block_size, std) for _ in range(members)]
+            if kept := self.ops.load_fp8_stack(members, scaled.__getitem__):
                 return kept
             weights = [_widen(member).to(self._dtype) for member in scaled]
 
         name = f"self-test {uuid.uuid4().hex}"  # A back end may keep prepared weights under their name.
         precise = like.data.dtype is torch.float32
-        return self.ops.stack(name, members, outputs, like.inputs, weights.__getitem__, precise=precise)
+        return self.ops.load_stack(name, members, outputs, like.in_features, weights.__getitem__, keep_fp32=precise)
 
-    def _scaled(self, outputs: int, inputs: int, block: tuple[int, int], std: float) -> Scaled:
+    def _scaled(self, outputs: int, inputs: int, block: tuple[int, int], std: float) -> Fp8Weight:
         """The scales are powers of two, so that the widened weights are exact in the served dtype."""
         exponents = self.integers(-1, 1, -(-outputs // block[0]), -(-inputs // block[1]))
         scales = torch.exp2(exponents + torch.tensor(std).log2().round())
-        return Scaled(self.normal(outputs, inputs).to(torch.float8_e4m3fn), scales, block)
+        return Fp8Weight(self.normal(outputs, inputs).to(torch.float8_e4m3fn), scales, block)
 
 
-def _widen(weights: Scaled) -> Tensor:
-    outputs, inputs = weights.numbers.shape
-    scales = weights.scales.repeat_interleave(weights.block[0], 0).repeat_interleave(weights.block[1], 1)
-    return weights.numbers.float().mul_(scales[:outputs, :inputs])
+def _widen(weights: Fp8Weight) -> Tensor:
+    outputs, inputs = weights.data.shape
+    scales = weights.scales.repeat_interleave(weights.block_size[0], 0).repeat_interleave(weights.block_size[1], 1)
+    return weights.data.float().mul_(scales[:outputs, :inputs])

@@ -10,10 +10,10 @@ from torch import Tensor
 from pd.backends.device import Device
 from pd.backends.reference import ReferenceBackend
 from pd.errors import StartupError
-from pd.passes import Limits, ModelPasses
-from pd.self_test.cases import CASES, Case
-from pd.self_test.inputs import Inputs, Step
-from pd.self_test.tracing import Call, trace_calls
+from pd.passes import BatchLimits, LocalExecutor
+from pd.self_test.cases import CASES, OperationCase
+from pd.self_test.inputs import InputFactory, SyntheticBatch
+from pd.self_test.tracing import TracedCall, trace_calls
 
 TOLERANCE = 2**-8
 """The error that a float32 result may have, relative to its own size plus the results' root mean square."""
@@ -25,14 +25,14 @@ BATCH_ROWS = (64, 160, 544)
 """The most rows of each large batch. With a sequence alone and a single row, they reach every size of matmul tile."""
 
 
-class Outcome(NamedTuple):
+class OperationResult(NamedTuple):
     """How one operation did."""
 
     error: float  # the largest, as a multiple of what is allowed
     difference: str | None  # says where its bits depended on the batch
 
 
-def check_operations(device: Device, passes: ModelPasses, dtype: torch.dtype, limits: Limits) -> list[str]:
+def check_operations(device: Device, passes: LocalExecutor, dtype: torch.dtype, limits: BatchLimits) -> list[str]:
     """Raises StartupError for a wrong result. Returns a sentence for each operation whose bits depend on the batch.
 
     All ranks call it at once, since it runs one pass of the model.
@@ -40,14 +40,14 @@ def check_operations(device: Device, passes: ModelPasses, dtype: torch.dtype, li
     differences = []
     for call in model_calls(device, passes):
         try:
-            with device.starting():
+            with device.startup_errors():
                 outcome = check_call(call, device, dtype, limits)
         except StartupError as error:
             raise StartupError(f"the self-test could not run {call}: {error}") from error
         if outcome.error > 1:
             size = f"{outcome.error:.3g} times the tolerance" if math.isfinite(outcome.error) else "not one of rounding"
             raise StartupError(
-                f"the self-test failed: {call} gives wrong results on {device.place} ({device.ops.arithmetic_id}), "
+                f"the self-test failed: {call} gives wrong results on {device.torch_device} ({device.ops.arithmetic_id}), "
                 f"with an error that is {size}; try another version of torch and Triton, or use --device cpu"
             )
         if outcome.difference:
@@ -55,21 +55,21 @@ def check_operations(device: Device, passes: ModelPasses, dtype: torch.dtype, li
     return differences
 
 
-def model_calls(device: Device, passes: ModelPasses) -> list[Call]:
+def model_calls(device: Device, passes: LocalExecutor) -> list[TracedCall]:
     """Returns one call for each operation and shape that the model and the sampler use."""
     logits: list[Tensor] = []
-    with device.starting():
+    with device.startup_errors():
         calls = trace_calls(device.ops, CASES, lambda: logits.append(passes.run_eagerly()))
-    return [*calls, Call("sample", {"logits": logits[0], "draws": [], "scores": None})]
+    return [*calls, TracedCall("sample", {"logits": logits[0], "draws": [], "scores": None})]
 
 
-def check_call(call: Call, device: Device, dtype: torch.dtype, limits: Limits) -> Outcome:
+def check_call(call: TracedCall, device: Device, dtype: torch.dtype, limits: BatchLimits) -> OperationResult:
     """Runs the call's case as one sequence, as a single row, and in large batches."""
     case = CASES[call.operation]
-    alone = Step((case.rows,))
-    on_host = Inputs(ReferenceBackend(dtype), torch.device("cpu"), dtype, limits.context)
+    alone = SyntheticBatch((case.rows,))
+    on_host = InputFactory(ReferenceBackend(dtype), torch.device("cpu"), dtype, limits.context)
     expected = case.build(on_host, **call.arguments)(alone)
-    run = case.build(Inputs(device.ops, device.place, dtype, limits.context), **call.arguments)
+    run = case.build(InputFactory(device.ops, device.torch_device, dtype, limits.context), **call.arguments)
 
     # The vendor's matmul, which is not exact, rounds its results to the dtype.
     rounds = case.rounds or not device.ops.exact
@@ -78,7 +78,7 @@ def check_call(call: Call, device: Device, dtype: torch.dtype, limits: Limits) -
     first = [result.cpu() for result in run(alone)]
     error = max(_error(*pair, tolerance) for pair in zip(first, expected, strict=True))
     difference = None
-    for step in _other_steps(case, limits.rows):
+    for step in _other_steps(case, limits.tokens):
         for result, own, wanted in zip(run(step), first, expected, strict=True):
             found = result.cpu()
             if same_bits(found, step.take(own)):
@@ -86,7 +86,7 @@ def check_call(call: Call, device: Device, dtype: torch.dtype, limits: Limits) -
             error = max(error, _error(found, step.take(wanted), tolerance))
             if device.ops.exact:
                 difference = f"{call} gives a row other bits in a batch of {len(step.rows)} than in one of {case.rows}"
-    return Outcome(error, difference)
+    return OperationResult(error, difference)
 
 
 def same_bits(first: Tensor, second: Tensor) -> bool:
@@ -94,13 +94,13 @@ def same_bits(first: Tensor, second: Tensor) -> bool:
     return torch.equal(ours, theirs)
 
 
-def _other_steps(case: Case, max_rows: int) -> Iterator[Step]:
+def _other_steps(case: OperationCase, max_rows: int) -> Iterator[SyntheticBatch]:
     """A single row, and then batches of one row and many whole sequences. None exceeds the node's largest step."""
-    yield Step((1,))
+    yield SyntheticBatch((1,))
     if case.batched:
         counts = {(min(rows, max_rows) - 1) // case.rows for rows in BATCH_ROWS}
         for sequences in sorted(counts - {0}):
-            yield Step((1, *sequences * [case.rows]))
+            yield SyntheticBatch((1, *sequences * [case.rows]))
 
 
 def _error(found: Tensor, expected: Tensor, tolerance: float) -> float:

@@ -11,11 +11,11 @@ from torch import Tensor
 
 from pd.backends.device import Device
 from pd.core.pool import pages_for
-from pd.core.sampling import Draw
+from pd.core.sampling import RowSampling
 from pd.core.sequence import NO_STATE
-from pd.node.sizing import Size
-from pd.passes import Limits, Passes
-from pd.ranks.messages import Piece
+from pd.node.sizing import MemoryPlan
+from pd.passes import BatchLimits, Executor
+from pd.ranks.messages import ScheduledSequence
 from pd.self_test.operations import same_bits
 from wire.messages import Token
 
@@ -23,24 +23,26 @@ PROMPT_TOKENS = 21
 GRAPH_CROWD_ROWS = 150
 """A crowd of this size is padded and replays a graph. The node's largest step runs eagerly, if any step does."""
 
-_DRAW = Draw(temperature=0.8, top_k=0, top_p=0.9, uniform=0.5, top_logprobs=0)
-_GREEDY = Draw(temperature=0.0, top_k=0, top_p=1.0, uniform=0.0, top_logprobs=0)
+_DRAW = RowSampling(temperature=0.8, top_k=0, top_p=0.9, uniform=0.5, top_logprobs=0)
+_GREEDY = RowSampling(temperature=0.0, top_k=0, top_p=1.0, uniform=0.0, top_logprobs=0)
 
 
-class _Answer(NamedTuple):
+class _ProbeOutput(NamedTuple):
     logits: Tensor
     token: Token | None
 
 
-class Probe:
-    def __init__(self, passes: Passes, device: Device, size: Size, limits: Limits, vocabulary: int) -> None:
+class BatchInvarianceProbe:
+    def __init__(
+        self, passes: Executor, device: Device, size: MemoryPlan, limits: BatchLimits, vocabulary: int
+    ) -> None:
         self._passes = passes
         self._device = device
         self._size = size
         self._limits = limits
         self._vocabulary = vocabulary
         self._random = random.Random(0)
-        self._prompt = self._tokens(min(PROMPT_TOKENS, limits.context, max(1, limits.rows // 2)))
+        self._prompt = self._tokens(min(PROMPT_TOKENS, limits.context, max(1, limits.tokens // 2)))
         self._next_page = 0
 
     def differences(self) -> list[str]:
@@ -48,7 +50,7 @@ class Probe:
         length = len(self._prompt)
         alone = self._run([length], length)
         others = {"in chunks": self._run([max(0, length - 4), max(0, length - 1), length], 1)}
-        for rows in sorted({min(GRAPH_CROWD_ROWS, self._limits.rows), self._limits.rows}):
+        for rows in sorted({min(GRAPH_CROWD_ROWS, self._limits.tokens), self._limits.tokens}):
             others[f"in a batch of {rows} rows ({self._mode(rows)})"] = self._run([length], rows)
 
         differences = []
@@ -59,29 +61,29 @@ class Probe:
                 differences.append(f"the sampler gives another token or logprob {how} than alone")
         return differences
 
-    def _run(self, chunk_ends: list[int], rows: int) -> _Answer:
+    def _run(self, chunk_ends: list[int], rows: int) -> _ProbeOutput:
         """Runs the prompt in chunks. Other sequences fill the last chunk's batch up to this many rows."""
         pages = self._fresh_pages()
-        pieces: list[Piece] = []
+        pieces: list[ScheduledSequence] = []
         start = 0
         for index, end in enumerate(sorted(set(chunk_ends) - {0})):
             slots = (index - 1 if index else NO_STATE), index
-            pieces.append(Piece(self._prompt[start:end], start, pages, slots))
+            pieces.append(ScheduledSequence(self._prompt[start:end], start, pages, slots))
             start = end
 
         *earlier, last = pieces
         for piece in earlier:
-            self._passes.forward([piece], only_cache=True)
+            self._passes.forward([piece], kv_only=True)
         work = [*self._crowd(rows - len(last.tokens)), last]
-        self._passes.forward(work, only_cache=False)
+        self._passes.forward(work, kv_only=False)
 
         total = sum(len(piece.tokens) for piece in work)
         logits = self._passes.logits(list(range(total - len(work), total)))
         draws = [*(len(work) - 1) * [_GREEDY], _DRAW]
-        token = self._device.draw(logits, draws, logits).read()[-1]
-        return _Answer(logits[-1].to("cpu", copy=True), token)
+        token = self._device.sample(logits, draws, logits).read()[-1]
+        return _ProbeOutput(logits[-1].to("cpu", copy=True), token)
 
-    def _crowd(self, rows: int) -> list[Piece]:
+    def _crowd(self, rows: int) -> list[ScheduledSequence]:
         """Single rows and one long prompt. Like padding, they write only to the spare page and the spare slot."""
         sequences = min(rows, self._limits.sequences - 1)
         if sequences <= 0:
@@ -90,7 +92,7 @@ class Probe:
         pieces = []
         for length in [*(sequences - 1) * [1], rows - sequences + 1]:
             pages = [size.pages] * pages_for(length, size.layout.page_tokens)
-            pieces.append(Piece(self._tokens(length), 0, pages, (NO_STATE, size.state_slots)))
+            pieces.append(ScheduledSequence(self._tokens(length), 0, pages, (NO_STATE, size.state_slots)))
         return pieces
 
     def _fresh_pages(self) -> list[int]:
@@ -103,4 +105,8 @@ class Probe:
         return [self._random.randrange(self._vocabulary) for _ in range(count)]
 
     def _mode(self, rows: int) -> str:
-        return "a graph" if self._device.padded(rows, self._limits.rows) in self._device.buckets else "eager"
+        return (
+            "a graph"
+            if self._device.padded_batch_size(rows, self._limits.tokens) in self._device.graph_batch_sizes
+            else "eager"
+        )

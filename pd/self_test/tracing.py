@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from pd.backends.base import Backend, Batch, Experts, Matrix
+from pd.backends.base import Backend, Batch, ExpertWeights, LinearWeight
 
 
-class Call(NamedTuple):
+class TracedCall(NamedTuple):
     """One call of a back end's operation. The self-test reads its tensors' shapes and dtypes, never their values."""
 
     operation: str
@@ -20,9 +20,9 @@ class Call(NamedTuple):
         return f"{self.operation}({', '.join(shapes)})"
 
 
-def trace_calls(ops: Backend, operations: Iterable[str], forward: Callable[[], object]) -> list[Call]:
+def trace_calls(ops: Backend, operations: Iterable[str], forward: Callable[[], object]) -> list[TracedCall]:
     """Runs `forward`, and returns its calls of these operations. Calls that differ only in their values count once."""
-    calls: dict[Hashable, Call] = {}
+    calls: dict[Hashable, TracedCall] = {}
 
     def recording(name: str) -> Callable[..., Any]:
         operation = getattr(ops, name)
@@ -32,7 +32,7 @@ def trace_calls(ops: Backend, operations: Iterable[str], forward: Callable[[], o
             bound = interface.bind(ops, *positional, **named)
             bound.apply_defaults()
             arguments = {key: value for key, value in bound.arguments.items() if value is not ops}
-            calls.setdefault((name, _signature(tuple(arguments.values()))), Call(name, arguments))
+            calls.setdefault((name, _signature(tuple(arguments.values()))), TracedCall(name, arguments))
             return operation(*positional, **named)
 
         return record
@@ -52,8 +52,8 @@ def _signature(value: Any) -> Hashable:
     match value:
         case Tensor():
             return value.shape, value.dtype
-        case Matrix():
-            return len(value.data), value.outputs, value.inputs, value.data.dtype, value.block
+        case LinearWeight():
+            return len(value.data), value.out_features, value.in_features, value.data.dtype, value.block_size
         case Batch():
             return value.parents is None
         case tuple():
@@ -66,8 +66,8 @@ def _shape(value: Any) -> str:
     match value:
         case Tensor() if value.dim() > 1:
             return "x".join(str(side) for side in value.shape[1:])
-        case Matrix():
-            return f"{value.outputs}x{value.inputs} {str(value.data.dtype).removeprefix('torch.')}"
-        case Experts():
+        case LinearWeight():
+            return f"{value.out_features}x{value.in_features} {str(value.data.dtype).removeprefix('torch.')}"
+        case ExpertWeights():
             return _shape(value.up)
     return ""

@@ -9,11 +9,11 @@ from dataclasses import dataclass, field, replace
 
 from pd.core.pool import pages_for
 from pd.engine import Work
-from pd.speculation.drafter import Node
+from pd.speculation.drafter import DraftNode
 
 
 @dataclass(frozen=True)
-class Loan:
+class DraftAllocation:
     """Each guess needs at most one page, and with recurrent state one slot."""
 
     pages: list[int] = field(default_factory=list)
@@ -23,23 +23,25 @@ class Loan:
         return len(self.pages) if self.slots is None else min(len(self.pages), len(self.slots))
 
 
-class Branches:
-    def __init__(self, trunks: dict[Node, Work], guesses: list[Node], loan: Loan, page_tokens: int) -> None:
+class TreeBatch:
+    def __init__(
+        self, trunks: dict[DraftNode, Work], guesses: list[DraftNode], loan: DraftAllocation, page_tokens: int
+    ) -> None:
         """`guesses` has parents before their children, and likelier siblings first."""
         self.pieces: list[Work] = []
-        self.rows: dict[Node, int] = {}
-        self.piece_of: dict[Node, Work] = {}
+        self.rows: dict[DraftNode, int] = {}
+        self.piece_of: dict[DraftNode, Work] = {}
 
         self._page_tokens = page_tokens
         self._pages = iter(loan.pages)
         self._slots = None if loan.slots is None else iter(loan.slots)
-        self._children: dict[Node | None, list[Node]] = {node: [] for node in (*trunks, *guesses)}
+        self._children: dict[DraftNode | None, list[DraftNode]] = {node: [] for node in (*trunks, *guesses)}
         for node in guesses:
             self._children[node.parent].append(node)
         for root, work in trunks.items():
-            self._add_chain(root, replace(work, draws={}, history=None))
+            self._add_chain(root, replace(work, samplings={}, logits_context=None))
 
-    def _add_chain(self, first: Node, piece: Work) -> None:
+    def _add_chain(self, first: DraftNode, piece: Work) -> None:
         """A state is kept only at the end of a piece, so where there is one a chain has a single node."""
         chain, forks = [first], []
         while (children := self._children[chain[-1]]) and self._slots is None:
@@ -59,4 +61,6 @@ class Branches:
             start = piece.start + len(fork.path) - len(first.path)
             states = piece.states if self._slots is None else (piece.states[1], next(self._slots))
             shared = pages[: start // self._page_tokens]
-            self._add_chain(fork, Work([fork.path[-1]], start, shared, {}, None, states, piece.skipped, number))
+            self._add_chain(
+                fork, Work([fork.path[-1]], start, shared, {}, None, states, piece.num_dropped_tokens, number)
+            )

@@ -13,19 +13,19 @@ LAPSE_STEPS = 256
 FIRST_SLOPE = 0.02
 
 # Guesses are made only while the purse holds something. So over time they lose at most the allowance.
-ALLOWANCE = 0.01
-FIRST_PURSE = 20.0
+EXPLORATION_RATE = 0.01
+INITIAL_CREDIT = 20.0
 """For one stream. More streams have less to gain, and start with that much less."""
 
-FULL_PURSE = 50.0
+MAX_CREDIT = 50.0
 MOST_CHARGED = 10.0
 """For one step, as the process may have been paused."""
 
-FINE_STEPS = 1000
+COOLDOWN_STEPS = 1000
 """Without guesses, after a try that raised."""
 
 
-class Costs:
+class SpecBudget:
     def __init__(self) -> None:
         # By the count of streams, to within a factor of two, so a crowd does not spend what a lone stream saved.
         self._purses: dict[int, float] = {}
@@ -42,7 +42,7 @@ class Costs:
         return is_measured and self.purse(streams) > 0 and self._steps >= self._fined_until
 
     def purse(self, streams: int) -> float:
-        return self._purses.get(streams.bit_length(), FIRST_PURSE / streams)
+        return self._purses.get(streams.bit_length(), INITIAL_CREDIT / streams)
 
     def plain_s(self, streams: int) -> float:
         return median(self._plain_s[streams])
@@ -72,11 +72,11 @@ class Costs:
             kind = streams.bit_length(), guesses.bit_length()
             self._slopes[kind].append(max(0.0, added) / guesses)
             self._tried_at[kind] = self._steps
-        earned = ALLOWANCE + accepted / streams - min(added + drafting_s / plain_s, MOST_CHARGED)
-        self._purses[streams.bit_length()] = min(FULL_PURSE, self.purse(streams) + earned)
+        earned = EXPLORATION_RATE + accepted / streams - min(added + drafting_s / plain_s, MOST_CHARGED)
+        self._purses[streams.bit_length()] = min(MAX_CREDIT, self.purse(streams) + earned)
 
     def fine(self) -> None:
-        self._fined_until = self._steps + FINE_STEPS
+        self._fined_until = self._steps + COOLDOWN_STEPS
 
     def _slope(self, kind: tuple[int, int]) -> float | None:
         """One measurement alone is taken lightly."""

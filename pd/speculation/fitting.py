@@ -2,47 +2,47 @@
 
 from collections.abc import Callable
 
-from pd.node.assembly import Assembly
-from pd.node.companion import Companion
+from pd.node.assembly import EngineBuilder
+from pd.node.companion import AuxiliaryModel
 from pd.node.preflight import blamed_on
 from pd.node.warming import warm_up
 from pd.speculation.drafter import Drafter
-from pd.speculation.lookup import Lookup
-from pd.speculation.mtp import OwnLayer, PredictingRunner
-from pd.speculation.small_model import SmallModel
-from pd.speculation.speculator import Speculator
+from pd.speculation.lookup import NgramDrafter
+from pd.speculation.mtp import MTPDrafter, MTPRunner
+from pd.speculation.small_model import DraftModelDrafter
+from pd.speculation.speculator import SpecDecoder
 
 DRAFT_KV_TOKENS = 32_768
 """The most in a draft model's pool. Trees pay for a few streams only."""
 
 
-def _small_model(assembly: Assembly) -> Drafter:
+def _small_model(assembly: EngineBuilder) -> Drafter:
     settings = assembly.settings
     assert settings.draft_model is not None
-    kv_tokens = min(DRAFT_KV_TOKENS, 2 * assembly.share.size.kv_tokens)
-    model = Companion(assembly, "--draft-model", settings.draft_model, kv_tokens, settings.draft_tokens)
+    kv_tokens = min(DRAFT_KV_TOKENS, 2 * assembly.worker.plan.kv_tokens)
+    model = AuxiliaryModel(assembly, "--draft-model", settings.draft_model, kv_tokens, settings.draft_tokens)
     with blamed_on("--draft-model"):
-        warm_up(model.runner, model.passes, model)
-    return SmallModel(model)
+        warm_up(model.runner, model.executor, model)
+    return DraftModelDrafter(model)
 
 
-def _own_layer(assembly: Assembly) -> Drafter:
-    assert isinstance(assembly.runner, PredictingRunner)
-    return OwnLayer(assembly.runner)
+def _own_layer(assembly: EngineBuilder) -> Drafter:
+    assert isinstance(assembly.runner, MTPRunner)
+    return MTPDrafter(assembly.runner)
 
 
-DRAFTERS: dict[str, Callable[[Assembly], Drafter]] = {
-    "ngram": lambda _: Lookup(),
+DRAFTERS: dict[str, Callable[[EngineBuilder], Drafter]] = {
+    "ngram": lambda _: NgramDrafter(),
     "draft": _small_model,
     "mtp": _own_layer,
 }
 
 
-def fit_speculation(assembly: Assembly) -> None:
+def install_spec_decode(assembly: EngineBuilder) -> None:
     settings = assembly.settings
     if settings.speculate == "none" or assembly.role != "decode":
         return
     drafter = DRAFTERS[settings.speculate](assembly)
     verify, most = assembly.runner.verify, settings.draft_tokens
-    assembly.aids.append(Speculator(assembly.scheduler, verify, drafter, most, assembly.events))
+    assembly.hooks.append(SpecDecoder(assembly.scheduler, verify, drafter, most, assembly.events))
     assembly.additions.capabilities.add("speculation")

@@ -6,7 +6,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from pd.core.sequence import Sequence
-from pd.speculation.drafter import Drafter, Guess, Node
+from pd.speculation.drafter import Drafter, DraftNode, DraftToken
 
 LONGEST_MATCH = 32
 MATCHES_A_LENGTH = 4
@@ -16,12 +16,12 @@ Matches = dict[int, int]
 """From the position of an earlier run's last token to the run's length."""
 
 
-class Lookup(Drafter):
+class NgramDrafter(Drafter):
     def __init__(self) -> None:
         self._texts: WeakKeyDictionary[Sequence, array[int]] = WeakKeyDictionary()
 
-    def guess(self, nodes: list[Node]) -> list[list[Guess]]:
-        return [_guesses(node, node.guess.note if node.guess else self._search(node.sequence)) for node in nodes]
+    def propose(self, nodes: list[DraftNode]) -> list[list[DraftToken]]:
+        return [_guesses(node, node.draft.state if node.draft else self._search(node.sequence)) for node in nodes]
 
     def _search(self, sequence: Sequence) -> Matches:
         packed = self._texts.setdefault(sequence, array("i"))
@@ -38,7 +38,7 @@ class Lookup(Drafter):
         return matches
 
 
-def _guesses(node: Node, matches: Matches) -> list[Guess]:
+def _guesses(node: DraftNode, matches: Matches) -> list[DraftToken]:
     """The longest match goes first, and among equals the latest. One may run on into the node's own path."""
     tokens = node.sequence.tokens
     followers: dict[int, Matches] = {}
@@ -51,5 +51,5 @@ def _guesses(node: Node, matches: Matches) -> list[Guess]:
     for rank, (token, longer) in enumerate(list(followers.items())[:GUESSES]):
         rivals = sum(2 * other > lengths[rank] for other in lengths) - 1
         kind = lengths[rank].bit_length(), min(rank, 1), min(rivals, 2)
-        guesses.append(Guess(token, kind, lengths[rank] / (lengths[rank] + 3) / (1 + rivals), longer))
+        guesses.append(DraftToken(token, kind, lengths[rank] / (lengths[rank] + 3) / (1 + rivals), longer))
     return guesses

@@ -6,10 +6,10 @@ from collections.abc import Callable
 from pd.core.pool import pages_for
 from pd.core.sequence import Sequence
 from pd.engine import Work
-from pd.node.companion import Companion
-from pd.speculation.drafter import Drafter, Guess, Node
-from pd.speculation.likeliest import draw_after, guesses_of
-from wire.messages import Sampling
+from pd.node.companion import AuxiliaryModel
+from pd.speculation.drafter import Drafter, DraftNode, DraftToken
+from pd.speculation.likeliest import sampling_after, top_candidates
+from wire.messages import SamplingParams
 
 CATCH_UP_TOKENS = 128
 """In a step, over all streams."""
@@ -23,13 +23,13 @@ LAPSE_STEPS = 1024
 MARGIN = 1.5
 """Later tokens cost more, and the first guesses need time too."""
 
-_ANY_SAMPLING = Sampling(seed=0, max_tokens=1)
+_ANY_SAMPLING = SamplingParams(seed=0, max_tokens=1)
 
 
-class SmallModel(Drafter):
+class DraftModelDrafter(Drafter):
     """A guess's note is the table of pages that holds all before it."""
 
-    def __init__(self, model: Companion, now: Callable[[], float] = time.monotonic) -> None:
+    def __init__(self, model: AuxiliaryModel, now: Callable[[], float] = time.monotonic) -> None:
         self._now = now
         self._model = model
         self._scheduler = model.scheduler
@@ -39,11 +39,11 @@ class SmallModel(Drafter):
         self._token_s = self._spare_s = 0.0
         self._steps_held_back = 0  # since a token's cost was measured
 
-    def borrow(self, pages: list[int], spare_s: float) -> None:
+    def begin_step(self, pages: list[int], spare_s: float) -> None:
         self._spare_s = spare_s
 
-    def guess(self, nodes: list[Node]) -> list[list[Guess]]:
-        are_roots = nodes[0].guess is None
+    def propose(self, nodes: list[DraftNode]) -> list[list[DraftToken]]:
+        are_roots = nodes[0].draft is None
         work = self._catch_up(nodes) if are_roots else self._fork(nodes)
         began_at, count = self._now(), sum(len(piece.tokens) for piece in work.values())
         tokens = iter(self._model.runner(list(work.values())) if work else ())
@@ -52,10 +52,10 @@ class SmallModel(Drafter):
         for root, piece in work.items() if are_roots else ():
             self._scheduler.advance(self._shadows[root.sequence], piece.start + len(piece.tokens))
 
-        found = {node: guesses_of(next(tokens), piece.pages) for node, piece in work.items() if piece.draws}
+        found = {node: top_candidates(next(tokens), piece.pages) for node, piece in work.items() if piece.samplings}
         return [found.get(node, []) for node in nodes]
 
-    def _catch_up(self, roots: list[Node]) -> dict[Node, Work]:
+    def _catch_up(self, roots: list[DraftNode]) -> dict[DraftNode, Work]:
         """Only with streams whose end it can afford to reach: reading a part of one would leave no time for any."""
         self._pool.release(self._scratch)
         self._scratch = []
@@ -63,17 +63,17 @@ class SmallModel(Drafter):
             self._scheduler.abort(self._shadows.pop(ended))
 
         shadows = {root: shadow for root in roots if (shadow := self._follow(root.sequence))}
-        work: dict[Node, Work] = {}
-        left, behind = min(CATCH_UP_TOKENS, self._model.limits.rows), 0
-        for root, shadow in sorted(shadows.items(), key=lambda item: item[1].uncomputed):
-            behind += shadow.uncomputed - 1
+        work: dict[DraftNode, Work] = {}
+        left, behind = min(CATCH_UP_TOKENS, self._model.limits.tokens), 0
+        for root, shadow in sorted(shadows.items(), key=lambda item: item[1].num_uncomputed_tokens):
+            behind += shadow.num_uncomputed_tokens - 1
             if self._steps_held_back < LAPSE_STEPS and MARGIN * behind * self._token_s > self._spare_s:
                 self._steps_held_back += 1
                 break
-            tokens = shadow.tokens[shadow.computed : shadow.computed + left]
+            tokens = shadow.tokens[shadow.num_computed_tokens : shadow.num_computed_tokens + left]
             if tokens and len(work) < self._model.limits.sequences:
-                draws = {len(tokens) - 1: draw_after(root)} if len(tokens) == shadow.uncomputed else {}
-                work[root] = Work(tokens, shadow.computed, list(shadow.pages), draws)
+                draws = {len(tokens) - 1: sampling_after(root)} if len(tokens) == shadow.num_uncomputed_tokens else {}
+                work[root] = Work(tokens, shadow.num_computed_tokens, list(shadow.pages), draws)
                 left -= len(tokens)
         return work
 
@@ -83,7 +83,7 @@ class SmallModel(Drafter):
             return None
         if stream not in self._shadows:
             shadow = Sequence(stream.attempt, list(stream.tokens), stream.prompt_length, _ANY_SAMPLING, stream.salt)
-            if not self._scheduler.place(shadow, spare_pages=self._model.limits.sequences):
+            if not self._scheduler.allocate(shadow, spare_pages=self._model.limits.sequences):
                 return None
             self._shadows[stream] = shadow
 
@@ -96,17 +96,17 @@ class SmallModel(Drafter):
         shadow.tokens += stream.tokens[len(shadow.tokens) :]
         return shadow
 
-    def _fork(self, nodes: list[Node]) -> dict[Node, Work]:
+    def _fork(self, nodes: list[DraftNode]) -> dict[DraftNode, Work]:
         """Each node gets a copy of the page that its token falls in."""
         work = {}
         for node in nodes[: self._pool.available]:
-            assert node.guess is not None
+            assert node.draft is not None
             if node.position < self._model.limits.context:
                 index, within = divmod(node.position, self._pool.page_tokens)
                 self._scratch.append(page := self._pool.allocate())
                 if within:
-                    self._model.pages[page] = self._model.pages[node.guess.note[index]]
+                    self._model.pages[page] = self._model.pages[node.draft.state[index]]
                 work[node] = Work(
-                    [node.guess.token], node.position, [*node.guess.note[:index], page], {0: draw_after(node)}
+                    [node.draft.token], node.position, [*node.draft.state[:index], page], {0: sampling_after(node)}
                 )
         return work

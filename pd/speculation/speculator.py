@@ -13,28 +13,28 @@ from functools import partial
 from pd.core.pool import pages_for
 from pd.core.scheduler import Scheduler
 from pd.core.sequence import Sequence
-from pd.engine import Aid, Drawer, Failure, Progress, Step, Work, is_stream
-from pd.speculation.branches import Branches, Loan
-from pd.speculation.costs import Costs
-from pd.speculation.drafter import Drafter, Node
-from pd.speculation.growth import Grower
-from pd.speculation.odds import Odds
-from pd.speculation.verdict import Verdict, judge
+from pd.engine import SampleFn, SequenceError, SequenceOutput, Step, StepHook, Work, is_decode
+from pd.speculation.branches import DraftAllocation, TreeBatch
+from pd.speculation.costs import SpecBudget
+from pd.speculation.drafter import Drafter, DraftNode
+from pd.speculation.growth import TreeBuilder
+from pd.speculation.odds import AcceptanceRates
+from pd.speculation.verdict import AcceptedPath, verify_trees
 from wire.messages import Token
 
 
 @dataclass
-class _Try:
-    roots: list[Node]
-    branches: Branches | None = None
-    verdicts: dict[Sequence, Verdict] = field(default_factory=dict)  # empty if it raised
+class _SpecStep:
+    roots: list[DraftNode]
+    branches: TreeBatch | None = None
+    verdicts: dict[Sequence, AcceptedPath] = field(default_factory=dict)  # empty if it raised
 
 
-class Speculator(Aid):
+class SpecDecoder(StepHook):
     def __init__(
         self,
         scheduler: Scheduler,
-        verify: Callable[[list[Work]], Drawer],
+        verify: Callable[[list[Work]], SampleFn],
         drafter: Drafter,
         most_guesses: int,
         events: Counter[str],
@@ -46,28 +46,30 @@ class Speculator(Aid):
         self._most_guesses = most_guesses
         self._events = events
         self._now = now
-        self._grower = Grower(drafter, Odds(), now)
-        self._costs = Costs()
-        self._loan = Loan()
-        self._try: _Try | None = None
+        self._grower = TreeBuilder(drafter, AcceptanceRates(), now)
+        self._costs = SpecBudget()
+        self._loan = DraftAllocation()
+        self._try: _SpecStep | None = None
 
-    def prepare(self) -> None:
+    def before_schedule(self) -> None:
         """The loan goes back here and not at the commit, where a fall in the pages held would be news for routers."""
         self._scheduler.pool.release(self._loan.pages)
-        self._scheduler.states.give_back(*self._loan.slots or ())
-        self._loan = Loan()
+        self._scheduler.states.release_slots(*self._loan.slots or ())
+        self._loan = DraftAllocation()
 
-    def plan(self, step: Step) -> None:
-        if step.first_try or not all(map(is_stream, step.chunks)):
+    def after_schedule(self, step: Step) -> None:
+        if step.runner_override or not all(map(is_decode, step.chunks)):
             return
         if self._costs.may_guess(len(step.chunks)):
             pool = self._scheduler.pool
             count = min(self._most_guesses, pool.available // 2)  # Leases are granted while the step runs.
-            self._loan = Loan([pool.allocate() for _ in range(count)], self._scheduler.states.lend(count))
-        self._try = _Try([Node(chunk.sequence) for chunk in step.chunks])
-        step.first_try = partial(self._run, self._try)
+            self._loan = DraftAllocation(
+                [pool.allocate() for _ in range(count)], self._scheduler.states.reserve_draft_slots(count)
+            )
+        self._try = _SpecStep([DraftNode(chunk.sequence) for chunk in step.chunks])
+        step.runner_override = partial(self._run, self._try)
 
-    def settle(self, step: Step, progress: list[Progress]) -> list[Progress]:
+    def after_commit(self, step: Step, progress: list[SequenceOutput]) -> list[SequenceOutput]:
         attempt, self._try = self._try, None
         if attempt is None:
             return progress
@@ -78,31 +80,31 @@ class Speculator(Aid):
             progress = [self._extend(item, attempt.verdicts[item.sequence], attempt.branches) for item in progress]
             accepted = sum(len(item.tokens[1:]) for item in progress)
             self._events.update(speculation_steps=1, speculation_guesses=guesses, speculation_accepted=accepted)
-        if not self._scheduler.sampling:
-            self.prepare()
+        if not self._scheduler.num_decoding:
+            self.before_schedule()
         return progress
 
     def _note_failure(self, step: Step) -> None:
         """A request's own fault is none of guessing's, or one client could stop that for all."""
-        assert step.outcomes is not None
-        is_plain_too = any(isinstance(outcome, Failure) for outcome in step.outcomes)
+        assert step.results is not None
+        is_plain_too = any(isinstance(outcome, SequenceError) for outcome in step.results)
         if not is_plain_too:
             self._costs.fine()
             self._events["speculation_failures"] += 1
 
-    def _run(self, attempt: _Try, work: list[Work]) -> list[Token | None]:
+    def _run(self, attempt: _SpecStep, work: list[Work]) -> list[Token | None]:
         roots, costs, began_at, guesses = attempt.roots, self._costs, self._now(), []
         if self._loan:
             plain_s = costs.plain_s(len(roots))
-            self._drafter.borrow(self._loan.pages, costs.purse(len(roots)) * plain_s)
+            self._drafter.begin_step(self._loan.pages, costs.purse(len(roots)) * plain_s)
             guesses = self._grower.grow(roots, costs.prices(len(roots), len(self._loan)), plain_s)
         drafted_at = self._now()
 
-        branches = Branches(dict(zip(roots, work, strict=True)), guesses, self._loan, self._scheduler.pool.page_tokens)
-        histories = {root: piece.history for root, piece in zip(roots, work, strict=True)}
-        verdicts = judge(histories, branches.rows, self._verify(branches.pieces))
+        branches = TreeBatch(dict(zip(roots, work, strict=True)), guesses, self._loan, self._scheduler.pool.page_tokens)
+        histories = {root: piece.logits_context for root, piece in zip(roots, work, strict=True)}
+        verdicts = verify_trees(histories, branches.rows, self._verify(branches.pieces))
         drawn = (pair for verdict in verdicts for pair in zip(verdict.nodes, verdict.tokens, strict=True))
-        self._drafter.follow(branches.pieces, {branches.rows[node]: token.id for node, token in drawn})
+        self._drafter.on_verified(branches.pieces, {branches.rows[node]: token.id for node, token in drawn})
         accepted = sum(len(verdict.tokens[1:]) for verdict in verdicts)
         costs.add_step(len(roots), len(guesses), accepted, drafted_at - began_at, self._now() - drafted_at)
 
@@ -112,25 +114,25 @@ class Speculator(Aid):
         attempt.branches = branches
         return [next(iter(verdict.tokens), None) for verdict in verdicts]
 
-    def _extend(self, progress: Progress, verdict: Verdict, branches: Branches) -> Progress:
+    def _extend(self, progress: SequenceOutput, verdict: AcceptedPath, branches: TreeBatch) -> SequenceOutput:
         """Commits the accepted guesses one by one, as plain steps would have."""
         sequence = progress.sequence
         if len(verdict.nodes) < 2:
             return progress
 
-        end = sequence.computed + len(verdict.nodes) - 1
-        length = pages_for(end - sequence.skipped, self._scheduler.pool.page_tokens)
+        end = sequence.num_computed_tokens + len(verdict.nodes) - 1
+        length = pages_for(end - sequence.num_dropped_tokens, self._scheduler.pool.page_tokens)
         self._swap_pages(sequence, branches.piece_of[verdict.nodes[-1]].pages[:length])
         for node, token in zip(verdict.nodes[1:], verdict.tokens[1:], strict=True):
             if self._loan.slots is not None:
                 self._loan.slots.remove(slot := branches.piece_of[node].states[1])
-                sequence.next_states.append(slot)
-            self._scheduler.advance(sequence, sequence.computed + 1)
+                sequence.next_state_slots.append(slot)
+            self._scheduler.advance(sequence, sequence.num_computed_tokens + 1)
             sequence.tokens.append(token.id)
 
         if sequence.finish is not None:
             self._scheduler.abort(sequence)
-        return Progress(sequence, tuple(verdict.tokens))
+        return SequenceOutput(sequence, tuple(verdict.tokens))
 
     def _swap_pages(self, sequence: Sequence, pages: list[int]) -> None:
         """Only the last of its pages can differ. That one is not full, so it was never published."""

@@ -6,27 +6,29 @@ also ends where its grammar mask is late or has failed. The next step then asks 
 
 from dataclasses import dataclass, field, replace
 
-from pd.core.sampling import History, Wanted, draw_at
-from pd.engine import Drawer
-from pd.speculation.drafter import Node
+from pd.core.sampling import LogitsContext, SampleRequest, sampling_at
+from pd.engine import SampleFn
+from pd.speculation.drafter import DraftNode
 from wire.messages import Token
 
 
 @dataclass
-class Verdict:
+class AcceptedPath:
     """Each node gave the token of its index. There are none if the root had no mask, or logits of NaN."""
 
-    nodes: list[Node] = field(default_factory=list)
+    nodes: list[DraftNode] = field(default_factory=list)
     tokens: list[Token] = field(default_factory=list)
 
 
-def judge(roots: dict[Node, History | None], rows: dict[Node, int], draw: Drawer) -> list[Verdict]:
+def verify_trees(
+    roots: dict[DraftNode, LogitsContext | None], rows: dict[DraftNode, int], draw: SampleFn
+) -> list[AcceptedPath]:
     """Returns a verdict for each root, which comes with the history of its plain step."""
-    verdicts = {root: Verdict() for root in roots}
+    verdicts = {root: AcceptedPath() for root in roots}
     reached = {root: root for root in roots}  # from each node that is drawn next to its root
     while True:
         wanted = {node: _wanted(node, rows[node], roots[root]) for node, root in reached.items()}
-        wanted = {node: each for node, each in wanted.items() if _has_mask_in_time(each.history)}
+        wanted = {node: each for node, each in wanted.items() if _has_mask_in_time(each.context)}
         if not wanted:
             return list(verdicts.values())
 
@@ -41,15 +43,15 @@ def judge(roots: dict[Node, History | None], rows: dict[Node, int], draw: Drawer
         reached = children
 
 
-def _wanted(node: Node, row: int, history: History | None) -> Wanted:
+def _wanted(node: DraftNode, row: int, history: LogitsContext | None) -> SampleRequest:
     """Describes the node's draw, and starts its mask. If the root has no history, no node below it has one."""
     sampling = node.sequence.sampling
     assert sampling is not None
     if history is not None and node.path:
         mask = history.mask.after(node.path) if history.mask else None
-        history = replace(history, drafts=node.path, mask=mask)
-    return Wanted(row, draw_at(sampling, node.position + 1), history)
+        history = replace(history, draft_tokens=node.path, mask=mask)
+    return SampleRequest(row, sampling_at(sampling, node.position + 1), history)
 
 
-def _has_mask_in_time(history: History | None) -> bool:
+def _has_mask_in_time(history: LogitsContext | None) -> bool:
     return history is None or history.mask is None or history.mask.wait()

@@ -11,14 +11,14 @@ from wire.plan import Ranges
 Bytes = NDArray[np.uint8]
 
 
-class Copier:
+class PageCopier:
     """For pages of `size` bytes that lie end to end from `offset`. A copy has ended when it returns or raises."""
 
     def __init__(self, memory: Memory, size: int, offset: int = 0) -> None:
         self.size = size
         self._memory = memory
         self._offset = offset
-        self._stage = memory.stage() if isinstance(memory, DevicePool) else None
+        self._stage = memory.new_staging_buffer() if isinstance(memory, DevicePool) else None
 
     def read(self, page: int) -> Bytes:
         if self._stage is None:
@@ -26,7 +26,7 @@ class Copier:
 
         data = np.empty(self.size, np.uint8)
         for ranges, part in self._parts(page, data, self._stage.size):
-            self._stage.fetch(ranges)
+            self._stage.copy_from_pool(ranges)
             part[:] = self._stage.bytes[: part.size]
         return data
 
@@ -38,7 +38,7 @@ class Copier:
 
         for ranges, part in self._parts(page, data, self._stage.size):
             self._stage.bytes[: part.size] = part
-            self._stage.land(ranges)
+            self._stage.copy_to_pool(ranges)
 
     def _view(self, page: int) -> Bytes:
         assert isinstance(self._memory, HostBytes)

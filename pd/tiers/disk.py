@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from pd.tiers.copier import Bytes
-from pd.tiers.folder import File, Folder
-from pd.tiers.rate import Rate
+from pd.tiers.folder import DiskDirectory, PageFile
+from pd.tiers.rate import BandwidthEstimator
 
 BLOCK_BYTES = 4096
 MAX_READS = 4
@@ -29,30 +29,30 @@ def on_disk(size: int) -> int:
 
 
 @dataclass(eq=False)
-class Job:
+class DiskJob:
     """Its thread fills it in. Nobody looks before `future` is done."""
 
     began_at: float
-    files: dict[bytes, File]  # those to read, or those written
+    files: dict[bytes, PageFile]  # those to read, or those written
     pages: dict[bytes, Bytes]  # those read, or those to write
     seconds: float = 0.0
     future: Future[None] = field(init=False)
     has_ended: bool = False  # for the engine's thread
 
 
-class Disk:
+class DiskTier:
     def __init__(
         self,
-        folder: Folder,
+        directory: DiskDirectory,
         cap_bytes: int,
         events: Counter[str],
         now: Callable[[], float] = time.monotonic,
         threads: tuple[Executor, Executor] | None = None,
     ) -> None:
-        self.folder = folder
-        self.files: OrderedDict[bytes, File] = OrderedDict()  # oldest first
-        self.read_rate = Rate(now)
-        self.writing: Job | None = None
+        self.directory = directory
+        self.files: OrderedDict[bytes, PageFile] = OrderedDict()  # oldest first
+        self.read_rate = BandwidthEstimator(now)
+        self.writing: DiskJob | None = None
         self.on_loss: Callable[[bytes], None] = lambda key: None
         self.wake: Callable[[], object] = lambda: None
         """Called on another thread when a job is done."""
@@ -62,7 +62,7 @@ class Disk:
         self._events = events
         self._now = now
         self._reader, self._writer = threads or (ThreadPoolExecutor(1, "read"), ThreadPoolExecutor(1, "write"))
-        self._reads: list[Job] = []
+        self._reads: list[DiskJob] = []
         self._unwanted: list[str] = []
         self._failed_at = -math.inf
         self._warned_at = -math.inf
@@ -87,7 +87,7 @@ class Disk:
             unwanted, self._unwanted = self._unwanted, []
             self.writing = self._start(self._writer, partial(self._write, unwanted), {}, pages)
 
-    def end_write(self) -> Job | None:
+    def end_write(self) -> DiskJob | None:
         """The write that has just ended, if one has. Its files are now in the index."""
         job = self.writing
         if job is None or not job.future.done():
@@ -103,7 +103,7 @@ class Disk:
             self._warn("write to", error)
         return job
 
-    def read(self, keys: list[bytes]) -> Job | None:
+    def read(self, keys: list[bytes]) -> DiskJob | None:
         """None while too many are under way. A read stops at the first file that fails."""
         if len(self._reads) >= MAX_READS:
             return None
@@ -129,7 +129,7 @@ class Disk:
 
     def close(self) -> Future[None]:
         """Removes the folder, after the write that is under way."""
-        return self._writer.submit(self.folder.close)
+        return self._writer.submit(self.directory.close)
 
     def _lose(self, key: bytes, event: str) -> None:
         self.discard(key)
@@ -139,23 +139,23 @@ class Disk:
     def _warn(self, verb: str, error: BaseException) -> None:
         if self._now() - self._warned_at >= RETRY_S:
             self._warned_at = self._now()
-            log.warning("could not %s %s, so some pages will be computed again: %s", verb, self.folder.path, error)
+            log.warning("could not %s %s, so some pages will be computed again: %s", verb, self.directory.path, error)
 
     def _start(
-        self, thread: Executor, work: Callable[[Job], None], files: dict[bytes, File], pages: dict[bytes, Bytes]
-    ) -> Job:
-        job = Job(self._now(), files, pages)
+        self, thread: Executor, work: Callable[[DiskJob], None], files: dict[bytes, PageFile], pages: dict[bytes, Bytes]
+    ) -> DiskJob:
+        job = DiskJob(self._now(), files, pages)
         job.future = thread.submit(work, job)
         job.future.add_done_callback(lambda _: self.wake())
         return job
 
-    def _write(self, unwanted: list[str], job: Job) -> None:
-        self.folder.remove(unwanted)
+    def _write(self, unwanted: list[str], job: DiskJob) -> None:
+        self.directory.remove(unwanted)
         for key, data in job.pages.items():
-            job.files[key] = self.folder.write(key, data)
+            job.files[key] = self.directory.write(key, data)
 
-    def _read(self, job: Job) -> None:
+    def _read(self, job: DiskJob) -> None:
         began_at = self._now()
         for key, file in job.files.items():
-            job.pages[key] = self.folder.read(key, file)
+            job.pages[key] = self.directory.read(key, file)
             job.seconds = self._now() - began_at

@@ -17,7 +17,7 @@ import numpy as np
 import xxhash
 
 from pd.config import EngineSettings
-from pd.folders import cache_folder
+from pd.folders import cache_directory
 from pd.tiers.copier import Bytes
 
 OWN_FOLDER = re.compile(r"pd-offload-[0-9a-f]{16}")
@@ -27,50 +27,50 @@ CLAIMS = 5
 """A node that starts at the same moment may take a new folder, not yet locked, for a dead node's."""
 
 
-class Damaged(OSError):
+class DamagedPageFile(OSError):
     """A file is not what was written."""
 
 
 @dataclass(frozen=True)
-class File:
+class PageFile:
     name: str
     size: int
     checksum: bytes
 
 
-def shared_folder(settings: EngineSettings) -> Path:
-    return settings.offload_dir or cache_folder(settings.cache_dir) / "offload"
+def offload_directory(settings: EngineSettings) -> Path:
+    return settings.offload_dir or cache_directory(settings.cache_dir) / "offload"
 
 
 @contextlib.contextmanager
-def swept_after(settings: EngineSettings) -> Iterator[None]:
+def cleanup_on_exit(settings: EngineSettings) -> Iterator[None]:
     """For a process that kills its nodes as it ends."""
     with contextlib.ExitStack() as stack:
         if settings.offload:
-            stack.callback(sweep, shared_folder(settings))
+            stack.callback(remove_stale_directories, offload_directory(settings))
         yield
 
 
-def sweep(parent: Path) -> None:
+def remove_stale_directories(parent: Path) -> None:
     """Removes what this user's dead nodes have left."""
     for path in parent.glob("pd-offload-*"):
         if OWN_FOLDER.fullmatch(path.name):
             with contextlib.suppress(OSError):  # Its node is alive, or it is not this user's.
-                _Claim(path).clear()
+                _DirectoryLock(path).clear()
 
 
-class Folder:
+class DiskDirectory:
     """One thread writes and removes. Another may read."""
 
     def __init__(self, parent: Path) -> None:
         parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        sweep(parent)
+        remove_stale_directories(parent)
         self._claim = _claim_new(parent)
         self.path = self._claim.path
         self._written = 0
         self._unwanted: list[str] = []
 
-    def write(self, key: bytes, data: Bytes) -> File:
+    def write(self, key: bytes, data: Bytes) -> PageFile:
         """Only once all that should be gone is, so that the cap holds."""
         self.remove([])
         self._written += 1
@@ -82,14 +82,14 @@ class Folder:
             with contextlib.suppress(OSError):
                 self.remove([name])
             raise
-        return File(name, data.size, _checksum(key, data))
+        return PageFile(name, data.size, _checksum(key, data))
 
-    def read(self, key: bytes, file: File) -> Bytes:
+    def read(self, key: bytes, file: PageFile) -> Bytes:
         data = np.empty(file.size, np.uint8)
         with open(file.name, "rb", opener=self._claim.open) as stream:
             size = stream.readinto(data.data)
         if size != file.size or _checksum(key, data) != file.checksum:
-            raise Damaged(f"{file.name} is damaged")
+            raise DamagedPageFile(f"{file.name} is damaged")
         return data
 
     def remove(self, names: list[str]) -> None:
@@ -104,7 +104,7 @@ class Folder:
             self._claim.clear()
 
 
-class _Claim:
+class _DirectoryLock:
     """The lock on a folder of this user's. Files are reached through its descriptor, and never through a link."""
 
     def __init__(self, path: Path) -> None:
@@ -139,12 +139,12 @@ class _Claim:
         self.path.rmdir()
 
 
-def _claim_new(parent: Path) -> _Claim:
+def _claim_new(parent: Path) -> _DirectoryLock:
     for _ in range(CLAIMS):
         path = parent / f"pd-offload-{secrets.token_hex(8)}"
         path.mkdir(mode=0o700)
         with contextlib.suppress(FileNotFoundError, BlockingIOError):
-            return _Claim(path)
+            return _DirectoryLock(path)
     raise OSError("other processes keep removing this node's folder")
 
 

@@ -10,24 +10,26 @@ from functools import partial
 from typing import NoReturn
 
 from pd.core.sequence import Sequence
-from pd.node.front import Front
-from pd.node.role import NodeRole, Shell
-from pd.tiers.gate import TierGate
-from wire.messages import AttemptId, Load, Prefill, Reserve
+from pd.node.front import RoleWrapper
+from pd.node.role import NodeContext, NodeRole
+from pd.tiers.gate import Prefetcher
+from wire.messages import AttemptId, NodeStats, Prefill, Reserve
 
 CLOSE_WAIT_S = 5.0
 
 
-class TierFront(Front):
-    def __init__(self, gate: TierGate, max_requests: int, vocabulary: int, role: NodeRole, shell: Shell) -> None:
+class PrefetchingRole(RoleWrapper):
+    def __init__(
+        self, gate: Prefetcher, max_requests: int, vocabulary: int, role: NodeRole, shell: NodeContext
+    ) -> None:
         super().__init__(role)
         self._gate = gate
         self._max_requests = max_requests
         self._vocabulary = vocabulary
-        self._changed = shell.changed
+        self._changed = shell.notify_load_changed
         self._held: dict[AttemptId, str] = {}  # each one's router
         self._is_due = asyncio.Event()
-        gate.wake, gate.on_release = self._is_due.set, shell.changed
+        gate.wake, gate.on_release = self._is_due.set, shell.notify_load_changed
 
     async def serve(self) -> None:
         with self._following_the_disk():
@@ -35,17 +37,17 @@ class TierFront(Front):
                 group.create_task(self._role.serve())
                 group.create_task(self._take_turns())
 
-    def take(self, router: str, order: Reserve | Prefill) -> None:
+    def on_request(self, router: str, order: Reserve | Prefill) -> None:
         if order.attempt in self._held:
             return
         if not isinstance(order, Reserve) or not self._may_hold(router, order):
-            self._role.take(router, order)
+            self._role.on_request(router, order)
             return
 
         tokens = [*order.prompt, *order.generated]
         sequence = Sequence(order.attempt, tokens, len(order.prompt), order.sampling, order.salt)
         self._held[order.attempt] = router
-        if not self._gate.gather(sequence, partial(self._pass_on, order)):
+        if not self._gate.prefetch(sequence, partial(self._pass_on, order)):
             self._pass_on(order)
 
     def release(self, attempt: AttemptId) -> None:
@@ -56,13 +58,13 @@ class TierFront(Front):
 
     def tick(self) -> None:
         self._role.tick()
-        self._gate.token_s = self._role.load().pace.token_s or self._gate.token_s
+        self._gate.token_s = self._role.load().step_times.prefill_token_s or self._gate.token_s
         self._is_due.set()
 
     def attempts(self, router: str) -> tuple[AttemptId, ...]:
         return (*self._role.attempts(router), *(attempt for attempt, own in self._held.items() if own == router))
 
-    def load(self) -> Load:
+    def load(self) -> NodeStats:
         load = self._role.load()
         return load.model_copy(update={"requests": load.requests + len(self._held)})
 
@@ -75,7 +77,7 @@ class TierFront(Front):
 
     def _pass_on(self, order: Reserve) -> None:
         router = self._held.pop(order.attempt)
-        self._role.take(router, order)
+        self._role.on_request(router, order)
         if order.attempt not in self._role.attempts(router):
             self._gate.drop(order.attempt)
 
@@ -83,7 +85,7 @@ class TierFront(Front):
         while True:
             await self._is_due.wait()
             self._is_due.clear()
-            if self._gate.turn():
+            if self._gate.poll():
                 self._is_due.set()
                 await asyncio.sleep(0)
 

@@ -6,13 +6,13 @@ Only the engine's thread calls this. No step may be writing a page that is parke
 
 from collections.abc import Hashable
 
-from pd.tiers.copier import Bytes, Copier
-from pd.tiers.store import Store
+from pd.tiers.copier import Bytes, PageCopier
+from pd.tiers.store import TieredStore
 
 
-class Parking:
-    def __init__(self, store: Store, copier: Copier) -> None:
-        self.capacity = store.lendable_bytes // copier.size
+class SwapSpace:
+    def __init__(self, store: TieredStore, copier: PageCopier) -> None:
+        self.capacity = store.reservable_bytes // copier.size
         """So many pages can always be parked, and no more."""
 
         self._store = store
@@ -22,13 +22,13 @@ class Parking:
     def __len__(self) -> int:
         return len(self._pages)
 
-    def park(self, key: Hashable, page: int) -> bool:
+    def swap_out(self, key: Hashable, page: int) -> bool:
         """False if there is no room or the copy failed. Only after True may the page be freed."""
         try:
             data = self._copier.read(page)
         except (OSError, MemoryError):
             return False
-        if key not in self._pages and not self._store.set_aside(data.size):
+        if key not in self._pages and not self._store.reserve(data.size):
             return False
         self._pages[key] = data
         return True
@@ -36,7 +36,7 @@ class Parking:
     def is_at_hand(self, key: Hashable) -> bool:
         return key in self._pages
 
-    def bring(self, key: Hashable, page: int) -> bool:
+    def swap_in(self, key: Hashable, page: int) -> bool:
         """It stays parked too. False if it is not at hand or the copy failed: then the page holds nothing of use."""
         if key not in self._pages:
             return False
@@ -46,6 +46,6 @@ class Parking:
             return False
         return True
 
-    def forget(self, key: Hashable) -> None:
+    def free(self, key: Hashable) -> None:
         if (data := self._pages.pop(key, None)) is not None:
-            self._store.give_back(data.size)
+            self._store.unreserve(data.size)

@@ -8,7 +8,7 @@ LAPSE_S = 60.0
 """A tier that was too slow to be used is not measured again, so its rate is forgotten and it gets another try."""
 
 
-class Rate:
+class BandwidthEstimator:
     def __init__(self, now: Callable[[], float]) -> None:
         self._now = now
         self._bytes = self._seconds = 0.0

@@ -5,21 +5,21 @@ from collections import Counter
 from collections.abc import Callable
 
 from pd.core.pool import PagePool
-from pd.tiers.copier import Bytes, Copier
-from pd.tiers.rate import Rate
-from pd.tiers.store import Store
+from pd.tiers.copier import Bytes, PageCopier
+from pd.tiers.rate import BandwidthEstimator
+from pd.tiers.store import TieredStore
 
 log = logging.getLogger(__name__)
 
 
-class Shelf:
+class OffloadedPool:
     """A key's name in the store is the key and the shelf's suffix."""
 
     def __init__(
         self,
         pool: PagePool,
-        copier: Copier,
-        store: Store,
+        copier: PageCopier,
+        store: TieredStore,
         events: Counter[str],
         now: Callable[[], float],
         suffix: bytes = b"",
@@ -31,7 +31,7 @@ class Shelf:
         self._copier = copier
         self._events = events
         self._now = now
-        self._copy_rate = Rate(now)
+        self._copy_rate = BandwidthEstimator(now)
         pool.before_eviction = self._save
 
     def has(self, key: bytes) -> bool:
@@ -58,7 +58,7 @@ class Shelf:
             return page
 
         self._copy_rate.add(self.size, self._now() - began_at)
-        self.pool.publish(page, key)
+        self.pool.cache_page(page, key)
         self._events[f"offload_restored_{tier}"] += 1
         return page
 

@@ -4,7 +4,7 @@ from collections import Counter, OrderedDict
 from collections.abc import Callable
 
 from pd.tiers.copier import Bytes
-from pd.tiers.disk import Disk, on_disk
+from pd.tiers.disk import DiskTier, on_disk
 
 BATCH_BYTES = 8 * 2**20
 """About as much as is written, read or copied in one go."""
@@ -13,13 +13,13 @@ FREE_SHARE = 4
 """With a disk, one part in so many of host memory is kept free, and two batches at least."""
 
 
-class Store:
+class TieredStore:
     def __init__(
-        self, host_bytes: int, events: Counter[str], disk: Disk | None = None, batch_bytes: int = BATCH_BYTES
+        self, host_bytes: int, events: Counter[str], disk: DiskTier | None = None, batch_bytes: int = BATCH_BYTES
     ) -> None:
         self.host_bytes = max(host_bytes, 2 * batch_bytes) if disk else host_bytes
         self.batch_bytes = batch_bytes
-        self.lendable_bytes = self.host_bytes - (batch_bytes if disk else 0)  # whatever the disk is doing
+        self.reservable_bytes = self.host_bytes - (batch_bytes if disk else 0)  # whatever the disk is doing
         self.disk = disk
         self.keys: set[bytes] = set()
         self.on_change: Callable[[bytes, bool], None] = lambda key, added: None
@@ -70,15 +70,15 @@ class Store:
             self.disk.discard(key)
         self._forget(key)
 
-    def set_aside(self, size: int) -> bool:
+    def reserve(self, size: int) -> bool:
         """Takes host memory for another use."""
-        if self._set_aside + size > self.lendable_bytes or not self._make_room(size):
+        if self._set_aside + size > self.reservable_bytes or not self._make_room(size):
             return False
         self._set_aside += size
         self._spill()
         return True
 
-    def give_back(self, size: int) -> None:
+    def unreserve(self, size: int) -> None:
         self._set_aside -= size
 
     def poll(self) -> None:

@@ -16,8 +16,8 @@ import aiohttp
 
 from pd.errors import StartupError
 from pd.process import describe_exit
-from prefill_node.vllm.environment import Environment
-from prefill_node.vllm.inside.notes import JOB_KEY, Terms
+from prefill_node.vllm.environment import VllmEnvironment
+from prefill_node.vllm.inside.notes import JOB_KEY, ConnectorConfig
 
 LOOK_S = 0.2
 ANSWER_WAIT_S = 5.0
@@ -40,12 +40,12 @@ class VllmLost(StartupError):
 
 
 @dataclass(frozen=True)
-class Refusal:
+class VllmRejection:
     detail: str
     is_bad_request: bool = False
 
 
-class Child:
+class VllmProcess:
     """It, all that it starts, and its private folder end with this process."""
 
     def __init__(self) -> None:
@@ -66,7 +66,7 @@ class Child:
             timeout=aiohttp.ClientTimeout(),  # A prompt may take minutes. The node's watchdog bounds a stall.
         )
 
-    def start(self, environment: Environment, terms: Terms, flags: list[str]) -> None:
+    def start(self, environment: VllmEnvironment, terms: ConnectorConfig, flags: list[str]) -> None:
         transfer = {
             "kv_connector": "PdConnector",
             "kv_connector_module_path": "prefill_node.vllm.inside.connector",
@@ -99,7 +99,7 @@ class Child:
         while not await self._is_serving():  # noqa: ASYNC110
             await asyncio.sleep(LOOK_S)
 
-    async def read_prompt(self, job: str, tokens: list[int], salt: bytes) -> Refusal | None:
+    async def prefill(self, job: str, tokens: list[int], salt: bytes) -> VllmRejection | None:
         """Cancelling this closes the connection, at which vLLM aborts the request."""
         body = {"prompt": tokens, "max_tokens": 1, "temperature": 0, "kv_transfer_params": {JOB_KEY: job}}
         salted = {"cache_salt": salt.hex()} if salt else {}
@@ -107,10 +107,10 @@ class Child:
             async with self._session.post("/v1/completions", json=body | salted) as response:
                 status, text = response.status, await response.text(errors="replace")
         except aiohttp.ClientError as error:
-            return Refusal(f"vLLM did not answer: {type(error).__name__}")
+            return VllmRejection(f"vLLM did not answer: {type(error).__name__}")
         if status == HTTPStatus.OK:
             return None
-        return Refusal(f"vLLM answered {status}: {_message(text)}", status == HTTPStatus.BAD_REQUEST)
+        return VllmRejection(f"vLLM answered {status}: {_message(text)}", status == HTTPStatus.BAD_REQUEST)
 
     async def _is_serving(self) -> bool:
         try:

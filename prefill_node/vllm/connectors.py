@@ -6,39 +6,47 @@ from collections.abc import Callable
 from typing import NoReturn
 
 from pd.errors import StartupError
-from pd.ranks.line import Answer, ignore
-from pd.ranks.messages import AnyBody, Close, Connect, Copy, Probe
+from pd.ranks.line import OnReply, no_reply
+from pd.ranks.messages import AnyRankMessage, CloseLink, Connect, Copy, ProbeLink
 from prefill_node.vllm.child import VllmLost
-from prefill_node.vllm.inside.notes import MAX_NOTE_BYTES, Body, Channel, Note, RankHere, SchedulerHere, Unfit
+from prefill_node.vllm.inside.notes import (
+    MAX_MESSAGE_BYTES,
+    Channel,
+    ConnectorEnvelope,
+    ConnectorMessage,
+    VllmIncompatible,
+    VllmRankHello,
+    VllmSchedulerHello,
+)
 
 LAST_WORDS_S = 1.0
 """After a connector has gone: the wait for a better account of why."""
 
 
-class RankLine:
+class VllmRankClient:
     """Orders to one rank's outlet."""
 
-    def __init__(self, here: RankHere, channel: Channel) -> None:
-        self.here = here
+    def __init__(self, hello: VllmRankHello, channel: Channel) -> None:
+        self.hello = hello
         self._channel = channel
         self._numbers = itertools.count(1)
-        self._waiting: dict[int, Answer] = {}
+        self._waiting: dict[int, OnReply] = {}
 
-    def ask(self, order: AnyBody, answer: Answer = ignore) -> None:
-        assert isinstance(order, Connect | Copy | Probe | Close)
+    def submit(self, order: AnyRankMessage, answer: OnReply = no_reply) -> None:
+        assert isinstance(order, Connect | Copy | ProbeLink | CloseLink)
         self._channel.send(order, number := next(self._numbers))
-        if answer is not ignore:
+        if answer is not no_reply:
             self._waiting[number] = answer
 
-    def take(self, note: Note) -> None:
+    def take(self, note: ConnectorEnvelope) -> None:
         self._waiting.pop(note.number)(note.body)
 
 
-class Connectors:
+class ConnectorServer:
     def __init__(self) -> None:
-        self.on_scheduler: Callable[[Body], None] = ignore
-        self._scheduler: asyncio.Future[tuple[SchedulerHere, Channel]] = asyncio.Future()
-        self._ranks: dict[int, RankLine] = {}
+        self.on_scheduler_message: Callable[[ConnectorMessage], None] = no_reply
+        self._scheduler: asyncio.Future[tuple[VllmSchedulerHello, Channel]] = asyncio.Future()
+        self._ranks: dict[int, VllmRankClient] = {}
         self._rank_came = asyncio.Event()
         self._arrivals: asyncio.Queue[Channel] = asyncio.Queue()
 
@@ -47,7 +55,7 @@ class Connectors:
             self._arrivals.put_nowait(Channel(reader, writer))
 
         try:
-            self._server = await asyncio.start_unix_server(arrive, path, limit=MAX_NOTE_BYTES)
+            self._server = await asyncio.start_unix_server(arrive, path, limit=MAX_MESSAGE_BYTES)
         except OSError as error:
             raise StartupError(f"cannot listen at {path}: {error}; set TMPDIR to a short path") from error
 
@@ -56,31 +64,31 @@ class Connectors:
             while True:
                 group.create_task(self._follow(await self._arrivals.get()))
 
-    async def assemble(self) -> tuple[SchedulerHere, list[RankLine]]:
+    async def wait_for_connectors(self) -> tuple[VllmSchedulerHello, list[VllmRankClient]]:
         here, _ = await self._scheduler
         while len(self._ranks) < here.ranks:
             self._rank_came.clear()
             await self._rank_came.wait()
         return here, [self._ranks[rank] for rank in range(here.ranks)]
 
-    def tell_scheduler(self, body: Body) -> None:
+    def send_to_scheduler(self, body: ConnectorMessage) -> None:
         self._scheduler.result()[1].send(body)
 
     async def _follow(self, channel: Channel) -> NoReturn:
         line = None
         async for note in channel.notes():
             match note.body:
-                case Unfit(cause=cause):
+                case VllmIncompatible(cause=cause):
                     raise StartupError(f"this vLLM cannot be a prefill node: {cause}")
-                case SchedulerHere() as scheduler:
+                case VllmSchedulerHello() as scheduler:
                     self._scheduler.set_result((scheduler, channel))
-                case RankHere() as rank:
-                    line = self._ranks[rank.rank] = RankLine(rank, channel)
+                case VllmRankHello() as rank:
+                    line = self._ranks[rank.rank] = VllmRankClient(rank, channel)
                     self._rank_came.set()
                 case _ if line is not None:
                     line.take(note)
                 case body:
-                    self.on_scheduler(body)
+                    self.on_scheduler_message(body)
 
         await asyncio.sleep(LAST_WORDS_S)
-        raise VllmLost(f"vLLM's {f'rank {line.here.rank}' if line else 'scheduler'} has gone")
+        raise VllmLost(f"vLLM's {f'rank {line.hello.rank}' if line else 'scheduler'} has gone")

@@ -18,7 +18,7 @@ _PACKAGES = ("wire", "pd", "prefill_node")
 _VERSION = "from importlib.metadata import version; print(version('vllm'))"
 
 
-class Environment:
+class VllmEnvironment:
     """Making one refuses a vLLM that the connector does not know, or could not be loaded by."""
 
     def __init__(self, python: Path | None, folder: Path) -> None:

@@ -6,22 +6,22 @@ from itertools import pairwise
 from pathlib import Path
 
 from pd.config import NodeSettings, flag
-from pd.conflicts import refuse_conflicts
+from pd.conflicts import check_compatibility
 from pd.errors import StartupError
 from pd.models.base import ModelConfig
-from pd.models.layers.latent import IndexedConfig, LatentConfig
+from pd.models.layers.latent import MLAConfig, SparseMLAConfig
 from pd.textfiles import read_text
 
 _NOT_BUILT = ("kv_cache_dtype", "quantize", "offload", "resident_tokens", "compress_above", "leader", "local_ranks")
 _OF_THE_NODE = ("--kv-transfer-config", "--uds", "--host", "--port", "--api-key", "--ssl-", "--headless", "--grpc")
 
 
-def check_settings(settings: NodeSettings, flags: list[str]) -> None:
+def check_vllm_settings(settings: NodeSettings, flags: list[str]) -> None:
     """Guesses are a decode node's affair, but for those of a layer whose KV a prefill node must compute."""
     for name in _NOT_BUILT:
         if getattr(settings, name) != NodeSettings.model_fields[name].default:
             raise StartupError(f"{flag(name)} is not built for --engine vllm")
-    refuse_conflicts(settings)
+    check_compatibility(settings)
     if settings.speculate == "mtp":
         raise StartupError("--speculate mtp is not built for --engine vllm")
     if settings.prefill_tp != 1:
@@ -41,10 +41,10 @@ def _configured(flags: list[str]) -> Iterator[str]:
             yield from (f"--{key}" for key in re.findall(r"^[\"']?([\w-]+)[\"']?\s*:", read_text(Path(value)), re.M))
 
 
-def check_model(config: ModelConfig) -> None:
+def check_vllm_model(config: ModelConfig) -> None:
     if any(plane.per == "sequence" for plane in config.planes("bfloat16")):
         raise StartupError(f"{config.model_type} has recurrent state, which pd cannot take from vLLM")
-    if isinstance(config, IndexedConfig):
+    if isinstance(config, SparseMLAConfig):
         raise StartupError(f"{config.model_type} has an indexer, whose keys pd cannot take from vLLM")
-    if isinstance(config, LatentConfig) and not config.rope_interleave:
+    if isinstance(config, MLAConfig) and not config.rope_interleave:
         raise StartupError("config.json has rope_interleave = false, which vLLM does not honour")

@@ -9,24 +9,24 @@ from pd.checkpoint.hashing import WeightHasher
 from pd.config import NodeSettings
 from pd.core.sequence import Sequence
 from pd.errors import StartupError
-from pd.folders import cache_folder
+from pd.folders import cache_directory
 from pd.models.base import ModelConfig
 from pd.models.families import parse_config
-from pd.node.joining import Joining, Traits, node_secrets
-from pd.node.role import Additions, objection_to
+from pd.node.joining import NodeServer, Traits, node_secrets
+from pd.node.role import Additions, validate_tokens
 from pd.node.sizing import PAGE_TOKENS
-from pd.process import Reporter, first_error
+from pd.process import StartupReporter, first_error
 from prefill_node.role import PrefillRole
 from prefill_node.vllm import refusals
-from prefill_node.vllm.child import Child, VllmLost
-from prefill_node.vllm.connectors import Connectors
+from prefill_node.vllm.child import VllmLost, VllmProcess
+from prefill_node.vllm.connectors import ConnectorServer
 from prefill_node.vllm.engine import VllmEngine
-from prefill_node.vllm.environment import Environment
-from prefill_node.vllm.inside.notes import SchedulerHere, Terms
+from prefill_node.vllm.environment import VllmEnvironment
+from prefill_node.vllm.inside.notes import ConnectorConfig, VllmSchedulerHello
 from wire.layout import Layout
 from wire.messages import Reason
 from wire.plan import PageTable
-from wire.transports.base import Binding, Options
+from wire.transports.base import Binding, TransportOptions
 
 # The most KV in one copy, over all ranks. A decode node checks one span while the next is laid out.
 SPAN_BYTES = 32 * 2**20
@@ -34,7 +34,7 @@ SPAN_PAGES = 16
 
 
 @dataclass(frozen=True)
-class VllmSource:
+class VllmEngineInfo:
     engine: VllmEngine
     layout: Layout
     fingerprint: str
@@ -43,32 +43,32 @@ class VllmSource:
     vocabulary: int
     on_device: bool = False  # Links read a stage in host memory.
 
-    def table(self, sequence: Sequence, start: int, end: int) -> PageTable:
+    def page_table(self, sequence: Sequence, start: int, end: int) -> PageTable:
         """Of vLLM's blocks, which each rank turns into pages."""
         return PageTable(tuple(sequence.pages))
 
-    def objection(self, tokens: tuple[int, ...], length: int) -> tuple[Reason, str] | None:
-        return objection_to(tokens, length, self.engine.pool.total * self.layout.page_tokens, self.vocabulary)
+    def rejection_reason(self, tokens: tuple[int, ...], length: int) -> tuple[Reason, str] | None:
+        return validate_tokens(tokens, length, self.engine.pool.total * self.layout.page_tokens, self.vocabulary)
 
 
-async def run_vllm_node(settings: NodeSettings, report: Reporter) -> None:
+async def run_vllm_node(settings: NodeSettings, report: StartupReporter) -> None:
     flags = shlex.split(settings.vllm_flags or "")
-    refusals.check_settings(settings, flags)
-    await _Start(settings, report).run(flags)
+    refusals.check_vllm_settings(settings, flags)
+    await _VllmStartup(settings, report).run(flags)
 
 
-class _Start:
-    def __init__(self, settings: NodeSettings, report: Reporter) -> None:
+class _VllmStartup:
+    def __init__(self, settings: NodeSettings, report: StartupReporter) -> None:
         self._settings = settings
-        self._joining = Joining("prefill", settings, node_secrets(settings), report, {})
-        self._child = Child()
-        self._connectors = Connectors()
+        self._joining = NodeServer("prefill", settings, node_secrets(settings), report, {})
+        self._child = VllmProcess()
+        self._connectors = ConnectorServer()
 
     async def run(self, flags: list[str]) -> None:
         await self._joining.listen()
-        environment = await asyncio.to_thread(Environment, self._settings.vllm_python, self._child.folder)
+        environment = await asyncio.to_thread(VllmEnvironment, self._settings.vllm_python, self._child.folder)
         files, config = await asyncio.to_thread(self._find_model)
-        hasher = await asyncio.to_thread(WeightHasher, files.weights(), cache_folder(self._settings.cache_dir))
+        hasher = await asyncio.to_thread(WeightHasher, files.weights(), cache_directory(self._settings.cache_dir))
         terms = self._terms(files, config)
         await self._connectors.listen(terms.socket)
 
@@ -87,53 +87,55 @@ class _Start:
 
     def _find_model(self) -> tuple[ModelFiles, ModelConfig]:
         settings = self._settings
-        files = ModelFiles(settings.model, cache_folder(settings.cache_dir), settings.revision)
+        files = ModelFiles(settings.model, cache_directory(settings.cache_dir), settings.revision)
         config = parse_config(files.config())
-        refusals.check_model(config)
+        refusals.check_vllm_model(config)
         files.tokenizer()
         files.weights()
         return files, config
 
-    def _terms(self, files: ModelFiles, config: ModelConfig) -> Terms:
+    def _terms(self, files: ModelFiles, config: ModelConfig) -> ConnectorConfig:
         settings = self._settings
         planes = config.planes(config.served_dtype(settings.dtype))
         pages = min(SPAN_PAGES, max(1, SPAN_BYTES // Layout(planes=planes, page_tokens=PAGE_TOKENS).page_bytes))
-        return Terms(
+        return ConnectorConfig(
             socket=str(self._child.folder / "connectors"),
-            model=str(files.folder),
+            model=str(files.directory),
             planes=planes,
             page_tokens=PAGE_TOKENS,
             span_tokens=pages * PAGE_TOKENS,
-            options=Options(settings.transport, libucp=settings.libucp, nic=settings.nic),
+            options=TransportOptions(settings.transport, libucp=settings.libucp, nic=settings.nic),
         )
 
-    async def _serve(self, hasher: WeightHasher, config: ModelConfig, terms: Terms, version: str) -> None:
+    async def _serve(self, hasher: WeightHasher, config: ModelConfig, terms: ConnectorConfig, version: str) -> None:
         settings, connectors = self._settings, self._connectors
         fingerprint = await asyncio.to_thread(_fingerprint, hasher, config, terms.planes[0].dtype)
-        here, ranks = await connectors.assemble()
+        here, ranks = await connectors.wait_for_connectors()
         check_tokens = _check_tokens(here, config)
-        engine = VllmEngine(here, PAGE_TOKENS, self._child.read_prompt, connectors.tell_scheduler)
-        connectors.on_scheduler = engine.hear
+        engine = VllmEngine(here, PAGE_TOKENS, self._child.prefill, connectors.send_to_scheduler)
+        connectors.on_scheduler_message = engine.on_message
         await self._child.wait_until_serving()
         await asyncio.to_thread(hasher.require_unchanged)  # vLLM has loaded the files by now.
 
         layout = Layout(planes=terms.planes, page_tokens=PAGE_TOKENS, ranks=here.ranks)
-        source = VllmSource(engine, layout, fingerprint, settings.prefill_queue, terms.span_tokens, config.vocab_size)
+        source = VllmEngineInfo(
+            engine, layout, fingerprint, settings.prefill_queue, terms.span_tokens, config.vocab_size
+        )
         shell = self._joining.shell(Binding(), list(ranks))
         traits = Traits(
             engine="vllm",
             config=config,
             fingerprint=fingerprint,
-            arithmetic_id=f"vllm-{version}-{ranks[0].here.backend}-{terms.planes[0].dtype}-tp{here.ranks}".lower(),
+            arithmetic_id=f"vllm-{version}-{ranks[0].hello.backend}-{terms.planes[0].dtype}-tp{here.ranks}".lower(),
             capabilities=set(),
             layout=layout,
             max_requests=settings.prefill_queue,
-            transports=ranks[0].here.transports,
+            transports=ranks[0].hello.transports,
             additions=Additions(),
             check_tokens=check_tokens,
         )
         self._joining.progress(f"joining the router at {settings.router}, which has a decode node check its KV")
-        await self._joining.serve(PrefillRole(source, shell, is_foreign=True), engine, shell, traits)
+        await self._joining.serve(PrefillRole(source, shell, is_external_engine=True), engine, shell, traits)
 
 
 def _fingerprint(hasher: WeightHasher, config: ModelConfig, dtype: str) -> str:
@@ -143,7 +145,7 @@ def _fingerprint(hasher: WeightHasher, config: ModelConfig, dtype: str) -> str:
     return hasher.fingerprint(config.digest(), f"{dtype} none auto")
 
 
-def _check_tokens(here: SchedulerHere, config: ModelConfig) -> int:
+def _check_tokens(here: VllmSchedulerHello, config: ModelConfig) -> int:
     """More than a block of vLLM's and several pages, and it ends inside both."""
     tokens = max(here.block_tokens, 3 * PAGE_TOKENS) + PAGE_TOKENS + 5
     if tokens + 2 > (context := min(here.context, config.context)):

@@ -10,7 +10,7 @@ NEARLY_FULL = 0.8
 
 
 @dataclass(frozen=True)
-class Pool:
+class PoolLoad:
     """Means over the last few seconds."""
 
     nodes: int = 0
@@ -24,11 +24,11 @@ class Pool:
 
 
 @dataclass(frozen=True)
-class Waits:
-    prefill: Pool
-    decode: Pool
+class ClusterLoad:
+    prefill: PoolLoad
+    decode: PoolLoad
     transfer: float  # requests that were computed, and waited for their KV to arrive
-    decode_reads_prompts: bool  # more prompt tokens than it generated
+    decode_mostly_prefills: bool  # more prompt tokens than it generated
 
     def by_pool(self) -> dict[str, float]:
         return {"prefill": self.prefill.waiting, "decode": self.decode.waiting, "transfer": self.transfer}
@@ -40,7 +40,7 @@ class Bottleneck:
     sentence: str
 
 
-def diagnose(waits: Waits) -> Bottleneck:
+def diagnose(waits: ClusterLoad) -> Bottleneck:
     prefill, decode = waits.prefill, waits.decode
     if not decode.nodes:
         return Bottleneck("decode", "no decode node is ready: start one")
@@ -52,7 +52,7 @@ def diagnose(waits: Waits) -> Bottleneck:
         return Bottleneck(pool, "requests wait for their KV to arrive: use RDMA or a faster network")
     if pool == "prefill":
         return Bottleneck(pool, f"requests wait for prefill; decode is {decode.busy:.0%} busy: add a prefill node")
-    if waits.decode_reads_prompts and (not prefill.nodes or prefill.busy >= NEARLY_FULL):
+    if waits.decode_mostly_prefills and (not prefill.nodes or prefill.busy >= NEARLY_FULL):
         return Bottleneck("prefill", "requests wait while decode nodes read prompts: add a prefill node")
 
     other = f"; prefill is {prefill.busy:.0%} busy" if prefill.nodes else ""
@@ -62,7 +62,7 @@ def diagnose(waits: Waits) -> Bottleneck:
     return Bottleneck(pool, f"requests wait for decode{other}: add a decode node")
 
 
-def _all_is_well(prefill: Pool, decode: Pool) -> str:
+def _all_is_well(prefill: PoolLoad, decode: PoolLoad) -> str:
     name, busiest = max(("decode", decode), ("prefill", prefill), key=lambda pair: pair[1].busy)
     if busiest.busy < IDLE:
         return "nothing waits; the cluster is idle"

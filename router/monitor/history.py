@@ -7,9 +7,9 @@ from statistics import fmean
 from typing import Any, NamedTuple
 
 from router.dispatcher import Dispatcher
-from router.monitor.bottleneck import Pool, Waits
-from router.pools import Node, Pools
-from wire.messages import Load, Role
+from router.monitor.bottleneck import ClusterLoad, PoolLoad
+from router.pools import NodeRegistry, NodeState
+from wire.messages import NodeStats, Role
 
 SAMPLE_S = 1.0
 SAMPLES = 120
@@ -18,7 +18,7 @@ RECENT = 10
 
 
 @dataclass
-class Tally:
+class RunningStats:
     count: int = 0
     total: float = 0.0
     highest: float = 0.0
@@ -34,13 +34,13 @@ class Tally:
 
 
 @dataclass
-class Sample:
+class HistorySample:
     began_at: float
     seconds: float = 0.0
     prompt_tokens: int = 0  # that any node computed, for any router
     generated_tokens: int = 0
-    first_token_s: Tally = field(default_factory=Tally)
-    gap_s: Tally = field(default_factory=Tally)
+    ttft_s: RunningStats = field(default_factory=RunningStats)
+    itl_s: RunningStats = field(default_factory=RunningStats)
     transfer_s: float = 0.0
     queued: Counter[Role] = field(default_factory=Counter)  # at its end, by the pool that lacked room
 
@@ -49,24 +49,24 @@ class Sample:
             "age_s": now - self.began_at - self.seconds,
             "prompt_tokens_per_s": self.prompt_tokens / self.seconds,
             "generated_tokens_per_s": self.generated_tokens / self.seconds,
-            "first_token_s": self.first_token_s.mean,
-            "gap_s": self.gap_s.mean,
-            "longest_gap_s": self.gap_s.highest if self.gap_s.count else None,
+            "first_token_s": self.ttft_s.mean,
+            "gap_s": self.itl_s.mean,
+            "longest_gap_s": self.itl_s.highest if self.itl_s.count else None,
         }
 
 
 class _Reading(NamedTuple):
     at: float
-    load: Load
+    load: NodeStats
 
 
-class History:
-    def __init__(self, pools: Pools, dispatcher: Dispatcher, now: float) -> None:
-        self.current = Sample(now)
-        self.samples: deque[Sample] = deque(maxlen=SAMPLES)
+class LoadHistory:
+    def __init__(self, pools: NodeRegistry, dispatcher: Dispatcher, now: float) -> None:
+        self.current = HistorySample(now)
+        self.samples: deque[HistorySample] = deque(maxlen=SAMPLES)
         self._pools = pools
         self._dispatcher = dispatcher
-        self._readings: dict[Node, deque[_Reading]] = {}
+        self._readings: dict[NodeState, deque[_Reading]] = {}
 
     def tick(self, now: float) -> None:
         sample = self.current
@@ -82,29 +82,29 @@ class History:
 
         sample.seconds, sample.queued = now - sample.began_at, self._dispatcher.queued_for()
         self.samples.append(sample)
-        self.current = Sample(now)
+        self.current = HistorySample(now)
 
-    def busy(self, node: Node) -> float:
+    def busy(self, node: NodeState) -> float:
         """A long step is reported whole when it ends, so the rate can pass 1."""
         return min(1.0, self._rate(node, lambda load: load.busy_s))
 
-    def waits(self) -> Waits:
-        recent = list(self.samples)[-RECENT:] or [Sample(0.0, SAMPLE_S)]
+    def cluster_load(self) -> ClusterLoad:
+        recent = list(self.samples)[-RECENT:] or [HistorySample(0.0, SAMPLE_S)]
 
-        def pool(role: Role) -> Pool:
+        def pool(role: Role) -> PoolLoad:
             nodes = self._pools.ready(role)
             busy = fmean(map(self.busy, nodes)) if nodes else 0.0
             slowed = sum(self._rate(node, lambda load: load.waited_s) for node in nodes)
-            return Pool(len(nodes), busy, fmean(sample.queued[role] for sample in recent), slowed)
+            return PoolLoad(len(nodes), busy, fmean(sample.queued[role] for sample in recent), slowed)
 
         transfer = sum(sample.transfer_s for sample in recent) / sum(sample.seconds for sample in recent)
         more_read = sum(
             self._rate(node, lambda load: load.prompt_tokens_computed - load.tokens_generated)
             for node in self._pools.ready("decode")
         )
-        return Waits(pool("prefill"), pool("decode"), transfer, decode_reads_prompts=more_read > 0)
+        return ClusterLoad(pool("prefill"), pool("decode"), transfer, decode_mostly_prefills=more_read > 0)
 
-    def _rate(self, node: Node, counter: Callable[[Load], float]) -> float:
+    def _rate(self, node: NodeState, counter: Callable[[NodeStats], float]) -> float:
         readings = self._readings.get(node, deque())
         if len(readings) < 2:
             return 0.0

@@ -5,21 +5,21 @@ from collections.abc import Iterator, Mapping
 
 from prometheus_client import Histogram, Metric
 
-from pd.metrics import family, make_registry
-from router.cluster import Cluster
+from pd.metrics import make_registry, metric_family
+from router.cluster import ControlPlane
 from router.errors import REASONS
 from router.monitor.bottleneck import diagnose
-from router.monitor.history import History
+from router.monitor.history import LoadHistory
 from router.monitor.trace import PHASES
 
 _WAITS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2, 4, 8, 16, 32, 64, 128)
 _GAPS = (0.0025, 0.005, 0.01, 0.015, 0.02, 0.03, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 1, 2.5, 10)
 
 
-class Metrics:
+class RouterMetrics:
     """The counts have fixed keys, which bounds the labels."""
 
-    def __init__(self, cluster: Cluster, history: History) -> None:
+    def __init__(self, cluster: ControlPlane, history: LoadHistory) -> None:
         self._cluster = cluster
         self._history = history
         self.tokens = dict.fromkeys(("prompt", "cached", "generated"), 0)
@@ -27,8 +27,8 @@ class Metrics:
         self.rejections = dict.fromkeys(REASONS, 0)
 
         self.registry = make_registry(self._read)
-        self.first_token = self._histogram("pd_first_token_seconds", "From arrival to the first token.", _WAITS)
-        self.gap = self._histogram("pd_token_gap_seconds", "Between two tokens of a reply.", _GAPS)
+        self.ttft = self._histogram("pd_first_token_seconds", "From arrival to the first token.", _WAITS)
+        self.itl = self._histogram("pd_token_gap_seconds", "Between two tokens of a reply.", _GAPS)
         phases = self._histogram(
             "pd_first_token_phase_seconds", "The parts of the first token's time.", _WAITS, "phase"
         )
@@ -38,15 +38,17 @@ class Metrics:
         return Histogram(name, meaning, labels, buckets=buckets, registry=self.registry)
 
     def _read(self) -> Iterator[Metric]:
-        pools, dispatcher, waits = self._cluster.pools, self._cluster.dispatcher, self._history.waits()
+        pools, dispatcher, waits = self._cluster.registry, self._cluster.dispatcher, self._history.cluster_load()
         yield _by("kind", "pd_tokens_total", "Tokens of prompts, those of them cached, and of replies.", self.tokens)
         yield _by("outcome", "pd_requests_total", "Requests that have ended.", self.requests)
         yield _by("reason", "pd_rejections_total", "Errors given to clients.", self.rejections)
-        yield family("pd_retries_total", "Attempts that failed.", ({}, dispatcher.retries))
-        yield family("pd_failovers_total", "Attempts that failed as their node was lost.", ({}, dispatcher.failovers))
-        yield family("pd_nodes_lost_total", "Nodes that left without a drain.", ({}, pools.losses))
-        yield family("pd_queued_requests", "Requests that wait in this router.", ({}, dispatcher.queued))
-        yield family("pd_exact", "Whether all nodes give one answer.", ({}, "exact" in pools.capabilities()))
+        yield metric_family("pd_retries_total", "Attempts that failed.", ({}, dispatcher.retries))
+        yield metric_family(
+            "pd_failovers_total", "Attempts that failed as their node was lost.", ({}, dispatcher.failovers)
+        )
+        yield metric_family("pd_nodes_lost_total", "Nodes that left without a drain.", ({}, pools.num_lost))
+        yield metric_family("pd_queued_requests", "Requests that wait in this router.", ({}, dispatcher.queued))
+        yield metric_family("pd_exact", "Whether all nodes give one answer.", ({}, "exact" in pools.capabilities()))
 
         named = {pool: pool == diagnose(waits).pool for pool in waits.by_pool()}
         yield _by("pool", "pd_waiting_requests", "Requests that waited, on average over 10 s.", waits.by_pool())
@@ -55,8 +57,8 @@ class Metrics:
         nodes: Counter[tuple[str, str]] = Counter((node.hello.role, node.state) for node in pools.listed())
         kinds = [(role, state) for role in ("prefill", "decode") for state in ("checking", "ready", "draining", "lost")]
         counts = (({"role": role, "state": state}, nodes[role, state]) for role, state in kinds)
-        yield family("pd_nodes", "Nodes that this router knows.", *counts)
+        yield metric_family("pd_nodes", "Nodes that this router knows.", *counts)
 
 
 def _by(label: str, name: str, meaning: str, values: Mapping[str, float]) -> Metric:
-    return family(name, meaning, *(({label: key}, value) for key, value in values.items()))
+    return metric_family(name, meaning, *(({label: key}, value) for key, value in values.items()))

@@ -4,12 +4,12 @@ from collections import deque
 from dataclasses import asdict
 from typing import Any
 
-from router.cluster import Cluster
+from router.cluster import ControlPlane
 from router.errors import RequestError
 from router.monitor.bottleneck import diagnose
-from router.monitor.history import History
-from router.monitor.metrics import Metrics
-from router.monitor.trace import Trace
+from router.monitor.history import LoadHistory
+from router.monitor.metrics import RouterMetrics
+from router.monitor.trace import RequestTrace
 from router.request import Generated, Request
 
 TRACES_SHOWN = 32
@@ -17,16 +17,16 @@ _OUTCOMES = {"stop": "finished", "length": "finished", "cancelled": "cancelled"}
 
 
 class Monitor:
-    def __init__(self, cluster: Cluster, now: float) -> None:
-        self.history = History(cluster.pools, cluster.dispatcher, now)
-        self.metrics = Metrics(cluster, self.history)
+    def __init__(self, cluster: ControlPlane, now: float) -> None:
+        self.history = LoadHistory(cluster.registry, cluster.dispatcher, now)
+        self.metrics = RouterMetrics(cluster, self.history)
         self._cluster = cluster
-        self._traces: deque[Trace] = deque(maxlen=TRACES_SHOWN)
+        self._traces: deque[RequestTrace] = deque(maxlen=TRACES_SHOWN)
 
-    def began(self, trace: Trace) -> None:
+    def on_arrival(self, trace: RequestTrace) -> None:
         self._traces.appendleft(trace)
 
-    def generated(self, request: Request, event: Generated, now: float) -> None:
+    def on_tokens(self, request: Request, event: Generated, now: float) -> None:
         trace, sample = request.trace, self.history.current
         if trace.first_token_at is None:
             self._first_token(request, event, now)
@@ -40,18 +40,18 @@ class Monitor:
         sample.generated_tokens += len(event.tokens)
         self.metrics.tokens["generated"] += len(event.tokens)
 
-    def ended(self, trace: Trace, outcome: str, now: float) -> None:
+    def on_end(self, trace: RequestTrace, outcome: str, now: float) -> None:
         """Only the first end counts."""
         if trace.ended_at is None:
             trace.ended_at, trace.outcome = now, outcome
             self.metrics.requests[_OUTCOMES.get(outcome, "failed")] += 1
 
-    def rejected(self, error: RequestError) -> None:
+    def on_rejection(self, error: RequestError) -> None:
         self.metrics.rejections[error.reason] += 1
 
     def status(self) -> dict[str, Any]:
-        nodes = [node.describe() | {"busy": self.history.busy(node)} for node in self._cluster.pools.listed()]
-        bottleneck = asdict(diagnose(self.history.waits()))
+        nodes = [node.describe() | {"busy": self.history.busy(node)} for node in self._cluster.registry.listed()]
+        bottleneck = asdict(diagnose(self.history.cluster_load()))
         return {"queued": self._cluster.dispatcher.queued, "bottleneck": bottleneck, "nodes": nodes}
 
     def recent(self, now: float, client: bytes) -> dict[str, Any]:
@@ -62,8 +62,8 @@ class Monitor:
         }
 
     def _gap(self, seconds: float) -> None:
-        self.metrics.gap.observe(seconds)
-        self.history.current.gap_s.add(seconds)
+        self.metrics.itl.observe(seconds)
+        self.history.current.itl_s.add(seconds)
 
     def _first_token(self, request: Request, event: Generated, now: float) -> None:
         trace = request.trace
@@ -75,6 +75,6 @@ class Monitor:
         phases = trace.phases(now)
         for phase, seconds in phases.items():
             self.metrics.phases[phase].observe(seconds)
-        self.metrics.first_token.observe(now - trace.arrived_at)
-        self.history.current.first_token_s.add(now - trace.arrived_at)
+        self.metrics.ttft.observe(now - trace.arrived_at)
+        self.history.current.ttft_s.add(now - trace.arrived_at)
         self.history.current.transfer_s += phases["transfer"]

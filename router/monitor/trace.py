@@ -8,27 +8,27 @@ PHASES = ("queue", "prefill", "transfer", "first_step")
 
 
 @dataclass
-class Way:
+class FirstTokenTimes:
     """How far the attempt that makes the first token has come. Earlier attempts count as waiting."""
 
     leased_at: float
     decode_node: str
     prefill_node: str | None
-    has_prompt_to_read: bool
+    needs_prefill: bool
     prefilled_at: float | None = None
     waited_s: float = 0.0  # in the prefill node's queue
     transfer_s: float = 0.0  # after the last chunk was computed
 
 
 @dataclass(eq=False)
-class Trace:
+class RequestTrace:
     id: str = ""
     arrived_at: float = 0.0
     prompt_tokens: int = 0
     cached_tokens: int = 0
     generated_tokens: int = 0
     attempts: int = 0
-    way: Way | None = None
+    first_token_times: FirstTokenTimes | None = None
     first_token_at: float | None = None
     last_token_at: float = 0.0
     ended_at: float | None = None
@@ -37,11 +37,11 @@ class Trace:
 
     def phases(self, now: float) -> dict[str, float]:
         """A decode node that reads a prompt samples as it reads the last chunk, so that is all prefill."""
-        end, way = self.first_token_at or self.ended_at or now, self.way
+        end, way = self.first_token_at or self.ended_at or now, self.first_token_times
         if way is None:
             return dict.fromkeys(PHASES, 0.0) | {"queue": end - self.arrived_at}
 
-        prefilled_at = (way.prefilled_at or end) if way.has_prompt_to_read else way.leased_at
+        prefilled_at = (way.prefilled_at or end) if way.needs_prefill else way.leased_at
         waited_s = min(way.waited_s, prefilled_at - way.leased_at)
         transfer_s = min(way.transfer_s, prefilled_at - way.leased_at - waited_s)
         return {
@@ -61,7 +61,7 @@ class Trace:
             "cached_tokens": self.cached_tokens,
             "generated_tokens": self.generated_tokens,
             "attempts": self.attempts,
-            "prefill_node": self.way and self.way.prefill_node,
-            "decode_node": self.way and self.way.decode_node,
+            "prefill_node": self.first_token_times and self.first_token_times.prefill_node,
+            "decode_node": self.first_token_times and self.first_token_times.decode_node,
             "phases": self.phases(now) | {"generation": generation_s},
         }

@@ -5,13 +5,13 @@ from typing import Annotated, Any
 
 from pydantic import Field, WithJsonSchema, field_validator
 
-from router.defaults import TUNING
+from router.defaults import OVERRIDABLE_SAMPLING_FIELDS
 from router.errors import invalid
 from router.openai.chats import ChatFields
-from router.openai.fields import Fields, agreed
-from router.openai.structures import StructureFields
-from router.openai.unbuilt import OF_BODIES, OF_DETOKENIZE, OF_STREAM_OPTIONS
-from router.query import Prompt, Query, Stops
+from router.openai.fields import ApiModel, resolve_synonyms
+from router.openai.structures import StructuredOutputFields
+from router.openai.unbuilt import UNSUPPORTED_BODY_FIELDS, UNSUPPORTED_DETOKENIZE_FIELDS, UNSUPPORTED_STREAM_OPTIONS
+from router.query import Prompt, Query, StopConditions
 from wire.messages import MAX_TOP_LOGPROBS
 
 COMPLETION_MAX_TOKENS = 16
@@ -35,20 +35,20 @@ _TEXT, _IDS = {"type": "string"}, {"type": "array", "items": {"type": "integer"}
 _PROMPTS = {"anyOf": [_TEXT, _IDS, {"type": "array", "items": {"anyOf": [_TEXT, _IDS]}}]}
 
 
-class ModelField(Fields):
-    unsupported = OF_BODIES
+class ModelField(ApiModel):
+    unsupported = UNSUPPORTED_BODY_FIELDS
 
     model: str | None = None
 
 
-class StreamOptions(Fields):
-    unsupported = OF_STREAM_OPTIONS
+class StreamOptions(ApiModel):
+    unsupported = UNSUPPORTED_STREAM_OPTIONS
 
     include_usage: bool = False
     continuous_usage_stats: bool = False
 
 
-class Body(ModelField, StructureFields):
+class GenerationBody(ModelField, StructuredOutputFields):
     stream: bool = False
     stream_options: StreamOptions = Field(default_factory=StreamOptions)
     user: str | None = None  # It asks nothing of a server.
@@ -95,7 +95,7 @@ class Body(ModelField, StructureFields):
             raise ValueError("Input should have at most 10,000 tokens")
         return biases
 
-    def query(self) -> Query:
+    def to_query(self) -> Query:
         raise NotImplementedError
 
     def _query(self, prompts: list[Prompt], top_logprobs: int | None, *, echo: bool, usual: int | None) -> Query:
@@ -106,22 +106,22 @@ class Body(ModelField, StructureFields):
                 "prompt", f"{len(prompts):,} prompts with `n` = {self.n} make more than {MAX_CHOICES:,} choices"
             )
 
-        tuning = {name: value for name in TUNING if (value := getattr(self, name)) is not None}
+        tuning = {name: value for name in OVERRIDABLE_SAMPLING_FIELDS if (value := getattr(self, name)) is not None}
         for name, lowest in (("top_k", 0), ("top_p", _SMALLEST_TOP_P)):
             tuning |= {name: max(lowest, tuning[name])} if name in tuning else {}
         return Query(
             prompts=tuple(prompts),
-            choices=self.n,
-            tuning=tuning,
+            n=self.n,
+            sampling_overrides=tuning,
             max_tokens=max_tokens,
-            usual_max_tokens=usual,
+            api_default_max_tokens=usual,
             min_tokens=self._either("min_tokens", "min_new_tokens") or 0,
             seed=self._either("seed", "sampling_seed"),
             logit_bias={int(token): bias for token, bias in self.logit_bias.items()},
             top_logprobs=top_logprobs,
             ignore_eos=self.ignore_eos,
-            stops=Stops(tuple(self.stop), tuple(self.stop_token_ids), shows_stops),
-            structure=self.structure(),
+            stops=StopConditions(tuple(self.stop), tuple(self.stop_token_ids), shows_stops),
+            structured_output=self.to_structured_output(),
             echo=echo,
             add_special_tokens=self.add_special_tokens,
             skip_special_tokens=self.skip_special_tokens,
@@ -129,7 +129,7 @@ class Body(ModelField, StructureFields):
         )
 
     def _either(self, name: str, synonym: str) -> Any:
-        return agreed({name: getattr(self, name), synonym: getattr(self, synonym)})
+        return resolve_synonyms({name: getattr(self, name), synonym: getattr(self, synonym)})
 
     def _max_tokens(self, *, may_be_zero: bool) -> int | None:
         name = "max_tokens" if self.max_completion_tokens is None else "max_completion_tokens"
@@ -146,22 +146,22 @@ class Body(ModelField, StructureFields):
         return json.dumps([self.cache_salt, self.extra_key or None])
 
 
-class ChatBody(Body, ChatFields):
+class ChatBody(GenerationBody, ChatFields):
     logprobs: bool = False
     top_logprobs: TopCount = 0
 
-    def query(self) -> Query:
+    def to_query(self) -> Query:
         if self.top_logprobs and not self.logprobs:
             raise invalid("top_logprobs", "`top_logprobs` needs `logprobs` to be true")
-        return self._query([self.chat()], self.top_logprobs if self.logprobs else None, echo=False, usual=None)
+        return self._query([self.to_chat()], self.top_logprobs if self.logprobs else None, echo=False, usual=None)
 
 
-class CompletionBody(Body):
+class CompletionBody(GenerationBody):
     prompt: Annotated[Any, WithJsonSchema(_PROMPTS)]
     logprobs: TopCount | None = None
     echo: bool = False
 
-    def query(self) -> Query:
+    def to_query(self) -> Query:
         is_list = isinstance(self.prompt, list) and self.prompt and isinstance(self.prompt[0], str | list)
         prompts = self.prompt if is_list else [self.prompt]
         for prompt in prompts:
@@ -174,23 +174,23 @@ class TokenizeBody(ModelField):
     add_special_tokens: bool | None = None
     return_token_strs: bool = False
 
-    def subject(self) -> Prompt:
+    def to_prompt(self) -> Prompt:
         raise NotImplementedError
 
 
 class TokenizeTextBody(TokenizeBody):
     prompt: str
 
-    def subject(self) -> Prompt:
+    def to_prompt(self) -> Prompt:
         return self.prompt
 
 
 class TokenizeChatBody(TokenizeBody, ChatFields):
-    def subject(self) -> Prompt:
-        return self.chat()
+    def to_prompt(self) -> Prompt:
+        return self.to_chat()
 
 
 class DetokenizeBody(ModelField):
-    unsupported = OF_DETOKENIZE
+    unsupported = UNSUPPORTED_DETOKENIZE_FIELDS
 
     tokens: TokenList = Field(max_length=2**20)

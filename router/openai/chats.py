@@ -6,9 +6,9 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, field_validator
 
 from router.errors import invalid, unavailable
-from router.openai.fields import Fields, agreed
-from router.openai.unbuilt import OF_MESSAGES, OF_THINKING, OF_TOOLS
-from router.query import Call, Chat, Message, Tool
+from router.openai.fields import ApiModel, resolve_synonyms
+from router.openai.unbuilt import UNSUPPORTED_MESSAGE_FIELDS, UNSUPPORTED_THINKING_FIELDS, UNSUPPORTED_TOOL_FIELDS
+from router.query import Chat, ConversationMessage, FunctionCall, Tool
 
 _OWN_VARIABLES = ("messages", "tools", "add_generation_prompt")
 _THINKING_FIELDS = ("reasoning_effort", "enable_thinking", "thinking", "reasoning")
@@ -16,7 +16,7 @@ _THINKING_FIELDS = ("reasoning_effort", "enable_thinking", "thinking", "reasonin
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 
-class Part(Fields):
+class Part(ApiModel):
     type: Literal["text", "refusal", "image_url", "input_audio", "file", "audio_url", "video_url"]
     text: str | None = None
     refusal: str | None = None
@@ -30,20 +30,20 @@ class Part(Fields):
         return text
 
 
-class CalledFunction(Fields):
+class CalledFunction(ApiModel):
     name: str
     arguments: str = ""
 
 
-class ToolCall(Fields):
+class ToolCall(ApiModel):
     id: str = ""
     index: int | None = None
     type: Literal["function"] = "function"
     function: CalledFunction
 
 
-class ChatMessage(Fields):
-    unsupported = OF_MESSAGES
+class ChatMessage(ApiModel):
+    unsupported = UNSUPPORTED_MESSAGE_FIELDS
 
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
     content: Annotated[list[Part], Field(max_length=1000, fail_fast=True)] | None = None
@@ -61,25 +61,27 @@ class ChatMessage(Fields):
             raise ValueError("Input should be a string or a list of parts")
         return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
-    def read(self, path: str) -> Message:
+    def read(self, path: str) -> ConversationMessage:
         if self.role == "function":
             raise unavailable(f"{path}.role", "legacy_functions")
         if self.content is None and self.role != "assistant":
             raise invalid(f"{path}.content", f"`{path}.content` is required")
 
         texts = [part.read(f"{path}.content[{index}]") for index, part in enumerate(self.content or [])]
-        return Message(
+        return ConversationMessage(
             role="system" if self.role == "developer" else self.role,
             content="\n".join(texts) or self.refusal or "",
             name=self.name,
             reasoning=self.reasoning or self.reasoning_content,
-            calls=tuple(Call(call.id, call.function.name, call.function.arguments) for call in self.tool_calls),
-            call_id=self.tool_call_id,
+            tool_calls=tuple(
+                FunctionCall(call.id, call.function.name, call.function.arguments) for call in self.tool_calls
+            ),
+            tool_call_id=self.tool_call_id,
         )
 
 
-class Function(Fields):
-    unsupported = OF_TOOLS
+class Function(ApiModel):
+    unsupported = UNSUPPORTED_TOOL_FIELDS
 
     name: str = Field(pattern=r"^[^\s\"<>\\]{1,128}$")
     description: str | None = None
@@ -87,26 +89,26 @@ class Function(Fields):
     strict: bool = False
 
 
-class ChatTool(Fields):
-    unsupported = OF_TOOLS
+class ChatTool(ApiModel):
+    unsupported = UNSUPPORTED_TOOL_FIELDS
 
     type: Literal["function"] = "function"
     function: Function
 
 
-class FunctionName(Fields):
+class FunctionName(ApiModel):
     name: str
 
 
-class ToolChoice(Fields):
+class ToolChoice(ApiModel):
     type: Literal["none", "auto", "required", "function"] = "function"
     function: FunctionName | None = None
 
 
-class Thinking(Fields):
+class Thinking(ApiModel):
     """SGLang's `thinking` object."""
 
-    unsupported = OF_THINKING
+    unsupported = UNSUPPORTED_THINKING_FIELDS
 
     type: Literal["enabled", "adaptive", "disabled"] | None = None
     effort: Effort | None = None
@@ -116,10 +118,10 @@ class Thinking(Fields):
         return self.effort != "none" if self.type is None else self.type != "disabled"
 
 
-class Reasoning(Fields):
+class Reasoning(ApiModel):
     """SGLang's `reasoning` object, which takes each of its two fields under two names."""
 
-    unsupported = OF_THINKING
+    unsupported = UNSUPPORTED_THINKING_FIELDS
 
     enabled: bool | None = None
     enable: bool | None = None
@@ -127,7 +129,7 @@ class Reasoning(Fields):
     reasoning_effort: Effort | None = None
 
 
-class ChatFields(Fields):
+class ChatFields(ApiModel):
     messages: list[ChatMessage] = Field(min_length=1, max_length=10_000, fail_fast=True)
     tools: list[ChatTool] = Field(default=[], max_length=512, fail_fast=True)
     tool_choice: ToolChoice = Field(default="auto", validate_default=True)
@@ -148,14 +150,14 @@ class ChatFields(Fields):
             raise ValueError("Input should be 'none', 'auto', 'required' or an object that names a function")
         return {"type": choice} if isinstance(choice, str) else choice
 
-    def unknown(self, path: str = "") -> Iterator[str]:
+    def unknown_fields(self, path: str = "") -> Iterator[str]:
         """`strict` is honoured only where a grammar makes the calls."""
-        yield from super().unknown(path)
+        yield from super().unknown_fields(path)
         for index, tool in enumerate(self.tools):
             if tool.function.strict and self.tool_choice.type == "auto":
                 yield f"tools[{index}].function.strict"
 
-    def chat(self) -> Chat:
+    def to_chat(self) -> Chat:
         variables = self.chat_template_kwargs
         for name in variables.keys() & _OWN_VARIABLES:
             raise invalid(
@@ -172,7 +174,7 @@ class ChatFields(Fields):
         return Chat(
             messages=tuple(message.read(f"messages[{index}]") for index, message in enumerate(self.messages)),
             tools=tools,
-            callable=self._callable(tools),
+            callable_tools=self._callable(tools),
             must_call=choice in ("required", "function"),
             max_calls=1 if choice == "function" or not self.parallel_tool_calls else None,
             thinking=thinking,
@@ -183,7 +185,7 @@ class ChatFields(Fields):
 
     def _thinking(self) -> tuple[bool | None, Effort | None]:
         """Returns whether the model is asked to think, and how hard. A switch beats what an effort implies."""
-        is_on = agreed(
+        is_on = resolve_synonyms(
             {
                 "enable_thinking": self.enable_thinking,
                 "thinking": self.thinking.is_enabled if self.thinking else None,
@@ -191,7 +193,7 @@ class ChatFields(Fields):
                 "reasoning.enable": self.reasoning.enable,
             }
         )
-        effort = agreed(
+        effort = resolve_synonyms(
             {
                 "reasoning_effort": self.reasoning_effort,
                 "thinking.effort": self.thinking.effort if self.thinking else None,

@@ -4,12 +4,12 @@ from importlib.metadata import version
 
 from pydantic.json_schema import models_json_schema
 
-from pd.capabilities import LOSSY
+from pd.capabilities import LOSSY_FEATURES
 from router.openai.bodies import ChatBody, CompletionBody, DetokenizeBody, TokenizeChatBody, TokenizeTextBody
-from router.openai.fields import Fields
+from router.openai.fields import ApiModel
 from router.openai.replies import Json
 
-_POSTS: dict[str, tuple[str, list[type[Fields]], list[str]]] = {  # the summary, the bodies, the reply's keys
+_POSTS: dict[str, tuple[str, list[type[ApiModel]], list[str]]] = {  # the summary, the bodies, the reply's keys
     "/v1/chat/completions": ("Continue a chat, as OpenAI's does.", [ChatBody], ["id", "choices", "usage"]),
     "/v1/completions": ("Continue prompts, as OpenAI's does.", [CompletionBody], ["id", "choices", "usage"]),
     "/tokenize": ("Turn text or a chat into token ids.", [TokenizeTextBody, TokenizeChatBody], ["count", "tokens"]),
@@ -24,7 +24,7 @@ _GETS = {
 }
 _LOSSY = {
     "type": "array",
-    "items": {"enum": list(LOSSY)},
+    "items": {"enum": list(LOSSY_FEATURES)},
     "description": "The lossy modes that touched the reply, if any. A stream's chunks have it from when it is known.",
 }
 

@@ -10,7 +10,7 @@ from aiohttp.typedefs import Handler
 
 from pd.config import ApiSettings
 from pd.http import require_key
-from pd.origins import ForeignRequest, refuse_foreign
+from pd.origins import CrossSiteRequest, reject_cross_site
 from router.errors import RequestError
 from router.openai.replies import error_body
 
@@ -34,14 +34,14 @@ def make_app(settings: ApiSettings, on_failure: Callable[[RequestError], None]) 
         return web.Response(status=204, headers=allowed)
 
     async def add_headers(request: web.Request, response: web.StreamResponse) -> None:
-        response.headers.update(own_headers(request))
+        response.headers.update(response_headers(request))
         if settings.allowed_origins:
             response.headers["Vary"] = "Origin"
         if is_allowed(request):
             response.headers["Access-Control-Allow-Origin"] = _ascii(request.headers["Origin"])
             response.headers["Access-Control-Expose-Headers"] = "*"
 
-    check_origin = refuse_foreign(settings, settings.allowed_origins)
+    check_origin = reject_cross_site(settings, settings.allowed_origins)
     middlewares = [_envelope_errors, check_origin, answer_preflight, require_key(settings.api_key)]
     # `Transfers` decompresses bodies. aiohttp would do so even for those that it discards, without a limit.
     app = web.Application(middlewares=middlewares, handler_args={"auto_decompress": False})
@@ -54,12 +54,12 @@ _OWN_HEADERS = web.RequestKey("headers", dict[str, str])
 _ON_FAILURE: web.AppKey[Callable[[RequestError], None]] = web.AppKey("on_failure")
 
 
-def note_failure(request: web.Request, failure: RequestError) -> None:
+def record_failure(request: web.Request, failure: RequestError) -> None:
     if request.method == "POST":  # A scanner's or a browser's GET is no client's request.
         request.app[_ON_FAILURE](failure)
 
 
-def own_headers(request: web.Request) -> dict[str, str]:
+def response_headers(request: web.Request) -> dict[str, str]:
     """Those that the reply will have, whatever it turns out to be."""
     if _OWN_HEADERS not in request:
         request[_OWN_HEADERS] = {REQUEST_ID_HEADER: secrets.token_hex(12)}
@@ -72,7 +72,7 @@ async def _envelope_errors(request: web.Request, handler: Handler) -> web.Stream
         return await handler(request)
     except RequestError as error:
         return _error_response(request, error)
-    except ForeignRequest as error:
+    except CrossSiteRequest as error:
         return _error_response(request, RequestError(403, error.text or "", code="foreign_request"))
     except web.HTTPError as error:
         headers = {name: error.headers[name] for name in ("Allow", "WWW-Authenticate") if name in error.headers}
@@ -83,13 +83,13 @@ async def _envelope_errors(request: web.Request, handler: Handler) -> web.Stream
     except web.RequestPayloadError:
         return _error_response(request, RequestError(400, "the body does not match its Transfer-Encoding"))
     except Exception:
-        log.exception("%s crashed its handler", own_headers(request)[REQUEST_ID_HEADER])
+        log.exception("%s crashed its handler", response_headers(request)[REQUEST_ID_HEADER])
         return _error_response(request, RequestError(500, "the router failed; its log has the cause"))
 
 
 def _error_response(request: web.Request, failure: RequestError, **headers: str) -> web.Response:
     traceback.clear_frames(failure.__traceback__)  # Its frames hold the body, and may refer back to it.
-    note_failure(request, failure)
+    record_failure(request, failure)
     if failure.status in (429, 503):
         headers["Retry-After"] = str(RETRY_AFTER_S)
     if failure.status == 501:

@@ -10,19 +10,19 @@ from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 
 from router.errors import invalid
 from router.footprint import check_json_texts
-from router.openai.unbuilt import Unsupported
+from router.openai.unbuilt import UnsupportedField
 
 
-class Fields(BaseModel):
+class ApiModel(BaseModel):
     model_config = ConfigDict(strict=True, extra="allow", allow_inf_nan=False)
-    unsupported: ClassVar[Mapping[str, Unsupported]] = {}
+    unsupported: ClassVar[Mapping[str, UnsupportedField]] = {}
 
     @model_validator(mode="before")
     @classmethod
     def _null_means_unset(cls, value: Any) -> Any:
         return {name: item for name, item in value.items() if item is not None} if isinstance(value, dict) else value
 
-    def unknown(self, path: str = "") -> Iterator[str]:
+    def unknown_fields(self, path: str = "") -> Iterator[str]:
         """The paths of the fields that pd does not know. Raises for one that it knows and cannot honour."""
         for name, value in (self.model_extra or {}).items():
             if name in self.unsupported:
@@ -31,18 +31,18 @@ class Fields(BaseModel):
                 yield path + name
         for name in sorted(self.model_fields_set):
             value = self.__dict__.get(name)
-            if isinstance(value, Fields):
-                yield from value.unknown(f"{path}{name}.")
-            elif isinstance(value, list) and value and isinstance(value[0], Fields):
+            if isinstance(value, ApiModel):
+                yield from value.unknown_fields(f"{path}{name}.")
+            elif isinstance(value, list) and value and isinstance(value[0], ApiModel):
                 for index, item in enumerate(value):
-                    yield from item.unknown(f"{path}{name}[{index}].")
+                    yield from item.unknown_fields(f"{path}{name}[{index}].")
 
 
-Kind = TypeVar("Kind", bound=Fields)
+Kind = TypeVar("Kind", bound=ApiModel)
 Value = TypeVar("Value")
 
 
-def agreed(synonyms: Mapping[str, Value | None]) -> Value | None:
+def resolve_synonyms(synonyms: Mapping[str, Value | None]) -> Value | None:
     """Returns the value of a field that has several names. Two different values are an error."""
     given = [(name, value) for name, value in synonyms.items() if value is not None]
     for name, value in given[1:]:

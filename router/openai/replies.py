@@ -7,11 +7,11 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from typing import Any
 
-from router.choice import Piece, Shown
+from router.choice import ChoiceDelta, OutputToken
 from router.errors import RequestError
 from router.generation import Generation
-from router.openai.bodies import Body, ChatBody, CompletionBody
-from router.text.model import TextModel
+from router.openai.bodies import ChatBody, CompletionBody, GenerationBody
+from router.text.model import ModelTokenizer
 
 Json = dict[str, Any]
 
@@ -26,12 +26,14 @@ def error_body(error: RequestError) -> Json:
     return {"error": {"message": error.message, "type": kind, "param": error.param, "code": error.code}}
 
 
-class Reply(ABC):
+class ResponseBuilder(ABC):
     id_prefix: str
     whole_object: str
     chunk_object: str
 
-    def __init__(self, body: Body, model: TextModel, generation: Generation, *, force_usage: bool) -> None:
+    def __init__(
+        self, body: GenerationBody, model: ModelTokenizer, generation: Generation, *, force_usage: bool
+    ) -> None:
         self._body = body
         self._model = model
         self._generation = generation
@@ -40,8 +42,8 @@ class Reply(ABC):
         self._streams_usage = force_usage or body.stream_options.include_usage
         self.counts_in_each_chunk = self._streams_usage and body.stream_options.continuous_usage_stats
 
-    def whole(self, pieces: list[Piece]) -> Json:
-        joined = [Piece(index) for index in range(self._generation.choices)]
+    def full_response(self, pieces: list[ChoiceDelta]) -> Json:
+        joined = [ChoiceDelta(index) for index in range(self._generation.num_choices)]
         for piece in pieces:
             whole = joined[piece.choice]
             whole.tokens += piece.tokens
@@ -50,25 +52,25 @@ class Reply(ABC):
         choices = [self._choice(piece) | self._whole_text(piece) for piece in joined]
         return self._envelope(self.whole_object, choices) | {"usage": self._usage()}
 
-    def whole_json(self, pieces: list[Piece]) -> bytes:
+    def full_response_json(self, pieces: list[ChoiceDelta]) -> bytes:
         """Encodes the whole reply in Python. `json.dumps` would hold the GIL, and stop every stream, until it ends."""
         text = io.StringIO()
-        json.dump(self.whole(pieces), text)
+        json.dump(self.full_response(pieces), text)
         return text.getvalue().encode()
 
-    def work_size(self, pieces: list[Piece]) -> int:
+    def work_size(self, pieces: list[ChoiceDelta]) -> int:
         """The work of shaping these pieces, as the bytes of a prompt that take about as long."""
         tokens = sum([len(piece.tokens) for piece in pieces])
         return tokens * (_BYTES_PER_SCORED_TOKEN if self.shows_logprobs else _BYTES_PER_TOKEN)
 
-    def opening(self) -> list[Json]:
+    def first_chunks(self) -> list[Json]:
         return []
 
-    def chunk(self, piece: Piece) -> Json:
+    def chunk(self, piece: ChoiceDelta) -> Json:
         chunk = self._chunk([self._choice(piece) | self._chunk_text(piece)])
         return chunk | {"usage": self._usage()} if self.counts_in_each_chunk else chunk
 
-    def closing(self) -> list[Json]:
+    def last_chunks(self) -> list[Json]:
         return [self._chunk([]) | {"usage": self._usage()}] if self._streams_usage else []
 
     @property
@@ -80,15 +82,15 @@ class Reply(ABC):
     def shows_logprobs(self) -> bool: ...
 
     @abstractmethod
-    def _whole_text(self, piece: Piece) -> Json: ...
+    def _whole_text(self, piece: ChoiceDelta) -> Json: ...
 
     @abstractmethod
-    def _chunk_text(self, piece: Piece) -> Json: ...
+    def _chunk_text(self, piece: ChoiceDelta) -> Json: ...
 
     @abstractmethod
-    def _logprobs(self, tokens: list[Shown]) -> Json | None: ...
+    def _logprobs(self, tokens: list[OutputToken]) -> Json | None: ...
 
-    def _choice(self, piece: Piece) -> Json:
+    def _choice(self, piece: ChoiceDelta) -> Json:
         ending = {"finish_reason": piece.finish, "stop_reason": piece.stop_reason}
         return {"index": piece.choice, "logprobs": self._logprobs(piece.tokens)} | ending
 
@@ -113,13 +115,15 @@ class Reply(ABC):
         return f"token_id:{token}" if self._body.return_tokens_as_token_ids else self._model.vocabulary.name(token)
 
 
-class ChatReply(Reply):
+class ChatResponseBuilder(ResponseBuilder):
     id_prefix = "chatcmpl"
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
     _body: ChatBody
 
-    def __init__(self, body: Body, model: TextModel, generation: Generation, *, force_usage: bool) -> None:
+    def __init__(
+        self, body: GenerationBody, model: ModelTokenizer, generation: Generation, *, force_usage: bool
+    ) -> None:
         super().__init__(body, model, generation, force_usage=force_usage)
         self._calls: Counter[int] = Counter()  # by choice
 
@@ -127,23 +131,23 @@ class ChatReply(Reply):
     def shows_logprobs(self) -> bool:
         return self._body.logprobs
 
-    def opening(self) -> list[Json]:
+    def first_chunks(self) -> list[Json]:
         first = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
-        return [self._chunk([{"index": index} | first]) for index in range(self._generation.choices)]
+        return [self._chunk([{"index": index} | first]) for index in range(self._generation.num_choices)]
 
     def _chunk(self, choices: list[Json]) -> Json:
         return super()._chunk(choices) | ({"usage": None} if self._streams_usage else {})
 
-    def _whole_text(self, piece: Piece) -> Json:
+    def _whole_text(self, piece: ChoiceDelta) -> Json:
         said = self._delta(piece)
         for call in said.get("tool_calls", ()):
             del call["index"]
         return {"message": {"role": "assistant", "content": None if said else "", "refusal": None} | said}
 
-    def _chunk_text(self, piece: Piece) -> Json:
+    def _chunk_text(self, piece: ChoiceDelta) -> Json:
         return {"delta": self._delta(piece) or {"content": ""}}
 
-    def _delta(self, piece: Piece) -> Json:
+    def _delta(self, piece: ChoiceDelta) -> Json:
         said: Json = {}
         if content := _text(piece, "content"):
             said["content"] = content
@@ -165,12 +169,12 @@ class ChatReply(Reply):
                 calls.append({"index": index - 1, "function": {"arguments": text}})
         return said | {"tool_calls": calls} if calls else said
 
-    def _logprobs(self, tokens: list[Shown]) -> Json | None:
+    def _logprobs(self, tokens: list[OutputToken]) -> Json | None:
         if not self.shows_logprobs:
             return None
         content = [
             self._entry(token.id, token.logprob) | {"top_logprobs": [self._entry(*other) for other in token.top]}
-            for token in (shown.scored for shown in tokens)
+            for token in (shown.logprobs for shown in tokens)
             if token is not None
         ]
         return {"content": content, "refusal": None}
@@ -180,7 +184,7 @@ class ChatReply(Reply):
         return {"token": self._name(token), "logprob": max(logprob, _LOWEST_LOGPROB), "bytes": spelling}
 
 
-class CompletionReply(Reply):
+class CompletionResponseBuilder(ResponseBuilder):
     id_prefix = "cmpl"
     whole_object = chunk_object = "text_completion"
     _body: CompletionBody
@@ -189,16 +193,16 @@ class CompletionReply(Reply):
     def shows_logprobs(self) -> bool:
         return self._body.logprobs is not None
 
-    def _whole_text(self, piece: Piece) -> Json:
+    def _whole_text(self, piece: ChoiceDelta) -> Json:
         return {"text": _text(piece, "content")}
 
-    def _chunk_text(self, piece: Piece) -> Json:
+    def _chunk_text(self, piece: ChoiceDelta) -> Json:
         return self._whole_text(piece)
 
-    def _logprobs(self, tokens: list[Shown]) -> Json | None:
+    def _logprobs(self, tokens: list[OutputToken]) -> Json | None:
         if not self.shows_logprobs:
             return None
-        scored = [shown.scored for shown in tokens]
+        scored = [shown.logprobs for shown in tokens]
         return {
             "tokens": [self._name(shown.id) for shown in tokens],
             "token_logprobs": [token and max(token.logprob, _LOWEST_LOGPROB) for token in scored],
@@ -210,5 +214,5 @@ class CompletionReply(Reply):
         return {self._name(token): max(logprob, _LOWEST_LOGPROB) for token, logprob in logprobs}
 
 
-def _text(piece: Piece, kind: str) -> str:
+def _text(piece: ChoiceDelta, kind: str) -> str:
     return "".join([delta.text for delta in piece.deltas if delta.kind == kind])

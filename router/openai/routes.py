@@ -12,30 +12,30 @@ from urllib.parse import quote
 from aiohttp import web
 
 from pd.config import ApiSettings
-from pd.http import client_of, is_overloaded
+from pd.http import client_id_of, is_overloaded
 from router.errors import RequestError, invalid, overloaded
 from router.footprint import measure_json
-from router.gate import Gate, Plan
-from router.generation import Generation, Generator
-from router.lanes import Lanes
-from router.memory import RequestMemory, Reservation, Trimmer
+from router.gate import InputProcessor, TokenizedPrompt
+from router.generation import Generation, GenerationService
+from router.lanes import SizedThreadPools
+from router.memory import MallocTrimmer, MemoryReservation, RequestMemory
 from router.openai.bodies import (
-    Body,
     ChatBody,
     CompletionBody,
     DetokenizeBody,
+    GenerationBody,
     ModelField,
     TokenizeBody,
     TokenizeChatBody,
     TokenizeTextBody,
 )
-from router.openai.envelope import REQUEST_ID_HEADER, UNKNOWN_FIELDS_HEADER, own_headers
+from router.openai.envelope import REQUEST_ID_HEADER, UNKNOWN_FIELDS_HEADER, response_headers
 from router.openai.fields import load_json, validate
-from router.openai.replies import ChatReply, CompletionReply, Json, Reply
-from router.openai.streams import stream
+from router.openai.replies import ChatResponseBuilder, CompletionResponseBuilder, Json, ResponseBuilder
+from router.openai.streams import stream_response
 from router.query import Query
-from router.text.model import TextModel
-from router.transfers import MAX_BODY_BYTES, Transfers
+from router.text.model import ModelTokenizer
+from router.transfers import MAX_BODY_BYTES, BodyIO
 
 _NAMED_FIELDS = 32
 _PARSED_INLINE_BYTES = 8192
@@ -55,19 +55,21 @@ Result = TypeVar("Result")
 class OpenAiRoutes:
     """What grows with a body or a reply runs in a lane, so that it holds up no other client."""
 
-    def __init__(self, settings: ApiSettings, model: TextModel, gate: Gate, generator: Generator) -> None:
+    def __init__(
+        self, settings: ApiSettings, model: ModelTokenizer, gate: InputProcessor, generator: GenerationService
+    ) -> None:
         self._settings = settings
         self._model = model
         self._gate = gate
         self._generator = generator
         self._created = int(time.time())
 
-        trimmer = Trimmer()
-        self._lanes = Lanes(trimmer)
+        trimmer = MallocTrimmer()
+        self._lanes = SizedThreadPools(trimmer)
         self._memory = RequestMemory(trimmer)
-        self._transfers = Transfers(trimmer)
+        self._transfers = BodyIO(trimmer)
 
-    def table(self) -> list[web.RouteDef]:
+    def route_table(self) -> list[web.RouteDef]:
         return [
             web.post("/v1/chat/completions", self._chat),
             web.post("/v1/completions", self._completion),
@@ -85,19 +87,19 @@ class OpenAiRoutes:
         return web.json_response(self._card(request.match_info["name"]))
 
     async def _chat(self, request: web.Request) -> web.StreamResponse:
-        return await self._answer(request, ChatBody, ChatReply)
+        return await self._answer(request, ChatBody, ChatResponseBuilder)
 
     async def _completion(self, request: web.Request) -> web.StreamResponse:
-        return await self._answer(request, CompletionBody, CompletionReply)
+        return await self._answer(request, CompletionBody, CompletionResponseBuilder)
 
     async def _tokenize(self, request: web.Request) -> web.StreamResponse:
         def choose_form(fields: Json) -> type[TokenizeBody]:
             return TokenizeChatBody if fields.get("messages") is not None else TokenizeTextBody
 
         def tokenize(body: TokenizeBody) -> bytes:
-            tokens, _ = self._gate.encode(body.subject(), body.add_special_tokens)
-            names = self._model.spell(tokens) if body.return_token_strs else None
-            counts = {"count": len(tokens), "max_model_len": self._model.context}
+            tokens, _ = self._gate.encode(body.to_prompt(), body.add_special_tokens)
+            names = self._model.token_strings(tokens) if body.return_token_strs else None
+            counts = {"count": len(tokens), "max_model_len": self._model.max_model_len}
             return json.dumps(counts | {"tokens": tokens, "token_strs": names}).encode()
 
         return await self._transfers.send_json(request, await self._convert(request, choose_form, tokenize))
@@ -121,43 +123,45 @@ class OpenAiRoutes:
             body, size = await self._read(request, choose_form, reservation)
             return await self._lanes.run(size, lambda: convert(body), reservation.made_at)
 
-    async def _answer(self, request: web.Request, form: type[Body], kind: type[Reply]) -> web.StreamResponse:
+    async def _answer(
+        self, request: web.Request, form: type[GenerationBody], kind: type[ResponseBuilder]
+    ) -> web.StreamResponse:
         with self._memory.reserve() as reservation:
             body, size = await self._read(request, lambda _: form, reservation)
-            query = replace(await self._parse(size, body.query, reservation), client=client_of(request))
+            query = replace(await self._parse(size, body.to_query, reservation), client=client_id_of(request))
             if request.transport is not None:
                 # A reply counts as finished only once the kernel has all of it. With 0, TLS would pause when empty.
                 request.transport.set_write_buffer_limits(high=1, low=0)
 
-            request_id = own_headers(request)[REQUEST_ID_HEADER]
+            request_id = response_headers(request)[REQUEST_ID_HEADER]
             make_plans = partial(self._plan, query, size, reservation)
             async with self._generator.generate(request_id, query, make_plans) as generation:
                 reservation.shrink_by(_BYTES_PER_RUNNING_TOKEN * generation.usage.prompt_tokens)
                 reply = kind(body, self._model, generation, force_usage=self._settings.force_include_usage)
                 if body.stream:
-                    return await stream(request, reply, generation, self._lanes)
+                    return await stream_response(request, reply, generation, self._lanes)
                 return await self._transfers.send_json(request, await self._collect(reply, generation))
 
-    async def _plan(self, query: Query, size: int, reservation: Reservation) -> list[Plan]:
+    async def _plan(self, query: Query, size: int, reservation: MemoryReservation) -> list[TokenizedPrompt]:
         """Passes a query through the gate, in a lane, and reserves the memory of its tokens."""
         work_size = size + _WORK_BYTES_PER_PROMPT * len(query.prompts)
-        plans = await self._lanes.run(work_size, partial(self._gate.plan, query), reservation.made_at)
-        reservation.resize(reservation.size + _BYTES_PER_QUEUED_TOKEN * sum(len(plan.prompt) for plan in plans))
+        plans = await self._lanes.run(work_size, partial(self._gate.process, query), reservation.made_at)
+        reservation.resize(reservation.size + _BYTES_PER_QUEUED_TOKEN * sum(len(plan.tokens) for plan in plans))
         return plans
 
-    async def _collect(self, reply: Reply, generation: Generation) -> bytes:
+    async def _collect(self, reply: ResponseBuilder, generation: Generation) -> bytes:
         """Waits for all of a reply that is not streamed."""
         pieces = []
         while not generation.is_done:
             pieces += await generation.take()
         size = reply.work_size(pieces)
-        return await self._lanes.run(size, lambda: reply.whole_json(pieces), time.monotonic())
+        return await self._lanes.run(size, lambda: reply.full_response_json(pieces), time.monotonic())
 
-    async def _parse(self, size: int, work: Callable[[], Result], reservation: Reservation) -> Result:
+    async def _parse(self, size: int, work: Callable[[], Result], reservation: MemoryReservation) -> Result:
         return work() if size <= _PARSED_INLINE_BYTES else await self._lanes.run(size, work, reservation.made_at)
 
     async def _read(
-        self, request: web.Request, choose_form: Callable[[Json], type[Kind]], reservation: Reservation
+        self, request: web.Request, choose_form: Callable[[Json], type[Kind]], reservation: MemoryReservation
     ) -> tuple[Kind, int]:
         """Returns the checked body and its size in bytes, and reserves the memory that it holds."""
         raw = await self._transfers.read_body(request)
@@ -170,7 +174,7 @@ class OpenAiRoutes:
             fields = load_json(raw)
             body = validate(choose_form(fields), fields)
             self._check_model(body.model)
-            return body, list(body.unknown()), footprint
+            return body, list(body.unknown_fields()), footprint
 
         body, unknown, footprint = await self._parse(len(raw), parse, reservation)
         reservation.resize(footprint)
@@ -178,7 +182,7 @@ class OpenAiRoutes:
             raise invalid(unknown[0][:200], f"`{unknown[0]:.200}` is not a field that this server knows")
         if unknown:
             names = (quote(name[:80], safe="[]")[:80] for name in itertools.islice(unknown, _NAMED_FIELDS))
-            own_headers(request)[UNKNOWN_FIELDS_HEADER] = ", ".join(names)
+            response_headers(request)[UNKNOWN_FIELDS_HEADER] = ", ".join(names)
         return body, len(raw)
 
     def _check_model(self, name: str | None) -> None:
@@ -188,5 +192,5 @@ class OpenAiRoutes:
             raise RequestError(404, message, code="model_not_found", param="model")
 
     def _card(self, name: str) -> Json:
-        own = {"max_model_len": self._model.context, "eos_token_ids": self._model.stop_tokens}
+        own = {"max_model_len": self._model.max_model_len, "eos_token_ids": self._model.stop_tokens}
         return {"id": name, "object": "model", "created": self._created, "owned_by": "pd"} | own

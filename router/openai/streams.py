@@ -8,13 +8,13 @@ from contextlib import closing
 
 from aiohttp import web
 
-from router.choice import Piece
+from router.choice import ChoiceDelta
 from router.errors import RequestError
 from router.generation import Generation
-from router.lanes import Lanes
-from router.openai.envelope import note_failure
-from router.openai.replies import Json, Reply, error_body
-from router.parsers.deltas import Delta
+from router.lanes import SizedThreadPools
+from router.openai.envelope import record_failure
+from router.openai.replies import Json, ResponseBuilder, error_body
+from router.parsers.deltas import TextDelta
 
 KEEP_ALIVE_S = 10.0
 """Proxies cut a stream that stays silent."""
@@ -61,31 +61,33 @@ class _Outlet:
 class _Renderer:
     """Most events differ from their choice's others only in their text, so what surrounds that is made once."""
 
-    def __init__(self, reply: Reply, lanes: Lanes) -> None:
+    def __init__(self, reply: ResponseBuilder, lanes: SizedThreadPools) -> None:
         self._lanes = lanes
         self._reply = reply
         self._frames: dict[tuple[int, tuple[str, ...]], tuple[str, str]] = {}
 
-    async def render(self, pieces: list[Piece]) -> str:
+    async def render(self, pieces: list[ChoiceDelta]) -> str:
         events = map(self._event, pieces)
         if sum([len(piece.tokens) for piece in pieces]) <= _INLINE_TOKENS:
             return "".join(events)
         return await self._lanes.run(self._reply.work_size(pieces), lambda: "".join(events), time.monotonic())
 
-    def _event(self, piece: Piece) -> str:
+    def _event(self, piece: ChoiceDelta) -> str:
         is_content = len(piece.deltas) == 1 and piece.deltas[0].kind == "content"
         if not is_content or piece.finish or self._reply.shows_logprobs or self._reply.counts_in_each_chunk:
             return _events([self._reply.chunk(piece)])
         kind = piece.choice, self._reply.lossy
         if kind not in self._frames:
-            sample = Piece(piece.choice, deltas=[Delta("content", _BLANK)])
+            sample = ChoiceDelta(piece.choice, deltas=[TextDelta("content", _BLANK)])
             before, _, after = _events([self._reply.chunk(sample)]).rpartition(_to_json(_BLANK))
             self._frames[kind] = before, after
         before, after = self._frames[kind]
         return before + _to_json(piece.deltas[0].text) + after
 
 
-async def stream(request: web.Request, reply: Reply, generation: Generation, lanes: Lanes) -> web.StreamResponse:
+async def stream_response(
+    request: web.Request, reply: ResponseBuilder, generation: Generation, lanes: SizedThreadPools
+) -> web.StreamResponse:
     response = web.StreamResponse(headers=_HEADERS)
     with closing(_Outlet(request, response, generation)) as outlet:
         try:
@@ -97,16 +99,16 @@ async def stream(request: web.Request, reply: Reply, generation: Generation, lan
 
 
 async def _send_events(
-    request: web.Request, outlet: _Outlet, reply: Reply, generation: Generation, lanes: Lanes
+    request: web.Request, outlet: _Outlet, reply: ResponseBuilder, generation: Generation, lanes: SizedThreadPools
 ) -> None:
     renderer = _Renderer(reply, lanes)
     try:
-        await outlet.write(_events(reply.opening()))
+        await outlet.write(_events(reply.first_chunks()))
         while not generation.is_done:
             await outlet.write(await renderer.render(await generation.take()))
-        last = reply.closing()
+        last = reply.last_chunks()
     except RequestError as error:
-        note_failure(request, error)
+        record_failure(request, error)
         last = [error_body(error)]
     await outlet.write(_events(last) + "data: [DONE]\n\n")
 

@@ -5,9 +5,9 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, ValidationInfo, field_validator
 
 from router.errors import invalid
-from router.openai.fields import Fields, load_json, validate
-from router.openai.unbuilt import OF_STRUCTURES
-from router.query import Structure
+from router.openai.fields import ApiModel, load_json, validate
+from router.openai.unbuilt import UNSUPPORTED_STRUCTURED_OUTPUT_FIELDS
+from router.query import OutputConstraint
 
 Schema = dict[str, Any]
 Texts = Annotated[list[str], Field(min_length=1, fail_fast=True)]
@@ -15,40 +15,40 @@ Texts = Annotated[list[str], Field(min_length=1, fail_fast=True)]
 _ANY_OBJECT = {"type": "object"}
 
 
-class NamedSchema(Fields):
+class NamedSchema(ApiModel):
     name: str | None = None
     description: str | None = None
     schema_: Schema = Field(default=_ANY_OBJECT, alias="schema")
     strict: bool = True  # A schema is always enforced.
 
 
-class Tag(Fields):
+class Tag(ApiModel):
     begin: str
     schema_: Schema = Field(alias="schema")
     end: str
 
 
-class Tags(Fields):
+class Tags(ApiModel):
     structures: list[Tag] = Field(min_length=1, max_length=128, fail_fast=True)
     triggers: Texts = Field(max_length=128)
 
-    def structure(self, param: str) -> Structure:
-        return Structure("structural_tag", self.model_dump(by_alias=True), param)
+    def structure(self, param: str) -> OutputConstraint:
+        return OutputConstraint("structural_tag", self.model_dump(by_alias=True), param)
 
 
-def _read_tags(text: str | None, param: str) -> Structure | None:
+def _read_tags(text: str | None, param: str) -> OutputConstraint | None:
     """Reads a structural tag that was given as a string of JSON."""
     if text is None:
         return None
     fields = load_json(text, param)
-    for name in sorted(fields.keys() & OF_STRUCTURES):
+    for name in sorted(fields.keys() & UNSUPPORTED_STRUCTURED_OUTPUT_FIELDS):
         if fields[name] is not None:
-            OF_STRUCTURES[name].check(fields[name], f"{param}.{name}")
+            UNSUPPORTED_STRUCTURED_OUTPUT_FIELDS[name].check(fields[name], f"{param}.{name}")
     return validate(Tags, fields, param).structure(param)
 
 
-class ResponseFormat(Fields):
-    unsupported = OF_STRUCTURES
+class ResponseFormat(ApiModel):
+    unsupported = UNSUPPORTED_STRUCTURED_OUTPUT_FIELDS
 
     type: Literal["text", "json_object", "json_schema", "structural_tag"]
     json_schema: NamedSchema | None = None
@@ -56,7 +56,7 @@ class ResponseFormat(Fields):
     structures: Annotated[list[Tag], Field(fail_fast=True)] | None = None
     triggers: Texts | None = None
 
-    def structure(self) -> Structure | None:
+    def structure(self) -> OutputConstraint | None:
         for name, value, needed in (
             ("json_schema", self.json_schema, "json_schema"),
             ("schema", self.schema_, "json_schema"),
@@ -68,8 +68,8 @@ class ResponseFormat(Fields):
         if self.type == "structural_tag":
             return validate(Tags, self.model_dump(by_alias=True), "response_format").structure("response_format")
         if self.type == "json_schema":
-            return Structure("json", self._schema(), "response_format")
-        return Structure("json", _ANY_OBJECT, "response_format") if self.type == "json_object" else None
+            return OutputConstraint("json", self._schema(), "response_format")
+        return OutputConstraint("json", _ANY_OBJECT, "response_format") if self.type == "json_object" else None
 
     def _schema(self) -> Schema:
         if self.json_schema is None:
@@ -81,8 +81,8 @@ class ResponseFormat(Fields):
         return self.json_schema.schema_
 
 
-class StructuredOutputs(Fields):
-    unsupported = OF_STRUCTURES
+class StructuredOutputs(ApiModel):
+    unsupported = UNSUPPORTED_STRUCTURED_OUTPUT_FIELDS
 
     json_: Schema | None = Field(default=None, alias="json")
     json_object: bool = False
@@ -96,18 +96,18 @@ class StructuredOutputs(Fields):
     def _may_be_text(cls, schema: Any) -> Any:
         return load_json(schema, "structured_outputs.json") if isinstance(schema, str) else schema
 
-    def structures(self) -> list[Structure | None]:
+    def structures(self) -> list[OutputConstraint | None]:
         return [
-            Structure("json", self.json_, "structured_outputs.json"),
-            Structure("json", _ANY_OBJECT if self.json_object else None, "structured_outputs.json_object"),
-            Structure("regex", self.regex, "structured_outputs.regex"),
-            Structure("choice", self.choice, "structured_outputs.choice"),
-            Structure("ebnf", self.grammar, "structured_outputs.grammar"),
+            OutputConstraint("json", self.json_, "structured_outputs.json"),
+            OutputConstraint("json", _ANY_OBJECT if self.json_object else None, "structured_outputs.json_object"),
+            OutputConstraint("regex", self.regex, "structured_outputs.regex"),
+            OutputConstraint("choice", self.choice, "structured_outputs.choice"),
+            OutputConstraint("ebnf", self.grammar, "structured_outputs.grammar"),
             _read_tags(self.structural_tag, "structured_outputs.structural_tag"),
         ]
 
 
-class StructureFields(Fields):
+class StructuredOutputFields(ApiModel):
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs = Field(default_factory=StructuredOutputs)
 
@@ -128,18 +128,18 @@ class StructureFields(Fields):
     def _may_be_text(cls, schema: Any, field: ValidationInfo) -> Any:
         return load_json(schema, field.field_name) if isinstance(schema, str) else schema
 
-    def structure(self) -> Structure | None:
+    def to_structured_output(self) -> OutputConstraint | None:
         asked = [
             self.response_format.structure() if self.response_format else None,
             *self.structured_outputs.structures(),
-            Structure("json", self.guided_json, "guided_json"),
-            Structure("regex", self.guided_regex, "guided_regex"),
-            Structure("choice", self.guided_choice, "guided_choice"),
-            Structure("ebnf", self.guided_grammar, "guided_grammar"),
+            OutputConstraint("json", self.guided_json, "guided_json"),
+            OutputConstraint("regex", self.guided_regex, "guided_regex"),
+            OutputConstraint("choice", self.guided_choice, "guided_choice"),
+            OutputConstraint("ebnf", self.guided_grammar, "guided_grammar"),
             _read_tags(self.structural_tag, "structural_tag"),
-            Structure("json", self.json_schema, "json_schema"),
-            Structure("regex", self.regex, "regex"),
-            Structure("ebnf", self.ebnf, "ebnf"),
+            OutputConstraint("json", self.json_schema, "json_schema"),
+            OutputConstraint("regex", self.regex, "regex"),
+            OutputConstraint("ebnf", self.ebnf, "ebnf"),
         ]
         found = [structure for structure in asked if structure is not None and structure.value is not None]
         if len(found) > 1:

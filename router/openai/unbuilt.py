@@ -10,7 +10,7 @@ from router.errors import invalid, unavailable
 _KINDS = {bool: "a boolean", int: "a number", float: "a number", str: "a string", list: "a list", dict: "an object"}
 
 
-class Unsupported(NamedTuple):
+class UnsupportedField(NamedTuple):
     capability: str
     neutral: tuple[Any, ...] = ()
     """The values, besides null, that ask for nothing."""
@@ -27,95 +27,95 @@ class Unsupported(NamedTuple):
 _OFF = (False,)
 _ON = (True,)
 
-OF_BODIES = {
+UNSUPPORTED_BODY_FIELDS = {
     # OpenAI's
-    "audio": Unsupported("multimodal"),
-    "best_of": Unsupported("beam_search", (1,)),
-    "echo": Unsupported("text_options", _OFF),  # in a chat
-    "function_call": Unsupported("legacy_functions", ("none", "auto", {})),
-    "functions": Unsupported("legacy_functions", ([],)),
-    "modalities": Unsupported("multimodal", (["text"],)),
-    "moderation": Unsupported("hosted_tools"),
-    "prediction": Unsupported("predicted_outputs"),
-    "store": Unsupported("storage", _OFF),
-    "suffix": Unsupported("suffix", ("",)),
-    "verbosity": Unsupported("text_options", ("medium",)),
-    "web_search_options": Unsupported("hosted_tools"),
+    "audio": UnsupportedField("multimodal"),
+    "best_of": UnsupportedField("beam_search", (1,)),
+    "echo": UnsupportedField("text_options", _OFF),  # in a chat
+    "function_call": UnsupportedField("legacy_functions", ("none", "auto", {})),
+    "functions": UnsupportedField("legacy_functions", ([],)),
+    "modalities": UnsupportedField("multimodal", (["text"],)),
+    "moderation": UnsupportedField("hosted_tools"),
+    "prediction": UnsupportedField("predicted_outputs"),
+    "store": UnsupportedField("storage", _OFF),
+    "suffix": UnsupportedField("suffix", ("",)),
+    "verbosity": UnsupportedField("text_options", ("medium",)),
+    "web_search_options": UnsupportedField("hosted_tools"),
     # vLLM's
-    "allowed_token_ids": Unsupported("logit_filters"),
-    "bad_words": Unsupported("logit_filters", ([],)),
-    "chat_template": Unsupported("template_options"),
-    "continue_final_message": Unsupported("template_options", _OFF),
-    "documents": Unsupported("template_options", ([],)),
-    "ec_transfer_params": Unsupported("engine_internals", ({},)),
-    "guided_whitespace_pattern": Unsupported("grammar_options"),
-    "include_reasoning": Unsupported("reasoning_options", _ON),
-    "kv_transfer_params": Unsupported("engine_internals", ({},)),
-    "length_penalty": Unsupported("beam_search", (1,)),
-    "logits_processors": Unsupported("logit_filters", ([],)),
-    "logprob_token_ids": Unsupported("text_options", ([],)),
-    "priority": Unsupported("priority", (0,)),
-    "prompt_embeds": Unsupported("multimodal"),
-    "prompt_logprobs": Unsupported("text_options"),
-    "repetition_detection": Unsupported("text_options"),
-    "return_prompt_text": Unsupported("text_options", _OFF),
-    "return_token_ids": Unsupported("text_options", _OFF),
-    "return_token_offsets": Unsupported("text_options", _OFF),
-    "return_weight_versions": Unsupported("engine_internals", _OFF),
-    "thinking_token_budget": Unsupported("reasoning_options", (-1,)),
-    "truncate_prompt_tokens": Unsupported("text_options"),
-    "use_beam_search": Unsupported("beam_search", _OFF),
-    "vllm_xargs": Unsupported("engine_internals", ({},)),
-    "watermarking": Unsupported("logit_filters", _OFF),
+    "allowed_token_ids": UnsupportedField("logit_filters"),
+    "bad_words": UnsupportedField("logit_filters", ([],)),
+    "chat_template": UnsupportedField("template_options"),
+    "continue_final_message": UnsupportedField("template_options", _OFF),
+    "documents": UnsupportedField("template_options", ([],)),
+    "ec_transfer_params": UnsupportedField("engine_internals", ({},)),
+    "guided_whitespace_pattern": UnsupportedField("grammar_options"),
+    "include_reasoning": UnsupportedField("reasoning_options", _ON),
+    "kv_transfer_params": UnsupportedField("engine_internals", ({},)),
+    "length_penalty": UnsupportedField("beam_search", (1,)),
+    "logits_processors": UnsupportedField("logit_filters", ([],)),
+    "logprob_token_ids": UnsupportedField("text_options", ([],)),
+    "priority": UnsupportedField("priority", (0,)),
+    "prompt_embeds": UnsupportedField("multimodal"),
+    "prompt_logprobs": UnsupportedField("text_options"),
+    "repetition_detection": UnsupportedField("text_options"),
+    "return_prompt_text": UnsupportedField("text_options", _OFF),
+    "return_token_ids": UnsupportedField("text_options", _OFF),
+    "return_token_offsets": UnsupportedField("text_options", _OFF),
+    "return_weight_versions": UnsupportedField("engine_internals", _OFF),
+    "thinking_token_budget": UnsupportedField("reasoning_options", (-1,)),
+    "truncate_prompt_tokens": UnsupportedField("text_options"),
+    "use_beam_search": UnsupportedField("beam_search", _OFF),
+    "vllm_xargs": UnsupportedField("engine_internals", ({},)),
+    "watermarking": UnsupportedField("logit_filters", _OFF),
     # SGLang's
-    "beam_width": Unsupported("beam_search", (1,)),
-    "custom_logit_processor": Unsupported("logit_filters", ("", [])),
-    "custom_params": Unsupported("logit_filters", ({},)),
-    "input_ids": Unsupported("template_options"),
-    "lora_path": Unsupported("lora", ("", [])),
-    "return_cached_tokens_details": Unsupported("engine_internals", _OFF),
-    "return_flat_raw_output_top_logprobs": Unsupported("engine_internals", _OFF),
-    "return_flat_raw_sampling_mask": Unsupported("engine_internals", _OFF),
-    "return_hidden_states": Unsupported("engine_internals", (False, "")),
-    "return_input_ids_in_sglext": Unsupported("text_options", _OFF),
-    "return_meta_info": Unsupported("engine_internals", _OFF),
-    "return_output_ids_in_sglext": Unsupported("text_options", _OFF),
-    "return_prompt_token_ids": Unsupported("text_options", _OFF),
-    "return_routed_experts": Unsupported("engine_internals", _OFF),
-    "return_sampling_mask": Unsupported("engine_internals", _OFF),
-    "return_spec_tokens_details": Unsupported("engine_internals", _OFF),
-    "sampling_params": Unsupported("text_options", ({},)),
-    "separate_reasoning": Unsupported("reasoning_options", _ON),
-    "session_params": Unsupported("storage", ({},)),
-    "stop_regex": Unsupported("text_options", ("", [])),
-    "stream_reasoning": Unsupported("reasoning_options", _ON),
-    "task": Unsupported("template_options"),
-    "watermark": Unsupported("logit_filters", ({}, {"enabled": False})),
+    "beam_width": UnsupportedField("beam_search", (1,)),
+    "custom_logit_processor": UnsupportedField("logit_filters", ("", [])),
+    "custom_params": UnsupportedField("logit_filters", ({},)),
+    "input_ids": UnsupportedField("template_options"),
+    "lora_path": UnsupportedField("lora", ("", [])),
+    "return_cached_tokens_details": UnsupportedField("engine_internals", _OFF),
+    "return_flat_raw_output_top_logprobs": UnsupportedField("engine_internals", _OFF),
+    "return_flat_raw_sampling_mask": UnsupportedField("engine_internals", _OFF),
+    "return_hidden_states": UnsupportedField("engine_internals", (False, "")),
+    "return_input_ids_in_sglext": UnsupportedField("text_options", _OFF),
+    "return_meta_info": UnsupportedField("engine_internals", _OFF),
+    "return_output_ids_in_sglext": UnsupportedField("text_options", _OFF),
+    "return_prompt_token_ids": UnsupportedField("text_options", _OFF),
+    "return_routed_experts": UnsupportedField("engine_internals", _OFF),
+    "return_sampling_mask": UnsupportedField("engine_internals", _OFF),
+    "return_spec_tokens_details": UnsupportedField("engine_internals", _OFF),
+    "sampling_params": UnsupportedField("text_options", ({},)),
+    "separate_reasoning": UnsupportedField("reasoning_options", _ON),
+    "session_params": UnsupportedField("storage", ({},)),
+    "stop_regex": UnsupportedField("text_options", ("", [])),
+    "stream_reasoning": UnsupportedField("reasoning_options", _ON),
+    "task": UnsupportedField("template_options"),
+    "watermark": UnsupportedField("logit_filters", ({}, {"enabled": False})),
 }
 
-OF_DETOKENIZE = {"skip_special_tokens": Unsupported("text_options", _OFF)}
+UNSUPPORTED_DETOKENIZE_FIELDS = {"skip_special_tokens": UnsupportedField("text_options", _OFF)}
 
-OF_MESSAGES = {
-    "audio": OF_BODIES["audio"],
-    "function_call": OF_BODIES["function_call"],
-    "prefix": Unsupported("template_options", _OFF),
-    "task": OF_BODIES["task"],
-    "tools": Unsupported("template_options", ([],)),
+UNSUPPORTED_MESSAGE_FIELDS = {
+    "audio": UNSUPPORTED_BODY_FIELDS["audio"],
+    "function_call": UNSUPPORTED_BODY_FIELDS["function_call"],
+    "prefix": UnsupportedField("template_options", _OFF),
+    "task": UNSUPPORTED_BODY_FIELDS["task"],
+    "tools": UnsupportedField("template_options", ([],)),
 }
 
-OF_TOOLS = {"defer_loading": Unsupported("template_options", _OFF)}
+UNSUPPORTED_TOOL_FIELDS = {"defer_loading": UnsupportedField("template_options", _OFF)}
 
-OF_THINKING = {
-    "budget_tokens": Unsupported("reasoning_options"),
-    "exclude": Unsupported("reasoning_options", _OFF),
-    "max_tokens": Unsupported("reasoning_options"),
+UNSUPPORTED_THINKING_FIELDS = {
+    "budget_tokens": UnsupportedField("reasoning_options"),
+    "exclude": UnsupportedField("reasoning_options", _OFF),
+    "max_tokens": UnsupportedField("reasoning_options"),
 }
 
-OF_STREAM_OPTIONS = {"include_internal_content": Unsupported("engine_internals", _OFF)}
+UNSUPPORTED_STREAM_OPTIONS = {"include_internal_content": UnsupportedField("engine_internals", _OFF)}
 
-OF_STRUCTURES = {
-    "at_least_one": Unsupported("grammar_options", _OFF),
-    "disable_additional_properties": Unsupported("grammar_options", _OFF),
-    "format": Unsupported("grammar_options"),
-    "whitespace_pattern": Unsupported("grammar_options"),
+UNSUPPORTED_STRUCTURED_OUTPUT_FIELDS = {
+    "at_least_one": UnsupportedField("grammar_options", _OFF),
+    "disable_additional_properties": UnsupportedField("grammar_options", _OFF),
+    "format": UnsupportedField("grammar_options"),
+    "whitespace_pattern": UnsupportedField("grammar_options"),
 }

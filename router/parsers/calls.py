@@ -8,8 +8,8 @@ from typing import Any
 
 import pydantic_core
 
-from router.parsers.deltas import Deltas
-from router.parsers.tape import Reading, Tape
+from router.parsers.deltas import DeltaWriter
+from router.parsers.tape import CharStream, Parsing
 
 DSML = "\uff5cDSML\uff5c"
 
@@ -19,18 +19,18 @@ _TYPES = {bool: "boolean", int: "integer", float: "number", list: "array", dict:
 
 
 @dataclass(frozen=True)
-class Calls:
-    tape: Tape
-    out: Deltas
+class ToolCallParsers:
+    tape: CharStream
+    out: DeltaWriter
     schemas: dict[str, dict[str, Any]]  # each function's parameters
 
-    def hermes(self) -> Reading[bool]:
+    def hermes(self) -> Parsing[bool]:
         """<tool_call>{"name": ..., "arguments": {...}}</tool_call>"""
         found = yield from self._json_call(lambda name: True)
         yield from self.tape.take("</tool_call>")
         return found
 
-    def bare_json(self) -> Reading[bool]:
+    def bare_json(self) -> Parsing[bool]:
         """Such objects with no tags: alone, with semicolons between them as Llama 3 has, or in an array."""
         yield from self.tape.take("<|python_tag|>")
         yield from self.tape.take("[")
@@ -40,7 +40,7 @@ class Calls:
             _ = (yield from self.tape.take(";")) or (yield from self.tape.take(",")) or (yield from self.tape.take("]"))
         return found
 
-    def qwen3_coder(self) -> Reading[bool]:
+    def qwen3_coder(self) -> Parsing[bool]:
         """<tool_call><function=NAME><parameter=KEY>VALUE</parameter></function></tool_call>, each on a line"""
         if not (yield from self.tape.take("<function=")):
             return False
@@ -55,7 +55,7 @@ class Calls:
         yield from self.tape.take("</tool_call>")
         return True
 
-    def glm47(self) -> Reading[bool]:
+    def glm47(self) -> Parsing[bool]:
         """<tool_call>NAME<arg_key>KEY</arg_key><arg_value>VALUE</arg_value></tool_call>"""
         name: list[str] = []
         has_more = (yield from self.tape.pass_until(["<arg_key>", "</tool_call>"], name.append)) == "<arg_key>"
@@ -71,7 +71,7 @@ class Calls:
         yield from self.tape.take("</tool_call>")
         return True
 
-    def deepseek_v32(self) -> Reading[bool]:
+    def deepseek_v32(self) -> Parsing[bool]:
         """A block of `invoke name="NAME"` tags, which hold `parameter name="KEY" string="true"` tags."""
         found = False
         while (yield from self.tape.take(f"<{DSML}invoke", 'name="')):
@@ -90,7 +90,7 @@ class Calls:
         self.out.call(name.strip())
         return _Arguments(self.tape, self.out, self.schemas.get(name.strip(), {}))
 
-    def _json_call(self, is_function: Callable[[str], bool]) -> Reading[bool]:
+    def _json_call(self, is_function: Callable[[str], bool]) -> Parsing[bool]:
         """Arguments stream if the name comes first. Any other object is read whole."""
         tape, start = self.tape, self.tape.position
         if (yield from tape.take("{", '"name"', ":")):
@@ -113,11 +113,11 @@ class Calls:
         self.out.arguments(arguments if isinstance(arguments, str) else _dump(arguments))
         return True
 
-    def _comes(self, character: str) -> Reading[bool]:
+    def _comes(self, character: str) -> Parsing[bool]:
         yield from self.tape.skip_space()
         return (yield from self.tape.peek()) == character
 
-    def _read_json(self) -> Reading[Any]:
+    def _read_json(self) -> Parsing[Any]:
         pieces: list[str] = []
         yield from self.tape.skip_space()
         yield from self.tape.pass_json(pieces.append)
@@ -127,14 +127,14 @@ class Calls:
 class _Arguments:
     """Writes a JSON object from values in plain text. Strings stream, and other values wait for their end."""
 
-    def __init__(self, tape: Tape, out: Deltas, schema: dict[str, Any]) -> None:
+    def __init__(self, tape: CharStream, out: DeltaWriter, schema: dict[str, Any]) -> None:
         self._tape = tape
         self._write = out.arguments
         self._schema = schema
         self._separator = ""
         self._write("{")
 
-    def read(self, key: str, *ends: str, types: set[str] | None = None) -> Reading[None]:
+    def read(self, key: str, *ends: str, types: set[str] | None = None) -> Parsing[None]:
         key = key.strip()
         if types is None:
             types = _types_of(_follow(self._schema, ["properties", key]), self._schema)

@@ -5,18 +5,18 @@ from typing import Literal, NamedTuple
 Kind = Literal["content", "reasoning", "call", "arguments"]
 
 
-class Delta(NamedTuple):
+class TextDelta(NamedTuple):
     """A call's text is its function's name, and the arguments that follow are its own."""
 
     kind: Kind
     text: str
 
 
-class Deltas:
+class DeltaWriter:
     """Drops the white space that only sets reasoning and calls off from the content."""
 
     def __init__(self, max_calls: int | None) -> None:
-        self.calls = 0
+        self.num_calls = 0
         self._max_calls = max_calls
         self._ready: list[tuple[Kind, list[str]]] = []
         self._space = ""
@@ -29,14 +29,14 @@ class Deltas:
         self._add_prose("reasoning", text)
 
     def call(self, name: str) -> None:
-        self.calls += 1
-        self.set_off()
+        self.num_calls += 1
+        self.mark_boundary()
         self._add_to_call("call", name)
 
     def arguments(self, text: str) -> None:
         self._add_to_call("arguments", text)
 
-    def set_off(self) -> None:
+    def mark_boundary(self) -> None:
         """Drops the white space on both sides of this point."""
         self._space, self._last = "", "call"
 
@@ -44,9 +44,9 @@ class Deltas:
         if self._last in (None, "content"):
             self._add("content", self._space)
 
-    def take(self) -> list[Delta]:
+    def take(self) -> list[TextDelta]:
         ready, self._ready = self._ready, []
-        return [Delta(kind, "".join(pieces)) for kind, pieces in ready]
+        return [TextDelta(kind, "".join(pieces)) for kind, pieces in ready]
 
     def _add_prose(self, kind: Kind, text: str) -> None:
         for character in text:
@@ -57,7 +57,7 @@ class Deltas:
                 self._space += character
 
     def _add_to_call(self, kind: Kind, text: str) -> None:
-        if self._max_calls is None or self.calls <= self._max_calls:
+        if self._max_calls is None or self.num_calls <= self._max_calls:
             self._add(kind, text)
 
     def _add(self, kind: Kind, text: str) -> None:

@@ -6,41 +6,41 @@ It sees one character at a time and cannot tell where a token ended, so every sp
 from collections.abc import Callable, Generator, Sequence
 from typing import TypeVar
 
-from router.text.scanner import Scanner
+from router.text.scanner import MarkerMatcher
 
 T = TypeVar("T")
-Reading = Generator[None, None, T]
+Parsing = Generator[None, None, T]
 Sink = Callable[[str], None]
 
 
-class Ended(Exception):
+class EndOfText(Exception):
     """The reply has no more text."""
 
 
-class Tape:
+class CharStream:
     def __init__(self) -> None:
         self.characters: list[str] = []
         self.position = 0  # A parser may set it back.
-        self.is_whole = False
+        self.is_complete = False
 
-    def peek(self) -> Reading[str]:
+    def peek(self) -> Parsing[str]:
         """Empty at the end."""
-        while self.position == len(self.characters) and not self.is_whole:
+        while self.position == len(self.characters) and not self.is_complete:
             yield
         return self.characters[self.position] if self.position < len(self.characters) else ""
 
-    def next(self) -> Reading[str]:
+    def next(self) -> Parsing[str]:
         character = yield from self.peek()
         if not character:
-            raise Ended
+            raise EndOfText
         self.position += 1
         return character
 
-    def skip_space(self) -> Reading[None]:
+    def skip_space(self) -> Parsing[None]:
         while (yield from self.peek()).isspace():
             self.position += 1
 
-    def take(self, *words: str) -> Reading[bool]:
+    def take(self, *words: str) -> Parsing[bool]:
         """Reads these words, with any white space before each, or else reads nothing."""
         start = self.position
         for word in words:
@@ -52,23 +52,23 @@ class Tape:
                 self.position += 1
         return True
 
-    def pass_until(self, markers: Sequence[str], sink: Sink) -> Reading[str]:
+    def pass_until(self, markers: Sequence[str], sink: Sink) -> Parsing[str]:
         """Passes text on as far as the first marker, and returns that."""
-        scanner = Scanner(markers)
+        scanner = MarkerMatcher(markers)
         while (yield from self.peek()):
             released, marker = scanner.step((yield from self.next()))
             sink(released)
             if marker is not None:
                 return marker
         sink(scanner.held)
-        raise Ended
+        raise EndOfText
 
-    def read_until(self, *markers: str) -> Reading[str]:
+    def read_until(self, *markers: str) -> Parsing[str]:
         pieces: list[str] = []
         yield from self.pass_until(markers, pieces.append)
         return "".join(pieces)
 
-    def pass_json(self, sink: Sink) -> Reading[None]:
+    def pass_json(self, sink: Sink) -> Parsing[None]:
         """Passes on one object, array or string, as far as its brackets or quotes tell."""
         depth, in_string, escaped = 0, False, False
         while True:

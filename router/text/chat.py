@@ -5,7 +5,7 @@ from typing import Any
 
 import pydantic_core
 
-from router.query import Call, Chat, Message, Tool
+from router.query import Chat, ConversationMessage, FunctionCall, Tool
 
 Json = dict[str, Any]
 
@@ -31,7 +31,7 @@ def _tool(tool: Tool) -> Json:
     return {"type": "function", "function": _without_nulls(function)}
 
 
-def _message(message: Message) -> Json:
+def _message(message: ConversationMessage) -> Json:
     return _without_nulls(
         {
             "role": message.role,
@@ -40,13 +40,13 @@ def _message(message: Message) -> Json:
             "reasoning": message.reasoning,
             "reasoning_content": message.reasoning,
             "thinking": message.reasoning,
-            "tool_calls": list(map(_call, message.calls)) or None,
-            "tool_call_id": message.call_id,
+            "tool_calls": list(map(_call, message.tool_calls)) or None,
+            "tool_call_id": message.tool_call_id,
         }
     )
 
 
-def _call(call: Call) -> Json:
+def _call(call: FunctionCall) -> Json:
     try:
         arguments = pydantic_core.from_json(call.arguments or "{}")
     except ValueError:  # as when the call was cut off

@@ -8,7 +8,7 @@ from pd.config import RoutingSettings
 from pd.errors import StartupError
 from pd.models.families import parse_config
 from router.errors import RequestError, invalid
-from router.parsers.reply import END_THINK, FORMATS, THINK, Format
+from router.parsers.reply import END_THINK, THINK, TOOL_FORMATS, ToolFormat
 from router.query import Chat
 from router.text.sources import find_templates
 from router.text.template import ChatTemplate
@@ -17,14 +17,14 @@ from router.text.vocabulary import Vocabulary
 _TOKEN_IDS = TypeAdapter(list[int | None])
 
 
-class TextModel:
+class ModelTokenizer:
     def __init__(self, files: ModelFiles, settings: RoutingSettings) -> None:
         self.names = settings.served_model_name or (files.model,)
         self.config = parse_config(files.config())
-        self.context = settings.max_model_len or self.config.context
-        if self.context > self.config.context:
+        self.max_model_len = settings.max_model_len or self.config.context
+        if self.max_model_len > self.config.context:
             limit = self.config.context
-            raise StartupError(f"--max-model-len is {self.context:,}, and the model takes {limit:,} tokens")
+            raise StartupError(f"--max-model-len is {self.max_model_len:,}, and the model takes {limit:,} tokens")
 
         loaded = load_tokenizer(files)
         special = loaded.special_tokens
@@ -38,7 +38,7 @@ class TextModel:
         self.tool_format = _choose_format(settings.tool_call_parser, self._tool_template)
         has_think_tags = any(tag in source.text for source in sources.values() for tag in (THINK, END_THINK))
         chosen = settings.reasoning_parser
-        self.thinks = has_think_tags if chosen == "auto" else chosen != "none"
+        self.supports_reasoning = has_think_tags if chosen == "auto" else chosen != "none"
 
         ends = [self.token_for(special["eos_token"])] if "eos_token" in special else []
         ends += _named_ends(files)
@@ -66,8 +66,8 @@ class TextModel:
         return template.render(chat)
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        if len(text) > self.context * self.vocabulary.longest_token:
-            message = f"This model's maximum context length is {self.context} tokens. "
+        if len(text) > self.max_model_len * self.vocabulary.longest_token:
+            message = f"This model's maximum context length is {self.max_model_len} tokens. "
             raise RequestError(400, f"{message}The prompt has {len(text)} characters.", code="context_length_exceeded")
 
         # Only the batch forms release the GIL.
@@ -76,18 +76,20 @@ class TextModel:
     def decode(self, tokens: list[int]) -> str:
         return str(self.tokenizer.decode_batch([tokens], skip_special_tokens=False)[0])
 
-    def spell(self, tokens: list[int]) -> list[str]:
+    def token_strings(self, tokens: list[int]) -> list[str]:
         return [self.tokenizer.id_to_token(token) or "" for token in tokens]
 
 
-def _choose_format(setting: str, template: ChatTemplate | None) -> Format | None:
+def _choose_format(setting: str, template: ChatTemplate | None) -> ToolFormat | None:
     if template is None:
         return None
     if setting != "auto":
-        return FORMATS.get(setting)
+        return TOOL_FORMATS.get(setting)
     if not template.knows_tools:
-        return FORMATS["hermes"]
-    return next((form for form in FORMATS.values() if all(sign in template.text for sign in form.signs)), None)
+        return TOOL_FORMATS["hermes"]
+    return next(
+        (form for form in TOOL_FORMATS.values() if all(sign in template.text for sign in form.template_markers)), None
+    )
 
 
 def _named_ends(files: ModelFiles) -> list[int | None]:

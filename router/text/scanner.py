@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 
-class Scanner:
+class MarkerMatcher:
     def __init__(self, markers: Sequence[str]) -> None:
         self.held = ""
         """Text that a marker may start with."""

@@ -4,12 +4,12 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from router.errors import RequestError
-from router.query import Chat, Message, Tool
+from router.query import Chat, ConversationMessage, Tool
 
 Render = Callable[[Chat], str]
 
-_ONE, _OTHER = Message("system", "Speak of herons."), Message("system", "Speak of otters.")
-_ASKED, _ANSWERED = Message("user", "Well?"), Message("assistant", "Yes.")
+_ONE, _OTHER = ConversationMessage("system", "Speak of herons."), ConversationMessage("system", "Speak of otters.")
+_ASKED, _ANSWERED = ConversationMessage("user", "Well?"), ConversationMessage("assistant", "Yes.")
 _TOOL = Tool("count", "Counts.", {"type": "object", "properties": {}})
 _PROBES = [
     Chat(messages, tools)

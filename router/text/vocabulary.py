@@ -28,7 +28,7 @@ class Vocabulary:
             if added.special or tokenizer.decode([token]) != tokenizer.decode([token], skip_special_tokens=False):
                 self._special[token] = added.content
         self.longest_token = max(map(len, self._bytes.values()))
-        self.special_but = functools.cache(self._special_but)
+        self.special_tokens_except = functools.cache(self._special_but)
 
     def token_bytes(self, token: int) -> bytes:
         """Models pad their vocabulary with ids that have no text."""

@@ -22,7 +22,7 @@ def cluster(tiny):
 
 def chat(cluster, **options):
     fixed = {"seed": 3, "max_tokens": 60, "logprobs": True, "top_logprobs": 2, "extra_body": {"ignore_eos": True}}
-    return cluster.client.chat.completions.create(model=cluster.model, messages=MESSAGES, **fixed | options)
+    return cluster.client.to_chat.completions.create(model=cluster.model, messages=MESSAGES, **fixed | options)
 
 
 def test_a_chat_stream_joins_to_the_whole_reply(cluster):

@@ -68,4 +68,4 @@ def test_an_8_bit_cache_halves_the_transfer_and_refuses_a_node_with_another(fami
         assert made.cluster.total("kv_bytes_received") == (len(prompt) - 1) * sent_bytes("deepseek_v32")[0] // 4
 
         with node("prefill", model, made.cluster.control) as other:
-            other.expect(r"its cache is latents in bfloat16.* is latents in float8_e4m3fn")
+            other.allocate_for_transfer(r"its cache is latents in bfloat16.* is latents in float8_e4m3fn")

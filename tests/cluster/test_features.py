@@ -63,7 +63,7 @@ def arguments(cluster, fields):
 
 
 def chat(cluster, messages=HELLO, **fields):
-    return cluster.client.chat.completions.create(messages=messages, **arguments(cluster, fields))
+    return cluster.client.to_chat.completions.create(messages=messages, **arguments(cluster, fields))
 
 
 def complete(cluster, prompt="Once", **fields):
@@ -163,11 +163,11 @@ def test_parse_gives_a_pydantic_model_with_both_clients(cluster):
     async def parse_streamed():
         async with (
             openai.AsyncOpenAI(base_url=cluster.client.base_url, api_key="unused") as client,
-            client.chat.completions.stream(**request) as stream,
+            client.to_chat.completions.stream(**request) as stream,
         ):
             return await stream.get_final_completion()
 
-    parsed = cluster.client.chat.completions.parse(**request).choices[0].message.parsed
+    parsed = cluster.client.to_chat.completions.parse(**request).choices[0].message.parsed
     assert isinstance(parsed, Home)
     assert asyncio.run(parse_streamed()).choices[0].message.parsed == parsed
 
@@ -189,7 +189,7 @@ async def test_the_async_client_streams_what_the_sync_one_gets_whole(cluster, fi
 
     state = ChatCompletionStreamState()
     async with openai.AsyncOpenAI(base_url=cluster.client.base_url, api_key="unused") as client:
-        async for chunk in await client.chat.completions.create(
+        async for chunk in await client.to_chat.completions.create(
             messages=HELLO, stream=True, **arguments(cluster, fields)
         ):
             state.handle_chunk(chunk)

@@ -4,15 +4,15 @@ import pytest
 
 from tests.support.processes import fetch, open_request, paused, wait_until
 from tests.support.traps import rig
-from wire.transports.base import Options, Unavailable
+from wire.transports.base import TransportOptions, TransportUnavailable
 from wire.transports.choice import TRANSPORTS
 
 
 @pytest.fixture(params=TRANSPORTS)
 def transport(request):
     try:
-        TRANSPORTS[request.param](Options(request.param))
-    except Unavailable as error:
+        TRANSPORTS[request.param](TransportOptions(request.param))
+    except TransportUnavailable as error:
         pytest.skip(str(error))
     return request.param
 

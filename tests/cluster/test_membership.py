@@ -10,7 +10,7 @@ import psutil
 
 from tests.support.checkpoints import SMOL
 from tests.support.processes import PD, fetch, open_request, router, serve, tokens_of, wait_until
-from tests.support.traps import PROMPT_TOKENS, Trap, rig, variables
+from tests.support.traps import PROMPT_TOKENS, Trap, rig, trap_environment
 
 MID_REPLY = f"step at {PROMPT_TOKENS + 8}"
 
@@ -100,18 +100,18 @@ def test_a_router_that_cannot_finish_in_time_ends_its_streams_with_an_error(tiny
 
 
 def test_pd_serve_restarts_its_children_and_finishes_its_streams_on_sigterm(tiny, tmp_path):
-    with serve(tiny, options={"env": variables(tmp_path)}, prefill=0) as cluster:
+    with serve(tiny, options={"env": trap_environment(tmp_path)}, prefill=0) as cluster:
         prompt = list(range(PROMPT_TOKENS))
         expected = cluster.complete(prompt, 20)
         for backoff in ("0.25", "0.5"):
             os.kill(cluster.nodes()[0]["pid"], signal.SIGKILL)
-            cluster.process.expect(f"decode-0 was killed.* again in {backoff} s")
+            cluster.process.allocate_for_transfer(f"decode-0 was killed.* again in {backoff} s")
             assert cluster.complete(prompt, 20) == expected
         assert "back after a loss: its connection closed" in subprocess.getoutput(f"{PD} status {cluster.url}")
 
         [old] = [child for child in psutil.Process(cluster.process.popen.pid).children() if "router" in child.cmdline()]
         old.kill()
-        cluster.process.expect(r"(?s)router was killed.*router: listening")
+        cluster.process.allocate_for_transfer(r"(?s)router was killed.*router: listening")
         assert cluster.complete(prompt, 20) == expected
 
         trap = Trap(tmp_path, MID_REPLY)

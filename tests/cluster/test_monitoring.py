@@ -87,7 +87,7 @@ def test_the_sentence_names_the_pool_that_the_load_leans_on(cluster, pool, promp
 
 def test_logs_are_json_and_hold_no_prompt(cluster):
     words = "my own private words"
-    cluster.client.chat.completions.create(
+    cluster.client.to_chat.completions.create(
         model=cluster.model, messages=[{"role": "user", "content": words}], max_tokens=2
     )
     assert fetch(f"{cluster.url}/v1/completions", {"prompt": words, "guided_regex": f"({words}"})[0] == 400

@@ -10,7 +10,7 @@ from tests.support import guesses
 from tests.support.checkpoints import random_prompt
 from tests.support.engines import load_model, run, sequence
 from tests.support.families import INDEX_TOPK
-from tests.support.predictors import Oracle, save_with_predictor
+from tests.support.predictors import MTPOracle, save_with_mtp
 from tests.support.processes import node, router, wait_until
 
 pytestmark = pytest.mark.models
@@ -20,7 +20,7 @@ PROMPT, REPLY, SEED = random_prompt(INDEX_TOPK + 5), 24, 3
 
 @pytest.mark.parametrize(("family", "ranks"), [("glm_moe_dsa", 1), ("qwen3_5_moe_text", 2)])
 def test_a_decode_node_guesses_from_the_entries_that_a_prefill_node_made(tmp_path, family, ranks):
-    model, told = save_with_predictor(family, tmp_path / "model"), tmp_path / "guesses"
+    model, told = save_with_mtp(family, tmp_path / "model"), tmp_path / "guesses"
     [plain] = run(load_model(model, dtype="float32").engine, [sequence(PROMPT, REPLY, SEED)])
 
     paths = Path(guesses.__file__).parent, Path(__file__).parents[2]
@@ -42,7 +42,7 @@ def test_a_decode_node_guesses_from_the_entries_that_a_prefill_node_made(tmp_pat
     expected = [token.logprob for token in plain]
     assert [token.logprob for token in reply] == (expected if ranks == 1 else pytest.approx(expected, abs=2e-4))
 
-    oracle, answers = Oracle(family, model), [json.loads(line) for line in told.read_text().splitlines()]
+    oracle, answers = MTPOracle(family, model), [json.loads(line) for line in told.read_text().splitlines()]
     for answer in answers:
         oracle.check(*answer)
     assert {len(path) for _, path, _ in answers} >= {0, 1, 2}
@@ -50,8 +50,10 @@ def test_a_decode_node_guesses_from_the_entries_that_a_prefill_node_made(tmp_pat
 
 
 def test_a_node_without_the_layer_cannot_join_one_that_has_it(tmp_path):
-    model = save_with_predictor("deepseek_v3", tmp_path)
+    model = save_with_mtp("deepseek_v3", tmp_path)
     with router(model) as cluster, node("decode", model, cluster.control, speculate="mtp"):
         wait_until(cluster.nodes, 240)
         with node("prefill", model, cluster.control) as other:
-            other.expect(r"its cache is latents in \w+ and rotary keys in \w+, and .* and mtp latents in")
+            other.allocate_for_transfer(
+                r"its cache is latents in \w+ and rotary keys in \w+, and .* and mtp latents in"
+            )

@@ -10,7 +10,7 @@ import pytest
 from tests.support.checkpoints import random_prompt
 from tests.support.engines import load_model, run, sequence
 from tests.support.processes import PD, Cluster, Process, fetch, flags, has_ended, scrape, wait_until
-from tests.support.traps import variables
+from tests.support.traps import trap_environment
 
 pytestmark = pytest.mark.features
 
@@ -29,8 +29,8 @@ def cluster(tiny, folder, tmp_path_factory):
     (hooks / "free restoring").touch()
     settings = {"port": 0, "threads": 1, "kv_tokens": 832, "local_prefill_below": 32, "speculate": "ngram"}
     settings |= {"offload_host_gib": 0, "offload_dir": folder}
-    with Process([PD, "serve", tiny, "--offload", *flags(settings)], env=variables(hooks)) as process:
-        yield Cluster(process.expect(r"ready at (\S+)/v1")[1], tiny, process)
+    with Process([PD, "serve", tiny, "--offload", *flags(settings)], env=trap_environment(hooks)) as process:
+        yield Cluster(process.allocate_for_transfer(r"ready at (\S+)/v1")[1], tiny, process)
 
 
 @pytest.fixture(scope="module")

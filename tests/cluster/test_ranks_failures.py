@@ -9,7 +9,7 @@ import pytest
 from tests.support.checkpoints import random_prompt
 from tests.support.processes import START_WAIT_S, fetch, has_ended, open_request, wait_until
 from tests.support.traps import PROMPT_TOKENS, RAISES_ON_RANK_1, REPLY, rig
-from wire.transports.base import Options, Unavailable
+from wire.transports.base import TransportOptions, TransportUnavailable
 from wire.transports.choice import TRANSPORTS
 
 pytestmark = pytest.mark.models
@@ -79,7 +79,7 @@ def test_a_lost_rank_takes_its_node_out_and_the_reply_goes_on_elsewhere(nodes, n
     trap.release()
 
     assert process.popen.wait(30) == 1
-    process.expect(cause)
+    process.allocate_for_transfer(cause)
     wait_until(lambda: has_ended(rank_1))
     nodes.start("decode-0")
     assert reply.result() == nodes.right
@@ -97,8 +97,8 @@ def test_an_idle_node_notices_a_stopped_rank(nodes):
 @pytest.fixture(scope="class", params=TRANSPORTS)
 def pair(request, tiny, tmp_path_factory):
     try:
-        TRANSPORTS[request.param](Options(request.param))
-    except Unavailable as error:
+        TRANSPORTS[request.param](TransportOptions(request.param))
+    except TransportUnavailable as error:
         pytest.skip(str(error))
     with rig(tiny, tmp_path_factory.mktemp("traps"), "prefill", "decode", transport=request.param, **SIZES) as nodes:
         nodes.transport, nodes.right = request.param, ask(nodes).result()

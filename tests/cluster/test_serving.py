@@ -13,7 +13,7 @@ import trustme
 from transformers import AutoTokenizer
 
 from tests.support.processes import PD, error_line, fetch, node, router, serve, wait_until
-from tests.support.traps import variables
+from tests.support.traps import trap_environment
 
 TEMPLATE = """{% if tools %}<tools>{{ tools | tojson }}</tools> Call with <tool_call>.{% endif %}{{ motto }}
 {%- for message in messages %}<{{ message.role }}>
@@ -48,8 +48,8 @@ class Site:
         script = dict(enumerate(self.tokenizer.encode(text), self.prompt(**fields)[1]))
         (self._folder / "script").write_text(json.dumps(script))
 
-    def chat(self, **fields):
-        return self.client.chat.completions.create(model="alias", messages=HELLO, seed=1, extra_body=fields)
+    def to_chat(self, **fields):
+        return self.client.to_chat.completions.create(model="alias", messages=HELLO, seed=1, extra_body=fields)
 
     def ask(self, path, method="GET", **headers):
         try:
@@ -78,7 +78,7 @@ def site(tiny, tmp_path_factory):
 
     settings = {"config": folder / "pd.toml", "api_key": "first-key,second-key", "max_model_len": 500, "prefill": 0}
     settings |= {"chat_template": folder / "template.jinja", "ssl_certfile": folder / "server.pem"}
-    with serve(model, options={"env": variables(folder)}, **settings) as cluster:
+    with serve(model, options={"env": trap_environment(folder)}, **settings) as cluster:
         yield Site(cluster, folder, tokenizer, str(folder / "ca.pem"))
 
 
@@ -87,8 +87,8 @@ def test_thoughts_content_and_parallel_calls_come_apart_streamed_or_not(site):
         f'<tool_call>{{"name": "weather", "arguments": {{"city": "{city}"}}}}</tool_call>' for city in "京🙂"
     )
     site.script(f"<think>\nRain?\n</think>\n\nI will look.\n{calls}<end>", tools=TOOLS)
-    [whole] = site.chat(tools=TOOLS).choices
-    with site.client.chat.completions.stream(model="name", messages=HELLO, tools=TOOLS) as stream:
+    [whole] = site.to_chat(tools=TOOLS).choices
+    with site.client.to_chat.completions.stream(model="name", messages=HELLO, tools=TOOLS) as stream:
         pieces = [event.arguments_delta for event in stream if event.type == "tool_calls.function.arguments.delta"]
         streamed = stream.get_final_completion()
 
@@ -100,8 +100,8 @@ def test_thoughts_content_and_parallel_calls_come_apart_streamed_or_not(site):
         assert [call.function.arguments for call in said.tool_calls] == ['{"city": "京"}', '{"city": "🙂"}']
         assert (len({call.id for call in said.tool_calls}), choice.finish_reason) == (2, "tool_calls")
 
-    assert len(site.chat(tools=TOOLS, parallel_tool_calls=False).choices[0].message.tool_calls) == 1
-    assert site.chat(tools=TOOLS, tool_choice="none").choices[0].message.tool_calls is None
+    assert len(site.to_chat(tools=TOOLS, parallel_tool_calls=False).choices[0].message.tool_calls) == 1
+    assert site.to_chat(tools=TOOLS, tool_choice="none").choices[0].message.tool_calls is None
     replayed = site.prompt(messages=[*HELLO, whole.message.to_dict() | {"reasoning_content": None}])[0]
     assert "<think>Rain?</think>I will look.weather(京)weather(🙂)" in replayed
 
@@ -109,7 +109,7 @@ def test_thoughts_content_and_parallel_calls_come_apart_streamed_or_not(site):
 @pytest.mark.parametrize(("fields", "opening"), [({"enable_thinking": True}, ""), ({}, "<think>")])
 def test_a_grammar_binds_only_after_the_thinking(site, fields, opening):
     site.script(f"{opening}Not JSON.</think>", **fields)
-    said = site.chat(guided_choice=["yes"], **fields).choices[0].message
+    said = site.to_chat(guided_choice=["yes"], **fields).choices[0].message
     assert (said.reasoning, said.content) == ("Not JSON.", "yes")
 
 
@@ -152,12 +152,12 @@ def test_only_the_allowed_origin_gets_cors_headers(site):
 
 
 def test_names_limits_and_the_request_id(site):
-    reply = site.chat(max_tokens=1)
+    reply = site.to_chat(max_tokens=1)
     assert (reply.model, reply.id) == ("name", f"chatcmpl-{reply._request_id}")
     with pytest.raises(openai.NotFoundError, match=r"'name', .*'alias"):
-        site.client.chat.completions.create(model="other", messages=HELLO)
+        site.client.to_chat.completions.create(model="other", messages=HELLO)
     with pytest.raises(openai.BadRequestError, match="maximum context length is 500 tokens") as caught:
-        site.chat(max_tokens=500)
+        site.to_chat(max_tokens=500)
     assert (caught.value.code, len(caught.value.request_id)) == ("context_length_exceeded", 24)
 
 
@@ -165,7 +165,7 @@ def test_a_node_without_grammars_says_so_and_a_false_claim_is_found_out(tiny, tm
     bare = shutil.copytree(tiny, tmp_path / "bare", ignore=shutil.ignore_patterns("tokenizer.json"))
     (tmp_path / "ignore penalties").touch()
     strict = {"env": os.environ | {"PD_STRICT_FIELDS": "true"}}
-    with router(tiny, strict) as cluster, node("decode", bare, cluster.control, variables(tmp_path)):
+    with router(tiny, strict) as cluster, node("decode", bare, cluster.control, trap_environment(tmp_path)):
         wait_until(cluster.nodes, 240)
         claims = fetch(f"{cluster.url}/capabilities")[2]["capabilities"]
         assert (claims["grammar"], claims["tool_choice"], claims["penalties"]) == (False, False, True)

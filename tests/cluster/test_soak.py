@@ -14,7 +14,7 @@ import pytest
 
 from tests.support.engines import load_model
 from tests.support.processes import paused, serve, tokens_of, wait_until
-from tests.support.traps import Question
+from tests.support.traps import CheckedRequest
 
 pytestmark = [pytest.mark.long, pytest.mark.timeout(1200)]
 
@@ -58,7 +58,7 @@ def disturb(cluster, rng):
 
 def test_no_reply_is_wrong_or_fails_and_nothing_leaks(tiny):
     engine, rng, over = load_model(tiny).engine, random.Random(0), threading.Event()
-    questions = [Question(engine, rng.choice((1, 30, 200)), temperature=rng.choice((0, 1))) for _ in range(300)]
+    questions = [CheckedRequest(engine, rng.choice((1, 30, 200)), temperature=rng.choice((0, 1))) for _ in range(300)]
 
     settings = {"prefill": 2, "decode": 2, "kv_tokens": 2048, "chunk_tokens": 32, "local_prefill_below": 0}
     with serve(tiny, **settings) as cluster, ThreadPoolExecutor(CLIENTS) as pool:

@@ -8,9 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.support.checkpoints import random_prompt
-from tests.support.predictors import save_with_predictor
+from tests.support.predictors import save_with_mtp
 from tests.support.processes import fetch, scrape, serve
-from tests.support.traps import Trap, variables
+from tests.support.traps import Trap, trap_environment
 
 pytestmark = pytest.mark.features
 
@@ -42,13 +42,16 @@ def plain_replies(model):
     ("family", "speculate"), [("llama", "ngram"), ("llama", "draft"), ("qwen3_5", "mtp"), ("glm_moe_dsa", "mtp")]
 )
 def test_a_reply_that_outlives_its_decode_node_is_the_plain_one(tiny, tmp_path, family, speculate):
-    model = save_with_predictor(family, tmp_path / "model") if speculate == "mtp" else tiny
+    model = save_with_mtp(family, tmp_path / "model") if speculate == "mtp" else tiny
     plain = plain_replies(model)
 
     settings = {"decode": 2, "threads": 1, "kv_tokens": 4096, "local_prefill_below": 0, "speculate": speculate}
     settings |= {"draft_model": tiny} if speculate == "draft" else {}
     (tmp_path / "free guesses").touch()
-    with serve(model, options={"env": variables(tmp_path)}, **settings) as cluster, ThreadPoolExecutor(3) as clients:
+    with (
+        serve(model, options={"env": trap_environment(tmp_path)}, **settings) as cluster,
+        ThreadPoolExecutor(3) as clients,
+    ):
         claims = fetch(f"{cluster.url}/capabilities")[2]["capabilities"]
         assert claims["speculation"] and claims["exact"]
 

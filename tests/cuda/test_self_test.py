@@ -12,7 +12,7 @@ from tests.cuda.test_generation import SMALLEST
 from tests.pd.test_families import to_fp8
 from tests.support.engines import load_model
 from tests.support.families import FAMILIES, edit_config, read_tensors, write_tensors
-from tests.support.predictors import save_with_predictor
+from tests.support.predictors import save_with_mtp
 from tests.support.processes import PD, fetch, flags, serve
 
 pytestmark = [pytest.mark.triton, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
@@ -52,12 +52,12 @@ def test_a_family_passes_and_leaves_the_pool_free(family_model, family, tmp_path
     parts = load_model(model, kv_cache_dtype=kv_cache_dtype, **SMALLEST | {"dtype": "bfloat16"})
     assert warnings_of(caplog) == []
     assert "exact" in parts.capabilities
-    assert (parts.engine.pool.held, parts.engine.pool.known()) == (0, ())
+    assert (parts.engine.pool.held, parts.engine.pool.known_hashes()) == (0, ())
 
 
 @pytest.mark.gpu
 def test_a_node_that_speculates_passes(tmp_path):
-    model = save_with_predictor("deepseek_v3", tmp_path)
+    model = save_with_mtp("deepseek_v3", tmp_path)
     assert load_model(model, speculate="mtp", draft_tokens=2, **SMALLEST | {"chunk_tokens": 2}).exact
 
 

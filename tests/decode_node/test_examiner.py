@@ -5,8 +5,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from decode_node.examiner import Examiner
-from decode_node.inlet import Inlet
+from decode_node.examiner import KVValidator
+from decode_node.inlet import KVReceiver
 from pd.ranks.messages import Compare, Compared
 from tests.support.engines import cheap_engine, sequence, step_until
 from wire.messages import Checked, Failed
@@ -20,9 +20,9 @@ class Rig:
         self.engine, self.answers, self.verdicts = cheap_engine(pages), [], []
         parts = SimpleNamespace(engine=self.engine, table=lambda each, *_: PageTable(tuple(each.pages)))
         rank = SimpleNamespace(ask=lambda order, answer: self.answers.append(answer))
-        self.examiner = Examiner(parts, [rank, rank], self.conclude)
+        self.examiner = KVValidator(parts, [rank, rank], self.conclude)
         self.received = sequence(range(16))
-        assert self.engine.place(self.received)
+        assert self.engine.allocate(self.received)
 
     def conclude(self, verdict):
         self.verdicts.append(verdict)
@@ -53,8 +53,8 @@ def test_a_comparison_that_raises_fails_the_check_and_frees_its_pages(monkeypatc
 
     async def compare():
         answer = asyncio.Future()
-        inlet = Inlet(SimpleNamespace(memory=None, layout=None))
-        inlet.ask(Compare(tokens=1, theirs=(0,), own=(1,)), answer.set_result)
+        inlet = KVReceiver(SimpleNamespace(memory=None, layout=None))
+        inlet.submit(Compare(tokens=1, theirs=(0,), own=(1,)), answer.set_result)
         return await asyncio.wait_for(answer, 10)
 
     monkeypatch.setattr("decode_node.inlet.read_pages", read_pages)

@@ -13,17 +13,17 @@ import psutil
 import pytest
 from llguidance import LLMatcher, LLTokenizer
 
-from decode_node.compiler import Compiler
-from decode_node.grammar_pool import GrammarPool, Lane, WorkerLost
-from decode_node.grammars import Matcher
+from decode_node.compiler import AsyncGrammarCompiler
+from decode_node.grammar_pool import CpuLane, GrammarPool, GrammarWorkerLost
+from decode_node.grammars import GrammarMatcher
 from decode_node.role import DecodeRole
 from pd.errors import GrammarError
-from pd.node.role import Parts, Shell
+from pd.node.role import LoadedEngine, NodeContext
 from tests.simulation.model import layout
 from tests.support.checkpoints import TINY_VOCABULARY
 from tests.support.engines import PAGE, cheap_engine
 from tests.support.processes import has_ended, wait_until
-from wire.messages import AttemptId, Grammar, Reason, Reserve, Reserved, Sampling
+from wire.messages import AttemptId, Grammar, Reason, Reserve, Reserved, SamplingParams
 
 END, THINK, END_THINK = 381, 382, 383
 AMBIGUOUS = "start: e\ne: e e | /[a-z ]/"
@@ -48,7 +48,7 @@ def pool(tiny):
 def matcher(pool):
     with contextlib.ExitStack() as stack:
         yield lambda source, **fields: stack.enter_context(
-            contextlib.closing(Matcher(pool, Grammar(source=source, end_tokens=(END,), **fields)))
+            contextlib.closing(GrammarMatcher(pool, Grammar(source=source, end_tokens=(END,), **fields)))
         )
     wait_until(lambda: not workers(pool))
 
@@ -161,7 +161,7 @@ def test_slow_grammars_wait_in_their_own_lane_while_a_cheap_one_passes(
     wait_until(lambda: any(worker.nice() >= 5 for worker in workers(pool)))
     for each in slow:
         each.close()
-    assert [type(call.exception(20)) for call in calls] == [WorkerLost] * 4
+    assert [type(call.exception(20)) for call in calls] == [GrammarWorkerLost] * 4
     assert not slow_lane._members
 
 
@@ -185,7 +185,7 @@ def test_a_mask_is_the_same_after_the_slow_lane(tokenizer, matcher, monkeypatch)
 
 
 def test_a_lane_admits_in_order_and_skips_those_that_left():
-    lane, turns = Lane(1), [Event() for _ in range(3)]
+    lane, turns = CpuLane(1), [Event() for _ in range(3)]
     members = [lane.joined(turn) for turn in turns]
     for member in members:
         member.__enter__()
@@ -196,31 +196,33 @@ def test_a_lane_admits_in_order_and_skips_those_that_left():
 
 
 def order(number, source):
-    sampling = Sampling(seed=0, max_tokens=1, grammar=Grammar(source=source, end_tokens=(END,)))
+    sampling = SamplingParams(seed=0, max_tokens=1, grammar=Grammar(source=source, end_tokens=(END,)))
     return Reserve(attempt=AttemptId("test", number), prompt=(1,), local_below=0, sampling=sampling)
 
 
 def test_a_worker_lives_as_long_as_its_lease(pool, monkeypatch):
-    monkeypatch.setattr("decode_node.role.load_compiler", lambda parts: Compiler(pool))
+    monkeypatch.setattr("decode_node.role.load_compiler", lambda parts: AsyncGrammarCompiler(pool))
     limits = {"vocabulary": TINY_VOCABULARY, "max_length": 8, "max_requests": 1, "max_writers": 1}
-    parts = Parts(cheap_engine(2), None, None, (), layout(PAGE, 1), "weights", "", exact=True, **limits)
+    parts = LoadedEngine(cheap_engine(2), None, None, (), layout(PAGE, 1), "weights", "", exact=True, **limits)
 
     async def story():
         answers = asyncio.Queue()
-        shell = Shell("node", None, lambda: 0.0, lambda router, answer: answers.put_nowait(answer), lambda: None, [])
+        shell = NodeContext(
+            "node", None, lambda: 0.0, lambda router, answer: answers.put_nowait(answer), lambda: None, []
+        )
         role = DecodeRole(parts, shell, lambda *_: SimpleNamespace(revoke=lambda ticket: None))
-        role.take("router", leased := order(0, 'start: "1"'))
+        role.on_request("router", leased := order(0, 'start: "1"'))
         assert isinstance(await answers.get(), Reserved)
         kept = workers(pool)
 
-        role.take("router", order(1, 'start: "1"'))
+        role.on_request("router", order(1, 'start: "1"'))
         assert (await answers.get()).reason is Reason.BUSY
         await asyncio.to_thread(wait_until, lambda: len(kept) == 1 and workers(pool) == kept)
 
         matcher = role._leases[leased.attempt].matcher  # The worker must end though something still refers to it.
         role.release(leased.attempt)
         await asyncio.to_thread(wait_until, lambda: not workers(pool))
-        with pytest.raises(WorkerLost):
+        with pytest.raises(GrammarWorkerLost):
             matcher.allowed([1])
 
     asyncio.run(story())
@@ -228,7 +230,7 @@ def test_a_worker_lives_as_long_as_its_lease(pool, monkeypatch):
 
 def test_a_cancelled_order_gets_no_answer_and_its_worker_ends(pool):
     async def story():
-        compiler, answers = Compiler(pool), asyncio.Queue()
+        compiler, answers = AsyncGrammarCompiler(pool), asyncio.Queue()
         compiler.start("router", slow := order(0, NEVER_COMPILES), answers.put_nowait)
         await asyncio.to_thread(wait_until, lambda: pool.compile_lanes.slow._members)
         compiler.cancel(slow.attempt)
@@ -243,7 +245,7 @@ def test_a_cancelled_order_gets_no_answer_and_its_worker_ends(pool):
 
 def test_workers_end_with_the_node_even_when_they_are_stopped(tiny):
     pool = GrammarPool(tiny / "tokenizer.json", TINY_VOCABULARY, cores=1)
-    with contextlib.closing(Matcher(pool, Grammar(source='start: "1"', end_tokens=(END,)))) as ours:
+    with contextlib.closing(GrammarMatcher(pool, Grammar(source='start: "1"', end_tokens=(END,)))) as ours:
         ours.allowed([])
         [worker] = workers(pool)
         worker.suspend()

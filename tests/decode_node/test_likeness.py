@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from decode_node.likeness import mismatch
+from decode_node.likeness import compare_kv
 from pd.models.base import plane_of
 from wire.layout import Layout
 
@@ -24,7 +24,7 @@ def judge(change, dtype="bfloat16", bias=0.0):
         paged = (numbers + bias).to(getattr(torch, dtype)).unflatten(3, (-1, PAGE)).movedim(3, 0)
         return paged.contiguous().view(torch.uint8).flatten(1).numpy()
 
-    return mismatch(Layout(planes=planes, page_tokens=PAGE, ranks=2), 1, TOKENS, pages(theirs), pages(own))
+    return compare_kv(Layout(planes=planes, page_tokens=PAGE, ranks=2), 1, TOKENS, pages(theirs), pages(own))
 
 
 def test_rounding_passes_and_so_does_a_token_that_went_to_other_experts():

@@ -17,12 +17,12 @@ from safetensors.torch import save_file
 from pd.checkpoint.files import ModelFiles
 from pd.config import NodeSettings
 from pd.core.pool import PagePool
-from pd.core.scheduler import Budget, Scheduler
-from pd.core.states import RecurrentStates
+from pd.core.scheduler import Scheduler, TokenBudget
+from pd.core.states import RecurrentStateCache
 from pd.engine import Engine
 from pd.models.families import parse_config
-from pd.node.share import Share
-from pd.node.sizing import Shape, size_node
+from pd.node.share import Worker
+from pd.node.sizing import RankCounts, plan_node
 from pd.runner import ModelRunner
 from tests.support.engines import run, sequence
 from tests.support.ranks import ThreadRanks
@@ -117,7 +117,7 @@ CASES = {model_type: Case(model_type) for model_type in CONFIGS} | {
 
 # The longer prompt crosses a chunk, two blocks of keys, and the count of keys that sparse attention keeps.
 _REQUESTS = (
-    (150, {"temperature": 0.0, "score_prompt": True}),
+    (150, {"temperature": 0.0, "prompt_logprobs": True}),
     (21, {"seed": 7, "choice": 1, "temperature": 1.3}),
     (70, {"seed": 2**63 + 5, "temperature": 0.8, "top_k": 40, "top_p": 0.9, "min_p": 0.01}),
     (33, {"seed": 11, "repetition_penalty": 1.3, "frequency_penalty": 0.4, "presence_penalty": 0.3}),
@@ -141,7 +141,7 @@ def save_checkpoint(case, folder):
     fields = {"model_type": case.model_type} | _COMMON | CONFIGS[case.model_type] | case.config
     (folder / "config.json").write_text(json.dumps(fields))
     tensors = {}
-    for name, shape in parse_config(fields).census().shapes.items():
+    for name, shape in parse_config(fields).count_weights().shapes.items():
         tensors[name] = random_weights(name, shape).to(torch.bfloat16)
         if "quantization_config" in fields and name.endswith("proj.weight"):
             tensors[name] = tensors[name].to(torch.float8_e4m3fn)
@@ -158,8 +158,8 @@ class _AllRanks:
         self._threads = threads
         self.logits_hash = hashlib.sha256()
 
-    def forward(self, work, *, only_cache):
-        list(self._threads.map(lambda passes: passes.forward(work, only_cache=only_cache), self._passes))
+    def forward(self, work, *, kv_only):
+        list(self._threads.map(lambda passes: passes.forward(work, kv_only=kv_only), self._passes))
 
     def logits(self, rows):
         logits, *_ = self._threads.map(lambda passes: passes.logits(rows), self._passes)
@@ -175,17 +175,17 @@ def compute(case, folder, cache):
     settings = NodeSettings(model=str(folder), chunk_tokens=128, **usual | case.settings)
     files = ModelFiles(settings.model, cache)
     config = parse_config(files.config())
-    size = size_node(settings, config, 1, case.ranks, 2**40, Shape.whole(case.ranks))
+    size = plan_node(settings, config, 1, case.ranks, 2**40, RankCounts.on_one_host(case.ranks))
 
     all_ranks = ThreadRanks.make(case.ranks)
-    shares = [Share("decode", settings, config, files, size, cache, ranks, lambda text: None) for ranks in all_ranks]
+    shares = [Worker("decode", settings, config, files, size, cache, ranks, lambda text: None) for ranks in all_ranks]
     with ThreadPoolExecutor(case.ranks) as threads:
-        memories, passes = zip(*threads.map(Share.open_pool, shares), strict=True)
+        memories, passes = zip(*threads.map(Worker.open_pool, shares), strict=True)
         everywhere = _AllRanks(passes, threads)
         pool = PagePool(size.pages, size.layout.page_tokens)
-        states = RecurrentStates(size.state_slots, pool) if size.state_slots else None
-        runner = ModelRunner(everywhere, shares[0].device, passes[0].drawn)
-        engine = Engine(Scheduler(pool, Budget(128, 128), states), runner)
+        states = RecurrentStateCache(size.state_slots, pool) if size.state_slots else None
+        runner = ModelRunner(everywhere, shares[0].device, passes[0].sampled_tokens)
+        engine = Engine(Scheduler(pool, TokenBudget(128, 128), states), runner)
         replies = [_reply(engine, length, sampling) for length, sampling in _REQUESTS]
     del memories
 

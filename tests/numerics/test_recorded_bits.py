@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from pd.models.families import FAMILIES
+from pd.models.families import MODELS
 from pd.numerics import NUMERICS_VERSION
 from tests.numerics.cases import CASES, compute
 from tests.numerics.recording import VersionNotRaised, read_recording, write_recording
@@ -22,7 +22,7 @@ def test_the_recording_is_of_this_version_and_covers_every_family():
     recording = read_recording()
     assert recording["numerics_version"] == NUMERICS_VERSION, "run `python -m tests.numerics`"
     assert recording["cases"].keys() == CASES.keys()
-    assert {FAMILIES[case.model_type] for case in CASES.values()} == set(FAMILIES.values())
+    assert {MODELS[case.model_type] for case in CASES.values()} == set(MODELS.values())
 
 
 @pytest.mark.parametrize("backend", ["cpu", "reference"])

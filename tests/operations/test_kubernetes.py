@@ -171,10 +171,10 @@ class Kubelet:
         variables |= {"PD_MODEL": str(self._model), "PD_KV_TOKENS": "8192", "PD_THREADS": "1"}
         pod = Container(self._network, name, self._manifests.container(role)["args"], variables, *self._folders)
         self._roles[pod] = role
-        wait_until(lambda: self.passes(pod, "startupProbe") or pod.process.popen.poll() is not None, START_WAIT_S)
+        wait_until(lambda: self.executor(pod, "startupProbe") or pod.process.popen.poll() is not None, START_WAIT_S)
         return pod
 
-    def passes(self, pod, probe):
+    def executor(self, pod, probe):
         request = self._manifests.container(self._roles[pod])[probe]["httpGet"]
         return self._answers(self._url(pod, request["port"]) + request["path"])
 
@@ -183,7 +183,7 @@ class Kubelet:
         return self._answers(f"http://{pod.address}:{notes['prometheus.io/port']}{notes['prometheus.io/path']}")
 
     def wait_until_ready(self, *pods):
-        wait_until(lambda: all(self.passes(pod, "readinessProbe") for pod in pods), START_WAIT_S)
+        wait_until(lambda: all(self.executor(pod, "readinessProbe") for pod in pods), START_WAIT_S)
 
     def publish(self):
         services = {name: each["spec"] for name, each in self._manifests.of_kind("Service").items()}
@@ -197,7 +197,7 @@ class Kubelet:
     def _endpoints(self, service):
         roles = self._manifests.selected(service["selector"])
         pods = [pod for pod, role in self._roles.items() if role in roles and pod.process.popen.poll() is None]
-        return [pod for pod in pods if service.get("publishNotReadyAddresses") or self.passes(pod, "readinessProbe")]
+        return [pod for pod in pods if service.get("publishNotReadyAddresses") or self.executor(pod, "readinessProbe")]
 
     def _url(self, pod, port):
         return f"http://{pod.address}:{self._manifests.ports(self._roles[pod])[port]}"
@@ -223,7 +223,7 @@ def test_the_pods_find_each_other_serve_and_drain(network, tiny, cache, tmp_path
     prefill, *decoders = nodes = [kubelet.start(role) for role in ("prefill", "decode", "decode")]
     old_router = kubelet.start("router")
     for pod in (old_router, *nodes):
-        assert kubelet.passes(pod, "livenessProbe") and not kubelet.passes(pod, "readinessProbe")
+        assert kubelet.executor(pod, "livenessProbe") and not kubelet.executor(pod, "readinessProbe")
 
     kubelet.publish()
     kubelet.wait_until_ready(old_router, *nodes)
@@ -254,7 +254,7 @@ def test_the_pods_find_each_other_serve_and_drain(network, tiny, cache, tmp_path
     assert tokens_of([first, *stream]) == expected
     assert leaving.exit_status() == 0
     for pod in (new_router, prefill, staying):
-        assert kubelet.passes(pod, "readinessProbe") and kubelet.can_be_scraped(pod)
+        assert kubelet.executor(pod, "readinessProbe") and kubelet.can_be_scraped(pod)
 
 
 @needs_hosts

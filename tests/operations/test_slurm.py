@@ -52,7 +52,7 @@ class KeyedCluster(Cluster):
 
 @dataclass
 class Slurm:
-    head: Host
+    lm_head: Host
     hosts: list[Host]
 
     def commands(self):
@@ -63,7 +63,7 @@ class Job:
     def __init__(self, slurm, model, output, variables):
         self._slurm, self._output, self._before = slurm, output, slurm.commands()
         command = ["sbatch", "--parsable", "--nodes=3", f"--output={output}", BATCH_SCRIPT, model]
-        self.id = slurm.head.run(*command, PD_API_KEY=KEY, **variables).strip()
+        self.id = slurm.lm_head.run(*command, PD_API_KEY=KEY, **variables).strip()
         self.cluster = KeyedCluster(f"http://{slurm.hosts[0].address}:8000", model)
 
     @property
@@ -78,13 +78,15 @@ class Job:
         wait_until(joined, START_WAIT_S)
 
     def cancel(self, *options):
-        self._slurm.head.run("scancel", *options, self.id, check=False)
+        self._slurm.lm_head.run("scancel", *options, self.id, check=False)
 
     def end(self):
         """Its last state, once nothing of it runs anywhere."""
         wait_until(lambda: self._slurm.commands() == self._before, 90)
-        wait_until(lambda: not self._slurm.head.run("squeue", "--noheader"))
-        return self._slurm.head.run("squeue", "--noheader", "--states=all", f"--jobs={self.id}", "--format=%T").strip()
+        wait_until(lambda: not self._slurm.lm_head.run("squeue", "--noheader"))
+        return self._slurm.lm_head.run(
+            "squeue", "--noheader", "--states=all", f"--jobs={self.id}", "--format=%T"
+        ).strip()
 
 
 @pytest.fixture(scope="module")

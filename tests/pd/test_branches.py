@@ -5,24 +5,24 @@ import torch
 
 from pd.checkpoint.files import ModelFiles
 from pd.config import NodeSettings, load_settings
-from pd.folders import cache_folder
+from pd.folders import cache_directory
 from pd.models.families import parse_config
-from pd.models.ranks import Ranks
-from pd.node.share import Share
-from pd.node.sizing import size_node
-from pd.ranks.messages import Piece
+from pd.models.ranks import TPGroup
+from pd.node.share import Worker
+from pd.node.sizing import plan_node
+from pd.ranks.messages import ScheduledSequence
 from tests.pd.test_passes import Queued
 from tests.support.checkpoints import TINY_VOCABULARY, random_prompt
-from tests.support.trees import grow
+from tests.support.trees import random_forest
 
 
 def share_of(model, role="decode", **changes):
     settings = load_settings(NodeSettings, {"model": str(model), "threads": 1, "kv_tokens": 4096} | changes)
-    cache = cache_folder(settings.cache_dir)
+    cache = cache_directory(settings.cache_dir)
     files = ModelFiles(settings.model, cache)
     config = parse_config(files.config())
-    size = size_node(settings, config, nodes=1, cores=1, memory=2**40)
-    return Share(role, settings, config, files, size, cache, Ranks(), lambda text: None)
+    size = plan_node(settings, config, nodes=1, cores=1, memory=2**40)
+    return Worker(role, settings, config, files, size, cache, TPGroup(), lambda text: None)
 
 
 @pytest.mark.models
@@ -33,26 +33,30 @@ def test_each_guess_gets_the_logits_of_its_path_alone(family_model, monkeypatch,
         monkeypatch.setattr("pd.node.share.Device", Queued)
     share = share_of(family_model(family), speculate="ngram", draft_tokens=40)
     _, passes = share.open_pool()
-    forest = grow((14, 78), 7, 1 if share.size.state_slots else 3, vocabulary=TINY_VOCABULARY)
+    forest = random_forest((14, 78), 7, 1 if share.plan.state_slots else 3, vocabulary=TINY_VOCABULARY)
     tokens = [token for piece in forest.pieces for token in piece.tokens]
 
     def logits(pieces, rows):
-        passes.forward(pieces, only_cache=False)
+        passes.forward(pieces, kv_only=False)
         return passes.logits(rows).clone()
 
     for trunk in (piece for piece in forest.pieces if piece.parent < 0):
-        passes.forward([Piece(random_prompt(trunk.start), 0, trunk.pages, (-1, trunk.states[0]))], only_cache=True)
+        passes.forward(
+            [ScheduledSequence(random_prompt(trunk.start), 0, trunk.pages, (-1, trunk.states[0]))], kv_only=True
+        )
     together = logits(forest.pieces, list(range(len(tokens))))
 
     for row, (path, trunk) in enumerate(zip(forest.paths, forest.trunks, strict=True)):
         whole = random_prompt(trunk.start) + [tokens[ancestor] for ancestor in path]
-        assert torch.equal(logits([Piece(whole, 0, list(range(8)), (-1, 0))], [len(whole) - 1])[0], together[row])
+        assert torch.equal(
+            logits([ScheduledSequence(whole, 0, list(range(8)), (-1, 0))], [len(whole) - 1])[0], together[row]
+        )
 
 
 def test_only_a_decode_node_that_speculates_has_room_for_guesses(family_model):
     def room(role, **changes):
         share = share_of(family_model("qwen3_5"), role, backend="reference", **changes)
-        return torch.tensor([share.limits.rows, share.limits.sequences, share.size.state_slots])
+        return torch.tensor([share.limits.tokens, share.limits.sequences, share.plan.state_slots])
 
     assert (room("decode", speculate="ngram", draft_tokens=9) - room("decode")).tolist() == [9, 9, 9]
     assert (room("prefill", speculate="ngram", draft_tokens=9) - room("prefill")).tolist() == [0, 0, 0]

@@ -1,7 +1,7 @@
 import pytest
 
 from pd.config import NodeSettings, RouterSettings, ServeSettings
-from pd.conflicts import conflicts, refuse_conflicts
+from pd.conflicts import check_compatibility, find_conflicts
 from pd.errors import StartupError
 
 ROLES = ["prefill", "decode"]
@@ -23,7 +23,7 @@ ROLES = ["prefill", "decode"]
 )
 def test_settings_that_do_not_go_together_are_refused_by_name(settings, message):
     with pytest.raises(StartupError, match=message):
-        refuse_conflicts(ServeSettings(**settings), ROLES)
+        check_compatibility(ServeSettings(**settings), ROLES)
 
 
 @pytest.mark.parametrize(
@@ -37,8 +37,8 @@ def test_settings_that_do_not_go_together_are_refused_by_name(settings, message)
     ],
 )
 def test_settings_that_go_together_pass(settings):
-    assert not list(conflicts(settings, ROLES))
+    assert not list(find_conflicts(settings, ROLES))
 
 
 def test_a_node_is_not_held_to_the_other_roles_ranks():
-    assert not list(conflicts(NodeSettings(offload=True, prefill_tp=2), ["decode"]))
+    assert not list(find_conflicts(NodeSettings(offload=True, prefill_tp=2), ["decode"]))

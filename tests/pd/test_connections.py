@@ -24,7 +24,7 @@ def quick(monkeypatch):
 @contextlib.asynccontextmanager
 async def server(**options):
     """/hold answers once `release` is set, and /endless writes until its client is dropped."""
-    rig = SimpleNamespace(release=asyncio.Event(), held=0, dropped=0)
+    rig = SimpleNamespace(release=asyncio.Event(), held=0, num_dropped_tokens=0)
 
     async def hold(request):
         await request.read()
@@ -103,7 +103,7 @@ async def test_a_pipelined_request_that_begins_before_the_last_is_counted_out_ha
     async with server() as rig:
         late_ends = []
         with monkeypatch.context() as patch:
-            patch.setattr(connections.Connection, "end_request", lambda connection: late_ends.append(connection))
+            patch.setattr(connections.HttpConnection, "end_request", lambda connection: late_ends.append(connection))
             busy, _ = await rig.connect(LIVE + post_head("/hold", 0))
             await read_reply(busy)
             await until(lambda: rig.held)
@@ -120,7 +120,7 @@ async def test_a_client_that_reads_nothing_is_dropped(monkeypatch):
     monkeypatch.setattr(connections, "UNREAD_TIMEOUT_S", 0.05)
     async with server() as rig:
         await rig.connect(post_head("/endless", 0))
-        await until(lambda: rig.dropped)
+        await until(lambda: rig.num_dropped_tokens)
 
 
 @pytest.mark.parametrize(

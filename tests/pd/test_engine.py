@@ -36,7 +36,7 @@ def test_an_abort_at_any_stage_gives_every_page_back(position, moment, exhausted
     engine.submit(neighbour)
     engine.step()
     engine.submit(target)
-    assert engine.place(target)
+    assert engine.allocate(target)
     step_until(engine, lambda: target.computed == position)
 
     step = engine.schedule() if moment == "in the step" else None
@@ -128,7 +128,7 @@ def test_a_step_packs_streams_and_prompts_and_keeps_the_streams_wait_short():
     sizes = []
     for _ in range(2):
         step = engine.schedule()
-        sizes.append([len(work.tokens) for work in step.work])
+        sizes.append([len(work.tokens) for work in step.batch])
         step.launch()
         engine.commit(step)
     assert sizes == [[5], [1, 3]]
@@ -139,7 +139,7 @@ def test_a_sequence_that_does_not_sample_keeps_its_pages_until_aborted():
     filled = Sequence(AttemptId("fill", 0), PROMPT, len(PROMPT), sampling=None)
     engine.submit(filled)
     assert [[progress.tokens for progress in engine.step()] for _ in range(4)] == [[()], [()], [()], []]
-    assert (filled.computed, engine.pool.held) == (22, 6)
+    assert (filled.num_computed_tokens, engine.pool.held) == (22, 6)
     engine.abort(filled)
     assert engine.pool.held == 0
 

@@ -13,14 +13,14 @@ from hypothesis import strategies as st
 from safetensors.torch import save_file
 
 from pd.checkpoint import hashing, stamps
-from pd.checkpoint.cuts import BLANK, Cut
+from pd.checkpoint.cuts import ZERO_ROW, WeightSlice
 from pd.checkpoint.files import ModelFiles
 from pd.checkpoint.hashing import BLOCK_BYTES, FIRST_BLOCK_BYTES, WeightHasher
 from pd.config import NodeSettings
 from pd.errors import StartupError
 from pd.models.families import parse_config
-from pd.node.share import Share
-from pd.node.sizing import Shape, size_node
+from pd.node.share import Worker
+from pd.node.sizing import RankCounts, plan_node
 from tests.support.engines import load_model
 from tests.support.families import read_tensors, write_tensors
 from tests.support.ranks import ThreadRanks
@@ -227,12 +227,12 @@ def test_damaged_digests_are_computed_again(path, tmp_path):
 @pytest.mark.parametrize(
     ("cut", "name", "index"),
     [
-        (Cut("matrix", (1100, 1000), range(1000, 1100)), "matrix", 1000 * 1000),
-        (Cut("matrix", (1100, 1000), range(1000, 1100)), "matrix", 1100 * 1000 - 1),
-        (Cut("matrix", (1100, 1000), [1099, BLANK, 0]), "matrix", 1099 * 1000),
-        (Cut("matrix", (1100, 1000), [2]), "matrix", 2999),
-        (Cut("stack", (3, 50, 40), range(5, 10), member=2), "stack", 2 * 2000 + 200),
-        (Cut("stack", (3, 50, 40), range(5), member=0), "stack_scale_inv", 0),
+        (WeightSlice("matrix", (1100, 1000), range(1000, 1100)), "matrix", 1000 * 1000),
+        (WeightSlice("matrix", (1100, 1000), range(1000, 1100)), "matrix", 1100 * 1000 - 1),
+        (WeightSlice("matrix", (1100, 1000), [1099, ZERO_ROW, 0]), "matrix", 1099 * 1000),
+        (WeightSlice("matrix", (1100, 1000), [2]), "matrix", 2999),
+        (WeightSlice("stack", (3, 50, 40), range(5, 10), stack_index=2), "stack", 2 * 2000 + 200),
+        (WeightSlice("stack", (3, 50, 40), range(5), stack_index=0), "stack_scale_inv", 0),
     ],
 )
 def test_a_cuts_digest_covers_its_rows_and_its_scales(path, tmp_path, cut, name, index):
@@ -250,9 +250,9 @@ def fingerprints_of_ranks(tmp_path, paths, rows_of=lambda rank: range(rank * ROW
 
     def load(ranks, path):
         with WeightHasher([path], tmp_path / f"no cache {ranks.rank}") as hasher:
-            hasher.start([Cut("by rows", (ROWS, COLUMNS), rows_of(ranks.rank))])
+            hasher.start([WeightSlice("by rows", (ROWS, COLUMNS), rows_of(ranks.rank))])
             hasher.finish()
-            hasher.exchange(ranks.rank, lambda table: ranks.gather(torch.from_numpy(table)).numpy())
+            hasher.exchange(ranks.rank, lambda table: ranks.all_gather(torch.from_numpy(table)).numpy())
         return hasher.fingerprint("config", "dtypes")
 
     with ThreadPoolExecutor(len(paths)) as threads:
@@ -279,10 +279,10 @@ def test_a_node_of_two_ranks_has_the_fingerprint_of_a_node_of_one(tiny, cache):
     settings = NodeSettings(model=str(tiny), backend="reference", threads=1, kv_tokens=1024)
     files = ModelFiles(settings.model, cache)
     config = parse_config(files.config())
-    size = size_node(settings, config, 1, 2, 2**40, Shape.whole(2))
-    shares = [Share("decode", settings, config, files, size, cache, each, print) for each in ThreadRanks.make(2)]
+    size = plan_node(settings, config, 1, 2, 2**40, RankCounts.on_one_host(2))
+    shares = [Worker("decode", settings, config, files, size, cache, each, print) for each in ThreadRanks.make(2)]
     with ThreadPoolExecutor(2) as threads:
-        list(threads.map(Share.open_pool, shares))
+        list(threads.map(Worker.open_pool, shares))
     assert [share.fingerprint for share in shares] == 2 * [load_model(tiny, backend="reference").fingerprint]
 
 

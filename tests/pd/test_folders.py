@@ -7,7 +7,7 @@ import pytest
 from pd.cachefiles import read_checked, write_checked
 from pd.config import RouterSettings
 from pd.errors import StartupError
-from pd.folders import cache_folder
+from pd.folders import cache_directory
 from pd.secret import load_secrets
 
 
@@ -19,7 +19,7 @@ def usual(tmp_path, monkeypatch):
 
 def test_the_usual_folder_is_made_private(usual):
     usual.mkdir(mode=0o755)
-    assert stat.S_IMODE(cache_folder().stat().st_mode) == 0o700
+    assert stat.S_IMODE(cache_directory().stat().st_mode) == 0o700
 
 
 @pytest.mark.parametrize("mode", [0o777, 0o1777])
@@ -28,7 +28,7 @@ def test_a_folder_that_every_user_can_write_to_is_refused(usual, is_chosen, mode
     usual.mkdir()
     usual.chmod(mode)
     with pytest.raises(StartupError, match=f"{usual} is not private: every user can write to it.*--cache-dir"):
-        cache_folder(usual if is_chosen else None)
+        cache_directory(usual if is_chosen else None)
 
 
 def test_a_folder_of_another_user_is_refused(usual, monkeypatch):
@@ -38,7 +38,7 @@ def test_a_folder_of_another_user_is_refused(usual, monkeypatch):
     else:
         monkeypatch.setattr("os.geteuid", lambda: os.getuid() + 1)
     with pytest.raises(StartupError, match=f"it belongs to user {usual.stat().st_uid}"):
-        cache_folder()
+        cache_directory()
 
 
 def test_a_folder_that_a_group_of_other_users_can_write_to_is_refused(usual, monkeypatch):
@@ -46,27 +46,27 @@ def test_a_folder_that_a_group_of_other_users_can_write_to_is_refused(usual, mon
     usual.chmod(0o770)
     monkeypatch.setattr("grp.getgrgid", lambda gid: grp.struct_group(("users", "x", gid, [])))
     with pytest.raises(StartupError, match=f"group {usual.stat().st_gid} can write to it"):
-        cache_folder()
+        cache_directory()
 
 
 def test_a_kubernetes_volume_is_accepted(usual, monkeypatch):
     """An emptyDir is open to all. On a volume that is mounted again, the pod's fsGroup may write to everything."""
     usual.parent.chmod(0o2777)
-    assert cache_folder() == usual
+    assert cache_directory() == usual
     usual.chmod(0o2770)
     monkeypatch.setattr("grp.getgrgid", {}.__getitem__)
-    assert cache_folder() == usual
+    assert cache_directory() == usual
 
 
 def test_a_temporary_cache_that_others_can_write_to_is_refused(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", "/dev/null/nowhere")
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     tmp_path.chmod(0o1777)
-    folder = cache_folder()
+    folder = cache_directory()
     assert folder.parent == tmp_path
     folder.chmod(0o777)
     with pytest.raises(StartupError, match="is not private"):
-        cache_folder()
+        cache_directory()
 
 
 def test_a_kept_secret_that_others_can_write_to_is_refused(tmp_path):

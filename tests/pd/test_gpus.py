@@ -6,19 +6,19 @@ from types import SimpleNamespace
 
 import pytest
 
-from decode_node.inlet import Inlet
+from decode_node.inlet import KVReceiver
 from pd import gpus
 from pd.config import NodeSettings
-from pd.conflicts import conflicts
+from pd.conflicts import find_conflicts
 from pd.errors import StartupError
-from pd.gpus import SEATS_VARIABLE, seating, take_seat, with_device
+from pd.gpus import HOST_RANKS_VARIABLE, assign_gpu, gpu_assignment_variables, resolve_device
 from pd.models.families import parse_config
-from pd.node.sizing import fit_pool, size_node
+from pd.node.sizing import fit_kv_cache, plan_node
 from tests.support.processes import error_line
 from tests.support.published import PUBLISHED
 from wire.layout import Layout
 from wire.memory import DeviceError
-from wire.plan import PageTable, RankPair, Route, Span
+from wire.plan import PageTable, RankPair, RankRoute, Span
 
 GIB = 2**30
 
@@ -37,27 +37,27 @@ def torch_that(monkeypatch, tmp_path):
 
 def test_auto_takes_gpus_with_their_defaults_and_keeps_what_was_set(torch_that):
     torch_that("return 2")
-    chosen = with_device(NodeSettings(max_sequences=64))
+    chosen = resolve_device(NodeSettings(max_sequences=64))
     assert (chosen.device, chosen.chunk_tokens, chosen.max_sequences) == ("cuda", 2048, 64)
-    assert with_device(NodeSettings(speculate="ngram")).draft_tokens == 128
-    assert not list(conflicts(chosen))
+    assert resolve_device(NodeSettings(speculate="ngram")).draft_tokens == 128
+    assert not list(find_conflicts(chosen))
 
 
 @pytest.mark.parametrize("setting", [{"quantize": "int8"}, {"backend": "reference"}, {"kernels": "portable"}])
 def test_a_setting_for_the_cpu_leaves_gpus_unused_only_if_that_is_asked_for(torch_that, setting):
     torch_that("return 2")
     with pytest.raises(StartupError, match=rf"--{next(iter(setting))}.* this host has GPUs.* --device cpu"):
-        with_device(NodeSettings(**setting))
-    assert with_device(NodeSettings(device="cpu", **setting)).device == "cpu"
+        resolve_device(NodeSettings(**setting))
+    assert resolve_device(NodeSettings(device="cpu", **setting)).device == "cpu"
 
 
 def test_a_driver_without_a_gpu_is_mentioned_and_one_that_breaks_torch_stops_start_up(torch_that, caplog):
     torch_that("return 0")
-    assert with_device(NodeSettings()).device == "cpu"
+    assert resolve_device(NodeSettings()).device == "cpu"
     assert "torch sees no GPU" in caplog.text
     torch_that("raise RuntimeError")
     with pytest.raises(StartupError, match="could not count this host's GPUs"):
-        with_device(NodeSettings())
+        resolve_device(NodeSettings())
 
 
 @pytest.mark.parametrize(
@@ -73,7 +73,7 @@ def test_a_driver_without_a_gpu_is_mentioned_and_one_that_breaks_torch_stops_sta
 )
 def test_a_setting_that_the_device_cannot_honour_is_refused(settings, message):
     with pytest.raises(StartupError, match=message):
-        with_device(NodeSettings(**settings))
+        resolve_device(NodeSettings(**settings))
 
 
 @pytest.mark.parametrize(
@@ -86,30 +86,30 @@ def test_a_setting_that_the_device_cannot_honour_is_refused(settings, message):
 )
 def test_ranks_go_round_the_gpus_and_know_how_many_share_each(monkeypatch, count, nodes, expected):
     found = []
-    for ranks, variables in zip(nodes, seating(nodes), strict=True):
-        monkeypatch.setenv(SEATS_VARIABLE, variables[SEATS_VARIABLE])
-        found.append([take_seat(count, rank, ranks, len(nodes)) for rank in range(ranks)])
+    for ranks, variables in zip(nodes, gpu_assignment_variables(nodes), strict=True):
+        monkeypatch.setenv(HOST_RANKS_VARIABLE, variables[HOST_RANKS_VARIABLE])
+        found.append([assign_gpu(count, rank, ranks, len(nodes)) for rank in range(ranks)])
     assert found == expected
 
 
 def test_a_hosts_part_of_a_node_begins_at_its_first_gpu_and_needs_one_for_each_rank():
-    assert [take_seat(4, rank, 4, 1).gpu for rank in range(4, 8)] == [0, 1, 2, 3]
+    assert [assign_gpu(4, rank, 4, 1).gpu for rank in range(4, 8)] == [0, 1, 2, 3]
     with pytest.raises(StartupError, match="2 ranks on this host, each needs a GPU of its own, and it sees 1"):
-        take_seat(1, 0, 2, 1)
+        assign_gpu(1, 0, 2, 1)
 
 
 def test_a_pool_takes_the_room_that_is_left_or_says_what_is_missing():
     def size(**settings):
         config = parse_config(PUBLISHED["Llama-3-8B"].fields | {"max_position_embeddings": 8192})
-        return size_node(NodeSettings(device="cuda", **settings), config, 2, 2, memory=0)
+        return plan_node(NodeSettings(device="cuda", **settings), config, 2, 2, memory=0)
 
-    assert fit_pool(size(), 10 * GIB, is_given=False).kv_tokens == 10 * GIB // 131_072 - 16
-    assert fit_pool(size(), 1000 * GIB, is_given=False).kv_tokens == 64 * 8192
-    assert fit_pool(size(kv_tokens=4096), GIB, is_given=True).kv_tokens == 4096
+    assert fit_kv_cache(size(), 10 * GIB, is_given=False).kv_tokens == 10 * GIB // 131_072 - 16
+    assert fit_kv_cache(size(), 1000 * GIB, is_given=False).kv_tokens == 64 * 8192
+    assert fit_kv_cache(size(kv_tokens=4096), GIB, is_given=True).kv_tokens == 4096
     with pytest.raises(StartupError, match=r"leave 1.00 GiB, and 16,384 tokens of KV need 2.00 GiB; lower --kv-tokens"):
-        fit_pool(size(kv_tokens=16_384), GIB, is_given=True)
+        fit_kv_cache(size(kv_tokens=16_384), GIB, is_given=True)
     with pytest.raises(StartupError, match=r"leave 0.0 MiB.*use more ranks"):
-        fit_pool(size(), -GIB, is_given=False)
+        fit_kv_cache(size(), -GIB, is_given=False)
 
 
 def test_a_device_that_is_not_there_fails_the_launch(tiny, monkeypatch):
@@ -131,7 +131,9 @@ async def test_a_device_that_fails_in_a_checksum_ends_its_rank(monkeypatch, capl
 
     layout, exits = Layout(planes=parse_config(PUBLISHED["Qwen3-0.6B"].fields).planes("float32"), page_tokens=4), []
     monkeypatch.setattr("os._exit", exits.append)
-    order = SimpleNamespace(route=Route(layout, layout, RankPair(0, 0)), table=PageTable((0,)), span=Span(0, 4, True))
+    order = SimpleNamespace(
+        route=RankRoute(layout, layout, RankPair(0, 0)), table=PageTable((0,)), span=Span(0, 4, True)
+    )
     order.from_device = True
-    Inlet(SimpleNamespace(memory=SimpleNamespace(checksum=fail)))._hash(order)
+    KVReceiver(SimpleNamespace(memory=SimpleNamespace(checksum=fail)))._hash(order)
     assert exits == [1] and "its device has failed: planted" in caplog.text

@@ -10,17 +10,17 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pd.core.states import RecurrentStates
-from pd.cores import Cores
-from pd.node.driver import Stepper
+from pd.core.states import RecurrentStateCache
+from pd.cores import CoreAllocation
+from pd.node.driver import EngineLoop
 from tests.pd.speculation.test_speculator import Gambler, TreeRunner, speculating
 from tests.pd.test_overlap import is_right, overlapping
 from tests.pd.test_passes import Queued
 from tests.support.checkpoints import TINY_VOCABULARY, random_prompt
 from tests.support.constraints import Scripted
 from tests.support.engines import cheap_engine, load_model, run, sequence, step_until
-from tests.support.predictors import save_with_predictor
-from tests.support.prices import make_guesses_free
+from tests.support.predictors import save_with_mtp
+from tests.support.prices import make_drafting_free
 from tests.support.processes import wait_until
 from wire.messages import Reason
 
@@ -66,7 +66,7 @@ def test_others_finish_while_many_masks_block(kind):
 
 @pytest.mark.parametrize("settings", [{}, {"speculate": "ngram"}])
 def test_a_delayed_request_gets_the_same_tokens_and_logprobs(tiny, monkeypatch, settings):
-    make_guesses_free(monkeypatch.setattr)
+    make_drafting_free(monkeypatch.setattr)
     fields = {"prompt": random_prompt(20), "max_tokens": 40, "logit_bias": tuple((id, 30.0) for id in range(6))}
     [expected] = run(load_model(tiny).engine, [constrained(Scripted(vocabulary=TINY_VOCABULARY), **fields)])
     assert [token.id % 3 for token in expected] == [count % 3 for count in range(40)]
@@ -145,13 +145,13 @@ def test_an_idle_node_sleeps_until_the_mask_is_ready_and_is_not_taken_for_stalle
         await asyncio.to_thread(wait_until, condition)
 
     async def story(worker):
-        stepper = Stepper(SimpleNamespace(engine=engine, cores=Cores(1), progress=lambda: 0), worker)
+        stepper = EngineLoop(SimpleNamespace(engine=engine, cores=CoreAllocation(1), progress=lambda: 0), worker)
         driving = asyncio.create_task(stepper.drive(SimpleNamespace(stepped=calls.append), lambda: None))
         await until(lambda: request.generated == 2 and request.is_paused)
         count = len(calls)
         for _ in range(50):
             await asyncio.sleep(0)
-            assert not stepper.stall.look()
+            assert not stepper.stall.poll_stalled()
         assert len(calls) <= count + 1  # An earlier mask may have been late, and wake it once more.
 
         request.constraint.released.set()
@@ -214,13 +214,13 @@ def test_any_mix_of_late_masks_aborts_and_preemptions_gives_the_right_tokens(kin
 
     assert all(map(is_right, requests))
     assert engine.pool.held == 0
-    assert not isinstance(engine.states, RecurrentStates) or engine.states.slots.held == 0
+    assert not isinstance(engine.states, RecurrentStateCache) or engine.states.slots.held == 0
 
 
 @pytest.mark.models
 @pytest.mark.parametrize("way", ["overlapping", "mtp"])
 def test_late_masks_change_no_bit_with_recurrent_state(tmp_path, monkeypatch, way):
-    model, jobs = save_with_predictor("qwen3_5", tmp_path), Jobs(random.Random(0))
+    model, jobs = save_with_mtp("qwen3_5", tmp_path), Jobs(random.Random(0))
 
     def requests():
         masks = (Scripted(vocabulary=TINY_VOCABULARY) for _ in range(3))
@@ -229,7 +229,7 @@ def test_late_masks_change_no_bit_with_recurrent_state(tmp_path, monkeypatch, wa
     monkeypatch.setattr("pd.masks.MAX_WAIT_S", 60)
     expected = run(load_model(model).engine, requests())
 
-    make_guesses_free(monkeypatch.setattr)
+    make_drafting_free(monkeypatch.setattr)
     if way == "overlapping":
         monkeypatch.setattr("pd.node.share.Device", Queued)
     engine = load_model(model, speculate="mtp" if way == "mtp" else "none").engine
@@ -244,7 +244,7 @@ def test_late_masks_change_no_bit_with_recurrent_state(tmp_path, monkeypatch, wa
         for progress in step(engine):
             assert progress.error is None
             tokens[progress.sequence] += progress.tokens
-            discarded += progress.sequence.generated > 0 and not progress.tokens
+            discarded += progress.sequence.num_generated_tokens > 0 and not progress.tokens
         if jobs.open:
             jobs.finish(0)
     assert list(tokens.values()) == expected

@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pd.core.pool import PagePool
-from pd.core.scheduler import Budget, Scheduler
-from pd.core.states import RecurrentStates
+from pd.core.scheduler import Scheduler, TokenBudget
+from pd.core.states import RecurrentStateCache
 from pd.engine import Engine
 from pd.errors import DeviceLost
 from tests.support.engines import PAGE, CheapRunner, RecurrentRunner, cheap_answer, run, sequence, step_until
@@ -40,7 +40,7 @@ class Device:
 
 def overlapping(pages, slots=0, chunk=8):
     pool, device = PagePool(pages, PAGE), Device(RecurrentRunner() if slots else CheapRunner())
-    scheduler = Scheduler(pool, Budget(chunk, chunk), RecurrentStates(slots, pool) if slots else None)
+    scheduler = Scheduler(pool, TokenBudget(chunk, chunk), RecurrentStateCache(slots, pool) if slots else None)
     return Engine(scheduler, device, overlap=device.overlap), device
 
 
@@ -88,7 +88,7 @@ def test_a_lost_device_fails_no_request_but_ends_the_node():
     def fail(*work):
         raise DeviceLost("planted")
 
-    engine = Engine(Scheduler(PagePool(4, PAGE), Budget(8, 8)), fail, overlap=fail)
+    engine = Engine(Scheduler(PagePool(4, PAGE), TokenBudget(8, 8)), fail, overlap=fail)
     engine.submit(sequence([1]))
     with pytest.raises(DeviceLost):
         engine.step()
@@ -112,9 +112,9 @@ def test_any_mix_of_arrivals_aborts_stops_and_preemptions_gives_the_right_tokens
         if step:
             step.launch()
             assert not any(progress.error for progress in engine.commit(step))
-            assert all(engine.pool._holders[page] for page in device.touching)
+            assert all(engine.pool._ref_counts[page] for page in device.touching)
         live = [each for each in live if not each.finish]
 
     assert all(map(is_right, requests))
     assert engine.pool.held == 0
-    assert not isinstance(engine.states, RecurrentStates) or engine.states.slots.held == 0
+    assert not isinstance(engine.states, RecurrentStateCache) or engine.states.slots.held == 0

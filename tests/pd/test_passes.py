@@ -11,7 +11,7 @@ from tests.support.engines import load_model, run, sequence, step_until
 
 class Queued(Device):
     is_asynchronous = True
-    buckets = (4, 8, 32)
+    graph_batch_sizes = (4, 8, 32)
 
     def __init__(self, ops):
         super().__init__(ops)
@@ -20,7 +20,7 @@ class Queued(Device):
     def upload(self, array):
         return torch.tensor(array)
 
-    def record(self, function, max_rows):
+    def capture(self, function, max_rows):
         replay = super().record(function, max_rows)
         return lambda rows: Queued.replayed.append(rows) or replay(rows)
 
@@ -43,7 +43,7 @@ def engines(request, family_model, monkeypatch):
 def test_the_answers_are_the_same_bits_also_with_preemption(engines):
     expected, make = engines
     assert run(make(), requests()) == expected
-    assert {rows for rows in Queued.replayed if rows <= 32} == set(Queued.buckets)
+    assert {rows for rows in Queued.replayed if rows <= 32} == set(Queued.graph_batch_sizes)
 
     cramped = make(kv_tokens=160)
     assert run(cramped, requests()) == expected
@@ -63,7 +63,7 @@ def test_an_abort_and_an_error_with_a_step_ahead_leave_the_others_alone(engines)
     step_until(engine, lambda: kept.generated == 2)
 
     step = engine.schedule()
-    assert step.first_try is not None
+    assert step.runner_override is not None
     engine.abort(aborted)
     step.launch()
     engine.commit(step)

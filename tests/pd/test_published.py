@@ -10,8 +10,8 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from pd.backends.reference import ReferenceBackend
 from pd.errors import StartupError
 from pd.models.families import parse_config
-from pd.models.loader import Loader
-from pd.models.ranks import Ranks
+from pd.models.loader import WeightLoader
+from pd.models.ranks import TPGroup
 from tests.support.published import PUBLISHED, MetaWeights
 from wire.layout import Layout
 
@@ -19,17 +19,17 @@ pytestmark = pytest.mark.models
 
 
 class Counting(ReferenceBackend):
-    numbers = 0
+    data = 0
 
-    def stack(self, name, count, outputs, inputs, read, **options):
+    def load_stack(self, name, count, outputs, inputs, read, **options):
         first = super().stack(name, 1, outputs, inputs, read, **options)
         assert first.data.is_meta and first.data.shape[1:] == read(count - 1).shape == (outputs, inputs)
-        self.numbers += count * first.data.numel()
+        self.data += count * first.data.numel()
         return first
 
-    def floats(self, read):
+    def load_floats(self, read):
         values = super().floats(read)
-        self.numbers += values.numel() * values.is_meta
+        self.data += values.numel() * values.is_meta
         return values
 
 
@@ -37,11 +37,11 @@ class Counting(ReferenceBackend):
 def test_a_model_builds_with_the_published_count_of_parameters(name):
     fields, parameters, *_ = PUBLISHED[name]
     config, ops = parse_config(fields), Counting(torch.bfloat16)
-    config.build(Loader(MetaWeights(), ops, Ranks()))
+    config.build(WeightLoader(MetaWeights(), ops, TPGroup()))
     with torch.device("meta"):
         theirs = AutoModelForCausalLM.from_config(AutoConfig.for_model(**fields))
     biases = sum(each.numel() for key, each in theirs.named_buffers() if "correction" in key)
-    assert ops.numbers == config.parameter_count() == theirs.num_parameters() + biases == parameters
+    assert ops.data == config.parameter_count() == theirs.num_parameters() + biases == parameters
 
 
 @pytest.mark.parametrize("name", PUBLISHED)
@@ -60,7 +60,7 @@ def test_the_cache_is_as_large_as_the_docs_say(name):
 
 def test_eight_ranks_hold_little_more_than_an_eighth_each():
     config = parse_config(PUBLISHED["Qwen3-30B-A3B"].fields)
-    assert 1 < 8 * config.census(8).share / config.parameter_count() < 1.01
+    assert 1 < 8 * config.count_weights(8).shard_parameters / config.parameter_count() < 1.01
 
 
 @pytest.mark.parametrize(
@@ -73,7 +73,7 @@ def test_eight_ranks_hold_little_more_than_an_eighth_each():
 )
 def test_a_size_that_does_not_divide_the_heads_is_named(name, ranks, message):
     with pytest.raises(StartupError, match=message):
-        parse_config(PUBLISHED[name].fields).census(ranks)
+        parse_config(PUBLISHED[name].fields).count_weights(ranks)
 
 
 def test_yarn_that_is_added_to_a_config_lengthens_its_context_and_keeps_its_base():

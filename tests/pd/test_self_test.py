@@ -6,11 +6,11 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from pd.backends.base import Backend, Choices
+from pd.backends.base import Backend, TopKOutput
 from pd.errors import StartupError
 from pd.self_test.cases import CASES
 from pd.self_test.operations import check_call, check_operations, model_calls
-from pd.self_test.probe import Probe
+from pd.self_test.probe import BatchInvarianceProbe
 from tests.support.engines import load_model
 from tests.support.families import FAMILIES
 
@@ -29,10 +29,10 @@ def load(monkeypatch):
         share = node.share
         return SimpleNamespace(
             device=share.device,
-            passes=node.own_passes,
-            dtype=getattr(torch, share.size.dtype),
+            executor=node.local_executor,
+            dtype=getattr(torch, share.plan.dtype),
             limits=share.limits,
-            probe=Probe(node.passes, share.device, share.size, share.limits, node.config.vocab_size),
+            probe=BatchInvarianceProbe(node.executor, share.device, share.plan, share.limits, node.config.vocab_size),
         )
 
     return load
@@ -54,7 +54,7 @@ def spoil(operation):
         elif isinstance(result, list):
             result[-1] = None
         else:
-            values = result.experts if isinstance(result, Choices) else result
+            values = result.expert_ids if isinstance(result, TopKOutput) else result
             values[-1, 0] += 1
         return result
 
@@ -64,7 +64,7 @@ def spoil(operation):
 @pytest.mark.parametrize("family", ["qwen3_5_moe_text", "deepseek_v32"])
 def test_one_wrong_number_in_any_operation_is_found(load, family_model, family, monkeypatch):
     node = load(family_model(family), backend="reference", dtype="bfloat16", chunk_tokens=8, max_sequences=2)
-    calls = model_calls(node.device, node.passes)
+    calls = model_calls(node.device, node.executor)
     kind = type(node.device.ops)
     faulty = type("Faulty", (kind,), {})
     node.device.ops.__class__ = faulty
@@ -83,13 +83,13 @@ def test_a_result_that_is_no_number_is_wrong(load, tiny):
     faulty = type("Faulty", (type(node.device.ops),), {"attend": lambda ops, queries, *rest: queries * torch.nan})
     node.device.ops.__class__ = faulty
     with pytest.raises(StartupError, match=r"the self-test failed: attend\(queries 192, keys 2x16x32"):
-        check_operations(node.device, node.passes, node.dtype, node.limits)
+        check_operations(node.device, node.executor, node.dtype, node.limits)
 
 
 def test_a_graph_whose_bits_differ_from_an_eager_pass_is_found(load, tiny, monkeypatch):
     def record(device, function, max_rows):
-        replay = device.ops.record(function, max_rows)
-        return lambda rows: replay(rows) * (1 + 2**-22) if rows in device.buckets else replay(rows)
+        replay = device.ops.capture(function, max_rows)
+        return lambda rows: replay(rows) * (1 + 2**-22) if rows in device.graph_batch_sizes else replay(rows)
 
     monkeypatch.setattr("pd.backends.device.Device.buckets", (1, 4, 32, 160))
     settings = {"dtype": "float32", "chunk_tokens": 200, "max_sequences": 4}
@@ -106,7 +106,7 @@ def test_a_graph_whose_bits_differ_from_an_eager_pass_is_found(load, tiny, monke
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_cpu_kernels_pass_in_bfloat16_with_a_wide_margin(load, family_model, family, kv_cache_dtype):
     node = load(family_model(family), dtype="bfloat16", kv_cache_dtype=kv_cache_dtype, chunk_tokens=600)
-    for call in model_calls(node.device, node.passes):
+    for call in model_calls(node.device, node.executor):
         error, difference = check_call(call, node.device, node.dtype, node.limits)
         assert error < 0.1, str(call)
         assert difference is None

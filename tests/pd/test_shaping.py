@@ -10,18 +10,20 @@ import pytest
 import torch
 import transformers
 
-from pd.core.sampling import History
-from pd.shaping import shape
+from pd.core.sampling import LogitsContext
+from pd.shaping import apply_logits_processors
 from tests.support.checkpoints import oracle_logprobs, random_prompt
 from tests.support.engines import load_model, run, sequence
-from wire.messages import Sampling
+from wire.messages import SamplingParams
 
 PROMPT, GENERATED = [1, 2, 2, 3], [3, 4, 4, 4, 5]
 
 
 def shaped(logits, allowed=None, **fields):
     scores, mask = logits.clone(), allowed and SimpleNamespace(wait=lambda: True, allowed=np.isin(range(8), allowed))
-    shape(scores, History(Sampling(seed=0, max_tokens=99, **fields), PROMPT + GENERATED, len(PROMPT), mask))
+    apply_logits_processors(
+        scores, LogitsContext(SamplingParams(seed=0, max_tokens=99, **fields), PROMPT + GENERATED, len(PROMPT), mask)
+    )
     return scores
 
 
@@ -102,12 +104,12 @@ def test_sampled_frequencies_fit_the_distribution_that_transformers_gives(tiny, 
 def test_a_prompts_own_logprobs_follow_transformers_even_when_it_is_cached(tiny, settings):
     engine, prompt = load_model(tiny, dtype="float32", **settings).engine, random_prompt(90)
     run(engine, [sequence(prompt, 1)])
-    scored = sequence(prompt, 3, score_prompt=True, top_logprobs=2, repetition_penalty=2)
+    scored = sequence(prompt, 3, prompt_logprobs=True, top_logprobs=2, repetition_penalty=2)
     run(engine, [sequence([1, 2, 3], 60), scored])
 
     expected = oracle_logprobs(tiny, prompt[:1], prompt[1:])
-    assert [token.id for token in scored.prompt_scores] == prompt[1:]
-    for row, token in zip(expected, scored.prompt_scores, strict=True):
+    assert [token.id for token in scored.prompt_logprobs] == prompt[1:]
+    for row, token in zip(expected, scored.prompt_logprobs, strict=True):
         assert token.logprob == pytest.approx(float(row[token.id]), abs=1e-3)
         assert token.top[0][1] == pytest.approx(float(row.max()), abs=1e-3)
 
@@ -118,7 +120,7 @@ def test_draft_tokens_count_as_generated_ones_and_are_not_remembered(logits):
     request.tokens += GENERATED[:2]
     for drafts in ((6, 0), tuple(GENERATED[2:])):
         scores = logits.clone()
-        shape(scores, replace(request.history(None), drafts=drafts))
+        apply_logits_processors(scores, replace(request.history(None), draft_tokens=drafts))
     assert torch.equal(scores, shaped(logits, **fields))
 
 
@@ -139,9 +141,9 @@ def test_a_step_converts_only_the_new_tokens_and_not_the_biases(logits):
 
     request = sequence([Token()] * 1000, 99, repetition_penalty=2, presence_penalty=1)
     request.sampling = request.sampling.model_copy(update={"logit_bias": ((Counted(6), 1.0),)})
-    shape(logits.clone(), request.history(None))
+    apply_logits_processors(logits.clone(), request.history(None))
     assert reads.pop("tokens") >= 1000 and reads.pop("biases")
 
     request.tokens.append(2)
-    shape(logits.clone(), request.history(None))
+    apply_logits_processors(logits.clone(), request.history(None))
     assert not reads

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from pd.models.base import plane_of
-from prefill_node.vllm.inside.caches import Cache, UnfitCache
+from prefill_node.vllm.inside.caches import IncompatibleCache, VllmKVCache
 from tests.support.standin import make_layer, store
 from wire.layout import Layout
 from wire.plan import Span
@@ -35,7 +35,7 @@ def assert_laid_out(cache, layout, blocks, planes):
     """Each plane is [layers, heads, tokens, size]."""
     for start, end in SPANS:
         stage = torch.zeros(8 * layout.page_bytes, dtype=torch.uint8)
-        table = cache.lay_out(blocks, Span(start, end, last=False), stage)
+        table = cache.copy_to_pages(blocks, Span(start, end, last=False), stage)
         for at in range(start, end):
             page = stage.view(-1, layout.page_bytes)[table.pages[(at - table.first_token) // PAGE]]
             parts = page.view(planes[0].dtype).split([plane[:, :, :PAGE].numel() for plane in planes])
@@ -63,7 +63,7 @@ def test_keys_and_values_become_pages(backend, order, block_tokens, kernel_token
             store(order, layer, slot, keys[index, :, at], values[index, :, at])
 
     layout = plain(dtype, ranks)
-    assert_laid_out(Cache(layers, backend, block_tokens, layout), layout, blocks, [keys, values])
+    assert_laid_out(VllmKVCache(layers, backend, block_tokens, layout), layout, blocks, [keys, values])
 
 
 @pytest.mark.parametrize(("rotary", "padded"), [(64, 64), (8, 16)])
@@ -74,7 +74,7 @@ def test_a_latent_cache_is_split_and_its_rotary_pairs_become_halves(rotary, padd
     layers[:, slots] = torch.cat([latents, pairs.flatten(-2)], dim=-1)[:, 0]
 
     halves = torch.cat([pairs[..., 0], pairs[..., 1], torch.zeros(LAYERS, 1, TOKENS, padded - rotary)], dim=-1)
-    cache = Cache(list(layers.view(LAYERS, 12, 1, 64, -1)), "FLASHMLA", 64, latent(padded))
+    cache = VllmKVCache(list(layers.view(LAYERS, 12, 1, 64, -1)), "FLASHMLA", 64, latent(padded))
     assert_laid_out(cache, latent(padded), blocks, [latents, halves])
 
 
@@ -96,5 +96,5 @@ def test_a_latent_cache_is_split_and_its_rotary_pairs_become_halves(rotary, padd
 )
 def test_an_unknown_cache_is_refused_with_the_cause(change, cause):
     given = {"backend": "FLASH_ATTN", "dtype": torch.bfloat16, "count": LAYERS, "shape": (9, HEADS, 16, 16)} | change
-    with pytest.raises(UnfitCache, match=cause):
-        Cache([torch.zeros(given["shape"], dtype=given["dtype"])] * given["count"], given["backend"], 16, plain())
+    with pytest.raises(IncompatibleCache, match=cause):
+        VllmKVCache([torch.zeros(given["shape"], dtype=given["dtype"])] * given["count"], given["backend"], 16, plain())

@@ -3,8 +3,8 @@
 import pytest
 
 from router.request import Leased
-from tests.support.routers import Story
-from wire.messages import Checked, Declined, Failed, Prefill, Prefilled, Reason, Refused, Release
+from tests.support.routers import RouterHarness
+from wire.messages import Checked, Failed, MessageRefused, Prefill, Prefilled, Reason, Release, RequestDeclined
 
 CHECKER = {"capabilities": {"seed": True, "exact": True, "checks_kv": True}}
 FOREIGN = {"check_tokens": 21, "engine": "vllm", "arithmetic_id": "theirs", "capabilities": {"cache_salt": True}}
@@ -12,7 +12,7 @@ FOREIGN = {"check_tokens": 21, "engine": "vllm", "arithmetic_id": "theirs", "cap
 
 @pytest.fixture
 def story():
-    story = Story()
+    story = RouterHarness()
     story.join("prefill-vllm", **FOREIGN)
     return story
 
@@ -42,7 +42,7 @@ def lease(story, name):
 
 
 def is_exact(story):
-    return "exact" in story.cluster.pools.capabilities()
+    return "exact" in story.cluster.registry.capabilities()
 
 
 def test_it_waits_for_a_decode_node_that_can_check_it_and_takes_no_request_meanwhile(story):
@@ -64,13 +64,13 @@ def test_once_approved_it_shares_the_work_with_a_native_node(story):
     assert not story.mail("prefill-vllm", rosters=True)[-1].checking
     for number in range(4):
         lease(story, f"user-{number}")
-    assert [len(node.holdings) for node in story.cluster.pools.ready("prefill")] == [2, 2]
+    assert [len(node.assignments) for node in story.cluster.registry.ready("prefill")] == [2, 2]
 
 
 def test_a_mismatch_refuses_it_for_good_and_frees_the_lease(story):
     attempt = begin_check(story)
     story.say("decode", Checked(attempt=attempt, mismatch="the keys differ"))
-    refusal = Refused(detail="its KV is not that of decode: the keys differ")
+    refusal = MessageRefused(detail="its KV is not that of decode: the keys differ")
     assert refusal in story.mail("prefill-vllm")
     assert story.mail("decode") == [Release(attempt=attempt)]
     assert story.join("prefill-vllm", **FOREIGN) == refusal
@@ -111,12 +111,12 @@ def test_the_cluster_is_not_exact_while_a_decode_node_may_cache_its_kv(story):
     story.disconnected.add("prefill-vllm")
     story.wait(0.5)
     assert story.states()["prefill-vllm"] == "lost" and is_exact(story)
-    story.beat("decode", foreign_handoffs=1)
+    story.send_heartbeats("decode", foreign_handoffs=1)
     assert not is_exact(story)
 
 
 def test_a_request_that_loses_it_waits_for_room_as_one_that_loses_a_native_node():
-    story = Story(queue_timeout=1)
+    story = RouterHarness(queue_timeout=1)
     story.join("prefill-vllm", **FOREIGN)
     approve(story)
     lease(story, "user")
@@ -124,7 +124,7 @@ def test_a_request_that_loses_it_waits_for_room_as_one_that_loses_a_native_node(
     for _ in range(8):
         story.wait(0.5)
         for reserve in story.reserves():
-            story.say("decode", Declined(attempt=reserve.attempt, reason=Reason.BUSY, detail="full"))
+            story.say("decode", RequestDeclined(attempt=reserve.attempt, reason=Reason.BUSY, detail="full"))
     assert not story.errors("user")
 
 
@@ -138,7 +138,7 @@ def test_a_reply_begins_while_it_reads_a_long_prompt(story):
 
 
 def test_nodes_that_died_in_their_checks_keep_no_later_one_out():
-    story = Story()
+    story = RouterHarness()
     story.join("decode", **CHECKER)
     for number in range(5):
         story.join(name := f"prefill-{number}", **FOREIGN)

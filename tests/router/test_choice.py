@@ -5,9 +5,9 @@ import itertools
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from router.choice import Choice
-from router.parsers.reply import Expectation
-from router.query import Query, Stops
+from router.choice import OutputProcessor
+from router.parsers.reply import ParserConfig
+from router.query import Query, StopConditions
 from wire.messages import Token
 
 texts = st.text("ab字🙂", min_size=1, max_size=3)
@@ -19,14 +19,16 @@ class Pieces:
     def __init__(self, pieces):
         self.token_bytes = pieces.__getitem__
 
-    def special_but(self, markup):
+    def special_tokens_except(self, markup):
         return frozenset()
 
 
 def read(pieces, finish="length", **query):
-    choice, found = Choice(0, Query(("go on",), **query), Expectation(), Pieces(pieces)), []
+    choice, found = OutputProcessor(0, Query(("go on",), **query), ParserConfig(), Pieces(pieces)), []
     while not found or found[-1].finish is None:
-        found.append(choice.read((Token(id=len(found), logprob=0),), finish if len(found) == len(pieces) - 1 else None))
+        found.append(
+            choice.process((Token(id=len(found), logprob=0),), finish if len(found) == len(pieces) - 1 else None)
+        )
     return ["".join(delta.text for delta in piece.deltas) for piece in found], found[-1].finish, found[-1].stop_reason
 
 
@@ -35,7 +37,9 @@ def read(pieces, finish="length", **query):
 def test_the_stop_that_ends_first_wins_however_the_bytes_are_split(text, stops, are_shown, data):
     raw = text.encode()
     cuts = sorted({0, len(raw), *data.draw(st.sets(st.integers(0, len(raw))))})
-    said, *ending = read([raw[a:b] for a, b in itertools.pairwise(cuts)], stops=Stops(tuple(stops), (), are_shown))
+    said, *ending = read(
+        [raw[a:b] for a, b in itertools.pairwise(cuts)], stops=StopConditions(tuple(stops), (), are_shown)
+    )
 
     matches = sorted((text.find(stop) + len(stop), text.find(stop), stop) for stop in stops if stop in text)
     if matches:
@@ -46,13 +50,21 @@ def test_the_stop_that_ends_first_wins_however_the_bytes_are_split(text, stops, 
 
 
 def test_held_text_is_released_as_soon_as_the_match_fails():
-    assert read([b"x<", b"en", b"x", b"<e"], stops=Stops(("<end>",)))[0] == ["x", "", "<enx", "<e"]
+    assert read([b"x<", b"en", b"x", b"<e"], stops=StopConditions(("<end>",)))[0] == ["x", "", "<enx", "<e"]
 
 
 def test_stop_strings_wait_for_min_tokens():
-    assert read([b".", b".", b"a", b".", b"b"], stops=Stops((".",)), min_tokens=2) == ([".", ".", "a", ""], "stop", ".")
+    assert read([b".", b".", b"a", b".", b"b"], stops=StopConditions((".",)), min_tokens=2) == (
+        [".", ".", "a", ""],
+        "stop",
+        ".",
+    )
 
 
 def test_a_stop_token_is_named_and_shown_only_when_asked():
-    assert read([b"a", b"b"], "stop", stops=Stops(tokens=(1,))) == (["a", ""], "stop", 1)
-    assert read([b"a", b"b"], "stop", stops=Stops(tokens=(1,), are_shown=True)) == (["a", "b"], "stop", 1)
+    assert read([b"a", b"b"], "stop", stops=StopConditions(tokens=(1,))) == (["a", ""], "stop", 1)
+    assert read([b"a", b"b"], "stop", stops=StopConditions(tokens=(1,), include_in_output=True)) == (
+        ["a", "b"],
+        "stop",
+        1,
+    )

@@ -2,13 +2,13 @@
 
 import pytest
 
-from tests.support.routers import Story, layout
-from wire.messages import Refused, Stranger, Welcome
+from tests.support.routers import RouterHarness, layout
+from wire.messages import MessageRefused, UnknownNode, Welcome
 
 
 @pytest.fixture
 def story():
-    story = Story()
+    story = RouterHarness()
     assert isinstance(story.join("decode"), Welcome)
     return story
 
@@ -24,24 +24,24 @@ def story():
 )
 def test_a_node_that_does_not_fit_is_refused_with_both_values(story, changes, values):
     answer = story.join("prefill", **changes)
-    assert isinstance(answer, Refused)
+    assert isinstance(answer, MessageRefused)
     assert all(value in answer.detail for value in values)
     assert story.states() == {"decode": "ready"}
 
 
 def test_a_repeated_hello_gets_the_same_reply_and_a_stranger_is_told_so(story):
     assert isinstance(story.join("decode"), Welcome)
-    story.beat("prefill")
-    assert story.mail("prefill") == [Stranger()]
+    story.send_heartbeats("prefill")
+    assert story.mail("prefill") == [UnknownNode()]
     assert story.states() == {"decode": "ready"}
 
 
 def test_capabilities_are_what_some_decode_node_has_and_exact_needs_one_arithmetic(story):
-    assert story.cluster.pools.capabilities() == {"seed", "exact"}
+    assert story.cluster.registry.capabilities() == {"seed", "exact"}
     story.join("prefill", arithmetic_id="other")
-    assert story.cluster.pools.capabilities() == {"seed"}
+    assert story.cluster.registry.capabilities() == {"seed"}
     story.join("decode-1", capabilities={"seed": False, "top_k": True})
-    assert story.cluster.pools.capabilities() == {"seed", "top_k"}
+    assert story.cluster.registry.capabilities() == {"seed", "top_k"}
 
 
 def test_a_silent_node_is_lost_within_ten_seconds_and_may_join_again(story):
@@ -74,7 +74,7 @@ def test_rosters_renew_attempts_and_one_that_the_node_never_got_is_tried_again(s
     story.wait(5)
     assert story.mail("decode", rosters=True)[0].attempts == (heard, dropped)
 
-    story.beat("decode", heard)
+    story.send_heartbeats("decode", heard)
     assert [(message.type, message.attempt) for message in story.mail("decode")] == [
         ("release", ("dropped", 1)),
         ("reserve", ("dropped", 2)),

@@ -13,7 +13,7 @@ from tests.support.layouts import write_layout
 def tuning(tmp_path, cache):
     def load(stored, config=None, **flags):
         write_layout(tmp_path, config=config, files={"generation_config.json": stored})
-        return load_defaults(RoutingSettings(**flags), ModelFiles(str(tmp_path), cache)).tuning
+        return load_defaults(RoutingSettings(**flags), ModelFiles(str(tmp_path), cache)).sampling
 
     return load
 

@@ -4,12 +4,12 @@ import pytest
 
 from router.dispatcher import MAX_UNREAD_TOKENS
 from router.request import Leased
-from tests.support.routers import Story
-from wire.messages import Drain, Draining, Failed, Goodbye, Heartbeat, Load, Refused, Release, Reserve
+from tests.support.routers import RouterHarness
+from wire.messages import Drain, Draining, Failed, Goodbye, Heartbeat, MessageRefused, NodeStats, Release, Reserve
 
 
 def cluster(*names, **settings):
-    story = Story(**settings)
+    story = RouterHarness(**settings)
     for name in names:
         story.join(name)
     return story
@@ -26,18 +26,18 @@ def start(story, node, request, needs_transfer=False, **sizes):
 def kill(story, *names):
     story.now += 0.01
     story.disconnected.update(names)
-    story.cluster.call_roll(story.now)
+    story.cluster.send_heartbeats_now(story.now)
 
 
 def say_draining(story, name, *attempts):
-    story.say(name, Heartbeat(load=Load(requests=len(attempts)), attempts=attempts, draining=True))
+    story.say(name, Heartbeat(stats=NodeStats(requests=len(attempts)), attempts=attempts, draining=True))
 
 
 def test_a_reply_that_has_begun_outwaits_a_full_pool_but_not_an_empty_one():
     story = cluster("decode-0", queue_timeout=2)
     story.generate("decode-0", start(story, "decode-0", "a"), 0, 70)
     story.join("decode-1")
-    story.beat("decode-1", pages_held=100)
+    story.send_heartbeats("decode-1", pages_held=100)
     kill(story, "decode-0")
     story.wait(100)
     assert story.errors("a") == []
@@ -54,7 +54,7 @@ def test_that_wait_too_has_an_end():
     story = cluster("decode-0", queue_timeout=2)
     start(story, "decode-0", "a")
     story.join("decode-1")
-    story.beat("decode-1", pages_held=100)
+    story.send_heartbeats("decode-1", pages_held=100)
     kill(story, "decode-0")
     story.wait(602)
     assert story.errors("a") == [(429, "pool_full")]
@@ -74,7 +74,7 @@ def test_the_routers_own_pause_loses_no_node_and_no_attempt():
     start(story, "decode", "a")
     story.now += 60
     story.cluster.tick(story.now)
-    story.beat("decode")
+    story.send_heartbeats("decode")
     assert (story.states(), story.mail("decode")) == ({"decode": "ready"}, [])
 
 
@@ -92,16 +92,16 @@ def test_nodes_of_one_arithmetic_are_paired_and_a_reply_stays_with_its_own():
     story = cluster("prefill-old")
     story.join("decode-new", arithmetic_id="new")
     story.join("decode-old")
-    story.beat("decode-old", requests=5)
+    story.send_heartbeats("decode-old", requests=5)
     story.generate("decode-old", start(story, "decode-old", "a"), 0, 70)
 
     story.join("prefill-new", arithmetic_id="new")
-    story.beat("prefill-new", requests=5)
+    story.send_heartbeats("prefill-new", requests=5)
     start(story, "decode-new", "b", needs_transfer=True)
     assert (len(story.mail("prefill-new")), story.mail("prefill-old")) == (1, [])
 
     story.join("decode-old-too")
-    story.beat("decode-old-too", requests=9)
+    story.send_heartbeats("decode-old-too", requests=9)
     kill(story, "decode-old")
     assert [reserve.generated for reserve in story.reserves("decode-old-too")] == [(70,)]
 
@@ -109,9 +109,9 @@ def test_nodes_of_one_arithmetic_are_paired_and_a_reply_stays_with_its_own():
 def test_a_loss_is_shown_with_its_cause_also_after_a_restart():
     story = cluster("decode")
     story.say("decode", Goodbye(detail="its engine was stuck", drained=False))
-    [lost] = [node.describe() for node in story.cluster.pools.listed()]
+    [lost] = [node.describe() for node in story.cluster.registry.listed()]
     story.join("decode")
-    [back] = [node.describe() for node in story.cluster.pools.listed()]
+    [back] = [node.describe() for node in story.cluster.registry.listed()]
     assert (lost["state"], lost["lost_because"]) == ("lost", "its engine was stuck")
     assert (back["state"], back["lost_because"], back["earlier_loss"]) == ("ready", None, "its engine was stuck")
 
@@ -121,7 +121,7 @@ def test_an_operators_drain_reaches_the_node_in_every_roster():
     story.say("operator", Drain(incarnation="decode"))
     story.say("operator", Drain(incarnation="an earlier one"))
     story.wait(0.5)
-    assert [type(message) for message in story.mail("operator")] == [Draining, Refused]
+    assert [type(message) for message in story.mail("operator")] == [Draining, MessageRefused]
     assert [roster.drain for roster in story.mail("decode", rosters=True)] == [True, True]
     assert story.states() == {"decode": "draining"}
 
@@ -268,7 +268,7 @@ def test_a_prefill_nodes_death_is_blamed_even_when_the_decode_node_reports_it_fi
 
 
 def test_a_slow_reader_gives_up_its_lease_and_resumes_when_it_has_caught_up():
-    story = Story()
+    story = RouterHarness()
     story.join("decode", pages_total=1000)
     attempt = start(story, "decode", "a", max_tokens=3000)
     for index in range(MAX_UNREAD_TOKENS + 5):
@@ -288,6 +288,6 @@ def test_a_lease_whose_grant_was_lost_is_asked_for_again():
     story.submit("a")
     [reserve] = story.mail("decode")
     for _ in range(2):
-        story.beat("decode", reserve.attempt)
+        story.send_heartbeats("decode", reserve.attempt)
         story.wait(3)
     assert story.mail("decode") == [reserve]

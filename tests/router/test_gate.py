@@ -11,9 +11,9 @@ from pd.config import RoutingSettings
 from pd.errors import StartupError
 from router.defaults import load_defaults
 from router.errors import RequestError
-from router.gate import Gate
+from router.gate import InputProcessor
 from router.openai.bodies import CompletionBody
-from router.text.model import TextModel
+from router.text.model import ModelTokenizer
 
 
 @pytest.fixture
@@ -22,8 +22,8 @@ def plan(tiny, tmp_path, cache):
         shutil.copytree(tiny, tmp_path, dirs_exist_ok=True)
         (tmp_path / "generation_config.json").write_text(json.dumps(stored or {}))
         settings, files = RoutingSettings(**flags or {}), ModelFiles(str(tmp_path), cache)
-        gate = Gate(TextModel(files, settings), load_defaults(settings, files))
-        return gate.plan(CompletionBody.model_validate({"prompt": [1, 2]} | fields).query())[0]
+        gate = InputProcessor(ModelTokenizer(files, settings), load_defaults(settings, files))
+        return gate.process(CompletionBody.model_validate({"prompt": [1, 2]} | fields).to_query())[0]
 
     return make
 
@@ -60,7 +60,7 @@ def test_a_request_needs_only_what_it_uses(plan):
 
 def test_an_echo_is_bounded_over_all_choices(plan):
     fields = {"prompt": [1] * 2048, "echo": True, "logprobs": 1}
-    assert plan(**fields, n=64).sampling.score_prompt
+    assert plan(**fields, n=64).sampling.prompt_logprobs
     with pytest.raises(RequestError, match="`echo` would give 266,240"):
         plan(**fields, n=65)
 
@@ -88,9 +88,9 @@ def test_a_list_shares_one_grammar_and_each_prompt_has_its_own_room_and_seed(tin
     written = []
     monkeypatch.setattr("router.gate.write_grammar", lambda *_: written.append(1) or ('start: "a"', "guided_regex"))
     settings, files = RoutingSettings(max_model_len=10), ModelFiles(str(tiny), cache)
-    gate = Gate(TextModel(files, settings), load_defaults(settings, files))
+    gate = InputProcessor(ModelTokenizer(files, settings), load_defaults(settings, files))
 
-    plans = gate.plan(CompletionBody(prompt=[[1], [2, 3], [4, 5, 6]]).query())
-    assert [(plan.prompt, plan.sampling.max_tokens) for plan in plans] == [((1,), 9), ((2, 3), 8), ((4, 5, 6), 7)]
+    plans = gate.process(CompletionBody(prompt=[[1], [2, 3], [4, 5, 6]]).to_query())
+    assert [(plan.tokens, plan.sampling.max_tokens) for plan in plans] == [((1,), 9), ((2, 3), 8), ((4, 5, 6), 7)]
     assert len({plan.sampling.seed for plan in plans}) == 3
     assert (len(written), {plan.sampling.grammar.source for plan in plans}) == (1, {'start: "a"'})

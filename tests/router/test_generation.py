@@ -8,15 +8,15 @@ import pytest
 
 from pd.checkpoint.files import ModelFiles
 from pd.config import RoutingSettings
-from router.compression import Compression
+from router.compression import PromptCompressor
 from router.defaults import load_defaults
 from router.errors import RequestError
-from router.gate import Gate
-from router.generation import Generator
+from router.gate import InputProcessor
+from router.generation import GenerationService
 from router.monitor.monitor import Monitor
 from router.query import Query
-from router.text.model import TextModel
-from tests.support.routers import Story
+from router.text.model import ModelTokenizer
+from tests.support.routers import RouterHarness
 
 SLOTS, MAX_QUEUE = 16, 20
 
@@ -30,18 +30,18 @@ async def until(condition):
 
 @pytest.fixture
 async def rig(tiny, cache, monkeypatch):
-    settings, files, story = RoutingSettings(), ModelFiles(str(tiny), cache), Story(max_queue=MAX_QUEUE)
-    model, tokenized, tasks = TextModel(files, settings), [], []
+    settings, files, story = RoutingSettings(), ModelFiles(str(tiny), cache), RouterHarness(max_queue=MAX_QUEUE)
+    model, tokenized, tasks = ModelTokenizer(files, settings), [], []
     encode = model.encode
     monkeypatch.setattr(model, "encode", lambda text, *rest: tokenized.append(text) or encode(text, *rest))
-    gate = Gate(model, load_defaults(settings, files))
-    compression = Compression(story.cluster.selections, settings.queue_timeout)
+    gate = InputProcessor(model, load_defaults(settings, files))
+    compression = PromptCompressor(story.cluster.compression, settings.queue_timeout)
     dispatcher, monitor = story.cluster.dispatcher, Monitor(story.cluster, 0)
-    generator = Generator(compression, model.vocabulary, dispatcher, monitor, asyncio.Event())
+    generator = GenerationService(compression, model.vocabulary, dispatcher, monitor, asyncio.Event())
     story.join("decode", max_requests=SLOTS, pages_total=100_000)
 
     async def generate(name, query, pieces):
-        async with generator.generate(name, query, lambda: asyncio.to_thread(gate.plan, query)) as generation:
+        async with generator.generate(name, query, lambda: asyncio.to_thread(gate.process, query)) as generation:
             while not generation.is_done:
                 pieces += await generation.take()
         return pieces
@@ -55,7 +55,7 @@ async def rig(tiny, cache, monkeypatch):
         for reserve in reserves:
             story.grant("decode", reserve)
             story.generate("decode", reserve.attempt, 0, 50, "length")
-        story.beat("decode")
+        story.send_heartbeats("decode")
 
     yield SimpleNamespace(story=story, dispatcher=dispatcher, start=start, answer=answer, tokenized=tokenized)
     for task in tasks:

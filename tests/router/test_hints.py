@@ -6,8 +6,8 @@ import pytest
 
 from pd.core.pool import PagePool
 from pd.node.membership import Membership
-from tests.support.routers import PAGE, Story, hello
-from wire.messages import Heartbeat, Load
+from tests.support.routers import PAGE, RouterHarness, hello
+from wire.messages import Heartbeat, NodeStats
 
 
 class Network:
@@ -17,27 +17,27 @@ class Network:
         self.pool = PagePool(100, PAGE)
         self.routers = {}
         self.in_flight = []
-        role = SimpleNamespace(load=Load, attempts=lambda router: ())
+        role = SimpleNamespace(load=NodeStats, attempts=lambda router: ())
         self.node = Membership(hello("decode"), role, self.pool, lambda *sent: self.in_flight.append(sent))
         for name in routers:
             self.add_router(name)
 
     def add_router(self, name):
-        self.routers[name] = Story()
+        self.routers[name] = RouterHarness()
         self.node.add_router(name)
         self.run()
 
     def cache(self, *keys):
         for key in keys:
-            self.pool.note(key, added=True)
+            self.pool.record_event(key, added=True)
 
     def evict(self, *keys):
         for key in keys:
-            self.pool.note(key, added=False)
+            self.pool.record_event(key, added=False)
 
-    def beat(self):
+    def send_heartbeats(self):
         """Returns what the node has sent, and delivers none of it."""
-        self.node.beat()
+        self.node.send_heartbeats()
         sent, self.in_flight = self.in_flight, []
         return sent
 
@@ -49,7 +49,7 @@ class Network:
         """Loses nothing. Returns the heartbeats."""
         heartbeats = []
         for _ in range(rounds):
-            sent = self.beat()
+            sent = self.send_heartbeats()
             self.deliver(sent)
             heartbeats += [(name, message) for name, message in sent if isinstance(message, Heartbeat)]
             for name, story in self.routers.items():
@@ -59,7 +59,7 @@ class Network:
         return heartbeats
 
     def hints(self, router="a"):
-        return self.routers[router].cluster.pools.nodes[b"decode"].prefixes
+        return self.routers[router].cluster.registry.nodes[b"decode"].prefixes
 
 
 def test_a_lost_heartbeat_is_made_up_for():
@@ -68,7 +68,7 @@ def test_a_lost_heartbeat_is_made_up_for():
     network.run()
     network.cache(b"new")
     network.evict(b"old")
-    network.beat()
+    network.send_heartbeats()
     network.run()
     assert network.hints() == {b"kept", b"new"}
 
@@ -76,7 +76,7 @@ def test_a_lost_heartbeat_is_made_up_for():
 def test_a_repeated_heartbeat_undoes_nothing():
     network = Network("a")
     network.cache(b"gone")
-    first = network.beat()
+    first = network.send_heartbeats()
     network.deliver(first)
     network.evict(b"gone")
     network.run()
@@ -87,9 +87,9 @@ def test_a_repeated_heartbeat_undoes_nothing():
 def test_a_lost_full_list_is_asked_for_again():
     network = Network("a")
     network.cache(b"key")
-    network.beat()
+    network.send_heartbeats()
     network.run(rounds=1)
-    network.beat()
+    network.send_heartbeats()
     network.run()
     assert network.hints() == {b"key"}
 
@@ -97,12 +97,12 @@ def test_a_lost_full_list_is_asked_for_again():
 def test_only_the_router_that_missed_a_heartbeat_gets_all_keys_again_and_only_once():
     network = Network("a", "b")
     network.cache(b"key")
-    network.deliver([(name, message) for name, message in network.beat() if name == "b"])
-    network.deliver(network.beat())
+    network.deliver([(name, message) for name, message in network.send_heartbeats() if name == "b"])
+    network.deliver(network.send_heartbeats())
     network.routers["a"].wait(2)  # Four rosters ask before the node answers.
     for roster in network.routers["a"].mail("decode", rosters=True):
         network.node.receive("a", roster)
-        network.node.beat()
+        network.node.send_heartbeats()
 
     assert [name for name, heartbeat in network.run() if heartbeat.prefixes_added] == ["a"]
     assert network.hints("a") == network.hints("b") == {b"key"}
@@ -113,7 +113,7 @@ def test_a_new_router_learns_all_keys_although_the_first_list_is_lost(name):
     network = Network("a")
     network.cache(b"key")
     network.run()
-    network.routers[name] = Story()
+    network.routers[name] = RouterHarness()
     if name == "b":
         network.node.add_router(name)
 
@@ -130,7 +130,7 @@ def test_a_router_that_drops_too_many_hints_gets_the_true_ones_back():
     network.run()
     too_many = [b"%d" % number for number in range(201)]
     network.cache(*too_many)
-    network.deliver(network.beat())
+    network.deliver(network.send_heartbeats())
     assert network.hints() == set()
 
     network.evict(*too_many)

@@ -1,14 +1,14 @@
 import asyncio
 import threading
 
-from router.lanes import Lanes
-from router.memory import Trimmer
+from router.lanes import SizedThreadPools
+from router.memory import MallocTrimmer
 
 MIB = 2**20
 
 
 async def test_smaller_work_overtakes_larger_but_not_for_ever_and_cancelled_work_keeps_only_a_running_thread():
-    lanes, release, ran = Lanes(Trimmer()), threading.Event(), []
+    lanes, release, ran = SizedThreadPools(MallocTrimmer()), threading.Event(), []
 
     def submit(name, size, arrived_at):
         return asyncio.ensure_future(lanes.run(size, lambda: (release.wait(30), ran.append(name)), arrived_at))

@@ -4,25 +4,25 @@ from collections import Counter
 
 import pytest
 
-from pd.core.prefix import extend_keys
-from tests.support.routers import PAGE, Story
-from wire.messages import Pace, Prefilled
+from pd.core.prefix import hash_pages
+from tests.support.routers import PAGE, RouterHarness
+from wire.messages import Prefilled, StepTimes
 
 LARGE = {"pages_total": 100_000}
 
 
 def keys(tokens):
-    return extend_keys([], range(tokens), tokens, PAGE)
+    return hash_pages([], range(tokens), tokens, PAGE)
 
 
 def is_read_locally(prompt, on_decode=0, on_prefill=0, streams=0, backlog=0, decode_token_s=0.0, token_s=0.003):
-    story = Story(local_prefill_below=None)
+    story = RouterHarness(local_prefill_below=None)
     story.join("decode", **LARGE)
     story.join("prefill", **LARGE)
-    pace = Pace(streams=streams, token_s=decode_token_s, stream_step_s=0.013 + 0.004 * streams)
-    story.beat("decode", prefixes=keys(on_decode), pace=pace)
-    pace = Pace(backlog_tokens=backlog, token_s=token_s, prompt_step_s=256 * token_s)
-    story.beat("prefill", prefixes=keys(on_prefill), pace=pace)
+    pace = StepTimes(num_decoding=streams, prefill_token_s=decode_token_s, decode_step_s=0.013 + 0.004 * streams)
+    story.send_heartbeats("decode", prefixes=keys(on_decode), pace=pace)
+    pace = StepTimes(backlog_tokens=backlog, prefill_token_s=token_s, prefill_step_s=256 * token_s)
+    story.send_heartbeats("prefill", prefixes=keys(on_prefill), pace=pace)
     story.submit("a", prompt)
     return story.reserves()[0].local_below > prompt - 1 - on_decode
 
@@ -52,7 +52,7 @@ def test_measured_costs_choose_who_reads_a_prompt(expected, case):
 
 
 def test_a_long_prompt_gets_the_next_open_place_although_short_ones_fill_the_kept():
-    story = Story()
+    story = RouterHarness()
     story.join("decode", max_requests=64, **LARGE)
     story.join("prefill", max_requests=8, **LARGE)
     for name in (*(f"long-{index}" for index in range(7)), "short-0", "short-1", "short-2"):
@@ -67,7 +67,7 @@ def test_a_long_prompt_gets_the_next_open_place_although_short_ones_fill_the_kep
 
 
 def test_short_prompts_pass_any_number_of_long_ones_that_wait_for_a_prefill_node():
-    story = Story()
+    story = RouterHarness()
     story.join("decode", max_requests=64, **LARGE)
     story.join("prefill", max_requests=8, **LARGE)
     for index in range(40):
@@ -88,18 +88,18 @@ def test_short_prompts_pass_any_number_of_long_ones_that_wait_for_a_prefill_node
 
 
 def test_a_prefill_node_is_chosen_by_the_tokens_that_wait_there_and_not_by_their_number():
-    story = Story()
+    story = RouterHarness()
     for name in ("decode", "prefill-0", "prefill-1"):
         story.join(name, **LARGE)
-    story.beat("prefill-0", requests=1, pace=Pace(backlog_tokens=4000))
-    story.beat("prefill-1", requests=3, pace=Pace(backlog_tokens=300))
+    story.send_heartbeats("prefill-0", requests=1, pace=StepTimes(backlog_tokens=4000))
+    story.send_heartbeats("prefill-1", requests=3, pace=StepTimes(backlog_tokens=300))
     story.submit("a", 100)
     story.grant("decode", *story.reserves(), needs_transfer=True)
     assert [len(story.mail(name)) for name in ("prefill-0", "prefill-1")] == [0, 1]
 
 
 def large_pool(nodes):
-    story, names = Story(), [f"decode-{index}" for index in range(nodes)]
+    story, names = RouterHarness(), [f"decode-{index}" for index in range(nodes)]
     for name in names:
         story.join(name, **LARGE)
     return story, names
@@ -109,8 +109,8 @@ def large_pool(nodes):
 def test_in_a_large_pool_the_longest_prefix_wins_unless_its_node_is_swamped(backlog, goes_there):
     story, names = large_pool(30)
     for index, name in enumerate(names):
-        story.beat(name, prefixes=keys(4 * index))
-    story.beat("decode-17", prefixes=keys(900), pace=Pace(backlog_tokens=backlog))
+        story.send_heartbeats(name, prefixes=keys(4 * index))
+    story.send_heartbeats("decode-17", prefixes=keys(900), pace=StepTimes(backlog_tokens=backlog))
     story.submit("a", 1000)
     assert bool(story.reserves("decode-17")) == goes_there
 
@@ -118,14 +118,14 @@ def test_in_a_large_pool_the_longest_prefix_wins_unless_its_node_is_swamped(back
 def test_in_a_large_pool_the_one_node_that_can_honour_a_request_is_found():
     story, _ = large_pool(30)
     story.join("decode-able", capabilities={"grammar": True})
-    story.beat("decode-able", requests=9)
+    story.send_heartbeats("decode-able", requests=9)
     story.submit("a", needs={"grammar": "response_format"})
     assert len(story.reserves("decode-able")) == 1
 
 
 def test_a_prefix_that_all_share_draws_no_node_far_over_its_share_even_in_an_idle_cluster():
     story, names = large_pool(4)
-    story.beat("decode-0", prefixes=keys(500))
+    story.send_heartbeats("decode-0", prefixes=keys(500))
     taken = Counter()
     for index in range(400):
         story.cluster.dispatcher.cancel(story.submit(f"request-{index}", 520))

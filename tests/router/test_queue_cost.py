@@ -5,8 +5,8 @@ import sys
 import pytest
 
 from router.errors import stopping
-from router.queue import Entry
-from tests.support.routers import Story
+from router.queue import QueuedRequest
+from tests.support.routers import RouterHarness
 from wire.messages import Prefilled
 
 SHORT, LONG = 100, 1000
@@ -15,7 +15,7 @@ SHORT, LONG = 100, 1000
 @pytest.fixture(autouse=True)
 def visible_scans(monkeypatch):
     """Makes a scan such as `entry in entries` run Python, so that it is counted too."""
-    monkeypatch.setattr(Entry, "__eq__", lambda self, other: self is other)
+    monkeypatch.setattr(QueuedRequest, "__eq__", lambda self, other: self is other)
 
 
 def count_lines(action, *arguments):
@@ -37,14 +37,14 @@ def count_lines(action, *arguments):
 
 def congested(waiting, lacking, **settings):
     """One request runs, and the others wait for a decode slot, for pages or for the prefill node."""
-    story = Story(**{"max_queue": waiting + 1} | settings)
+    story = RouterHarness(**{"max_queue": waiting + 1} | settings)
     story.join("decode", max_requests=1 if lacking == "slots" else 16)
     story.join("prefill", max_requests=1)
     story.submit("running")
     [reserve] = story.reserves()
     story.grant("decode", reserve, needs_transfer=True)
     story.running = reserve.attempt
-    story.beat("decode", reserve.attempt, pages_held=100 if lacking == "pages" else 3)
+    story.send_heartbeats("decode", reserve.attempt, pages_held=100 if lacking == "pages" else 3)
     for index in range(waiting):
         story.submit(f"waiting-{index}", prompt_tokens=20 + index % 7)
     assert story.cluster.dispatcher.queued == waiting
@@ -59,7 +59,7 @@ def submit_past_the_limit(story):
 def finish_and_start_the_next(story):
     story.say("prefill", Prefilled(attempt=story.running))
     story.generate("decode", story.running, 0, 70, "stop")
-    story.beat("decode")
+    story.send_heartbeats("decode")
     story.grant("decode", story.reserves()[0])
 
 
@@ -67,7 +67,7 @@ EVENTS = {
     "submit": lambda story: story.submit("new"),
     "overflow": submit_past_the_limit,
     "tick": lambda story: story.wait(0.5),
-    "heartbeat": lambda story: story.beat("prefill", story.running),
+    "heartbeat": lambda story: story.send_heartbeats("prefill", story.running),
     "finish": finish_and_start_the_next,
     "cancel": lambda story: story.cluster.dispatcher.cancel(next(reversed(story.requests.values()))),
     "status": lambda story: story.cluster.dispatcher.queued_for(),
@@ -92,7 +92,7 @@ def test_a_lease_from_the_back_of_the_queue_costs_the_same_however_long_it_is():
 
 def test_a_heartbeat_costs_the_same_however_many_suspects_wait_for_their_trial():
     def cost(waiting):
-        story = Story()
+        story = RouterHarness()
         story.join("decode-0")
         story.submit("suspect")
         story.grant("decode-0", *story.reserves("decode-0"))
@@ -102,7 +102,7 @@ def test_a_heartbeat_costs_the_same_however_many_suspects_wait_for_their_trial()
         for index in range(waiting):
             story.submit(f"same-prompt-{index}")
         assert story.cluster.dispatcher.queued == waiting
-        return count_lines(story.beat, "decode-1")
+        return count_lines(story.send_heartbeats, "decode-1")
 
     assert cost(400) <= 1.1 * cost(100)
 

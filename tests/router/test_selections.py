@@ -3,15 +3,15 @@
 import pytest
 
 from router import selections
-from router.selections import Question
-from tests.support.routers import Story
-from wire.messages import Goodbye, Heartbeat, Load, Select, Selected
+from router.selections import CompressionJob
+from tests.support.routers import RouterHarness
+from wire.messages import CompressPrompt, Goodbye, Heartbeat, NodeStats, PromptCompressed
 
 PROMPT = tuple(range(100, 130))
 RUNS, KEPT = ((0, 2), (10, 11), (29, 30)), (100, 101, 110, 129)
 
 
-class Scoring(Story):
+class Scoring(RouterHarness):
     def __init__(self, *names, **changes):
         super().__init__()
         self.names = names
@@ -19,8 +19,8 @@ class Scoring(Story):
             self.join(name, compress_above=20, **changes)
 
     def ask(self, name, prompt=PROMPT):
-        question = Question(Select(request=name, tokens=prompt), 30, self.events[name].append)
-        self.cluster.selections.ask(question, self.now)
+        question = CompressionJob(CompressPrompt(request=name, tokens=prompt), 30, self.events[name].append)
+        self.cluster.compression.submit(question, self.now)
         return question
 
     def asked(self):
@@ -31,7 +31,7 @@ class Scoring(Story):
 def test_only_a_longer_prompt_that_can_be_served_is_worth_asking_about():
     story = Scoring("prefill-0")
     story.join("decode")
-    is_worth_asking = story.cluster.selections.is_worth_asking
+    is_worth_asking = story.cluster.compression.should_compress
     assert is_worth_asking(21, {"seed"})
     assert not is_worth_asking(20, set())
     assert not is_worth_asking(21, {"grammar"})
@@ -44,15 +44,15 @@ def test_a_question_is_repeated_until_its_one_answer():
     story.wait(5)
     assert story.asked() == [("prefill-0", "a")] * 3
 
-    story.say("prefill-plain", Selected(request="a", kept=((0, 30),)))
+    story.say("prefill-plain", PromptCompressed(request="a", kept=((0, 30),)))
     for _ in range(2):
-        story.say("prefill-0", Selected(request="a", kept=RUNS))
+        story.say("prefill-0", PromptCompressed(request="a", kept=RUNS))
     story.wait(5)
-    assert (story.events["a"], story.mail("prefill-0")) == ([KEPT], [Select(request="a")])
+    assert (story.events["a"], story.mail("prefill-0")) == ([KEPT], [CompressPrompt(request="a")])
 
 
 def say_runs(*runs):
-    return lambda story, node: story.say(node, Selected(request="a", kept=runs))
+    return lambda story, node: story.say(node, PromptCompressed(request="a", kept=runs))
 
 
 MISHAPS = {
@@ -64,7 +64,7 @@ MISHAPS = {
     "backwards": say_runs((0, 2), (40, 5), (29, 30)),
     "dies": lambda story, node: story.disconnected.add(node),
     "stuck": lambda story, node: story.say(node, Goodbye(detail="stuck", drained=False)),
-    "drains": lambda story, node: story.say(node, Heartbeat(load=Load(), attempts=(), draining=True)),
+    "drains": lambda story, node: story.say(node, Heartbeat(stats=NodeStats(), attempts=(), draining=True)),
     "never answers": lambda story, node: story.wait(selections.ANSWER_WAIT_S),
 }
 
@@ -88,9 +88,9 @@ def test_questions_spread_over_nodes_and_then_wait_in_order():
     nodes = {request: node for node, request in story.asked()}
     assert sorted(nodes) == ["a", "b"] and nodes["a"] != nodes["b"]
 
-    story.say(nodes["b"], Selected(request="b", kept=RUNS))
+    story.say(nodes["b"], PromptCompressed(request="b", kept=RUNS))
     assert story.asked() == [(nodes["b"], "c")]
-    story.cluster.selections.withdraw(questions["a"])
+    story.cluster.compression.cancel(questions["a"])
     story.wait(0.5)
     assert story.asked() == [(nodes["a"], "d")]
 
@@ -109,6 +109,6 @@ def test_only_so_many_questions_wait(monkeypatch):
 def test_questions_about_one_text_go_to_one_idle_node():
     story, nodes = Scoring(*(f"prefill-{number}" for number in range(8))), set()
     for ending in range(8):
-        story.cluster.selections.withdraw(story.ask("a", (*range(300), ending)))
+        story.cluster.compression.cancel(story.ask("a", (*range(300), ending)))
         nodes.update(story.asked())
     assert len(nodes) == 1

@@ -4,14 +4,14 @@ from collections import Counter
 from unittest.mock import patch
 
 from pd.config import RoutingSettings
-from router.cluster import Cluster as RouterLogic
+from router.cluster import ControlPlane as RouterLogic
 from router.errors import RequestError
 from router.request import Generated, Request
 from tests.simulation import model
 from tests.simulation.nodes import Node
 from tests.simulation.world import Process, World
 from wire.control import Delivery
-from wire.messages import Sampling
+from wire.messages import SamplingParams
 
 SETTINGS = [RoutingSettings(local_prefill_below=below, queue_timeout=30) for below in (0, 0, 3)]
 SETTINGS.append(RoutingSettings(local_prefill_below=0, queue_timeout=30, max_queue=2))
@@ -60,7 +60,7 @@ class Client:
         self.ending = None
         self._expected = model.answer(prompt, max_tokens)
         name = f"request-{len(router.cluster.clients)}"
-        self.request = Request(name, tuple(prompt), Sampling(seed=0, max_tokens=max_tokens), False, self._take)
+        self.request = Request(name, tuple(prompt), SamplingParams(seed=0, max_tokens=max_tokens), False, self._take)
         router.cluster.clients.append(self)
         if is_submitted:
             router.after(0, router.submit, [self])
@@ -123,7 +123,7 @@ class Cluster:
         """Whether every router has exactly the prefix keys of every living node."""
         for router in self.routers.values():
             for node in self.living:
-                member = router.logic.pools.nodes.get(node.name.encode())
+                member = router.logic.registry.nodes.get(node.name.encode())
                 if member is None or member.prefixes != set(node.parts.engine.pool.cached):
                     return False
         return True
@@ -154,7 +154,7 @@ class Cluster:
     def on_fence(self):
         self.world.at(self.world.now, _arrive, self)
 
-    def settle(self):
+    def after_commit(self):
         """Every request ends, and all is free."""
         deadline = self.world.now + 120
         while not self.is_at_rest:
@@ -227,11 +227,11 @@ def simulate(seed):
             world.at(0.1 + STORM_S * shape.random(), action, cluster)
     world.run_for(STORM_S + 0.1)
     world.loss = world.duplication = world.straying = world.corruption = world.stalling = 0
-    cluster.settle()
+    cluster.after_commit()
 
     happened = Counter(client.outcome for client in cluster.clients)
     last = Client(cluster.routers["router-0"], shape.choices(range(model.RAISES), k=9), 2)
-    cluster.settle()
+    cluster.after_commit()
     assert last.outcome == "answered", "the cluster did not recover"
     deadline = world.now + 10
     while not cluster.hints_agree:

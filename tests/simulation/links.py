@@ -3,21 +3,23 @@
 from functools import partial
 
 from pd.ranks.messages import Copied
-from wire.messages import Target
-from wire.plan import checksum, landing, plan_copies
-from wire.tenancy import Check, Fence, Reply
+from wire.messages import TransferTarget
+from wire.plan import plan_copies, target_ranges, xxh3_checksum
+from wire.tenancy import ReplyToWriter, StartFence, VerifySpan
 
 
 def sum_of(pool, ranges, is_weighted):
     """Cheap stand-ins for the two kinds of checksum, which never agree with each other."""
-    return checksum(pool, ranges) ^ is_weighted
+    return xxh3_checksum(pool, ranges) ^ is_weighted
 
 
 class Receiver:
     def __init__(self, node, parts, shell, tenancies, settle):
         self.node = node
         self.bytes_received = 0
-        self.target = Target(control=node.name, key="", endpoints=(), layout=parts.layout, on_device=node.on_device)
+        self.target = TransferTarget(
+            control=node.name, key="", endpoints=(), layout=parts.layout, on_device=node.on_device
+        )
         self.links = {}
         self._tenancies = tenancies
         self._settle = settle
@@ -27,38 +29,38 @@ class Receiver:
         event(*arguments, self.node.world.now)
         self._settle()
 
-    def hear(self, link, message, attempt):
+    def on_message(self, link, message, attempt):
         """The attempt is the writer's own idea of what it is working for."""
         self._speaker = attempt
-        self.tell(self._tenancies.receive, link.encode(), message)
+        self.tell(self._tenancies.on_message, link.encode(), message)
 
-    def link_up(self, peer):
+    def on_link_up(self, peer):
         self.links[peer.link_name] = peer
-        self._tenancies.link_up(peer.link_name)
+        self._tenancies.on_link_up(peer.link_name)
 
-    def link_down(self, link):
-        self.tell(self._tenancies.link_down, link)
+    def on_link_down(self, link):
+        self.tell(self._tenancies.on_link_down, link)
 
     def perform(self, effect):
         world = self.node.world
         match effect:
-            case Reply(link, message):
+            case ReplyToWriter(link, message):
                 self.node.check_reply(message, self._speaker)
                 peer = self.links[link.decode()]
-                world.send(self.node, peer.node, peer.hear, message)
-            case Check():
+                world.send(self.node, peer.node, peer.on_message, message)
+            case VerifySpan():
                 self.node.after(0.05 * world.rng.random(), self._check, effect)
-            case Fence(link):
+            case StartFence(link):
                 self.links[link].fence()
 
     def revoke(self, ticket):
         """As with shm and ucx, only the protocol keeps a writer inside its tenancy."""
 
     def _check(self, check):
-        ranges = landing(check.route, check.table, check.span)
+        ranges = target_ranges(check.route, check.table, check.span)
         self.bytes_received += int(ranges.lengths.sum())
-        found = sum_of(self.node.pools[check.rank], ranges, self.node.on_device or check.from_device)
-        self.tell(self._tenancies.checked, check.ticket, found == check.checksum)
+        found = sum_of(self.node.registry[check.rank], ranges, self.node.on_device or check.from_device)
+        self.tell(self._tenancies.on_span_verified, check.tenancy_id, found == check.checksum)
 
 
 class Peer:
@@ -72,7 +74,7 @@ class Peer:
 
         self._world = node.world
         self._source = pool
-        self._target = node.cluster.nodes[target.control].pools[ranks.target]
+        self._target = node.cluster.nodes[target.control].registry[ranks.target]
         self._on_message = on_message
         self._receiver = node.cluster.nodes[target.control].receiver
         self._can_be_cut = self._world.rng.random() < 0.5  # as tcp and ucx can, and shm cannot
@@ -88,9 +90,11 @@ class Peer:
     def send(self, message):
         if self._is_up:
             attempt = self.node.attempt_of(message)
-            self._world.send(self.node, self._receiver.node, self._receiver.hear, self.link_name, message, attempt)
+            self._world.send(
+                self.node, self._receiver.node, self._receiver.on_message, self.link_name, message, attempt
+            )
 
-    def hear(self, message):
+    def on_message(self, message):
         if not self._is_closed:
             self._on_message(self, message)
 
@@ -135,13 +139,13 @@ class Peer:
             self._world.at((begin + self._free_at) / 2, self.node.pause, seconds)
 
     def _go_down(self):
-        self._receiver.node.after(self._world.rng.random() ** 3, self._receiver.link_down, self.link_name)
+        self._receiver.node.after(self._world.rng.random() ** 3, self._receiver.on_link_down, self.link_name)
 
     def _connect(self, on_link):
         other = self._receiver.node
         if other.is_alive and not other.is_paused and not self._world.cut_off & {self.node, other}:
             self._is_up = True
-            self._receiver.link_up(self)
+            self._receiver.on_link_up(self)
         else:
             self.error = "no answer"
         on_link()

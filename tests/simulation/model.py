@@ -45,7 +45,7 @@ class Runner:
             for position, token in enumerate(piece.tokens, piece.start):
                 for head in range(HEADS):
                     self._place(piece, position, head)[:] = _cell(position, token, head)
-        return [Token(id=_next_token(self._read(piece)), logprob=0.0) for piece in work if piece.draws]
+        return [Token(id=_next_token(self._read(piece)), logprob=0.0) for piece in work if piece.samplings]
 
     def _read(self, piece):
         positions = range(piece.start + len(piece.tokens))

@@ -8,10 +8,10 @@ import numpy as np
 
 from decode_node.role import DecodeRole
 from pd.core.pool import PagePool
-from pd.core.scheduler import Budget, Scheduler
+from pd.core.scheduler import Scheduler, TokenBudget
 from pd.engine import Engine
 from pd.node.membership import Membership
-from pd.node.role import Parts, Shell
+from pd.node.role import LoadedEngine, NodeContext
 from prefill_node.role import PrefillRole
 from tests.simulation import model
 from tests.simulation.links import Peer, Receiver
@@ -36,9 +36,9 @@ class Node(Process):
         cluster.nodes[self.name] = self
 
         self._layout = model.layout(page_tokens, ranks)
-        self.pools = [np.zeros(POOL_TOKENS // page_tokens * self._layout.page_bytes, np.uint8) for _ in range(ranks)]
+        self.registry = [np.zeros(POOL_TOKENS // page_tokens * self._layout.page_bytes, np.uint8) for _ in range(ranks)]
         self.parts = self._make_parts(slots, max_writers)
-        shell = Shell(self.name, None, lambda: self.world.now, self._to_router, self._changed, self.pools)
+        shell = NodeContext(self.name, None, lambda: self.world.now, self._to_router, self._changed, self.registry)
         if name.startswith("decode"):
             self.role = DecodeRole(self.parts, shell, self._make_receiver)
             self.role.target = self.receiver.target
@@ -53,7 +53,7 @@ class Node(Process):
             self.membership.add_router(router)
         self._change_is_due = False
         self.every(0.5, self._tick)
-        self.after(0, self.membership.beat)
+        self.after(0, self.membership.send_heartbeats)
 
     @property
     def is_free(self):
@@ -75,7 +75,7 @@ class Node(Process):
         return next((attempt for attempt, sender in self._senders() if sender._admit is message), None)
 
     def attempt_writing(self, link, ticket):
-        return next(attempt for attempt, sender in self._senders() if sender.claim[::2] == (ticket, link))
+        return next(attempt for attempt, sender in self._senders() if sender.writer_id[::2] == (ticket, link))
 
     def check_reply(self, message, attempt):
         if isinstance(message, Accepted):
@@ -101,11 +101,11 @@ class Node(Process):
 
     def _make_parts(self, slots, max_writers):
         size = self._layout.page_tokens
-        scheduler = Scheduler(PagePool(POOL_TOKENS // size, size), Budget(8, 4))
-        engine = Engine(scheduler, model.Runner(self.pools, size), lambda: self.world.now)
+        scheduler = Scheduler(PagePool(POOL_TOKENS // size, size), TokenBudget(8, 4))
+        engine = Engine(scheduler, model.Runner(self.registry, size), lambda: self.world.now)
         limits = {"vocabulary": 256, "max_length": POOL_TOKENS, "max_requests": slots, "max_writers": max_writers}
         memory = SimpleNamespace(on_device=self.on_device)
-        return Parts(engine, None, memory, (), self._layout, "weights", "", exact=True, **limits)
+        return LoadedEngine(engine, None, memory, (), self._layout, "weights", "", exact=True, **limits)
 
     def _make_receiver(self, *arguments):
         self.receiver = Receiver(self, *arguments)
@@ -125,22 +125,22 @@ class Node(Process):
     def _look(self):
         self._change_is_due = False
         self._schedule()
-        self.membership.beat()
+        self.membership.send_heartbeats()
 
     def _schedule(self):
         if self.step is None:
             self.step = self.parts.engine.schedule()
-            self.role.stepped([])
+            self.role.on_step([])
             if self.step is not None:
                 self.after(0.05 + 0.2 * self.world.rng.random(), self._commit, self.step)
 
     def _commit(self, step):
-        if any(model.CRASHES in work.tokens for work in step.work):
+        if any(model.CRASHES in work.tokens for work in step.batch):
             self.cluster.restart(self)
             return
         size = self._layout.page_tokens
         positions = (
-            (work, position) for work in step.work for position in (work.start, work.start + len(work.tokens) - 1)
+            (work, position) for work in step.batch for position in (work.start, work.start + len(work.tokens) - 1)
         )
         self._check_owners({work.pages[position // size] for work, position in positions})
         step.launch()
@@ -148,14 +148,14 @@ class Node(Process):
 
         engine = self.parts.engine
         held = engine.pool.held
-        self.role.stepped(engine.commit(step))
+        self.role.on_step(engine.commit(step))
         if engine.pool.held < held:
             self._changed()
         self._schedule()
 
     def _tick(self):
         self.role.tick()
-        self.membership.beat()
+        self.membership.send_heartbeats()
         self._draining_ticks += self.membership.is_draining
         if self.membership.is_drained or self._draining_ticks > 8:
             self.membership.say_goodbye("it was drained", drained=True)

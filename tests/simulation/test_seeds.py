@@ -8,7 +8,7 @@ import pytest
 from pd.node.membership import Membership
 from tests.simulation.cluster import gives_up_too_often, simulate
 from wire import tenancy
-from wire.messages import Roster, Ticket
+from wire.messages import RouterHeartbeat, TenancyId
 from wire.tombstones import Tombstones
 
 SEEDS = range(600)
@@ -46,7 +46,7 @@ def test_every_invariant_holds_and_every_kind_of_trouble_happens():
 
 
 def test_without_generations_it_fails(monkeypatch):
-    monkeypatch.setattr(tenancy, "Ticket", lambda incarnation, slot, generation: Ticket(incarnation, slot, 0))
+    monkeypatch.setattr(tenancy, "Ticket", lambda incarnation, slot, generation: TenancyId(incarnation, slot, 0))
     with pytest.raises(AssertionError, match="a writer was admitted after its Release"):
         run_all()
 
@@ -68,7 +68,7 @@ def test_without_resending_hints_it_fails(monkeypatch):
     receive = Membership.receive
 
     def never_resend(self, router, message):
-        if isinstance(message, Roster):
+        if isinstance(message, RouterHeartbeat):
             message = message.model_copy(update={"resend_hints": None})
         receive(self, router, message)
 

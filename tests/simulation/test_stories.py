@@ -23,7 +23,7 @@ class Pair(Cluster):
 
 
 def computes(node, position):
-    return node.step and any(work.start <= position < work.start + len(work.tokens) for work in node.step.work)
+    return node.step and any(work.start <= position < work.start + len(work.tokens) for work in node.step.batch)
 
 
 STAGES = {
@@ -56,7 +56,7 @@ def test_a_hang_up_at_any_stage_gives_every_page_back_on_both_nodes(stage, exhau
         pool.release(pages)
     pair.prefill.lent_pages = pair.decode.lent_pages = 0
     again = Client(pair.router, PROMPT, REPLY)
-    pair.settle()
+    pair.after_commit()
     assert again.outcome == "answered"
 
 

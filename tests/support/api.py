@@ -11,16 +11,16 @@ from yarl import URL
 
 from pd.checkpoint.files import ModelFiles
 from pd.config import RoutingSettings
-from pd.http import Server
-from router.compression import Compression
+from pd.http import HttpServer
+from router.compression import PromptCompressor
 from router.defaults import load_defaults
-from router.gate import Gate
-from router.generation import Generator
+from router.gate import InputProcessor
+from router.generation import GenerationService
 from router.monitor.monitor import Monitor
 from router.openai.envelope import make_app
 from router.openai.routes import OpenAiRoutes
-from router.text.model import TextModel
-from tests.support.routers import Story
+from router.text.model import ModelTokenizer
+from tests.support.routers import RouterHarness
 
 
 async def until(condition):
@@ -33,7 +33,7 @@ async def until(condition):
 @contextlib.asynccontextmanager
 async def serving(app, max_connections=100, host="127.0.0.1", tls=None):
     """Gives the server, and `connect`, which opens a raw connection and sends some bytes."""
-    server, writers = Server(app, max_connections), []
+    server, writers = HttpServer(app, max_connections), []
     await server.listen(host, 0, "--port", tls)
 
     async def connect(data=b"", **options):
@@ -75,18 +75,18 @@ async def is_closed(reader):
 
 @contextlib.asynccontextmanager
 async def api(folder, cache, max_connections=100, tls=None, **settings):
-    settings, files, story = RoutingSettings(**settings), ModelFiles(str(folder), cache), Story()
-    model, monitor = TextModel(files, settings), Monitor(story.cluster, 0)
-    gate = Gate(model, load_defaults(settings, files))
-    compression = Compression(story.cluster.selections, settings.queue_timeout)
-    generator = Generator(compression, model.vocabulary, story.cluster.dispatcher, monitor, asyncio.Event())
+    settings, files, story = RoutingSettings(**settings), ModelFiles(str(folder), cache), RouterHarness()
+    model, monitor = ModelTokenizer(files, settings), Monitor(story.cluster, 0)
+    gate = InputProcessor(model, load_defaults(settings, files))
+    compression = PromptCompressor(story.cluster.compression, settings.queue_timeout)
+    generator = GenerationService(compression, model.vocabulary, story.cluster.dispatcher, monitor, asyncio.Event())
     story.join("decode", capabilities={"seed": True, "exact": True, "cache_salt": True})
 
     async def shrink_buffer(request, response):
         request.transport.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1)
 
-    app = make_app(settings, monitor.rejected)
-    app.add_routes(OpenAiRoutes(settings, model, gate, generator).table())
+    app = make_app(settings, monitor.on_rejection)
+    app.add_routes(OpenAiRoutes(settings, model, gate, generator).route_table())
     app.on_response_prepare.append(shrink_buffer)
     async with (
         serving(app, max_connections, settings.host, tls) as (server, connect),

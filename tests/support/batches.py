@@ -36,10 +36,10 @@ def ragged(*spans):
 def caches(batch, heads, head_size, dtype, other_size=None):
     """Two planes, side by side as in a pool, with NaN wherever no token has been stored."""
     sizes = [heads * PAGE * size for size in (head_size, other_size or head_size)]
-    pool = torch.full((batch.tables.numel(), sum(sizes)), math.nan).to(dtype)
+    pool = torch.full((batch.page_table.numel(), sum(sizes)), math.nan).to(dtype)
     planes = tuple(plane.unflatten(1, (heads, PAGE, -1)) for plane in pool.split(sizes, dim=1))
-    for owner, table in enumerate(batch.tables):
-        positions = torch.arange(int(batch.positions[batch.owners == owner].max()) + 1)
+    for owner, table in enumerate(batch.page_table):
+        positions = torch.arange(int(batch.positions[batch.seq_ids == owner].max()) + 1)
         for plane in planes:
             values = torch.randn(len(positions), heads, plane.shape[3])
             plane[table[positions // PAGE], :, positions % PAGE] = values.to(dtype)

@@ -5,7 +5,7 @@ import os
 
 import numpy as np
 
-from wire.memory import DeviceError, DevicePool, PeerPool, PoolMemory, Stage
+from wire.memory import DeviceError, DevicePool, PeerPool, PoolMemory, StagingBuffer
 from wire.sums import weighted_sum
 
 STAGE_BYTES = 20_000
@@ -27,13 +27,13 @@ class StandIn(DevicePool):
         self.hidden = self._memory.bytes
         self.address, self.size = self._memory.address if self.has_address else 0, size
 
-    def attach(self):
+    def attach_thread(self):
         """Every thread can use it."""
 
     def checksum(self, ranges, *, peer_on_device):
         return weighted_sum(self.hidden, ranges)
 
-    def stage(self):
+    def new_staging_buffer(self):
         return StandInStage(self.hidden)
 
     def export(self):
@@ -44,16 +44,16 @@ class StandIn(DevicePool):
             return StandInPeer(self.hidden, np.frombuffer(mmap.mmap(file.fileno(), size), np.uint8))
 
 
-class StandInStage(Stage):
+class StandInStage(StagingBuffer):
     def __init__(self, pool):
         super().__init__(np.zeros(STAGE_BYTES, np.uint8))
         self._pool = pool
 
-    def fetch(self, ranges):
+    def copy_from_pool(self, ranges):
         packed = np.concatenate([self._pool[start:end] for start, end in _each(ranges)])
         self.bytes[: len(packed)] = packed
 
-    def land(self, ranges):
+    def copy_to_pool(self, ranges):
         rest = self.bytes
         for start, end in _each(ranges):
             self._pool[start:end], rest = rest[: end - start], rest[end - start :]

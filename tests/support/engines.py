@@ -6,14 +6,14 @@ import itertools
 from pd.checkpoint.files import ModelFiles
 from pd.config import NodeSettings, load_settings
 from pd.core.pool import PagePool
-from pd.core.scheduler import Budget, Scheduler
+from pd.core.scheduler import Scheduler, TokenBudget
 from pd.core.sequence import Sequence
 from pd.engine import Engine
-from pd.folders import cache_folder
+from pd.folders import cache_directory
 from pd.models.families import parse_config
-from pd.node.loading import load_parts
-from pd.node.sizing import size_node
-from wire.messages import AttemptId, Sampling, Token
+from pd.node.loading import build_engine
+from pd.node.sizing import plan_node
+from wire.messages import AttemptId, SamplingParams, Token
 
 PAGE = 4
 _numbers = itertools.count()
@@ -39,7 +39,7 @@ class CheapRunner:
         for piece in work:
             for position, token in enumerate(piece.tokens, piece.start):
                 self.cells[piece.pages[position // PAGE], position % PAGE] = (position, token)
-        return [Token(id=_next_token(self._read(piece)), logprob=0.0) for piece in work if piece.draws]
+        return [Token(id=_next_token(self._read(piece)), logprob=0.0) for piece in work if piece.samplings]
 
     def _read(self, piece):
         positions = range(piece.start + len(piece.tokens))
@@ -65,20 +65,20 @@ class RecurrentRunner(CheapRunner):
 
 
 def cheap_engine(pages, chunk=8, shared_chunk=8, runner=None):
-    return Engine(Scheduler(PagePool(pages, PAGE), Budget(chunk, shared_chunk)), runner or CheapRunner())
+    return Engine(Scheduler(PagePool(pages, PAGE), TokenBudget(chunk, shared_chunk)), runner or CheapRunner())
 
 
 def load_model(model, **changes):
     settings = load_settings(NodeSettings, {"model": str(model), "threads": 1, "kv_tokens": 4096} | changes)
-    cache = cache_folder(settings.cache_dir)
+    cache = cache_directory(settings.cache_dir)
     files = ModelFiles(settings.model, cache)
     config = parse_config(files.config())
-    size = size_node(settings, config, nodes=1, cores=1, memory=2**40)
-    return load_parts("decode", settings, config, files, size, cache, (), lambda text: None)
+    size = plan_node(settings, config, nodes=1, cores=1, memory=2**40)
+    return build_engine("decode", settings, config, files, size, cache, (), lambda text: None)
 
 
 def sequence(prompt, max_tokens=8, seed=0, **sampling):
-    sampling = Sampling(seed=seed, max_tokens=max_tokens, **sampling)
+    sampling = SamplingParams(seed=seed, max_tokens=max_tokens, **sampling)
     return Sequence(AttemptId("test", next(_numbers)), list(prompt), len(prompt), sampling)
 
 

@@ -8,13 +8,13 @@ import time
 import numpy as np
 
 from tests.support.devices import fill
-from tests.support.links import PROCESSES, SIZE, WAIT_S, Far, Receiver, Writer, midway, stop_this_process
+from tests.support.links import PROCESSES, SIZE, WAIT_S, Receiver, RemoteObject, Writer, midway, stop_this_process
 from wire.codec import decode, encode
 from wire.layout import Layout, Plane
-from wire.messages import Admit, Claim
-from wire.plan import PageTable, RankPair, Route, extent, landing, plan_copies
-from wire.sender import Ended, Send, Sender, Write
-from wire.tenancy import Allow, Check, Completed, Fence, Freed, Reply, Tenancies
+from wire.messages import Admit, WriterId
+from wire.plan import PageTable, RankPair, RankRoute, page_ranges, plan_copies, target_ranges
+from wire.sender import HandoffSender, SendMessage, WriterEnded, WriteSpan
+from wire.tenancy import AllowWrites, ReplyToWriter, StartFence, Tenancies, TenancyCompleted, TenancyFreed, VerifySpan
 from wire.transports.base import LinkError
 
 TOKENS, CHUNK_TOKENS = 200, 64
@@ -48,34 +48,34 @@ class PrefillEnd(Writer):
     def hand_off(self, endpoint, ticket, seed, stop_midway):
         """Returns the sender's error, if any."""
         fill(self.pool, pool_holding(seed, SOURCE_PAGES))
-        claim = Claim(ticket, RankPair(0, 0), secrets.token_hex(16))
+        claim = WriterId(ticket, RankPair(0, 0), secrets.token_hex(16))
         self.connect(endpoint, claim.link)
 
         own = {"incarnation": "writer", "fingerprint": "print", "layout": LAYOUT, "on_device": self.pool.on_device}
-        sender = Sender(Admit(claim=claim, end_token=TOKENS, **own), random.Random(), 0)
-        sender.link_ready(0)
-        sender.computed(CHUNK_TOKENS)
+        sender = HandoffSender(Admit(writer_id=claim, end_token=TOKENS, **own), random.Random(), 0)
+        sender.on_link_ready(0)
+        sender.on_computed(CHUNK_TOKENS)
         with midway(stop_this_process) if stop_midway else contextlib.nullcontext():
             while True:
                 while not sender.effects:
-                    sender.receive(decode(self._control.recv_bytes()), 0)
+                    sender.on_message(decode(self._control.recv_bytes()), 0)
                 match sender.effects.popleft():
-                    case Send(message):
+                    case SendMessage(message):
                         self._control.send_bytes(encode(message))
-                    case Write(target, span):
+                    case WriteSpan(target, span):
                         self._write_span(sender, target, span)
-                    case Ended(error):
+                    case WriterEnded(error):
                         return error
 
     def _write_span(self, sender, target, span):
-        copies = plan_copies(Route(LAYOUT, LAYOUT, sender.claim.ranks), PageTable(SOURCE_PAGES), target, span)
+        copies = plan_copies(RankRoute(LAYOUT, LAYOUT, sender.writer_id.ranks), PageTable(SOURCE_PAGES), target, span)
         try:
-            self.link.write(sender.claim.ticket, copies)
+            self.link.write(sender.writer_id.tenancy_id, copies)
         except LinkError as error:
-            sender.write_failed(str(error))
+            sender.on_write_failed(str(error))
         else:
-            sender.written(self.pool.checksum(copies.source, peer_on_device=self._to_device), 0)
-            sender.computed(min(span.end + CHUNK_TOKENS, TOKENS))
+            sender.on_written(self.pool.checksum(copies.source, peer_on_device=self._to_device), 0)
+            sender.on_computed(min(span.end + CHUNK_TOKENS, TOKENS))
 
 
 class DecodeEnd(Receiver):
@@ -94,8 +94,8 @@ class DecodeEnd(Receiver):
         tenancy = self.tenancies.reserve(attempt, PageTable(TARGET_PAGES), TOKENS, now=0)
         ours, theirs = PROCESSES.Pipe()
         self._controls.append(ours)
-        with theirs, Far(PrefillEnd, self._options, theirs) as far:
-            far.start("hand_off", self.endpoint(), tenancy.ticket, seed, stop_midway)
+        with theirs, RemoteObject(PrefillEnd, self._options, theirs) as far:
+            far.start("hand_off", self.endpoint(), tenancy.id, seed, stop_midway)
             yield tenancy, far
             self._controls.remove(ours)
             ours.close()
@@ -111,24 +111,24 @@ class DecodeEnd(Receiver):
         messages = [(index, decode(pipe.recv_bytes())) for index, pipe in enumerate(self._controls) if pipe.poll(0.01)]
         while not self.events.empty():
             event, link = self.events.get()
-            self.tenancies.link_up(link) if event == "up" else self.tenancies.link_down(link, 0)
+            self.tenancies.on_link_up(link) if event == "up" else self.tenancies.on_link_down(link, 0)
         for index, message in messages:
-            self.tenancies.receive(bytes([index]), message, 0)
+            self.tenancies.on_message(bytes([index]), message, 0)
         while self.tenancies.effects:
             self._perform(self.tenancies.effects.popleft())
 
     def _perform(self, effect):
         match effect:
-            case Reply(peer, message):
+            case ReplyToWriter(peer, message):
                 self._controls[peer[0]].send_bytes(encode(message))
-            case Allow(tenancy, claim):
-                self.listener.allow(claim.link, tenancy.ticket, extent(LAYOUT, tenancy.table))
-            case Check():
+            case AllowWrites(tenancy, claim):
+                self.listener.allow(claim.link, tenancy.id, page_ranges(LAYOUT, tenancy.table))
+            case VerifySpan():
                 self.spans_checked += 1
-                ranges = landing(effect.route, effect.table, effect.span)
+                ranges = target_ranges(effect.route, effect.table, effect.span)
                 found = self.pool.checksum(ranges, peer_on_device=effect.from_device)
-                self.tenancies.checked(effect.ticket, found == effect.checksum, 0)
-            case Fence(link):
+                self.tenancies.on_span_verified(effect.tenancy_id, found == effect.checksum, 0)
+            case StartFence(link):
                 self.listener.fence(link)
-            case Completed(tenancy) | Freed(tenancy):
-                self.listener.revoke(tenancy.ticket)
+            case TenancyCompleted(tenancy) | TenancyFreed(tenancy):
+                self.listener.revoke(tenancy.id)

@@ -16,15 +16,15 @@ import psutil
 import pytest
 
 from tests.support.devices import bytes_of, fill, make_pool
-from wire.messages import Ticket
+from wire.messages import TenancyId
 from wire.plan import Copies, Ranges
 from wire.transports import libucp, offer, sockets, ucx
-from wire.transports.base import Binding, LinkEvents, Options, Unavailable
-from wire.transports.choice import TRANSPORTS, usable
+from wire.transports.base import Binding, LinkEvents, TransportOptions, TransportUnavailable
+from wire.transports.choice import TRANSPORTS, usable_transports
 from wire.transports.rdma import rdma_ports
 
 SIZE = 16 * 2**20
-TICKET = Ticket("life", 3, 5)
+TENANCY_ID = TenancyId("life", 3, 5)
 NAME = "n" * 32
 KEY = "k" * 32
 SLOWDOWN = int(os.environ.get("TEST_SLOWDOWN", "1"))
@@ -34,7 +34,7 @@ LIBUCP = os.environ.get("TEST_LIBUCP") or None
 REQUIRE_VERBS = bool(os.environ.get("TEST_VERBS"))
 
 # Each of the tests' processes imports this module.
-sockets.GREETING_WAIT_S *= SLOWDOWN
+sockets.HANDSHAKE_TIMEOUT_S *= SLOWDOWN
 sockets.SET_UP_WAIT_S *= SLOWDOWN
 sockets.STALL_S *= SLOWDOWN
 ucx.STALL_S *= SLOWDOWN
@@ -53,7 +53,7 @@ def over(*names):
 
 
 every_transport = over(*TRANSPORTS)
-every_way = over(*TRANSPORTS, STAGED, TLS)
+every_link_setup = over(*TRANSPORTS, STAGED, TLS)
 
 PROCESSES = multiprocessing.get_context("forkserver")
 PROCESSES.set_forkserver_preload([__name__])
@@ -69,11 +69,13 @@ def wait_until(condition):
 @functools.cache
 def has_verbs():
     """Some virtual machines list an RDMA device that UCX cannot use."""
-    return bool(rdma_ports()) and "ucx" in [transport.name for transport in usable(Options(libucp=LIBUCP))]
+    return bool(rdma_ports()) and "ucx" in [
+        transport.name for transport in usable_transports(TransportOptions(libucp=LIBUCP))
+    ]
 
 
 @dataclass(frozen=True)
-class Ends(Options):
+class LinkSetup(TransportOptions):
     """With where each end's pool lies, as `make_pool` takes it, and where the receiver listens."""
 
     source: str = "host"
@@ -89,14 +91,14 @@ def options_for(way):
     """
     name, *words = way.split()
     places, usual = dict(zip(words[::2], words[1::2], strict=True)), "stand-in" if name == "ipc" else "host"
-    ends = Ends(name, source=places.get("from", usual), target=places.get("to", usual))
+    ends = LinkSetup(name, source=places.get("from", usual), target=places.get("to", usual))
     if name == TLS:
         return replace(ends, setting="tcp", binding=OFF_LOOPBACK)
     if not name.startswith("ucx"):
         return ends
     try:
         libucp.load(LIBUCP)
-    except Unavailable as error:
+    except TransportUnavailable as error:
         (pytest.fail if REQUIRE_VERBS else pytest.skip)(str(error))
     assert has_verbs() or not REQUIRE_VERBS, "ucx has no RDMA device that it can use"
     needs_steering = rdma_ports() and (name == "ucx-tcp" or not has_verbs())
@@ -136,7 +138,7 @@ def midway(action):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Ranges, "slices", interrupted(Ranges.slices))
-        patch.setattr(Ranges, "parts", interrupted(Ranges.parts))
+        patch.setattr(Ranges, "parts", interrupted(Ranges.split))
         yield
 
 
@@ -149,7 +151,7 @@ class Receiver:
         self.pool = make_pool(options.target, SIZE, shareable=True)
         self.events = queue.Queue()
         events = LinkEvents(lambda link: self.events.put(("up", link)), lambda link: self.events.put(("down", link)))
-        (transport,) = usable(replace(options, on_device=self.pool.on_device))
+        (transport,) = usable_transports(replace(options, on_device=self.pool.on_device))
         self.listener = transport.listen(self.pool, options.binding, KEY, events)
 
     @property
@@ -159,12 +161,12 @@ class Receiver:
     def endpoint(self):
         return self.listener.endpoint
 
-    def expect(self, event, name=NAME):
+    def allocate_for_transfer(self, event, name=NAME):
         assert self.events.get(timeout=WAIT_S) == (event, name)
 
     def admit(self, name=NAME, allowed=(0, SIZE)):
-        self.expect("up", name)
-        self.listener.allow(name, TICKET, ranges(allowed))
+        self.allocate_for_transfer("up", name)
+        self.listener.allow(name, TENANCY_ID, ranges(allowed))
 
     def descriptor(self):
         return self.pool.descriptor
@@ -198,7 +200,7 @@ class LimitedNode:
 class Writer:
     def __init__(self, options):
         self.pool = make_pool(options.source, SIZE, shareable=False)
-        (self.transport,) = usable(replace(options, on_device=self.pool.on_device))
+        (self.transport,) = usable_transports(replace(options, on_device=self.pool.on_device))
         fill(self.pool, source_bytes())
 
     def connect(self, endpoint, name=NAME, key=KEY):
@@ -210,7 +212,7 @@ class Writer:
         return self.link
 
     def write(self, copies):
-        self.link.write(TICKET, copies)
+        self.link.write(TENANCY_ID, copies)
 
     def close(self):
         self.link.close()
@@ -221,14 +223,14 @@ class Writer:
 
     def write_and_stop_midway(self, copies):
         with midway(stop_this_process):
-            self.link.write(TICKET, copies)
+            self.link.write(TENANCY_ID, copies)
 
     def write_for_ever(self, copies):
         while True:
-            self.link.write(TICKET, copies)
+            self.link.write(TENANCY_ID, copies)
 
 
-class Far:
+class RemoteObject:
     """An object in a process of its own. Its methods are called as if it were here, or through `start`."""
 
     def __init__(self, kind, *arguments):

@@ -23,7 +23,7 @@ def _names(family, layers):
     return f"model.layers.{layers}", {part: f"model.layers.{layers}.{name}.weight" for part, name in parts.items()}
 
 
-def save_with_predictor(family, folder):
+def save_with_mtp(family, folder):
     """Four tokens stand out in the output layer, so that a first or a second guess is often right by chance."""
     fields = json.loads((save_family(family, folder) / "config.json").read_text())
     tensors, (block, names) = read_tensors(folder), _names(family, fields.get("num_hidden_layers"))
@@ -44,7 +44,7 @@ def save_with_predictor(family, folder):
     return folder
 
 
-class Oracle:
+class MTPOracle:
     def __init__(self, family, folder):
         whole = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager").eval()
         self._model, self._head = whole.model, whole.lm_head

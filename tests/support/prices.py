@@ -7,15 +7,15 @@ from functools import partial
 
 from pd.speculation import fitting
 from pd.tiers import disk, gate
-from pd.tiers.rate import Rate
+from pd.tiers.rate import BandwidthEstimator
 
 
-def make_guesses_free(patch=setattr):
+def make_drafting_free(patch=setattr):
     for timed in ("Speculator", "SmallModel"):
         patch(fitting, timed, partial(getattr(fitting, timed), now=lambda: 0.0))
 
 
 def make_restoring_free(patch=setattr):
-    patch(Rate, "byte_s", 0.0)
+    patch(BandwidthEstimator, "byte_s", 0.0)
     patch(gate, "SHORTEST_WAIT_S", gate.LONGEST_WAIT_S)
     patch(disk, "STALL_S", gate.LONGEST_WAIT_S)

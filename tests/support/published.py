@@ -88,6 +88,8 @@ class MetaWeights:
 
     def read(self, *cuts):
         rest = (
-            cuts[0].shape[1 if cuts[0].member is None else 2 :] if cuts[0].columns is None else [len(cuts[0].columns)]
+            cuts[0].shape[1 if cuts[0].stack_index is None else 2 :]
+            if cuts[0].columns is None
+            else [len(cuts[0].columns)]
         )
         return torch.empty(sum(len(cut.rows) for cut in cuts), *rest, dtype=torch.bfloat16, device="meta")

@@ -4,12 +4,12 @@ import threading
 
 import torch
 
-from pd.models.ranks import Ranks
+from pd.models.ranks import TPGroup
 
 WAIT_S = 280  # The first pass may wait for another rank that compiles kernels.
 
 
-class ThreadRanks(Ranks):
+class ThreadRanks(TPGroup):
     def __init__(self, rank, parts, barrier):
         super().__init__(rank, len(parts))
         self._parts = parts
@@ -20,7 +20,7 @@ class ThreadRanks(Ranks):
         parts, barrier = [None] * count, threading.Barrier(count, timeout=WAIT_S)
         return [cls(rank, parts, barrier) for rank in range(count)]
 
-    def gather(self, part):
+    def all_gather(self, part):
         self._parts[self.rank] = part
         self._barrier.wait()
         gathered = torch.stack(self._parts)

@@ -27,11 +27,11 @@ class Witness:
     def step(self, meanwhile=lambda: None):
         if (step := self.engine.schedule()) is None:
             return
-        hidden = [self._left_out(piece) for piece in step.work]
+        hidden = [self._left_out(piece) for piece in step.batch]
         sampled = {chunk.sequence for chunk in step.chunks if chunk.samples}
         meanwhile()
         step.launch()
-        for chunk, piece in zip(step.chunks, step.work, strict=True):
+        for chunk, piece in zip(step.chunks, step.batch, strict=True):
             self._note_new_pages(piece, chunk.start, chunk.end)
         for progress in self.engine.commit(step):
             assert progress.error is None
@@ -41,7 +41,7 @@ class Witness:
             sequence = chunk.sequence
             end = len(sequence.tokens) - 1 if sequence in sampled else chunk.end
             self.hidden[sequence] |= dict.fromkeys(range(chunk.start, end), left_out)
-            self._note_new_pages(sequence, chunk.end, sequence.computed)  # of accepted guesses
+            self._note_new_pages(sequence, chunk.end, sequence.num_computed_tokens)  # of accepted guesses
 
     def until(self, condition):
         step_until(self, condition)
@@ -61,15 +61,15 @@ class Witness:
         return hash(pool[page * size : (page + 1) * size].tobytes())
 
     def _left_out(self, piece):
-        if not piece.skipped:
+        if not piece.num_dropped_tokens:
             return set()
         seen = [self._numbers[self._digest(page)] for page in piece.pages[: piece.start // PAGE]]
         assert seen == sorted(set(seen))
-        return set(range((piece.start + piece.skipped) // PAGE)) - set(seen)
+        return set(range((piece.start + piece.num_dropped_tokens) // PAGE)) - set(seen)
 
     def _note_new_pages(self, holder, start, end):
         for number in range(start // PAGE, end // PAGE):
-            self._numbers[self._digest(holder.pages[number - holder.skipped // PAGE])] = number
+            self._numbers[self._digest(holder.pages[number - holder.num_dropped_tokens // PAGE])] = number
 
     def error(self, model, sequence, first=0):
         """The furthest that a logprob is from transformers', under a mask that hides the same pages."""

@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 
 from pd.config import RoutingSettings
-from router.cluster import Cluster
+from router.cluster import ControlPlane
 from router.errors import RequestError
 from router.request import Request
 from wire.control import Delivery
@@ -11,20 +11,20 @@ from wire.layout import LAYOUT_VERSION, Layout, Plane
 from wire.messages import (
     Heartbeat,
     Hello,
-    Load,
-    Output,
+    NodeStats,
     Reserve,
     Reserved,
-    Roster,
-    Sampling,
-    Target,
-    Ticket,
+    RouterHeartbeat,
+    SamplingParams,
+    TenancyId,
     Token,
+    TokenOutput,
     Tokens,
+    TransferTarget,
 )
 
 PAGE = 4
-TICKET = Ticket("incarnation", 0, 1)
+TICKET = TenancyId("incarnation", 0, 1)
 
 
 def layout(dtype="bfloat16"):
@@ -34,7 +34,7 @@ def layout(dtype="bfloat16"):
 def hello(name, **changes):
     """The name starts with the role."""
     role = name.partition("-")[0]
-    target = Target(control=f"{name}:1", key="", endpoints=(), layout=layout()) if role == "decode" else None
+    target = TransferTarget(control=f"{name}:1", key="", endpoints=(), layout=layout()) if role == "decode" else None
     fields = {
         "layout_version": LAYOUT_VERSION,
         "role": role,
@@ -58,7 +58,7 @@ def hello(name, **changes):
     return Hello(**fields | changes)
 
 
-class Story:
+class RouterHarness:
     def __init__(self, **settings):
         self.now = 0.0
         self.events = defaultdict(list)
@@ -67,7 +67,7 @@ class Story:
         self.silent = set()
         self._mail = defaultdict(list)
         self._beats = Counter()
-        self.cluster = Cluster(RoutingSettings(**{"local_prefill_below": 0} | settings), "config", self._send)
+        self.cluster = ControlPlane(RoutingSettings(**{"local_prefill_below": 0} | settings), "config", self._send)
 
     def _send(self, peer, message):
         self._mail[peer.decode()].append(message)
@@ -75,13 +75,13 @@ class Story:
 
     def mail(self, name, rosters=False):
         """What the router has sent the node since the last look."""
-        return [message for message in self._mail.pop(name, []) if isinstance(message, Roster) == rosters]
+        return [message for message in self._mail.pop(name, []) if isinstance(message, RouterHeartbeat) == rosters]
 
     def reserves(self, name="decode"):
         return [message for message in self.mail(name) if isinstance(message, Reserve)]
 
     def states(self):
-        return {node.hello.node: node.state for node in self.cluster.pools.listed()}
+        return {node.hello.node: node.state for node in self.cluster.registry.listed()}
 
     def say(self, name, message):
         self.cluster.receive(name.encode(), message, self.now)
@@ -91,23 +91,23 @@ class Story:
         [answer] = self.mail(name)[:1]
         return answer
 
-    def beat(self, name, *attempts, prefixes=(), **load):
-        load = Load(**{"requests": len(attempts)} | load)
+    def send_heartbeats(self, name, *attempts, prefixes=(), **load):
+        load = NodeStats(**{"requests": len(attempts)} | load)
         hints = {"hint_sequence": self._beats[name], "prefixes_added": tuple(prefixes)}
         self._beats[name] += 1
-        self.say(name, Heartbeat(load=load, attempts=attempts, **hints))
+        self.say(name, Heartbeat(stats=load, attempts=attempts, **hints))
 
     def wait(self, seconds):
         """The router ticks twice a second, and hears from each node that is not silent."""
         end = self.now + seconds
         while self.now < end:
             self.now = min(end, self.now + 0.5)
-            for name in {peer.decode() for peer in self.cluster.pools.nodes} - self.silent:
+            for name in {peer.decode() for peer in self.cluster.registry.nodes} - self.silent:
                 self.say(name, Tokens(outputs=()))
             self.cluster.tick(self.now)
 
     def request(self, name, prompt_tokens=10, max_tokens=4, open_ended=False, **fields):
-        sampling = Sampling(seed=0, max_tokens=max_tokens)
+        sampling = SamplingParams(seed=0, max_tokens=max_tokens)
         request = Request(name, tuple(range(prompt_tokens)), sampling, open_ended, self.events[name].append, **fields)
         self.requests[name] = request
         return request
@@ -123,10 +123,12 @@ class Story:
         return self.cluster.dispatcher.submit_group(requests, self.now, followers)
 
     def grant(self, name, reserve, needs_transfer=False):
-        self.say(name, Reserved(attempt=reserve.attempt, ticket=TICKET, cached_tokens=0, needs_transfer=needs_transfer))
+        self.say(
+            name, Reserved(attempt=reserve.attempt, tenancy_id=TICKET, cached_tokens=0, needs_transfer=needs_transfer)
+        )
 
     def generate(self, name, attempt, index, token, finish=None):
-        output = Output(attempt=attempt, first_index=index, tokens=(Token(id=token, logprob=0),), finish=finish)
+        output = TokenOutput(attempt=attempt, first_index=index, tokens=(Token(id=token, logprob=0),), finish=finish)
         self.say(name, Tokens(outputs=(output,)))
 
     def tokens(self, request):

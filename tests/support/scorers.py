@@ -3,7 +3,7 @@
 from dataclasses import replace
 from unittest.mock import patch
 
-from pd.compression.selection import Selection
+from pd.compression.selection import ChunkSelector
 from pd.node import loading
 from tests.support.engines import load_model
 
@@ -11,14 +11,14 @@ from tests.support.engines import load_model
 def assemble(model, **changes):
     """A prefill node's, with nothing fitted to it."""
     made = []
-    with patch.object(loading, "ACCELERATIONS", [made.append]):
+    with patch.object(loading, "OPTIONAL_FEATURES", [made.append]):
         load_model(model, **changes)
     return replace(made[0], role="prefill")
 
 
 def shorten(scorer, prompt, share):
-    selection = Selection(prompt)
+    selection = ChunkSelector(prompt)
     while selection.windows_left:
-        *_, scores = scorer.read(selection.window(), b"")
-        selection.note(scores)
+        *_, scores = scorer.score(selection.window(), b"")
+        selection.add_scores(scores)
     return [token for start, end in selection.runs(share) for token in prompt[start:end]]

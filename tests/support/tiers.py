@@ -6,17 +6,17 @@ from concurrent.futures import Executor, Future
 import numpy as np
 
 from pd.core.pool import PagePool
-from pd.core.scheduler import Budget, Scheduler
-from pd.core.states import RecurrentStates
+from pd.core.scheduler import Scheduler, TokenBudget
+from pd.core.states import RecurrentStateCache
 from pd.engine import Engine
-from pd.tiers.copier import Copier
-from pd.tiers.disk import BLOCK_BYTES, Disk
-from pd.tiers.folder import Folder
-from pd.tiers.gate import TierGate
-from pd.tiers.parking import Parking
-from pd.tiers.shelf import Shelf
-from pd.tiers.shelves import Shelves
-from pd.tiers.store import Store
+from pd.tiers.copier import PageCopier
+from pd.tiers.disk import BLOCK_BYTES, DiskTier
+from pd.tiers.folder import DiskDirectory
+from pd.tiers.gate import Prefetcher
+from pd.tiers.parking import SwapSpace
+from pd.tiers.shelf import OffloadedPool
+from pd.tiers.shelves import OffloadedCache
+from pd.tiers.store import TieredStore
 from tests.support.engines import PAGE, CheapRunner, RecurrentRunner, cheap_answer, sequence
 from wire.memory import PoolMemory
 
@@ -54,7 +54,7 @@ class Thread(Executor):
         self.jobs.append((Future(), function, arguments))
         return self.jobs[-1][0]
 
-    def work(self):
+    def batch(self):
         if self.jobs:
             future, function, arguments = self.jobs.popleft()
             try:
@@ -70,43 +70,52 @@ class Rig:
         self.now, self.events, self.is_hung = 0.0, Counter(), False
         self.threads = Thread(), Thread()
         self.memory = PoolMemory((pages + slots) * PAGE_BYTES, shareable=False)
-        self.numbers = self.memory.bytes.view(np.int16).reshape(pages + slots, -1)
+        self.data = self.memory.bytes.view(np.int16).reshape(pages + slots, -1)
         runner = RecurrentRunner() if slots else CheapRunner()
-        runner.cells, runner.slots = Cells(self.numbers[:pages]), Slots(self.numbers[pages:])
+        runner.cells, runner.slots = Cells(self.data[:pages]), Slots(self.data[pages:])
 
         self.pool = PagePool(pages, PAGE)
-        states = RecurrentStates(slots, self.pool) if slots else None
-        self.scheduler = Scheduler(self.pool, Budget(8, 8), states)
+        states = RecurrentStateCache(slots, self.pool) if slots else None
+        self.scheduler = Scheduler(self.pool, TokenBudget(8, 8), states)
         self.engine = Engine(self.scheduler, runner, events=self.events)
 
-        self.disk = Disk(Folder(folder), files * BLOCK_BYTES, self.events, self.clock, self.threads) if files else None
-        self.store = Store(host * PAGE_BYTES, self.events, self.disk, BATCH_PAGES * PAGE_BYTES)
-        self.copier, of_states = Copier(self.memory, PAGE_BYTES), Copier(self.memory, PAGE_BYTES, pages * PAGE_BYTES)
-        checkpoints = states and Shelf(states.slots, of_states, self.store, self.events, self.clock, b"state")
-        shelves = Shelves(Shelf(self.pool, self.copier, self.store, self.events, self.clock), checkpoints)
-        self.gate = TierGate(self.scheduler, shelves, self.events, self.clock)
-        self.parking = Parking(self.store, self.copier)
+        self.disk = (
+            DiskTier(DiskDirectory(folder), files * BLOCK_BYTES, self.events, self.clock, self.threads)
+            if files
+            else None
+        )
+        self.store = TieredStore(host * PAGE_BYTES, self.events, self.disk, BATCH_PAGES * PAGE_BYTES)
+        self.copier, of_states = (
+            PageCopier(self.memory, PAGE_BYTES),
+            PageCopier(self.memory, PAGE_BYTES, pages * PAGE_BYTES),
+        )
+        checkpoints = states and OffloadedPool(states.slots, of_states, self.store, self.events, self.clock, b"state")
+        shelves = OffloadedCache(
+            OffloadedPool(self.pool, self.copier, self.store, self.events, self.clock), checkpoints
+        )
+        self.gate = Prefetcher(self.scheduler, shelves, self.events, self.clock)
+        self.parking = SwapSpace(self.store, self.copier)
 
     def __enter__(self):
         return self
 
     def __exit__(self, *_):
         if self.disk:
-            self.disk.folder.close()
+            self.disk.directory.close()
 
     def clock(self):
         return self.now
 
     def files(self):
-        return sorted(self.disk.folder.path.glob("*.kv"), key=lambda path: int(path.stem))
+        return sorted(self.disk.directory.path.glob("*.kv"), key=lambda path: int(path.stem))
 
     def turn(self):
         self.now += 0.01
         for thread in () if self.is_hung else self.threads:
-            thread.work()
-        self.gate.turn()
+            thread.batch()
+        self.gate.poll()
 
-    def settle(self):
+    def after_commit(self):
         self.turn()
         while any(thread.jobs for thread in self.threads):
             self.turn()

@@ -17,7 +17,7 @@ PROMPT_TOKENS, CHUNK, REPLY = 100, 32, 20
 _seeds = itertools.count(1)
 
 
-def variables(folder):
+def trap_environment(folder):
     paths = Path(__file__).with_name("hooks"), Path(__file__).parents[2]
     return os.environ | {"TRAPS": str(folder), "PYTHONPATH": os.pathsep.join(map(str, paths))}
 
@@ -37,7 +37,7 @@ class Trap:
         self._held.unlink()
 
 
-class Question:
+class CheckedRequest:
     """A request with a new prompt. Its right answer comes from an engine in this process."""
 
     def __init__(self, engine, max_tokens=REPLY, **sampling):
@@ -69,7 +69,9 @@ class Rig:
         for name in names:
             if name not in self.processes or self.processes[name].popen.poll() is not None:
                 own = {"node_id": name, "router": self.cluster.control} | self._settings | settings
-                process = node(name.partition("-")[0], self._model, own.pop("router"), variables(self._folder), **own)
+                process = node(
+                    name.partition("-")[0], self._model, own.pop("router"), trap_environment(self._folder), **own
+                )
                 self.processes[name] = self._stack.enter_context(process)
         pids = {self.processes[name].popen.pid for name in names}
         wait_until(lambda: pids <= {each["pid"] for each in self.cluster.nodes()}, 240)
@@ -96,7 +98,7 @@ class Rig:
         return Trap(self._folder, name)
 
     def question(self, **options):
-        return Question(self._engine, **options)
+        return CheckedRequest(self._engine, **options)
 
     def ask(self, **options):
         """A future, which fails unless the answer is right."""

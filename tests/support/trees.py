@@ -7,19 +7,19 @@ from typing import NamedTuple
 import torch
 
 from pd.backends.base import Batch
-from pd.ranks.messages import Piece
+from pd.ranks.messages import ScheduledSequence
 from tests.support.batches import PAGE
 
 
 class Forest(NamedTuple):
-    pieces: list[Piece]
+    pieces: list[ScheduledSequence]
     paths: list[list[int]]  # for each row, the rows from its tree's root down to itself
-    trunks: list[Piece]  # for each row
+    trunks: list[ScheduledSequence]  # for each row
     pages: int
     slots: int
 
 
-def grow(roots, chains, longest, seed=0, vocabulary=1):
+def random_forest(roots, chains, longest, seed=0, vocabulary=1):
     """A tree of `chains` pieces at each root's position. Each piece has pages and a slot of its own, as a branch must.
 
     With chains longer than one, a branch may leave its parent at any row, and its slots mean nothing.
@@ -39,7 +39,9 @@ def grow(roots, chains, longest, seed=0, vocabulary=1):
 
             tokens = [rng.randrange(vocabulary) for _ in range(rng.randint(1, longest))]
             own = itertools.islice(pages, (start + len(tokens) - 1) // PAGE + 1 - len(shared))
-            pieces.append(Piece(tokens, start, [*shared, *own], (state if start else -1, next(slots)), parent=parent))
+            pieces.append(
+                ScheduledSequence(tokens, start, [*shared, *own], (state if start else -1, next(slots)), parent=parent)
+            )
             firsts.append(len(paths))
             for _ in tokens:
                 paths.append(path := [*path, len(paths)])

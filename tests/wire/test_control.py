@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 
 from wire.codec import BadFrame, decode, encode
 from wire.control import ControlClient, ControlServer, Delivery
-from wire.curve import become_client
-from wire.messages import PROTOCOL_VERSION, AttemptId, Message, Refused, Release, Welcome
+from wire.curve import set_client_keys
+from wire.messages import PROTOCOL_VERSION, AttemptId, ControlMessage, MessageRefused, Release, Welcome
 
 RELEASE = Release(attempt=AttemptId("abc", 2))
 
@@ -27,7 +27,7 @@ def test_a_message_is_a_msgpack_map_with_a_version_and_a_type():
 
 
 def test_a_refusal_is_read_whatever_its_version():
-    assert decode(msgpack.packb({"version": 99, "type": "refused", "detail": "no"})) == Refused(detail="no")
+    assert decode(msgpack.packb({"version": 99, "type": "refused", "detail": "no"})) == MessageRefused(detail="no")
 
 
 @given(st.binary(max_size=64), st.integers(0, len(encode(RELEASE)) - 1))
@@ -37,7 +37,7 @@ def test_garbage_and_cut_frames_are_bad_frames(garbage, cut):
             decode(frame)
 
 
-@pytest.mark.parametrize("kind", get_args(Message))
+@pytest.mark.parametrize("kind", get_args(ControlMessage))
 def test_the_protocol_page_names_every_message_and_field(kind):
     page = Path(__file__).parents[2].joinpath("docs/protocol.md").read_text()
     row = re.search(rf"^\| `{kind.model_fields['type'].default}` \|(.*?)\|", page, re.MULTILINE)
@@ -79,8 +79,8 @@ async def test_a_server_knows_a_client_by_its_name_and_hears_it_hang_up(server):
         assert await anext(server.receive()) == (b"me", RELEASE)
         assert server.send(b"me", Welcome()) is Delivery.QUEUED
         assert await anext(client.receive()) == Welcome()
-        assert not server.hung_up.is_set()
-    await server.hung_up.wait()
+        assert not server.peer_disconnected.is_set()
+    await server.peer_disconnected.wait()
     await eventually(lambda: server.send(b"me", Welcome()) is Delivery.DISCONNECTED)
 
 
@@ -98,7 +98,7 @@ async def test_a_wrong_secret_gets_nothing_through_and_both_sides_say_why(server
 
 
 async def test_knowing_the_servers_public_key_is_not_enough(server, raw_peer, caplog):
-    become_client(raw_peer, "right")
+    set_client_keys(raw_peer, "right")
     raw_peer.curve_publickey, raw_peer.curve_secretkey = zmq.curve_keypair()
     raw_peer.connect(f"tcp://{server.address}")
     await raw_peer.send(encode(RELEASE))
@@ -139,7 +139,7 @@ async def test_garbage_and_a_cut_off_handshake_are_refused_with_their_cause(serv
     ids=["garbage", "cut off", "oversized", "another version"],
 )
 async def test_a_bad_frame_is_refused_with_its_cause_and_the_server_reads_on(server, raw_peer, caplog, frame, cause):
-    become_client(raw_peer, "right")
+    set_client_keys(raw_peer, "right")
     raw_peer.connect(f"tcp://{server.address}")
     for each in (frame, encode(RELEASE)):
         await raw_peer.send(each)

@@ -12,7 +12,7 @@ import time
 import psutil
 import pytest
 
-from tests.support.links import TICKET, Far, Receiver, Writer, in_place, options_for, wait_until
+from tests.support.links import TENANCY_ID, Receiver, RemoteObject, Writer, in_place, options_for, wait_until
 from wire.control import ControlClient, ControlServer
 from wire.messages import Welcome
 from wire.transports.streams import split_address
@@ -109,21 +109,21 @@ def cpu_seconds_in_half_a_second(server):
 @pytest.mark.parametrize("way", ["tcp", "tcp+tls"])
 def test_a_flood_on_a_kv_port_is_bounded_and_a_writer_links_in_the_middle_of_it(way):
     writer = Writer(options_for(way))
-    with Far(KvPort, way) as server:
+    with RemoteObject(KvPort, way) as server:
         address = server.address()
         process = psutil.Process(server.process.pid)
         with idle_connections(address, FLOOD):
             assert process.num_fds() < 160
             assert process.num_threads() < 160
-            writer.link_to(server).write(TICKET, in_place(1, 8))
+            writer.link_to(server).write(TENANCY_ID, in_place(1, 8))
         writer.close()
-        server.expect("down")
+        server.allocate_for_transfer("down")
         assert 1 <= len(server.log_lines()) <= 6
 
 
 def test_a_kv_port_without_descriptors_stays_idle_says_so_once_and_recovers():
     writer = Writer(options_for("tcp"))
-    with Far(KvPort, "tcp") as server:
+    with RemoteObject(KvPort, "tcp") as server:
         address = server.address()
         server.use_up_descriptors()
         with idle_connections(address, 5):
@@ -131,12 +131,12 @@ def test_a_kv_port_without_descriptors_stays_idle_says_so_once_and_recovers():
             wait_until(lambda: any("Too many open files" in line for line in server.log_lines()))
             assert len(server.log_lines()) == 1
         server.give_descriptors_back()
-        writer.link_to(server).write(TICKET, in_place(1, 8))
+        writer.link_to(server).write(TENANCY_ID, in_place(1, 8))
         writer.close()
 
 
 async def test_a_flood_on_a_control_port_is_bounded_and_its_peers_are_served_on():
-    with Far(ControlPort) as server:
+    with RemoteObject(ControlPort) as server:
         address = server.address()
         process = psutil.Process(server.process.pid)
         async with control_peer(address) as echo:
@@ -151,7 +151,7 @@ async def test_a_flood_on_a_control_port_is_bounded_and_its_peers_are_served_on(
 
 
 async def test_a_control_port_without_descriptors_stays_idle_says_so_once_and_recovers():
-    with Far(ControlPort) as server:
+    with RemoteObject(ControlPort) as server:
         address = server.address()
         async with control_peer(address) as echo:
             await echo()
@@ -166,7 +166,7 @@ async def test_a_control_port_without_descriptors_stays_idle_says_so_once_and_re
 
 
 async def test_peers_that_prove_the_secret_do_not_count_against_the_bound():
-    with Far(ControlPort) as server:
+    with RemoteObject(ControlPort) as server:
         address = server.address()
         async with contextlib.AsyncExitStack() as stack:
             for _ in range(140):

@@ -6,7 +6,17 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from wire.layout import Layout, Plane
-from wire.plan import PageTable, RankPair, Route, Span, checksum, extent, landing, plan_copies, writer_pairs
+from wire.plan import (
+    PageTable,
+    RankPair,
+    RankRoute,
+    Span,
+    page_ranges,
+    plan_copies,
+    target_ranges,
+    writer_pairs,
+    xxh3_checksum,
+)
 
 PLAIN = (
     Plane(name="keys", layers=(0, 1, 2), dtype="bfloat16", heads=4, head_bytes=6),
@@ -72,24 +82,24 @@ def test_each_byte_that_a_rank_needs_reaches_it_once(data):
 
     landed = [{} for _ in range(target.ranks)]
     for pair in writer_pairs(source, target):
-        route, held = Route(source, target, pair), lay_out(source, pair.source, source_table, tokens)
+        route, held = RankRoute(source, target, pair), lay_out(source, pair.source, source_table, tokens)
         for start, end in itertools.pairwise(borders):
             span = Span(start, end, last=end == borders[-1])
             copies = plan_copies(route, source_table, target_table, span)
-            assert offsets(landing(route, target_table, span)) == offsets(copies.target)
+            assert offsets(target_ranges(route, target_table, span)) == offsets(copies.target)
             for read, written in zip(offsets(copies.source), offsets(copies.target), strict=True):
                 assert written not in landed[pair.target]
                 landed[pair.target][written] = held[read]
 
     for rank in range(target.ranks):
         assert landed[rank] == lay_out(target, rank, target_table, tokens)
-        assert landed[rank].keys() <= set(offsets(extent(target, target_table)))
+        assert landed[rank].keys() <= set(offsets(page_ranges(target, target_table)))
 
 
 def test_whole_pages_that_follow_each_other_are_one_copy():
     layout = Layout(planes=PLAIN, page_tokens=4)
     copies = plan_copies(
-        Route(layout, layout, RankPair(0, 0)), PageTable((2, 3, 9)), PageTable((5, 6, 7)), Span(0, 12, True)
+        RankRoute(layout, layout, RankPair(0, 0)), PageTable((2, 3, 9)), PageTable((5, 6, 7)), Span(0, 12, True)
     )
     page = 3 * 4 * 4 * (6 + 4)
     assert list(copies.source.slices()) == [slice(2 * page, 4 * page), slice(9 * page, 10 * page)]
@@ -107,21 +117,21 @@ def test_what_every_rank_has_is_sent_once_to_each_and_the_state_is_dealt_out(sou
     source, target = (Layout(planes=planes, page_tokens=4, ranks=ranks) for ranks in (sources, targets))
     received = [0] * targets
     for pair in writer_pairs(source, target):
-        ranges = landing(Route(source, target, pair), PageTable((0, 1), 0, 9000), Span(0, 7, last=True))
+        ranges = target_ranges(RankRoute(source, target, pair), PageTable((0, 1), 0, 9000), Span(0, 7, last=True))
         received[pair.target] += ranges.lengths.sum()
     assert received == [7 * (3 * 18 + 5) + 2 * 8 * 12 // targets] * targets
 
 
 def test_a_checksum_covers_its_ranges_and_nothing_else():
     layout = Layout(planes=PLAIN, page_tokens=4)
-    ranges = extent(layout, PageTable((1,)))
+    ranges = page_ranges(layout, PageTable((1,)))
     pool = np.zeros(3 * layout.page_bytes, np.uint8)
-    clean = checksum(pool, ranges)
+    clean = xxh3_checksum(pool, ranges)
 
     pool[[layout.page_bytes - 1, 2 * layout.page_bytes]] = 1
-    assert checksum(pool, ranges) == clean
+    assert xxh3_checksum(pool, ranges) == clean
     pool[2 * layout.page_bytes - 1] = 1
-    assert checksum(pool, ranges) != clean
+    assert xxh3_checksum(pool, ranges) != clean
 
 
 def test_heads_must_divide_over_ranks():

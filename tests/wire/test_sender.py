@@ -4,16 +4,28 @@ import random
 import pytest
 
 from wire.layout import Layout, Plane
-from wire.messages import Accepted, Admit, Cancel, Claim, Done, Reason, Received, Rejected, Stopped, Ticket, Written
+from wire.messages import (
+    Accepted,
+    Admit,
+    Cancel,
+    Done,
+    Reason,
+    Received,
+    Stopped,
+    TenancyId,
+    WriterId,
+    WriterRejected,
+    Written,
+)
 from wire.plan import PageTable, RankPair, Span
-from wire.sender import Ended, Send, Sender, Write
+from wire.sender import HandoffSender, SendMessage, WriterEnded, WriteSpan
 
 LAYOUT = Layout(planes=(Plane(name="keys", layers=(0,), dtype="bfloat16", heads=1, head_bytes=8),), page_tokens=4)
-CLAIM = Claim(Ticket("life", 0, 1), RankPair(0, 0), "link")
-ADMIT = Admit(claim=CLAIM, incarnation="writer", fingerprint="print", layout=LAYOUT, end_token=10)
-ACCEPTED = Accepted(claim=CLAIM, first_token=4, pages=(7, 9))
+CLAIM = WriterId(TenancyId("life", 0, 1), RankPair(0, 0), "link")
+ADMIT = Admit(writer_id=CLAIM, incarnation="writer", fingerprint="print", layout=LAYOUT, end_token=10)
+ACCEPTED = Accepted(writer_id=CLAIM, first_token=4, pages=(7, 9))
 TABLE = PageTable((7, 9), first_token=4)
-STOPPED = Send(Stopped(claim=CLAIM))
+STOPPED = SendMessage(Stopped(writer_id=CLAIM))
 
 
 def take(sender):
@@ -24,46 +36,49 @@ def take(sender):
 
 @pytest.fixture
 def sender():
-    sender = Sender(ADMIT, random.Random(0), now=0)
-    sender.link_ready(now=0)
+    sender = HandoffSender(ADMIT, random.Random(0), now=0)
+    sender.on_link_ready(now=0)
     return sender
 
 
 def writing(sender):
-    sender.receive(ACCEPTED, now=0)
-    sender.computed(8)
-    assert take(sender)[-1] == Write(TABLE, Span(4, 8, False))
+    sender.on_message(ACCEPTED, now=0)
+    sender.on_computed(8)
+    assert take(sender)[-1] == WriteSpan(TABLE, Span(4, 8, False))
 
 
 def test_nothing_is_written_before_admission_and_then_only_what_is_lacking(sender):
-    sender.computed(10)
-    assert take(sender) == [Send(ADMIT)]
-    sender.receive(ACCEPTED, now=0)
-    assert take(sender) == [Write(TABLE, Span(4, 10, True))]
+    sender.on_computed(10)
+    assert take(sender) == [SendMessage(ADMIT)]
+    sender.on_message(ACCEPTED, now=0)
+    assert take(sender) == [WriteSpan(TABLE, Span(4, 10, True))]
 
 
 def test_no_span_is_longer_than_the_limit():
-    sender = Sender(ADMIT, random.Random(0), now=0, span_tokens=4)
-    sender.link_ready(now=0)
-    sender.computed(10)
-    sender.receive(ACCEPTED, now=0)
-    sender.written(checksum=0, now=0)
-    assert [each.span for each in take(sender) if isinstance(each, Write)] == [Span(4, 8, False), Span(8, 10, True)]
+    sender = HandoffSender(ADMIT, random.Random(0), now=0, span_tokens=4)
+    sender.on_link_ready(now=0)
+    sender.on_computed(10)
+    sender.on_message(ACCEPTED, now=0)
+    sender.on_written(checksum=0, now=0)
+    assert [each.span for each in take(sender) if isinstance(each, WriteSpan)] == [Span(4, 8, False), Span(8, 10, True)]
 
 
 def test_spans_go_one_at_a_time_and_the_last_is_done(sender):
     writing(sender)
-    sender.computed(10)
-    sender.receive(ACCEPTED, now=0)
+    sender.on_computed(10)
+    sender.on_message(ACCEPTED, now=0)
     assert take(sender) == []
 
-    sender.written(11, now=0)
-    assert take(sender) == [Send(Written(claim=CLAIM, start=4, end=8, checksum=11)), Write(TABLE, Span(8, 10, True))]
-    sender.written(22, now=0)
+    sender.on_written(11, now=0)
+    assert take(sender) == [
+        SendMessage(Written(writer_id=CLAIM, start=4, end=8, checksum=11)),
+        WriteSpan(TABLE, Span(8, 10, True)),
+    ]
+    sender.on_written(22, now=0)
     sender.tick(2)
-    assert take(sender) == 2 * [Send(Done(claim=CLAIM, start=8, end=10, checksum=22))]
-    sender.receive(Received(claim=CLAIM), now=2)
-    assert take(sender) == [Ended(None)]
+    assert take(sender) == 2 * [SendMessage(Done(writer_id=CLAIM, start=8, end=10, checksum=22))]
+    sender.on_message(Received(writer_id=CLAIM), now=2)
+    assert take(sender) == [WriterEnded(None)]
 
 
 @pytest.mark.parametrize("reason", [Reason.BUSY, Reason.CANCELLING])
@@ -73,9 +88,9 @@ def test_a_passing_rejection_is_tried_five_times_with_doubling_waits(sender, rea
         sender.tick(now)
         for effect in take(sender):
             effects.append(effect)
-            if effect == Send(ADMIT):
+            if effect == SendMessage(ADMIT):
                 asked_at.append(now)
-                sender.receive(Rejected(claim=CLAIM, reason=reason, detail=""), now)
+                sender.on_message(WriterRejected(writer_id=CLAIM, reason=reason, detail=""), now)
 
     waits = [later - earlier for earlier, later in itertools.pairwise(asked_at)]
     assert waits == pytest.approx([0.2, 0.4, 0.8, 1.6], rel=0.26)
@@ -84,54 +99,58 @@ def test_a_passing_rejection_is_tried_five_times_with_doubling_waits(sender, rea
 
 
 def test_backing_off_gets_past_a_busy_node(sender):
-    sender.computed(10)
-    sender.receive(Rejected(claim=CLAIM, reason=Reason.BUSY, detail=""), now=0)
+    sender.on_computed(10)
+    sender.on_message(WriterRejected(writer_id=CLAIM, reason=Reason.BUSY, detail=""), now=0)
     sender.tick(0.3)
-    sender.receive(ACCEPTED, now=0.3)
-    assert take(sender) == [Send(ADMIT), Send(ADMIT), Write(TABLE, Span(4, 10, True))]
+    sender.on_message(ACCEPTED, now=0.3)
+    assert take(sender) == [SendMessage(ADMIT), SendMessage(ADMIT), WriteSpan(TABLE, Span(4, 10, True))]
 
 
 @pytest.mark.parametrize("reason", ["too_long", "duplicate_rank", "stale", "incompatible"])
 def test_a_final_rejection_ends_at_once(sender, reason):
-    sender.receive(Rejected(claim=CLAIM, reason=reason, detail="because"), now=0)
-    assert take(sender)[-1] == Ended(f"the decode node said {reason}: because")
+    sender.on_message(WriterRejected(writer_id=CLAIM, reason=reason, detail="because"), now=0)
+    assert take(sender)[-1] == WriterEnded(f"the decode node said {reason}: because")
 
 
 def test_silence_ends_with_the_admission_window(sender):
     for now in range(11):
         sender.tick(now)
-    assert take(sender) == [*5 * [Send(ADMIT)], STOPPED, Ended("the decode node did not admit the writer within 10 s")]
+    assert take(sender) == [
+        *5 * [SendMessage(ADMIT)],
+        STOPPED,
+        WriterEnded("the decode node did not admit the writer within 10 s"),
+    ]
 
 
 def test_stopped_waits_for_the_copy_in_flight(sender):
     writing(sender)
-    sender.receive(Cancel(claim=CLAIM), now=0)
-    sender.computed(10)
+    sender.on_message(Cancel(writer_id=CLAIM), now=0)
+    sender.on_computed(10)
     sender.tick(1000)
     assert take(sender) == []
-    sender.written(11, now=1000)
-    assert take(sender) == [STOPPED, Ended("the decode node cancelled the transfer")]
+    sender.on_written(11, now=1000)
+    assert take(sender) == [STOPPED, WriterEnded("the decode node cancelled the transfer")]
 
 
 def test_a_late_acceptance_does_not_revive_a_stopped_sender(sender):
-    sender.computed(10)
+    sender.on_computed(10)
     sender.stop("released")
     take(sender)
-    sender.receive(ACCEPTED, now=0)
+    sender.on_message(ACCEPTED, now=0)
     assert take(sender) == []
 
 
 def test_a_failed_write_ends_with_its_cause(sender):
     writing(sender)
-    sender.write_failed("broken pipe")
-    assert take(sender) == [STOPPED, Ended("broken pipe")]
+    sender.on_write_failed("broken pipe")
+    assert take(sender) == [STOPPED, WriterEnded("broken pipe")]
 
 
 def test_a_writer_that_was_turned_away_comes_back_on_a_new_link(sender):
-    sender.receive(Rejected(claim=CLAIM, reason=Reason.CANCELLING, detail=""), now=0)
+    sender.on_message(WriterRejected(writer_id=CLAIM, reason=Reason.CANCELLING, detail=""), now=0)
     take(sender)
     sender.relink("new")
     sender.tick(now=1)
     assert take(sender) == []
-    sender.link_ready(now=1)
-    assert [effect.message.claim for effect in take(sender)] == [CLAIM._replace(link="new")]
+    sender.on_link_ready(now=1)
+    assert [effect.message.writer_id for effect in take(sender)] == [CLAIM._replace(link="new")]

@@ -1,9 +1,19 @@
 import pytest
 
 from wire.layout import Layout, Plane
-from wire.messages import Accepted, Admit, AttemptId, Cancel, Claim, Done, Reason, Received, Stopped, Written
+from wire.messages import Accepted, Admit, AttemptId, Cancel, Done, Reason, Received, Stopped, WriterId, Written
 from wire.plan import PageTable, RankPair
-from wire.tenancy import Allow, Broken, Check, Completed, Fence, Freed, Reply, State, Tenancies
+from wire.tenancy import (
+    AllowWrites,
+    ReplyToWriter,
+    StartFence,
+    Tenancies,
+    TenancyCompleted,
+    TenancyFailed,
+    TenancyFreed,
+    TenancyState,
+    VerifySpan,
+)
 
 LAYOUT = Layout(planes=(Plane(name="keys", layers=(0,), dtype="bfloat16", heads=2, head_bytes=8),), page_tokens=4)
 TWO_RANKS = LAYOUT.model_copy(update={"ranks": 2})
@@ -15,8 +25,8 @@ class Story:
 
     def __init__(self, slots=2, max_writers=4):
         self.table = Tenancies("life", "print", LAYOUT, slots, max_writers)
-        self.table.link_up("a")
-        self.table.link_up("b")
+        self.table.on_link_up("a")
+        self.table.on_link_up("b")
 
     def effects(self):
         effects = list(self.table.effects)
@@ -24,24 +34,24 @@ class Story:
         return effects
 
     def kinds(self):
-        return [type(effect.message if isinstance(effect, Reply) else effect) for effect in self.effects()]
+        return [type(effect.message if isinstance(effect, ReplyToWriter) else effect) for effect in self.effects()]
 
     def reserve(self, attempt=FIRST):
         return self.table.reserve(attempt, PageTable((7, 9), first_token=4), 10, now=0)
 
     def admit(self, ticket, link="a", rank=0, **changes):
         fields = {"incarnation": link, "fingerprint": "print", "layout": LAYOUT, "end_token": 10} | changes
-        self.table.receive(b"peer", Admit(claim=Claim(ticket, RankPair(rank, 0), link), **fields), now=0)
+        self.table.on_message(b"peer", Admit(writer_id=WriterId(ticket, RankPair(rank, 0), link), **fields), now=0)
         self.last = self.effects()
         return self.last[-1].message
 
     def say(self, kind, claim, *span):
         fields = {"start": span[0], "end": span[1], "checksum": 1} if span else {}
-        self.table.receive(b"peer", kind(claim=claim, **fields), now=0)
+        self.table.on_message(b"peer", kind(claim=claim, **fields), now=0)
 
     def transferring(self, attempt=FIRST):
         tenancy = self.reserve(attempt)
-        return tenancy, self.admit(tenancy.ticket).claim
+        return tenancy, self.admit(tenancy.id).writer_id
 
 
 @pytest.fixture
@@ -51,42 +61,42 @@ def story():
 
 def test_a_transfer_completes_only_when_every_span_has_been_checked(story):
     tenancy = story.reserve()
-    accepted = story.admit(tenancy.ticket)
+    accepted = story.admit(tenancy.id)
     assert (accepted.first_token, accepted.pages) == (4, (7, 9))
-    assert story.last[0] == Allow(tenancy, accepted.claim)
+    assert story.last[0] == AllowWrites(tenancy, accepted.writer_id)
 
-    story.say(Written, accepted.claim, 4, 8)
-    story.say(Done, accepted.claim, 8, 10)
-    assert story.kinds() == [Check, Received, Check]
-    story.table.checked(tenancy.ticket, True, now=0)
-    assert tenancy.state is State.TRANSFERRING
-    story.table.checked(tenancy.ticket, True, now=0)
-    assert story.effects() == [Completed(tenancy)]
+    story.say(Written, accepted.writer_id, 4, 8)
+    story.say(Done, accepted.writer_id, 8, 10)
+    assert story.kinds() == [VerifySpan, Received, VerifySpan]
+    story.table.on_span_verified(tenancy.id, True, now=0)
+    assert tenancy.state is TenancyState.TRANSFERRING
+    story.table.on_span_verified(tenancy.id, True, now=0)
+    assert story.effects() == [TenancyCompleted(tenancy)]
 
 
 def test_a_tenancy_with_nothing_to_transfer_is_complete_and_admits_nobody(story):
     tenancy = story.table.reserve(FIRST, PageTable((), first_token=4), 4, now=0)
-    assert story.effects() == [Completed(tenancy)]
-    assert story.admit(tenancy.ticket).reason is Reason.STALE
+    assert story.effects() == [TenancyCompleted(tenancy)]
+    assert story.admit(tenancy.id).reason is Reason.STALE
 
 
 def test_all_expected_ranks_must_finish(story):
     tenancy = story.reserve()
     for rank, link in enumerate("ab"):
-        assert tenancy.state is not State.COMPLETE
-        story.say(Done, story.admit(tenancy.ticket, link, rank, layout=TWO_RANKS).claim, 4, 10)
-        story.table.checked(tenancy.ticket, True, now=0)
-    assert tenancy.state is State.COMPLETE
+        assert tenancy.state is not TenancyState.COMPLETE
+        story.say(Done, story.admit(tenancy.id, link, rank, layout=TWO_RANKS).writer_id, 4, 10)
+        story.table.on_span_verified(tenancy.id, True, now=0)
+    assert tenancy.state is TenancyState.COMPLETE
 
 
 def test_repeated_messages_get_the_same_reply_and_count_once(story):
     tenancy = story.reserve()
-    accepted = story.admit(tenancy.ticket)
-    assert story.admit(tenancy.ticket) == accepted
+    accepted = story.admit(tenancy.id)
+    assert story.admit(tenancy.id) == accepted
 
     for kind, *span in [(Written, 4, 8), (Written, 4, 8), (Done, 8, 10), (Done, 8, 10)]:
-        story.say(kind, accepted.claim, *span)
-    assert story.kinds() == [Check, Received, Check, Received]
+        story.say(kind, accepted.writer_id, *span)
+    assert story.kinds() == [VerifySpan, Received, VerifySpan, Received]
 
 
 @pytest.mark.parametrize(
@@ -105,13 +115,13 @@ def test_repeated_messages_get_the_same_reply_and_count_once(story):
 )
 def test_a_rejected_writer_changes_nothing(story, changes, reason):
     tenancy = story.reserve()
-    assert story.admit(tenancy.ticket, **changes).reason == reason
-    assert (tenancy.state, tenancy.writers, len(story.last)) == (State.RESERVED, {}, 1)
+    assert story.admit(tenancy.id, **changes).reason == reason
+    assert (tenancy.state, tenancy.writers, len(story.last)) == (TenancyState.RESERVED, {}, 1)
 
 
 def test_another_process_can_neither_claim_nor_stop_a_rank(story):
     tenancy, claim = story.transferring()
-    assert story.admit(tenancy.ticket, link="b").reason is Reason.DUPLICATE_RANK
+    assert story.admit(tenancy.id, link="b").reason is Reason.DUPLICATE_RANK
     story.say(Stopped, claim._replace(link="b"))
     assert len(tenancy.live_writers) == 1
 
@@ -130,22 +140,22 @@ def test_an_old_generation_or_incarnation_changes_nothing():
     _, old = story.transferring()
     story.say(Stopped, old)
     tenancy, _ = story.transferring(SECOND)
-    assert (tenancy.ticket.slot, tenancy.ticket.generation) == (old.ticket.slot, old.ticket.generation + 1)
+    assert (tenancy.id.slot, tenancy.id.generation) == (old.ticket.slot, old.ticket.generation + 1)
 
     assert story.admit(old.ticket).reason is Reason.STALE
-    assert story.admit(tenancy.ticket._replace(incarnation="earlier")).reason is Reason.STALE
+    assert story.admit(tenancy.id._replace(incarnation="earlier")).reason is Reason.STALE
     story.say(Done, old, 4, 10)
     story.say(Stopped, old)
-    story.table.checked(old.ticket, False, now=0)
-    assert (tenancy.state, len(tenancy.live_writers)) == (State.TRANSFERRING, 1)
+    story.table.on_span_verified(old.ticket, False, now=0)
+    assert (tenancy.state, len(tenancy.live_writers)) == (TenancyState.TRANSFERRING, 1)
 
 
 @pytest.mark.parametrize("ending", ["stopped", "done", "dead"])
 def test_released_pages_are_held_until_their_writer_has_ended(story, ending):
     tenancy, claim = story.transferring()
     story.table.release(FIRST, now=0)
-    assert (tenancy.state, story.kinds()) == (State.CANCELLING, [Cancel])
-    assert story.admit(tenancy.ticket).reason is Reason.STALE
+    assert (tenancy.state, story.kinds()) == (TenancyState.CANCELLING, [Cancel])
+    assert story.admit(tenancy.id).reason is Reason.STALE
 
     match ending:
         case "stopped":
@@ -153,8 +163,8 @@ def test_released_pages_are_held_until_their_writer_has_ended(story, ending):
         case "done":
             story.say(Done, claim, 4, 10)
         case "dead":
-            story.table.link_down("a", now=0)
-    assert story.effects()[-1] == Freed(tenancy)
+            story.table.on_link_down("a", now=0)
+    assert story.effects()[-1] == TenancyFreed(tenancy)
 
 
 def test_time_alone_never_frees_a_page(story):
@@ -162,10 +172,10 @@ def test_time_alone_never_frees_a_page(story):
     for now in range(1000):
         story.table.tick(now)
     effects = story.effects()
-    assert tenancy.state is State.CANCELLING
-    assert [effect for effect in effects if not isinstance(effect, Reply)] == [
-        Broken(tenancy, "its lease expired"),
-        Fence("a"),
+    assert tenancy.state is TenancyState.CANCELLING
+    assert [effect for effect in effects if not isinstance(effect, ReplyToWriter)] == [
+        TenancyFailed(tenancy, "its lease expired"),
+        StartFence("a"),
     ]
     assert story.admit(story.reserve(SECOND).ticket).reason is Reason.CANCELLING
 
@@ -174,15 +184,15 @@ def test_a_lease_lasts_while_it_is_renewed(story):
     tenancy = story.reserve()
     story.table.renew(FIRST, now=10)
     story.table.tick(24)
-    assert tenancy.state is State.RESERVED
+    assert tenancy.state is TenancyState.RESERVED
     story.table.tick(25)
-    assert story.kinds() == [Broken, Freed]
+    assert story.kinds() == [TenancyFailed, TenancyFreed]
 
 
 def test_release_frees_only_the_attempt_that_it_names(story):
     first, second = story.reserve(FIRST), story.reserve(SECOND)
     story.table.release(FIRST, now=0)
-    assert (story.effects(), second.state) == ([Freed(first)], State.RESERVED)
+    assert (story.effects(), second.state) == ([TenancyFreed(first)], TenancyState.RESERVED)
 
 
 def test_release_leaves_a_tombstone_for_two_minutes_even_for_an_unknown_attempt(story):
@@ -196,8 +206,8 @@ def test_release_leaves_a_tombstone_for_two_minutes_even_for_an_unknown_attempt(
 def test_a_bad_checksum_breaks_the_tenancy(story):
     tenancy, claim = story.transferring()
     story.say(Done, claim, 4, 10)
-    story.table.checked(tenancy.ticket, False, now=0)
-    assert story.kinds()[-2:] == [Broken, Freed]
+    story.table.on_span_verified(tenancy.id, False, now=0)
+    assert story.kinds()[-2:] == [TenancyFailed, TenancyFreed]
 
 
 @pytest.mark.parametrize("message", [(Done, 8, 10), (Done, 4, 8), (Written, 4, 10), (Written, 4, 12), (Written, 5, 8)])
@@ -205,14 +215,14 @@ def test_spans_that_do_not_add_up_break_the_tenancy(story, message):
     _, claim = story.transferring()
     story.say(message[0], claim, *message[1:])
     kinds = story.kinds()
-    assert Broken in kinds
-    assert Check not in kinds
+    assert TenancyFailed in kinds
+    assert VerifySpan not in kinds
 
 
 def test_losing_one_writer_cancels_the_others(story):
     tenancy = story.reserve()
-    story.admit(tenancy.ticket, "a", 0, layout=TWO_RANKS)
-    other = story.admit(tenancy.ticket, "b", 1, layout=TWO_RANKS).claim
-    story.table.link_down("a", now=0)
-    assert story.effects()[1:] == [Reply(b"peer", Cancel(claim=other))]
-    assert tenancy.state is State.CANCELLING
+    story.admit(tenancy.id, "a", 0, layout=TWO_RANKS)
+    other = story.admit(tenancy.id, "b", 1, layout=TWO_RANKS).writer_id
+    story.table.on_link_down("a", now=0)
+    assert story.effects()[1:] == [ReplyToWriter(b"peer", Cancel(writer_id=other))]
+    assert tenancy.state is TenancyState.CANCELLING

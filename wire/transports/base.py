@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from wire.memory import Memory
-from wire.messages import Endpoint, Ticket
+from wire.messages import Endpoint, TenancyId
 from wire.plan import Copies, Ranges
 
 
@@ -14,16 +14,16 @@ class LinkError(Exception):
     """The link is of no more use."""
 
 
-class NameSpent(LinkError):
+class LinkNameUsed(LinkError):
     """The receiver may have seen the link come up. Its `down` would be taken for that of a new link of the name."""
 
 
-class Unavailable(Exception):
+class TransportUnavailable(Exception):
     """This host cannot offer a transport, or not for this pool. The text says what would mend that."""
 
 
 @dataclass(frozen=True)
-class Options:
+class TransportOptions:
     setting: str = "auto"  # or a transport's name
     pool_bytes: int = 0
     libucp: str | None = None
@@ -59,7 +59,7 @@ class Link(ABC):
     """A writer's way into one receiver's pool. One thread at a time may use it."""
 
     @abstractmethod
-    def write(self, ticket: Ticket, copies: Copies) -> None:
+    def write(self, ticket: TenancyId, copies: Copies) -> None:
         """Returns once the bytes are in the receiver's pool. A write that fails closes the link."""
 
     @abstractmethod
@@ -71,17 +71,17 @@ class Link(ABC):
         """Tells the receiver that nothing more will be written."""
 
 
-class Listener(ABC):
+class LinkListener(ABC):
     """A receiver's end of all its links. A method that names another listener's link does nothing."""
 
     endpoint: Endpoint
 
     @abstractmethod
-    def allow(self, link: str, ticket: Ticket, extent: Ranges) -> None:
+    def allow(self, link: str, ticket: TenancyId, extent: Ranges) -> None:
         """Lets the link write inside these ranges, where the transport can tell."""
 
     @abstractmethod
-    def revoke(self, ticket: Ticket) -> None: ...
+    def revoke(self, ticket: TenancyId) -> None: ...
 
     @abstractmethod
     def fence(self, link: str) -> None:
@@ -97,11 +97,11 @@ class Transport(ABC):
     name: ClassVar[str]
     port_offset: ClassVar[int] = 0  # from the control port, if it listens on TCP
 
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: TransportOptions) -> None:
         self.options = options
 
     @abstractmethod
-    def listen(self, pool: Memory, binding: Binding, key: str, events: LinkEvents) -> Listener:
+    def listen(self, pool: Memory, binding: Binding, key: str, events: LinkEvents) -> LinkListener:
         """Gives links to writers that prove the key. Raises Unavailable if they could not write to this pool."""
 
     @abstractmethod

@@ -11,19 +11,21 @@ from wire.transports.base import (
     Link,
     LinkError,
     LinkEvents,
-    Listener,
-    NameSpent,
-    Options,
+    LinkListener,
+    LinkNameUsed,
     Transport,
-    Unavailable,
+    TransportOptions,
+    TransportUnavailable,
 )
-from wire.transports.ipc import Ipc
+from wire.transports.ipc import IpcTransport
 from wire.transports.rdma import rdma_ports
-from wire.transports.shm import Shm
-from wire.transports.tcp import Tcp
-from wire.transports.ucx import Ucx
+from wire.transports.shm import ShmTransport
+from wire.transports.tcp import TcpTransport
+from wire.transports.ucx import UcxTransport
 
-TRANSPORTS: dict[str, type[Transport]] = {kind.name: kind for kind in (Ipc, Shm, Ucx, Tcp)}
+TRANSPORTS: dict[str, type[Transport]] = {
+    kind.name: kind for kind in (IpcTransport, ShmTransport, UcxTransport, TcpTransport)
+}
 """Best first."""
 
 _NO_LISTENER = os.strerror(errno.ECONNREFUSED)  # as for every peer on another host
@@ -31,7 +33,7 @@ _NO_LISTENER = os.strerror(errno.ECONNREFUSED)  # as for every peer on another h
 log = logging.getLogger(__name__)
 
 
-def usable(options: Options) -> tuple[Transport, ...]:
+def usable_transports(options: TransportOptions) -> tuple[Transport, ...]:
     """The transports that this host has, of those that the setting allows. Raises Unavailable for none."""
     if options.setting != "auto":
         return (TRANSPORTS[options.setting](options),)
@@ -40,19 +42,21 @@ def usable(options: Options) -> tuple[Transport, ...]:
     for kind in TRANSPORTS.values():
         try:
             found.append(kind(options))
-        except Unavailable as error:
-            if kind is Ucx and (rdma_ports() or options.nic or options.libucp):
+        except TransportUnavailable as error:
+            if kind is UcxTransport and (rdma_ports() or options.nic or options.libucp):
                 log.warning("KV will not travel over RDMA: %s", error)
-            elif kind is Ipc and options.on_device:
+            elif kind is IpcTransport and options.on_device:
                 log.warning("KV will not travel straight between this host's GPUs: %s", error)
     return tuple(found)
 
 
-def listen(transport: Transport, pool: Memory, binding: Binding, key: str, events: LinkEvents) -> Listener | None:
+def start_listener(
+    transport: Transport, pool: Memory, binding: Binding, key: str, events: LinkEvents
+) -> LinkListener | None:
     """Under `auto`, a transport that cannot serve this pool is left out. One that was named raises Unavailable."""
     try:
         return transport.listen(pool, binding, key, events)
-    except Unavailable as error:
+    except TransportUnavailable as error:
         if transport.options.setting != "auto":
             raise
         log.warning("KV that would have come over %s will come more slowly, as over tcp: %s", transport.name, error)
@@ -68,17 +72,19 @@ def open_link(
     for transport in (transport for transport in ours if transport.name in endpoints):
         try:
             link = transport.connect(source, endpoints[transport.name], key, name)
-        except NameSpent:
+        except LinkNameUsed:
             raise
         except LinkError as error:
             errors[transport.name] = str(error)
             continue
 
-        if Ipc.name in errors and _NO_LISTENER not in errors[Ipc.name]:
-            log.warning("KV goes to a GPU of this host over %s: %s", transport.name, errors[Ipc.name])
-        if isinstance(transport, Tcp) and transport.options.setting == "auto" and rdma_ports():
-            cause = errors.get(Ucx.name, f"{'this node' if Ucx.name in endpoints else 'the peer'} offers no ucx")
-            address, _, _ = endpoints[Tcp.name].address.partition("#")
+        if IpcTransport.name in errors and _NO_LISTENER not in errors[IpcTransport.name]:
+            log.warning("KV goes to a GPU of this host over %s: %s", transport.name, errors[IpcTransport.name])
+        if isinstance(transport, TcpTransport) and transport.options.setting == "auto" and rdma_ports():
+            cause = errors.get(
+                UcxTransport.name, f"{'this node' if UcxTransport.name in endpoints else 'the peer'} offers no ucx"
+            )
+            address, _, _ = endpoints[TcpTransport.name].address.partition("#")
             log.warning("this host has RDMA devices, but KV goes to %s over tcp: %s", address, cause)
         return transport.name, link
 

@@ -16,15 +16,15 @@ import numpy as np
 
 from wire.memory import HostBytes
 from wire.transports import libucp
-from wire.transports.base import LinkError, Unavailable
-from wire.transports.offer import make_offer
-from wire.transports.rdma import Devices, Lane
+from wire.transports.base import LinkError, TransportUnavailable
+from wire.transports.offer import offer_pool
+from wire.transports.rdma import UcxDevices, UcxLane
 from wire.transports.sockets import OK, refuse
 from wire.transports.streams import seconds_until
-from wire.transports.ucp import Worker
+from wire.transports.ucp import UcpWorker
 
 
-class Deputy:
+class UcxReceiverProcess:
     """It makes the offer over the connection, reports on `channel`, and works until that ends with its parent."""
 
     def __init__(
@@ -57,10 +57,10 @@ def _main() -> None:
     try:
         with socket.socket(fileno=connection_descriptor) as connection:
             connection.settimeout(seconds_until(deadline))
-            worker = Worker(libucp.load(library), Devices(Lane.TCP, (interface,)))
-            make_offer(worker, HostBytes(np.frombuffer(mmap.mmap(pool, 0), np.uint8)), connection, link, deadline)
+            worker = UcpWorker(libucp.load(library), UcxDevices(UcxLane.TCP, (interface,)))
+            offer_pool(worker, HostBytes(np.frombuffer(mmap.mmap(pool, 0), np.uint8)), connection, link, deadline)
         channel.sendall(OK)
-    except (OSError, LinkError, Unavailable) as error:
+    except (OSError, LinkError, TransportUnavailable) as error:
         refuse(channel, str(error))
         return
 

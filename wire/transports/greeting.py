@@ -7,12 +7,12 @@ import socket
 from wire.transports.base import LinkError
 from wire.transports.streams import read_exactly
 
-GREETING_WAIT_S = 5.0
+HANDSHAKE_TIMEOUT_S = 5.0
 FIELD_BYTES = 32
 """The size of a link's name, of a nonce and of a proof."""
 
 
-def greet_receiver(connection: socket.socket, transport: str, key: str, link: str, deadline: float) -> None:
+def handshake_as_writer(connection: socket.socket, transport: str, key: str, link: str, deadline: float) -> None:
     name, nonce = link.encode("ascii"), secrets.token_bytes(FIELD_BYTES)
     assert len(name) == FIELD_BYTES
     transcript = read_exactly(connection, FIELD_BYTES, deadline) + nonce + name
@@ -26,14 +26,14 @@ def greet_receiver(connection: socket.socket, transport: str, key: str, link: st
         raise LinkError("the receiver did not prove the key")
 
 
-def greet_writer(connection: socket.socket, transport: str, key: str, deadline: float) -> str:
+def handshake_as_receiver(connection: socket.socket, transport: str, key: str, deadline: float) -> str:
     """Returns the link's name. The writer proves first, so a stranger gets nothing that depends on the key."""
     nonce = secrets.token_bytes(FIELD_BYTES)
     try:
         connection.sendall(nonce)
         answer = read_exactly(connection, 3 * FIELD_BYTES, deadline)
     except TimeoutError as error:
-        raise LinkError(f"its greeting took more than {GREETING_WAIT_S:g} s") from error
+        raise LinkError(f"its greeting took more than {HANDSHAKE_TIMEOUT_S:g} s") from error
     except ConnectionError as error:
         raise LinkError(f"its greeting was cut off: {error}") from error
 

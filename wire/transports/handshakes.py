@@ -13,7 +13,7 @@ MIN_SLOT_S = 0.25
 
 
 @dataclass(eq=False)
-class Slot:
+class HandshakeSlot:
     connection: socket.socket | None  # None once the handshake has failed
     taken_at: float
 
@@ -25,10 +25,10 @@ class HandshakeSlots:
     """
 
     def __init__(self) -> None:
-        self._slots: list[Slot] = []  # oldest first
+        self._slots: list[HandshakeSlot] = []  # oldest first
         self._changed = threading.Condition()
 
-    def take(self, connection: socket.socket) -> Slot:
+    def take(self, connection: socket.socket) -> HandshakeSlot:
         """Waits for at most MIN_SLOT_S."""
         with self._changed:
             while len(self._slots) >= MAX_HANDSHAKES:
@@ -41,17 +41,17 @@ class HandshakeSlots:
                 if oldest.connection is not None:
                     shut_down(oldest.connection, socket.SHUT_RDWR)
 
-            slot = Slot(connection, time.monotonic())
+            slot = HandshakeSlot(connection, time.monotonic())
             self._slots.append(slot)
             return slot
 
-    def succeeded(self, slot: Slot) -> None:
+    def succeeded(self, slot: HandshakeSlot) -> None:
         with self._changed:
             if slot in self._slots:
                 self._slots.remove(slot)
             self._changed.notify()
 
-    def failed(self, slot: Slot) -> None:
+    def failed(self, slot: HandshakeSlot) -> None:
         """Must come before the connection is closed, since its descriptor may then be reused."""
         with self._changed:
             slot.connection = None

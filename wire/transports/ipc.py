@@ -12,9 +12,18 @@ import struct
 from collections.abc import Callable
 
 from wire.memory import DeviceError, DevicePool, Memory, PeerPool
-from wire.messages import Endpoint, Ticket
+from wire.messages import Endpoint, TenancyId
 from wire.plan import Copies
-from wire.transports.base import Binding, Link, LinkError, LinkEvents, Listener, Options, Transport, Unavailable
+from wire.transports.base import (
+    Binding,
+    Link,
+    LinkError,
+    LinkEvents,
+    LinkListener,
+    Transport,
+    TransportOptions,
+    TransportUnavailable,
+)
 from wire.transports.shm import LocalListener
 from wire.transports.sockets import OK, SocketLink, as_link_error, read_ok, refuse, require_inside
 from wire.transports.streams import read_exactly, seconds_until
@@ -49,7 +58,7 @@ class IpcLink(SocketLink):
             refuse(self._socket, str(error))
             raise
 
-    def _write(self, ticket: Ticket, copies: Copies) -> None:
+    def _write(self, ticket: TenancyId, copies: Copies) -> None:
         require_inside(copies, self._source.size, self._target_bytes)
         self._target.write(copies)
         self._require_open()  # A copy into a dead receiver's memory may succeed.
@@ -100,24 +109,24 @@ def _has_unmapped(connection: socket.socket) -> bool:
     return False
 
 
-class Ipc(Transport):
+class IpcTransport(Transport):
     name = "ipc"
 
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: TransportOptions) -> None:
         if not options.on_device:
-            raise Unavailable("the ipc transport needs a pool on a GPU; use --transport shm")
+            raise TransportUnavailable("the ipc transport needs a pool on a GPU; use --transport shm")
         try:
             os.close(os.pidfd_open(os.getpid()))
         except (AttributeError, OSError) as error:
-            raise Unavailable(f"the ipc transport needs the pidfd_open of Linux 5.3: {error}") from error
+            raise TransportUnavailable(f"the ipc transport needs the pidfd_open of Linux 5.3: {error}") from error
         super().__init__(options)
 
-    def listen(self, pool: Memory, binding: Binding, key: str, events: LinkEvents) -> Listener:
+    def listen(self, pool: Memory, binding: Binding, key: str, events: LinkEvents) -> LinkListener:
         assert isinstance(pool, DevicePool)
         try:
             return IpcListener(pool, key, events)
         except DeviceError as error:
-            raise Unavailable(f"the ipc transport cannot export the pool: {error}") from error
+            raise TransportUnavailable(f"the ipc transport cannot export the pool: {error}") from error
 
     def connect(self, source: Memory, endpoint: Endpoint, key: str, name: str) -> Link:
         assert isinstance(source, DevicePool)

@@ -9,8 +9,8 @@ import os
 from ctypes import c_char_p, c_int, c_size_t, c_uint, c_uint32, c_uint64, c_void_p
 from typing import Any
 
-from wire.memory import Kind
-from wire.transports.base import LinkError, Unavailable
+from wire.memory import MemoryKind
+from wire.transports.base import LinkError, TransportUnavailable
 
 SYSTEM_LIBRARY = "libucp.so.0"
 API_VERSION = (1, 13)
@@ -34,29 +34,29 @@ ERROR_MODE_PEER = 1
 CLOSE_FORCE = 1 << 0
 REQUEST_FLAGS = 1 << 4
 REQUEST_MEMORY = 1 << 8
-MEMORY_TYPES: dict[Kind, int] = {"host": 0, "cuda": 1, "rocm": 3}
+MEMORY_TYPES: dict[MemoryKind, int] = {"host": 0, "cuda": 1, "rocm": 3}
 
 ErrorHandler = ctypes.CFUNCTYPE(None, c_void_p, c_void_p, ctypes.c_int8)
 _NIC_KEY_BYTES = 8  # cuda_copy's keys have none, and rocm_copy's 16.
 _SPARE = ("spare", c_uint64 * 32)  # room for the fields that follow, in any version
 
 
-class ContextParams(ctypes.Structure):
+class UcpContextParams(ctypes.Structure):
     MASK = 0b1
     _fields_ = (("field_mask", c_uint64), ("features", c_uint64), _SPARE)
 
 
-class ContextAttributes(ctypes.Structure):
+class UcpContextAttributes(ctypes.Structure):
     MASK = 0b100
     _fields_ = (("field_mask", c_uint64), ("unset", c_uint64 * 2), ("memory_types", c_uint64), _SPARE)
 
 
-class WorkerParams(ctypes.Structure):
+class UcpWorkerParams(ctypes.Structure):
     MASK = 0b1
     _fields_ = (("field_mask", c_uint64), ("thread_mode", c_int), _SPARE)
 
 
-class MemoryParams(ctypes.Structure):
+class UcpMemoryParams(ctypes.Structure):
     MASK = 0b10011
     _fields_ = (
         ("field_mask", c_uint64),
@@ -68,7 +68,7 @@ class MemoryParams(ctypes.Structure):
     )
 
 
-class EndpointParams(ctypes.Structure):
+class UcpEndpointParams(ctypes.Structure):
     MASK = 0b111
     _fields_ = (
         ("field_mask", c_uint64),
@@ -80,7 +80,7 @@ class EndpointParams(ctypes.Structure):
     )
 
 
-class RequestParams(ctypes.Structure):
+class UcpRequestParams(ctypes.Structure):
     _fields_ = (("op_attr_mask", c_uint32), ("flags", c_uint32), ("unset", c_uint64 * 7), ("memh", c_void_p), _SPARE)
 
 
@@ -126,13 +126,13 @@ def load(path: str | None) -> ctypes.CDLL:
             function = getattr(library, name)
             function.restype, function.argtypes = result, arguments
     except (OSError, AttributeError) as error:
-        raise Unavailable(
+        raise TransportUnavailable(
             f"the ucx transport cannot load libucp ({error}); install Debian's or Ubuntu's libucx0 or "
             "conda-forge's ucx, and name a libucp.so.0 outside the loader's path with --libucp"
         ) from error
 
     if (found := version(library)) < API_VERSION:
-        raise Unavailable(
+        raise TransportUnavailable(
             f"libucp is version {found[0]}.{found[1]}, and the ucx transport needs "
             f"{API_VERSION[0]}.{API_VERSION[1]} or newer; install conda-forge's ucx, and name it with --libucp"
         )

@@ -10,10 +10,10 @@ import numpy as np
 
 from wire.memory import HostBytes, Memory
 from wire.transports.base import LinkError
-from wire.transports.rdma import Lane
+from wire.transports.rdma import UcxLane
 from wire.transports.sockets import OK, as_link_error, read_ok
 from wire.transports.streams import read_exactly, seconds_until
-from wire.transports.ucp import Remote, Worker
+from wire.transports.ucp import UcpEndpoint, UcpWorker
 
 TRIAL_BYTES = 4096
 TRIAL_WAIT_S = 5.0
@@ -24,13 +24,13 @@ _OFFER = struct.Struct("<BQQQHHH")
 
 @dataclass(frozen=True)
 class RemotePool:
-    remote: Remote
+    endpoint: UcpEndpoint
     address: int
     size: int
     key: c_void_p
 
 
-def make_offer(worker: Worker, memory: Memory, connection: socket.socket, link: str, deadline: float) -> None:
+def offer_pool(worker: UcpWorker, memory: Memory, connection: socket.socket, link: str, deadline: float) -> None:
     """Registers the pool, and returns once the writer's trial has landed in an area apart from it."""
     area = HostBytes(np.zeros(TRIAL_BYTES, np.uint8))
     pool, trial = worker.register(memory), worker.register(area)
@@ -46,14 +46,16 @@ def make_offer(worker: Worker, memory: Memory, connection: socket.socket, link: 
         raise LinkError("the trial write did not arrive")
 
 
-def take_offer(worker: Worker, connection: socket.socket, link: str, deadline: float) -> RemotePool:
+def accept_pool(worker: UcpWorker, connection: socket.socket, link: str, deadline: float) -> RemotePool:
     read_ok(connection, deadline)
     lane, pool_address, size, trial_address, *lengths = _OFFER.unpack(read_exactly(connection, _OFFER.size, deadline))
     address, pool_key, trial_key = (read_exactly(connection, length, deadline) for length in lengths)
     if lane != worker.lane:
-        raise LinkError(f"this node has UCX's {worker.lane.name.lower()} lane, and its peer {Lane(lane).name.lower()}")
+        raise LinkError(
+            f"this node has UCX's {worker.lane.name.lower()} lane, and its peer {UcxLane(lane).name.lower()}"
+        )
 
-    remote = worker.reach(address)
+    remote = worker.connect(address)
     trial = worker.register(HostBytes(np.frombuffer(bytearray(_trial_pattern(link)), np.uint8)))
     with as_link_error("the trial write failed"):
         remote.put(trial, slice(0, TRIAL_BYTES), trial_address, remote.unpack(trial_key))

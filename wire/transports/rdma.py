@@ -8,7 +8,7 @@ from pathlib import Path
 
 import psutil
 
-from wire.transports.base import LinkError, Options, Unavailable
+from wire.transports.base import LinkError, TransportOptions, TransportUnavailable
 from wire.transports.streams import is_loopback
 
 DEVICES = Path("/sys/class/infiniband")
@@ -24,7 +24,7 @@ _CAP_IPC_LOCK = 14
 _ALL_USERS = ["0", "0", str(2**32 - 1)]  # the map of the first user namespace
 
 
-class Lane(IntEnum):
+class UcxLane(IntEnum):
     """What carries UCX's bytes."""
 
     VERBS = 1
@@ -32,8 +32,8 @@ class Lane(IntEnum):
 
 
 @dataclass(frozen=True)
-class Devices:
-    lane: Lane
+class UcxDevices:
+    lane: UcxLane
     names: tuple[str, ...]
 
 
@@ -42,19 +42,19 @@ def rdma_ports() -> list[str]:
     return sorted(f"{port.parent.parent.name}:{port.name}" for port in DEVICES.glob("*/ports/*"))
 
 
-def choose_devices(options: Options) -> Devices:
+def choose_devices(options: TransportOptions) -> UcxDevices:
     ports = rdma_ports()
     if chosen := tuple(port for port in ports if options.nic in (None, port, port.partition(":")[0])):
-        return Devices(Lane.VERBS, chosen)
+        return UcxDevices(UcxLane.VERBS, chosen)
 
     interfaces = sorted(psutil.net_if_addrs())
     if options.nic is not None and options.nic not in interfaces:
-        raise Unavailable(
+        raise TransportUnavailable(
             f"--nic {options.nic} is no device of this host; its RDMA devices are: {', '.join(ports) or 'none'}; "
             f"its network interfaces are: {', '.join(interfaces)}"
         )
     if options.setting == "auto":  # UCX's tcp lane is slower than the tcp transport.
-        raise Unavailable(
+        raise TransportUnavailable(
             f"--nic {options.nic} is not one of the RDMA devices: {', '.join(ports)}"
             if ports
             else "this host has no RDMA device"
@@ -62,8 +62,8 @@ def choose_devices(options: Options) -> Devices:
     loopback = interface_of("127.0.0.1")
     if options.nic not in (None, loopback) or not is_loopback(options.cluster_host):
         cause = f"--nic {options.nic} is no RDMA device" if options.nic else "this host has no RDMA device"
-        raise Unavailable(f"{cause}, and {TCP_LANE_IS_LOCAL}")
-    return Devices(Lane.TCP, (loopback,))
+        raise TransportUnavailable(f"{cause}, and {TCP_LANE_IS_LOCAL}")
+    return UcxDevices(UcxLane.TCP, (loopback,))
 
 
 def interface_of(host: str) -> str:

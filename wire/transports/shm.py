@@ -17,9 +17,18 @@ from collections.abc import Callable
 import numpy as np
 
 from wire.memory import Memory, PoolMemory
-from wire.messages import Endpoint, Ticket
+from wire.messages import Endpoint, TenancyId
 from wire.plan import Copies, Ranges
-from wire.transports.base import Binding, Link, LinkError, LinkEvents, Listener, Options, Transport, Unavailable
+from wire.transports.base import (
+    Binding,
+    Link,
+    LinkError,
+    LinkEvents,
+    LinkListener,
+    Transport,
+    TransportOptions,
+    TransportUnavailable,
+)
 from wire.transports.sockets import OK, SocketLink, SocketListener, as_link_error, read_ok
 from wire.transports.streams import BACKLOG
 
@@ -41,7 +50,7 @@ class ShmLink(SocketLink):
         finally:
             os.close(descriptors[0])
 
-    def _write(self, ticket: Ticket, copies: Copies) -> None:
+    def _write(self, ticket: TenancyId, copies: Copies) -> None:
         for source, target in zip(copies.source.slices(), copies.target.slices(), strict=True):
             self._target[target] = self._source[source]  # numpy releases the GIL.
         self._require_open()  # A copy into a dead receiver's memory succeeds.
@@ -72,10 +81,10 @@ class LocalListener(SocketListener):
             raise LinkError(f"the writer runs as user {user}, and this node as {os.geteuid()}")
         self._share(connection, deadline, confirm)
 
-    def allow(self, link: str, ticket: Ticket, extent: Ranges) -> None:
+    def allow(self, link: str, ticket: TenancyId, extent: Ranges) -> None:
         """A writer that has the mapping can write anywhere."""
 
-    def revoke(self, ticket: Ticket) -> None:
+    def revoke(self, ticket: TenancyId) -> None:
         """Likewise."""
 
     def fence(self, link: str) -> None:
@@ -97,17 +106,17 @@ class ShmListener(LocalListener):
             pass
 
 
-class Shm(Transport):
+class ShmTransport(Transport):
     name = "shm"
 
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: TransportOptions) -> None:
         if sys.platform != "linux" or not hasattr(os, "memfd_create"):
-            raise Unavailable("the shm transport needs Linux; use --transport tcp")
+            raise TransportUnavailable("the shm transport needs Linux; use --transport tcp")
         if options.on_device:
-            raise Unavailable("the shm transport cannot reach a pool on a GPU; use --transport ipc")
+            raise TransportUnavailable("the shm transport cannot reach a pool on a GPU; use --transport ipc")
         super().__init__(options)
 
-    def listen(self, pool: Memory, binding: Binding, key: str, events: LinkEvents) -> Listener:
+    def listen(self, pool: Memory, binding: Binding, key: str, events: LinkEvents) -> LinkListener:
         assert isinstance(pool, PoolMemory)
         return ShmListener(pool, key, events)
 

@@ -12,14 +12,14 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from wire.complaints import Complaints
+from wire.complaints import RateLimitedLog
 from wire.memory import DeviceError
-from wire.messages import Endpoint, Ticket
+from wire.messages import Endpoint, TenancyId
 from wire.plan import Copies
-from wire.transports.base import Link, LinkError, LinkEvents, Listener, NameSpent
-from wire.transports.greeting import GREETING_WAIT_S, greet_receiver, greet_writer
-from wire.transports.handshakes import HandshakeSlots, Slot
-from wire.transports.streams import read_exactly, shut_down, tune
+from wire.transports.base import Link, LinkError, LinkEvents, LinkListener, LinkNameUsed
+from wire.transports.greeting import HANDSHAKE_TIMEOUT_S, handshake_as_receiver, handshake_as_writer
+from wire.transports.handshakes import HandshakeSlot, HandshakeSlots
+from wire.transports.streams import read_exactly, set_tcp_options, shut_down
 
 MAX_LINKS = 1024
 ACCEPT_RETRY_S = 0.1
@@ -39,7 +39,7 @@ log = logging.getLogger(__name__)
 def as_link_error(doing: str) -> Iterator[None]:
     try:
         yield
-    except NameSpent:
+    except LinkNameUsed:
         raise
     except (OSError, ValueError, LinkError) as error:
         raise LinkError(f"{doing}: {error}") from error
@@ -75,12 +75,12 @@ class SocketLink(Link):
         self._transport = transport
         self._socket = socket.socket(family)
         try:
-            deadline = time.monotonic() + GREETING_WAIT_S
-            self._socket.settimeout(GREETING_WAIT_S)
+            deadline = time.monotonic() + HANDSHAKE_TIMEOUT_S
+            self._socket.settimeout(HANDSHAKE_TIMEOUT_S)
             self._socket.connect(address)
-            tune(self._socket)
+            set_tcp_options(self._socket)
             self._secure(deadline)
-            greet_receiver(self._socket, transport, key, name, deadline)
+            handshake_as_writer(self._socket, transport, key, name, deadline)
 
             deadline = time.monotonic() + SET_UP_WAIT_S
             self._set_up(name, deadline)
@@ -97,7 +97,7 @@ class SocketLink(Link):
     def _set_up(self, name: str, deadline: float) -> None: ...
 
     @abstractmethod
-    def _write(self, ticket: Ticket, copies: Copies) -> None: ...
+    def _write(self, ticket: TenancyId, copies: Copies) -> None: ...
 
     def _confirm(self, deadline: float) -> None:
         read_ok(self._socket, deadline)
@@ -105,9 +105,9 @@ class SocketLink(Link):
             self._socket.sendall(OK)
             read_ok(self._socket, deadline)
         except (OSError, LinkError) as error:
-            raise NameSpent(f"the {self._transport} link ended as it came up: {error}") from error
+            raise LinkNameUsed(f"the {self._transport} link ended as it came up: {error}") from error
 
-    def write(self, ticket: Ticket, copies: Copies) -> None:
+    def write(self, ticket: TenancyId, copies: Copies) -> None:
         try:
             with as_link_error(f"writing over {self._transport}"):
                 self._require_open()
@@ -132,7 +132,7 @@ class SocketLink(Link):
         self._socket.close()
 
 
-class SocketListener(Listener):
+class SocketListener(LinkListener):
     def __init__(self, server: socket.socket, transport: str, address: str, key: str, events: LinkEvents) -> None:
         self.endpoint = Endpoint(transport=transport, address=address)
         self._key = key
@@ -141,7 +141,7 @@ class SocketListener(Listener):
         self._links: dict[str, socket.socket] = {}
         self._links_lock = threading.Lock()  # A connection is not closed while another thread shuts it down.
         self._handshakes = HandshakeSlots()
-        self._complaints = Complaints()
+        self._complaints = RateLimitedLog()
         self._closed = threading.Event()
         threading.Thread(target=self._accept, name=f"{transport}-accept", daemon=True).start()
 
@@ -181,10 +181,10 @@ class SocketListener(Listener):
                 slot = self._handshakes.take(connection)
                 threading.Thread(target=self._host, args=(connection, slot), name="link", daemon=True).start()
 
-    def _host(self, connection: socket.socket, slot: Slot) -> None:
+    def _host(self, connection: socket.socket, slot: HandshakeSlot) -> None:
         with connection:
             try:
-                link = self._greet(connection, time.monotonic() + GREETING_WAIT_S)
+                link = self._greet(connection, time.monotonic() + HANDSHAKE_TIMEOUT_S)
             except LinkError as error:
                 self._handshakes.failed(slot)
                 cause, _, detail = str(error).partition(": ")
@@ -196,9 +196,9 @@ class SocketListener(Listener):
     def _greet(self, connection: socket.socket, deadline: float) -> str:
         """Returns the link's name. An error's text is one of a fixed few, up to its first colon."""
         try:
-            tune(connection)
+            set_tcp_options(connection)
             self._secure(connection, deadline)
-            return greet_writer(connection, self.endpoint.transport, self._key, deadline)
+            return handshake_as_receiver(connection, self.endpoint.transport, self._key, deadline)
         except (OSError, ValueError) as error:
             raise LinkError(f"its greeting failed: {error}") from error
 

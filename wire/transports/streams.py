@@ -61,7 +61,7 @@ def split_address(address: str) -> tuple[str, int]:
     return host, int(port)
 
 
-def facing(address: str) -> str | None:
+def local_address_towards(address: str) -> str | None:
     """This host's own address on the way there."""
     with contextlib.suppress(OSError), socket.socket(type=socket.SOCK_DGRAM) as probe:
         probe.connect(split_address(address))  # This picks a route, and sends nothing.
@@ -69,7 +69,7 @@ def facing(address: str) -> str | None:
     return None
 
 
-def tune(connection: socket.socket) -> None:
+def set_tcp_options(connection: socket.socket) -> None:
     if connection.family != socket.AF_INET:
         return
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)

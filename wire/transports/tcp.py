@@ -14,10 +14,10 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from wire.memory import DevicePool, HostBytes, Memory, Stage
-from wire.messages import Endpoint, Ticket
+from wire.memory import DevicePool, HostBytes, Memory, StagingBuffer
+from wire.messages import Endpoint, TenancyId
 from wire.plan import Copies, Ranges
-from wire.transports.base import Binding, Link, LinkError, LinkEvents, Listener, Transport
+from wire.transports.base import Binding, Link, LinkError, LinkEvents, LinkListener, Transport
 from wire.transports.sockets import OK, SocketLink, SocketListener, as_link_error
 from wire.transports.streams import is_loopback, listen_on, read_exactly, split_address
 from wire.transports.tls import TlsServer, accept_tls, connect_tls
@@ -31,7 +31,7 @@ _WORD = np.dtype("<i8")
 
 
 def _within_reach(pool: Memory) -> HostBytes:
-    reached = pool.stage() if isinstance(pool, DevicePool) else pool
+    reached = pool.new_staging_buffer() if isinstance(pool, DevicePool) else pool
     assert isinstance(reached, HostBytes)
     return reached
 
@@ -39,9 +39,9 @@ def _within_reach(pool: Memory) -> HostBytes:
 def _views(source: HostBytes, ranges: Ranges) -> Iterator[memoryview]:
     """The ranges' bytes in order. Each view holds until the next is asked for."""
     whole = source.bytes.data
-    if isinstance(source, Stage):
-        for part in ranges.parts(source.size):
-            source.fetch(part)
+    if isinstance(source, StagingBuffer):
+        for part in ranges.split(source.size):
+            source.copy_from_pool(part)
             yield whole[: part.size]
     else:
         for piece in ranges.slices():
@@ -63,13 +63,13 @@ class TcpLink(SocketLink):
     def _set_up(self, name: str, deadline: float) -> None:
         """The socket is all that this link needs."""
 
-    def _write(self, ticket: Ticket, copies: Copies) -> None:
+    def _write(self, ticket: TenancyId, copies: Copies) -> None:
         for first in range(0, len(copies.target.offsets), MAX_FRAME_RANGES):
             part = slice(first, first + MAX_FRAME_RANGES)
             source, target = (Ranges(side.offsets[part], side.lengths[part]) for side in copies)
             self._write_frame(ticket, source, target)
 
-    def _write_frame(self, ticket: Ticket, source: Ranges, target: Ranges) -> None:
+    def _write_frame(self, ticket: TenancyId, source: Ranges, target: Ranges) -> None:
         header = _HEADER.pack(ticket.slot, ticket.generation, len(target.offsets))
         self._socket.sendall(header + np.concatenate(target).astype(_WORD).tobytes())
         for rest in _views(self._source, source):
@@ -101,7 +101,7 @@ class TcpListener(SocketListener):
     def __init__(self, pool: Memory, binding: Binding, key: str, events: LinkEvents) -> None:
         self._pool = pool
         self._grants: dict[tuple[int, int], _Grant] = {}
-        server, address = listen_on(binding, Tcp.port_offset)
+        server, address = listen_on(binding, TcpTransport.port_offset)
         is_local = is_loopback(server.getsockname()[0]) and binding.advertised in (None, binding.host)
         self._tls = None if is_local else TlsServer()
         if self._tls is not None:
@@ -115,11 +115,11 @@ class TcpListener(SocketListener):
         if isinstance(connection, ssl.SSLSocket):
             accept_tls(connection, deadline)
 
-    def allow(self, link: str, ticket: Ticket, extent: Ranges) -> None:
+    def allow(self, link: str, ticket: TenancyId, extent: Ranges) -> None:
         if link in self._links:
             self._grants.setdefault((ticket.slot, ticket.generation), _Grant(extent)).links.add(link)
 
-    def revoke(self, ticket: Ticket) -> None:
+    def revoke(self, ticket: TenancyId) -> None:
         if grant := self._grants.pop((ticket.slot, ticket.generation), None):
             grant.revoked = True  # Set first, or a reader that never runs dry could keep taking the lock.
             with grant.lock:
@@ -167,12 +167,12 @@ def _read_ranges(
     connection: socket.socket, readable: "select.poll", target: HostBytes, ranges: Ranges, grant: _Grant
 ) -> None:
     whole = target.bytes.data
-    if isinstance(target, Stage):
-        for part in ranges.parts(target.size):
+    if isinstance(target, StagingBuffer):
+        for part in ranges.split(target.size):
             _read_into(connection, readable, whole[: part.size], grant)
             with grant.lock:
                 grant.require_unrevoked()
-                target.land(part)
+                target.copy_to_pool(part)
     else:
         for piece in ranges.slices():
             _read_into(connection, readable, whole[piece], grant)
@@ -192,11 +192,11 @@ def _read_into(connection: socket.socket, readable: "select.poll", rest: memoryv
         rest = rest[count:]
 
 
-class Tcp(Transport):
+class TcpTransport(Transport):
     name = "tcp"
     port_offset = 1
 
-    def listen(self, pool: Memory, binding: Binding, key: str, events: LinkEvents) -> Listener:
+    def listen(self, pool: Memory, binding: Binding, key: str, events: LinkEvents) -> LinkListener:
         return TcpListener(pool, binding, key, events)
 
     def connect(self, source: Memory, endpoint: Endpoint, key: str, name: str) -> Link:

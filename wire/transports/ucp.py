@@ -9,35 +9,35 @@ from collections import deque
 from ctypes import byref, c_int, c_size_t, c_void_p
 from dataclasses import dataclass
 
-from wire.memory import Kind, Memory
+from wire.memory import Memory, MemoryKind
 from wire.transports import libucp
 from wire.transports.base import LinkError
-from wire.transports.rdma import Devices, Lane
+from wire.transports.rdma import UcxDevices, UcxLane
 from wire.transports.streams import seconds_until
 
 CLOSE_WAIT_S = 1.0
 
-_LANES = {Lane.VERBS: "rc", Lane.TCP: "tcp"}
+_LANES = {UcxLane.VERBS: "rc", UcxLane.TCP: "tcp"}
 """Never shared memory: a peer's mapping would outlive the fence."""
 _PUTS_TAKE_REGISTRATIONS = (1, 16)
 """An older put may ignore the registration that it is given, and must find it in the registration cache."""
 _PUTS_TAKE_DEVICE_MEMORY = (1, 16)
 """An older put has the CPU copy a short piece, wherever that lies."""
-_HELPERS: dict[Kind, str] = {"host": "", "cuda": ",cuda_copy", "rocm": ",rocm_copy"}
+_HELPERS: dict[MemoryKind, str] = {"host": "", "cuda": ",cuda_copy", "rocm": ",rocm_copy"}
 """UCX knows a device's memory only through these. Never their ipc kin, for the same reason as shared memory."""
 
 
 @dataclass(frozen=True)
-class Registration:
+class MemoryRegistration:
     memory: Memory  # kept alive for as long as UCX may touch it
     handle: c_void_p
 
 
-class Worker:
+class UcpWorker:
     """A UCP context with one worker. They share nothing with another, so closing ends every way into the memory."""
 
-    def __init__(self, library: ctypes.CDLL, devices: Devices, kind: Kind = "host") -> None:
-        if kind != "host" and devices.lane is not Lane.VERBS:
+    def __init__(self, library: ctypes.CDLL, devices: UcxDevices, kind: MemoryKind = "host") -> None:
+        if kind != "host" and devices.lane is not UcxLane.VERBS:
             raise LinkError("UCX's tcp lane cannot reach a GPU's memory")
         if kind != "host" and libucp.version(library) < _PUTS_TAKE_DEVICE_MEMORY:
             raise LinkError("a GPU's memory needs libucp {}.{} or newer".format(*_PUTS_TAKE_DEVICE_MEMORY))
@@ -46,8 +46,8 @@ class Worker:
         self.lane = devices.lane
         self.handle = c_void_p()
         self._context = c_void_p()
-        self._registrations: list[Registration] = []
-        self._remotes: list[Remote] = []
+        self._registrations: list[MemoryRegistration] = []
+        self._remotes: list[UcpEndpoint] = []
         self._events = c_int()
         try:
             self._start(devices, kind)
@@ -57,7 +57,7 @@ class Worker:
             self.close()
             raise
 
-    def _start(self, devices: Devices, kind: Kind) -> None:
+    def _start(self, devices: UcxDevices, kind: MemoryKind) -> None:
         settings = {
             "TLS": _LANES[devices.lane] + _HELPERS[kind],
             "NET_DEVICES": ",".join(devices.names),
@@ -71,19 +71,19 @@ class Worker:
         try:
             for name, value in settings.items():
                 self.check(self.library.ucp_config_modify(config, name.encode(), value.encode()), f"set {name}")
-            features = libucp.ContextParams(libucp.ContextParams.MASK, libucp.FEATURE_RMA | libucp.FEATURE_WAKEUP)
+            features = libucp.UcpContextParams(libucp.UcpContextParams.MASK, libucp.FEATURE_RMA | libucp.FEATURE_WAKEUP)
             status = self.library.ucp_init_version(*libucp.API_VERSION, byref(features), config, byref(self._context))
             self.check(status, f"open {settings['NET_DEVICES']}")
         finally:
             self.library.ucp_config_release(config)
 
-        mode = libucp.WorkerParams(libucp.WorkerParams.MASK, libucp.THREAD_MODE_SERIALIZED)
+        mode = libucp.UcpWorkerParams(libucp.UcpWorkerParams.MASK, libucp.THREAD_MODE_SERIALIZED)
         status = self.library.ucp_worker_create(self._context, byref(mode), byref(self.handle))
         self.check(status, f"start a worker on {settings['NET_DEVICES']}")
         self.check(self.library.ucp_worker_get_efd(self.handle, byref(self._events)), "watch a worker")
 
-    def _require_support(self, kind: Kind) -> None:
-        found = libucp.ContextAttributes(libucp.ContextAttributes.MASK)
+    def _require_support(self, kind: MemoryKind) -> None:
+        found = libucp.UcpContextAttributes(libucp.UcpContextAttributes.MASK)
         self.check(self.library.ucp_context_query(self._context, byref(found)), "list its kinds of memory")
         if not found.memory_types >> libucp.MEMORY_TYPES[kind] & 1:
             raise LinkError(f"this libucp has no {kind} module; name one that has with --libucp")
@@ -98,17 +98,17 @@ class Worker:
         self.library.ucp_worker_release_address(self.handle, packed)
         return address
 
-    def register(self, memory: Memory) -> Registration:
-        params, handle = libucp.MemoryParams(libucp.MemoryParams.MASK, memory.address, memory.size), c_void_p()
+    def register(self, memory: Memory) -> MemoryRegistration:
+        params, handle = libucp.UcpMemoryParams(libucp.UcpMemoryParams.MASK, memory.address, memory.size), c_void_p()
         params.memory_type = libucp.MEMORY_TYPES[memory.kind]
         status = self.library.ucp_mem_map(self._context, byref(params), byref(handle))
         self.check(status, f"register {memory.size:,} bytes")
-        self._registrations.append(Registration(memory, handle))
+        self._registrations.append(MemoryRegistration(memory, handle))
         if memory.on_device and not libucp.names_a_nic(self.remote_key(self._registrations[-1])):
             raise LinkError("no NIC can register the GPU's memory; that takes a peer memory driver or dmabuf")
         return self._registrations[-1]
 
-    def remote_key(self, registration: Registration) -> bytes:
+    def remote_key(self, registration: MemoryRegistration) -> bytes:
         packed, size = c_void_p(), c_size_t()
         status = self.library.ucp_rkey_pack(self._context, registration.handle, byref(packed), byref(size))
         self.check(status, "pack a remote key")
@@ -116,8 +116,8 @@ class Worker:
         self.library.ucp_rkey_buffer_release(packed)
         return key
 
-    def reach(self, address: bytes) -> "Remote":
-        self._remotes.append(Remote(self, address))
+    def connect(self, address: bytes) -> "UcpEndpoint":
+        self._remotes.append(UcpEndpoint(self, address))
         return self._remotes[-1]
 
     def progress(self) -> bool:
@@ -150,10 +150,10 @@ class Worker:
         self.handle, self._context, self._registrations = c_void_p(), c_void_p(), []
 
 
-class Remote:
+class UcpEndpoint:
     """An endpoint: a worker's way to a worker elsewhere."""
 
-    def __init__(self, worker: Worker, address: bytes) -> None:
+    def __init__(self, worker: UcpWorker, address: bytes) -> None:
         self._worker = worker
         self._library = worker.library
         self._handle = c_void_p()
@@ -164,7 +164,7 @@ class Remote:
         failures: list[int] = []
         self._failures = failures
         self._handler = libucp.ErrorHandler(lambda _, endpoint, status: failures.append(status))
-        params = libucp.EndpointParams(libucp.EndpointParams.MASK, address, libucp.ERROR_MODE_PEER, self._handler)
+        params = libucp.UcpEndpointParams(libucp.UcpEndpointParams.MASK, address, libucp.ERROR_MODE_PEER, self._handler)
         status = self._library.ucp_ep_create(worker.handle, byref(params), byref(self._handle))
         worker.check(status, "reach the receiver")
 
@@ -174,15 +174,15 @@ class Remote:
         self._keys.append(key)
         return key
 
-    def put(self, source: Registration, piece: slice, address: int, key: c_void_p) -> None:
+    def put(self, source: MemoryRegistration, piece: slice, address: int, key: c_void_p) -> None:
         """Starts a write, which may read the source until `flush` or `close` has returned."""
-        params = libucp.RequestParams(libucp.REQUEST_MEMORY, memh=source.handle)  # Else UCX registers each piece.
+        params = libucp.UcpRequestParams(libucp.REQUEST_MEMORY, memh=source.handle)  # Else UCX registers each piece.
         start, length = source.memory.address + piece.start, piece.stop - piece.start
         self._track(self._library.ucp_put_nbx(self._handle, start, length, address, key, byref(params)))
 
     def flush(self, connection: socket.socket, deadline: float) -> None:
         """Returns once every write has landed. Fails at the deadline, or as soon as the socket is readable."""
-        self._track(self._library.ucp_ep_flush_nbx(self._handle, byref(libucp.RequestParams())))
+        self._track(self._library.ucp_ep_flush_nbx(self._handle, byref(libucp.UcpRequestParams())))
         ended = False
         while True:
             while self._requests and (status := self._status(self._requests[0])) != libucp.IN_PROGRESS:
@@ -198,7 +198,7 @@ class Remote:
 
     def close(self) -> None:
         """Cancels what is in flight, without a word to the peer, which may be dead."""
-        params = libucp.RequestParams(libucp.REQUEST_FLAGS, libucp.CLOSE_FORCE)
+        params = libucp.UcpRequestParams(libucp.REQUEST_FLAGS, libucp.CLOSE_FORCE)
         with contextlib.suppress(LinkError):
             self._track(self._library.ucp_ep_close_nbx(self._handle, byref(params)))
 

@@ -18,7 +18,7 @@ def fetch_add(typing: Any, counter: Any, amount: Any) -> Any:
 
 
 @primitive
-def observe(typing: Any, counter: Any) -> Any:
+def atomic_load(typing: Any, counter: Any) -> Any:
     return lowered(types.int64(counter), lambda builder, address: builder.load_atomic(address, "seq_cst", 8))
 
 
@@ -34,7 +34,7 @@ def yield_core(typing: Any) -> Any:
 
 
 @primitive
-def nap(typing: Any, microseconds: Any) -> Any:
+def sleep_us(typing: Any, microseconds: Any) -> Any:
     return lowered(types.void(types.int32), lambda builder, value: emit_call(builder, "usleep", WORD, value))
 
 

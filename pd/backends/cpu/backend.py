@@ -10,48 +10,48 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from pd.backends.base import Backend, Matrix
+from pd.backends.base import Backend, LinearWeight
 from pd.backends.cpu import attention, deltanet, experts, latent, linear, lookup, rowwise
 from pd.backends.cpu.isa import Isa, has_bfloat16_dot
-from pd.backends.cpu.launcher import Launcher, require_whole_vectors, with_stride
+from pd.backends.cpu.launcher import CpuKernelLauncher, require_whole_vectors, with_stride
 from pd.backends.cpu.packing import load_packed
-from pd.backends.cpu.sampler import Sampler
-from pd.backends.cpu.shelf import Shelf
-from pd.backends.cpu.team import Team
-from pd.core.sampling import Draw
-from pd.cores import Cores
+from pd.backends.cpu.sampler import CpuSampler
+from pd.backends.cpu.shelf import PackedWeightCache
+from pd.backends.cpu.team import KernelThreadPool
+from pd.core.sampling import RowSampling
+from pd.cores import CoreAllocation
 from wire.messages import Token
 
 
-class CpuBackend(Launcher, Backend):
+class CpuBackend(CpuKernelLauncher, Backend):
     exact = True
     caches_weights = True
 
     embed = lookup.embed
-    store = lookup.store_heads
-    inherit = lookup.inherit
+    store_kv = lookup.store_kv
+    copy_branch_kv = lookup.copy_branch_kv
     rms_norm = rowwise.rms_norm
     layer_norm = rowwise.layer_norm
     sigmoid_gate = rowwise.sigmoid_gate
     silu_gate = rowwise.silu_gate
-    rotation = rowwise.rotation
-    rotate = rowwise.rotate
-    gated_linear = linear.gated_linear
-    head_linear = linear.head_linear
+    rope_cos_sin = rowwise.rope_cos_sin
+    apply_rope = rowwise.apply_rope
+    swiglu_linear = linear.swiglu_linear
+    batched_linear = linear.batched_linear
     linear = linear.linear
-    route = experts.route
-    mix = experts.mix
-    attend = attention.attend
-    attend_latent = latent.attend_latent
-    choose = latent.choose
-    convolve = deltanet.convolve
-    recur = deltanet.recur
+    moe_topk = experts.moe_topk
+    fused_moe = experts.fused_moe
+    paged_attention = attention.paged_attention
+    mla_attention = latent.mla_attention
+    indexer_topk = latent.indexer_topk
+    causal_conv1d = deltanet.causal_conv1d
+    gated_delta_rule = deltanet.gated_delta_rule
 
     def __init__(
         self,
         dtype: torch.dtype,
         isa: Isa,
-        cores: Cores,
+        cores: CoreAllocation,
         cache: Path,
         weights_folder: Path,
         *,
@@ -60,36 +60,43 @@ class CpuBackend(Launcher, Backend):
     ) -> None:
         """`confirm_source` raises if the checkpoint has changed since it was hashed."""
         self._weights_dtype = torch.int8 if int8 else dtype
-        pairs_bfloat16 = isa is Isa.AVX512_BF16 and self._weights_dtype is torch.bfloat16
-        super().__init__(Team(cores, cache), pairs_bfloat16=pairs_bfloat16)
-        self._shelf = Shelf(weights_folder, str(self._weights_dtype).removeprefix("torch."), confirm_source)
-        self._sampler: Sampler | None = None
+        uses_bfloat16_dot = isa is Isa.AVX512_BF16 and self._weights_dtype is torch.bfloat16
+        super().__init__(KernelThreadPool(cores, cache), uses_bfloat16_dot=uses_bfloat16_dot)
+        self._shelf = PackedWeightCache(weights_folder, str(self._weights_dtype).removeprefix("torch."), confirm_source)
+        self._sampler: CpuSampler | None = None
         self._sampler_place: object = None
 
         unit = f"{platform.machine()}-{Isa.PORTABLE}"
-        if pairs_bfloat16:
+        if uses_bfloat16_dot:
             unit = isa if has_bfloat16_dot() else f"{isa}-emulated"
         dtypes = str(dtype).removeprefix("torch.") + "-int8" * int8
         self.arithmetic_id = f"cpu-numba{numba.__version__}-{unit}-{dtypes}"
 
     def progress(self) -> Hashable:
-        return self.team.progress()
+        return self.thread_pool.progress()
 
-    def floats(self, read: Callable[[], Tensor | NDArray[np.float32]]) -> Tensor:
+    def load_floats(self, read: Callable[[], Tensor | NDArray[np.float32]]) -> Tensor:
         return torch.as_tensor(read()).clone(memory_format=torch.contiguous_format)
 
-    def stack(
-        self, name: str, count: int, outputs: int, inputs: int, read: Callable[[int], Tensor], *, precise: bool = False
-    ) -> Matrix:
+    def load_stack(
+        self,
+        name: str,
+        count: int,
+        outputs: int,
+        inputs: int,
+        read: Callable[[int], Tensor],
+        *,
+        keep_fp32: bool = False,
+    ) -> LinearWeight:
         require_whole_vectors(f"the input of {name.split()[0]}", inputs)
-        dtype = torch.float32 if precise else self._weights_dtype
+        dtype = torch.float32 if keep_fp32 else self._weights_dtype
         return load_packed(self._shelf, name, (count, outputs, inputs), dtype, read)
 
-    def sample(self, logits: Tensor, draws: list[Draw], scores: Tensor | None = None) -> list[Token | None]:
+    def sample(self, logits: Tensor, draws: list[RowSampling], scores: Tensor | None = None) -> list[Token | None]:
         scores = logits if scores is None else scores
         rows, vocabulary = logits.shape
         place = logits.data_ptr(), logits.stride(), scores.data_ptr(), scores.stride(), vocabulary
         if place != self._sampler_place or self._sampler is None or self._sampler.rows < rows:
-            self._sampler = Sampler(self.team, rows, vocabulary, with_stride(logits), with_stride(scores))
+            self._sampler = CpuSampler(self.thread_pool, rows, vocabulary, with_stride(logits), with_stride(scores))
             self._sampler_place = place
         return self._sampler(draws)

@@ -7,17 +7,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pd.backends.base import LENGTH_EPSILON, Batch
+from pd.backends.base import L2_NORM_EPSILON, Batch
 from pd.backends.cpu.jit import Floats, Ints, Pointer, inline
-from pd.backends.cpu.launcher import Launcher, pointer, require_whole_vectors, with_stride
-from pd.backends.cpu.program import Call
+from pd.backends.cpu.launcher import CpuKernelLauncher, pointer, require_whole_vectors, with_stride
+from pd.backends.cpu.program import KernelCall
 from pd.backends.cpu.rowwise import TASK_ROWS, sum_of_squares
 from pd.backends.cpu.scalars import exp, log1p
 from pd.backends.cpu.softmax import copy_scaled
 from pd.backends.cpu.vectors import LANES, Vector, fma, load, silu, splat, store
 
 
-class Convolve(NamedTuple):
+class CausalConvArgs(NamedTuple):
     source: Floats
     source_stride: int
     target: Floats
@@ -34,28 +34,28 @@ class Convolve(NamedTuple):
     size: int  # a head's channels
 
 
-def convolve(ops: Launcher, source: Tensor, taps: Tensor, states: Tensor, batch: Batch) -> Tensor:
+def causal_conv1d(ops: CpuKernelLauncher, source: Tensor, taps: Tensor, states: Tensor, batch: Batch) -> Tensor:
     target, heads = ops.empty(*source.shape), states.shape[1]
     size = source.shape[1] // heads
     require_whole_vectors("a linear-attention head", size)
     operands = *with_stride(source), *with_stride(target), *with_stride(states)
-    arguments = Convolve(*operands, *_sequences(batch), pointer(taps), len(taps), size)
-    ops.launch(Call(_convolve, arguments, TASK_ROWS, heads), len(source))
+    arguments = CausalConvArgs(*operands, *_sequences(batch), pointer(taps), len(taps), size)
+    ops.launch(KernelCall(_convolve, arguments, TASK_ROWS, heads), len(source))
     return target
 
 
 def _sequences(batch: Batch) -> tuple[Ints, Ints, Ints, Ints, int]:
     parents = pointer(batch.parents, torch.int32), int(batch.parents is not None)
-    return pointer(batch.owners), pointer(batch.starts), pointer(batch.states), *parents
+    return pointer(batch.seq_ids), pointer(batch.query_start_loc), pointer(batch.state_slots), *parents
 
 
 @inline
-def _is_branch(call: "Convolve | Recur", owner: int) -> bool:
+def _is_branch(call: "CausalConvArgs | DeltaRuleArgs", owner: int) -> bool:
     return call.has_parents != 0 and call.parents[owner] >= 0
 
 
 @inline
-def _tree_end(call: "Convolve | Recur", trunk: int) -> int:
+def _tree_end(call: "CausalConvArgs | DeltaRuleArgs", trunk: int) -> int:
     """The row after those of a sequence and its branches."""
     owner = trunk + 1
     while _is_branch(call, owner):
@@ -64,12 +64,12 @@ def _tree_end(call: "Convolve | Recur", trunk: int) -> int:
 
 
 @inline
-def _window(call: Convolve, slot: int, head: int) -> Floats:
+def _window(call: CausalConvArgs, slot: int, head: int) -> Floats:
     return call.states + (slot * call.slot_stride + head * (call.window - 1) * call.size)
 
 
 @inline
-def _input(call: Convolve, owner: int, row: int, head: int, index: int) -> Vector:
+def _input(call: CausalConvArgs, owner: int, row: int, head: int, index: int) -> Vector:
     """A row before the sequence's first comes from its state."""
     before, slot = call.starts[owner] - row, call.slots[2 * owner]
     if before <= 0:
@@ -80,7 +80,7 @@ def _input(call: Convolve, owner: int, row: int, head: int, index: int) -> Vecto
 
 
 @inline
-def _convolve_row(call: Convolve, row: int, head: int) -> None:
+def _convolve_row(call: CausalConvArgs, row: int, head: int) -> None:
     owner, oldest = call.owners[row], row + 1 - call.window
     for index in range(0, call.size, LANES):
         channel, sums = head * call.size + index, splat(0.0)
@@ -92,7 +92,7 @@ def _convolve_row(call: Convolve, row: int, head: int) -> None:
         store(call.target + (row * call.width + channel), silu(sums))
 
 
-def _convolve(arguments: Pointer[Convolve], first: int, end: int, head: int, scratch: Floats) -> None:
+def _convolve(arguments: Pointer[CausalConvArgs], first: int, end: int, head: int, scratch: Floats) -> None:
     """A trunk's last row, which writes its state, goes on through its branches."""
     call = arguments[0]
     for row in range(first, end):
@@ -102,7 +102,7 @@ def _convolve(arguments: Pointer[Convolve], first: int, end: int, head: int, scr
                 _convolve_row(call, current, head)
 
 
-class Recur(NamedTuple):
+class DeltaRuleArgs(NamedTuple):
     source: Floats
     source_stride: int
     controls: Floats
@@ -123,14 +123,16 @@ class Recur(NamedTuple):
     group: int  # heads for each key head
 
 
-def recur(ops: Launcher, source: Tensor, controls: Tensor, decay: Tensor, states: Tensor, batch: Batch) -> Tensor:
+def gated_delta_rule(
+    ops: CpuKernelLauncher, source: Tensor, controls: Tensor, decay: Tensor, states: Tensor, batch: Batch
+) -> Tensor:
     _, heads, key_size, value_size = states.shape
     require_whole_vectors("a linear-attention head", key_size, value_size)
     group = heads * 2 * key_size // (source.shape[1] - heads * value_size)
     target = ops.empty(len(source), heads * value_size)
     operands = *with_stride(source), *with_stride(controls), *with_stride(target), *with_stride(states)
-    arguments = Recur(*operands, *_sequences(batch), pointer(decay), heads, key_size, value_size, group)
-    ops.launch(Call(_recur, arguments, 1, heads, 2 * key_size + value_size), len(source))
+    arguments = DeltaRuleArgs(*operands, *_sequences(batch), pointer(decay), heads, key_size, value_size, group)
+    ops.launch(KernelCall(_recur, arguments, 1, heads, 2 * key_size + value_size), len(source))
     return target
 
 
@@ -141,7 +143,7 @@ def _clear(target: Floats, size: int) -> None:
 
 
 @inline
-def _kept_and_moved(call: Recur, row: int, head: int) -> tuple[Vector, Vector]:
+def _kept_and_moved(call: DeltaRuleArgs, row: int, head: int) -> tuple[Vector, Vector]:
     controls = call.controls + row * call.control_stride
     pace = np.float64(controls[head]) + call.decay[call.heads + head]
     softplus = max(pace, 0.0) + log1p(exp(-abs(pace)))
@@ -150,13 +152,13 @@ def _kept_and_moved(call: Recur, row: int, head: int) -> tuple[Vector, Vector]:
 
 
 @inline
-def _take_token(call: Recur, row: int, head: int, old: Floats, new: Floats, scratch: Floats) -> None:
+def _take_token(call: DeltaRuleArgs, row: int, head: int, old: Floats, new: Floats, scratch: Floats) -> None:
     key_head, member = divmod(head, call.group)
     keys, size = call.key_size, call.value_size
     source = call.source + (row * call.source_stride + key_head * (2 * keys + call.group * size))
     query, key, change = scratch, scratch + keys, scratch + 2 * keys
-    copy_scaled(source, keys, 1 / math.sqrt((sum_of_squares(source, keys) + LENGTH_EPSILON) * keys), query)
-    copy_scaled(source + keys, keys, 1 / math.sqrt(sum_of_squares(source + keys, keys) + LENGTH_EPSILON), key)
+    copy_scaled(source, keys, 1 / math.sqrt((sum_of_squares(source, keys) + L2_NORM_EPSILON) * keys), query)
+    copy_scaled(source + keys, keys, 1 / math.sqrt(sum_of_squares(source + keys, keys) + L2_NORM_EPSILON), key)
     kept, moved = _kept_and_moved(call, row, head)
 
     _clear(change, size)
@@ -178,7 +180,7 @@ def _take_token(call: Recur, row: int, head: int, old: Floats, new: Floats, scra
             store(target + index, fma(asked, cell, load(target + index)))
 
 
-def _recur(arguments: Pointer[Recur], first: int, end: int, head: int, scratch: Floats) -> None:
+def _recur(arguments: Pointer[DeltaRuleArgs], first: int, end: int, head: int, scratch: Floats) -> None:
     """Called for each row. A trunk's first row does them all, and its branches'."""
     call = arguments[0]
     trunk = call.owners[first]

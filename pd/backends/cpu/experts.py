@@ -11,11 +11,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pd.backends.base import Choices, Experts, Routing
+from pd.backends.base import ExpertWeights, TopKConfig, TopKOutput
 from pd.backends.cpu import linear
 from pd.backends.cpu.jit import Floats, Ints, Kernel, Pointer, inline, retype
-from pd.backends.cpu.launcher import Launcher, pointer, with_stride
-from pd.backends.cpu.program import Call
+from pd.backends.cpu.launcher import CpuKernelLauncher, pointer, with_stride
+from pd.backends.cpu.program import KernelCall
 from pd.backends.cpu.rowwise import TASK_ROWS
 from pd.backends.cpu.scalars import exp
 from pd.backends.cpu.vectors import LANES, fma, load, splat, store
@@ -25,7 +25,7 @@ _ELSEWHERE = -1
 _RUN_PAIRS = linear.TASK_ROWS
 
 
-class Route(NamedTuple):
+class MoETopKArgs(NamedTuple):
     logits: Floats
     logit_stride: int
     has_bias: int
@@ -41,23 +41,23 @@ class Route(NamedTuple):
     kept_groups: int
 
 
-def route(ops: Launcher, logits: Tensor, routing: Routing, bias: Tensor | None = None) -> Choices:
-    choices = Choices(ops.empty(len(logits), routing.count, torch.int32), ops.empty(len(logits), routing.count))
-    arguments = Route(
+def moe_topk(ops: CpuKernelLauncher, logits: Tensor, routing: TopKConfig, bias: Tensor | None = None) -> TopKOutput:
+    choices = TopKOutput(ops.empty(len(logits), routing.top_k, torch.int32), ops.empty(len(logits), routing.top_k))
+    arguments = MoETopKArgs(
         *with_stride(logits),
         has_bias=int(bias is not None),
         bias=pointer(bias),
-        chosen=pointer(choices.experts),
+        chosen=pointer(choices.expert_ids),
         weights=pointer(choices.weights),
-        experts=routing.experts,
-        picks=routing.count,
-        is_softmax=int(routing.score == "softmax"),
-        normalized=int(routing.normalized),
+        experts=routing.num_experts,
+        picks=routing.top_k,
+        is_softmax=int(routing.scoring_func == "softmax"),
+        normalized=int(routing.renormalize),
         scale=float(routing.scale),
-        groups=routing.groups,
-        kept_groups=routing.kept_groups,
+        groups=routing.num_groups,
+        kept_groups=routing.topk_groups,
     )
-    ops.launch(Call(_route, arguments, TASK_ROWS, 1, 4 * routing.experts), len(logits))
+    ops.launch(KernelCall(_route, arguments, TASK_ROWS, 1, 4 * routing.num_experts), len(logits))
     return choices
 
 
@@ -72,7 +72,7 @@ def _best(values: Floats, count: int) -> int:
 
 
 @inline
-def _score(call: Route, logits: Floats, scores: Floats) -> None:
+def _score(call: MoETopKArgs, logits: Floats, scores: Floats) -> None:
     peak, mass = np.float64(logits[_best(logits, call.experts)]), 0.0
     for expert in range(call.experts):
         logit = np.float64(logits[expert])
@@ -83,7 +83,7 @@ def _score(call: Route, logits: Floats, scores: Floats) -> None:
 
 
 @inline
-def _keep_best_groups(call: Route, merits: Floats, spare: Floats) -> None:
+def _keep_best_groups(call: MoETopKArgs, merits: Floats, spare: Floats) -> None:
     size, sums = call.experts // call.groups, spare + call.experts
     for expert in range(call.experts):
         spare[expert], merits[expert] = merits[expert], -math.inf
@@ -102,7 +102,7 @@ def _keep_best_groups(call: Route, merits: Floats, spare: Floats) -> None:
             merits[expert] = spare[expert]
 
 
-def _route(arguments: Pointer[Route], first: int, end: int, part: int, scratch: Floats) -> None:
+def _route(arguments: Pointer[MoETopKArgs], first: int, end: int, part: int, scratch: Floats) -> None:
     call = arguments[0]
     scores, merits = scratch, scratch + call.experts
     for row in range(first, end):
@@ -122,7 +122,7 @@ def _route(arguments: Pointer[Route], first: int, end: int, part: int, scratch: 
             call.weights[row * call.picks + pick] = scores[chosen[pick]] * scale
 
 
-class Sort(NamedTuple):
+class MoESortArgs(NamedTuple):
     chosen: Ints
     first_expert: int
     experts: int
@@ -130,7 +130,7 @@ class Sort(NamedTuple):
     runs: Ints  # as linear layers take them
 
 
-class Move(NamedTuple):
+class MoEPermuteArgs(NamedTuple):
     """Between rows and their sorted pairs."""
 
     rows: Floats
@@ -146,25 +146,30 @@ class Move(NamedTuple):
     width: int
 
 
-def mix(ops: Launcher, source: Tensor, choices: Choices, experts: Experts, residual: Tensor | None = None) -> Tensor:
-    (rows, width), picks, count = source.shape, choices.experts.shape[1], len(experts.up.data)
+def fused_moe(
+    ops: CpuKernelLauncher, source: Tensor, choices: TopKOutput, experts: ExpertWeights, residual: Tensor | None = None
+) -> Tensor:
+    (rows, width), picks, count = source.shape, choices.expert_ids.shape[1], len(experts.up.data)
     places, runs = ops.empty(rows, picks, torch.int32), ops.empty(rows * picks, 2, torch.int32)
-    sort = Sort(pointer(choices.experts), experts.first, count, pointer(places), pointer(runs))
-    ops.launch(Call(_sort, sort, _ALL_ROWS, 1, count), rows * picks)
+    sort = MoESortArgs(pointer(choices.expert_ids), experts.first_expert, count, pointer(places), pointer(runs))
+    ops.launch(KernelCall(_sort, sort, _ALL_ROWS, 1, count), rows * picks)
 
     def move(kernel: Kernel, whole: Tensor, pairs: Tensor) -> None:
         operands = *with_stride(whole), *with_stride(pairs), *with_stride(residual), int(residual is not None)
         ops.launch(
-            Call(kernel, Move(*operands, pointer(places), pointer(choices.weights), picks, width), TASK_ROWS), rows
+            KernelCall(
+                kernel, MoEPermuteArgs(*operands, pointer(places), pointer(choices.weights), picks, width), TASK_ROWS
+            ),
+            rows,
         )
 
     move(_spread, source, pairs := ops.empty(rows * picks, width))
-    inner = linear.gated_linear(ops, pairs, experts.gate, experts.up, runs)
+    inner = linear.swiglu_linear(ops, pairs, experts.gate, experts.up, runs)
     move(_collect, target := ops.empty(rows, width), linear.linear(ops, inner, experts.down, None, runs))
     return target
 
 
-def _sort(arguments: Pointer[Sort], first: int, pairs: int, part: int, scratch: Floats) -> None:
+def _sort(arguments: Pointer[MoESortArgs], first: int, pairs: int, part: int, scratch: Floats) -> None:
     call = arguments[0]
     counts = retype(scratch, call.places)
     for member in range(call.experts):
@@ -189,7 +194,7 @@ def _sort(arguments: Pointer[Sort], first: int, pairs: int, part: int, scratch: 
             counts[member] += 1
 
 
-def _spread(arguments: Pointer[Move], first: int, end: int, part: int, scratch: Floats) -> None:
+def _spread(arguments: Pointer[MoEPermuteArgs], first: int, end: int, part: int, scratch: Floats) -> None:
     call = arguments[0]
     for pair in range(first * call.picks, end * call.picks):
         if call.places[pair] != _ELSEWHERE:
@@ -199,7 +204,7 @@ def _spread(arguments: Pointer[Move], first: int, end: int, part: int, scratch: 
                 store(target + index, load(source + index))
 
 
-def _collect(arguments: Pointer[Move], first: int, end: int, part: int, scratch: Floats) -> None:
+def _collect(arguments: Pointer[MoEPermuteArgs], first: int, end: int, part: int, scratch: Floats) -> None:
     call = arguments[0]
     for row in range(first, end):
         for index in range(0, call.width, LANES):

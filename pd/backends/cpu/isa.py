@@ -33,7 +33,7 @@ def has_wide_vectors() -> bool:
     return "avx512f" in _features()
 
 
-def streams_past_cache() -> bool:
+def prefers_non_temporal_prefetch() -> bool:
     """Whether data that is read once should bypass the caches. That gains a tenth on AMD's Zen 2."""
     return "sse4a" in _features()  # Only AMD has it.
 

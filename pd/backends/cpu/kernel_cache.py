@@ -33,7 +33,7 @@ def load_or_compile(function: Callable[..., None], signature: Any, options: dict
     folder = cache / "kernels"
     path = folder / f"{function.__name__}-{key[:32]}"
     compiled = CFunc(function, sigutils.normalize_signature(signature), locals={}, options=options)
-    compiled._cache = _CacheEntry(path, key)
+    compiled._cache = _KernelCacheEntry(path, key)
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         with FileLock(folder / "lock", timeout=COMPILE_WAIT_S):  # A second node need only wait for the first.
@@ -44,7 +44,7 @@ def load_or_compile(function: Callable[..., None], signature: Any, options: dict
     return compiled
 
 
-class _CacheEntry:
+class _KernelCacheEntry:
     """The two methods that numba calls on a function's cache."""
 
     def __init__(self, path: Path, key: str) -> None:

@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 
 from pd.backends.cpu.jit import Pointer
-from pd.backends.cpu.program import Call, Program, aligned_zeros
-from pd.backends.cpu.team import Team
+from pd.backends.cpu.program import KernelCall, KernelGraph, aligned_zeros
+from pd.backends.cpu.team import KernelThreadPool
 from pd.backends.cpu.vectors import LANES
 from pd.errors import StartupError
 
@@ -51,12 +51,12 @@ def require_whole_vectors(what: str, *widths: int) -> None:
             )
 
 
-class _Recording:
+class _GraphCapture:
     """Calls, and their activations' memory. A dead activation's memory serves a later one, as in any run."""
 
     def __init__(self, max_rows: int) -> None:
         self.max_rows = max_rows
-        self.calls: list[Call | Stage] = []
+        self.calls: list[KernelCall | Stage] = []
         self.memory: list[object] = []
         self._free: defaultdict[int, list[Any]] = defaultdict(list)
 
@@ -72,25 +72,27 @@ class _Recording:
         return torch.from_numpy(lent)
 
 
-class Launcher:
-    def __init__(self, team: Team, *, pairs_bfloat16: bool) -> None:
-        self.team = team
-        self.pairs_bfloat16 = pairs_bfloat16  # whether bfloat16 weights want their inputs in bfloat16 too
-        self._recording: _Recording | None = None
+class CpuKernelLauncher:
+    def __init__(self, thread_pool: KernelThreadPool, *, uses_bfloat16_dot: bool) -> None:
+        self.thread_pool = thread_pool
+        self.uses_bfloat16_dot = uses_bfloat16_dot  # whether bfloat16 weights want their inputs in bfloat16 too
+        self._recording: _GraphCapture | None = None
 
-    def record(self, function: Callable[[int], Tensor], max_rows: int) -> Callable[[int], Tensor]:
-        recording = self._recording = _Recording(max_rows)
+    def capture(self, function: Callable[[int], Tensor], max_rows: int) -> Callable[[int], Tensor]:
+        recording = self._recording = _GraphCapture(max_rows)
         try:
             result = function(max_rows)
         finally:
             self._recording = None
 
         stages: list[Stage] = []
-        for are_kernels, run in groupby(recording.calls, key=lambda call: isinstance(call, Call)):
+        for are_kernels, run in groupby(recording.calls, key=lambda call: isinstance(call, KernelCall)):
             calls: list[Any] = list(run)
             if are_kernels:
                 calls = [
-                    functools.partial(self.team.run, Program(calls, self.team.cache, (function, recording.memory)))
+                    functools.partial(
+                        self.thread_pool.run, KernelGraph(calls, self.thread_pool.cache, (function, recording.memory))
+                    )
                 ]
             stages += calls
         first_rows = functools.lru_cache(maxsize=64)(lambda rows: result[:rows])
@@ -103,7 +105,7 @@ class Launcher:
 
         return replay
 
-    def outside(self, function: Callable[[Tensor, Tensor], None], source: Tensor, width: int) -> Tensor:
+    def host_callback(self, function: Callable[[Tensor, Tensor], None], source: Tensor, width: int) -> Tensor:
         target = self.empty(len(source), width)
         if self._recording is None:
             function(source, target)
@@ -117,10 +119,10 @@ class Launcher:
             return torch.empty(rows, width, dtype=dtype)
         return self._recording.allocate(rows * width * dtype.itemsize // 4).view(dtype).view(rows, width)
 
-    def launch(self, call: Call, rows: int) -> None:
+    def launch(self, call: KernelCall, rows: int) -> None:
         """In a recording, `rows` is a multiple of the batch's."""
         if self._recording is None:
-            self.team.run(Program([call], self.team.cache), rows)
+            self.thread_pool.run(KernelGraph([call], self.thread_pool.cache), rows)
         else:
             self._recording.calls.append(replace(call, fanout=rows // self._recording.max_rows))
 

@@ -5,20 +5,20 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from pd.backends.base import Matrix
+from pd.backends.base import LinearWeight
 from pd.backends.cpu.jit import Floats, Ints, Kernel, Pointer, inline
-from pd.backends.cpu.launcher import Launcher, pointer, require_whole_vectors, with_stride
+from pd.backends.cpu.launcher import CpuKernelLauncher, pointer, require_whole_vectors, with_stride
 from pd.backends.cpu.packing import padded
-from pd.backends.cpu.program import Call
-from pd.backends.cpu.rowwise import narrow, round_rows
-from pd.backends.cpu.tiles import TILE_COLUMNS, TILE_PANELS, TILE_ROWS, Panels, multiply
+from pd.backends.cpu.program import KernelCall
+from pd.backends.cpu.rowwise import quantize_rows, to_bfloat16
+from pd.backends.cpu.tiles import TILE_COLUMNS, TILE_PANELS, TILE_ROWS, Panels, tile_matmul
 from pd.backends.cpu.vectors import LANES, from_integers, load, silu, store
 
 TASK_ROWS = 22 * TILE_ROWS
 _SCRATCH_FLOATS = TILE_ROWS * TILE_COLUMNS
 
 
-class Linear(NamedTuple):
+class LinearArgs(NamedTuple):
     """With int8 weights, a product is a whole number of its row's steps times its column's scale."""
 
     source: Floats
@@ -45,33 +45,39 @@ class Linear(NamedTuple):
 
 
 def linear(
-    ops: Launcher, source: Tensor, matrix: Matrix, residual: Tensor | None = None, runs: Tensor | None = None
+    ops: CpuKernelLauncher,
+    source: Tensor,
+    matrix: LinearWeight,
+    residual: Tensor | None = None,
+    runs: Tensor | None = None,
 ) -> Tensor:
     if residual is not None:
-        require_whole_vectors("a layer", matrix.outputs)
-    target = ops.empty(len(source), padded(matrix.outputs))
+        require_whole_vectors("a layer", matrix.out_features)
+    target = ops.empty(len(source), padded(matrix.out_features))
     _launch(ops, _linear, source, (matrix, matrix), target, residual, runs)
-    return target[:, : matrix.outputs]
+    return target[:, : matrix.out_features]
 
 
-def gated_linear(ops: Launcher, source: Tensor, gate: Matrix, up: Matrix, runs: Tensor | None = None) -> Tensor:
-    target = ops.empty(len(source), padded(gate.outputs))
+def swiglu_linear(
+    ops: CpuKernelLauncher, source: Tensor, gate: LinearWeight, up: LinearWeight, runs: Tensor | None = None
+) -> Tensor:
+    target = ops.empty(len(source), padded(gate.out_features))
     _launch(ops, _gated_linear, source, (gate, up), target, None, runs)
-    return target[:, : gate.outputs]
+    return target[:, : gate.out_features]
 
 
-def head_linear(ops: Launcher, source: Tensor, stack: Matrix) -> Tensor:
-    require_whole_vectors("a head", stack.outputs)
-    target = ops.empty(len(source), len(stack.data) * stack.outputs)
+def batched_linear(ops: CpuKernelLauncher, source: Tensor, stack: LinearWeight) -> Tensor:
+    require_whole_vectors("a head", stack.out_features)
+    target = ops.empty(len(source), len(stack.data) * stack.out_features)
     _launch(ops, _head_linear, source, (stack, stack), target, None, None, heads=len(stack.data))
     return target
 
 
 def _launch(
-    ops: Launcher,
+    ops: CpuKernelLauncher,
     kernel: Kernel,
     source: Tensor,
-    matrices: tuple[Matrix, Matrix],
+    matrices: tuple[LinearWeight, LinearWeight],
     target: Tensor,
     residual: Tensor | None,
     runs: Tensor | None,
@@ -79,24 +85,24 @@ def _launch(
 ) -> None:
     (matrix, up), steps = matrices, None
     if matrix.scales is not None:
-        source, steps = round_rows(ops, source)
-    elif ops.pairs_bfloat16 and matrix.data.dtype is torch.bfloat16:
-        source = narrow(ops, source)
+        source, steps = quantize_rows(ops, source)
+    elif ops.uses_bfloat16_dot and matrix.data.dtype is torch.bfloat16:
+        source = to_bfloat16(ops, source)
 
     _, _, tiles, lines, *_ = matrix.data.shape
-    arguments = Linear(
+    arguments = LinearArgs(
         *with_stride(source),
         *with_stride(target),
         *with_stride(residual),
-        residual_width=0 if residual is None else matrix.outputs,
+        residual_width=0 if residual is None else matrix.out_features,
         weights=pointer(matrix.data),
         up_weights=pointer(up.data),
         panel_stride=matrix.data.stride(1),
         tiles=tiles,
         lines=lines,
         line_size=matrix.data.stride(3),
-        outputs=matrix.outputs,
-        inputs=matrix.inputs,
+        outputs=matrix.out_features,
+        inputs=matrix.in_features,
         is_int8=int(steps is not None),
         steps=pointer(steps),
         scales=pointer(matrix.scales),
@@ -104,10 +110,12 @@ def _launch(
         has_runs=int(runs is not None),
         runs=pointer(runs, torch.int32),
     )
-    ops.launch(Call(kernel, arguments, TASK_ROWS if runs is None else 1, heads * tiles, _SCRATCH_FLOATS), len(source))
+    ops.launch(
+        KernelCall(kernel, arguments, TASK_ROWS if runs is None else 1, heads * tiles, _SCRATCH_FLOATS), len(source)
+    )
 
 
-class _Tile(NamedTuple):
+class _OutputTile(NamedTuple):
     row: int
     rows: int
     member: int
@@ -116,11 +124,13 @@ class _Tile(NamedTuple):
 
 
 @inline
-def _multiply(call: Linear, weights: Floats, scales: Floats, tile: _Tile, target: Floats, stride: int) -> None:
+def _multiply(
+    call: LinearArgs, weights: Floats, scales: Floats, tile: _OutputTile, target: Floats, stride: int
+) -> None:
     start = tile.member * TILE_PANELS * call.panel_stride + tile.number * call.lines * call.line_size
     panels = Panels(weights + start, call.lines, call.line_size, call.panel_stride)
     source = call.source + (tile.row * call.source_stride + tile.first_input)
-    multiply(tile.rows, source, call.source_stride, panels, target, stride, False)
+    tile_matmul(tile.rows, source, call.source_stride, panels, target, stride, False)
 
     scales = scales + (tile.member * call.tiles + tile.number) * TILE_COLUMNS
     for index in range(tile.rows if call.is_int8 else 0):
@@ -131,17 +141,17 @@ def _multiply(call: Linear, weights: Floats, scales: Floats, tile: _Tile, target
 
 
 @inline
-def _end_and_member(call: Linear, first: int, end: int) -> tuple[int, int]:
+def _end_and_member(call: LinearArgs, first: int, end: int) -> tuple[int, int]:
     if call.has_runs:
         return first + call.runs[2 * first], 0 + call.runs[2 * first + 1]
     return end, 0
 
 
-def _linear(arguments: Pointer[Linear], first: int, end: int, part: int, scratch: Floats) -> None:
+def _linear(arguments: Pointer[LinearArgs], first: int, end: int, part: int, scratch: Floats) -> None:
     call = arguments[0]
     end, member = _end_and_member(call, first, end)
     for row in range(first, end, TILE_ROWS):
-        tile = _Tile(row, min(TILE_ROWS, end - row), member, part, 0)
+        tile = _OutputTile(row, min(TILE_ROWS, end - row), member, part, 0)
         target = call.target + (row * call.target_stride + part * TILE_COLUMNS)
         _multiply(call, call.weights, call.scales, tile, target, call.target_stride)
 
@@ -152,11 +162,11 @@ def _linear(arguments: Pointer[Linear], first: int, end: int, part: int, scratch
                 store(cell, load(cell) + load(residual + column))
 
 
-def _gated_linear(arguments: Pointer[Linear], first: int, end: int, part: int, scratch: Floats) -> None:
+def _gated_linear(arguments: Pointer[LinearArgs], first: int, end: int, part: int, scratch: Floats) -> None:
     call = arguments[0]
     end, member = _end_and_member(call, first, end)
     for row in range(first, end, TILE_ROWS):
-        tile = _Tile(row, min(TILE_ROWS, end - row), member, part, 0)
+        tile = _OutputTile(row, min(TILE_ROWS, end - row), member, part, 0)
         target = call.target + (row * call.target_stride + part * TILE_COLUMNS)
         _multiply(call, call.weights, call.scales, tile, scratch, TILE_COLUMNS)
         _multiply(call, call.up_weights, call.up_scales, tile, target, call.target_stride)
@@ -167,12 +177,12 @@ def _gated_linear(arguments: Pointer[Linear], first: int, end: int, part: int, s
                 store(cell, silu(load(scratch + (index * TILE_COLUMNS + column))) * load(cell))
 
 
-def _head_linear(arguments: Pointer[Linear], first: int, end: int, part: int, scratch: Floats) -> None:
+def _head_linear(arguments: Pointer[LinearArgs], first: int, end: int, part: int, scratch: Floats) -> None:
     """Through scratch, since a head's last tile may reach into the next head."""
     call = arguments[0]
     head, within = divmod(part, call.tiles)
     for row in range(first, end, TILE_ROWS):
-        tile = _Tile(row, min(TILE_ROWS, end - row), head, within, head * call.inputs)
+        tile = _OutputTile(row, min(TILE_ROWS, end - row), head, within, head * call.inputs)
         _multiply(call, call.weights, call.scales, tile, scratch, TILE_COLUMNS)
 
         for index in range(tile.rows):

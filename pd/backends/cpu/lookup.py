@@ -4,16 +4,16 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from pd.backends.base import Batch, Matrix
+from pd.backends.base import Batch, LinearWeight
 from pd.backends.cpu.jit import Floats, Ints, Pointer, inline
-from pd.backends.cpu.launcher import Launcher, pointer, require_whole_vectors, with_stride
-from pd.backends.cpu.program import Call
+from pd.backends.cpu.launcher import CpuKernelLauncher, pointer, require_whole_vectors, with_stride
+from pd.backends.cpu.program import KernelCall
 from pd.backends.cpu.rowwise import TASK_ROWS
 from pd.backends.cpu.tiles import TILE_COLUMNS
 from pd.backends.cpu.vectors import LANES, load, splat, store
 
 
-class Embed(NamedTuple):
+class EmbedArgs(NamedTuple):
     tokens: Ints
     first_token: int
     token_count: int
@@ -27,13 +27,13 @@ class Embed(NamedTuple):
     scales: Floats
 
 
-def embed(ops: Launcher, tokens: Tensor, table: Matrix, first: int = 0) -> Tensor:
-    rows, width = len(tokens), table.inputs
+def embed(ops: CpuKernelLauncher, tokens: Tensor, table: LinearWeight, first_token: int = 0) -> Tensor:
+    rows, width = len(tokens), table.in_features
     target, gathered = ops.empty(rows, width), ops.empty(rows, width, table.data.dtype)
-    arguments = Embed(
+    arguments = EmbedArgs(
         tokens=pointer(tokens),
-        first_token=first,
-        token_count=table.outputs,
+        first_token=first_token,
+        token_count=table.out_features,
         table=pointer(table.data),
         panel_stride=table.data.stride(1),
         per_line=table.data.shape[-1],
@@ -43,11 +43,11 @@ def embed(ops: Launcher, tokens: Tensor, table: Matrix, first: int = 0) -> Tenso
         is_int8=int(table.scales is not None),
         scales=pointer(table.scales),
     )
-    ops.launch(Call(_embed, arguments, TASK_ROWS), rows)
+    ops.launch(KernelCall(_embed, arguments, TASK_ROWS), rows)
     return target
 
 
-def _embed(arguments: Pointer[Embed], first: int, end: int, part: int, scratch: Floats) -> None:
+def _embed(arguments: Pointer[EmbedArgs], first: int, end: int, part: int, scratch: Floats) -> None:
     call = arguments[0]
     for row in range(first, end):
         token, target = call.tokens[row] - call.first_token, call.target + row * call.width
@@ -69,7 +69,7 @@ def _embed(arguments: Pointer[Embed], first: int, end: int, part: int, scratch: 
             store(target + index, load(gathered + index) * scale)
 
 
-class Store(NamedTuple):
+class StoreKVArgs(NamedTuple):
     source: Floats
     source_stride: int
     cache: Floats
@@ -83,14 +83,14 @@ class Store(NamedTuple):
     head_size: int
 
 
-def store_heads(ops: Launcher, heads: Tensor, cache: Tensor, batch: Batch) -> None:
+def store_kv(ops: CpuKernelLauncher, heads: Tensor, cache: Tensor, batch: Batch) -> None:
     require_whole_vectors("an attention head", cache.shape[3])
-    places = *with_stride(batch.tables), pointer(batch.positions), pointer(batch.owners)
-    arguments = Store._make([*with_stride(heads), *with_stride(cache), *places, *cache.shape[1:]])
-    ops.launch(Call(_store, arguments, TASK_ROWS), len(heads))
+    places = *with_stride(batch.page_table), pointer(batch.positions), pointer(batch.seq_ids)
+    arguments = StoreKVArgs._make([*with_stride(heads), *with_stride(cache), *places, *cache.shape[1:]])
+    ops.launch(KernelCall(_store, arguments, TASK_ROWS), len(heads))
 
 
-def _store(arguments: Pointer[Store], first: int, end: int, part: int, scratch: Floats) -> None:
+def _store(arguments: Pointer[StoreKVArgs], first: int, end: int, part: int, scratch: Floats) -> None:
     call = arguments[0]
     for row in range(first, end):
         page_index, within = divmod(call.positions[row], call.page_tokens)
@@ -102,7 +102,7 @@ def _store(arguments: Pointer[Store], first: int, end: int, part: int, scratch: 
                 store(target + index, load(source + index))
 
 
-class Inherit(NamedTuple):
+class CopyBranchKVArgs(NamedTuple):
     cache: Floats
     page_stride: int
     tables: Ints
@@ -116,23 +116,23 @@ class Inherit(NamedTuple):
     head_size: int
 
 
-def inherit(ops: Launcher, cache: Tensor, batch: Batch) -> None:
+def copy_branch_kv(ops: CpuKernelLauncher, cache: Tensor, batch: Batch) -> None:
     if batch.parents is None:
         return
-    places = (pointer(each) for each in (batch.positions, batch.owners, batch.starts, batch.parents))
-    arguments = Inherit._make([*with_stride(cache), *with_stride(batch.tables), *places, *cache.shape[1:]])
-    ops.launch(Call(_inherit, arguments, TASK_ROWS), len(batch.positions))
+    places = (pointer(each) for each in (batch.positions, batch.seq_ids, batch.query_start_loc, batch.parents))
+    arguments = CopyBranchKVArgs._make([*with_stride(cache), *with_stride(batch.page_table), *places, *cache.shape[1:]])
+    ops.launch(KernelCall(_inherit, arguments, TASK_ROWS), len(batch.positions))
 
 
 @inline
-def _cells(call: Inherit, owner: int, position: int) -> Floats:
+def _cells(call: CopyBranchKVArgs, owner: int, position: int) -> Floats:
     """The first head's."""
     page_index, within = divmod(position, call.page_tokens)
     page = call.tables[owner * call.table_stride + page_index]
     return call.cache + (page * call.page_stride + within * call.head_size)
 
 
-def _inherit(arguments: Pointer[Inherit], first: int, end: int, part: int, scratch: Floats) -> None:
+def _inherit(arguments: Pointer[CopyBranchKVArgs], first: int, end: int, part: int, scratch: Floats) -> None:
     call = arguments[0]
     for row in range(first, end):
         owner, own_first = call.owners[row], call.positions[row]

@@ -13,13 +13,13 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from pd.backends.base import SOURCE_MARK, Matrix
+from pd.backends.base import CONTENT_HASH_SEPARATOR, LinearWeight
 from pd.backends.cpu.quantize import quantize, scales_of
-from pd.backends.cpu.shelf import Shelf
+from pd.backends.cpu.shelf import PackedWeightCache
 from pd.backends.cpu.tiles import TILE_COLUMNS, TILE_PANELS
 from pd.backends.cpu.vectors import LANES
-from pd.checkpoint.weights import Weights
-from pd.models.loader import Loader
+from pd.checkpoint.weights import CheckpointReader
+from pd.models.loader import WeightLoader
 
 
 def padded(columns: int) -> int:
@@ -44,27 +44,29 @@ def pack(weights: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def load_packed(
-    shelf: Shelf, name: str, shape: tuple[int, int, int], dtype: torch.dtype, read: Callable[[int], Tensor]
-) -> Matrix:
+    shelf: PackedWeightCache, name: str, shape: tuple[int, int, int], dtype: torch.dtype, read: Callable[[int], Tensor]
+) -> LinearWeight:
     count, outputs, inputs = shape
 
     def each(make: Callable[[Tensor], Tensor]) -> Callable[[], Iterable[Tensor]]:
         return lambda: (make(read(member)) for member in range(count))
 
-    matrix, _, content = name.partition(SOURCE_MARK)
+    matrix, _, content = name.partition(CONTENT_HASH_SEPARATOR)
     source = f"{content} {_code_digest()}"
     packed = (count, *packed_shape(outputs, inputs, dtype))
     if dtype is not torch.int8:
         data = shelf.get(matrix, source, packed, dtype, each(lambda weights: pack(weights, dtype)))
-        return Matrix(data, outputs, inputs)
+        return LinearWeight(data, outputs, inputs)
 
     data = shelf.get(matrix, source, packed, dtype, each(lambda weights: pack(quantize(weights), dtype)))
     padding = (0, padded(outputs) - outputs)
     scales = each(lambda weights: pad(scales_of(weights), padding))
-    return Matrix(data, outputs, inputs, shelf.get(matrix, source, (count, padded(outputs)), torch.float32, scales))
+    return LinearWeight(
+        data, outputs, inputs, shelf.get(matrix, source, (count, padded(outputs)), torch.float32, scales)
+    )
 
 
-def packed_folder(cache: Path, model_folder: Path, summary: str) -> Path:
+def packed_directory(cache: Path, model_folder: Path, summary: str) -> Path:
     """Returns the folder for a checkpoint's packed weights, and deletes those that are out of date.
 
     The folder only groups what is deleted together: each matrix in it is found by content.
@@ -80,5 +82,5 @@ def packed_folder(cache: Path, model_folder: Path, summary: str) -> Path:
 @functools.cache
 def _code_digest() -> str:
     """Hashes the code that turns a checkpoint's bytes into packed ones."""
-    sources = [Path(inspect.getfile(step)).read_bytes() for step in (Weights, Loader, quantize, pack)]
+    sources = [Path(inspect.getfile(step)).read_bytes() for step in (CheckpointReader, WeightLoader, quantize, pack)]
     return hashlib.sha256(b"".join(sources)).hexdigest()[:16]

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from pd.backends.cpu.atomics import fetch_add, invoke, observe
+from pd.backends.cpu.atomics import atomic_load, fetch_add, invoke
 from pd.backends.cpu.jit import Ints, Kernel, compile_kernel, encode, inline
 
 _KERNEL, _ARGUMENTS, _TASK_ROWS, _PARTS, _FANOUT, _CLAIMED, _DONE = range(7)
@@ -20,7 +20,7 @@ WORKED, WAITING, FINISHED = range(3)
 
 
 @dataclass(frozen=True)
-class Call:
+class KernelCall:
     kernel: Kernel
     arguments: tuple[Any, ...]
     task_rows: int
@@ -29,8 +29,8 @@ class Call:
     fanout: int = 1  # its rows for each of the batch
 
 
-class Program:
-    def __init__(self, calls: list[Call], cache: Path, keep: object = None) -> None:
+class KernelGraph:
+    def __init__(self, calls: list[KernelCall], cache: Path, keep: object = None) -> None:
         self._keep = keep  # whatever owns the memory that the calls point to
         self._arguments = [encode(call.arguments) for call in calls]
         self.scratch_floats = max(call.scratch_floats for call in calls)
@@ -49,13 +49,13 @@ class Program:
 
 
 @inline
-def rewind(table: Ints, calls: int) -> None:
+def reset_counters(table: Ints, calls: int) -> None:
     for index in range(calls):
         table[index * _ENTRY_WORDS + _CLAIMED] = table[index * _ENTRY_WORDS + _DONE] = 0
 
 
 @inline
-def work_on(table: Ints, index: int, rows: int, threads: int, scratch: int) -> int:
+def run_tasks(table: Ints, index: int, rows: int, threads: int, scratch: int) -> int:
     """Does a run of one call's tasks, if any are left.
 
     Runs are long at first, so that a thread streams through neighbouring weights, and short at the end.
@@ -65,9 +65,9 @@ def work_on(table: Ints, index: int, rows: int, threads: int, scratch: int) -> i
     blocks = (rows + task_rows - 1) // task_rows
     tasks = blocks * entry[_PARTS]
 
-    unclaimed = tasks - observe(entry + _CLAIMED)
+    unclaimed = tasks - atomic_load(entry + _CLAIMED)
     if unclaimed <= 0:
-        return FINISHED if observe(entry + _DONE) >= tasks else WAITING
+        return FINISHED if atomic_load(entry + _DONE) >= tasks else WAITING
 
     count = max(1, unclaimed // (threads + 1))
     begin = min(tasks, fetch_add(entry + _CLAIMED, count))

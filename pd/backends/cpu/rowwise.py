@@ -8,21 +8,21 @@ import torch
 from torch import Tensor
 
 from pd.backends.cpu.jit import Floats, Ints, Kernel, Pointer, inline
-from pd.backends.cpu.launcher import Launcher, pointer, require_whole_vectors, with_stride
-from pd.backends.cpu.program import Call
+from pd.backends.cpu.launcher import CpuKernelLauncher, pointer, require_whole_vectors, with_stride
+from pd.backends.cpu.program import KernelCall
 from pd.backends.cpu.scalars import cos_and_sin
 from pd.backends.cpu.vectors import (
     LANES,
     fma,
-    larger,
-    largest,
     load,
+    maximum,
+    reduce_max,
+    reduce_sum,
     sigmoid,
     silu,
     splat,
     store,
-    store_whole,
-    total,
+    store_int16,
 )
 
 TASK_ROWS = 16
@@ -32,7 +32,7 @@ _LARGEST_SUM = 2**24  # of a row's sizes: times 127, it fits an int32
 _FINEST_STEP = 1e-30
 
 
-class Rows(NamedTuple):
+class RowwiseArgs(NamedTuple):
     """The arguments of a kernel that maps one or two rows to a row of the same width."""
 
     source: Floats
@@ -48,7 +48,7 @@ class Rows(NamedTuple):
 
 
 def _map_rows(
-    ops: Launcher,
+    ops: CpuKernelLauncher,
     kernel: Kernel,
     source: Tensor,
     other: Tensor | None,
@@ -61,15 +61,15 @@ def _map_rows(
     require_whole_vectors("a layer", width)
     target = ops.empty(rows, width, dtype)
     operands = *with_stride(source), *with_stride(other), *with_stride(target)
-    ops.launch(Call(kernel, Rows(*operands, width, size, epsilon, pointer(bias)), TASK_ROWS), rows)
+    ops.launch(KernelCall(kernel, RowwiseArgs(*operands, width, size, epsilon, pointer(bias)), TASK_ROWS), rows)
     return target
 
 
-def narrow(ops: Launcher, source: Tensor) -> Tensor:
+def to_bfloat16(ops: CpuKernelLauncher, source: Tensor) -> Tensor:
     return _map_rows(ops, _convert, source, None, torch.bfloat16)
 
 
-def _convert(arguments: Pointer[Rows], first: int, end: int, part: int, scratch: Floats) -> None:
+def _convert(arguments: Pointer[RowwiseArgs], first: int, end: int, part: int, scratch: Floats) -> None:
     call = arguments[0]
     for row in range(first, end):
         for index in range(0, call.width, LANES):
@@ -77,27 +77,27 @@ def _convert(arguments: Pointer[Rows], first: int, end: int, part: int, scratch:
             store(call.target + (row * call.target_stride + index), value)
 
 
-def round_rows(ops: Launcher, source: Tensor) -> tuple[Tensor, Tensor]:
+def quantize_rows(ops: CpuKernelLauncher, source: Tensor) -> tuple[Tensor, Tensor]:
     """To int16, and each row's step. The steps are as fine as lets no sum with int8 weights overflow."""
     steps = ops.empty(len(source), LANES)
     return _map_rows(ops, _round, source, steps, torch.int16), steps
 
 
-def _round(arguments: Pointer[Rows], first: int, end: int, part: int, scratch: Floats) -> None:
+def _round(arguments: Pointer[RowwiseArgs], first: int, end: int, part: int, scratch: Floats) -> None:
     call = arguments[0]
     for row in range(first, end):
         source = call.source + row * call.source_stride
         peaks = sums = splat(0.0)
         for index in range(0, call.width, LANES):
-            sizes = larger(load(source + index), splat(0.0) - load(source + index))
-            peaks, sums = larger(peaks, sizes), sums + sizes
+            sizes = maximum(load(source + index), splat(0.0) - load(source + index))
+            peaks, sums = maximum(peaks, sizes), sums + sizes
 
-        step = splat(total(sums) / (_LARGEST_SUM - call.width))
-        step = larger(splat(max(largest(peaks) / _LARGEST_WHOLE, _FINEST_STEP)), step)  # It stays NaN if it is.
+        step = splat(reduce_sum(sums) / (_LARGEST_SUM - call.width))
+        step = maximum(splat(max(reduce_max(peaks) / _LARGEST_WHOLE, _FINEST_STEP)), step)  # It stays NaN if it is.
         store(call.other + row * call.other_stride, step)
         per_step = splat(1.0) / step
         for index in range(0, call.width, LANES):
-            store_whole(call.target + (row * call.target_stride + index), load(source + index) * per_step)
+            store_int16(call.target + (row * call.target_stride + index), load(source + index) * per_step)
 
 
 @inline
@@ -106,15 +106,15 @@ def sum_of_squares(source: Floats, size: int) -> float:
     for index in range(0, size, LANES):
         value = load(source + index)
         squares = fma(value, value, squares)
-    return float(total(squares))
+    return float(reduce_sum(squares))
 
 
-def rms_norm(ops: Launcher, source: Tensor, gain: Tensor, epsilon: float) -> Tensor:
+def rms_norm(ops: CpuKernelLauncher, source: Tensor, gain: Tensor, epsilon: float) -> Tensor:
     require_whole_vectors("a norm", len(gain))
     return _map_rows(ops, _rms_norm, source, gain, size=len(gain), epsilon=epsilon)
 
 
-def _rms_norm(arguments: Pointer[Rows], first: int, end: int, part: int, scratch: Floats) -> None:
+def _rms_norm(arguments: Pointer[RowwiseArgs], first: int, end: int, part: int, scratch: Floats) -> None:
     call = arguments[0]
     for row in range(first, end):
         for head in range(0, call.width, call.size):
@@ -125,18 +125,18 @@ def _rms_norm(arguments: Pointer[Rows], first: int, end: int, part: int, scratch
                 store(target + index, load(source + index) * scale * load(call.other + index))
 
 
-def layer_norm(ops: Launcher, source: Tensor, gain: Tensor, bias: Tensor, epsilon: float) -> Tensor:
+def layer_norm(ops: CpuKernelLauncher, source: Tensor, gain: Tensor, bias: Tensor, epsilon: float) -> Tensor:
     return _map_rows(ops, _layer_norm, source, gain, epsilon=epsilon, bias=bias)
 
 
-def _layer_norm(arguments: Pointer[Rows], first: int, end: int, part: int, scratch: Floats) -> None:
+def _layer_norm(arguments: Pointer[RowwiseArgs], first: int, end: int, part: int, scratch: Floats) -> None:
     call = arguments[0]
     for row in range(first, end):
         source, target = call.source + row * call.source_stride, call.target + row * call.target_stride
         sums = splat(0.0)
         for index in range(0, call.width, LANES):
             sums = sums + load(source + index)
-        mean = splat(total(sums) / call.width)
+        mean = splat(reduce_sum(sums) / call.width)
         for index in range(0, call.width, LANES):
             store(target + index, load(source + index) - mean)
 
@@ -145,11 +145,11 @@ def _layer_norm(arguments: Pointer[Rows], first: int, end: int, part: int, scrat
             store(target + index, fma(load(target + index) * scale, load(call.other + index), load(call.bias + index)))
 
 
-def sigmoid_gate(ops: Launcher, source: Tensor, gate: Tensor) -> Tensor:
+def sigmoid_gate(ops: CpuKernelLauncher, source: Tensor, gate: Tensor) -> Tensor:
     return _map_rows(ops, _sigmoid_gate, source, gate, size=gate.shape[1])
 
 
-def _sigmoid_gate(arguments: Pointer[Rows], first: int, end: int, part: int, scratch: Floats) -> None:
+def _sigmoid_gate(arguments: Pointer[RowwiseArgs], first: int, end: int, part: int, scratch: Floats) -> None:
     call = arguments[0]
     for row in range(first, end):
         gates = call.other + row * call.other_stride
@@ -159,11 +159,11 @@ def _sigmoid_gate(arguments: Pointer[Rows], first: int, end: int, part: int, scr
             store(call.target + (row * call.target_stride + index), value * sigmoid(gate))
 
 
-def silu_gate(ops: Launcher, source: Tensor, gate: Tensor) -> Tensor:
+def silu_gate(ops: CpuKernelLauncher, source: Tensor, gate: Tensor) -> Tensor:
     return _map_rows(ops, _silu_gate, source, gate)
 
 
-def _silu_gate(arguments: Pointer[Rows], first: int, end: int, part: int, scratch: Floats) -> None:
+def _silu_gate(arguments: Pointer[RowwiseArgs], first: int, end: int, part: int, scratch: Floats) -> None:
     call = arguments[0]
     for row in range(first, end):
         for index in range(0, call.width, LANES):
@@ -172,12 +172,12 @@ def _silu_gate(arguments: Pointer[Rows], first: int, end: int, part: int, scratc
             store(call.target + (row * call.target_stride + index), value * silu(gate))
 
 
-def rotate(ops: Launcher, heads: Tensor, rotation: Tensor, head_size: int) -> Tensor:
+def apply_rope(ops: CpuKernelLauncher, heads: Tensor, rotation: Tensor, head_size: int) -> Tensor:
     assert rotation.stride(0) == rotation.shape[1] <= head_size
     return _map_rows(ops, _rotate, heads, rotation, size=head_size)
 
 
-def _rotate(arguments: Pointer[Rows], first: int, end: int, part: int, scratch: Floats) -> None:
+def _rotate(arguments: Pointer[RowwiseArgs], first: int, end: int, part: int, scratch: Floats) -> None:
     call = arguments[0]
     half = call.other_stride // 2
     for row in range(first, end):
@@ -194,7 +194,7 @@ def _rotate(arguments: Pointer[Rows], first: int, end: int, part: int, scratch: 
                 target[index] = source[index]
 
 
-class Rotation(NamedTuple):
+class RopeCosSinArgs(NamedTuple):
     positions: Ints
     frequencies: Floats
     half: int
@@ -202,14 +202,14 @@ class Rotation(NamedTuple):
     target: Floats
 
 
-def rotation(ops: Launcher, positions: Tensor, frequencies: Tensor, amplitude: float = 1.0) -> Tensor:
+def rope_cos_sin(ops: CpuKernelLauncher, positions: Tensor, frequencies: Tensor, amplitude: float = 1.0) -> Tensor:
     target = ops.empty(len(positions), 2 * len(frequencies))
-    arguments = Rotation(pointer(positions), pointer(frequencies), len(frequencies), amplitude, pointer(target))
-    ops.launch(Call(_rotation, arguments, TASK_ROWS), len(positions))
+    arguments = RopeCosSinArgs(pointer(positions), pointer(frequencies), len(frequencies), amplitude, pointer(target))
+    ops.launch(KernelCall(_rotation, arguments, TASK_ROWS), len(positions))
     return target
 
 
-def _rotation(arguments: Pointer[Rotation], first: int, end: int, part: int, scratch: Floats) -> None:
+def _rotation(arguments: Pointer[RopeCosSinArgs], first: int, end: int, part: int, scratch: Floats) -> None:
     call = arguments[0]
     for row in range(first, end):
         target = call.target + row * 2 * call.half

@@ -7,18 +7,18 @@ import numpy as np
 
 from pd.backends.cpu.jit import Floats, Ints, Pointer, inline, routine
 from pd.backends.cpu.scalars import log
-from pd.backends.cpu.vectors import LANES, larger, largest, load, small_exp, splat, store, total, where_less
+from pd.backends.cpu.vectors import LANES, load, maximum, reduce_max, reduce_sum, small_exp, splat, store, where_less
 from wire.messages import MAX_TOP_LOGPROBS
 
 RESULTS = 1 + MAX_TOP_LOGPROBS
 NO_TOKEN = -1
-DRAW_FIELDS = 7
+PARAM_FIELDS = 7
 
 _RUN = 16 * LANES
 """Weights are summed in float32 over this many tokens, and those sums in float64."""
 
 
-class Sample(NamedTuple):
+class SampleArgs(NamedTuple):
     logits: Floats
     logit_stride: int
     scores: Floats
@@ -45,7 +45,7 @@ def _run_mass(weights: Floats, start: int) -> float:
     lanes = splat(0.0)
     for index in range(start, start + _RUN, LANES):
         lanes = lanes + load(weights + index)
-    return np.float64(total(lanes))
+    return np.float64(reduce_sum(lanes))
 
 
 @routine
@@ -62,7 +62,7 @@ def _amount_from(logits: Floats, size: int, amounts: Floats, threshold: float) -
     lanes = splat(0.0)
     for index in range(0, size, LANES):
         lanes = lanes + where_less(load(logits + index), splat(threshold), splat(0.0), load(amounts + index))
-    return float(total(lanes))
+    return float(reduce_sum(lanes))
 
 
 @routine
@@ -111,7 +111,7 @@ def _rank(logits: Floats, size: int, count: int, best: Ints) -> None:
     """Writes the `count` likeliest tokens in order."""
     found = 0
     for start in range(0, size if count else 0, LANES):
-        if found == count and largest(load(logits + start)) <= logits[best[count - 1]]:
+        if found == count and reduce_max(load(logits + start)) <= logits[best[count - 1]]:
             continue
         for token in range(start, start + LANES):
             place = found
@@ -152,15 +152,15 @@ def _read_row(row: Floats, vocabulary: int, size: int, padded: Floats) -> float:
 
     peaks = splat(-math.inf)
     for index in range(0, size, LANES):
-        peaks = larger(load(padded + index), peaks)
-    return np.float64(largest(peaks))
+        peaks = maximum(load(padded + index), peaks)
+    return np.float64(reduce_max(peaks))
 
 
-def sample(arguments: Pointer[Sample], row: int, end: int, part: int, scratch: Floats) -> None:
+def sample(arguments: Pointer[SampleArgs], row: int, end: int, part: int, scratch: Floats) -> None:
     call = arguments[0]
     size = (call.vocabulary + _RUN - 1) // _RUN * _RUN
     logits, values, weights = call.logits + row * call.logit_stride, scratch, scratch + size
-    draw, tokens = call.draws + row * DRAW_FIELDS, call.tokens + row * RESULTS
+    draw, tokens = call.draws + row * PARAM_FIELDS, call.tokens + row * RESULTS
     tokens[0] = NO_TOKEN
 
     peak = top_score = _read_row(logits, call.vocabulary, size, values)

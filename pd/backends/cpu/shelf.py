@@ -34,17 +34,17 @@ _BLOCK_BYTES = 2**22
 log = logging.getLogger(__name__)
 
 
-class _Entry(NamedTuple):
+class _IndexEntry(NamedTuple):
     start: int
     end: int
     source: str
     checksum: str
 
 
-Index = dict[str, _Entry]
+Index = dict[str, _IndexEntry]
 
 
-class _Checksum:
+class _BlockChecksum:
     """Computes a tensor's checksum from pieces of any size."""
 
     def __init__(self) -> None:
@@ -65,7 +65,7 @@ class _Checksum:
         return xxhash.xxh3_128_hexdigest(b"".join(block.digest() for block in self._blocks))
 
 
-class Shelf:
+class PackedWeightCache:
     def __init__(self, folder: Path, name: str, confirm_source: Callable[[], None] = lambda: None) -> None:
         """`confirm_source` is called once a tensor is written. If it raises, the tensor is not kept."""
         self._folder = folder
@@ -123,7 +123,7 @@ class Shelf:
         payload = read_checked(self._index, _INDEX_FORMAT)
         if payload is None or not self._data.exists():
             return self._start_afresh()
-        index = {key: _Entry(*fields) for key, fields in json.loads(payload).items()}
+        index = {key: _IndexEntry(*fields) for key, fields in json.loads(payload).items()}
         return index if self._data.stat().st_size >= _end(index) else self._start_afresh()
 
     def _start_afresh(self) -> Index:
@@ -132,7 +132,7 @@ class Shelf:
         self._data.unlink(missing_ok=True)
         return {}
 
-    def _is_valid(self, entry: _Entry, source: str) -> bool:
+    def _is_valid(self, entry: _IndexEntry, source: str) -> bool:
         if entry.source != source:
             return False
         data = self._map(entry).numpy().data
@@ -147,7 +147,7 @@ class Shelf:
     def _append(self, index: Index, key: str, source: str, pieces: Iterable[Tensor]) -> None:
         """The index names a tensor only once all of it is on disk."""
         start = _round_up(_end(index), _LINE)
-        checksum = _Checksum()
+        checksum = _BlockChecksum()
         self._data.touch(mode=0o600)
         try:
             end = self._write(start, pieces, checksum)
@@ -156,10 +156,10 @@ class Shelf:
             raise
 
         self._confirm_source()
-        index[key] = _Entry(start, end, source, checksum.hexdigest())
+        index[key] = _IndexEntry(start, end, source, checksum.hexdigest())
         write_checked(self._index, _INDEX_FORMAT, json.dumps(index).encode())
 
-    def _write(self, start: int, pieces: Iterable[Tensor], checksum: _Checksum) -> int:
+    def _write(self, start: int, pieces: Iterable[Tensor], checksum: _BlockChecksum) -> int:
         with self._data.open("r+b") as file:
             file.seek(start)
             for piece in pieces:
@@ -172,7 +172,7 @@ class Shelf:
                 os.posix_fadvise(file.fileno(), start // HUGE_PAGE * HUGE_PAGE, 0, os.POSIX_FADV_DONTNEED)
             return file.tell()
 
-    def _map(self, entry: _Entry) -> Tensor:
+    def _map(self, entry: _IndexEntry) -> Tensor:
         file_number = self._data.stat().st_ino  # Another node may have started the file afresh.
         if entry.end > len(self._mapped) or file_number != self._mapped_file:
             self._mapped_file = file_number

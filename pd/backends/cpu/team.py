@@ -13,10 +13,10 @@ from pathlib import Path
 import numpy as np
 from numba import types
 
-from pd.backends.cpu.atomics import fetch_add, nap, observe, words_at, yield_core
+from pd.backends.cpu.atomics import atomic_load, fetch_add, sleep_us, words_at, yield_core
 from pd.backends.cpu.jit import Ints, compile_function, inline
-from pd.backends.cpu.program import FINISHED, WAITING, Program, aligned_zeros, rewind, work_on
-from pd.cores import Cores
+from pd.backends.cpu.program import FINISHED, WAITING, KernelGraph, aligned_zeros, reset_counters, run_tasks
+from pd.cores import CoreAllocation
 
 _TABLE, _CALLS, _ROWS, _SCRATCH, _SCRATCH_BYTES, _BOARD, _NODES, _OWN, _MOST = range(9)
 _RUN = 16  # counts up, and is odd while helpers may enter
@@ -32,7 +32,7 @@ _NAP_MICROSECONDS = 4000
 def _usable_threads(state: Ints) -> int:
     board, busy = words_at(state[_BOARD]), 0
     for node in range(state[_NODES]):
-        busy += observe(board + node)
+        busy += atomic_load(board + node)
     return max(state[_OWN], state[_MOST] // max(1, busy))
 
 
@@ -45,7 +45,7 @@ def _work(state: Ints, thread: int) -> bool:
         threads = _usable_threads(state)
         if thread >= threads:
             return False
-        outcome = work_on(table, index, state[_ROWS], threads, scratch)
+        outcome = run_tasks(table, index, state[_ROWS], threads, scratch)
         index += outcome == FINISHED
         spins = spins + 1 if outcome == WAITING else 0
         if spins > _SPINS_BEFORE_YIELDING:
@@ -56,33 +56,33 @@ def _work(state: Ints, thread: int) -> bool:
 def _lead(address: int, table: int, calls: int, rows: int) -> None:
     state = words_at(address)
     state[_TABLE], state[_CALLS], state[_ROWS] = table, calls, rows
-    rewind(words_at(table), calls)
+    reset_counters(words_at(table), calls)
     fetch_add(state + _RUN, 1)
     _work(state, 0)
     fetch_add(state + _RUN, 1)
-    while observe(state + _INSIDE):
+    while atomic_load(state + _INSIDE):
         yield_core()
 
 
 def _help(address: int, thread: int) -> None:
     state, finished, yields = words_at(address), 0, 0
     while yields < _YIELDS_BEFORE_SLEEPING:
-        run = observe(state + _RUN)
+        run = atomic_load(state + _RUN)
         if thread >= _usable_threads(state):
-            nap(_NAP_MICROSECONDS)
-            yields = 0 if observe(state + _RUN) % 2 else _YIELDS_BEFORE_SLEEPING
+            sleep_us(_NAP_MICROSECONDS)
+            yields = 0 if atomic_load(state + _RUN) % 2 else _YIELDS_BEFORE_SLEEPING
         elif run % 2 == 0 or run == finished:
             yield_core()
             yields += 1
         else:
             fetch_add(state + _INSIDE, 1)
-            if observe(state + _RUN) == run and _work(state, thread):
+            if atomic_load(state + _RUN) == run and _work(state, thread):
                 finished = run
             fetch_add(state + _INSIDE, -1)
             yields = 0
 
 
-class _Helper(threading.Thread):
+class _KernelThread(threading.Thread):
     def __init__(self, work: Callable[[], None], keep: object) -> None:
         super().__init__(name="kernels", daemon=True)
         self.wake = threading.Event()
@@ -102,19 +102,19 @@ class _Helper(threading.Thread):
         self.wake.set()
 
 
-class Team:
-    def __init__(self, cores: Cores, cache: Path) -> None:
+class KernelThreadPool:
+    def __init__(self, cores: CoreAllocation, cache: Path) -> None:
         self.cache = cache
-        self._threads = max(cores.own, cores.most)
+        self._threads = max(cores.own, cores.limit)
         self._scratch = aligned_zeros(self._threads, 0)
-        self._program: Program | None = None
+        self._program: KernelGraph | None = None
         self._state = aligned_zeros(1, 2 * _STATE_WORDS).view(np.int64)[0]
-        self._state[_BOARD : _MOST + 1] = cores.board.ctypes.data, len(cores.board), cores.own, cores.most
+        self._state[_BOARD : _MOST + 1] = cores.busy_flags.ctypes.data, len(cores.busy_flags), cores.own, cores.limit
         self._cores = cores
 
         self._lead = self._bind(_lead, 3)
         work, keep = self._bind(_help, 1), (self._state, cores)
-        self._helpers = [_Helper(functools.partial(work, thread), keep) for thread in range(1, self._threads)]
+        self._helpers = [_KernelThread(functools.partial(work, thread), keep) for thread in range(1, self._threads)]
         for helper in self._helpers:
             helper.start()
             weakref.finalize(self, helper.dismiss)
@@ -122,7 +122,7 @@ class Team:
     def progress(self) -> tuple[int, int]:
         return int(self._state[_RUN]), self._program.progress() if self._program else 0
 
-    def run(self, program: Program, rows: int) -> None:
+    def run(self, program: KernelGraph, rows: int) -> None:
         if self._scratch.shape[1] < program.scratch_floats:
             self._scratch = aligned_zeros(self._threads, program.scratch_floats)
             self._state[_SCRATCH : _SCRATCH_BYTES + 1] = self._scratch.ctypes.data, self._scratch.strides[0]

@@ -15,7 +15,7 @@ from pd.backends.cpu.isa import (
     has_bfloat16_dot,
     has_integer_dot,
     has_wide_vectors,
-    streams_past_cache,
+    prefers_non_temporal_prefetch,
     vector_registers,
 )
 from pd.backends.cpu.jit import Floats, primitive, routine
@@ -103,7 +103,7 @@ def _settled(builder: Any, value: Any) -> Any:
     return builder.asm(ir.FunctionType(FLOATS, [FLOATS]), "", "=v,0,~{memory}", [value], side_effect=True)
 
 
-class _Product:
+class _MatmulEmitter:
     """Emits target[rows, 64] (+)= source[rows, :] @ panels."""
 
     def __init__(self, builder: Any, values: tuple[Any, ...], dtype: Any, is_plain: bool) -> None:
@@ -143,7 +143,7 @@ class _Product:
         # Several streams keep memory busy by themselves. A lone one computes for longer, so it looks a panel ahead.
         ahead = (_PREFETCH_LINES if len(panels) > 1 else self.panels.lines, self.panels.line_stride)
         ahead = ahead if self.ahead is None else (self.ahead, 1)
-        last_use = self.ahead is None and len(panels) > 1 and rows < TILE_ROWS and streams_past_cache()
+        last_use = self.ahead is None and len(panels) > 1 and rows < TILE_ROWS and prefers_non_temporal_prefetch()
         with cgutils.for_range(builder, self.panels.lines) as loop:
             lines = [self.at(start, (loop.index, self.panels.line_stride)) for start in starts]
             for line in lines:
@@ -196,15 +196,15 @@ def _multiply(
 ) -> Any:
     is_plain = panels.instance_class is PlainRows
     step = {
-        (types.float32, types.float32): _Product.step_floats,
-        (types.float32, types.uint16): _Product.step_widened,
-        (types.float32, types.uint8): _Product.step_widened,
-        (types.uint16, types.uint16): _Product.step_pairs,
-        (types.int16, types.int8): _Product.step_bytes,
+        (types.float32, types.float32): _MatmulEmitter.step_floats,
+        (types.float32, types.uint16): _MatmulEmitter.step_widened,
+        (types.float32, types.uint8): _MatmulEmitter.step_widened,
+        (types.uint16, types.uint16): _MatmulEmitter.step_pairs,
+        (types.int16, types.int8): _MatmulEmitter.step_bytes,
     }[source.dtype, types.float32 if is_plain else panels[0].dtype]
 
     def emit(builder: Any, row_count: Any, *values: Any) -> None:
-        product = _Product(builder, values, panels[0].dtype, is_plain)
+        product = _MatmulEmitter(builder, values, panels[0].dtype, is_plain)
         for count in range(1, TILE_ROWS + 1):
             with builder.if_then(builder.icmp_signed("==", row_count, _INDEX(count))):
                 product.emit(count, step)
@@ -214,7 +214,7 @@ def _multiply(
 
 
 @routine
-def multiply(
+def tile_matmul(
     rows: int,
     source: Floats,
     source_stride: int,

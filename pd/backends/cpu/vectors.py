@@ -181,7 +181,7 @@ def store(typing: Any, target: Any, vector: Any) -> Any:
 
 
 @primitive
-def store_whole(typing: Any, target: Any, vector: Any) -> Any:
+def store_int16(typing: Any, target: Any, vector: Any) -> Any:
     """16 numbers, rounded, to int16 memory. Each four lie as first, third, second, fourth, to meet int8 weights."""
 
     def emit(builder: Any, address: Any, value: Any) -> None:
@@ -210,7 +210,7 @@ def splat(typing: Any, scalar: Any) -> Any:
 
 
 @primitive
-def lane_numbers(typing: Any) -> Any:
+def lane_indices(typing: Any) -> Any:
     return lowered(_VECTOR(), lambda builder: FLOATS([float(lane) for lane in range(LANES)]))
 
 
@@ -220,7 +220,7 @@ def fma(typing: Any, left: Any, right: Any, addend: Any) -> Any:
 
 
 @primitive
-def larger(typing: Any, left: Any, right: Any) -> Any:
+def maximum(typing: Any, left: Any, right: Any) -> Any:
     """In each lane; `right` where either is not a number."""
     return lowered(_VECTOR(_VECTOR, _VECTOR), _emit_larger)
 
@@ -234,12 +234,12 @@ def where_less(typing: Any, left: Any, right: Any, then: Any, otherwise: Any) ->
 
 
 @primitive
-def total(typing: Any, vector: Any) -> Any:
+def reduce_sum(typing: Any, vector: Any) -> Any:
     return lowered(types.float32(_VECTOR), lambda builder, lanes: _emit_fold(builder, lanes, ir.IRBuilder.fadd))
 
 
 @primitive
-def largest(typing: Any, vector: Any) -> Any:
+def reduce_max(typing: Any, vector: Any) -> Any:
     return lowered(types.float32(_VECTOR), lambda builder, lanes: _emit_fold(builder, lanes, _emit_larger))
 
 

@@ -18,8 +18,16 @@ import triton.language as tl
 from torch import Tensor
 
 from pd.backends.base import Batch
-from pd.backends.cuda.launcher import Launcher, Pages, Rows, blocks, padded, pages_of, rows_of
-from pd.backends.cuda.numbers import DTYPES, load_numbers, product
+from pd.backends.cuda.launcher import (
+    PagedCache,
+    StridedRows,
+    TritonLauncher,
+    ceil_div,
+    next_power_of_2,
+    paged_cache,
+    strided_rows,
+)
+from pd.backends.cuda.numbers import DTYPES, dot, load_as
 
 STRIPE = tl.constexpr(256)
 SPLITS = tl.constexpr(32)
@@ -30,7 +38,7 @@ _SPREAD_PROGRAMS = 2048
 _WIDEST_VALUES = 128  # Two tiles of sums must fit in registers, so wider heads are shared among programs.
 
 
-class _Shape(NamedTuple):
+class _AttentionShape(NamedTuple):
     """All are constants of the kernel."""
 
     kv_heads: tl.constexpr
@@ -45,7 +53,7 @@ class _Shape(NamedTuple):
     dtype: tl.constexpr
 
 
-class _Scratch(NamedTuple):
+class _SplitScratch(NamedTuple):
     """Each begins [sequences, their few rows, heads, splits]."""
 
     peaks: Tensor
@@ -53,43 +61,58 @@ class _Scratch(NamedTuple):
     sums: Tensor
 
 
-def attend(ops: Launcher, queries: Tensor, keys: Tensor, values: Tensor, batch: Batch) -> Tensor:
+def paged_attention(ops: TritonLauncher, queries: Tensor, keys: Tensor, values: Tensor, batch: Batch) -> Tensor:
     _, kv_heads, page_tokens, size = keys.shape
     rows, heads = len(queries), queries.shape[1] // size
-    group, breadth = heads // kv_heads, max(16, padded(size))
+    group, breadth = heads // kv_heads, max(16, next_power_of_2(size))
     lines = 32 if ops.dtype is torch.float32 else 64
     step, value_breadth = (lines if breadth <= 128 else lines // 2), min(breadth, _WIDEST_VALUES)
-    slices = blocks(size, value_breadth)
+    slices = ceil_div(size, value_breadth)
     sides = kv_heads, group, size, page_tokens, lines, step, breadth, value_breadth, slices, DTYPES[ops.dtype]
 
-    sequences = min(rows, len(batch.starts) - 1)
+    sequences = min(rows, len(batch.query_start_loc) - 1)
     few = min(rows, lines // group, max(1, _SPREAD_ROWS // sequences))
     lanes = min(SPLITS.value, max(4, _SPREAD_PROGRAMS // (sequences * kv_heads)))
-    lanes = min(lanes, blocks(batch.tables.shape[1] * page_tokens, STRIPE.value))
+    lanes = min(lanes, ceil_div(batch.page_table.shape[1] * page_tokens, STRIPE.value))
     slots = sequences * few * heads * SPLITS.value
-    scratch = _Scratch(ops.empty(slots), ops.empty(slots), ops.empty(slots, size))
+    scratch = _SplitScratch(ops.empty(slots), ops.empty(slots), ops.empty(slots, size))
 
-    target, later_tiles = ops.empty(rows, heads * size), blocks(rows * group, lines)
-    sequence_rows = batch.positions, batch.owners, batch.starts
+    target, later_tiles = ops.empty(rows, heads * size), ceil_div(rows * group, lines)
+    sequence_rows = batch.positions, batch.seq_ids, batch.query_start_loc
     ops.launch(
         _attend,
         ((later_tiles + sequences * lanes) * kv_heads * slices,),
-        *(rows_of(queries), pages_of(keys), pages_of(values), scratch, target, math.log2(math.e) / math.sqrt(size)),
-        *(*sequence_rows, batch.tables, batch.tables.stride(0), rows, few, lanes, _Shape(*map(tl.constexpr, sides))),
+        *(
+            strided_rows(queries),
+            paged_cache(keys),
+            paged_cache(values),
+            scratch,
+            target,
+            math.log2(math.e) / math.sqrt(size),
+        ),
+        *(
+            *sequence_rows,
+            batch.page_table,
+            batch.page_table.stride(0),
+            rows,
+            few,
+            lanes,
+            _AttentionShape(*map(tl.constexpr, sides)),
+        ),
         num_stages=min(3, ops.stages(step * (breadth + value_breadth) * ops.dtype.itemsize, programs=2)),
     )
     height = 8
-    grid = sequences, blocks(few * heads, height)
+    grid = sequences, ceil_div(few * heads, height)
     ops.launch(_merge_spread, grid, scratch, target, *sequence_rows, rows, few, heads, size, height, breadth)
     return target
 
 
 @triton.jit(do_not_specialize=["table_stride", "rows", "few", "lanes"])
 def _attend(
-    queries: Rows,
-    keys: Pages,
-    values: Pages,
-    scratch: _Scratch,
+    queries: StridedRows,
+    keys: PagedCache,
+    values: PagedCache,
+    scratch: _SplitScratch,
     target: tl.tensor,
     scale: tl.tensor,
     positions: tl.tensor,
@@ -100,7 +123,7 @@ def _attend(
     rows: tl.tensor,
     few: tl.tensor,
     lanes: tl.tensor,
-    shape: _Shape,
+    shape: _AttentionShape,
 ) -> None:
     program = tl.program_id(0) // shape.slices
     kv_head = program % shape.kv_heads
@@ -122,7 +145,7 @@ def _attend(
 
     column = tl.arange(0, shape.key_breadth)[None, :]
     firsts = queries.start + (start + row).to(tl.int64) * queries.stride + head * shape.size
-    query = load_numbers(firsts[:, None] + column, (row < length)[:, None] & (column < shape.size), shape.dtype)
+    query = load_as(firsts[:, None] + column, (row < length)[:, None] & (column < shape.size), shape.dtype)
     own = tl.program_id(0) % shape.slices * shape.value_breadth + tl.arange(0, shape.value_breadth)[None, :]
     live = (row < length)[:, None] & (own < shape.size)
     table = tables + owner.to(tl.int64) * table_stride
@@ -147,7 +170,7 @@ def _attend(
 
 @triton.jit
 def _find_tile(
-    work: tl.tensor, owners: tl.tensor, starts: tl.tensor, rows: tl.tensor, lanes: tl.tensor, shape: _Shape
+    work: tl.tensor, owners: tl.tensor, starts: tl.tensor, rows: tl.tensor, lanes: tl.tensor, shape: _AttentionShape
 ) -> tuple[tl.tensor, ...]:
     """A sequence, one of its tiles, and the first split to compute. Neither of the two need exist.
 
@@ -170,13 +193,13 @@ def _split(
     position: tl.tensor,
     last: tl.tensor,
     split: tl.tensor,
-    keys: Pages,
-    values: Pages,
+    keys: PagedCache,
+    values: PagedCache,
     table: tl.tensor,
     kv_head: tl.tensor,
     own: tl.tensor,
     scale: tl.tensor,
-    shape: _Shape,
+    shape: _AttentionShape,
 ) -> tuple[tl.tensor, ...]:
     """Each line's highest score, and relative to that, the sum of its weights and that of its weighted values."""
     stripe_steps: tl.constexpr = STRIPE // shape.keys
@@ -191,22 +214,22 @@ def _split(
         within, stored = (token % shape.page_tokens * shape.size)[:, None], (token <= last)[:, None]
 
         cells = keys.start + kv_head * keys.head_stride + page * keys.stride + within + column
-        key = load_numbers(cells, stored & (column < shape.size), shape.dtype)
-        scores = product(query, tl.trans(key), None, shape.dtype) * scale
+        key = load_as(cells, stored & (column < shape.size), shape.dtype)
+        scores = dot(query, tl.trans(key), None, shape.dtype) * scale
         scores = tl.where(token[None, :] <= position[:, None], scores, float("-inf"))
         higher = tl.maximum(peak, tl.max(scores, 1))
         weights, kept = tl.exp2(scores - higher[:, None]), tl.exp2(peak - higher)
 
         cells = values.start + kv_head * values.head_stride + page * values.stride + within + own
-        value = load_numbers(cells, stored & (own < shape.size), shape.dtype)
-        total = product(weights, value, total * kept[:, None], shape.dtype)
+        value = load_as(cells, stored & (own < shape.size), shape.dtype)
+        total = dot(weights, value, total * kept[:, None], shape.dtype)
         peak, mass = higher, mass * kept + tl.sum(weights, 1)
     return peak, mass, total
 
 
 @triton.jit(do_not_specialize=["rows", "few"])
 def _merge_spread(
-    scratch: _Scratch,
+    scratch: _SplitScratch,
     target: tl.tensor,
     positions: tl.tensor,
     owners: tl.tensor,

@@ -8,12 +8,12 @@ import triton
 from numpy.typing import NDArray
 from torch import Tensor
 
-from pd.backends.base import BLOCK_WIDTH_UNIT, Backend, Matrix, Scaled
+from pd.backends.base import FP8_BLOCK_WIDTH_UNIT, Backend, Fp8Weight, LinearWeight
 from pd.backends.cuda import attention, deltanet, experts, heads, latent, linear, routing, rowwise, sampling
-from pd.backends.cuda.launcher import Launcher
+from pd.backends.cuda.launcher import TritonLauncher
 
 
-class CudaBackend(Launcher, Backend):
+class CudaBackend(TritonLauncher, Backend):
     """The device is a GPU, or the cpu under Triton's interpreter, or meta where kernels are only to be compiled."""
 
     embed = rowwise.embed
@@ -21,19 +21,19 @@ class CudaBackend(Launcher, Backend):
     layer_norm = rowwise.layer_norm
     sigmoid_gate = rowwise.sigmoid_gate
     silu_gate = rowwise.silu_gate
-    rotation = heads.rotation
-    rotate = heads.rotate
-    store = heads.store
-    inherit = heads.inherit
-    rotate_and_store = heads.rotate_and_store
-    head_linear = linear.head_linear
-    route = routing.route
-    mix = experts.mix
-    attend = attention.attend
-    attend_latent = latent.attend_latent
-    choose = latent.choose
-    convolve = deltanet.convolve
-    recur = deltanet.recur
+    rope_cos_sin = heads.rope_cos_sin
+    apply_rope = heads.apply_rope
+    store_kv = heads.store_kv
+    copy_branch_kv = heads.copy_branch_kv
+    rope_and_store_kv = heads.rope_and_store_kv
+    batched_linear = linear.batched_linear
+    moe_topk = routing.moe_topk
+    fused_moe = experts.fused_moe
+    paged_attention = attention.paged_attention
+    mla_attention = latent.mla_attention
+    indexer_topk = latent.indexer_topk
+    causal_conv1d = deltanet.causal_conv1d
+    gated_delta_rule = deltanet.gated_delta_rule
     sample = sampling.sample
 
     def __init__(self, dtype: torch.dtype, device: torch.device, *, vendor_matmul: bool = False) -> None:
@@ -46,46 +46,53 @@ class CudaBackend(Launcher, Backend):
         """The host runs ahead of the device by a step at most, so it stops launching when the device stops."""
         return self.launches
 
-    def floats(self, read: Callable[[], Tensor | NDArray[np.float32]]) -> Tensor:
+    def load_floats(self, read: Callable[[], Tensor | NDArray[np.float32]]) -> Tensor:
         return torch.as_tensor(read()).to(self.device, memory_format=torch.contiguous_format, copy=True)
 
-    def stack(
-        self, name: str, count: int, outputs: int, inputs: int, read: Callable[[int], Tensor], *, precise: bool = False
-    ) -> Matrix:
-        data = self.empty(count, outputs, inputs, dtype=torch.float32 if precise else self.dtype)
+    def load_stack(
+        self,
+        name: str,
+        count: int,
+        outputs: int,
+        inputs: int,
+        read: Callable[[int], Tensor],
+        *,
+        keep_fp32: bool = False,
+    ) -> LinearWeight:
+        data = self.empty(count, outputs, inputs, dtype=torch.float32 if keep_fp32 else self.dtype)
         for index in range(count):
             data[index] = read(index)
-        return Matrix(data, outputs, inputs)
+        return LinearWeight(data, outputs, inputs)
 
-    def scaled_stack(self, count: int, read: Callable[[int], Scaled | None]) -> Matrix | None:
+    def load_fp8_stack(self, count: int, read: Callable[[int], Fp8Weight | None]) -> LinearWeight | None:
         first = read(0)
-        if first is None or first.block[1] % BLOCK_WIDTH_UNIT:
+        if first is None or first.block_size[1] % FP8_BLOCK_WIDTH_UNIT:
             return None
 
-        data = self.empty(count, *first.numbers.shape, dtype=first.numbers.dtype)
+        data = self.empty(count, *first.data.shape, dtype=first.data.dtype)
         scales = self.empty(count, *first.scales.shape)
         for index in range(count):
             if (member := read(index)) is None:
                 return None
-            data[index], scales[index] = member.numbers, member.scales
-        return Matrix(data, data.shape[1], data.shape[2], scales, first.block)
+            data[index], scales[index] = member.data, member.scales
+        return LinearWeight(data, data.shape[1], data.shape[2], scales, first.block_size)
 
-    def record(self, function: Callable[[int], Tensor], max_rows: int) -> Callable[[int], Tensor]:
+    def capture(self, function: Callable[[int], Tensor], max_rows: int) -> Callable[[int], Tensor]:
         return function
 
-    def outside(self, function: Callable[[Tensor, Tensor], None], source: Tensor, width: int) -> Tensor:
+    def host_callback(self, function: Callable[[Tensor, Tensor], None], source: Tensor, width: int) -> Tensor:
         function(source, target := self.empty(len(source), width))
         return target
 
-    def linear(self, source: Tensor, matrix: Matrix, residual: Tensor | None = None) -> Tensor:
+    def linear(self, source: Tensor, matrix: LinearWeight, residual: Tensor | None = None) -> Tensor:
         if self.exact:
             return linear.linear(self, source, matrix, residual)
         return linear.vendor_linear(source, matrix, residual)
 
-    def gated_linear(self, source: Tensor, gate: Matrix, up: Matrix) -> Tensor:
+    def swiglu_linear(self, source: Tensor, gate: LinearWeight, up: LinearWeight) -> Tensor:
         if self.exact:
-            return linear.gated_linear(self, source, gate, up)
-        return linear.vendor_gated_linear(source, gate, up)
+            return linear.swiglu_linear(self, source, gate, up)
+        return linear.vendor_swiglu_linear(source, gate, up)
 
 
 def _compiler() -> str:

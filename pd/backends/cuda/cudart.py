@@ -12,11 +12,11 @@ _FLUSH_OPTIONS, _HOST_CAN_FLUSH = 117, 1  # an attribute of the device, and a bi
 _CURRENT_DEVICE, _TO_OWNER = 0, 100
 
 
-class _Handle(ctypes.Structure):
+class _IpcMemHandle(ctypes.Structure):
     _fields_ = (("reserved", ctypes.c_ubyte * 64),)
 
 
-class Runtime:
+class CudaRuntime:
     """For one device. Any thread may call a method."""
 
     def __init__(self, index: int) -> None:
@@ -43,16 +43,16 @@ class Runtime:
         self._call("Free", c_void_p(address))
 
     def export(self, address: int) -> bytes:
-        handle = _Handle()
+        handle = _IpcMemHandle()
         self._call_attached("IpcGetMemHandle", byref(handle), c_void_p(address))
         return bytes(handle)
 
     def open(self, handle: bytes) -> int:
-        if len(handle) != ctypes.sizeof(_Handle):
-            raise DeviceError(f"a handle has {ctypes.sizeof(_Handle)} bytes, and this one {len(handle)}")
+        if len(handle) != ctypes.sizeof(_IpcMemHandle):
+            raise DeviceError(f"a handle has {ctypes.sizeof(_IpcMemHandle)} bytes, and this one {len(handle)}")
         address = c_void_p()
         self._call_attached(
-            "IpcOpenMemHandle", byref(address), _Handle.from_buffer_copy(handle), c_uint(_LAZY_PEER_ACCESS)
+            "IpcOpenMemHandle", byref(address), _IpcMemHandle.from_buffer_copy(handle), c_uint(_LAZY_PEER_ACCESS)
         )
         return address.value or 0
 

@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from pd.backends.base import LENGTH_EPSILON, Batch
+from pd.backends.base import L2_NORM_EPSILON, Batch
 
 if TYPE_CHECKING:
     from pd.backends.cuda.backend import CudaBackend
@@ -21,7 +21,7 @@ _CHANNELS = 512
 _COLUMNS = 16  # of a state, which one warp keeps in its registers
 
 
-def convolve(ops: CudaBackend, source: Tensor, taps: Tensor, states: Tensor, batch: Batch) -> Tensor:
+def causal_conv1d(ops: CudaBackend, source: Tensor, taps: Tensor, states: Tensor, batch: Batch) -> Tensor:
     rows, width = source.shape
     target = source.new_empty(rows, width)
     _convolve[rows, triton.cdiv(width, _CHANNELS)](
@@ -38,8 +38,8 @@ def convolve(ops: CudaBackend, source: Tensor, taps: Tensor, states: Tensor, bat
 
 def _sequences(batch: Batch) -> tuple[Tensor, Tensor, Tensor, Tensor, int]:
     """One compiled kernel serves batches with parents and without, so its sums have one order in both."""
-    parents = (batch.starts, 0) if batch.parents is None else (batch.parents, 1)
-    return batch.owners, batch.starts, batch.states, *parents
+    parents = (batch.query_start_loc, 0) if batch.parents is None else (batch.parents, 1)
+    return batch.seq_ids, batch.query_start_loc, batch.state_slots, *parents
 
 
 @triton.jit(do_not_specialize=["has_parents"])
@@ -125,10 +125,12 @@ def _old(cells: tl.tensor, slot: tl.tensor, wanted: tl.tensor) -> tl.tensor:
     return tl.load(cells, wanted & (tl.broadcast_to(slot, wanted.shape) >= 0), other=0.0)
 
 
-def recur(ops: CudaBackend, source: Tensor, controls: Tensor, decay: Tensor, states: Tensor, batch: Batch) -> Tensor:
+def gated_delta_rule(
+    ops: CudaBackend, source: Tensor, controls: Tensor, decay: Tensor, states: Tensor, batch: Batch
+) -> Tensor:
     rows, (_, heads, key_size, value_size) = len(source), states.shape
     target = source.new_empty(rows, heads * value_size)
-    _recur[triton.cdiv(value_size, _COLUMNS), heads, min(rows, len(batch.starts) - 1)](
+    _recur[triton.cdiv(value_size, _COLUMNS), heads, min(rows, len(batch.query_start_loc) - 1)](
         *(source, source.stride(0), controls, controls.stride(0), decay, target, states, states.stride(0)),
         *(*_sequences(batch), rows),
         heads=heads,
@@ -137,7 +139,7 @@ def recur(ops: CudaBackend, source: Tensor, controls: Tensor, decay: Tensor, sta
         value_size=value_size,
         key_block=triton.next_power_of_2(key_size),
         value_block=_COLUMNS,
-        epsilon=LENGTH_EPSILON,
+        epsilon=L2_NORM_EPSILON,
         num_warps=1,
         enable_fp_fusion=False,
     )

@@ -11,45 +11,60 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from pd.backends.base import Choices, Experts, Matrix
-from pd.backends.cuda.launcher import Launcher, Rows, blocks, padded, rows_of
+from pd.backends.base import ExpertWeights, LinearWeight, TopKOutput
+from pd.backends.cuda.launcher import StridedRows, TritonLauncher, ceil_div, next_power_of_2, strided_rows
 from pd.backends.cuda.numbers import DTYPES
-from pd.backends.cuda.rowwise import over_rows, own_cells
-from pd.backends.cuda.tiles import Stack, Tile, multiply, stack_of
+from pd.backends.cuda.rowwise import elementwise_tile, launch_elementwise
+from pd.backends.cuda.tiles import TileConfig, WeightStack, matmul_tile, weight_stack
 
 
-class _Lists(NamedTuple):
+class _PairsByExpert(NamedTuple):
     picks: Tensor  # [experts, rows], since a row picks an expert once at most
     lengths: Tensor  # [experts]
 
 
-def mix(ops: Launcher, source: Tensor, choices: Choices, experts: Experts, residual: Tensor | None = None) -> Tensor:
-    (rows, count), members = choices.experts.shape, len(experts.up.data)
-    chosen, weights = choices.experts.contiguous(), choices.weights.contiguous()
-    lists = _Lists(ops.empty(members, rows, dtype=torch.int32), ops.empty(members, dtype=torch.int32))
-    ops.launch(_list_picks, (members,), chosen, *lists, experts.first, rows, count, block=1024)
+def fused_moe(
+    ops: TritonLauncher, source: Tensor, choices: TopKOutput, experts: ExpertWeights, residual: Tensor | None = None
+) -> Tensor:
+    (rows, count), members = choices.expert_ids.shape, len(experts.up.data)
+    chosen, weights = choices.expert_ids.contiguous(), choices.weights.contiguous()
+    lists = _PairsByExpert(ops.empty(members, rows, dtype=torch.int32), ops.empty(members, dtype=torch.int32))
+    ops.launch(_list_picks, (members,), chosen, *lists, experts.first_expert, rows, count, block=1024)
 
     inner = _products(ops, source.to(ops.dtype), count, lists, experts.gate, experts.up)
     results = _products(ops, inner, 1, lists, experts.down)
-    arguments = results, chosen, weights, rows_of(residual), experts.first, members
-    return over_rows(ops, _add_picks, rows, experts.down.outputs, *arguments, count=count)
+    arguments = results, chosen, weights, strided_rows(residual), experts.first_expert, members
+    return launch_elementwise(ops, _add_picks, rows, experts.down.out_features, *arguments, count=count)
 
 
 def _products(
-    ops: Launcher, source: Tensor, picks_per_row: int, lists: _Lists, stack: Matrix, up: Matrix | None = None
+    ops: TritonLauncher,
+    source: Tensor,
+    picks_per_row: int,
+    lists: _PairsByExpert,
+    stack: LinearWeight,
+    up: LinearWeight | None = None,
 ) -> Tensor:
     """[picks, outputs], of which the picks of other ranks' experts stay unwritten."""
     picks, (members, rows) = len(source) * picks_per_row, lists.picks.shape
     few = picks <= 16 * members or ops.dtype is torch.float32
-    tile = Tile(16, 64, warps=4) if few else Tile(64, 128, warps=8)
-    target = ops.empty(picks, stack.outputs, dtype=ops.dtype)
+    tile = TileConfig(16, 64, warps=4) if few else TileConfig(64, 128, warps=8)
+    target = ops.empty(picks, stack.out_features, dtype=ops.dtype)
 
     most_tiles = min(picks, picks // tile.rows + members)
     ops.launch(
         _multiply_picks,
-        (most_tiles * blocks(stack.outputs, tile.outputs),),
-        *(rows_of(source), stack_of(stack), stack_of(up), target, *lists),
-        *(rows, members, stack.outputs, stack.inputs, picks_per_row, padded(members), DTYPES[ops.dtype]),
+        (most_tiles * ceil_div(stack.out_features, tile.outputs),),
+        *(strided_rows(source), weight_stack(stack), weight_stack(up), target, *lists),
+        *(
+            rows,
+            members,
+            stack.out_features,
+            stack.in_features,
+            picks_per_row,
+            next_power_of_2(members),
+            DTYPES[ops.dtype],
+        ),
         **tile.options(ops, source, *filter(None, (stack, up))),
     )
     return target
@@ -76,9 +91,9 @@ def _list_picks(
 
 @triton.jit(do_not_specialize=["rows", "members"])
 def _multiply_picks(
-    source: Rows,
-    stack: Stack,
-    up: Stack,
+    source: StridedRows,
+    stack: WeightStack,
+    up: WeightStack,
     target: tl.tensor,
     picks: tl.tensor,
     lengths: tl.tensor,
@@ -107,7 +122,7 @@ def _multiply_picks(
     pick = tl.load(picks + member * rows + place, mask=live, other=0).to(tl.int64)
     output = panel * tile_outputs + tl.arange(0, tile_outputs)
     starts = source.start + pick // picks_per_row * source.stride
-    total = multiply(starts, live, stack, up, member, output, outputs, inputs, depth, dtype)
+    total = matmul_tile(starts, live, stack, up, member, output, outputs, inputs, depth, dtype)
     cells = target + pick[None, :] * outputs + output[:, None]
     tl.store(cells, total.to(dtype), mask=live[None, :] & (output[:, None] < outputs))
 
@@ -117,7 +132,7 @@ def _add_picks(
     results: tl.tensor,
     chosen: tl.tensor,
     weights: tl.tensor,
-    residual: Rows,
+    residual: StridedRows,
     first: tl.tensor,
     members: tl.tensor,
     target: tl.tensor,
@@ -127,7 +142,7 @@ def _add_picks(
     breadth: tl.constexpr,
     count: tl.constexpr,
 ) -> None:
-    row, column, live = own_cells(rows, width, height, breadth)
+    row, column, live = elementwise_tile(rows, width, height, breadth)
     total = tl.full((height, breadth), 0, tl.float32)
     if residual is not None:
         total = tl.load(residual.start + row * residual.stride + column, mask=live)

@@ -16,10 +16,10 @@ from pd.backends.cuda import sampling
 from pd.backends.cuda.backend import CudaBackend
 from pd.backends.cuda.kernel_cache import check_cached_kernels
 from pd.backends.cuda.memory import DeviceMemory
-from pd.backends.device import Device, Drawn, Replay, upload
-from pd.core.sampling import Draw
+from pd.backends.device import Device, Replay, SamplerOutput, upload
+from pd.core.sampling import RowSampling
 from pd.errors import DeviceLost, StartupError
-from pd.gpus import Seat
+from pd.gpus import GpuAssignment
 from wire.memory import DeviceError, Memory
 
 OUTSIDE_TORCH_BYTES = 2**30
@@ -31,41 +31,41 @@ class TritonDevice(Device):
 
     ops: CudaBackend
     is_asynchronous = True
-    buckets: tuple[int, ...] = (1, 2, 4)
+    graph_batch_sizes: tuple[int, ...] = (1, 2, 4)
 
     def upload(self, array: NDArray[Any]) -> Tensor:
-        return upload(array if self.place.type == "cuda" else array.copy(), self.place)
+        return upload(array if self.torch_device.type == "cuda" else array.copy(), self.torch_device)
 
-    def draw(self, logits: Tensor, draws: list[Draw], scores: Tensor) -> Drawn:
-        return sampling.draw(self.ops, logits, draws, scores)
+    def sample(self, logits: Tensor, draws: list[RowSampling], scores: Tensor) -> SamplerOutput:
+        return sampling.sample_async(self.ops, logits, draws, scores)
 
     def make_pool(self, size: int, *, shareable: bool) -> tuple[Memory, Tensor]:
-        memory = DeviceMemory(size, self.place)
+        memory = DeviceMemory(size, self.torch_device)
         return memory, memory.tensor
 
 
-class Gpu(TritonDevice):
-    buckets = (1, 2, 4, 8, *range(16, 128, 16), *range(128, 385, 32))
+class GpuDevice(TritonDevice):
+    graph_batch_sizes = (1, 2, 4, 8, *range(16, 128, 16), *range(128, 385, 32))
 
     def __init__(self, ops: CudaBackend, share: float) -> None:
         super().__init__(ops)
-        self.place = ops.device
-        self.budget = int(torch.cuda.get_device_properties(self.place).total_memory * share)
+        self.torch_device = ops.device
+        self.memory_budget = int(torch.cuda.get_device_properties(self.torch_device).total_memory * share)
         self._graphs_memory = torch.cuda.graph_pool_handle()
 
-    def starting(self) -> contextlib.AbstractContextManager[None]:
-        return _explained(self.place)
+    def startup_errors(self) -> contextlib.AbstractContextManager[None]:
+        return _explained(self.torch_device)
 
     def activate(self) -> None:
-        torch.cuda.set_device(self.place)
+        torch.cuda.set_device(self.torch_device)
 
-    def wait(self) -> None:
+    def synchronize(self) -> None:
         try:
-            torch.cuda.current_stream(self.place).synchronize()
+            torch.cuda.current_stream(self.torch_device).synchronize()
         except RuntimeError as error:
-            raise DeviceLost(f"{self.place} has failed: {_first_line(error)}") from error
+            raise DeviceLost(f"{self.torch_device} has failed: {_first_line(error)}") from error
 
-    def record(self, function: Replay, max_rows: int) -> Replay:
+    def capture(self, function: Replay, max_rows: int) -> Replay:
         """A bucket's graph is captured when it is first used, which start-up sees to."""
         graphs: dict[int, torch.cuda.CUDAGraph] = {}
         results: list[Tensor] = []  # One for all buckets. It is not in the graphs' memory, which they all overwrite.
@@ -73,14 +73,14 @@ class Gpu(TritonDevice):
         def capture(rows: int) -> torch.cuda.CUDAGraph:
             width = function(rows).shape[1]  # This compiles the kernels, which a capture must not.
             if not results:
-                results.append(torch.empty(min(max_rows, self.buckets[-1]), width, device=self.place))
+                results.append(torch.empty(min(max_rows, self.graph_batch_sizes[-1]), width, device=self.torch_device))
             graph = torch.cuda.CUDAGraph()
             with _no_collecting(), torch.cuda.graph(graph, self._graphs_memory, capture_error_mode="thread_local"):
                 results[0][:rows] = function(rows)
             return graph
 
         def replay(rows: int) -> Tensor:
-            if rows not in self.buckets:
+            if rows not in self.graph_batch_sizes:
                 return function(rows)
             if rows not in graphs:
                 graphs[rows] = capture(rows)
@@ -90,18 +90,18 @@ class Gpu(TritonDevice):
 
         return replay
 
-    def room_for_pool(self, largest_pass: Callable[[], None]) -> int:
+    def available_pool_bytes(self, largest_pass: Callable[[], None]) -> int:
         """The activations count twice, since the graphs keep theirs apart."""
         _give_memory_back()
-        torch.cuda.reset_peak_memory_stats(self.place)
-        weights = torch.cuda.memory_reserved(self.place)
+        torch.cuda.reset_peak_memory_stats(self.torch_device)
+        weights = torch.cuda.memory_reserved(self.torch_device)
         largest_pass()
-        self.wait()
-        activations = torch.cuda.max_memory_reserved(self.place) - weights
+        self.synchronize()
+        activations = torch.cuda.max_memory_reserved(self.torch_device) - weights
 
         _give_memory_back()
-        free, _ = torch.cuda.mem_get_info(self.place)
-        return min(int(self.budget) - weights, free) - 2 * activations - OUTSIDE_TORCH_BYTES
+        free, _ = torch.cuda.mem_get_info(self.torch_device)
+        return min(int(self.memory_budget) - weights, free) - 2 * activations - OUTSIDE_TORCH_BYTES
 
 
 def count_gpus() -> int:
@@ -113,10 +113,12 @@ def count_gpus() -> int:
     return torch.cuda.device_count()
 
 
-def open_gpu(seat: Seat, memory_share: float, dtype: torch.dtype, cache: Path, *, vendor_matmul: bool) -> Device:
+def open_gpu(
+    seat: GpuAssignment, memory_share: float, dtype: torch.dtype, cache: Path, *, vendor_matmul: bool
+) -> Device:
     check_cached_kernels(cache)
     if triton.knobs.runtime.interpret:
-        return TritonDevice(CudaBackend(dtype, TritonDevice.place, vendor_matmul=vendor_matmul))
+        return TritonDevice(CudaBackend(dtype, TritonDevice.torch_device, vendor_matmul=vendor_matmul))
 
     place = torch.device("cuda", seat.gpu)
     with _explained(place):
@@ -124,7 +126,7 @@ def open_gpu(seat: Seat, memory_share: float, dtype: torch.dtype, cache: Path, *
         _start_triton()
         if not torch.version.hip and (capability := torch.cuda.get_device_capability(place)) < (8, 0):
             raise StartupError(f"{place} has compute capability {capability[0]}.{capability[1]}, and pd needs 8.0")
-        return Gpu(CudaBackend(dtype, place, vendor_matmul=vendor_matmul), memory_share / seat.sharers)
+        return GpuDevice(CudaBackend(dtype, place, vendor_matmul=vendor_matmul), memory_share / seat.ranks_on_gpu)
 
 
 @contextlib.contextmanager

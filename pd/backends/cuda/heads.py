@@ -6,63 +6,79 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from pd.backends.base import Batch, HeadNorms, Pair
-from pd.backends.cuda.launcher import Launcher, Pages, Rows, blocks, padded, pages_of, rows_of
-from pd.backends.cuda.numbers import store_numbers
-from pd.backends.cuda.rowwise import inverse_rms, lines_in_tile, over_rows, own_cells
+from pd.backends.base import Batch, QKNorm, TensorPair
+from pd.backends.cuda.launcher import (
+    PagedCache,
+    StridedRows,
+    TritonLauncher,
+    ceil_div,
+    next_power_of_2,
+    paged_cache,
+    strided_rows,
+)
+from pd.backends.cuda.numbers import store_rounded
+from pd.backends.cuda.rowwise import elementwise_tile, inverse_rms, launch_elementwise, rows_per_tile
 
 
-class _Job(NamedTuple):
+class _HeadTask(NamedTuple):
     """A tensor whose heads may be normed and rotated, and are then written to the target or to the cache.
 
     The flags say which fields are read. The others point at the source.
     """
 
-    source: Rows
+    source: StridedRows
     gain: Tensor
-    rotation: Rows
+    rotation: StridedRows
     target: Tensor
-    cache: Pages
+    cache: PagedCache
     heads: tl.constexpr
     normed: tl.constexpr
     rotated: tl.constexpr
     cached: tl.constexpr
 
 
-class _Places(NamedTuple):
+class _CacheIndex(NamedTuple):
     positions: Tensor
     owners: Tensor
-    tables: Rows
+    tables: StridedRows
     page_tokens: tl.constexpr
 
 
-def rotation(ops: Launcher, positions: Tensor, frequencies: Tensor, amplitude: float = 1.0) -> Tensor:
-    return over_rows(ops, _rotation, len(positions), 2 * len(frequencies), positions, frequencies, float(amplitude))
+def rope_cos_sin(ops: TritonLauncher, positions: Tensor, frequencies: Tensor, amplitude: float = 1.0) -> Tensor:
+    return launch_elementwise(
+        ops, _rotation, len(positions), 2 * len(frequencies), positions, frequencies, float(amplitude)
+    )
 
 
-def rotate(ops: Launcher, heads: Tensor, rotation: Tensor, head_size: int) -> Tensor:
+def apply_rope(ops: TritonLauncher, heads: Tensor, rotation: Tensor, head_size: int) -> Tensor:
     target = ops.empty(*heads.shape)
     job = _job(heads, head_size, rotation=rotation, target=target)
     _run(ops, (job,), len(heads), head_size, turned=rotation.shape[1])
     return target
 
 
-def store(ops: Launcher, heads: Tensor, cache: Tensor, batch: Batch) -> None:
+def store_kv(ops: TritonLauncher, heads: Tensor, cache: Tensor, batch: Batch) -> None:
     size = cache.shape[3]
     _run(ops, (_job(heads, size, cache=cache),), len(heads), size, places=_places(batch, cache))
 
 
-def inherit(ops: Launcher, cache: Tensor, batch: Batch) -> None:
+def copy_branch_kv(ops: TritonLauncher, cache: Tensor, batch: Batch) -> None:
     if batch.parents is None:
         return
     _, heads, _, size = cache.shape
-    family = _places(batch, cache), batch.starts, batch.parents
-    grid = min(len(batch.positions), len(batch.starts) - 1), heads
-    ops.launch(_inherit, grid, pages_of(cache), *family, len(batch.positions), size, padded(size))
+    family = _places(batch, cache), batch.query_start_loc, batch.parents
+    grid = min(len(batch.positions), len(batch.query_start_loc) - 1), heads
+    ops.launch(_inherit, grid, paged_cache(cache), *family, len(batch.positions), size, next_power_of_2(size))
 
 
-def rotate_and_store(
-    ops: Launcher, queries: Tensor, fresh: Pair, caches: Pair, norms: HeadNorms | None, rotation: Tensor, batch: Batch
+def rope_and_store_kv(
+    ops: TritonLauncher,
+    queries: Tensor,
+    fresh: TensorPair,
+    caches: TensorPair,
+    norms: QKNorm | None,
+    rotation: Tensor,
+    batch: Batch,
 ) -> Tensor:
     target, size = ops.empty(*queries.shape), caches[0].shape[3]
     query_gain, key_gain, epsilon = norms or (None, None, 0.0)
@@ -82,13 +98,13 @@ def _job(
     rotation: Tensor | None = None,
     target: Tensor | None = None,
     cache: Tensor | None = None,
-) -> _Job:
-    return _Job(
-        source=rows_of(source),
+) -> _HeadTask:
+    return _HeadTask(
+        source=strided_rows(source),
         gain=source if gain is None else gain,
-        rotation=rows_of(source if rotation is None else rotation),
+        rotation=strided_rows(source if rotation is None else rotation),
         target=source if target is None else target,
-        cache=Pages(source, 0, 0) if cache is None else pages_of(cache),
+        cache=PagedCache(source, 0, 0) if cache is None else paged_cache(cache),
         heads=tl.constexpr(source.shape[1] // size),
         normed=tl.constexpr(gain is not None),
         rotated=tl.constexpr(rotation is not None),
@@ -96,23 +112,25 @@ def _job(
     )
 
 
-def _places(batch: Batch, cache: Tensor) -> _Places:
-    return _Places(batch.positions, batch.owners, rows_of(batch.tables), tl.constexpr(cache.shape[2]))
+def _places(batch: Batch, cache: Tensor) -> _CacheIndex:
+    return _CacheIndex(batch.positions, batch.seq_ids, strided_rows(batch.page_table), tl.constexpr(cache.shape[2]))
 
 
 def _run(
-    ops: Launcher,
-    jobs: tuple[_Job, ...],
+    ops: TritonLauncher,
+    jobs: tuple[_HeadTask, ...],
     rows: int,
     size: int,
     turned: int = 0,
     epsilon: float = 0.0,
-    places: _Places | None = None,
+    places: _CacheIndex | None = None,
 ) -> None:
     """The first job has the most heads."""
-    height = lines_in_tile(size)
-    grid = blocks(rows * jobs[0].heads.value, height), len(jobs)
-    ops.launch(_shape_heads, grid, jobs, places, epsilon, rows, size, turned, height, padded(size), num_warps=8)
+    height = rows_per_tile(size)
+    grid = ceil_div(rows * jobs[0].heads.value, height), len(jobs)
+    ops.launch(
+        _shape_heads, grid, jobs, places, epsilon, rows, size, turned, height, next_power_of_2(size), num_warps=8
+    )
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -126,7 +144,7 @@ def _rotation(
     height: tl.constexpr,
     breadth: tl.constexpr,
 ) -> None:
-    row, column, live = own_cells(rows, width, height, breadth)
+    row, column, live = elementwise_tile(rows, width, height, breadth)
     angles = tl.load(positions + row, mask=row < rows).to(tl.float32) * tl.load(frequencies + column % (width // 2))
     values = tl.where(column < width // 2, tl.cos(angles), tl.sin(angles))
     tl.store(target + row * width + column, values * amplitude, mask=live)
@@ -135,7 +153,7 @@ def _rotation(
 @triton.jit(do_not_specialize=["rows"])
 def _shape_heads(
     jobs: tl.tuple,
-    places: _Places,
+    places: _CacheIndex,
     epsilon: tl.tensor,
     rows: tl.tensor,
     size: tl.constexpr,
@@ -152,8 +170,8 @@ def _shape_heads(
 
 @triton.jit
 def _do(
-    job: _Job,
-    places: _Places,
+    job: _HeadTask,
+    places: _CacheIndex,
     epsilon: tl.tensor,
     rows: tl.tensor,
     line: tl.tensor,
@@ -186,13 +204,13 @@ def _do(
         table = places.tables.start + tl.load(places.owners + row, mask=row < rows, other=0) * places.tables.stride
         page = tl.load(table + position // places.page_tokens).to(tl.int64)
         within = head * job.cache.head_stride + position % places.page_tokens * size
-        store_numbers(job.cache.start + page * job.cache.stride + within + column, values, live)
+        store_rounded(job.cache.start + page * job.cache.stride + within + column, values, live)
 
 
 @triton.jit(do_not_specialize=["rows"])
 def _inherit(
-    cache: Pages,
-    places: _Places,
+    cache: PagedCache,
+    places: _CacheIndex,
     starts: tl.tensor,
     parents: tl.tensor,
     rows: tl.tensor,

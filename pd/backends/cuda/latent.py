@@ -16,8 +16,8 @@ import triton.language as tl
 from torch import Tensor
 from triton.language.target_info import is_hip
 
-from pd.backends.base import Batch, Pair
-from pd.backends.cuda.numbers import DTYPES, load_numbers, product, raw
+from pd.backends.base import Batch, TensorPair
+from pd.backends.cuda.numbers import DTYPES, dot, fp8_as_bytes, load_as
 from pd.backends.cuda.sampling import LIST_BLOCK, LIST_WARPS, keep_highest
 
 if TYPE_CHECKING:
@@ -32,13 +32,13 @@ _SCORING_PARTS = tl.constexpr(64)
 _INFINITY = tl.constexpr(math.inf)
 
 
-def attend_latent(
-    ops: CudaBackend, queries: Pair, caches: Pair, batch: Batch, scale: float, chosen: Tensor | None = None
+def mla_attention(
+    ops: CudaBackend, queries: TensorPair, caches: TensorPair, batch: Batch, scale: float, chosen: Tensor | None = None
 ) -> Tensor:
     (plain, rotary), (latents, rotary_keys) = queries, caches
     _, _, page_tokens, size = latents.shape
     heads, rotary_size = plain.shape[1] // size, rotary_keys.shape[3]
-    most_keys = batch.tables.shape[1] * page_tokens if chosen is None else chosen.shape[1]
+    most_keys = batch.page_table.shape[1] * page_tokens if chosen is None else chosen.shape[1]
     parts = min(triton.cdiv(most_keys, _SPAN.value), _PARTS.value)
     cramped = ops.dtype is torch.float32 or (_on_amd(ops) and latents.dtype is torch.float8_e4m3fn)
     block = 16 if cramped else 32  # what the registers hold
@@ -50,8 +50,8 @@ def attend_latent(
     for first, rows in _turns(len(plain), at_once):
         _attend[rows * triton.cdiv(heads, head_block), parts](
             *(plain, plain.stride(0), rotary, rotary.stride(0), scale),
-            *(raw(latents), latents.stride(0), raw(rotary_keys), rotary_keys.stride(0)),
-            *(batch.tables, batch.tables.stride(0), batch.positions, batch.owners),
+            *(fp8_as_bytes(latents), latents.stride(0), fp8_as_bytes(rotary_keys), rotary_keys.stride(0)),
+            *(batch.page_table, batch.page_table.stride(0), batch.positions, batch.seq_ids),
             *(chosen, 0 if chosen is None else chosen.stride(0), most_keys, sums, measures, first),
             heads=heads,
             size=size,
@@ -155,11 +155,11 @@ def _attend(
             key_starts = rotary_keys + page * rotary_page_stride + within * rotary_size
             keys = _vectors(key_starts, seen, rotary_size, rotary_block, dtype)
 
-            scores = product(plain, tl.trans(values), product(rotary, tl.trans(keys), None, dtype), dtype)
+            scores = dot(plain, tl.trans(values), dot(rotary, tl.trans(keys), None, dtype), dtype)
             scores = tl.where(seen[None, :], scores * scale, -_INFINITY)
             new_peak = tl.maximum(peak, tl.max(scores, 1))
             weights, fading = tl.exp(scores - new_peak[:, None]), tl.exp(peak - new_peak)
-            sums = product(weights, values, sums * fading[:, None], dtype)
+            sums = dot(weights, values, sums * fading[:, None], dtype)
             peak, total = new_peak, total * fading + tl.sum(weights, 1)
 
     place, column = (turn_row * heads + head) * tl.num_programs(1) + part, tl.arange(0, size_block)[None, :]
@@ -174,7 +174,7 @@ def _vectors(
 ) -> tl.tensor:
     """[starts, block], filled up with zeros."""
     column = tl.arange(0, block)[None, :]
-    return load_numbers(starts[:, None] + column, wanted[:, None] & (column < size), dtype)
+    return load_as(starts[:, None] + column, wanted[:, None] & (column < size), dtype)
 
 
 @triton.jit(do_not_specialize=["parts", "most_keys", "first_row"])
@@ -205,17 +205,17 @@ def _merge(
     tl.store(target + (row * heads + head) * size + column, sums / total, column < size)
 
 
-def choose(ops: CudaBackend, queries: Tensor, weights: Tensor, keys: Tensor, batch: Batch, count: int) -> Tensor:
+def indexer_topk(ops: CudaBackend, queries: Tensor, weights: Tensor, keys: Tensor, batch: Batch, count: int) -> Tensor:
     (_, _, page_tokens, size), heads = keys.shape, weights.shape[1]
-    spans = triton.cdiv(batch.tables.shape[1] * page_tokens, _SPAN.value)
+    spans = triton.cdiv(batch.page_table.shape[1] * page_tokens, _SPAN.value)
     row_floats = 2 * spans * _SPAN.value + LIST_BLOCK
 
     chosen = batch.positions.new_empty(len(queries), count)
     scratch = queries.new_empty(_rows_at_once(len(queries), row_floats), row_floats)
     for first, rows in _turns(len(queries), len(scratch)):
         _score[rows, min(spans, _SCORING_PARTS.value)](
-            *(queries, queries.stride(0), weights, weights.stride(0), raw(keys), keys.stride(0)),
-            *(batch.tables, batch.tables.stride(0), batch.positions, batch.owners, scratch, row_floats, first),
+            *(queries, queries.stride(0), weights, weights.stride(0), fp8_as_bytes(keys), keys.stride(0)),
+            *(batch.page_table, batch.page_table.stride(0), batch.positions, batch.seq_ids, scratch, row_floats, first),
             count=count,
             heads=heads,
             size=size,
@@ -280,7 +280,7 @@ def _score(
             seen = position < length
             page = tl.load(table + position // page_tokens, seen, other=0).to(tl.int64)
             some = _vectors(keys + page * page_stride + position % page_tokens * size, seen, size, size_block, dtype)
-            scores = tl.sum(tl.maximum(product(some, query, None, dtype), 0.0) * weight[None, :], 1)
+            scores = tl.sum(tl.maximum(dot(some, query, None, dtype), 0.0) * weight[None, :], 1)
             tl.store(target + position, tl.where(scores == scores, scores, -_INFINITY), seen)
 
 

@@ -12,17 +12,17 @@ import triton
 from torch import Tensor
 from triton.language.target_info import current_target
 
-from pd.backends.cuda.numbers import raw
+from pd.backends.cuda.numbers import fp8_as_bytes
 
 _MOST_STAGES = 8
 
 
-class Rows(NamedTuple):
+class StridedRows(NamedTuple):
     start: Tensor
     stride: int
 
 
-class Pages(NamedTuple):
+class PagedCache(NamedTuple):
     """A plane of the cache. Within a page, a head's tokens follow each other without gaps."""
 
     start: Tensor
@@ -31,31 +31,31 @@ class Pages(NamedTuple):
 
 
 @overload
-def rows_of(tensor: Tensor) -> Rows: ...
+def strided_rows(tensor: Tensor) -> StridedRows: ...
 @overload
-def rows_of(tensor: None) -> None: ...
-def rows_of(tensor: Tensor | None) -> Rows | None:
+def strided_rows(tensor: None) -> None: ...
+def strided_rows(tensor: Tensor | None) -> StridedRows | None:
     if tensor is None:
         return None
     assert tensor.stride(1) == 1 or tensor.shape[1] == 1
-    return Rows(tensor, tensor.stride(0))
+    return StridedRows(tensor, tensor.stride(0))
 
 
-def pages_of(cache: Tensor) -> Pages:
+def paged_cache(cache: Tensor) -> PagedCache:
     assert cache.stride()[2:] == (cache.shape[3], 1)
-    return Pages(raw(cache), cache.stride(0), cache.stride(1))
+    return PagedCache(fp8_as_bytes(cache), cache.stride(0), cache.stride(1))
 
 
-def blocks(count: int, block: int) -> int:
+def ceil_div(count: int, block: int) -> int:
     return -(-count // block)
 
 
-def padded(count: int) -> int:
+def next_power_of_2(count: int) -> int:
     """The sides of a tile are powers of two."""
     return 1 << (count - 1).bit_length()
 
 
-class Launcher:
+class TritonLauncher:
     def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
         self.dtype = dtype
         self.device = device

@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pd.backends.cuda.cudart import Runtime
+from pd.backends.cuda.cudart import CudaRuntime
 from pd.backends.cuda.ranges import copy, weighted_sum
-from wire.memory import DeviceError, DevicePool, PeerPool, Stage
+from wire.memory import DeviceError, DevicePool, PeerPool, StagingBuffer
 from wire.plan import Copies, Ranges
 
 STAGE_BYTES = 8 * 2**20
@@ -28,14 +28,14 @@ class DeviceMemory(DevicePool):
 
     def __init__(self, size: int, device: torch.device | str) -> None:
         device = torch.device(device)
-        self._runtime: Runtime | None = None
+        self._runtime: CudaRuntime | None = None
         self._stream: torch.cuda.Stream | None = None
         if device.type == "cpu":
             self.tensor = torch.empty(size, dtype=torch.uint8)
         else:
             device = torch.device("cuda", torch.cuda.current_device() if device.index is None else device.index)
             self._stream = torch.cuda.Stream(device, priority=-1)  # type: ignore[no-untyped-call]
-            self._runtime = Runtime(device.index)
+            self._runtime = CudaRuntime(device.index)
             self.tensor = _allocate(self._runtime, size, device)
 
         self.kind = "rocm" if torch.version.hip else "cuda"
@@ -44,7 +44,7 @@ class DeviceMemory(DevicePool):
             self.tensor.zero_()
         self._warm()
 
-    def attach(self) -> None:
+    def attach_thread(self) -> None:
         if self._runtime is not None:
             self._runtime.attach()
 
@@ -58,10 +58,10 @@ class DeviceMemory(DevicePool):
         with self._own_stream():
             copy(source, target, copies)
 
-    def stage(self) -> Stage:
+    def new_staging_buffer(self) -> StagingBuffer:
         with self._own_stream():
             pinned = torch.empty(STAGE_BYTES, dtype=torch.uint8, device="cpu", pin_memory=self._stream is not None)
-        return _PinnedStage(self, pinned)
+        return _PinnedStagingBuffer(self, pinned)
 
     def export(self) -> bytes:
         return self._require_runtime().export(self.address)
@@ -71,13 +71,13 @@ class DeviceMemory(DevicePool):
 
     def _warm(self) -> None:
         """Compiles the kernels, for ranges of words and of whole vectors, so that no transfer waits for that."""
-        stage = self.stage()
+        stage = self.new_staging_buffer()
         for length in (4, 16):
             first = Ranges(np.array([0]), np.array([length]))
-            stage.fetch(first)
+            stage.copy_from_pool(first)
             self.checksum(first, peer_on_device=True)
 
-    def _require_runtime(self) -> Runtime:
+    def _require_runtime(self) -> CudaRuntime:
         if self._runtime is None:
             raise DeviceError("Triton's interpreter has no memory to share between processes")
         return self._runtime
@@ -90,7 +90,7 @@ class DeviceMemory(DevicePool):
                 yield
                 return
 
-            self.attach()
+            self.attach_thread()
             try:
                 with torch.cuda.stream(self._stream):
                     try:
@@ -101,7 +101,7 @@ class DeviceMemory(DevicePool):
                 raise DeviceError(str(error).partition("\n")[0]) from error
 
 
-class _PinnedStage(Stage):
+class _PinnedStagingBuffer(StagingBuffer):
     """The kernel itself reads and writes it: pinned memory has one address on the host and on every GPU."""
 
     def __init__(self, pool: DeviceMemory, pinned: Tensor) -> None:
@@ -109,15 +109,15 @@ class _PinnedStage(Stage):
         self._pool = pool
         self._tensor = _tensor_at(self.address, self.size, pool.tensor.device)
 
-    def fetch(self, ranges: Ranges) -> None:
+    def copy_from_pool(self, ranges: Ranges) -> None:
         self._pool.copy(self._pool.tensor, self._tensor, Copies(ranges, ranges.packed()))
 
-    def land(self, ranges: Ranges) -> None:
+    def copy_to_pool(self, ranges: Ranges) -> None:
         self._pool.copy(self._tensor, self._pool.tensor, Copies(ranges.packed(), ranges))
 
 
 class _MappedPool(PeerPool):
-    def __init__(self, pool: DeviceMemory, runtime: Runtime, handle: bytes, size: int) -> None:
+    def __init__(self, pool: DeviceMemory, runtime: CudaRuntime, handle: bytes, size: int) -> None:
         self._pool = pool
         self._runtime = runtime
         self._tensor = _tensor_at(runtime.open(handle), size, pool.tensor.device)
@@ -129,7 +129,7 @@ class _MappedPool(PeerPool):
         self._runtime.close(self._tensor.data_ptr())
 
 
-def _allocate(runtime: Runtime, size: int, device: torch.device) -> Tensor:
+def _allocate(runtime: CudaRuntime, size: int, device: torch.device) -> Tensor:
     tensor = _tensor_at(runtime.allocate(size), size, device)
     weakref.finalize(tensor.untyped_storage(), runtime.free, tensor.data_ptr()).atexit = False
     return tensor

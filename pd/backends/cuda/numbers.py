@@ -7,17 +7,17 @@ from torch import Tensor
 from triton.language.target_info import cuda_capability_geq
 
 DTYPES = {torch.float32: tl.float32, torch.float16: tl.float16, torch.bfloat16: tl.bfloat16}
-"""For `product`."""
+"""For `dot`."""
 
 _INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 
-def raw(tensor: Tensor) -> Tensor:
+def fp8_as_bytes(tensor: Tensor) -> Tensor:
     return tensor.view(torch.uint8) if tensor.dtype is torch.float8_e4m3fn else tensor
 
 
 @triton.jit
-def load_numbers(pointers: tl.tensor, mask: tl.tensor, dtype: tl.constexpr = tl.float32) -> tl.tensor:
+def load_as(pointers: tl.tensor, mask: tl.tensor, dtype: tl.constexpr = tl.float32) -> tl.tensor:
     """Zero where the mask is false. Asking for a product's dtype spares its operand a detour through registers."""
     stored = tl.load(pointers, mask=mask, other=0)
     if stored.dtype == tl.uint8:
@@ -32,7 +32,7 @@ def load_numbers(pointers: tl.tensor, mask: tl.tensor, dtype: tl.constexpr = tl.
 
 
 @triton.jit
-def store_numbers(pointers: tl.tensor, values: tl.tensor, mask: tl.tensor) -> None:
+def store_rounded(pointers: tl.tensor, values: tl.tensor, mask: tl.tensor) -> None:
     """Rounds float32 values to the nearest, and ties to even. FP8 saturates."""
     if pointers.dtype.element_ty == tl.uint8:
         values = _fp8_codes(values)
@@ -40,7 +40,7 @@ def store_numbers(pointers: tl.tensor, values: tl.tensor, mask: tl.tensor) -> No
 
 
 @triton.jit
-def product(left: tl.tensor, right: tl.tensor, accumulator: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+def dot(left: tl.tensor, right: tl.tensor, accumulator: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """accumulator + left @ right, with both factors rounded to the dtype. The accumulator is float32, or None."""
     left, right = left.to(dtype), right.to(dtype)
     if _INTERPRETED:

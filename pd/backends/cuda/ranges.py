@@ -23,7 +23,7 @@ _STEP, _FIRST_MIXER, _SECOND_MIXER = map(tl.constexpr, sums.MULTIPLIERS)
 _FIELDS = tl.constexpr(4)
 
 
-class _Table(NamedTuple):
+class _RangeTable(NamedTuple):
     entries: Tensor  # [ranges, _FIELDS]: the first piece, and in units the length, the offset, and where it goes
     pieces: int
     unit: int  # in words: a whole vector if all allow it, so that the compiler moves whole vectors
@@ -51,14 +51,14 @@ def weighted_sum(pool: Tensor, ranges: Ranges) -> Tensor:
     return total.bitwise_and_(sums.SUM_MASK)
 
 
-def _table(ranges: Ranges, places: Offsets, beside: Tensor) -> _Table:
+def _table(ranges: Ranges, places: Offsets, beside: Tensor) -> _RangeTable:
     counts = np.maximum(1, -(-ranges.lengths // (_PIECE_WORDS.value * sums.WORD_BYTES)))
     unit_bytes = (
         sums.WORD_BYTES if ((ranges.offsets | ranges.lengths | places) % _VECTOR_BYTES).any() else _VECTOR_BYTES
     )
     columns = [np.cumsum(counts) - counts, *(each // unit_bytes for each in (ranges.lengths, ranges.offsets, places))]
     entries = upload(np.stack(columns, axis=1, dtype=np.int64), beside.device)
-    return _Table(entries, int(counts.sum()), unit_bytes // sums.WORD_BYTES)
+    return _RangeTable(entries, int(counts.sum()), unit_bytes // sums.WORD_BYTES)
 
 
 @triton.jit(do_not_specialize=["ranges"])

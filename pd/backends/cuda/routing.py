@@ -5,8 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from pd.backends.base import Choices, Routing
-from pd.backends.cuda.launcher import Launcher, Rows, blocks, padded, rows_of
+from pd.backends.base import TopKConfig, TopKOutput
+from pd.backends.cuda.launcher import StridedRows, TritonLauncher, ceil_div, next_power_of_2, strided_rows
 from pd.backends.cuda.rowwise import logistic
 
 _OUT = tl.constexpr(float("-inf"))
@@ -14,23 +14,30 @@ _LOWEST = tl.constexpr(-1e30)
 """The merit of a score that is no number: it can still be picked, so that a row's experts exist and differ."""
 
 
-def route(ops: Launcher, logits: Tensor, routing: Routing, bias: Tensor | None = None) -> Choices:
-    rows, size = len(logits), routing.experts // routing.groups
-    choices = Choices(ops.empty(rows, routing.count, dtype=torch.int32), ops.empty(rows, routing.count))
+def moe_topk(ops: TritonLauncher, logits: Tensor, routing: TopKConfig, bias: Tensor | None = None) -> TopKOutput:
+    rows, size = len(logits), routing.num_experts // routing.num_groups
+    choices = TopKOutput(ops.empty(rows, routing.top_k, dtype=torch.int32), ops.empty(rows, routing.top_k))
     height = 4  # a row for each warp
     ops.launch(
         _route,
-        (blocks(rows, height),),
-        *(rows_of(logits), bias, *choices, float(routing.scale), rows),
-        *(routing.score == "softmax", routing.normalized, routing.count, routing.groups, routing.kept_groups, size),
-        *(height, padded(routing.groups), padded(size), padded(routing.count)),
+        (ceil_div(rows, height),),
+        *(strided_rows(logits), bias, *choices, float(routing.scale), rows),
+        *(
+            routing.scoring_func == "softmax",
+            routing.renormalize,
+            routing.top_k,
+            routing.num_groups,
+            routing.topk_groups,
+            size,
+        ),
+        *(height, next_power_of_2(routing.num_groups), next_power_of_2(size), next_power_of_2(routing.top_k)),
     )
     return choices
 
 
 @triton.jit(do_not_specialize=["rows"])
 def _route(
-    logits: Rows,
+    logits: StridedRows,
     bias: tl.tensor,
     experts: tl.tensor,
     weights: tl.tensor,

@@ -16,7 +16,7 @@ import triton.language as tl
 from torch import Tensor
 
 from pd.backends.device import upload
-from pd.core.sampling import Draw
+from pd.core.sampling import RowSampling
 from wire.messages import MAX_TOP_LOGPROBS, Token
 
 if TYPE_CHECKING:
@@ -30,7 +30,7 @@ _NO_TOKEN = tl.constexpr(-1)
 _INFINITY = tl.constexpr(math.inf)
 
 
-class Picks:
+class CudaSamplerOutput:
     """Tokens that the device may still be drawing."""
 
     def __init__(self, ids: Tensor, results: Tensor, counts: list[int]) -> None:
@@ -54,11 +54,15 @@ class Picks:
         return [_token(ids, logprobs[: 1 + count].tolist()) for ids, logprobs, count in rows]
 
 
-def sample(ops: CudaBackend, logits: Tensor, draws: list[Draw], scores: Tensor | None = None) -> list[Token | None]:
-    return draw(ops, logits, draws, scores).read()
+def sample(
+    ops: CudaBackend, logits: Tensor, draws: list[RowSampling], scores: Tensor | None = None
+) -> list[Token | None]:
+    return sample_async(ops, logits, draws, scores).read()
 
 
-def draw(ops: CudaBackend, logits: Tensor, draws: list[Draw], scores: Tensor | None = None) -> Picks:
+def sample_async(
+    ops: CudaBackend, logits: Tensor, draws: list[RowSampling], scores: Tensor | None = None
+) -> CudaSamplerOutput:
     rows, vocabulary = logits.shape
     scores = logits if scores is None else scores
     block = min(LIST_BLOCK, triton.next_power_of_2(vocabulary))
@@ -73,15 +77,15 @@ def draw(ops: CudaBackend, logits: Tensor, draws: list[Draw], scores: Tensor | N
         num_warps=LIST_WARPS,
         enable_fp_fusion=False,
     )
-    return Picks(ids, results, [min(each.top_logprobs, vocabulary) for each in draws])
+    return CudaSamplerOutput(ids, results, [min(each.top_logprobs, vocabulary) for each in draws])
 
 
-def _settings(draw: Draw, vocabulary: int) -> tuple[float, ...]:
+def _settings(draw: RowSampling, vocabulary: int) -> tuple[float, ...]:
     """Coldness is the temperature's inverse, or zero for the likeliest token. Reach is min-p as a gap in scores."""
     coldness = max(1 / draw.temperature, 1e-37) if draw.temperature else 0.0
     reach = -math.log(draw.min_p) * draw.temperature if draw.min_p else math.inf
     top_k = draw.top_k if draw.top_k < vocabulary else 0
-    given = _NO_TOKEN.value if draw.given is None else draw.given
+    given = _NO_TOKEN.value if draw.target_token is None else draw.target_token
     return coldness, reach, top_k, draw.top_p, draw.uniform, draw.top_logprobs, given
 
 

@@ -17,15 +17,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from pd.backends.base import Matrix
-from pd.backends.cuda.launcher import Launcher
-from pd.backends.cuda.numbers import load_numbers, product, raw
+from pd.backends.base import LinearWeight
+from pd.backends.cuda.launcher import TritonLauncher
+from pd.backends.cuda.numbers import dot, fp8_as_bytes, load_as
 from pd.backends.cuda.rowwise import logistic
 
 _STEP_BYTES = 128
 
 
-class Stack(NamedTuple):
+class WeightStack(NamedTuple):
     """A stack of matrices. FP8 weights have a scale for each block; for other weights the block's sides are zero."""
 
     start: Tensor
@@ -38,43 +38,43 @@ class Stack(NamedTuple):
     block_width: tl.constexpr
 
 
-class Tile(NamedTuple):
+class TileConfig(NamedTuple):
     rows: int
     outputs: int
     warps: int
 
-    def options(self, ops: Launcher, source: Tensor, *matrices: Matrix) -> dict[str, int]:
+    def options(self, ops: TritonLauncher, source: Tensor, *matrices: LinearWeight) -> dict[str, int]:
         depth = min(_depth(matrix, ops.dtype) for matrix in matrices)
         weight_bytes = sum(matrix.data.itemsize for matrix in matrices)
         stage_bytes = depth * (self.rows * source.itemsize + self.outputs * weight_bytes)
-        widens = any(matrix.block for matrix in matrices)  # which takes shared memory too
+        widens = any(matrix.block_size for matrix in matrices)  # which takes shared memory too
         stages = ops.stages(stage_bytes, programs=2 if self.warps < 8 or widens else 1)
         sides = {"tile_rows": self.rows, "tile_outputs": self.outputs, "depth": depth}
         return sides | {"num_warps": self.warps, "num_stages": stages}
 
 
-def stack_of(matrix: Matrix | None) -> Stack | None:
+def weight_stack(matrix: LinearWeight | None) -> WeightStack | None:
     if matrix is None:
         return None
-    weights = raw(matrix.data), matrix.data.stride(0), matrix.data.stride(1)
-    if matrix.scales is None or matrix.block is None:
-        return Stack(*weights, raw(matrix.data), 0, 0, tl.constexpr(0), tl.constexpr(0))
+    weights = fp8_as_bytes(matrix.data), matrix.data.stride(0), matrix.data.stride(1)
+    if matrix.scales is None or matrix.block_size is None:
+        return WeightStack(*weights, fp8_as_bytes(matrix.data), 0, 0, tl.constexpr(0), tl.constexpr(0))
     scales = matrix.scales, matrix.scales.stride(0), matrix.scales.stride(1)
-    return Stack(*weights, *scales, *map(tl.constexpr, matrix.block))
+    return WeightStack(*weights, *scales, *map(tl.constexpr, matrix.block_size))
 
 
-def _depth(matrix: Matrix, widened: torch.dtype) -> int:
-    if matrix.block:
-        return math.gcd(_STEP_BYTES // widened.itemsize, matrix.block[1])
+def _depth(matrix: LinearWeight, widened: torch.dtype) -> int:
+    if matrix.block_size:
+        return math.gcd(_STEP_BYTES // widened.itemsize, matrix.block_size[1])
     return _STEP_BYTES // matrix.data.itemsize
 
 
 @triton.jit
-def multiply(
+def matmul_tile(
     starts: tl.tensor,
     live: tl.tensor,
-    stack: Stack,
-    up: Stack,
+    stack: WeightStack,
+    up: WeightStack,
     member: tl.tensor,
     output: tl.tensor,
     outputs: tl.tensor,
@@ -101,7 +101,7 @@ def multiply(
 def _step(
     total: tl.tensor,
     rows: tl.tensor,
-    stack: Stack,
+    stack: WeightStack,
     member: tl.tensor,
     output: tl.tensor,
     outputs: tl.tensor,
@@ -111,11 +111,11 @@ def _step(
 ) -> tl.tensor:
     column = first + tl.arange(0, rows.shape[0])[None, :]
     starts = stack.start + member.to(tl.int64) * stack.member_stride + output[:, None].to(tl.int64) * stack.stride
-    weights = load_numbers(starts + column, (output[:, None] < outputs) & (column < inputs), dtype)
+    weights = load_as(starts + column, (output[:, None] < outputs) & (column < inputs), dtype)
     if stack.block_width == 0:
-        total = product(weights, rows, total, dtype)
+        total = dot(weights, rows, total, dtype)
     else:
         block = output // stack.block_height * stack.scale_stride + first // stack.block_width
         scales = tl.load(stack.scales + member * stack.scale_member_stride + block, mask=output < outputs)
-        total = tl.fma(product(weights, rows, None, dtype), scales[:, None], total)
+        total = tl.fma(dot(weights, rows, None, dtype), scales[:, None], total)
     return total

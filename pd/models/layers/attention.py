@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 
 from pydantic import PositiveInt, TypeAdapter, ValidationError, model_validator
 
-from pd.backends.base import HeadNorms, Pair
-from pd.checkpoint.cuts import Cut
+from pd.backends.base import QKNorm, TensorPair
+from pd.checkpoint.cuts import WeightSlice
 from pd.models.base import CacheDtype, plane_of
-from pd.models.layers.decoder import DecoderConfig, Pass
-from pd.models.loader import Loader, span, spread, weight
+from pd.models.layers.decoder import DecoderConfig, ForwardContext
+from pd.models.loader import WeightLoader, head_range, head_rows, weight_slice
 from wire.layout import Plane
 
 if TYPE_CHECKING:
@@ -62,54 +62,56 @@ class Attention:
     def __init__(
         self,
         config: AttentionConfig,
-        loader: Loader,
+        loader: WeightLoader,
         block: str,
         index: int,
         *,
-        biased: bool = False,
-        normed: bool = False,
-        gated: bool = False,
+        qkv_bias: bool = False,
+        qk_norm: bool = False,
+        output_gate: bool = False,
     ) -> None:
         name, hidden, size = f"{block}.self_attn", config.hidden_size, config.head_dim
         query_width, kv_width = config.num_attention_heads * size, config.num_key_value_heads * size
-        heads = loader.ranks.heads(config.num_attention_heads, "attention heads")
-        kv_heads = loader.ranks.heads(config.num_key_value_heads, "KV heads", may_repeat=True)
+        heads = loader.tp.shard_heads(config.num_attention_heads, "attention heads")
+        kv_heads = loader.tp.shard_heads(config.num_key_value_heads, "KV heads", may_repeat=True)
         self.ops, self.index = loader.ops, index
 
-        cuts = [weight(f"{name}.{part}_proj", kv_width, hidden, span(kv_heads, size)) for part in "kv"]
-        if gated:  # Each head's query is followed by its gate.
-            halves = (spread(heads, 2 * size, range(start, start + size)) for start in (0, size))
-            cuts += [weight(f"{name}.q_proj", 2 * query_width, hidden, rows) for rows in halves]
+        cuts = [weight_slice(f"{name}.{part}_proj", kv_width, hidden, head_range(kv_heads, size)) for part in "kv"]
+        if output_gate:  # Each head's query is followed by its gate.
+            halves = (head_rows(heads, 2 * size, range(start, start + size)) for start in (0, size))
+            cuts += [weight_slice(f"{name}.q_proj", 2 * query_width, hidden, rows) for rows in halves]
         else:
-            cuts.append(weight(f"{name}.q_proj", query_width, hidden, span(heads, size)))
+            cuts.append(weight_slice(f"{name}.q_proj", query_width, hidden, head_range(heads, size)))
         self.widths = [len(cut.rows) for cut in cuts]
-        self.projections = loader.matrix(*cuts)
-        self.output = loader.matrix(weight(f"{name}.o_proj", hidden, query_width, columns=span(heads, size)))
+        self.qkv_proj = loader.matrix(*cuts)
+        self.o_proj = loader.matrix(
+            weight_slice(f"{name}.o_proj", hidden, query_width, columns=head_range(heads, size))
+        )
 
-        biases = (Cut(f"{cut.name.removesuffix('weight')}bias", cut.shape[:1], cut.rows) for cut in cuts)
-        self.bias = loader.floats(*biases) if biased else None
+        biases = (WeightSlice(f"{cut.name.removesuffix('weight')}bias", cut.shape[:1], cut.rows) for cut in cuts)
+        self.bias = loader.floats(*biases) if qkv_bias else None
         self.norms = None
-        if normed:
+        if qk_norm:
             query_norm, key_norm = (config.norm(loader, f"{name}.{part}_norm", size) for part in "qk")
-            self.norms = HeadNorms(query_norm.gain, key_norm.gain, key_norm.epsilon)
+            self.norms = QKNorm(query_norm.weight, key_norm.weight, key_norm.epsilon)
 
-    def remember(self, source: Tensor, shared: Pass) -> list[Tensor]:
+    def write_kv(self, source: Tensor, shared: ForwardContext) -> list[Tensor]:
         """Returns the queries, ready for attention, and their gates if they have any."""
         ops, caches = self.ops, self._caches(shared)
         bias = None if self.bias is None else self.bias.expand(len(source), -1)
-        keys, values, queries, *gates = ops.linear(source, self.projections, bias).split_with_sizes(self.widths, dim=1)
-        queries = ops.rotate_and_store(queries, (keys, values), caches, self.norms, shared.rotation, shared.batch)
+        keys, values, queries, *gates = ops.linear(source, self.qkv_proj, bias).split_with_sizes(self.widths, dim=1)
+        queries = ops.rope_and_store_kv(queries, (keys, values), caches, self.norms, shared.cos_sin, shared.batch)
         for cache in caches:
-            ops.inherit(cache, shared.batch)
-        if shared.watch:
-            shared.watch(self.index, queries)
+            ops.copy_branch_kv(cache, shared.batch)
+        if shared.query_hook:
+            shared.query_hook(self.index, queries)
         return [queries, *gates]
 
-    def __call__(self, source: Tensor, shared: Pass, residual: Tensor | None) -> Tensor:
+    def __call__(self, source: Tensor, shared: ForwardContext, residual: Tensor | None) -> Tensor:
         ops = self.ops
-        queries, *gates = self.remember(source, shared)
-        seen = ops.attend(queries, *self._caches(shared), shared.batch)
-        return ops.linear(ops.sigmoid_gate(seen, *gates) if gates else seen, self.output, residual)
+        queries, *gates = self.write_kv(source, shared)
+        seen = ops.paged_attention(queries, *self._caches(shared), shared.batch)
+        return ops.linear(ops.sigmoid_gate(seen, *gates) if gates else seen, self.o_proj, residual)
 
-    def _caches(self, shared: Pass) -> Pair:
+    def _caches(self, shared: ForwardContext) -> TensorPair:
         return shared.cache("keys", self.index), shared.cache("values", self.index)

@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Annotated, Literal, Self
 
 from pydantic import Field, PositiveInt, model_validator
 
-from pd.checkpoint.cuts import Cut
+from pd.checkpoint.cuts import WeightSlice
 from pd.models.base import plane_of
-from pd.models.layers.decoder import DecoderConfig, Norm, Pass
-from pd.models.loader import Loader, span, weight
+from pd.models.layers.decoder import DecoderConfig, ForwardContext, RMSNorm
+from pd.models.loader import WeightLoader, head_range, weight_slice
 from wire.layout import Plane
 
 if TYPE_CHECKING:
@@ -51,40 +51,42 @@ class DeltaNetConfig(DecoderConfig):
         )
 
 
-class DeltaNet:
-    def __init__(self, config: DeltaNetConfig, loader: Loader, block: str, index: int) -> None:
+class GatedDeltaNet:
+    def __init__(self, config: DeltaNetConfig, loader: WeightLoader, block: str, index: int) -> None:
         name, hidden = f"{block}.linear_attn", config.hidden_size
         count, size = config.linear_num_value_heads, config.linear_value_head_dim
-        key_heads = loader.ranks.heads(config.linear_num_key_heads, "linear-attention key heads")
-        heads = loader.ranks.heads(count, "linear-attention value heads")
+        key_heads = loader.tp.shard_heads(config.linear_num_key_heads, "linear-attention key heads")
+        heads = loader.tp.shard_heads(count, "linear-attention value heads")
         channels = [channel for head in key_heads for channel in config.channels(head)]
         all_channels = config.linear_num_key_heads * len(config.channels(0))
         self.ops, self.index, self.size = loader.ops, index, size
 
         cuts = (
-            weight(f"{name}.in_proj_qkv", all_channels, hidden, channels),
-            weight(f"{name}.in_proj_z", count * size, hidden, span(heads, size)),
+            weight_slice(f"{name}.in_proj_qkv", all_channels, hidden, channels),
+            weight_slice(f"{name}.in_proj_z", count * size, hidden, head_range(heads, size)),
         )
         self.widths = [len(cut.rows) for cut in cuts]
         self.projections = loader.matrix(*cuts)
-        controls = (weight(f"{name}.in_proj_{part}", count, hidden, heads) for part in "ab")
-        self.controls = loader.matrix(*controls, precise=True)
+        controls = (weight_slice(f"{name}.in_proj_{part}", count, hidden, heads) for part in "ab")
+        self.controls = loader.matrix(*controls, keep_fp32=True)
 
-        taps = Cut(f"{name}.conv1d.weight", (all_channels, 1, config.linear_conv_kernel_dim), channels)
+        taps = WeightSlice(f"{name}.conv1d.weight", (all_channels, 1, config.linear_conv_kernel_dim), channels)
         self.taps = loader.floats(taps, then=lambda values: values[:, 0].T)
-        self.decay = loader.floats(*(Cut(f"{name}.{part}", (count,), heads) for part in ("A_log", "dt_bias")))
-        self.norm = Norm(loader, f"{name}.norm", size, config.rms_norm_eps)
-        self.output = loader.matrix(weight(f"{name}.out_proj", hidden, count * size, columns=span(heads, size)))
+        self.decay = loader.floats(*(WeightSlice(f"{name}.{part}", (count,), heads) for part in ("A_log", "dt_bias")))
+        self.norm = RMSNorm(loader, f"{name}.norm", size, config.rms_norm_eps)
+        self.output = loader.matrix(
+            weight_slice(f"{name}.out_proj", hidden, count * size, columns=head_range(heads, size))
+        )
 
-    def remember(self, source: Tensor, shared: Pass) -> tuple[Tensor, Tensor]:
+    def write_kv(self, source: Tensor, shared: ForwardContext) -> tuple[Tensor, Tensor]:
         """Returns what each head recalls, and its gate."""
         ops, batch = self.ops, shared.batch
         channels, gates = ops.linear(source, self.projections).split_with_sizes(self.widths, dim=1)
-        channels = ops.convolve(channels, self.taps, shared.cache("convolution", self.index), batch)
+        channels = ops.causal_conv1d(channels, self.taps, shared.cache("convolution", self.index), batch)
         states = shared.cache("recurrence", self.index)
         states = states.view(*states.shape[:2], -1, self.size)
-        return ops.recur(channels, ops.linear(source, self.controls), self.decay, states, batch), gates
+        return ops.gated_delta_rule(channels, ops.linear(source, self.controls), self.decay, states, batch), gates
 
-    def __call__(self, source: Tensor, shared: Pass, residual: Tensor | None) -> Tensor:
-        recalled, gates = self.remember(source, shared)
+    def __call__(self, source: Tensor, shared: ForwardContext, residual: Tensor | None) -> Tensor:
+        recalled, gates = self.write_kv(source, shared)
         return self.ops.linear(self.ops.silu_gate(self.norm(recalled), gates), self.output, residual)

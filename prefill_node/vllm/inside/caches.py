@@ -17,7 +17,7 @@ Form = Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
 """From a layer, and each token's kernel block and place in it, to the two planes as [tokens, heads, size]."""
 
 
-class UnfitCache(Exception):
+class IncompatibleCache(Exception):
     pass
 
 
@@ -56,7 +56,7 @@ PLAIN_BACKENDS: dict[str, Form] = {
 LATENT_BACKENDS = ("CPU_MLA", "CUTLASS_MLA", "FLASH_ATTN_MLA", "FLASHINFER_MLA", "FLASHMLA", "TRITON_MLA")
 
 
-class Cache:
+class VllmKVCache:
     """One rank's part of vLLM's cache. Making one raises UnfitCache unless it fits the layout."""
 
     def __init__(self, layers: Sequence[Tensor], backend: str, block_tokens: int, layout: Layout) -> None:
@@ -72,7 +72,7 @@ class Cache:
 
         known = LATENT_BACKENDS if self._is_latent else tuple(PLAIN_BACKENDS)
         if backend not in known:
-            raise UnfitCache(f"its attention back end is {backend}; for this model pd reads {', '.join(known)}")
+            raise IncompatibleCache(f"its attention back end is {backend}; for this model pd reads {', '.join(known)}")
         self._form = _latent_form(*self._sizes) if self._is_latent else PLAIN_BACKENDS[backend]
         self._check_layers()
 
@@ -80,7 +80,7 @@ class Cache:
         device = layers[0].device
         self._stream = torch.cuda.Stream(device, -1) if device.type == "cuda" else None  # type: ignore[no-untyped-call]
 
-    def lay_out(self, blocks: Sequence[int], span: Span, stage: Tensor) -> PageTable:
+    def copy_to_pages(self, blocks: Sequence[int], span: Span, stage: Tensor) -> PageTable:
         """Fills the stage's bytes with the pages that the span touches, and says where they lie."""
         size = self._layout.page_tokens
         first, end = span.start // size, -(-span.end // size)
@@ -110,15 +110,15 @@ class Cache:
 
     def _check_layers(self) -> None:
         if len(self._layers) != (count := len(self._layout.planes[0].layers)):
-            raise UnfitCache(f"it caches {len(self._layers)} layers, and the model has {count}")
+            raise IncompatibleCache(f"it caches {len(self._layers)} layers, and the model has {count}")
 
         whole = sum(self._sizes)
         contents = range(self._sizes[0] + 2, whole + 1, 2) if self._is_latent else (whole,)
         for layer in self._layers:
             if layer.dtype != self._dtype:
-                raise UnfitCache(f"its cache is {layer.dtype}, and this node's --dtype makes it {self._dtype}")
+                raise IncompatibleCache(f"its cache is {layer.dtype}, and this node's --dtype makes it {self._dtype}")
             _, heads, tokens, content = layer.shape if layer.dim() == 4 else (0, 0, 0, 0)
             is_like_first = layer.shape == self._layers[0].shape
             if heads != self._heads or content not in contents or self._block_tokens % tokens or not is_like_first:
                 expected = f"[blocks, {self._heads}, a divisor of {self._block_tokens}, {whole}]"
-                raise UnfitCache(f"a layer of its cache is {list(layer.shape)}, and pd expects {expected}")
+                raise IncompatibleCache(f"a layer of its cache is {list(layer.shape)}, and pd expects {expected}")

@@ -13,7 +13,7 @@ _ONLY_ONE = (
 _CACHE_DTYPES = ("auto", "bfloat16")
 
 
-def objection(config: Any, model: str) -> str | None:
+def rejection_reason(config: Any, model: str) -> str | None:
     """To a VllmConfig that should serve the model in this folder."""
     for name in _ONLY_ONE:
         if (count := getattr(config.parallel_config, name)) != 1:

@@ -6,16 +6,16 @@ from typing import Literal
 
 from pydantic import Field
 
-from pd.ranks.messages import Close, Connect, Connected, Copied, Copy, Finished, Probe
+from pd.ranks.messages import CloseLink, Connect, Connected, Copied, Copy, Finished, ProbeLink
 from wire.layout import Frozen, Plane
-from wire.transports.base import Options
+from wire.transports.base import TransportOptions
 
-MAX_NOTE_BYTES = 16 * 2**20
+MAX_MESSAGE_BYTES = 16 * 2**20
 JOB_KEY = "pd_job"
 """In a request's `kv_transfer_params`."""
 
 
-class Terms(Frozen):
+class ConnectorConfig(Frozen):
     """The connectors' `kv_connector_extra_config`."""
 
     socket: str
@@ -23,18 +23,18 @@ class Terms(Frozen):
     planes: tuple[Plane, ...]
     page_tokens: int
     span_tokens: int  # the most that one copy takes
-    options: Options
+    options: TransportOptions
 
 
 # The first note of each connector.
 
 
-class Unfit(Frozen):
+class VllmIncompatible(Frozen):
     type: Literal["unfit"] = "unfit"
     cause: str
 
 
-class SchedulerHere(Frozen):
+class VllmSchedulerHello(Frozen):
     type: Literal["scheduler_here"] = "scheduler_here"
     ranks: int
     blocks: int
@@ -43,7 +43,7 @@ class SchedulerHere(Frozen):
     caches_prefixes: bool
 
 
-class RankHere(Frozen):
+class VllmRankHello(Frozen):
     type: Literal["rank_here"] = "rank_here"
     rank: int
     backend: str
@@ -53,13 +53,13 @@ class RankHere(Frozen):
 # Between the node and vLLM's scheduler.
 
 
-class Begun(Frozen):
+class JobStarted(Frozen):
     type: Literal["begun"] = "begun"
     job: str
     cached_tokens: int
 
 
-class Held(Frozen):
+class BlocksHeld(Frozen):
     """The job is computed. Its blocks stay as they are until the node says Free."""
 
     type: Literal["held"] = "held"
@@ -68,23 +68,25 @@ class Held(Frozen):
     blocks: tuple[int, ...]
 
 
-class Free(Frozen):
+class FreeBlocks(Frozen):
     type: Literal["free"] = "free"
     request: str
 
 
-class Usage(Frozen):
+class BlockUsage(Frozen):
     type: Literal["usage"] = "usage"
     blocks_held: int = 0
     steps: int = 0
 
 
-OfLinks = Connect | Connected | Copy | Copied | Probe | Close | Finished
-Body = Unfit | SchedulerHere | RankHere | Begun | Held | Free | Usage | OfLinks
+OfLinks = Connect | Connected | Copy | Copied | ProbeLink | CloseLink | Finished
+ConnectorMessage = (
+    VllmIncompatible | VllmSchedulerHello | VllmRankHello | JobStarted | BlocksHeld | FreeBlocks | BlockUsage | OfLinks
+)
 
 
-class Note(Frozen):
-    body: Body = Field(discriminator="type")
+class ConnectorEnvelope(Frozen):
+    body: ConnectorMessage = Field(discriminator="type")
     number: int = 0  # An answer has that of its order.
 
 
@@ -95,14 +97,14 @@ class Channel:
         self._reader = reader
         self._writer = writer
 
-    def send(self, body: Body, number: int = 0) -> None:
+    def send(self, body: ConnectorMessage, number: int = 0) -> None:
         if not self._writer.is_closing():
-            self._writer.write(Note(body=body, number=number).model_dump_json().encode() + b"\n")
+            self._writer.write(ConnectorEnvelope(body=body, number=number).model_dump_json().encode() + b"\n")
 
-    async def notes(self) -> AsyncIterator[Note]:
+    async def notes(self) -> AsyncIterator[ConnectorEnvelope]:
         """Until the other process has gone."""
         try:
             while (line := await self._reader.readline()).endswith(b"\n"):
-                yield Note.model_validate_json(line)
+                yield ConnectorEnvelope.model_validate_json(line)
         except ConnectionError:
             return

@@ -13,13 +13,13 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from pd.backends.base import Batch, Scaled
+from pd.backends.base import Batch, Fp8Weight
 from pd.backends.cuda import ranges, sampling
 from pd.backends.cuda.backend import CudaBackend
-from pd.core.sampling import Draw
+from pd.core.sampling import RowSampling
 from pd.models.families import parse_config
-from pd.models.loader import Loader
-from pd.models.ranks import Ranks
+from pd.models.loader import WeightLoader
+from pd.models.ranks import TPGroup
 from tests.support.batches import PAGE
 from tests.support.published import PUBLISHED, MetaWeights
 from wire.plan import Copies, Ranges
@@ -38,11 +38,13 @@ class Fp8Weights(MetaWeights):
     def __init__(self, scaling):
         self._scaling = scaling
 
-    def read_scaled(self, cut):
+    def read_fp8(self, cut):
         if self._scaling is None:
             return None
         numbers, block = self.read(cut).to(torch.float8_e4m3fn), self._scaling.weight_block_size
-        return Scaled(numbers, torch.empty(len(numbers) // block[0], numbers.shape[1] // block[1], device=META), block)
+        return Fp8Weight(
+            numbers, torch.empty(len(numbers) // block[0], numbers.shape[1] // block[1], device=META), block
+        )
 
 
 def holds_none(argument):
@@ -83,7 +85,7 @@ def cache_of(config, dtype):
 def run_model(fields, dtype, cache_dtypes, row_counts):
     config = parse_config(fields | {"num_hidden_layers": LAYERS})
     ops = CudaBackend(getattr(torch, dtype), META)
-    model = config.build(Loader(Fp8Weights(config.quantization_config), ops, Ranks()))
+    model = config.build(WeightLoader(Fp8Weights(config.quantization_config), ops, TPGroup()))
 
     for rows in row_counts:
         shapes = *3 * [(rows,)], (SEQUENCES + 1,), (SEQUENCES, config.context // PAGE), (SEQUENCES, 2), (rows,)
@@ -91,8 +93,8 @@ def run_model(fields, dtype, cache_dtypes, row_counts):
         batch = Batch(*(torch.empty(shape, dtype=torch.int32, device=META) for shape in shapes))
         for cache_dtype in cache_dtypes:
             hidden = model.forward(batch, cache_of(config, cache_dtype))
-        logits = model.logits(hidden[:SEQUENCES])
-        sampling.draw(ops, logits, len(logits) * [Draw(0.7, 50, 0.9, 0.5, 5)])
+        logits = model.compute_logits(hidden[:SEQUENCES])
+        sampling.sample_async(ops, logits, len(logits) * [RowSampling(0.7, 50, 0.9, 0.5, 5)])
 
 
 def move_ranges():

@@ -3,7 +3,7 @@ import torch
 
 from pd.backends.cpu.backend import CpuBackend
 from pd.backends.reference import ReferenceBackend
-from pd.cores import Cores
+from pd.cores import CoreAllocation
 from tests.pd.backends.variants import CPU, GPU, INTERPRETER, Ferry
 
 
@@ -16,7 +16,7 @@ def variant(request):
 def ops(variant, cache, tmp_path):
     torch.manual_seed(0)
     if variant.isa:
-        return CpuBackend(variant.dtype, variant.isa, Cores(3), cache=cache, weights_folder=tmp_path)
+        return CpuBackend(variant.dtype, variant.isa, CoreAllocation(3), cache=cache, weights_folder=tmp_path)
     if not variant.device:
         return ReferenceBackend(variant.dtype)
 

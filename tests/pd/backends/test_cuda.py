@@ -7,11 +7,11 @@ import torch
 from safetensors.torch import save_file
 from torch.testing import assert_close
 
-from pd.backends.base import Choices, Experts
-from pd.checkpoint.cuts import BlockScaling, Cut
-from pd.checkpoint.weights import Weights
-from pd.models.loader import Census, Loader
-from pd.models.ranks import Ranks
+from pd.backends.base import ExpertWeights, TopKOutput
+from pd.checkpoint.cuts import Fp8BlockConfig, WeightSlice
+from pd.checkpoint.weights import CheckpointReader
+from pd.models.loader import WeightCounter, WeightLoader
+from pd.models.ranks import TPGroup
 from tests.pd.backends.variants import FP8, GPU, INTERPRETER, Ferry, on
 from tests.support.batches import activations, caches, ragged
 
@@ -30,7 +30,7 @@ def test_a_cut_matrix_gives_the_same_bits_with_any_tile_and_with_parts_in_turn(o
 
     for rows in (1, 17, 130):
         assert torch.equal(ops.linear(source[-rows:], ours, residual[-rows:]), together[-rows:])
-    assert torch.equal(ops.gated_linear(source[:1], ours, ours), ops.gated_linear(source[:130], ours, ours)[:1])
+    assert torch.equal(ops.swiglu_linear(source[:1], ours, ours), ops.swiglu_linear(source[:130], ours, ours)[:1])
 
 
 @on(GPU)
@@ -38,12 +38,12 @@ def test_a_cut_matrix_gives_the_same_bits_with_any_tile_and_with_parts_in_turn(o
 def test_a_large_models_row_has_the_same_bits_in_any_batch(ops, outputs, inputs):
     source, matrix = (
         torch.randn(2048, inputs),
-        ops.matrix("large", outputs, inputs, lambda: torch.randn(outputs, inputs)),
+        ops.load_matrix("large", outputs, inputs, lambda: torch.randn(outputs, inputs)),
     )
-    together, gated = ops.linear(source, matrix), ops.gated_linear(source, matrix, matrix)
+    together, gated = ops.linear(source, matrix), ops.swiglu_linear(source, matrix, matrix)
     for rows in (1, 16, 17, 128, 129, 513):
         assert torch.equal(ops.linear(source[-rows:], matrix), together[-rows:])
-        assert torch.equal(ops.gated_linear(source[-rows:], matrix, matrix), gated[-rows:])
+        assert torch.equal(ops.swiglu_linear(source[-rows:], matrix, matrix), gated[-rows:])
 
 
 @HALF_DTYPES
@@ -55,11 +55,13 @@ def test_long_contexts_agree_spread_and_in_turn(ops, reference, variant, cache_d
     queries = activations(14, 4 * size)
     with monkeypatch.context() as patch:
         patch.setattr("pd.backends.cuda.attention._SPREAD_ROWS", 1)  # 14 rows then count as many.
-        together = ops.attend(queries, keys, values, whole)
-    assert_close(together, reference.attend(queries, keys, values, whole), atol=2e-5 + variant.rounding / 8, rtol=1e-4)
+        together = ops.paged_attention(queries, keys, values, whole)
+    assert_close(
+        together, reference.paged_attention(queries, keys, values, whole), atol=2e-5 + variant.rounding / 8, rtol=1e-4
+    )
 
     few = replace(ragged((start + 8, start + 12)), tables=whole.tables)
-    assert torch.equal(ops.attend(queries[8:12], keys, values, few), together[8:12])
+    assert torch.equal(ops.paged_attention(queries[8:12], keys, values, few), together[8:12])
 
 
 @EVERY_DTYPE
@@ -67,10 +69,10 @@ def test_sequences_that_an_earlier_step_left_in_the_batch_are_passed_over(ops, c
     batch = ragged((0, 40), (7, 8), (20, 21), (0, 3))
     keys, values = caches(batch, 2, 16, cache_dtype)
     queries = torch.randn(45, 4 * 16)
-    together = ops.attend(queries, keys, values, batch)
+    together = ops.paged_attention(queries, keys, values, batch)
 
-    batch.tables[2:] = 2**30  # A read through these would end the process.
-    assert torch.equal(ops.attend(queries[:41], keys, values, batch.first(41)), together[:41])
+    batch.page_table[2:] = 2**30  # A read through these would end the process.
+    assert torch.equal(ops.paged_attention(queries[:41], keys, values, batch.first_rows(41)), together[:41])
 
 
 @on(INTERPRETER[1:])
@@ -78,8 +80,8 @@ def test_scratch_memory_does_not_grow_with_the_context(ops, cache_dtype, monkeyp
     batch, sizes, empty = ragged((0, 1)), [], ops.empty
     monkeypatch.setattr(ops, "empty", lambda *shape: sizes.append(shape) or empty(*shape))
     for pages in (1, 2**16):
-        roomy = replace(batch, tables=batch.tables.repeat(1, pages))
-        ops.attend(torch.randn(1, 16), *caches(batch, 1, 16, cache_dtype), roomy)
+        roomy = replace(batch, tables=batch.page_table.repeat(1, pages))
+        ops.paged_attention(torch.randn(1, 16), *caches(batch, 1, 16, cache_dtype), roomy)
     assert sizes and sizes == 2 * sizes[: len(sizes) // 2]
 
 
@@ -92,8 +94,10 @@ def scaled_experts(path, block):
     save_file(tensors, path)
 
     parts = ("both", range(48)), ("both", range(48, 96)), ("down", range(160))
-    cuts = [[Cut(name, tensors[name].shape, rows, member=index) for index in range(4)] for name, rows in parts]
-    return BlockScaling(quant_method="fp8", weight_block_size=block), cuts
+    cuts = [
+        [WeightSlice(name, tensors[name].shape, rows, stack_index=index) for index in range(4)] for name, rows in parts
+    ]
+    return Fp8BlockConfig(quant_method="fp8", weight_block_size=block), cuts
 
 
 @EVERY_DTYPE
@@ -103,14 +107,16 @@ def scaled_experts(path, block):
 )
 def test_fp8_experts_stay_in_8_bits_where_their_blocks_allow(ops, reference, variant, tmp_path, block, kept):
     scaling, cuts = scaled_experts(tmp_path / "experts", block)
-    loaders = (Loader(Weights([tmp_path / "experts"], scaling), each, Ranks()) for each in (ops, reference))
-    ours, theirs = (Experts(0, *map(loader.experts, cuts)) for loader in loaders)
+    loaders = (
+        WeightLoader(CheckpointReader([tmp_path / "experts"], scaling), each, TPGroup()) for each in (ops, reference)
+    )
+    ours, theirs = (ExpertWeights(0, *map(loader.experts, cuts)) for loader in loaders)
     assert [stack.data.dtype is FP8 for stack in ours[1:]] == kept
 
-    source, choices = activations(40, 160), Choices(torch.rand(40, 4).argsort()[:, :2].int(), torch.rand(40, 2))
-    together = ops.mix(source, choices, ours)
-    assert_close(together, reference.mix(source, choices, theirs), atol=1e-5 + variant.rounding, rtol=0)
-    assert torch.equal(ops.mix(source[-1:], Choices(*(part[-1:] for part in choices)), ours), together[-1:])
+    source, choices = activations(40, 160), TopKOutput(torch.rand(40, 4).argsort()[:, :2].int(), torch.rand(40, 2))
+    together = ops.fused_moe(source, choices, ours)
+    assert_close(together, reference.fused_moe(source, choices, theirs), atol=1e-5 + variant.rounding, rtol=0)
+    assert torch.equal(ops.fused_moe(source[-1:], TopKOutput(*(part[-1:] for part in choices)), ours), together[-1:])
 
 
 @EVERY_DTYPE
@@ -119,9 +125,12 @@ def test_a_census_says_how_many_bytes_the_weights_take(ops, variant, tmp_path, b
     scaling, cuts = scaled_experts(tmp_path / "experts", block)
 
     def load(loader):
-        return [*map(loader.experts, cuts), loader.matrix(cuts[0][0]), loader.matrix(cuts[2][0], precise=True)]
+        return [*map(loader.experts, cuts), loader.matrix(cuts[0][0]), loader.matrix(cuts[2][0], keep_fp32=True)]
 
-    matrices, census = load(Loader(Weights([tmp_path / "experts"], scaling), ops, Ranks())), Census(Ranks())
+    matrices, census = (
+        load(WeightLoader(CheckpointReader([tmp_path / "experts"], scaling), ops, TPGroup())),
+        WeightCounter(TPGroup()),
+    )
     load(census.loader)
     tensors = [tensor for matrix in matrices for tensor in (matrix.data, matrix.scales) if tensor is not None]
     assert census.weight_bytes(variant.dtype.itemsize, scaling) == sum(tensor.nbytes for tensor in tensors)
@@ -139,7 +148,7 @@ def test_the_vendors_matmul_is_close_and_does_not_claim_to_be_exact(ops, referen
     ours, theirs = ([each.matrix("", 48, 64, part.clone) for part in weights] for each in (vendor, reference))
     close = {"atol": 1e-5 + variant.rounding, "rtol": 0}
     assert_close(vendor.linear(source, ours[0], residual), reference.linear(source, theirs[0], residual), **close)
-    assert_close(vendor.gated_linear(source, *ours), reference.gated_linear(source, *theirs), **close)
+    assert_close(vendor.swiglu_linear(source, *ours), reference.swiglu_linear(source, *theirs), **close)
 
 
 @on(INTERPRETER[:1])
@@ -156,5 +165,5 @@ def test_progress_moves_with_the_kernels_and_an_outside_function_fills_its_resul
     ops.silu_gate(source, source)
     assert ops.progress() != before
     assert torch.equal(
-        ops.outside(lambda part, target: target.copy_(part.repeat(1, 2)), source, 32), source.repeat(1, 2)
+        ops.host_callback(lambda part, target: target.copy_(part.repeat(1, 2)), source, 32), source.repeat(1, 2)
     )

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from pd.gpus import Seat
+from pd.gpus import GpuAssignment
 
 pytestmark = pytest.mark.triton
 
@@ -27,7 +27,7 @@ def compile_fill(tmp_path, monkeypatch):
 
     monkeypatch.setenv("TRITON_INTERPRET", "1")
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "unused"))
-    open_gpu(Seat(0, 1), 1.0, torch.float32, tmp_path, vendor_matmul=False)
+    open_gpu(GpuAssignment(0, 1), 1.0, torch.float32, tmp_path, vendor_matmul=False)
     hits = []
     monkeypatch.setattr(triton.knobs.compilation, "listener", lambda cache_hit, **rest: hits.append(cache_hit))
 

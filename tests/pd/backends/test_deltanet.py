@@ -18,14 +18,16 @@ pytestmark = on(ONE_OF_EACH)
 
 def convolution(window, heads=3, size=32):
     taps, source = torch.randn(window, heads * size), torch.randn(100, 128)[:, : heads * size]
-    return (heads, (window - 1) * size), lambda ops, rows, *rest: ops.convolve(source[rows], taps, *rest)
+    return (heads, (window - 1) * size), lambda ops, rows, *rest: ops.causal_conv1d(source[rows], taps, *rest)
 
 
 def recurrence(key_heads, heads, key_size, value_size):
     source, controls = torch.randn(100, 2 * key_heads * key_size + heads * value_size), torch.randn(100, 2 * heads) * 3
     controls[3, 0], controls[4, 0] = 1000, -1000
     decay = torch.randn(2 * heads) - 2
-    return (heads, key_size, value_size), lambda ops, rows, *rest: ops.recur(source[rows], controls[rows], decay, *rest)
+    return (heads, key_size, value_size), lambda ops, rows, *rest: ops.gated_delta_rule(
+        source[rows], controls[rows], decay, *rest
+    )
 
 
 CASES = [(convolution, [4]), (convolution, [2]), (recurrence, [2, 6, 16, 48]), (recurrence, [2, 2, 128, 128])]

@@ -11,9 +11,9 @@ from tests.support.devices import bytes_of, fill, make_pool
 from tests.support.handoffs import TARGET_PAGES, DecodeEnd, pool_holding
 from tests.support.links import (
     SIZE,
-    TICKET,
-    Far,
+    TENANCY_ID,
     Receiver,
+    RemoteObject,
     Writer,
     in_place,
     options_for,
@@ -23,7 +23,7 @@ from tests.support.links import (
 )
 from wire.memory import DeviceError, HostBytes
 from wire.messages import AttemptId
-from wire.tenancy import State
+from wire.tenancy import TenancyState
 
 INTERPRETED = [
     pytest.mark.triton,
@@ -47,13 +47,13 @@ def test_a_stage_packs_ranges_and_unpacks_them_elsewhere(device):
     pool, contents = make_pool(device, 2**16, shareable=True), source_bytes(2**16)
     assert not bytes_of(pool).any()
     fill(pool, contents)
-    stage = pool.stage()
+    stage = pool.new_staging_buffer()
 
-    stage.fetch(ranges((40_000, 20), (8, 9_000)))
+    stage.copy_from_pool(ranges((40_000, 20), (8, 9_000)))
     packed = np.concatenate([contents[40_000:40_020], contents[8:9_008]])
     assert np.array_equal(stage.bytes[:9_020], packed)
 
-    stage.land(ranges((50_000, 9_016), (4, 4)))
+    stage.copy_to_pool(ranges((50_000, 9_016), (4, 4)))
     contents[50_000:59_016], contents[4:8] = packed[:-4], packed[-4:]
     assert np.array_equal(bytes_of(pool), contents)
 
@@ -78,9 +78,9 @@ def test_a_checksum_is_the_one_that_a_host_peer_takes(device):
 def test_a_prompts_kv_is_handed_to_another_process(way):
     node = DecodeEnd(options_for(way))
     with contextlib.closing(node.listener), node.prefill(AttemptId("only", 1), seed=1) as (tenancy, writer):
-        node.run_until(lambda: tenancy.state in (State.COMPLETE, State.FREE))
+        node.run_until(lambda: tenancy.state in (TenancyState.COMPLETE, TenancyState.FREE))
         assert writer.result() is None
-        assert tenancy.state is State.COMPLETE
+        assert tenancy.state is TenancyState.COMPLETE
     assert np.array_equal(node.bytes, pool_holding(1, TARGET_PAGES))
 
 
@@ -89,8 +89,8 @@ def test_a_transfer_larger_than_the_stage_arrives_whole(device):
     options = options_for(f"tcp from {device} to {device}")
     receiver, copies = Receiver(options), in_place(3, 3 * 2**20)
     with contextlib.closing(receiver.listener), contextlib.closing(Writer(options).link_to(receiver)) as link:
-        link.write(TICKET, copies)
-    assert receiver.pool.stage().size < copies.source.size
+        link.write(TENANCY_ID, copies)
+    assert receiver.pool.new_staging_buffer().size < copies.source.size
     assert np.array_equal(receiver.bytes, np.where(np.arange(SIZE) < copies.source.size, source_bytes(), 0))
 
 
@@ -98,13 +98,13 @@ def test_a_transfer_larger_than_the_stage_arrives_whole(device):
 def test_no_byte_of_a_killed_ipc_writer_lands_once_its_link_is_down(device):
     options = options_for(f"ipc from {device} to {device}")
     receiver = Receiver(options)
-    with contextlib.closing(receiver.listener), Far(Writer, options) as writer:
+    with contextlib.closing(receiver.listener), RemoteObject(Writer, options) as writer:
         writer.connect(receiver.endpoint())
         receiver.admit()
         writer.start("write_for_ever", in_place(256, SIZE // 256))
         wait_until(lambda: receiver.bytes[-1])
         writer.process.kill()
-        receiver.expect("down")
+        receiver.allocate_for_transfer("down")
         fill(receiver.pool, np.zeros(SIZE, np.uint8))
     assert not receiver.bytes.any()
 

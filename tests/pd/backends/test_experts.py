@@ -9,35 +9,35 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from pd.backends.base import Choices, Experts, Routing
+from pd.backends.base import ExpertWeights, TopKConfig, TopKOutput
 from tests.pd.backends.variants import CPU, INTERPRETER, on
 from tests.support.batches import activations
 
-GROUPED = Routing(24, 5, "sigmoid", normalized=True, scale=2.5, groups=6, kept_groups=2)
+GROUPED = TopKConfig(24, 5, "sigmoid", renormalize=True, scale=2.5, num_groups=6, topk_groups=2)
 
 
 def experts_of(ops, first, count, hidden=64, inner=48):
     def stack(name, outputs, inputs):
         weights = torch.randn(12, outputs, inputs, generator=torch.Generator().manual_seed(len(name))) / inputs**0.5
-        return ops.stack(f"{name} {first}", count, outputs, inputs, lambda index: weights[first + index])
+        return ops.load_stack(f"{name} {first}", count, outputs, inputs, lambda index: weights[first + index])
 
-    return Experts(first, stack("gates", inner, hidden), stack("up", inner, hidden), stack("down", hidden, inner))
+    return ExpertWeights(first, stack("gates", inner, hidden), stack("up", inner, hidden), stack("down", hidden, inner))
 
 
 def choices_among(experts, rows):
     chosen = torch.tensor(experts, dtype=torch.int32)[torch.rand(rows, len(experts)).argsort()[:, :3]]
-    return Choices(chosen, torch.rand(rows, 3))
+    return TopKOutput(chosen, torch.rand(rows, 3))
 
 
-@pytest.mark.parametrize("routing", [Routing(10, 3, "softmax", False), Routing(128, 8, "softmax", True), GROUPED])
+@pytest.mark.parametrize("routing", [TopKConfig(10, 3, "softmax", False), TopKConfig(128, 8, "softmax", True), GROUPED])
 def test_routing(ops, reference, routing):
-    logits = torch.randn(40, 160)[:, : routing.experts] * 2
-    bias = torch.randn(routing.experts) / 4 if routing.score == "sigmoid" else None
-    assert_close(ops.route(logits, routing, bias), reference.route(logits, routing, bias))
+    logits = torch.randn(40, 160)[:, : routing.num_experts] * 2
+    bias = torch.randn(routing.num_experts) / 4 if routing.scoring_func == "sigmoid" else None
+    assert_close(ops.moe_topk(logits, routing, bias), reference.moe_topk(logits, routing, bias))
 
 
 def test_ties_go_to_the_lower_index_and_nan_picks_experts_that_exist(ops):
-    chosen, weights = ops.route(torch.tensor([[0.0], [math.nan]]).repeat(1, 24), GROUPED)
+    chosen, weights = ops.moe_topk(torch.tensor([[0.0], [math.nan]]).repeat(1, 24), GROUPED)
     assert (chosen[0].tolist(), weights[0].tolist()) == ([0, 1, 2, 3, 4], 5 * [0.5])
     assert set(chosen[1].tolist()) <= set(range(24)) and weights[1].isnan().all()
 
@@ -47,17 +47,24 @@ def test_mixing_and_that_a_row_does_not_depend_on_its_neighbours(ops, reference,
     most = variant.afford(300, interpreted=40)
     source, residual, choices = activations(most, 64), torch.randn(most, 64), choices_among([0, 3, 4, 6, 11], most)
     experts = experts_of(ops, first, count)
-    together = ops.mix(source, choices, experts, residual)
-    pairs_bfloat16 = variant.isa and ops.pairs_bfloat16  # Those instructions round what goes into the second layer.
-    error = 2e-2 if pairs_bfloat16 else 1e-5 + variant.rounding
+    together = ops.fused_moe(source, choices, experts, residual)
+    uses_bfloat16_dot = (
+        variant.isa and ops.uses_bfloat16_dot
+    )  # Those instructions round what goes into the second layer.
+    error = 2e-2 if uses_bfloat16_dot else 1e-5 + variant.rounding
     assert_close(
-        together, reference.mix(source, choices, experts_of(reference, first, count), residual), atol=error, rtol=0
+        together,
+        reference.fused_moe(source, choices, experts_of(reference, first, count), residual),
+        atol=error,
+        rtol=0,
     )
 
     def some(rows):
-        return ops.mix(source[:rows], Choices(choices.experts[:rows], choices.weights[:rows]), experts, residual[:rows])
+        return ops.fused_moe(
+            source[:rows], TopKOutput(choices.expert_ids[:rows], choices.weights[:rows]), experts, residual[:rows]
+        )
 
-    replay = ops.record(some, most) if variant.isa else some  # A graph cannot hold copies from the host.
+    replay = ops.capture(some, most) if variant.isa else some  # A graph cannot hold copies from the host.
     for rows in (1, 7, most, 2):
         assert torch.equal(replay(rows), together[:rows])
 
@@ -75,5 +82,6 @@ def test_an_expert_that_no_row_chose_is_not_read(ops):
 
     source, choices, experts = activations(5, 128), choices_among([2, 3, 9], 5), experts_of(ops, 0, 12, 128, 64)
     assert torch.equal(
-        ops.mix(source, choices, Experts(0, *map(guarded, experts[1:]))), ops.mix(source, choices, experts)
+        ops.fused_moe(source, choices, ExpertWeights(0, *map(guarded, experts[1:]))),
+        ops.fused_moe(source, choices, experts),
     )

@@ -20,7 +20,7 @@ def test_latent_attention(ops, reference, variant, cache_dtype, heads, latent, r
     rows, planes = len(batch.positions), caches(batch, 1, latent, cache_dtype, rotary)
     queries = torch.randn(rows, heads * latent), torch.randn(rows, heads * rotary)
     chosen = count and reference.choose(queries[1], torch.randn(rows, heads), planes[1], batch, count)
-    ours, theirs = (each.attend_latent(queries, planes, batch, 2 / latent**0.5, chosen) for each in (ops, reference))
+    ours, theirs = (each.mla_attention(queries, planes, batch, 2 / latent**0.5, chosen) for each in (ops, reference))
     assert_close(ours, theirs, atol=2e-5 + variant.rounding, rtol=1e-4)
 
 
@@ -34,13 +34,13 @@ def test_the_indexer_picks_what_the_reference_picks(ops, reference, variant, cac
     batch = ragged(*variant.afford(SPANS, interpreted=FEW_SPANS))
     rows, (keys, _) = len(batch.positions), caches(batch, 1, size, cache_dtype)
     inputs = activations(rows, heads * size), torch.randn(rows, heads), keys, batch, count
-    assert seen(ops.choose(*inputs), batch) == seen(reference.choose(*inputs), batch)
+    assert seen(ops.indexer_topk(*inputs), batch) == seen(reference.choose(*inputs), batch)
 
 
 def test_scores_that_are_not_numbers_pick_positions_that_exist(ops, cache_dtype):
     batch = ragged((99, 100))
     keys, _ = caches(batch, 1, 16, cache_dtype)
-    [chosen] = ops.choose(torch.randn(1, 32), torch.full((1, 2), math.nan), keys, batch, 10).tolist()
+    [chosen] = ops.indexer_topk(torch.randn(1, 32), torch.full((1, 2), math.nan), keys, batch, 10).tolist()
     assert len(set(chosen) & set(range(100))) == 10
 
 
@@ -50,8 +50,8 @@ def test_prefill_and_decode_agree_bit_for_bit(ops, variant, cache_dtype):
 
     def attend(start, end):
         batch, queries = replace(ragged((start, end)), tables=whole.tables), (plain[start:end], rotary[start:end])
-        chosen = ops.choose(queries[1], plain[start:end, :8], planes[1], batch, 70)
-        return ops.attend_latent(queries, planes, batch, 0.2, chosen)
+        chosen = ops.indexer_topk(queries[1], plain[start:end, :8], planes[1], batch, 70)
+        return ops.mla_attention(queries, planes, batch, 0.2, chosen)
 
     first, last = variant.afford((0, 150), interpreted=(68, 73))
     singles = [attend(position, position + 1) for position in range(first, last)]

@@ -7,10 +7,10 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from pd.backends.base import HeadNorms
+from pd.backends.base import QKNorm
 from pd.backends.cpu.backend import CpuBackend
 from pd.backends.cpu.isa import Isa
-from pd.cores import Cores
+from pd.cores import CoreAllocation
 from pd.errors import StartupError
 from tests.pd.backends.variants import CPU, on
 from tests.support.batches import PAGE, activations, caches, ragged
@@ -30,14 +30,14 @@ def test_linear_layers(ops, reference, variant, outputs, inputs):
         source, residual = activations(rows, inputs), torch.randn(rows, outputs)
         assert_close(ops.linear(source, ups[0]), reference.linear(source, ups[1]), **close)
         assert_close(ops.linear(source, ups[0], residual), reference.linear(source, ups[1], residual), **close)
-        gated = reference.gated_linear(source, gates[1], ups[1])
-        assert_close(ops.gated_linear(source, gates[0], ups[0]), gated, **close)
+        gated = reference.swiglu_linear(source, gates[1], ups[1])
+        assert_close(ops.swiglu_linear(source, gates[0], ups[0]), gated, **close)
 
 
 @pytest.fixture
 def int8(cache, tmp_path):
     torch.manual_seed(0)
-    return CpuBackend(torch.bfloat16, Isa.PORTABLE, Cores(3), cache, tmp_path, int8=True)
+    return CpuBackend(torch.bfloat16, Isa.PORTABLE, CoreAllocation(3), cache, tmp_path, int8=True)
 
 
 def whole_weights(outputs, inputs):
@@ -55,7 +55,7 @@ def test_int8_layers(int8, rows):
 
     assert_close(int8.linear(source, up, residual), residual + source @ weights["up"].T, **close)
     gated = torch.nn.functional.silu(source @ weights["gate"].T) * (source @ weights["up"].T)
-    assert_close(int8.gated_linear(source, gate, up), gated, **close)
+    assert_close(int8.swiglu_linear(source, gate, up), gated, **close)
     assert_close(int8.embed(torch.arange(208, dtype=torch.int32), up), weights["up"])
 
 
@@ -70,7 +70,7 @@ def test_int8_sums_do_not_overflow_and_keep_zero_and_nan(int8):
 def test_a_gate_far_from_zero_does_not_overflow(ops, reference):
     source = torch.tensor([[-1024.0], [-96.0], [0.0], [96.0], [1024.0]]).repeat(1, 16)
     ours, theirs = both(ops, reference, "identity", torch.eye(16))
-    assert_close(ops.gated_linear(source, ours, ours), reference.gated_linear(source, theirs, theirs))
+    assert_close(ops.swiglu_linear(source, ours, ours), reference.swiglu_linear(source, theirs, theirs))
 
 
 def test_a_linear_row_does_not_depend_on_its_neighbours(ops, reference):
@@ -89,7 +89,9 @@ def test_a_bias_is_a_residual_that_every_row_shares(ops, reference):
 
 def test_a_precise_matrix_rounds_neither_weights_nor_inputs(ops):
     source, weights = torch.randn(3, 32), torch.randn(5, 32)
-    assert_close(ops.linear(source, ops.matrix("precise", 5, 32, weights.clone, precise=True)), source @ weights.T)
+    assert_close(
+        ops.linear(source, ops.load_matrix("precise", 5, 32, weights.clone, keep_fp32=True)), source @ weights.T
+    )
 
 
 def test_a_precise_matrix_is_not_made_int8(int8):
@@ -100,21 +102,21 @@ def test_a_precise_matrix_is_not_made_int8(int8):
 def test_each_head_has_its_own_matrix(ops, reference, outputs):
     source, weights = activations(9, 3 * 48), [whole_weights(outputs, 48) for _ in range(3)]
     ours, theirs = (each.stack("heads", 3, outputs, 48, weights.__getitem__) for each in (ops, reference))
-    assert_close(ops.head_linear(source, ours), reference.head_linear(source, theirs))
+    assert_close(ops.batched_linear(source, ours), reference.batched_linear(source, theirs))
 
 
 @pytest.mark.parametrize("outputs", [16, 80, 128])
 def test_each_head_has_its_own_int8_matrix(int8, outputs):
     source, weights = activations(9, 3 * 48), [whole_weights(outputs, 48) for _ in range(3)]
     stack = int8.stack("heads", 3, outputs, 48, weights.__getitem__)
-    assert_close(int8.head_linear(source, stack), source @ torch.block_diag(*weights).T, atol=3e-4, rtol=1e-4)
+    assert_close(int8.batched_linear(source, stack), source @ torch.block_diag(*weights).T, atol=3e-4, rtol=1e-4)
 
 
 def test_embedding(ops, reference):
     ours, theirs = both(ops, reference, "table", torch.randn(150, 48))
     tokens = torch.randperm(150, dtype=torch.int32)
     assert torch.equal(ops.embed(tokens, ours), reference.embed(tokens, theirs))
-    assert torch.equal(ops.embed(2 * tokens, ours, first=70), reference.embed(2 * tokens, theirs, first=70))
+    assert torch.equal(ops.embed(2 * tokens, ours, first_token=70), reference.embed(2 * tokens, theirs, first_token=70))
 
 
 @pytest.mark.parametrize("scale", [1e-4, 1, 1e4])
@@ -139,7 +141,9 @@ def test_gates(ops, reference):
 def test_rope(ops, reference, pairs):
     positions = torch.tensor([0, 1, 17, 4095, 131_071], dtype=torch.int32)
     frequencies, heads = 10_000 ** -torch.linspace(0, 1, pairs), torch.randn(5, 200)[:, 8 : 8 + 3 * 48]
-    ours, theirs = (each.rotate(heads, each.rotation(positions, frequencies, 1.25), 48) for each in (ops, reference))
+    ours, theirs = (
+        each.apply_rope(heads, each.rotation(positions, frequencies, 1.25), 48) for each in (ops, reference)
+    )
     assert_close(ours, theirs)
 
 
@@ -150,12 +154,12 @@ def test_fp8_is_stored_as_torch_rounds_it_and_read_back_exactly(ops, reference):
     heads = torch.stack([codes, between, *nearby, codes * 1e4, codes / 0, codes * 1e-30])
     batch = ragged((0, len(heads)))
     ours, theirs = torch.zeros(2, 1, 1, PAGE, 256).to(torch.float8_e4m3fn)
-    ops.store(heads, ours, batch)
+    ops.store_kv(heads, ours, batch)
     reference.store(heads, theirs, batch)
     assert_close(ours.float(), theirs.float(), atol=0, rtol=0, equal_nan=True)
 
     # A lone token attends to its own value.
-    read = ops.attend(torch.zeros(1, 256), torch.zeros_like(ours), ours, ragged((0, 1)))
+    read = ops.paged_attention(torch.zeros(1, 256), torch.zeros_like(ours), ours, ragged((0, 1)))
     assert_close(read[0], codes, atol=0, rtol=0, equal_nan=True)
 
 
@@ -163,8 +167,8 @@ def test_store_rounds_as_torch_does_and_touches_only_its_rows(ops, reference, va
     batch = ragged((0, 17), (30, 31), (15, 50))
     heads = torch.randn(len(batch.positions), 96)
     heads[0, :4] = torch.tensor([1 + 2**-8, 1 + 3 * 2**-8, math.inf, math.nan])  # two ties, and two that stay
-    ours, theirs = torch.ones(2, batch.tables.numel(), 2, 3, PAGE, 32, dtype=variant.dtype)
-    ops.store(heads, ours[:, 1], batch)
+    ours, theirs = torch.ones(2, batch.page_table.numel(), 2, 3, PAGE, 32, dtype=variant.dtype)
+    ops.store_kv(heads, ours[:, 1], batch)
     reference.store(heads, theirs[:, 1], batch)
     assert_close(ours, theirs, atol=0, rtol=0, equal_nan=True)
 
@@ -173,12 +177,12 @@ def test_store_rounds_as_torch_does_and_touches_only_its_rows(ops, reference, va
 def test_norm_rope_and_store_as_one_operation(ops, reference, cache_dtype, normed, pairs):
     batch = ragged((0, 17), (30, 31))
     keys, values, queries, _ = torch.randn(18, 11 * 48).split([2 * 48, 2 * 48, 6 * 48, 48], dim=1)
-    norms = HeadNorms(torch.randn(48), torch.randn(48), 1e-5) if normed else None
+    norms = QKNorm(torch.randn(48), torch.randn(48), 1e-5) if normed else None
     rotation = reference.rotation(batch.positions, torch.rand(pairs))
-    ours, theirs = torch.ones(2, batch.tables.numel(), 2, 2, PAGE, 48).to(cache_dtype)
+    ours, theirs = torch.ones(2, batch.page_table.numel(), 2, 2, PAGE, 48).to(cache_dtype)
 
     inputs = [(queries, (keys, values), pool.unbind(1), norms, rotation, batch) for pool in (ours, theirs)]
-    assert_close(ops.rotate_and_store(*inputs[0]), reference.rotate_and_store(*inputs[1]))
+    assert_close(ops.rope_and_store_kv(*inputs[0]), reference.rope_and_store_kv(*inputs[1]))
     assert_close(ours.float(), theirs.float(), atol=1e-5, rtol=torch.finfo(cache_dtype).eps)
 
 
@@ -188,7 +192,7 @@ def test_attention(ops, reference, variant, cache_dtype, kv_heads, group, head_s
     batch = ragged(*variant.afford(spans, interpreted=[(0, 1), (45, 70), (64, 65), (63, 65)]))
     keys, values = caches(batch, kv_heads, head_size, cache_dtype)
     queries = torch.randn(len(batch.positions), kv_heads * group * head_size) * 3
-    ours, theirs = (each.attend(queries, keys, values, batch) for each in (ops, reference))
+    ours, theirs = (each.paged_attention(queries, keys, values, batch) for each in (ops, reference))
     assert_close(ours, theirs, atol=2e-5 + variant.rounding, rtol=1e-4)
 
 
@@ -198,12 +202,14 @@ def test_prefill_and_decode_attend_alike_bit_for_bit(ops, variant, cache_dtype, 
     whole = ragged((first, last))
     keys, values = caches(whole, 2, head_size, cache_dtype)
     queries = torch.randn(last, 2 * group * head_size) * 3
-    together = ops.attend(queries[first:], keys, values, whole)
+    together = ops.paged_attention(queries[first:], keys, values, whole)
 
     singles = [(position, position + 1) for position in variant.afford(range(200), interpreted=[63, 64])]
     for start, end in [*singles, (60, 70), (63, 65), (first + 1, last - 1)]:
         part = replace(ragged((start, end)), tables=whole.tables)
-        assert torch.equal(ops.attend(queries[start:end], keys, values, part), together[start - first : end - first])
+        assert torch.equal(
+            ops.paged_attention(queries[start:end], keys, values, part), together[start - first : end - first]
+        )
 
 
 @on(CPU)
@@ -215,10 +221,10 @@ def test_a_replay_equals_a_direct_run_for_any_count_of_rows(ops, reference):
         first = hidden = ops.linear(source[:rows], matrix)
         for _ in range(4):
             hidden = ops.linear(ops.rms_norm(hidden, gain, 1e-5), matrix, residual=hidden)
-            hidden = ops.outside(lambda part, target: target.copy_(part.flip(1)), hidden, 64)
+            hidden = ops.host_callback(lambda part, target: target.copy_(part.flip(1)), hidden, 64)
         return ops.linear(hidden, matrix, residual=first)
 
-    replay = ops.record(layers, 40)
+    replay = ops.capture(layers, 40)
     for rows in (40, 1, 17):
         source.normal_()
         assert torch.equal(replay(rows), layers(rows))
@@ -227,4 +233,4 @@ def test_a_replay_equals_a_direct_run_for_any_count_of_rows(ops, reference):
 @on(CPU)
 def test_a_width_that_the_kernels_cannot_take_is_named(ops):
     with pytest.raises(StartupError, match=r"the input of odd is 24 wide.*--backend reference"):
-        ops.matrix("odd", 16, 24, lambda: torch.zeros(16, 24))
+        ops.load_matrix("odd", 16, 24, lambda: torch.zeros(16, 24))

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from pd.backends.reference import ReferenceBackend
-from pd.core.sampling import Draw, draw_at
+from pd.core.sampling import RowSampling, sampling_at
 from tests.pd.backends.variants import CPU, GPU, INTERPRETER, ONE_OF_EACH, Variant, on
-from wire.messages import Sampling
+from wire.messages import SamplingParams
 
 SHARES = [0.1, 0.4, 0.05, 0.25, 0.2]
 
@@ -17,7 +17,7 @@ EVERY_SAMPLER = on([*ONE_OF_EACH, pytest.param(Variant(torch.float32, torch.floa
 
 def frequencies(ops, logits, count, temperature=1.0, top_k=0, top_p=1.0):
     """Over evenly spread noise, so that each share is exact to one draw."""
-    draws = [Draw(temperature, top_k, top_p, (index + 0.5) / count, 0) for index in range(count)]
+    draws = [RowSampling(temperature, top_k, top_p, (index + 0.5) / count, 0) for index in range(count)]
     picks = Counter(token.id for token in ops.sample(torch.tensor([logits]).repeat(count, 1), draws))
     return [picks[token] / count for token in range(len(logits))]
 
@@ -58,7 +58,7 @@ def test_ties_go_to_the_lower_id(ops, variant, options, expected):
 
 @EVERY_SAMPLER
 def test_logprobs_are_the_models_own_and_the_best_come_first(ops):
-    [token] = ops.sample(torch.tensor([SHARES]).log(), [Draw(0.3, 2, 0.9, 0.0, 20)])
+    [token] = ops.sample(torch.tensor([SHARES]).log(), [RowSampling(0.3, 2, 0.9, 0.0, 20)])
     assert (token.id, token.logprob) == (1, pytest.approx(math.log(0.4)))
     assert token.top == tuple((other, pytest.approx(math.log(SHARES[other]))) for other in (1, 3, 4, 0, 2))
 
@@ -66,14 +66,14 @@ def test_logprobs_are_the_models_own_and_the_best_come_first(ops):
 @pytest.mark.parametrize("poison", [math.nan, math.inf])
 @EVERY_SAMPLER
 def test_logits_that_are_not_numbers_fail_their_row_alone(ops, poison):
-    tokens = ops.sample(torch.tensor([[0.0, poison, 1.0], [0.0, 2.0, 1.0]]), 2 * [Draw(0.0, 0, 1.0, 0.5, 2)])
+    tokens = ops.sample(torch.tensor([[0.0, poison, 1.0], [0.0, 2.0, 1.0]]), 2 * [RowSampling(0.0, 0, 1.0, 0.5, 2)])
     assert (tokens[0], tokens[1].id) == (None, 1)
 
 
 @on([*CPU, INTERPRETER[0], GPU[0]])
 def test_the_kernel_follows_the_reference_on_a_large_vocabulary(ops, variant):
     cases = itertools.product((0.0, 0.7, 2.0), (0, 1, 50), (1.0, 0.9, 0.3), (0.01, 0.6))
-    draws = [Draw(*case, 20) for case in cases][:: variant.afford(1, interpreted=5)]
+    draws = [RowSampling(*case, 20) for case in cases][:: variant.afford(1, interpreted=5)]
     logits = torch.randn(len(draws), 5003) * 4
     for ours, theirs in zip(
         *(ops.sample(logits, draws) for ops in (ops, ReferenceBackend(torch.float32))), strict=True
@@ -84,7 +84,9 @@ def test_the_kernel_follows_the_reference_on_a_large_vocabulary(ops, variant):
 
 def test_noise_is_uniform_and_follows_seed_choice_and_position():
     cases = itertools.product(range(20), range(5), range(100))
-    noise = [draw_at(Sampling(seed=seed, choice=choice, max_tokens=1), at).uniform for seed, choice, at in cases]
+    noise = [
+        sampling_at(SamplingParams(seed=seed, choice=choice, max_tokens=1), at).uniform for seed, choice, at in cases
+    ]
     assert len(set(noise)) == 10_000
     tenths = Counter(int(value * 10) for value in noise)
     assert sum((tenths[tenth] - 1000) ** 2 / 1000 for tenth in range(10)) < 27.9  # chi-squared, 9 degrees, p = 0.001

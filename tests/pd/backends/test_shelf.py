@@ -5,7 +5,7 @@ import pytest
 import torch
 from filelock import FileLock, Timeout
 
-from pd.backends.cpu.shelf import Shelf
+from pd.backends.cpu.shelf import PackedWeightCache
 from pd.errors import StartupError
 
 
@@ -14,7 +14,7 @@ def get(shelf, value, size=1000):
 
 
 def test_two_nodes_share_a_shelf_even_if_one_starts_it_afresh(tmp_path):
-    first, second = Shelf(tmp_path, "shelf"), Shelf(tmp_path, "shelf")
+    first, second = PackedWeightCache(tmp_path, "shelf"), PackedWeightCache(tmp_path, "shelf")
     one = get(first, 1)
     assert second.get("1", "source", (1000,), torch.float32, lambda: pytest.fail("it was made twice")).eq(1).all()
 
@@ -27,7 +27,7 @@ def test_a_full_disk_is_named_and_gets_its_room_back(tmp_path, monkeypatch):
     def fail(descriptor):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    shelf = Shelf(tmp_path, "shelf")
+    shelf = PackedWeightCache(tmp_path, "shelf")
     one = get(shelf, 1)
     with monkeypatch.context() as patch, pytest.raises(StartupError, match=r"No space left.*--cache-dir"):
         patch.setattr("os.fsync", fail)
@@ -42,7 +42,7 @@ def test_a_node_waits_for_the_lock_as_long_as_its_holder_keeps_packing(tmp_path,
             os.utime(tmp_path / "shelf.bin", stamps)
         raise Timeout(lock.lock_file)
 
-    get(shelf := Shelf(tmp_path, "shelf"), 1)
+    get(shelf := PackedWeightCache(tmp_path, "shelf"), 1)
     waits = [(1, 1), (2, 2), (3, 3), None]
     monkeypatch.setattr(FileLock, "acquire", acquire)
     with pytest.raises(StartupError, match=r"another process holds .*lock, and has packed no weights"):
@@ -52,11 +52,13 @@ def test_a_node_waits_for_the_lock_as_long_as_its_holder_keeps_packing(tmp_path,
 
 def test_a_tensor_of_several_blocks_is_kept_while_intact_and_made_again_once_its_last_byte_is_damaged(tmp_path):
     size = 2**21 + 500
-    get(Shelf(tmp_path, "shelf"), 1, size)
-    kept = Shelf(tmp_path, "shelf").get("1", "source", (size,), torch.float32, lambda: pytest.fail("it was made twice"))
+    get(PackedWeightCache(tmp_path, "shelf"), 1, size)
+    kept = PackedWeightCache(tmp_path, "shelf").get(
+        "1", "source", (size,), torch.float32, lambda: pytest.fail("it was made twice")
+    )
     assert kept.eq(1).all()
 
     with (tmp_path / "shelf.bin").open("r+b") as file:
         file.seek(4 * size - 1)
         file.write(b"\0")
-    assert get(Shelf(tmp_path, "shelf"), 1, size).eq(1).all()
+    assert get(PackedWeightCache(tmp_path, "shelf"), 1, size).eq(1).all()

@@ -6,11 +6,11 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 
-from pd.backends.cpu.atomics import nap, observe, words_at
+from pd.backends.cpu.atomics import atomic_load, sleep_us, words_at
 from pd.backends.cpu.jit import Ints, Pointer
-from pd.backends.cpu.program import Call, Program
-from pd.backends.cpu.team import Team
-from pd.cores import BOARD_VARIABLE, Board, Cores, share_cores
+from pd.backends.cpu.program import KernelCall, KernelGraph
+from pd.backends.cpu.team import KernelThreadPool
+from pd.cores import BUSY_FLAGS_VARIABLE, BusyFlags, CoreAllocation, allocate_cores
 from tests.support.processes import wait_until
 
 TASKS = 16
@@ -25,8 +25,8 @@ def count_tasks(arguments, first, end, part, scratch):
     """Each thread numbers its own tasks, and waits at the gate."""
     scratch[0] += 1
     arguments[0].counts[first] = int(scratch[0])
-    while not observe(words_at(arguments[0].gate)):
-        nap(100)
+    while not atomic_load(words_at(arguments[0].gate)):
+        sleep_us(100)
 
 
 class Run:
@@ -38,8 +38,10 @@ class Run:
             Note(self.gates[call:].ctypes.data, Pointer(counts.ctypes.data, counts.dtype))
             for call, counts in enumerate(self.counts)
         ]
-        program = Program([Call(count_tasks, note, 1, scratch_floats=1) for note in notes], cache)
-        self.done = ThreadPoolExecutor(1).submit(Team(Cores(1, 2, board), cache).run, program, TASKS)
+        program = KernelGraph([KernelCall(count_tasks, note, 1, scratch_floats=1) for note in notes], cache)
+        self.done = ThreadPoolExecutor(1).submit(
+            KernelThreadPool(CoreAllocation(1, 2, board), cache).run, program, TASKS
+        )
 
     def wait_for_threads(self, call, count):
         wait_until(lambda: np.count_nonzero(self.counts[call]) == count)
@@ -70,18 +72,18 @@ def test_a_core_is_borrowed_in_mid_program_and_handed_back_before_the_next_call(
 
 
 def test_siblings_see_each_others_work_and_a_dead_one_has_none(monkeypatch, tmp_path):
-    parents, nodes = [Board(tmp_path / "cores") for _ in range(2)], []
+    parents, nodes = [BusyFlags(tmp_path / "cores") for _ in range(2)], []
     for slot, board in enumerate(parents):
-        monkeypatch.setenv(BOARD_VARIABLE, board.variables(slot)[BOARD_VARIABLE])
-        nodes.append(share_cores(1, 2, nodes=2))
+        monkeypatch.setenv(BUSY_FLAGS_VARIABLE, board.variables(slot)[BUSY_FLAGS_VARIABLE])
+        nodes.append(allocate_cores(1, 2, nodes=2))
 
     nodes[1].set_busy(True)
-    assert nodes[0].board.tolist() == [0, 1]
+    assert nodes[0].busy_flags.tolist() == [0, 1]
     board.clear(1)
-    assert nodes[0].board.tolist() == [0, 0]
+    assert nodes[0].busy_flags.tolist() == [0, 0]
     for board in parents:
         board.close()
 
 
 def test_a_node_without_siblings_keeps_to_its_own_cores():
-    assert max((cores := share_cores(1, 8, nodes=8)).own, cores.most) == 1
+    assert max((cores := allocate_cores(1, 8, nodes=8)).own, cores.limit) == 1

@@ -7,11 +7,11 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from pd.ranks.messages import Piece
+from pd.ranks.messages import ScheduledSequence
 from tests.pd.backends.test_deltanet import CASES
 from tests.pd.backends.variants import CPU, GPU, INTERPRETER, ONE_OF_EACH, REFERENCE, on
 from tests.support.batches import PAGE, activations
-from tests.support.trees import batch_of, grow
+from tests.support.trees import batch_of, random_forest
 
 NARROW_CPU = [pytest.param(*each.values, id=each.id, marks=pytest.mark.models) for each in CPU[1:]]  # slow to compile
 EVERY_VARIANT = [*REFERENCE, CPU[0], *NARROW_CPU, *INTERPRETER, *GPU]
@@ -57,8 +57,8 @@ class Plane:
             positions = torch.arange(trunk.start)
             cells = torch.tensor(trunk.pages)[positions // PAGE], slice(None), positions % PAGE
             cache[cells] = self.past[: trunk.start].to(cache.dtype)
-        ops.store(self.fresh[rows].flatten(1), cache, batch)
-        ops.inherit(cache, batch)
+        ops.store_kv(self.fresh[rows].flatten(1), cache, batch)
+        ops.copy_branch_kv(cache, batch)
         return cache
 
     @cached_property
@@ -94,18 +94,20 @@ def run_tree_and_paths(ops, forest, planes, operation):
     results = run(forest.pieces, slice(None))
     for path, trunk in to_leaves(forest):
         pages = list(range((trunk.start + len(path) - 1) // PAGE + 1))
-        assert_same(ops, results[path], run([Piece([0] * len(path), trunk.start, pages, trunk.states)], path))
+        assert_same(
+            ops, results[path], run([ScheduledSequence([0] * len(path), trunk.start, pages, trunk.states)], path)
+        )
     return results
 
 
 @pytest.fixture
 def forest(variant):
-    return grow(*variant.afford((ROOTS, 9, 5), interpreted=(FEW_ROOTS, 4, 3)))
+    return random_forest(*variant.afford((ROOTS, 9, 5), interpreted=(FEW_ROOTS, 4, 3)))
 
 
 @on(EVERY_VARIANT)
 def test_a_branch_inherits_its_ancestors_bits_and_nothing_else_is_written(ops, cache_dtype):
-    forest = grow(ROOTS, 12, 7, seed=1)
+    forest = random_forest(ROOTS, 12, 7, seed=1)
     plane = Plane(forest, 2, 48, cache_dtype)
     expected = plane.empty.float()
     for row, owner in enumerate(batch_of(forest.pieces).owners):
@@ -121,7 +123,7 @@ def test_attention_sees_a_rows_ancestors_alone(ops, variant, cache_dtype, forest
     keys, values = planes = [Plane(forest, 2, 64, cache_dtype) for _ in range(2)]
     queries = torch.randn(len(forest.paths), 2, 3, 64)
     results = run_tree_and_paths(
-        ops, forest, planes, lambda rows, caches, batch: ops.attend(queries[rows].flatten(1), *caches, batch)
+        ops, forest, planes, lambda rows, caches, batch: ops.paged_attention(queries[rows].flatten(1), *caches, batch)
     )
 
     scores = torch.einsum("rhgd,hkd->hgrk", queries, keys.dense) / math.sqrt(64)
@@ -138,8 +140,8 @@ def test_latent_attention_and_the_indexer_see_a_rows_ancestors_alone(ops, varian
     asked, weights = activations(len(plain), 16 * 16), torch.randn(len(plain), 16)
 
     def attend(rows, caches, batch):
-        chosen = count and ops.choose(asked[rows], weights[rows], caches[2], batch, count)
-        return ops.attend_latent((plain[rows].flatten(1), rotary[rows].flatten(1)), caches[:2], batch, 0.2, chosen)
+        chosen = count and ops.indexer_topk(asked[rows], weights[rows], caches[2], batch, count)
+        return ops.mla_attention((plain[rows].flatten(1), rotary[rows].flatten(1)), caches[:2], batch, 0.2, chosen)
 
     results, mask = run_tree_and_paths(ops, forest, planes, attend), dense_mask(forest)
 
@@ -156,7 +158,7 @@ def test_latent_attention_and_the_indexer_see_a_rows_ancestors_alone(ops, varian
 @pytest.mark.parametrize(("make", "sizes"), CASES)
 def test_each_branch_goes_on_from_its_parents_state(ops, reference, variant, make, sizes):
     shape, operation = make(*sizes)
-    forest = grow(*variant.afford((ROOTS, 20, 1), interpreted=((0, 13), 4, 1)))
+    forest = random_forest(*variant.afford((ROOTS, 20, 1), interpreted=((0, 13), 4, 1)))
     before = torch.full((forest.slots, *shape), math.nan)
     for old in {trunk.states[0] for trunk in forest.trunks} - {-1}:
         before[old] = torch.randn(shape)
@@ -165,7 +167,7 @@ def test_each_branch_goes_on_from_its_parents_state(ops, reference, variant, mak
 
     for path, trunk in to_leaves(forest):
         new, ours, theirs = forest.pieces[path[-1]].states[1], before.clone(), before.clone()
-        alone = batch_of([Piece([0] * len(path), trunk.start, [0], (trunk.states[0], new))])
+        alone = batch_of([ScheduledSequence([0] * len(path), trunk.start, [0], (trunk.states[0], new))])
         assert_same(ops, results[path], operation(ops, path, ours, alone))
         assert_same(ops, after[new], ours[new])
         assert_close(results[path], operation(reference, path, theirs, alone))

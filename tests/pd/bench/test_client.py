@@ -2,8 +2,8 @@ import pytest
 from aiohttp import web
 
 from pd.bench.addresses import parse_address
-from pd.bench.client import Chunk, Message, Reply, Server, connect, send
-from pd.bench.servers import meet
+from pd.bench.client import PromptMessage, ServerProfile, TimedChunk, TimedReply, connect, send
+from pd.bench.servers import probe_server
 from pd.errors import StartupError
 from tests.pd.bench.scripted import DONE, Scripted, delta, event, forever, obey, saying, token, usage, whole
 
@@ -11,7 +11,7 @@ from tests.pd.bench.scripted import DONE, Scripted, delta, event, forever, obey,
 async def ask(script, prompt="hello", **settings):
     with Scripted(script) as server:
         async with connect() as http:
-            return await send(http, Server(f"{server.url}/v1", "scripted", **settings), prompt, 3)
+            return await send(http, ServerProfile(f"{server.url}/v1", "scripted", **settings), prompt, 3)
 
 
 async def test_events_are_read_across_comments_line_ends_and_split_writes():
@@ -23,7 +23,7 @@ async def test_events_are_read_across_comments_line_ends_and_split_writes():
 
 async def test_a_chats_opening_is_no_token_and_a_thought_is_one():
     pieces = delta(role="assistant", content=""), delta(reasoning_content="hm"), delta(content="hi"), delta("length")
-    reply = await ask(saying(*pieces, DONE), (Message("user", "hello"),))
+    reply = await ask(saying(*pieces, DONE), (PromptMessage("user", "hello"),))
     assert (reply.error, reply.text, len(reply.token_times_s)) == (None, "hmhi", 2)
 
 
@@ -40,8 +40,8 @@ async def test_a_chats_opening_is_no_token_and_a_thought_is_one():
     ],
 )
 def test_a_chunk_without_text_is_a_token_only_if_the_usage_says_so(texts, tokens, expected):
-    chunks = [Chunk(100 + index, text) for index, text in enumerate(texts)]
-    assert Reply(due_at=100, chunks=chunks, output_tokens=tokens).token_times_s == expected
+    chunks = [TimedChunk(100 + index, text) for index, text in enumerate(texts)]
+    assert TimedReply(due_at=100, chunks=chunks, output_tokens=tokens).token_times_s == expected
 
 
 @pytest.mark.parametrize(
@@ -90,7 +90,7 @@ async def test_a_server_gets_the_most_exact_request_that_it_takes(refuses, expec
 
     with Scripted(probes=probes) as server:
         async with connect() as http:
-            subject = await meet(http, parse_address(server.url))
+            subject = await probe_server(http, parse_address(server.url))
     assert (subject.form, subject.server.takes_ignore_eos, subject.server.takes_stream_options) == expected
     assert (subject.server.model, subject.software, subject.context_tokens) == ("scripted", "tests 1.2", 1000)
 
@@ -101,7 +101,7 @@ async def test_a_server_that_reads_token_ids_as_digits_gets_text():
 
     with Scripted(probes=probes) as server:
         async with connect() as http:
-            assert (await meet(http, parse_address(server.url))).form == "text"
+            assert (await probe_server(http, parse_address(server.url))).form == "text"
 
 
 @pytest.mark.parametrize(

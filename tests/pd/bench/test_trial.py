@@ -5,11 +5,11 @@ import pytest
 from aiohttp import web
 
 from pd.bench import servers
-from pd.bench.client import Server, connect
-from pd.bench.results import Load, Trial
-from pd.bench.summary import Summary
-from pd.bench.targets import Targets
-from pd.bench.trial import Driver
+from pd.bench.client import ServerProfile, connect
+from pd.bench.results import OfferedLoad, Trial
+from pd.bench.summary import TrialSummary
+from pd.bench.targets import SLO
+from pd.bench.trial import TrialRunner
 from pd.bench.workloads import Conversation, count_requests, synthetic
 from tests.pd.bench.scripted import DONE, Scripted, forever, obey, saying, token, usage, whole
 from tests.support.processes import wait_until
@@ -18,7 +18,7 @@ from tests.support.processes import wait_until
 async def run(server, workload, load, form="token ids", **options):
     trial = Trial(load, 0, count_requests(workload))
     async with asyncio.timeout(60), connect() as http:
-        await Driver(http, Server(f"{server.url}/v1", "scripted"), form, trial, **options).run(workload)
+        await TrialRunner(http, ServerProfile(f"{server.url}/v1", "scripted"), form, trial, **options).run(workload)
     return trial
 
 
@@ -36,22 +36,22 @@ def gathering(count):
 
 async def test_arrivals_wait_neither_for_replies_nor_for_connections():
     with Scripted(gathering(150)) as server:
-        trial = await run(server, synthetic(150, 5, 2), Load(rate=2000))
-    assert (trial.outcome, Summary([trial]).met) == ("passed", 150)
+        trial = await run(server, synthetic(150, 5, 2), OfferedLoad(rate=2000))
+    assert (trial.outcome, TrialSummary([trial]).met) == ("passed", 150)
 
 
 async def test_each_client_has_one_request_open():
     with Scripted(gathering(3)) as server:
-        await run(server, synthetic(9, 5, 2), Load(concurrency=3))
+        await run(server, synthetic(9, 5, 2), OfferedLoad(concurrency=3))
     assert (server.most_open, len(server.bodies)) == (3, 9)
 
 
 async def test_time_counts_from_when_a_request_was_due():
     [first, second] = synthetic(2, 5, 2)
     with Scripted() as server:
-        trial = Trial(Load(), 0, 2)
+        trial = Trial(OfferedLoad(), 0, 2)
         async with connect() as http:
-            driver = Driver(http, Server(f"{server.url}/v1", "scripted"), "text", trial)
+            driver = TrialRunner(http, ServerProfile(f"{server.url}/v1", "scripted"), "text", trial)
             asyncio.get_running_loop().call_soon(time.sleep, 0.2)  # The client itself is held up.
             await driver.run([first, Conversation(0.05, second.turns)])
     late = trial.requests[1]
@@ -61,7 +61,7 @@ async def test_time_counts_from_when_a_request_was_due():
 
 async def test_a_chat_carries_its_history_and_shares_its_system_message():
     with Scripted() as server:
-        await run(server, synthetic(2, 10, 3, turns=2, prefix_tokens=20), Load(concurrency=1), "chat")
+        await run(server, synthetic(2, 10, 3, turns=2, prefix_tokens=20), OfferedLoad(concurrency=1), "chat")
     first, second, other, _ = (body["messages"] for body in server.bodies)
     assert second[:3] == [*first, {"role": "assistant", "content": " a a a"}]
     assert [len(message["content"].split()) for message in second] == [20, 10, 3, 10]
@@ -70,8 +70,8 @@ async def test_a_chat_carries_its_history_and_shares_its_system_message():
 
 async def test_the_turns_after_a_failure_are_misses_too():
     with Scripted(lambda body: saying(web.Response(status=500))(body)) as server:
-        trial = await run(server, synthetic(1, 10, 3, turns=3), Load(concurrency=1), "chat")
-    assert (len(server.bodies), trial.outcome, Summary([trial]).misses) == (1, "failed", {"error": 3})
+        trial = await run(server, synthetic(1, 10, 3, turns=3), OfferedLoad(concurrency=1), "chat")
+    assert (len(server.bodies), trial.outcome, TrialSummary([trial]).misses) == (1, "failed", {"error": 3})
 
 
 @pytest.mark.parametrize(
@@ -88,14 +88,14 @@ async def test_the_turns_after_a_failure_are_misses_too():
 )
 async def test_a_reply_counts_as_what_it_was(pieces, allow_short, expected):
     with Scripted(saying(*pieces, DONE)) as server:
-        trial = await run(server, synthetic(1, 5, 4), Load(), targets=Targets(allow_short=allow_short))
+        trial = await run(server, synthetic(1, 5, 4), OfferedLoad(), targets=SLO(allow_short=allow_short))
     [record] = trial.requests
     assert (record.status, record.miss, record.output_tokens) == expected
 
 
 @pytest.mark.parametrize(
     ("pieces", "targets", "miss"),
-    [([], Targets(ttft_ms=10, percent=50), "first token"), ([token()], Targets(gap_ms=10, percent=50), "gap")],
+    [([], SLO(ttft_ms=10, percent=50), "first token"), ([token()], SLO(gap_ms=10, percent=50), "gap")],
 )
 async def test_a_trial_that_cannot_pass_stops_without_waiting_for_replies(pieces, targets, miss):
     async def script(_):
@@ -106,7 +106,7 @@ async def test_a_trial_that_cannot_pass_stops_without_waiting_for_replies(pieces
     arrivals = zip((0, 0, 0, 3600), synthetic(4, 5, 4), strict=True)
     with Scripted(script) as server:
         workload = [Conversation(at_s, each.turns) for at_s, each in arrivals]
-        trial = await run(server, workload, Load(), targets=targets, stops_early=True)
+        trial = await run(server, workload, OfferedLoad(), targets=targets, stops_early=True)
         wait_until(lambda: not server.open)
     assert trial.outcome == "stopped"
     assert [(record.status, record.miss) for record in trial.requests] == [("cancelled", miss)] * 3
@@ -123,9 +123,9 @@ async def test_a_trial_that_can_still_pass_goes_on():
             yield piece
 
     with Scripted(script) as server:
-        options = {"targets": Targets(ttft_ms=60_000), "stops_early": True, "on_tally": tallies.append}
-        trial = await run(server, synthetic(10, 5, 2), Load(concurrency=1), **options)
-    assert (trial.outcome, Summary([trial]).met) == ("passed", 9)
+        options = {"targets": SLO(ttft_ms=60_000), "stops_early": True, "on_tally": tallies.append}
+        trial = await run(server, synthetic(10, 5, 2), OfferedLoad(concurrency=1), **options)
+    assert (trial.outcome, TrialSummary([trial]).met) == ("passed", 9)
 
 
 async def test_a_server_is_quiet_only_once_it_answers_quickly_again(monkeypatch):
@@ -139,11 +139,13 @@ async def test_a_server_is_quiet_only_once_it_answers_quickly_again(monkeypatch)
             yield piece
 
     with Scripted(probes=probes) as server:
-        subject = servers.Subject("a", Server(f"{server.url}/v1", "scripted"), "text", "", None, idle_probe_s=0.08)
+        subject = servers.ProbedServer(
+            "a", ServerProfile(f"{server.url}/v1", "scripted"), "text", "", None, idle_probe_s=0.08
+        )
         async with connect() as http:
-            assert await servers.settle(http, subject) == "quiet"
+            assert await servers.wait_idle(http, subject) == "quiet"
             assert not moods
 
             monkeypatch.setattr(servers, "QUIET_WAIT_S", 0.05)
             moods.append("slow")
-            assert await servers.settle(http, subject) == "busy"
+            assert await servers.wait_idle(http, subject) == "busy"

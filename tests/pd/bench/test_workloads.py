@@ -3,7 +3,7 @@ import statistics
 
 import pytest
 
-from pd.bench.prompts import Block, Writer
+from pd.bench.prompts import PromptBlock, PromptGenerator
 from pd.bench.traces import TraceRequest
 from pd.bench.workloads import at_rate, replay, synthetic
 from pd.errors import StartupError
@@ -26,7 +26,7 @@ def test_a_trace_keeps_its_shape_at_another_rate():
 @pytest.mark.parametrize(("shrink", "lengths", "shared"), [(1, [1100, 1500, 600], 1024), (8, [138, 188, 75], 128)])
 def test_prompts_share_just_the_blocks_that_the_trace_says(shrink, lengths, shared):
     trace = [TraceRequest(0, 1100, 1, (0, 1, 2)), TraceRequest(0, 1500, 1, (0, 1, 3)), TraceRequest(0, 600, 1, (4, 5))]
-    prompts = [Writer(salt="a").token_ids(each.turns[0].blocks) for each in replay(trace, shrink)]
+    prompts = [PromptGenerator(salt="a").token_ids(each.turns[0].blocks) for each in replay(trace, shrink)]
     assert list(map(len, prompts)) == lengths
     assert prompts[0][:shared] == prompts[1][:shared]
     assert prompts[0][shared] != prompts[1][shared]
@@ -34,7 +34,7 @@ def test_prompts_share_just_the_blocks_that_the_trace_says(shrink, lengths, shar
 
 
 def test_two_writers_of_one_seed_differ_only_in_the_opening():
-    first, second, other = (Writer(seed).token_ids([Block("a", 50)]) for seed in (1, 1, 2))
+    first, second, other = (PromptGenerator(seed).token_ids([PromptBlock("a", 50)]) for seed in (1, 1, 2))
     assert first[:8] != second[:8]
     assert first[8:] == second[8:] != other[8:]
 

@@ -8,10 +8,10 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from pd.compression.front import CompressingFront, Compressor
-from pd.cores import Cores
-from pd.node.role import Shell
-from wire.messages import Load, Select
+from pd.compression.front import CompressingRole, CompressionConfig
+from pd.cores import CoreAllocation
+from pd.node.role import NodeContext
+from wire.messages import CompressPrompt, NodeStats
 
 BREAKS = 13
 
@@ -20,28 +20,32 @@ class Node:
     """Each of a prompt's tokens is the same number, which also names the question."""
 
     def __init__(self):
-        self.now, self.passes, self.events, self.cores = 0.0, [], Counter(), Cores(1)
+        self.now, self.executor, self.events, self.cores = 0.0, [], Counter(), CoreAllocation(1)
         self.answers, self.may_go_on = asyncio.Queue(), threading.Event()
-        role = SimpleNamespace(serve=asyncio.Event().wait, load=Load, tick=lambda: None, stepped=lambda progress: None)
-        shell = Shell("", None, lambda: self.now, self._send, lambda: self.cores.set_busy(False), [])
-        self.front = CompressingFront(Compressor(self._read, 50, 256, 0.5, 2, self.cores, self.events), role, shell)
+        role = SimpleNamespace(
+            serve=asyncio.Event().wait, load=NodeStats, tick=lambda: None, stepped=lambda progress: None
+        )
+        shell = NodeContext("", None, lambda: self.now, self._send, lambda: self.cores.set_busy(False), [])
+        self.front = CompressingRole(
+            CompressionConfig(self._read, 50, 256, 0.5, 2, self.cores, self.events), role, shell
+        )
 
     def _send(self, router, message):
         self.answers.put_nowait(message)
 
     def _read(self, window, salt):
         for scores in None, np.zeros(len(window), np.float32):
-            self.passes.append(window[0])
+            self.executor.append(window[0])
             assert self.may_go_on.wait(30)
             if window[0] == BREAKS:
                 raise ArithmeticError("planted")
             yield scores
 
     def ask(self, token, length=400, router="router"):
-        self.front.select(router, Select(request=str(token), tokens=(token,) * length))
+        self.front.on_select(router, CompressPrompt(request=str(token), tokens=(token,) * length))
 
     async def begun(self):
-        while not self.passes:  # noqa: ASYNC110
+        while not self.executor:  # noqa: ASYNC110
             await asyncio.sleep(0.001)
 
     async def answered(self, count):
@@ -67,7 +71,7 @@ async def test_a_short_prompt_passes_a_long_one_and_a_repeat_is_scored_once(node
 
     short, long = await node.answered(2)
     assert (short.kept, long.kept) == (((0, 64), (288, 400)), ((0, 1504), (3104, 3200)))
-    assert node.passes == [1, 1, 2, 2, *[1] * 6]
+    assert node.executor == [1, 1, 2, 2, *[1] * 6]
     assert node.events == {
         "compression_prompts": 2,
         "compression_tokens_kept": 1776,
@@ -88,7 +92,7 @@ async def test_a_question_that_nobody_wants_stops_at_the_next_pass(node, way):
         node.front.tick()
 
     [answer] = await node.answered(1)
-    assert (answer.request, node.passes.count(1), node.events["compression_withdrawals"]) == ("2", 1, 1)
+    assert (answer.request, node.executor.count(1), node.events["compression_withdrawals"]) == ("2", 1, 1)
 
 
 async def test_each_question_that_cannot_be_answered_is_told_why_and_harms_no_other(node):
@@ -109,11 +113,11 @@ async def test_a_node_that_scores_is_busy_and_keeps_its_cores(node):
     node.front.stepped([])
     node.cores.set_busy(False)
     await asyncio.sleep(0)
-    assert node.cores.board[0]
+    assert node.cores.busy_flags[0]
 
     node.now = 2
     await node.answered(1)
-    assert (node.cores.board[0], node.front.load().busy_s) == (0, 2)
+    assert (node.cores.busy_flags[0], node.front.load().busy_s) == (0, 2)
 
 
 async def test_a_node_can_stop_in_the_middle_of_a_pass():

@@ -5,7 +5,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from pd.compression.fitting import fit_compression, load_scorer
+from pd.compression.fitting import install_compression, load_scorer
 from pd.errors import StartupError
 from tests.support.checkpoints import random_prompt, save_tiny_llama
 from tests.support.families import read_tensors, write_tensors
@@ -25,22 +25,22 @@ def oracle_scores(folder, window):
 def test_scores_are_those_of_transformers(tiny, family_model, family, chunk):
     folder, window = tiny if family == "llama" else family_model(family), random_prompt(301)
     scorer = load_scorer(assemble(tiny, backend="reference", dtype="float32", chunk_tokens=chunk), str(folder))
-    *_, scores = scorer.read(window, b"")
+    *_, scores = scorer.score(window, b"")
     np.testing.assert_allclose(scores, oracle_scores(folder, window), rtol=2e-3)
 
 
 @pytest.mark.parametrize("changes", [{}, {"backend": "reference", "kv_cache_dtype": "fp8"}], ids=["cpu", "fp8"])
 def test_rounding_changes_scores_little(tiny, changes):
     window = random_prompt(301)
-    *_, scores = load_scorer(assemble(tiny, **changes), str(tiny)).read(window, b"")
+    *_, scores = load_scorer(assemble(tiny, **changes), str(tiny)).score(window, b"")
     assert np.corrcoef(scores, oracle_scores(tiny, window))[0, 1] > (0.9 if changes else 0.995)
 
 
 def test_a_text_is_read_once_for_each_salt_and_scores_the_same(tiny):
     scorer = load_scorer(assemble(tiny, chunk_tokens=64), str(tiny))
     text = random_prompt(256)
-    list(scorer.read(text + random_prompt(32, "first"), b"one"))
-    again, salted = (list(scorer.read(text + random_prompt(32, "second"), salt)) for salt in (b"one", b"other"))
+    list(scorer.score(text + random_prompt(32, "first"), b"one"))
+    again, salted = (list(scorer.score(text + random_prompt(32, "second"), salt)) for salt in (b"one", b"other"))
     assert (len(again), len(salted)) == (1, 5)
     assert np.array_equal(again[-1], salted[-1])
 
@@ -48,7 +48,7 @@ def test_a_text_is_read_once_for_each_salt_and_scores_the_same(tiny):
 def test_readings_that_are_given_up_leave_room_for_others(tiny):
     scorer = load_scorer(assemble(tiny, chunk_tokens=1), str(tiny))
     for seed in range(20):
-        reading = scorer.read(random_prompt(1000, seed), b"")
+        reading = scorer.score(random_prompt(1000, seed), b"")
         assert next(reading) is None
         reading.close()
 
@@ -57,4 +57,4 @@ def test_a_scorer_with_damaged_weights_ends_start_up(tiny, tmp_path):
     damaged = save_tiny_llama(tmp_path / "damaged")
     write_tensors(damaged, {name: tensor * torch.nan for name, tensor in read_tensors(damaged).items()})
     with pytest.raises(StartupError, match=r"--compress-model.*weights are damaged"):
-        fit_compression(assemble(tiny, compress_above=256, compress_model=str(damaged)))
+        install_compression(assemble(tiny, compress_above=256, compress_model=str(damaged)))

@@ -4,14 +4,14 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pd.compression.selection import Selection
+from pd.compression.selection import ChunkSelector
 
 
 def scored(length, score_of):
-    selection, windows = Selection(range(length)), []
+    selection, windows = ChunkSelector(range(length)), []
     while selection.windows_left:
         windows.append(selection.window())
-        selection.note(np.array([score_of(token) for token in windows[-1]], np.float32))
+        selection.add_scores(np.array([score_of(token) for token in windows[-1]], np.float32))
     return selection, windows
 
 

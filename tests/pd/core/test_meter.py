@@ -1,10 +1,10 @@
 import pytest
 
-from pd.core.meter import Meter, Speedometer
+from pd.core.meter import StepStats, StepTimeEstimator
 
 
 def waited(*steps):
-    meter = Meter()
+    meter = StepStats()
     for step in steps:
         meter.add_step(*step)
     return meter.waited_s
@@ -24,7 +24,7 @@ def test_sharing_a_step_is_free_until_the_step_grows():
 
 
 def test_a_prompt_token_costs_what_it_adds_to_the_streams_step_until_that_is_long_ago():
-    speed = Speedometer()
+    speed = StepTimeEstimator()
     speed.add_step(0.02, streams=2, prompt_tokens=0)
     assert speed.token_s == 0
     for _ in range(4):
@@ -33,4 +33,4 @@ def test_a_prompt_token_costs_what_it_adds_to_the_streams_step_until_that_is_lon
 
     for _ in range(1000):
         speed.add_step(0.04, streams=2, prompt_tokens=0)
-    assert (speed.token_s, speed.stream_step_s) == (0, pytest.approx(0.04))
+    assert (speed.token_s, speed.decode_step_s) == (0, pytest.approx(0.04))

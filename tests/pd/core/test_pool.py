@@ -1,13 +1,13 @@
 import hashlib
 
 from pd.core.pool import PagePool
-from pd.core.prefix import extend_keys
+from pd.core.prefix import hash_pages
 
 
 def cached(pool, *keys):
     pages, _ = pool.acquire([], len(keys))
     for page, key in zip(pages, keys, strict=True):
-        pool.publish(page, key)
+        pool.cache_page(page, key)
     pool.release(pages)
     return pages
 
@@ -15,7 +15,7 @@ def cached(pool, *keys):
 def test_a_key_is_the_documented_hash_of_its_parent_and_its_page():
     first = hashlib.sha256(b"\1\0\0\0\2\0\0\0").digest()[:16]
     second = hashlib.sha256(first + b"\3\0\0\0\0\1\0\0").digest()[:16]
-    assert extend_keys([], [1, 2, 3, 256, 5], 5, page_tokens=2) == [first, second]
+    assert hash_pages([], [1, 2, 3, 256, 5], 5, page_tokens=2) == [first, second]
 
 
 def test_a_shared_page_is_held_until_its_last_holder_lets_go():
@@ -47,8 +47,8 @@ def test_what_does_not_fit_takes_nothing():
 def test_changes_are_reported_once_and_net():
     pool = PagePool(1, 4)
     cached(pool, b"a")
-    assert pool.take_changes() == ((b"a",), ())
+    assert pool.take_kv_events() == ((b"a",), ())
     cached(pool, b"b")
     cached(pool, b"c")
-    assert pool.take_changes() == ((b"c",), (b"a",))
-    assert pool.take_changes() == ((), ())
+    assert pool.take_kv_events() == ((b"c",), (b"a",))
+    assert pool.take_kv_events() == ((), ())

@@ -24,7 +24,7 @@ def read(engine):
     """One step's sequences. Those that end leave."""
     stepped = [progress.sequence for progress in engine.step()]
     for each in stepped:
-        if not each.uncomputed:
+        if not each.num_uncomputed_tokens:
             engine.abort(each)
     return stepped
 
@@ -55,7 +55,7 @@ def test_a_cached_prefix_does_not_count_as_work():
     run(engine, [sequence(range(60), 1)])
     submit(engine, 20)
     engine.submit(turn := sequence(range(64), 1))
-    assert engine.metrics().pace.backlog_tokens == 20 + 4
+    assert engine.metrics().step_times.backlog_tokens == 20 + 4
     assert read(engine) == [turn]
 
 
@@ -81,7 +81,7 @@ def test_a_short_prompt_passes_one_that_waits_for_pages_but_cannot_keep_them_fro
         submit(engine, 8)
         for each in unsent:
             engine.abort(each)
-        unsent = [progress.sequence for progress in engine.step() if not progress.sequence.uncomputed]
+        unsent = [progress.sequence for progress in engine.step() if not progress.sequence.num_uncomputed_tokens]
     assert long.cached is not None, "it was never placed"
 
 

@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pd.core.pool import PagePool
-from pd.core.scheduler import Budget, Scheduler
-from pd.core.states import RecurrentStates
+from pd.core.scheduler import Scheduler, TokenBudget
+from pd.core.states import RecurrentStateCache
 from pd.engine import Engine
 from tests.support.engines import PAGE, CheapRunner, RecurrentRunner, cheap_answer, run, sequence, step_until
 
@@ -17,7 +17,9 @@ PROMPT = list(range(100, 122))
 
 def recurrent_engine(slots=12, pages=400, chunk=8, runner=None):
     pool = PagePool(pages, PAGE)
-    return Engine(Scheduler(pool, Budget(chunk, chunk), RecurrentStates(slots, pool)), runner or RecurrentRunner())
+    return Engine(
+        Scheduler(pool, TokenBudget(chunk, chunk), RecurrentStateCache(slots, pool)), runner or RecurrentRunner()
+    )
 
 
 def computed_for(engine, prompt, max_tokens=1):
@@ -60,7 +62,7 @@ def test_a_transfer_leaves_out_pages_that_have_no_checkpoint_but_keeps_a_token_f
     for length, unsent in [(15, 12), (13, 8)]:
         receiver = sequence(PROMPT[:length])
         assert engine.cached_tokens(receiver) == 0
-        assert engine.place(receiver, to_receive=True)
+        assert engine.allocate(receiver, for_transfer=True)
         assert receiver.computed == unsent
         assert receiver.state not in engine.states.slots.cached.values()
 
@@ -110,7 +112,7 @@ def test_any_mix_of_arrivals_and_aborts_gives_the_right_tokens(seed):
         if live and rng.random() < 0.03:
             engine.abort(live.pop(rng.randrange(len(live))))
         if step:
-            assert not {work.states[1] for work in step.work} & set(engine.states.slots.cached.values())
+            assert not {work.states[1] for work in step.batch} & set(engine.states.slots.cached.values())
             step.launch()
             assert not any(progress.error for progress in engine.commit(step))
         for done in [each for each in live if each.finish]:

@@ -6,12 +6,12 @@ import pytest
 
 from pd.errors import StartupError
 from pd.launch.checks import check_addresses
-from pd.launch.messages import Member, Port
+from pd.launch.messages import MemberSpec, PortSpec
 
 
 def router_at(address):
-    port = Port(number=8001, key="control_port", bind=address)
-    return (Member(name="router-0", role="router", ports=(port,), variables={}),)
+    port = PortSpec(number=8001, key="control_port", bind=address)
+    return (MemberSpec(name="router-0", role="router", ports=(port,), variables={}),)
 
 
 @pytest.fixture

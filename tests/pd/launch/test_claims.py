@@ -3,7 +3,7 @@ import sys
 
 import psutil
 
-from pd.launch.claims import Claims, end
+from pd.launch.claims import PidLocks, end_processes
 from tests.support.processes import Process
 
 HOLD = """
@@ -16,16 +16,16 @@ signal.pause()
 
 
 def test_a_claim_has_one_holder_which_is_killed_if_it_will_not_end(tmp_path):
-    claims = Claims(tmp_path)
+    claims = PidLocks(tmp_path)
     with Process([sys.executable, "-c", HOLD, tmp_path]) as holder:
-        holder.expect("True")
-        assert not claims.take("decode-0")
+        holder.allocate_for_transfer("True")
+        assert not claims.acquire("decode-0")
         assert claims.holders("*") == {"decode-0": psutil.Process(holder.popen.pid)}
 
-        end(claims.holders("*").values(), signal.SIGTERM, wait_s=0.1)
+        end_processes(claims.holders("*").values(), signal.SIGTERM, wait_s=0.1)
         assert holder.popen.poll() == -signal.SIGKILL
     assert claims.holders("*") == {}
-    assert claims.take("decode-0")
+    assert claims.acquire("decode-0")
 
 
 def test_an_id_that_has_gone_to_another_process_does_not_count(tmp_path):
@@ -33,4 +33,4 @@ def test_an_id_that_has_gone_to_another_process_does_not_count(tmp_path):
         (tmp_path / "decode-0.pid").write_text(str(bystander.popen.pid))
         (tmp_path / "decode-1.pid").write_text("-1")
         (tmp_path / "decode-2.pid").write_text("")
-        assert Claims(tmp_path).holders("*") == {}
+        assert PidLocks(tmp_path).holders("*") == {}

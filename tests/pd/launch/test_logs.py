@@ -1,6 +1,6 @@
 import io
 
-from pd.launch.logs import Follower, copy_to_log
+from pd.launch.logs import LogFollower, copy_to_log
 
 
 def write(folder, numbers):
@@ -19,7 +19,7 @@ def test_a_log_stays_within_two_files_and_keeps_the_latest(tmp_path):
 
 
 def test_a_follower_misses_no_line_across_rotations(tmp_path):
-    follower, seen = Follower(tmp_path, past_bytes=0), []
+    follower, seen = LogFollower(tmp_path, past_bytes=0), []
     for start in range(0, 350, 70):
         write(tmp_path, range(start, start + 70))
         seen += follower.new_lines()
@@ -28,5 +28,5 @@ def test_a_follower_misses_no_line_across_rotations(tmp_path):
 
 def test_a_follower_begins_with_whole_lines_of_the_past(tmp_path):
     write(tmp_path, range(50))
-    assert list(Follower(tmp_path, past_bytes=25).new_lines()) == lines([48, 49])
-    assert list(Follower(tmp_path, past_bytes=0).new_lines()) == []
+    assert list(LogFollower(tmp_path, past_bytes=25).new_lines()) == lines([48, 49])
+    assert list(LogFollower(tmp_path, past_bytes=0).new_lines()) == []

@@ -9,7 +9,7 @@ from pd.config import NodeSettings
 from pd.errors import StartupError
 from pd.models.families import parse_config
 from pd.node.preflight import check_features
-from pd.node.sizing import size_node
+from pd.node.sizing import plan_node
 from tests.support.families import edit_config
 from tests.support.processes import error_line
 
@@ -29,7 +29,7 @@ def check(cache, without_weights):
         settings = NodeSettings(kv_tokens=256, **changes)
         files = ModelFiles(str(without_weights(model)), cache)
         config = parse_config(files.config())
-        check_features(role, settings, files, config, size_node(settings, config, 1, 1, 2**40).layout, cache)
+        check_features(role, settings, files, config, plan_node(settings, config, 1, 1, 2**40).layout, cache)
 
     return run
 

@@ -13,7 +13,7 @@ from pd.node.membership import Membership
 from tests.support.processes import free_port
 from tests.support.routers import hello
 from wire.control import ControlServer
-from wire.messages import Load, Welcome
+from wire.messages import NodeStats, Welcome
 
 SECRET = "a secret for these tests"
 
@@ -29,12 +29,12 @@ class Network:
         self.port = free_port()
         self.records = []
         self.lookups = 0
-        self.routers = module.Routers([f"routers.test:{self.port}"], "node", [SECRET])
-        role = SimpleNamespace(load=Load, attempts=lambda router: ())
+        self.routers = module.RouterConnections([f"routers.test:{self.port}"], "node", [SECRET])
+        role = SimpleNamespace(load=NodeStats, attempts=lambda router: ())
         self.membership = Membership(hello("decode"), role, PagePool(1, 1), self.routers.send)
         self._stack = stack
 
-    def look_up(self, host, port, *_, **__):
+    def lookup(self, host, port, *_, **__):
         self.lookups += 1
         if not self.records:
             raise socket.gaierror(socket.EAI_NONAME, "no such name")
@@ -63,9 +63,9 @@ class Network:
         wanted = self.lookups + count
         await until(lambda: self.lookups >= wanted)
 
-    async def beat(self):
+    async def send_heartbeats(self):
         while True:
-            self.membership.beat()
+            self.membership.send_heartbeats()
             await asyncio.sleep(0.02)
 
 
@@ -75,10 +75,10 @@ async def network(monkeypatch):
     monkeypatch.setattr(module, "SILENT_S", 1.0)
     with contextlib.ExitStack() as stack:
         made = Network(stack)
-        monkeypatch.setattr(socket, "getaddrinfo", made.look_up)
+        monkeypatch.setattr(socket, "getaddrinfo", made.lookup)
         stack.callback(made.routers.close, 0)
         made.spawn(made.routers.serve(made.membership, lambda: None))
-        made.spawn(made.beat())
+        made.spawn(made.send_heartbeats())
         yield made
 
 

@@ -6,7 +6,7 @@ from pd.config import NodeSettings
 from pd.errors import StartupError
 from pd.models.families import parse_config
 from pd.node.resources import available_bytes, usable_cores
-from pd.node.sizing import Shape, size_node, size_nodes, size_own
+from pd.node.sizing import RankCounts, plan_node, plan_nodes, plan_this_node
 
 MIB, GIB = 2**20, 2**30
 SMOLLM2_135M = parse_config(
@@ -67,14 +67,14 @@ def test_affinity_and_physical_cores_bound_the_threads(tmp_path, sixteen_cores, 
 
 
 def test_nodes_share_the_cores_and_half_of_the_spare_memory():
-    size = size_node(NodeSettings(), SMOLLM2_135M, nodes=4, cores=9, memory=8 * GIB)
+    size = plan_node(NodeSettings(), SMOLLM2_135M, nodes=4, cores=9, memory=8 * GIB)
     spare = 8 * GIB - WEIGHT_BYTES - 4 * 500 * MIB
     assert size.threads == 2
     assert size.kv_tokens == pytest.approx(spare / 2 / 4 / TOKEN_BYTES - PADDING_TOKENS, abs=16)
 
 
 def test_a_nodes_ranks_split_its_cores_and_its_pool_and_each_is_a_process():
-    whole, third = size_nodes(NodeSettings(), SMOLLM2_135M, [Shape(), Shape(3, 3)], cores=12, memory=8 * GIB)
+    whole, third = plan_nodes(NodeSettings(), SMOLLM2_135M, [RankCounts(), RankCounts(3, 3)], cores=12, memory=8 * GIB)
     spare = 8 * GIB - 2 * WEIGHT_BYTES - 4 * 500 * MIB
     assert (whole.threads, third.threads) == (6, 2)
     assert whole.kv_tokens == third.kv_tokens == pytest.approx(spare / 2 / 2 / TOKEN_BYTES - PADDING_TOKENS, abs=16)
@@ -82,14 +82,14 @@ def test_a_nodes_ranks_split_its_cores_and_its_pool_and_each_is_a_process():
 
 
 def test_a_host_needs_memory_only_for_its_own_ranks():
-    size = size_own(NodeSettings(), SMOLLM2_135M, cores=4, memory=2 * GIB, shape=Shape(3, 1))
+    size = plan_this_node(NodeSettings(), SMOLLM2_135M, cores=4, memory=2 * GIB, shape=RankCounts(3, 1))
     spare = 2 * GIB - WEIGHT_BYTES / 3 - 500 * MIB
     assert size.threads == 4
     assert size.kv_tokens == pytest.approx(spare / 2 / (TOKEN_BYTES / 3), abs=32)
 
 
 def test_a_pool_is_no_larger_than_its_sequences_can_fill():
-    assert size_node(NodeSettings(max_sequences=2), SMOLLM2_135M, 1, 1, memory=1000 * GIB).kv_tokens == 2 * 8192
+    assert plan_node(NodeSettings(max_sequences=2), SMOLLM2_135M, 1, 1, memory=1000 * GIB).kv_tokens == 2 * 8192
 
 
 @pytest.mark.parametrize(
@@ -97,16 +97,16 @@ def test_a_pool_is_no_larger_than_its_sequences_can_fill():
 )
 def test_too_little_memory_is_named_with_its_remedy(settings, remedy):
     with pytest.raises(StartupError, match=f"too little memory: .* GiB is free.*{remedy}"):
-        size_node(NodeSettings(**settings), SMOLLM2_135M, 2, 2, memory=(2 if settings else 1) * GIB)
+        plan_node(NodeSettings(**settings), SMOLLM2_135M, 2, 2, memory=(2 if settings else 1) * GIB)
 
 
 def test_each_nodes_host_tier_must_fit_beside_the_pools():
     settings = NodeSettings(kv_tokens=1024, offload=True, offload_host_gib=3)
-    assert size_node(settings, SMOLLM2_135M, 2, 2, memory=8 * GIB).kv_tokens == 1024
+    assert plan_node(settings, SMOLLM2_135M, 2, 2, memory=8 * GIB).kv_tokens == 1024
     with pytest.raises(StartupError, match=r"--offload takes 6\.00 GiB; lower --offload-host-gib"):
-        size_node(settings, SMOLLM2_135M, 2, 2, memory=7 * GIB)
+        plan_node(settings, SMOLLM2_135M, 2, 2, memory=7 * GIB)
 
 
 def test_a_node_can_start_again_beside_siblings_whose_pools_are_full():
-    size = size_own(NodeSettings(kv_tokens=40_000, host_nodes=4), SMOLLM2_135M, cores=8, memory=2 * GIB)
+    size = plan_this_node(NodeSettings(kv_tokens=40_000, host_nodes=4), SMOLLM2_135M, cores=8, memory=2 * GIB)
     assert (size.kv_tokens, size.threads) == (40_000, 2)

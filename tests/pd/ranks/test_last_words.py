@@ -6,11 +6,11 @@ import time
 
 import pytest
 
-from pd.ranks.follower import Follower
-from pd.ranks.leader import Leader
-from pd.ranks.line import PULSE_S, Line
-from pd.ranks.messages import LETTERS, Join, Letter
-from pd.ranks.place import Place
+from pd.ranks.follower import FollowerRank
+from pd.ranks.leader import LeaderRank
+from pd.ranks.line import RANK_HEARTBEAT_S, RankChannel
+from pd.ranks.messages import ENVELOPES, Envelope, Join
+from pd.ranks.place import RankInfo
 from wire.control import ControlClient, ControlServer
 
 JOIN = Join(rank=1, host="here", pid=1, terms={}, pages=1)
@@ -18,7 +18,7 @@ NO_WORD = object()
 
 
 def place(rank, leader):
-    return Place("decode", rank, 2, range(rank, rank + 1), leader)
+    return RankInfo("decode", rank, 2, range(rank, rank + 1), leader)
 
 
 def leave_unnoticed(line, socket, cause):
@@ -26,7 +26,7 @@ def leave_unnoticed(line, socket, cause):
     if cause is not NO_WORD:
         line.leave(cause)
     socket.close(5)
-    time.sleep(PULSE_S)
+    time.sleep(RANK_HEARTBEAT_S)
 
 
 async def error_of(life):
@@ -45,36 +45,36 @@ async def test_a_follower_ends_as_rank_0_said(pulses, cause, error):
     server = ControlServer("127.0.0.1", 0, "secret")
 
     async def follow():
-        follower = Follower(place(1, server.address), 30, ["secret"], print)
+        follower = FollowerRank(place(1, server.address), 30, ["secret"], print)
         async with follower.together():
             await follower.follow(JOIN)
 
-    life, letters = asyncio.create_task(follow()), server.receive_as(LETTERS)
+    life, letters = asyncio.create_task(follow()), server.receive_as(ENVELOPES)
     peer, _ = await anext(letters)
-    line = Line(1, lambda letter: server.send(peer, letter), print)
+    line = RankChannel(1, lambda letter: server.send(peer, letter), print)
     if pulses:
-        line.pulse(30)
+        line.heartbeat(30)
         while not (await anext(letters))[1].number:  # until it has stopped knocking
             pass
     for _ in range(pulses):
-        line.pulse(30)
+        line.heartbeat(30)
     leave_unnoticed(line, server, cause)
     assert await error_of(life) == error
 
 
 @pytest.mark.parametrize(("cause", "error"), [("failed", "failed"), (NO_WORD, "rank 1 has gone")])
 async def test_rank_0_ends_with_the_cause_that_a_follower_gave(cause, error):
-    leader = Leader(place(0, "127.0.0.1:0"), 30, "secret")
+    leader = LeaderRank(place(0, "127.0.0.1:0"), 30, "secret")
 
     async def lead():
         async with leader.together():
             client = ControlClient(leader._server.address, "me", ["secret"], queue_while_down=True)
-            client.send(Letter(body=JOIN))
-            async with contextlib.aclosing(client.receive_as(LETTERS)) as letters:
+            client.send(Envelope(body=JOIN))
+            async with contextlib.aclosing(client.receive_as(ENVELOPES)) as letters:
                 await anext(letters)
-            line = Line(0, client.send, print)
+            line = RankChannel(0, client.send, print)
             for _ in range(3):
-                line.pulse(30)
+                line.heartbeat(30)
             leave_unnoticed(line, client, cause)
             await asyncio.Event().wait()
 

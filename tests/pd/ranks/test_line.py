@@ -1,7 +1,7 @@
 import pytest
 
-from pd.ranks.line import PULSE_S, Line, RankLost
-from pd.ranks.messages import LETTERS, Cut, Finished, LinkChanged, Listen, Probe
+from pd.ranks.line import RANK_HEARTBEAT_S, RankChannel, RankLost
+from pd.ranks.messages import ENVELOPES, FenceLink, Finished, LinkChanged, Listen, ProbeLink
 from wire.codec import decode_as, encode
 from wire.control import Delivery
 
@@ -10,11 +10,11 @@ class End:
     def __init__(self, other_rank):
         self.posted, self.orders = [], []
         self.delivery = Delivery.QUEUED
-        self.line = Line(other_rank, self._send, lambda *order: self.orders.append(order))
+        self.line = RankChannel(other_rank, self._send, lambda *order: self.orders.append(order))
 
     def deliver_to(self, other):
         while self.posted:
-            other.line.take(decode_as(LETTERS, self.posted.pop(0)))
+            other.line.take(decode_as(ENVELOPES, self.posted.pop(0)))
 
     def _send(self, letter):
         self.posted.append(encode(letter))
@@ -23,8 +23,8 @@ class End:
 
 def test_answers_find_their_orders_in_any_order_and_some_orders_have_many():
     leader, follower, events, probed = End(1), End(0), [], []
-    leader.line.ask(Listen(key="key"), events.append)
-    leader.line.ask(Probe(link="a"), probed.append)
+    leader.line.submit(Listen(key="key"), events.append)
+    leader.line.submit(ProbeLink(link="a"), probed.append)
     leader.deliver_to(follower)
 
     (_, tell), (probe, answer) = follower.orders
@@ -39,7 +39,7 @@ def test_answers_find_their_orders_in_any_order_and_some_orders_have_many():
 def test_no_order_is_taken_after_one_that_was_lost():
     leader, follower = End(1), End(0)
     for link in "abc":
-        leader.line.ask(Cut(link=link))
+        leader.line.submit(FenceLink(link=link))
     del leader.posted[1]
     with pytest.raises(RankLost, match="a message from rank 0 was lost"):
         leader.deliver_to(follower)
@@ -49,18 +49,18 @@ def test_no_order_is_taken_after_one_that_was_lost():
 def test_a_letter_that_cannot_be_sent_ends_the_node_at_the_next_pulse():
     leader = End(3)
     leader.delivery = Delivery.DROPPED
-    leader.line.ask(Cut(link="a"))
+    leader.line.submit(FenceLink(link="a"))
     leader.delivery = Delivery.QUEUED
     with pytest.raises(RankLost, match="rank 3 has gone"):
-        leader.line.pulse(30)
+        leader.line.heartbeat(30)
 
 
 def test_only_an_unbroken_silence_ends_the_node():
     leader, follower = End(1), End(0)
     for _ in range(2):
-        follower.line.pulse(30)
+        follower.line.heartbeat(30)
         follower.deliver_to(leader)
-        for _ in range(int(2 / PULSE_S)):
-            leader.line.pulse(2)
+        for _ in range(int(2 / RANK_HEARTBEAT_S)):
+            leader.line.heartbeat(2)
     with pytest.raises(RankLost, match="rank 1 was silent for 2 s"):
-        leader.line.pulse(2)
+        leader.line.heartbeat(2)

@@ -2,14 +2,14 @@ import pytest
 
 from pd.config import NodeSettings, load_settings
 from pd.errors import StartupError
-from pd.ranks.place import find_place
+from pd.ranks.place import find_rank_info
 
 LEADER = {"leader": "127.0.0.1:8300", "decode_tp": 4}
 
 
 def test_a_commands_first_rank_starts_its_others():
-    place = find_place("decode", load_settings(NodeSettings, LEADER | {"local_ranks": "1-3"}))
-    assert (place.rank, place.count, list(place.to_start), place.shape) == (1, 4, [2, 3], (4, 3))
+    place = find_rank_info("decode", load_settings(NodeSettings, LEADER | {"local_ranks": "1-3"}))
+    assert (place.rank, place.world_size, list(place.to_start), place.counts) == (1, 4, [2, 3], (4, 3))
 
 
 MISTAKES = [
@@ -29,4 +29,4 @@ MISTAKES = [
 @pytest.mark.parametrize(("flags", "message"), MISTAKES)
 def test_a_mistake_is_named(flags, message):
     with pytest.raises(StartupError, match=message):
-        find_place("decode", load_settings(NodeSettings, flags))
+        find_rank_info("decode", load_settings(NodeSettings, flags))

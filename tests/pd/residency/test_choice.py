@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import torch
 
-from pd.residency.choice import choose, warm
-from pd.residency.summaries import Summaries
+from pd.residency.choice import select_pages, update_importance
+from pd.residency.summaries import PageKeyBounds
 
 
 def heat_of(*values):
@@ -13,25 +13,25 @@ def heat_of(*values):
 
 
 def test_the_first_and_the_latest_pages_stay_however_cold():
-    assert choose(heat_of(0, 5, 9, 7, 1, 0, 0), list(range(7)), (), room=5, most_recalls=9) == {0, 2, 3, 5, 6}
+    assert select_pages(heat_of(0, 5, 9, 7, 1, 0, 0), list(range(7)), (), room=5, most_recalls=9) == {0, 2, 3, 5, 6}
 
 
 def test_pages_that_have_no_score_yet_stay():
-    assert choose(heat_of(0, 5, 9, 7), list(range(8)), (), room=6, most_recalls=9) == {0, 2, 4, 5, 6, 7}
+    assert select_pages(heat_of(0, 5, 9, 7), list(range(8)), (), room=6, most_recalls=9) == {0, 2, 4, 5, 6, 7}
 
 
 @pytest.mark.parametrize(("rival", "winner"), [(1.9, 1), (2.1, 2)])
 def test_a_page_must_be_twice_as_hot_to_take_a_place(rival, winner):
-    assert choose(heat_of(0, 1, rival, 0, 0), [0, 1, 3, 4], (), room=4, most_recalls=9) == {0, winner, 3, 4}
+    assert select_pages(heat_of(0, 1, rival, 0, 0), [0, 1, 3, 4], (), room=4, most_recalls=9) == {0, winner, 3, 4}
 
 
 def test_the_hottest_that_are_not_lost_are_recalled_first():
     heat = heat_of(0, 1, 2, 70, 80, 90, 0, 0)
-    assert choose(heat, [0, 1, 2, 6, 7], {5}, room=5, most_recalls=1) == {0, 2, 4, 6, 7}
+    assert select_pages(heat, [0, 1, 2, 6, 7], {5}, room=5, most_recalls=1) == {0, 2, 4, 6, 7}
 
 
 def test_heat_spreads_to_neighbours_and_fades():
-    assert warm(heat_of(6, 0, 0), heat_of(0, 0, 0, 8, 0, 0)).tolist() == [3, 0, 2, 8, 2, 0]
+    assert update_importance(heat_of(6, 0, 0), heat_of(0, 0, 0, 8, 0, 0)).tolist() == [3, 0, 2, 8, 2, 0]
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float8_e4m3fn])
@@ -40,7 +40,7 @@ def test_scores_follow_the_most_that_a_page_could_give(dtype, monkeypatch):
     torch.manual_seed(0)
     layers = [torch.randn(40, 2, 16, 8).to(torch.float8_e4m3fn).to(dtype) for _ in range(2)]
     queries, places = torch.randn(2, 6 * 8), torch.randperm(40)[:30].tolist()
-    summaries = Summaries(layers)
+    summaries = PageKeyBounds(layers)
     for run in places[:3], [], places[3:5], places[5:]:
         summaries.extend(run)
 

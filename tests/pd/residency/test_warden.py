@@ -3,14 +3,14 @@
 import numpy as np
 import pytest
 
-from pd.core.prefix import extend_keys
-from pd.residency.summaries import Summaries
-from pd.tiers.parking import Parking
+from pd.core.prefix import hash_pages
+from pd.residency.summaries import PageKeyBounds
+from pd.tiers.parking import SwapSpace
 from tests.pd.test_masks import step
 from tests.support.checkpoints import logprob_errors, random_prompt
 from tests.support.constraints import Scripted
 from tests.support.engines import load_model, run, sequence
-from tests.support.prices import make_guesses_free
+from tests.support.prices import make_drafting_free
 from tests.support.residency import BUDGET_PAGES, PAGE, Witness
 
 TOLERANCE = 1e-3
@@ -19,8 +19,8 @@ TOLERANCE = 1e-3
 @pytest.fixture
 def parkings(monkeypatch):
     """Of each engine that is loaded."""
-    made, make = [], Parking.__init__
-    monkeypatch.setattr(Parking, "__init__", lambda self, *arguments: made.append(self) or make(self, *arguments))
+    made, make = [], SwapSpace.__init__
+    monkeypatch.setattr(SwapSpace, "__init__", lambda self, *arguments: made.append(self) or make(self, *arguments))
     return made
 
 
@@ -46,7 +46,7 @@ def wanted(monkeypatch):
         scores[pages] = 10.0 ** np.arange(len(pages))
         return scores
 
-    monkeypatch.setattr(Summaries, "score", score)
+    monkeypatch.setattr(PageKeyBounds, "score", score)
     return pages
 
 
@@ -59,7 +59,7 @@ def test_a_batch_follows_transformers_with_the_same_pages_hidden(tiny, witness):
     batch = [sequence(random_prompt(length), 50, seed=length) for length in (330, 272, 110)]
     replies = witness.run(*batch)
     for each, reply in zip(batch, replies, strict=True):
-        assert each.is_partial
+        assert each.used_sparse_kv
         assert witness.error(tiny, each) < TOLERANCE
         assert max(logprob_errors(tiny, each.tokens[: each.prompt_length], reply)) > 100 * TOLERANCE
     assert witness.events["residency_recalled"]
@@ -69,7 +69,7 @@ def test_after_its_first_token_a_stream_sees_and_holds_its_budget(witness):
     target, held = sequence(random_prompt(400), 70), []
     witness.engine.submit(target)
     generate(witness, target, 1)
-    assert not target.is_partial
+    assert not target.used_sparse_kv
     while not target.finish:
         witness.step(meanwhile=lambda: held.append(witness.pool.held))
     assert set(held) == {BUDGET_PAGES}
@@ -86,12 +86,12 @@ def test_a_sequence_within_the_budget_keeps_its_exact_bits_beside_a_long_one(wit
 
     _, reply = witness.run(sequence(random_prompt(300), 60), target := short())
     assert [reply] == run(exact, [short()])
-    assert not target.is_partial
+    assert not target.used_sparse_kv
 
 
 def test_no_exact_lookup_finds_a_lossy_page(witness, exact):
     witness.run(lossy := sequence(random_prompt(200), 90))
-    assert set(witness.pool.known()) == set(extend_keys([], lossy.tokens, 200, PAGE))
+    assert set(witness.pool.known_hashes()) == set(hash_pages([], lossy.tokens, 200, PAGE))
 
     def follow_up():
         return sequence(lossy.tokens, 1, top_logprobs=3)
@@ -118,7 +118,7 @@ def test_a_page_is_recalled_once_it_scores(tiny, witness, wanted, page, is_flush
 
 
 def test_a_stream_goes_on_without_a_lost_page(tiny, wanted, monkeypatch):
-    monkeypatch.setattr(Parking, "bring", lambda *_: False)
+    monkeypatch.setattr(SwapSpace, "bring", lambda *_: False)
     witness = Witness(tiny)
     witness.engine.submit(target := sequence(random_prompt(200), 95))
     generate(witness, target, 75)
@@ -191,7 +191,7 @@ def test_a_preempted_stream_is_computed_again_whole_and_then_bounded(tiny, witne
     witness.engine.submit(older)
     witness.step()
     witness.engine.submit(younger)
-    witness.until(lambda: younger.skipped and len(older.tokens) == 3 * PAGE + 1)
+    witness.until(lambda: younger.num_dropped_tokens and len(older.tokens) == 3 * PAGE + 1)
     taken = [witness.pool.allocate() for _ in range(witness.pool.available)]
     witness.step(meanwhile=lambda: taken.extend(witness.pool.allocate() for _ in range(witness.pool.available)))
     assert (witness.engine.metrics().preemptions, younger.pages) == (1, [])
@@ -206,8 +206,8 @@ def test_a_preempted_stream_is_computed_again_whole_and_then_bounded(tiny, witne
 
 
 def test_a_failed_scoring_costs_no_request(tiny, witness, monkeypatch):
-    score, calls = Summaries.score, iter(range(100))
-    monkeypatch.setattr(Summaries, "score", lambda *arguments: score(*arguments) if next(calls) % 2 else 1 / 0)
+    score, calls = PageKeyBounds.score, iter(range(100))
+    monkeypatch.setattr(PageKeyBounds, "score", lambda *arguments: score(*arguments) if next(calls) % 2 else 1 / 0)
     witness.run(target := sequence(random_prompt(300), 30))
     assert witness.events["residency_failures"] == witness.events["residency_scorings"] == 4
     assert witness.error(tiny, target) < TOLERANCE
@@ -240,7 +240,7 @@ def test_more_streams_than_a_step_scores_are_all_bounded(tiny):
 
 
 def test_guesses_are_verified_under_the_same_pages(tiny, monkeypatch):
-    make_guesses_free(monkeypatch.setattr)
+    make_drafting_free(monkeypatch.setattr)
     witness = Witness(tiny, speculate="ngram")
     witness.run(target := sequence([5, 6] * 150, 120, temperature=0, logit_bias=((5, 100.0),)))
     assert witness.events["speculation_accepted"]

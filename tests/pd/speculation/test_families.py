@@ -4,12 +4,12 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from decode_node.grammar_pool import GrammarPool
-from decode_node.grammars import Matcher
+from decode_node.grammars import GrammarMatcher
 from pd.errors import StartupError
 from tests.support.checkpoints import TINY_VOCABULARY, random_prompt, save_tiny_llama
 from tests.support.engines import load_model, run, sequence, step_until
 from tests.support.families import FAMILIES
-from tests.support.prices import make_guesses_free
+from tests.support.prices import make_drafting_free
 from wire.messages import Grammar
 
 FEW_TOKENS = tuple((token, 30.0) for token in (5, 6, 7))
@@ -17,7 +17,7 @@ SAMPLINGS = [
     {"temperature": 0},
     {"temperature": 0, "logit_bias": FEW_TOKENS, "frequency_penalty": 0.3, "repetition_penalty": 1.1},
     {"temperature": 2, "logit_bias": FEW_TOKENS, "min_tokens": 20, "stop_tokens": (9,)},
-    {"temperature": 0.7, "top_p": 0.9, "score_prompt": True},
+    {"temperature": 0.7, "top_p": 0.9, "prompt_logprobs": True},
     {"temperature": 200},  # So flat that any two models pick alike.
 ]
 LENGTHS = (1, 15, 50, 60, 120)
@@ -25,7 +25,7 @@ LENGTHS = (1, 15, 50, 60, 120)
 
 @pytest.fixture(autouse=True)
 def guesses_cost_nothing(monkeypatch):
-    make_guesses_free(monkeypatch.setattr)
+    make_drafting_free(monkeypatch.setattr)
 
 
 def requests():
@@ -83,7 +83,7 @@ def test_a_grammar_holds_also_when_a_step_is_run_again(tiny, monkeypatch, reques
 
     def constrained():
         stream = sequence(random_prompt(5), 200, grammar=grammar, stop_tokens=(0,))
-        stream.constraint = Matcher(pool, grammar)
+        stream.constraint = GrammarMatcher(pool, grammar)
         return stream
 
     [plain] = run(load_model(tiny).engine, [constrained()])

@@ -8,8 +8,8 @@ import pytest
 from pd.config import EngineSettings, load_settings
 from pd.errors import StartupError
 from pd.models.families import parse_config
-from pd.node.sizing import size_node
-from pd.speculation.mtp import OwnLayer
+from pd.node.sizing import plan_node
+from pd.speculation.mtp import MTPDrafter
 from tests.pd.speculation.test_families import check_same_bits, guesses_cost_nothing  # noqa: F401
 from tests.pd.test_passes import Queued
 from tests.pd.tiers.test_fitting import reply
@@ -17,7 +17,7 @@ from tests.support.checkpoints import random_prompt
 from tests.support.engines import load_model, run, sequence
 from tests.support.families import INDEX_TOPK, edit_config
 from tests.support.guesses import telling
-from tests.support.predictors import DONORS, Oracle, save_with_predictor
+from tests.support.predictors import DONORS, MTPOracle, save_with_mtp
 from tests.support.prices import make_restoring_free
 from tests.support.published import PUBLISHED
 
@@ -26,14 +26,14 @@ pytestmark = pytest.mark.models
 
 @pytest.fixture(scope="module")
 def model_of(tmp_path_factory):
-    return functools.cache(lambda family: save_with_predictor(family, tmp_path_factory.mktemp(family)))
+    return functools.cache(lambda family: save_with_mtp(family, tmp_path_factory.mktemp(family)))
 
 
 @pytest.fixture
 def answers(monkeypatch):
     """All that the drafter says, when it is asked about unlikely nodes too."""
     said = []
-    monkeypatch.setattr(OwnLayer, "guess", telling(said.append))
+    monkeypatch.setattr(MTPDrafter, "guess", telling(said.append))
     monkeypatch.setattr("pd.speculation.growth.LEAST_CHANCE", 0)
     return said
 
@@ -52,10 +52,10 @@ def test_the_guesses_at_every_node_are_the_oracles(model_of, answers, monkeypatc
         monkeypatch.setattr("pd.node.share.Device", Queued)
     settings = {"backend": "reference" if way == "reference" else "cpu", "chunk_tokens": 30, "shared_chunk_tokens": 30}
     engine = load_model(model_of(family), speculate="mtp", dtype="float32", draft_tokens=12, **settings).engine
-    scored = sequence(random_prompt(6), 18, temperature=0, score_prompt=True)
+    scored = sequence(random_prompt(6), 18, temperature=0, prompt_logprobs=True)
     run(engine, [scored, sequence(random_prompt(INDEX_TOPK), 14, temperature=200)])
 
-    oracle = Oracle(family, model_of(family))
+    oracle = MTPOracle(family, model_of(family))
     for answer in answers:
         oracle.check(*answer)
     assert {len(path) for _, path, _ in answers} >= {0, 1, 2}
@@ -73,7 +73,7 @@ def test_a_prefix_that_was_offloaded_brings_the_layers_entries_along(model_of, a
     _, computed = reply(parts, [*random_prompt(50), 7, 8])
 
     assert computed == 52 - 48 and parts.engine.metrics().events["offload_restored_host"] == 3 and answers
-    oracle = Oracle("deepseek_v3", model_of("deepseek_v3"))
+    oracle = MTPOracle("deepseek_v3", model_of("deepseek_v3"))
     for answer in answers:
         oracle.check(*answer)
 
@@ -88,11 +88,11 @@ def test_a_prefix_that_was_offloaded_brings_the_layers_entries_along(model_of, a
 )
 def test_sizing_counts_the_layer_as_large_as_it_is_published(name, parameters, token_bytes):
     config = parse_config(PUBLISHED[name].fields | {"num_nextn_predict_layers": 1})
-    assert config.census(predicts=True).parameters - config.parameter_count() == parameters
+    assert config.count_weights(with_mtp=True).parameters - config.parameter_count() == parameters
 
     def size(speculate, memory):
         settings = load_settings(EngineSettings, {"model": name, "speculate": speculate, "kv_tokens": 256})
-        return size_node(settings, config, nodes=1, cores=1, memory=memory)
+        return plan_node(settings, config, nodes=1, cores=1, memory=memory)
 
     assert size("mtp", 2**50).layout.page_bytes - size("none", 2**50).layout.page_bytes == 16 * token_bytes
     with pytest.raises(StartupError, match=f"weights {2 * (config.parameter_count() + parameters) / 2**30:,.2f} GiB"):

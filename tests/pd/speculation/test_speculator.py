@@ -7,12 +7,12 @@ from types import SimpleNamespace
 import pytest
 
 from pd.core.pool import PagePool
-from pd.core.scheduler import Budget, Scheduler
-from pd.core.states import RecurrentStates
+from pd.core.scheduler import Scheduler, TokenBudget
+from pd.core.states import RecurrentStateCache
 from pd.engine import NO_PARENT, Engine
-from pd.speculation.drafter import Drafter, Guess
-from pd.speculation.small_model import SmallModel
-from pd.speculation.speculator import Speculator
+from pd.speculation.drafter import Drafter, DraftToken
+from pd.speculation.small_model import DraftModelDrafter
+from pd.speculation.speculator import SpecDecoder
 from tests.support.constraints import Scripted
 from tests.support.engines import PAGE, CheapRunner, cheap_answer, run, sequence, step_until
 from wire.messages import Token
@@ -29,7 +29,7 @@ class TreeRunner(CheapRunner):
     def __call__(self, work):
         draw = self.verify(work, may_fail=False)
         ends = [sum(len(piece.tokens) for piece in work[: count + 1]) for count in range(len(work))]
-        return draw([(end - 1,) for piece, end in zip(work, ends, strict=True) if piece.draws])
+        return draw([(end - 1,) for piece, end in zip(work, ends, strict=True) if piece.samplings])
 
     def verify(self, work, may_fail=True):
         seen = []
@@ -56,7 +56,7 @@ class Gambler(Drafter):
     """Of its guesses at each node, a random one is right as often as it is told to be."""
 
     def __init__(self, seed, right=0.8, width=3, runner=None, round_s=0.0):
-        self.chance, self.right, self.width, self.runner, self.round_s = (
+        self.path_prob, self.right, self.width, self.runner, self.round_s = (
             random.Random(seed),
             right,
             width,
@@ -64,22 +64,22 @@ class Gambler(Drafter):
             round_s,
         )
 
-    def guess(self, nodes):
+    def propose(self, nodes):
         if self.runner:
             self.runner.clock += self.round_s
         return [self._guesses(node) for node in nodes]
 
     def _guesses(self, node):
         [true] = cheap_answer([*node.sequence.tokens, *node.path], 1)
-        shift = self.chance.randrange(self.width) if self.chance.random() < self.right else self.width
-        return [Guess((true + rank - shift) % 256, rank, 0.9 / self.width) for rank in range(self.width)]
+        shift = self.path_prob.randrange(self.width) if self.path_prob.random() < self.right else self.width
+        return [DraftToken((true + rank - shift) % 256, rank, 0.9 / self.width) for rank in range(self.width)]
 
 
 def speculating(drafter, runner, pages=400, slots=0):
     pool, events = PagePool(pages, PAGE), Counter()
-    scheduler = Scheduler(pool, Budget(8, 8), RecurrentStates(slots, pool) if slots else None)
-    aid = Speculator(scheduler, runner.verify, drafter, 22, events, now=lambda: runner.clock)
-    return Engine(scheduler, runner, aids=[aid], events=events)
+    scheduler = Scheduler(pool, TokenBudget(8, 8), RecurrentStateCache(slots, pool) if slots else None)
+    aid = SpecDecoder(scheduler, runner.verify, drafter, 22, events, now=lambda: runner.clock)
+    return Engine(scheduler, runner, hooks=[aid], events=events)
 
 
 def ids(tokens):
@@ -174,7 +174,7 @@ def test_the_budget_rises_again_when_guesses_come_true():
     drafter = Gambler(0, right=0.0, width=1)
     engine = speculating(drafter, TreeRunner(row_s=0.1))
     engine.submit(stream := sequence([1], 400))
-    step_until(engine, lambda: stream.generated >= 100)
+    step_until(engine, lambda: stream.num_generated_tokens >= 100)
     drafter.right = 1.0
     step_until(engine, lambda: stream.finish, max_steps=150)
 
@@ -205,12 +205,12 @@ def drafting_fives(pauses_s=()):
 
     def small(work):
         runner.clock += next(pauses, 0) + 0.1 + 0.01 * sum(len(piece.tokens) for piece in work)
-        return [Token(id=5, logprob=-0.01) for piece in work for _ in piece.draws]
+        return [Token(id=5, logprob=-0.01) for piece in work for _ in piece.samplings]
 
     runner, limits, pauses = Constant(), SimpleNamespace(rows=278, sequences=22, context=8192), iter(pauses_s)
-    scheduler = Scheduler(PagePool(2000, PAGE), Budget(256, 256))
+    scheduler = Scheduler(PagePool(2000, PAGE), TokenBudget(256, 256))
     model = SimpleNamespace(scheduler=scheduler, runner=small, limits=limits, pages=[0] * 2000)
-    return speculating(SmallModel(model, lambda: runner.clock), runner, pages=2000)
+    return speculating(DraftModelDrafter(model, lambda: runner.clock), runner, pages=2000)
 
 
 def accepted_after(engine, prompt):

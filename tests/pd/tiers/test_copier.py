@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from pd.tiers.copier import Copier
+from pd.tiers.copier import PageCopier
 from tests.support.devices import STAGE_BYTES, bytes_of, fill, make_pool
 
 SIZE = 2 * STAGE_BYTES + 64  # three parts, through the stand-in's stage
@@ -22,7 +22,7 @@ def test_a_page_moves_whole_and_touches_no_other_byte(where):
     expected = np.random.default_rng(0).integers(0, 256, pool.size, np.uint8)
     fill(pool, expected)
 
-    copier = Copier(pool, SIZE, offset=128)
+    copier = PageCopier(pool, SIZE, offset=128)
     first, second = copier.read(0), copier.read(2)
     copier.write(2, first)
     copier.write(0, second)

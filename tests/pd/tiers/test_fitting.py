@@ -7,7 +7,7 @@ import pytest
 
 from pd.config import NodeSettings
 from pd.errors import StartupError
-from pd.tiers.fitting import fit_tiers
+from pd.tiers.fitting import install_kv_offload
 from tests.support.checkpoints import random_prompt
 from tests.support.engines import load_model, run, sequence
 from tests.support.prices import make_restoring_free
@@ -20,7 +20,7 @@ def reply(parts, prompt):
     engine.submit(request)
     while not request.finish:
         assert time.monotonic() < deadline
-        engine._scheduler.gate.turn()
+        engine._scheduler.kv_loader.poll()
         tokens += [token for progress in engine.step() for token in progress.tokens]
     return tokens, engine.metrics().prompt_tokens_computed - before
 
@@ -59,4 +59,4 @@ def test_what_cannot_work_stops_start_up(changes, words):
         events=None,
     )
     with pytest.raises(StartupError, match=words):
-        fit_tiers(assembly)
+        install_kv_offload(assembly)

@@ -7,20 +7,20 @@ import stat
 import numpy as np
 import pytest
 
-from pd.tiers.folder import Damaged, Folder
+from pd.tiers.folder import DamagedPageFile, DiskDirectory
 
 DATA = np.arange(5000).astype(np.uint8)
 
 
 @pytest.fixture
 def folder(tmp_path):
-    made = Folder(tmp_path / "pages")
+    made = DiskDirectory(tmp_path / "pages")
     yield made
     made.close()
 
 
 def test_only_the_user_can_reach_the_files_and_closing_leaves_none(tmp_path):
-    folder = Folder(tmp_path / "pages")
+    folder = DiskDirectory(tmp_path / "pages")
     file = folder.write(b"key", DATA)
     assert (folder.read(b"key", file) == DATA).all()
     paths = [tmp_path / "pages", folder.path, folder.path / file.name]
@@ -31,7 +31,7 @@ def test_only_the_user_can_reach_the_files_and_closing_leaves_none(tmp_path):
 
 
 def test_a_file_does_not_serve_another_key(folder):
-    with pytest.raises(Damaged):
+    with pytest.raises(DamagedPageFile):
         folder.read(b"other", folder.write(b"key", DATA))
 
 
@@ -44,7 +44,7 @@ def test_a_start_removes_dead_nodes_files_and_nothing_else(folder, tmp_path):
     (mixed / "notes.txt").touch()
     link.symlink_to(others[1])
 
-    Folder(parent).close()
+    DiskDirectory(parent).close()
     assert not dead.exists()
     assert [path.name for path in mixed.iterdir()] == ["notes.txt"]
     assert all((path / file.name).exists() for path in others)
@@ -80,9 +80,9 @@ def test_nothing_is_written_while_an_old_file_cannot_be_removed(folder):
 
 def test_another_nodes_page_never_serves_under_the_same_key(folder):
     """That node may have other weights or other arithmetic."""
-    other = Folder(folder.path.parent)
+    other = DiskDirectory(folder.path.parent)
     own, theirs = folder.write(b"key", DATA), other.write(b"key", DATA + 1)
     shutil.copy(other.path / theirs.name, folder.path / own.name)
-    with pytest.raises(Damaged):
+    with pytest.raises(DamagedPageFile):
         folder.read(b"key", own)
     other.close()

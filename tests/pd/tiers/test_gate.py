@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pd.core.prefix import extend_keys
+from pd.core.prefix import hash_pages
 from pd.tiers.disk import RETRY_S, STALL_S
 from pd.tiers.gate import LINGER_S
 from pd.tiers.rate import LAPSE_S
@@ -19,12 +19,12 @@ CHATS = [[50 * number + index for index in range(41)] for number in range(4)]
 
 
 def keys_of(chat):
-    return extend_keys([], chat, len(chat), PAGE)
+    return hash_pages([], chat, len(chat), PAGE)
 
 
 def read_all(rig):
     assert [rig.computed_for(chat) for chat in CHATS] == 4 * [41]
-    rig.settle()
+    rig.after_commit()
 
 
 def no_space(*_):
@@ -51,8 +51,8 @@ def test_a_full_store_drops_the_end_of_its_oldest_chat_and_routers_hear_of_that_
     with Rig(tmp_path, host=25) as rig:
         read_all(rig)
         kept = {*keys_of(CHATS[0])[:6], *(key for chat in CHATS[1:] for key in keys_of(chat))}
-        added, evicted = rig.pool.take_changes()
-        assert (set(rig.pool.known()), set(added), evicted) == (kept, kept, ())
+        added, evicted = rig.pool.take_kv_events()
+        assert (set(rig.pool.known_hashes()), set(added), evicted) == (kept, kept, ())
         assert rig.computed_for(CHATS[0]) == 41 - 6 * PAGE
 
 
@@ -80,10 +80,10 @@ def test_restored_pages_are_held_until_their_sequence_is_placed_or_never_comes(t
     with Rig(tmp_path, files=40) as rig:
         read_all(rig)
         calls = []
-        assert rig.gate.gather(sequence(CHATS[0]), lambda: calls.append(rig.now))
+        assert rig.gate.prefetch(sequence(CHATS[0]), lambda: calls.append(rig.now))
         rig.until(lambda: calls)
         rig.pool.release([rig.pool.allocate() for _ in range(rig.pool.available)])
-        assert len(rig.pool.look_up(keys_of(CHATS[0]))) == 10
+        assert len(rig.pool.lookup(keys_of(CHATS[0]))) == 10
 
         rig.now += LINGER_S
         rig.turn()
@@ -94,7 +94,7 @@ def test_restored_pages_are_held_until_their_sequence_is_placed_or_never_comes(t
 def test_a_bad_file_costs_a_recompute_from_its_page_on(tmp_path, harm):
     with Rig(tmp_path, files=40) as rig:
         read_all(rig)
-        path, other = (rig.disk.folder.path / rig.disk.files[keys_of(chat)[7]].name for chat in CHATS[:2])
+        path, other = (rig.disk.directory.path / rig.disk.files[keys_of(chat)[7]].name for chat in CHATS[:2])
         data = path.read_bytes()
         path.unlink()
         if harm != "remove":
@@ -108,14 +108,14 @@ def test_a_bad_file_costs_a_recompute_from_its_page_on(tmp_path, harm):
 
 def test_a_full_disk_loses_nothing_that_host_memory_holds_and_is_tried_again_later(tmp_path):
     with Rig(tmp_path, host=31, files=40) as rig, pytest.MonkeyPatch.context() as patch:
-        patch.setattr(rig.disk.folder, "write", no_space)
+        patch.setattr(rig.disk.directory, "write", no_space)
         read_all(rig)
         assert rig.computed_for(CHATS[0]) == 1
         assert (rig.events["offload_write_errors"], rig.files()) == (1, [])
 
         patch.undo()
         rig.now += RETRY_S
-        rig.settle()
+        rig.after_commit()
         assert rig.files()
 
 
@@ -152,13 +152,13 @@ def test_a_hung_disk_holds_up_no_stream_and_delays_a_chat_for_a_bounded_time(tmp
 def test_a_disk_that_is_slower_than_computing_is_passed_over_until_its_rate_has_lapsed(tmp_path, monkeypatch):
     with Rig(tmp_path, files=80) as rig:
         read_all(rig)
-        read, rig.gate.token_s = rig.disk.folder.read, 0.001
+        read, rig.gate.token_s = rig.disk.directory.read, 0.001
 
         def slowly(*arguments):
             rig.now += 0.005
             return read(*arguments)
 
-        monkeypatch.setattr(rig.disk.folder, "read", slowly)
+        monkeypatch.setattr(rig.disk.directory, "read", slowly)
         assert [rig.computed_for(chat) for chat in CHATS[:2]] == [1, 41]
         assert rig.events["offload_too_slow"] == 10
         rig.now += LAPSE_S
@@ -168,19 +168,19 @@ def test_a_disk_that_is_slower_than_computing_is_passed_over_until_its_rate_has_
 def test_parked_pages_push_out_cold_prefixes_and_are_never_lost_or_advertised(tmp_path):
     with Rig(tmp_path, host=BATCH_PAGES + 5, files=10) as rig:
         read_all(rig)
-        known, pages, rig.is_hung = set(rig.pool.known()), rig.numbers[:6].copy(), True
-        assert [rig.parking.park(("own", page), page) for page in range(6)] == 5 * [True] + [False]
-        assert set(rig.pool.known()) <= known
+        known, pages, rig.is_hung = set(rig.pool.known_hashes()), rig.data[:6].copy(), True
+        assert [rig.parking.swap_out(("own", page), page) for page in range(6)] == 5 * [True] + [False]
+        assert set(rig.pool.known_hashes()) <= known
 
         for chat in CHATS:
             rig.computed_for(chat)
-        assert all(rig.parking.bring(("own", page), 11 - page) for page in range(5))
-        assert (rig.numbers[11:6:-1] == pages[:5]).all()
+        assert all(rig.parking.swap_in(("own", page), 11 - page) for page in range(5))
+        assert (rig.data[11:6:-1] == pages[:5]).all()
 
-        rig.parking.forget(("own", 0))
+        rig.parking.free(("own", 0))
         assert not rig.parking.is_at_hand(("own", 0))
-        assert not rig.parking.bring(("own", 0), 0)
-        assert rig.parking.park("another", 0)
+        assert not rig.parking.swap_in(("own", 0), 0)
+        assert rig.parking.swap_out("another", 0)
 
 
 def make_trouble(rig, rng):
@@ -194,7 +194,7 @@ def make_trouble(rig, rng):
             rng.choice(rig.files()).write_bytes(bytes(rng.choice([0, PAGE_BYTES])))
         case 4 | 5:
             borrowed = [rig.pool.allocate() for _ in range(min(3, rig.pool.available))]
-            rig.numbers[borrowed] = -1
+            rig.data[borrowed] = -1
             rig.pool.release(borrowed)
 
 
@@ -218,18 +218,18 @@ def test_under_preemption_aborts_and_trouble_answers_are_the_same_and_nothing_le
                 step.launch()
                 assert all(progress.error is None for progress in rig.engine.commit(step))
 
-            added, evicted = rig.pool.take_changes()
+            added, evicted = rig.pool.take_kv_events()
             hints = hints - set(evicted) | set(added)
             assert hints == {key for key in (*rig.pool.cached, *rig.store.keys) if not key.endswith(b"state")}
             assert sum(rig.store.peek(key) is not None for key in rig.store.keys) <= max(host, 2 * BATCH_PAGES)
-            assert not files or len(list(rig.disk.folder.path.iterdir())) - 1 <= files
+            assert not files or len(list(rig.disk.directory.path.iterdir())) - 1 <= files
 
         rig.until(lambda: all(each.finish for each in live))
         for each in live:
             prompt = each.tokens[: each.prompt_length]
             assert each.tokens == prompt + cheap_answer(prompt, each.generated)
         rig.is_hung = False
-        rig.settle()
+        rig.after_commit()
         assert rig.pool.held == 0
         assert not slots or rig.engine.states.slots.held == 0
         assert not files or {path.name for path in rig.files()} == {file.name for file in rig.disk.files.values()}

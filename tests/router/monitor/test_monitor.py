@@ -1,11 +1,11 @@
 import pytest
 
 from router.monitor.monitor import Monitor
-from tests.support.routers import Story
+from tests.support.routers import RouterHarness
 from wire.messages import Prefilled
 
 
-class Watched(Story):
+class Watched(RouterHarness):
     def __init__(self, *names, **changes):
         super().__init__()
         self.monitor = Monitor(self.cluster, self.now)
@@ -17,8 +17,8 @@ class Watched(Story):
         for _ in range(seconds):
             self.now += 1
             for name, node in rates.items():
-                attempts = self.cluster.pools.nodes[name.encode()].holdings
-                self.beat(name, *attempts, **{counter: rate * self.now for counter, rate in node.items()})
+                attempts = self.cluster.registry.nodes[name.encode()].assignments
+                self.send_heartbeats(name, *attempts, **{counter: rate * self.now for counter, rate in node.items()})
             self.monitor.history.tick(self.now)
         return self.monitor.status()["bottleneck"]["sentence"]
 
@@ -51,7 +51,7 @@ def test_a_wait_is_forgotten_once_it_has_ended():
     total = 9 * story.now
     for _ in range(10):
         story.now += 1
-        story.beat("decode", waited_s=total)
+        story.send_heartbeats("decode", waited_s=total)
         story.monitor.history.tick(story.now)
     assert story.monitor.status()["bottleneck"]["pool"] is None
 
@@ -81,7 +81,7 @@ def test_a_first_token_is_split_into_its_phases():
     story.say("prefill", Prefilled(attempt=reserve.attempt, waited_s=0.5, transfer_s=0.25))
     story.now = 2.875
     story.generate("decode", reserve.attempt, 0, 7)
-    story.monitor.generated(request, story.events["a"][-1], story.now)
+    story.monitor.on_tokens(request, story.events["a"][-1], story.now)
     assert request.trace.phases(9) == {"queue": 1.5, "prefill": 1, "transfer": 0.25, "first_step": 0.125}
 
 

@@ -9,7 +9,7 @@ from router.errors import RequestError
 from router.openai import unbuilt
 from router.openai.bodies import ChatBody, CompletionBody
 from router.openai.fields import load_json, validate
-from router.query import Chat, Message
+from router.query import Chat, ConversationMessage
 
 REQUIRED = {ChatBody: {"messages": [{"role": "user", "content": "Hi"}]}, CompletionBody: {"prompt": "Hi"}}
 
@@ -17,7 +17,7 @@ REQUIRED = {ChatBody: {"messages": [{"role": "user", "content": "Hi"}]}, Complet
 def read(kind=ChatBody, **fields):
     """The query and the unknown fields."""
     body = validate(kind, load_json(json.dumps(REQUIRED[kind] | fields)))
-    return body.query(), list(body.unknown())
+    return body.to_query(), list(body.unknown_fields())
 
 
 def refusal(kind=ChatBody, **fields):
@@ -129,8 +129,8 @@ def test_a_strict_function_is_named_only_where_it_is_not_enforced():
 def test_parts_roles_and_limits_are_read_as_openai_does():
     parts = [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]
     query, _ = read(messages=[{"role": "developer", "content": parts}], max_tokens=5, max_completion_tokens=7)
-    assert (query.prompts, query.max_tokens) == ((Chat((Message("system", "a\nb"),)),), 7)
-    assert (read()[0].usual_max_tokens, read(CompletionBody)[0].usual_max_tokens) == (None, 16)
+    assert (query.prompts, query.max_tokens) == ((Chat((ConversationMessage("system", "a\nb"),)),), 7)
+    assert (read()[0].api_default_max_tokens, read(CompletionBody)[0].api_default_max_tokens) == (None, 16)
 
 
 def test_a_body_with_many_mistakes_is_refused_at_the_first():
@@ -146,7 +146,7 @@ TAGS = {"structures": [{"begin": "<f>", "schema": SCHEMA, "end": "</f>"}], "trig
 def structure(**fields):
     query, unknown = read(**fields)
     assert not unknown
-    return query.structure.kind, query.structure.value
+    return query.structured_output.kind, query.structured_output.value
 
 
 @pytest.mark.parametrize(
@@ -256,4 +256,6 @@ def test_a_nested_field_that_would_change_the_reply_is_refused_by_its_path(field
 
 def test_each_refusal_names_a_capability_that_the_cluster_lists():
     tables = [table for name, table in vars(unbuilt).items() if name.startswith("OF_")]
-    assert {field.capability for table in tables for field in table.values()} == set(capabilities.NOT_BUILT)
+    assert {field.capability for table in tables for field in table.values()} == set(
+        capabilities.UNSUPPORTED_CAPABILITIES
+    )

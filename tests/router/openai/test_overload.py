@@ -163,7 +163,7 @@ async def test_large_requests_share_a_budget_until_they_end_and_smaller_ones_do_
 
 @pytest.mark.parametrize("ending", ["refused", "failed", "finished"])
 async def test_a_request_that_has_ended_is_freed_without_the_garbage_collector(rig, monkeypatch, ending):
-    plan, queries = rig.gate.plan, []
+    plan, queries = rig.gate.process, []
     monkeypatch.setattr(rig.gate, "plan", lambda query: queries.append(weakref.ref(query)) or plan(query))
     gc.disable()
     try:

@@ -12,7 +12,7 @@ from router.errors import RequestError, stopping
 from router.openai import streams
 from router.openai.bodies import CompletionBody
 from tests.support.api import api, until
-from wire.messages import Output, Select, Selected, Token, Tokens
+from wire.messages import CompressPrompt, PromptCompressed, Token, TokenOutput, Tokens
 
 
 @pytest.fixture
@@ -101,8 +101,8 @@ async def test_a_long_stream_over_tls_comes_to_its_end(tiny, cache):
 
 
 def partial_token(attempt, index, finish=None):
-    output = Output(attempt=attempt, first_index=index, tokens=(Token(id=50, logprob=0),), finish=finish)
-    return Tokens(outputs=(output.model_copy(update={"is_partial": True}),))
+    output = TokenOutput(attempt=attempt, first_index=index, tokens=(Token(id=50, logprob=0),), finish=finish)
+    return Tokens(outputs=(output.model_copy(update={"used_sparse_kv": True}),))
 
 
 async def test_chunks_name_bounded_residency_from_when_it_is_known(rig):
@@ -124,7 +124,7 @@ async def test_a_whole_reply_names_both_lossy_modes_and_counts_every_prompt_whol
     [question] = await until(lambda: rig.story.mail("prefill"))
     assert not rig.story.reserves()
 
-    rig.story.say("prefill", Selected(request=question.request, kept=((0, 2), (28, 30))))
+    rig.story.say("prefill", PromptCompressed(request=question.request, kept=((0, 2), (28, 30))))
     long, short = await until(rig.story.reserves)
     assert (long.prompt, short.prompt, short.salt) == ((0, 1, 28, 29), (1, 2), b"")
     assert long.salt
@@ -141,7 +141,7 @@ async def test_a_prompt_that_is_read_whole_after_all_has_no_mark(rig, kept):
     rig.story.join("prefill", compress_above=20)
     response = asyncio.ensure_future(rig.client.post("/v1/completions", json={"prompt": list(range(30))}))
     [question] = await until(lambda: rig.story.mail("prefill"))
-    rig.story.say("prefill", Selected(request=question.request, kept=kept))
+    rig.story.say("prefill", PromptCompressed(request=question.request, kept=kept))
 
     [reserve] = await until(rig.story.reserves)
     rig.story.grant("decode", reserve)
@@ -154,8 +154,8 @@ async def scoring(rig):
     """A request's task, and the question that it waits on."""
 
     async def generate():
-        query = CompletionBody(prompt=list(range(30))).query()
-        async with rig.generator.generate("id", query, lambda: asyncio.to_thread(rig.gate.plan, query)):
+        query = CompletionBody(prompt=list(range(30))).to_query()
+        async with rig.generator.generate("id", query, lambda: asyncio.to_thread(rig.gate.process, query)):
             pytest.fail("it got a lease")
 
     rig.story.join("prefill", compress_above=20)
@@ -166,11 +166,11 @@ async def scoring(rig):
 async def test_a_client_that_leaves_withdraws_its_question(rig):
     task, question = await scoring(rig)
     task.cancel()
-    assert await until(lambda: rig.story.mail("prefill")) == [Select(request=question.request)]
+    assert await until(lambda: rig.story.mail("prefill")) == [CompressPrompt(request=question.request)]
 
 
 async def test_a_router_that_stops_tells_those_who_wait_for_a_scorer(rig):
     task, _ = await scoring(rig)
-    rig.story.cluster.selections.fail_all(stopping())
+    rig.story.cluster.compression.fail_all(stopping())
     with pytest.raises(RequestError, match="stopping"):
         await task

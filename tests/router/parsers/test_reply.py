@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from router.parsers.reply import ENFORCED, FORMATS, Expectation, ReplyParser
+from router.parsers.reply import GRAMMAR_TOOL_FORMAT, TOOL_FORMATS, ParserConfig, ReplyParser
 
 D = "\uff5cDSML\uff5c"
 PROPERTIES = {
@@ -44,7 +44,7 @@ REPLIES = {
 def parse(pieces, form=None, last=True, **expected):
     """The reasoning, the content, and each call's name and arguments."""
     parser = ReplyParser(
-        Expectation(format=FORMATS.get(form, form), **{"schemas": SCHEMAS, "may_think": True} | expected)
+        ParserConfig(tool_format=TOOL_FORMATS.get(form, form), **{"schemas": SCHEMAS, "may_think": True} | expected)
     )
     deltas = [delta for piece in pieces for delta in parser.feed(piece, last=False)] + parser.feed("", last=last)
     calls = []
@@ -65,7 +65,7 @@ def loaded(calls):
     return [(name, json.loads(arguments)) for name, arguments in calls]
 
 
-@pytest.mark.parametrize("form", FORMATS)
+@pytest.mark.parametrize("form", TOOL_FORMATS)
 @given(cuts=st.lists(st.integers(0, 700)))
 def test_each_format_reads_the_same_however_it_is_split(form, cuts):
     said = "" if form == "llama3_json" else "Let me look, 好。"
@@ -77,14 +77,14 @@ FRAGMENTS = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<", " ", "\n
 FRAGMENTS += [piece for reply in REPLIES.values() for piece in split(reply, range(0, len(reply), 45)) if piece]
 
 
-@pytest.mark.parametrize("form", FORMATS)
+@pytest.mark.parametrize("form", TOOL_FORMATS)
 @given(fragments=st.lists(st.sampled_from(FRAGMENTS), max_size=10), is_thinking=st.booleans())
 def test_any_text_reads_the_same_whole_and_by_characters(form, fragments, is_thinking):
     text = "".join(fragments)
     assert parse([text], form, is_thinking=is_thinking) == parse(text, form, is_thinking=is_thinking)
 
 
-@pytest.mark.parametrize("form", FORMATS)
+@pytest.mark.parametrize("form", TOOL_FORMATS)
 def test_arguments_stream_and_a_cut_off_call_keeps_what_it_has(form):
     start = REPLIES[form].partition("東京")[0] + "東京"
     assert parse([start], form, last=False) == parse([start], form) == ("", "", [["weather", '{"city": "東京']])
@@ -132,6 +132,6 @@ def test_a_thought_may_be_opened_by_the_prompt_or_never_closed():
 
 def test_enforced_calls_show_no_content_and_calls_can_be_limited():
     text = f'[{{"name": "weather", "arguments": {AS_JSON}}}, {{"name": "now", "arguments": {{}}}}]'
-    assert loaded(parse(text, ENFORCED, only_calls=True)[2]) == CALLS
-    assert loaded(parse(text, ENFORCED, only_calls=True, max_calls=1)[2]) == CALLS[:1]
-    assert parse(text[:12], ENFORCED, only_calls=True) == ("", "", [])
+    assert loaded(parse(text, GRAMMAR_TOOL_FORMAT, only_calls=True)[2]) == CALLS
+    assert loaded(parse(text, GRAMMAR_TOOL_FORMAT, only_calls=True, max_calls=1)[2]) == CALLS[:1]
+    assert parse(text[:12], GRAMMAR_TOOL_FORMAT, only_calls=True) == ("", "", [])

@@ -4,7 +4,7 @@ import pytest
 
 from pd.checkpoint.files import ModelFiles
 from pd.config import RoutingSettings
-from router.text.model import TextModel
+from router.text.model import ModelTokenizer
 
 
 @pytest.fixture
@@ -12,6 +12,6 @@ def with_template(tiny, tmp_path, cache):
     def load(source):
         shutil.copytree(tiny, tmp_path, dirs_exist_ok=True)
         (tmp_path / "chat_template.jinja").write_text(source)
-        return TextModel(ModelFiles(str(tmp_path), cache), RoutingSettings())
+        return ModelTokenizer(ModelFiles(str(tmp_path), cache), RoutingSettings())
 
     return load

@@ -10,12 +10,12 @@ from tokenizers import Tokenizer
 from pd.checkpoint.files import ModelFiles
 from pd.config import RoutingSettings
 from pd.models.families import parse_config
-from router.defaults import Defaults
+from router.defaults import SamplingDefaults
 from router.errors import RequestError
-from router.gate import Gate
+from router.gate import InputProcessor
 from router.parsers.reply import ReplyParser
-from router.query import Call, Chat, Message, Query, Tool
-from router.text.model import TextModel
+from router.query import Chat, ConversationMessage, FunctionCall, Query, Tool
+from router.text.model import ModelTokenizer
 from router.text.vocabulary import Detokenizer
 
 D = "\uff5cDSML\uff5c"
@@ -26,10 +26,12 @@ START, END, USER, ASSISTANT = (
 RAIN = Tool("rain", "Is it wet?", {"properties": {"city": {"type": "string"}, "days": {"type": "array"}}})
 TOOLS = (RAIN, Tool("now"))
 ARGUMENTS = '{"city": "東京 <b>", "days": [1, "二"]}'
-ASKED = Message("user", "Wet?")
-CALLED = Message("assistant", "", reasoning="Look.", calls=(Call("b", "rain", ARGUMENTS), Call("a", "now", "")))
-RESULTS = (Message("tool", "yes", call_id="b"), Message("tool", "noon", call_id="a"))
-ANSWERED = Message("assistant", "It is.", reasoning="So.")
+ASKED = ConversationMessage("user", "Wet?")
+CALLED = ConversationMessage(
+    "assistant", "", reasoning="Look.", tool_calls=(FunctionCall("b", "rain", ARGUMENTS), FunctionCall("a", "now", ""))
+)
+RESULTS = (ConversationMessage("tool", "yes", tool_call_id="b"), ConversationMessage("tool", "noon", tool_call_id="a"))
+ANSWERED = ConversationMessage("assistant", "It is.", reasoning="So.")
 
 CALLS = f"""
 
@@ -61,7 +63,7 @@ def load(cache, monkeypatch):
     monkeypatch.setattr(
         "router.text.model.parse_config", lambda fields: parse_config(fields).model_copy(update=changes)
     )
-    return lambda folder, **settings: TextModel(ModelFiles(str(folder), cache), RoutingSettings(**settings))
+    return lambda folder, **settings: ModelTokenizer(ModelFiles(str(folder), cache), RoutingSettings(**settings))
 
 
 @pytest.fixture
@@ -109,7 +111,9 @@ def test_the_generation_prompt_only_opens_the_reply(model, messages, ending, ope
 
 
 def test_tools_follow_all_the_system_text(model):
-    prompt = model.render(Chat((Message("system", "Be brief."), ASKED, Message("system", "Be kind.")), TOOLS))
+    prompt = model.render(
+        Chat((ConversationMessage("system", "Be brief."), ASKED, ConversationMessage("system", "Be kind.")), TOOLS)
+    )
     described = json.dumps({"name": "rain", "description": "Is it wet?", "parameters": RAIN.parameters})
     assert prompt.startswith(f"{START}Be brief.\n\nBe kind.\n\n## Tools\n\nYou have access")
     assert prompt.endswith(
@@ -122,7 +126,10 @@ def test_tools_follow_all_the_system_text(model):
     [
         ((ASKED, *RESULTS), "must follow the assistant's calls"),
         ((*RESULTS, ASKED, CALLED), "must follow the assistant's calls"),
-        ((ASKED, Message("assistant", "", calls=(Call("a", "rain", '{"ci'),))), "rain are not a JSON object"),
+        (
+            (ASKED, ConversationMessage("assistant", "", tool_calls=(FunctionCall("a", "rain", '{"ci'),))),
+            "rain are not a JSON object",
+        ),
     ],
 )
 def test_what_the_format_cannot_hold_is_refused(model, messages, cause):
@@ -136,17 +143,17 @@ def test_the_operators_template_and_the_checkpoints_come_first(load, folder, tin
 
 
 def plan(model, **choice):
-    chat = Chat((ASKED,), TOOLS, callable=TOOLS, thinking=True, **choice)
-    return Gate(model, Defaults({}, None)).plan(Query((chat,)))[0]
+    chat = Chat((ASKED,), TOOLS, callable_tools=TOOLS, thinking=True, **choice)
+    return InputProcessor(model, SamplingDefaults({}, None)).process(Query((chat,)))[0]
 
 
 def read(model, expected, reply):
-    detokenizer = Detokenizer(model.vocabulary, model.vocabulary.special_but(expected.markup))
+    detokenizer = Detokenizer(model.vocabulary, model.vocabulary.special_tokens_except(expected.markup))
     return ReplyParser(expected).feed("".join(map(detokenizer.add, model.encode(reply, False))), last=True)
 
 
 def test_the_parsers_are_chosen_by_themselves(model):
-    assert read(model, plan(model).expected, f"Look.</think>Wait.{CALLS}{END}") == [
+    assert read(model, plan(model).parser_config, f"Look.</think>Wait.{CALLS}{END}") == [
         ("reasoning", "Look."),
         ("content", "Wait."),
         ("call", "rain"),
@@ -159,7 +166,10 @@ def test_the_parsers_are_chosen_by_themselves(model):
 def test_a_required_call_is_enforced_after_the_thought(model, folder):
     required, call = plan(model, must_call=True), f'[{{"name": "rain", "arguments": {ARGUMENTS}}}]'
     grammar = required.sampling.grammar
-    assert (grammar.is_thinking, model.spell(grammar.thinking)) == (True, ["<think>", "</think>"])
+    assert (grammar.starts_in_reasoning, model.token_strings(grammar.reasoning_tokens)) == (
+        True,
+        ["<think>", "</think>"],
+    )
 
     matcher = LLMatcher(LLTokenizer(str(folder / "tokenizer.json"), eos_token=0), grammar.source)
     assert matcher.consume_tokens(model.encode(call, False))

@@ -8,13 +8,13 @@ from huggingface_hub import constants, hf_hub_download, snapshot_download
 from pd.checkpoint.files import ModelFiles
 from pd.config import RoutingSettings
 from pd.errors import StartupError
-from router.query import Chat, Message, Tool
-from router.text.model import TextModel
+from router.query import Chat, ConversationMessage, Tool
+from router.text.model import ModelTokenizer
 from tests.support.hub import hub
 from tests.support.layouts import write_layout
 
 MODEL = "test/tiny"
-CHAT = Chat((Message("user", "Hi"),))
+CHAT = Chat((ConversationMessage("user", "Hi"),))
 TOOL_CHAT = Chat(CHAT.messages, (Tool("now"),))
 FILES = {
     "special_tokens_map.json": {"eos_token": "<x>"},
@@ -41,7 +41,7 @@ def server(tmp_path, monkeypatch):
 
 @pytest.fixture
 def load(server, cache):
-    return lambda: TextModel(ModelFiles(MODEL, cache), RoutingSettings())
+    return lambda: ModelTokenizer(ModelFiles(MODEL, cache), RoutingSettings())
 
 
 def is_whole(model):

@@ -9,11 +9,11 @@ from transformers import AutoTokenizer
 from pd.checkpoint.files import ModelFiles
 from pd.config import RoutingSettings
 from pd.errors import StartupError
-from router.choice import Choice
+from router.choice import OutputProcessor
 from router.errors import RequestError
-from router.parsers.reply import FORMATS, Expectation
-from router.query import Chat, Message, Query, Structure, Tool
-from router.text.model import TextModel
+from router.parsers.reply import TOOL_FORMATS, ParserConfig
+from router.query import Chat, ConversationMessage, OutputConstraint, Query, Tool
+from router.text.model import ModelTokenizer
 from tests.support.layouts import FIRST_FREE_ID, SPECIAL, TEMPLATE, byte_level, sentencepiece, write_layout
 from wire.messages import Token
 
@@ -24,7 +24,7 @@ TEXTS = [
     "a <tool> b <BOS><EOS> <x> <y> <img> <|endoftext|> <pad> ▁<pre>",
 ]
 MESSAGES = [{"role": "system", "content": TEXTS[0]}, {"role": "user", "content": " ".join(TEXTS)}]
-CHAT = Chat(tuple(Message(**message) for message in MESSAGES))
+CHAT = Chat(tuple(ConversationMessage(**message) for message in MESSAGES))
 TOOL_CHAT = Chat(CHAT.messages, (Tool("now", "Tells the time."),))
 TOOLS = [{"type": "function", "function": {"name": "now", "description": "Tells the time."}}]
 
@@ -116,14 +116,14 @@ LAYOUTS = {
 def load(tmp_path, cache):
     def load(chat_template=None, **layout):
         folder = write_layout(tmp_path / "model", **layout)
-        return TextModel(ModelFiles(str(folder), cache), RoutingSettings(chat_template=chat_template))
+        return ModelTokenizer(ModelFiles(str(folder), cache), RoutingSettings(chat_template=chat_template))
 
     return load
 
 
 def reply(model, prompt, tokens, **query):
-    choice = Choice(0, Query((prompt,), **query), Expectation(), model.vocabulary)
-    piece = choice.read(tuple(Token(id=each, logprob=0) for each in tokens), "length")
+    choice = OutputProcessor(0, Query((prompt,), **query), ParserConfig(), model.vocabulary)
+    piece = choice.process(tuple(Token(id=each, logprob=0) for each in tokens), "length")
     return "".join(delta.text for delta in piece.deltas)
 
 
@@ -158,15 +158,17 @@ def test_a_reply_loses_its_leading_space_only_where_it_starts_a_text(load, tmp_p
         assert reply(model, prompt, tokens) == alone
     for prompt in "the", words[-1:], Chat(CHAT.messages, add_generation_prompt=False):
         assert reply(model, prompt, tokens) == continued
-    assert reply(model, CHAT, tokens, structure=Structure("regex", " .*", "guided_regex")) == continued
+    assert reply(model, CHAT, tokens, structure=OutputConstraint("regex", " .*", "guided_regex")) == continued
 
-    echo = Choice(0, Query((tokens,), echo=True), Expectation(), model.vocabulary).echo(tuple(tokens), None, ())
+    echo = OutputProcessor(0, Query((tokens,), echo=True), ParserConfig(), model.vocabulary).echo(
+        tuple(tokens), None, ()
+    )
     assert echo.deltas[0].text == alone
 
 
 def test_the_format_of_calls_is_that_of_the_tool_template(load):
     model = load(files={JINJA: "{{ messages }}", TOOL_USE: "{{ tools }}<tool_call><function=f><parameter=a>"})
-    assert model.tool_format == FORMATS["qwen3_coder"]
+    assert model.tool_format == TOOL_FORMATS["qwen3_coder"]
 
 
 def test_a_chat_without_tools_needs_a_default_template(load):
@@ -265,4 +267,4 @@ def test_a_template_sees_what_it_sees_in_transformers(load, tmp_path, source):
     reasoning = {"reasoning": "Hm"} if "thinking" in source else {}
     message = {"role": "assistant", "content": "é"} | reasoning
     expected = AutoTokenizer.from_pretrained(tmp_path / "model").apply_chat_template([message], tokenize=False)
-    assert model.render(Chat((Message(**message),))) == expected
+    assert model.render(Chat((ConversationMessage(**message),))) == expected

@@ -13,9 +13,9 @@ from pd.checkpoint.files import ModelFiles
 from pd.config import RoutingSettings
 from pd.errors import StartupError
 from router.errors import RequestError
-from router.parsers.reply import FORMATS
-from router.query import Chat, Message
-from router.text.model import TextModel
+from router.parsers.reply import TOOL_FORMATS
+from router.query import Chat, ConversationMessage
+from router.text.model import ModelTokenizer
 from router.text.vocabulary import Detokenizer, Vocabulary
 from tests.support.checkpoints import SMOL
 
@@ -29,7 +29,7 @@ CHAT = [
 
 @pytest.fixture(scope="module")
 def smol(cache):
-    return TextModel(ModelFiles(SMOL, cache), RoutingSettings())
+    return ModelTokenizer(ModelFiles(SMOL, cache), RoutingSettings())
 
 
 @pytest.fixture(scope="module")
@@ -38,12 +38,14 @@ def oracle():
 
 
 def pieces(vocabulary, tokens):
-    detokenizer = Detokenizer(vocabulary, vocabulary.special_but(()))
+    detokenizer = Detokenizer(vocabulary, vocabulary.special_tokens_except(()))
     return [*map(detokenizer.add, tokens), detokenizer.finish()]
 
 
 def encode_chat(model, messages):
-    return model.encode(model.render(Chat(tuple(Message(**each) for each in messages))), add_special_tokens=False)
+    return model.encode(
+        model.render(Chat(tuple(ConversationMessage(**each) for each in messages))), add_special_tokens=False
+    )
 
 
 def chat_tokens(tokenizer, messages):
@@ -82,14 +84,14 @@ def test_a_template_that_does_not_parse_ends_start_up(with_template):
 def test_stop_tokens_come_from_every_file_that_names_one(tiny, tmp_path, cache):
     shutil.copytree(tiny, tmp_path, dirs_exist_ok=True)
     (tmp_path / "generation_config.json").write_text(json.dumps({"eos_token_id": [7, 9]}))
-    assert TextModel(ModelFiles(str(tmp_path), cache), RoutingSettings()).stop_tokens == (0, 7, 9)
+    assert ModelTokenizer(ModelFiles(str(tmp_path), cache), RoutingSettings()).stop_tokens == (0, 7, 9)
 
 
 def test_a_stop_token_is_found_under_text_config(tiny, tmp_path, cache):
     shutil.copytree(tiny, tmp_path, dirs_exist_ok=True)
     config = json.loads((tiny / "config.json").read_text())
     (tmp_path / "config.json").write_text(json.dumps(config | {"text_config": config | {"eos_token_id": 11}}))
-    assert TextModel(ModelFiles(str(tmp_path), cache), RoutingSettings()).stop_tokens == (0, 11)
+    assert ModelTokenizer(ModelFiles(str(tmp_path), cache), RoutingSettings()).stop_tokens == (0, 11)
 
 
 def test_text_is_never_cut_inside_a_character(smol):
@@ -123,4 +125,4 @@ def test_a_sentencepiece_vocabulary_keeps_its_spaces_and_joins_its_bytes():
     ],
 )
 def test_the_template_tells_the_format_of_calls(with_template, markup, form):
-    assert with_template("{{ tools }}" + markup).tool_format == FORMATS.get(form)
+    assert with_template("{{ tools }}" + markup).tool_format == TOOL_FORMATS.get(form)

@@ -1,16 +1,16 @@
 import pytest
 
 from router.errors import RequestError
-from router.query import Chat, Message, Tool
+from router.query import Chat, ConversationMessage, Tool
 
 SHOW = "[{{ message.role[0] }}:{{ message.content }}]"
 SCATTERED = (
-    Message("system", "A"),
-    Message("system", ""),
-    Message("user", "hi"),
-    Message("assistant", "yes"),
-    Message("system", "B"),
-    Message("user", "go"),
+    ConversationMessage("system", "A"),
+    ConversationMessage("system", ""),
+    ConversationMessage("user", "hi"),
+    ConversationMessage("assistant", "yes"),
+    ConversationMessage("system", "B"),
+    ConversationMessage("user", "go"),
 )
 
 

@@ -1,12 +1,12 @@
 """Listens to what a checkpoint's own layer guesses."""
 
-from pd.speculation.mtp import OwnLayer
+from pd.speculation.mtp import MTPDrafter
 
 
 def telling(tell):
-    """In place of `OwnLayer.guess`. It tells each node's tokens, its path, and its guesses with their chances."""
+    """In place of `MTPDrafter.guess`. It tells each node's tokens, its path, and its guesses with their chances."""
 
-    def guess(drafter, nodes, original=OwnLayer.guess):
+    def guess(drafter, nodes, original=MTPDrafter.propose):
         found = original(drafter, nodes)
         for node, guesses in zip(nodes, found, strict=True):
             if guesses:

@@ -5,9 +5,9 @@ import os
 from pathlib import Path
 
 from pd.speculation import growth
-from pd.speculation.mtp import OwnLayer
+from pd.speculation.mtp import MTPDrafter
 from tests.support.guesses import telling
-from tests.support.prices import make_guesses_free
+from tests.support.prices import make_drafting_free
 
 
 def write(answer):
@@ -15,6 +15,6 @@ def write(answer):
         print(json.dumps(answer), file=file)
 
 
-OwnLayer.guess = telling(write)
-growth.LEAST_CHANCE = 0
-make_guesses_free()
+MTPDrafter.propose = telling(write)
+growth.MIN_PATH_PROB = 0
+make_drafting_free()

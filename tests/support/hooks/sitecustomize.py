@@ -7,10 +7,10 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
-from decode_node.inlet import Inlet
+from decode_node.inlet import KVReceiver
 from pd.engine import Step
-from pd.models.ranks import Ranks
-from pd.ranks.line import Line
+from pd.models.ranks import TPGroup
+from pd.ranks.line import RankChannel
 from pd.ranks.messages import Forward, Grant
 from wire.plan import Ranges
 
@@ -38,14 +38,14 @@ def without_penalties(history):
 def follow_script(work, tokens):
     """The script has the token for some positions."""
     script = json.loads((FOLDER / "script").read_text()) if (FOLDER / "script").exists() else {}
-    positions = [str(piece.start + index + 1) for piece in work for index in piece.draws]
+    positions = [str(piece.start + index + 1) for piece in work for index in piece.samplings]
     return [
         token.model_copy(update={"id": script.get(at, token.id)}) for at, token in zip(positions, tokens, strict=True)
     ]
 
 
 def launch(step, original=Step.launch):
-    for work in step.work:
+    for work in step.batch:
         spring(f"step at {work.start}")
         spring(f"step in the {work.start // 100 * 100}s")  # Accepted guesses jump over positions.
     runner = step.runner
@@ -56,7 +56,7 @@ def launch(step, original=Step.launch):
         if any(piece.tokens[:5] == RAISES for piece in work):
             raise ArithmeticError("planted")
         if (FOLDER / "ignore penalties").exists():
-            work = [replace(piece, history=without_penalties(piece.history)) for piece in work]
+            work = [replace(piece, history=without_penalties(piece.logits_context)) for piece in work]
         return follow_script(work, runner(work))
 
     step.runner = run
@@ -73,14 +73,14 @@ def slices(ranges, original=Ranges.slices):
         yield slice(middle, piece.stop)
 
 
-def checksum(inlet, ranges, from_device, original=Inlet._checksum):
+def checksum(inlet, ranges, from_device, original=KVReceiver._checksum):
     spring("checksum")
     if spring("damage") or spring(f"damage on rank {inlet._pool.rank}"):
         inlet._pool.memory.bytes[ranges.offsets[0]] ^= 1
     return original(inlet, ranges, from_device)
 
 
-def take(line, letter, original=Line.take):
+def take(line, letter, original=RankChannel.on_envelope):
     """Rank 1 learns of each pass here."""
     if isinstance(letter.body, Forward):
         is_doomed = any(piece.tokens[:5] == RAISES_ON_RANK_1 for piece in letter.body.pieces)
@@ -90,7 +90,7 @@ def take(line, letter, original=Line.take):
     original(line, letter)
 
 
-def add(ranks, part, total, original=Ranks._add):
+def add(ranks, part, total, original=TPGroup._add):
     spring(f"sum on rank {ranks.rank}")
     if sums_left and not sums_left.pop(0):
         raise ArithmeticError("planted between two collectives")
@@ -99,13 +99,19 @@ def add(ranks, part, total, original=Ranks._add):
 
 # These imports load torch, which the other tests' routers and supervisors can do without.
 if (FOLDER / "free guesses").exists():
-    from tests.support.prices import make_guesses_free
+    from tests.support.prices import make_drafting_free
 
-    make_guesses_free()
+    make_drafting_free()
 if (FOLDER / "free restoring").exists():
     from tests.support.prices import make_restoring_free
 
     make_restoring_free()
 
 sums_left = []
-Step.launch, Ranges.slices, Inlet._checksum, Line.take, Ranks._add = launch, slices, checksum, take, add
+Step.launch, Ranges.slices, KVReceiver._checksum, RankChannel.on_envelope, TPGroup._add = (
+    launch,
+    slices,
+    checksum,
+    take,
+    add,
+)

@@ -14,7 +14,7 @@ import pytest
 from tests.support.links import (
     KEY,
     NAME,
-    TICKET,
+    TENANCY_ID,
     WAIT_S,
     every_transport,
     in_place,
@@ -91,7 +91,7 @@ def logs_and_serves_on(writer, receiver, caplog):
     def check(cause):
         wait_until(lambda: cause in caplog.text)
         assert KEY not in caplog.text
-        writer.link_to(receiver, "g" * 32).write(TICKET, in_place(1, 64))  # No other event came first.
+        writer.link_to(receiver, "g" * 32).write(TENANCY_ID, in_place(1, 64))  # No other event came first.
         assert np.array_equal(receiver.bytes[:64], source_bytes(64))
 
     return check
@@ -186,7 +186,7 @@ def test_a_name_in_use_is_refused_and_its_link_lives_on(writer, receiver):
     link = writer.link_to(receiver)
     with pytest.raises(LinkError, match="name is in use"):
         writer.connect(receiver.endpoint())
-    link.write(TICKET, in_place(1, 64))
+    link.write(TENANCY_ID, in_place(1, 64))
     assert receiver.events.empty()
 
 
@@ -219,31 +219,36 @@ def test_a_trial_write_that_is_claimed_but_never_lands_gets_no_link(receiver, lo
 def test_a_bad_tcp_frame_ends_its_link(receiver, logs_and_serves_on, frame, cause):
     with tcp_peer(receiver) as peer:
         peer.sendall(frame)
-    receiver.expect("down")
-    receiver.listener.revoke(TICKET)
+    receiver.allocate_for_transfer("down")
+    receiver.listener.revoke(TENANCY_ID)
     logs_and_serves_on(cause)
 
 
 @tcp_only
 @pytest.mark.parametrize(
     ("ticket", "target"),
-    [(TICKET, (99, 8)), (TICKET, (193, 8)), (TICKET, (-8, 8)), (TICKET._replace(generation=4), (100, 8))],
+    [
+        (TENANCY_ID, (99, 8)),
+        (TENANCY_ID, (193, 8)),
+        (TENANCY_ID, (-8, 8)),
+        (TENANCY_ID._replace(generation=4), (100, 8)),
+    ],
 )
 def test_tcp_refuses_a_write_outside_the_tenancy(writer, receiver, ticket, target):
     link = writer.link_to(receiver, allowed=(100, 100))
     with pytest.raises(LinkError):
         link.write(ticket, Copies(ranges((0, 8)), ranges(target)))
-    receiver.expect("down")
+    receiver.allocate_for_transfer("down")
     assert not receiver.bytes.any()
 
 
 @tcp_only
 def test_no_byte_lands_after_a_revoke_in_the_middle_of_a_range(receiver):
     with tcp_peer(receiver) as peer:
-        peer.sendall(struct.pack("<QQQqq", TICKET.slot, TICKET.generation, 1, 0, 8) + b"1234")
+        peer.sendall(struct.pack("<QQQqq", TENANCY_ID.slot, TENANCY_ID.generation, 1, 0, 8) + b"1234")
         receiver.wait_for_byte(3)
 
-        receiver.listener.revoke(TICKET)
+        receiver.listener.revoke(TENANCY_ID)
         peer.sendall(b"5678")
-        receiver.expect("down")
+        receiver.allocate_for_transfer("down")
     assert bytes(receiver.bytes[:8]) == b"1234\0\0\0\0"

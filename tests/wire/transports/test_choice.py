@@ -11,12 +11,12 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from tests.support.links import KEY, NAME, Far, Receiver, in_place, over
+from tests.support.links import KEY, NAME, Receiver, RemoteObject, in_place, over
 from wire.messages import Endpoint
 from wire.transports import libucp, rdma
-from wire.transports.base import LinkError, Options, Unavailable
-from wire.transports.choice import open_link, usable
-from wire.transports.rdma import Devices, Lane, choose_devices, memlock_shortage
+from wire.transports.base import LinkError, TransportOptions, TransportUnavailable
+from wire.transports.choice import open_link, usable_transports
+from wire.transports.rdma import UcxDevices, UcxLane, choose_devices, memlock_shortage
 
 MIB = 2**20
 ELSEWHERE = Endpoint(transport="shm", address="on-another-host")
@@ -49,17 +49,17 @@ def limit(tmp_path, monkeypatch):
 
 
 def names(options):
-    return [transport.name for transport in usable(options)]
+    return [transport.name for transport in usable_transports(options)]
 
 
 def test_auto_does_not_load_libucp_on_a_host_without_rdma(no_devices, monkeypatch, caplog):
     monkeypatch.setattr(libucp, "load", lambda _: pytest.fail("libucp was loaded"))
-    assert names(Options()) == ["shm", "tcp"]
+    assert names(TransportOptions()) == ["shm", "tcp"]
     assert not caplog.text
 
 
 def test_auto_warns_with_the_cause_when_there_are_devices_but_no_libucp(devices, caplog):
-    assert names(Options(libucp="/nowhere/libucp.so.0")) == ["shm", "tcp"]
+    assert names(TransportOptions(libucp="/nowhere/libucp.so.0")) == ["shm", "tcp"]
     assert "will not travel over RDMA" in caplog.text
     assert "/nowhere/libucp.so.0" in caplog.text
 
@@ -67,25 +67,27 @@ def test_auto_warns_with_the_cause_when_there_are_devices_but_no_libucp(devices,
 @ucx_only
 def test_auto_warns_when_ucx_cannot_open_the_devices(options, devices, limit, caplog):
     limit(None)
-    assert names(Options(libucp=options.libucp)) == ["shm", "tcp"]
+    assert names(TransportOptions(libucp=options.libucp)) == ["shm", "tcp"]
     assert "could not open fake_0:1,fake_0:2,fake_1:1" in caplog.text
 
 
 def test_auto_never_takes_the_tcp_lane(devices, caplog):
-    assert names(Options(nic="lo")) == ["shm", "tcp"]
+    assert names(TransportOptions(nic="lo")) == ["shm", "tcp"]
     assert "--nic lo is not one of the RDMA devices" in caplog.text
 
 
 @tcp_only
 def test_auto_falls_back_to_tcp_when_shm_does_not_connect(no_devices, writer, receiver, caplog):
-    transport, link = open_link(writer.pool, usable(Options()), (ELSEWHERE, receiver.endpoint()), KEY, NAME)
+    transport, link = open_link(
+        writer.pool, usable_transports(TransportOptions()), (ELSEWHERE, receiver.endpoint()), KEY, NAME
+    )
     assert (transport, caplog.text) == ("tcp", "")
     link.close()
 
 
 @tcp_only
 def test_a_host_with_rdma_warns_when_a_pair_falls_back_to_tcp(devices, writer, receiver, caplog):
-    ours = usable(Options(libucp="/nowhere/libucp.so.0"))
+    ours = usable_transports(TransportOptions(libucp="/nowhere/libucp.so.0"))
     _, link = open_link(writer.pool, ours, (ELSEWHERE, receiver.endpoint()), KEY, NAME)
     assert f"KV goes to {receiver.endpoint().address} over tcp: the peer offers no ucx" in caplog.text
     link.close()
@@ -93,26 +95,26 @@ def test_a_host_with_rdma_warns_when_a_pair_falls_back_to_tcp(devices, writer, r
 
 @pytest.mark.parametrize("path", ["/nowhere/libucp.so.0", "libm.so.6"])
 def test_without_libucp_the_error_says_what_to_install(path):
-    with pytest.raises(Unavailable, match=r"libucx0.*conda-forge.*--libucp"):
-        usable(Options("ucx", libucp=path))
+    with pytest.raises(TransportUnavailable, match=r"libucx0.*conda-forge.*--libucp"):
+        usable_transports(TransportOptions("ucx", libucp=path))
 
 
 @pytest.mark.parametrize(
     ("nic", "expected"),
     [
-        (None, Devices(Lane.VERBS, ("fake_0:1", "fake_0:2", "fake_1:1"))),
-        ("fake_0", Devices(Lane.VERBS, ("fake_0:1", "fake_0:2"))),
-        ("fake_0:2", Devices(Lane.VERBS, ("fake_0:2",))),
-        ("lo", Devices(Lane.TCP, ("lo",))),
+        (None, UcxDevices(UcxLane.VERBS, ("fake_0:1", "fake_0:2", "fake_1:1"))),
+        ("fake_0", UcxDevices(UcxLane.VERBS, ("fake_0:1", "fake_0:2"))),
+        ("fake_0:2", UcxDevices(UcxLane.VERBS, ("fake_0:2",))),
+        ("lo", UcxDevices(UcxLane.TCP, ("lo",))),
     ],
 )
 def test_the_nic_is_a_device_a_port_or_an_interface(devices, nic, expected):
-    assert choose_devices(Options("ucx", nic=nic)) == expected
+    assert choose_devices(TransportOptions("ucx", nic=nic)) == expected
 
 
 def test_an_unknown_nic_is_named_with_those_that_exist(devices):
-    with pytest.raises(Unavailable, match=r"--nic fake_7 .*fake_0:1, fake_0:2, fake_1:1.*\blo\b"):
-        usable(Options("ucx", nic="fake_7"))
+    with pytest.raises(TransportUnavailable, match=r"--nic fake_7 .*fake_0:1, fake_0:2, fake_1:1.*\blo\b"):
+        usable_transports(TransportOptions("ucx", nic="fake_7"))
 
 
 @pytest.mark.parametrize(
@@ -136,13 +138,13 @@ def test_the_memlock_limit_must_hold_one_more_registration(limit, host, enough):
 @ucx_only
 def test_a_low_memlock_limit_is_named_with_its_fix(options, devices, limit):
     limit(8)
-    with pytest.raises(Unavailable, match=r"memlock limit is 8 MiB.*ulimit -l unlimited"):
-        usable(replace(options, nic=None))
+    with pytest.raises(TransportUnavailable, match=r"memlock limit is 8 MiB.*ulimit -l unlimited"):
+        usable_transports(replace(options, nic=None))
 
 
 @over("ucx-tcp")
 def test_the_tcp_lane_of_a_cluster_on_loopback_listens_nowhere_else(options, writer):
-    with Far(Receiver, options) as receiver:
+    with RemoteObject(Receiver, options) as receiver:
         writer.link_to(receiver)
         writer.write(in_place(1, 8))
         processes = [psutil.Process(receiver.process.pid), *psutil.Process(receiver.process.pid).children()]
@@ -173,16 +175,18 @@ assert state() == before
 
 
 def test_ucx_without_rdma_refuses_to_carry_kv_between_hosts(no_devices):
-    with pytest.raises(Unavailable, match=r"no RDMA device.*neither encrypted nor authenticated.*--transport tcp"):
-        usable(Options("ucx", cluster_host="0.0.0.0"))
+    with pytest.raises(
+        TransportUnavailable, match=r"no RDMA device.*neither encrypted nor authenticated.*--transport tcp"
+    ):
+        usable_transports(TransportOptions("ucx", cluster_host="0.0.0.0"))
 
 
 def test_the_tcp_lane_refuses_an_interface_other_than_loopback(devices, monkeypatch):
     address = SimpleNamespace(family=socket.AF_INET, address="10.0.0.1")
     interfaces = psutil.net_if_addrs() | {"fake_eth": [address]}
     monkeypatch.setattr(psutil, "net_if_addrs", lambda: interfaces)
-    with pytest.raises(Unavailable, match=r"--nic fake_eth is no RDMA device.*--transport tcp"):
-        choose_devices(Options("ucx", nic="fake_eth"))
+    with pytest.raises(TransportUnavailable, match=r"--nic fake_eth is no RDMA device.*--transport tcp"):
+        choose_devices(TransportOptions("ucx", nic="fake_eth"))
 
 
 @over("ucx-tcp")

@@ -6,7 +6,7 @@ import pytest
 from tests.support.handoffs import TARGET_PAGES, DecodeEnd, pool_holding
 from tests.support.links import STAGED, over
 from wire.messages import AttemptId
-from wire.tenancy import FENCE_AFTER_S, State
+from wire.tenancy import FENCE_AFTER_S, TenancyState
 from wire.transports.choice import TRANSPORTS
 
 FIRST, SECOND = AttemptId("first", 1), AttemptId("second", 1)
@@ -21,9 +21,9 @@ def node(options):
 
 def hand_off(node, attempt, seed):
     with node.prefill(attempt, seed) as (tenancy, writer):
-        node.run_until(lambda: tenancy.state in (State.COMPLETE, State.FREE))
+        node.run_until(lambda: tenancy.state in (TenancyState.COMPLETE, TenancyState.FREE))
         assert writer.result() is None
-        assert tenancy.state is State.COMPLETE
+        assert tenancy.state is TenancyState.COMPLETE
 
 
 def cancel_and_fence(node, writer):
@@ -44,7 +44,7 @@ def test_a_prompts_kv_arrives_span_by_span(node):
 def test_a_writer_that_wakes_after_its_pages_were_reused_changes_nothing(node):
     with node.prefill(FIRST, seed=1, stop_midway=True) as (tenancy, late):
         cancel_and_fence(node, late)
-        node.run_until(lambda: tenancy.state is State.FREE)
+        node.run_until(lambda: tenancy.state is TenancyState.FREE)
         hand_off(node, SECOND, seed=2)
 
         late.resume()
@@ -58,9 +58,9 @@ def test_pages_stay_in_quarantine_until_a_stopped_writer_with_a_mapping_wakes(no
         cancel_and_fence(node, late)
         for _ in range(30):
             node.step()
-        assert tenancy.state is State.CANCELLING
+        assert tenancy.state is TenancyState.CANCELLING
 
         late.resume()
-        node.run_until(lambda: tenancy.state is State.FREE)
+        node.run_until(lambda: tenancy.state is TenancyState.FREE)
         hand_off(node, SECOND, seed=2)
     assert np.array_equal(node.bytes, pool_holding(2, TARGET_PAGES))

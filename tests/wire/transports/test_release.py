@@ -8,9 +8,20 @@ from pathlib import Path
 
 import numpy as np
 
-from pd.ranks.messages import Close, Connect, Probe
-from prefill_node.outlet import Outlet
-from tests.support.links import KEY, NAME, TICKET, Far, Receiver, Writer, in_place, over, source_bytes, wait_until
+from pd.ranks.messages import CloseLink, Connect, ProbeLink
+from prefill_node.outlet import KVSender
+from tests.support.links import (
+    KEY,
+    NAME,
+    TENANCY_ID,
+    Receiver,
+    RemoteObject,
+    Writer,
+    in_place,
+    over,
+    source_bytes,
+    wait_until,
+)
 from wire.memory import PoolMemory
 
 
@@ -36,9 +47,9 @@ def test_a_pool_that_is_dropped_keeps_no_descriptor_or_mapping():
 def test_both_ends_of_a_closed_link_release_their_pools(options):
     before = held_pools()
     receiver, writer = Receiver(options), Writer(options)
-    writer.link_to(receiver).write(TICKET, in_place(1, 8))
+    writer.link_to(receiver).write(TENANCY_ID, in_place(1, 8))
     writer.close()
-    receiver.expect("down")
+    receiver.allocate_for_transfer("down")
     receiver.listener.close()
     assert held_pools() - before
 
@@ -55,24 +66,24 @@ def test_both_ends_of_a_closed_link_release_their_pools(options):
 def test_a_listener_keeps_its_pool_when_nothing_else_does(writer, receiver):
     contents = receiver.bytes
     del receiver.pool
-    writer.link_to(receiver).write(TICKET, in_place(1, 8))
+    writer.link_to(receiver).write(TENANCY_ID, in_place(1, 8))
     assert np.array_equal(contents[:8], source_bytes(8))
 
 
 @over("shm")
 def test_a_prefill_rank_unmaps_the_pool_of_a_decode_node_that_has_died(options, writer):
-    outlet = Outlet((writer.transport,), lambda: writer.pool)
+    outlet = KVSender((writer.transport,), lambda: writer.pool)
 
     async def ask(order):
         answer = asyncio.Future()
-        outlet.ask(order, answer.set_result)
+        outlet.submit(order, answer.set_result)
         return await answer
 
     before = held_pools()
-    with Far(Receiver, options) as receiver:
+    with RemoteObject(Receiver, options) as receiver:
         asyncio.run(ask(Connect(link=NAME, endpoints=(receiver.endpoint(),), key=KEY)))
     (pool,) = held_pools() - before
 
-    assert asyncio.run(ask(Probe(link=NAME))).error == "the decode node ended the link"
-    outlet.ask(Close(link=NAME))
+    assert asyncio.run(ask(ProbeLink(link=NAME))).error == "the decode node ended the link"
+    outlet.submit(CloseLink(link=NAME))
     wait_until(lambda: pool not in held_pools())

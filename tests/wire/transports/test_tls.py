@@ -85,7 +85,7 @@ def test_kv_on_loopback_is_not_encrypted(writer, receiver):
 def test_a_flipped_bit_ends_the_link_and_never_lands(writer, receiver, caplog):
     with pytest.raises(LinkError):
         write_through(Relay(receiver.endpoint(), flip_at=WRITTEN // 2), writer, receiver)
-    receiver.expect("down")
+    receiver.allocate_for_transfer("down")
 
     landed = np.flatnonzero(receiver.bytes)
     assert 0 < landed.size <= WRITTEN // 2
@@ -169,4 +169,4 @@ from wire.transports.choice import Options, open_link, usable
 open_link(PoolMemory({SIZE}, shareable=False), usable(Options("tcp")), ({receiver.endpoint()!r},), {KEY!r}, "n" * 32)
 """
     subprocess.run([sys.executable, "-c", script], check=True, timeout=WAIT_S)
-    receiver.expect("up")
+    receiver.allocate_for_transfer("up")

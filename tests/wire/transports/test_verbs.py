@@ -15,10 +15,10 @@ from tests.support.links import (
     NAME,
     REQUIRE_VERBS,
     SIZE,
-    TICKET,
-    Far,
+    TENANCY_ID,
     LimitedNode,
     Receiver,
+    RemoteObject,
     Writer,
     has_verbs,
     in_place,
@@ -28,10 +28,10 @@ from tests.support.links import (
 from wire.memory import PoolMemory
 from wire.messages import Endpoint
 from wire.transports import libucp, ucp
-from wire.transports.base import LinkError, Unavailable
-from wire.transports.choice import open_link, usable
-from wire.transports.rdma import UCX_LOCKED_BYTES, Lane
-from wire.transports.ucp import Remote
+from wire.transports.base import LinkError, TransportUnavailable
+from wire.transports.choice import open_link, usable_transports
+from wire.transports.rdma import UCX_LOCKED_BYTES, UcxLane
+from wire.transports.ucp import UcpEndpoint
 
 WHOLE = in_place(256, SIZE // 256)
 ELSEWHERE = Endpoint(transport="shm", address="on-another-host")
@@ -59,8 +59,8 @@ def registrations():
 
 
 def test_writes_land_while_the_receiver_is_stopped(options, writer):
-    assert writer.transport.lane is Lane.VERBS
-    with Far(Receiver, options) as receiver:
+    assert writer.transport.lane is UcxLane.VERBS
+    with RemoteObject(Receiver, options) as receiver:
         writer.link_to(receiver)
         descriptor = receiver.descriptor()
         receiver.stop()
@@ -84,12 +84,12 @@ def test_each_pool_is_registered_once_for_a_link_and_nothing_for_a_write(writer,
     assert [region["mrlen"] for region in registrations()].count(SIZE) == 2
 
     writer.close()
-    receiver.expect("down")
+    receiver.allocate_for_transfer("down")
     assert SIZE not in [region["mrlen"] for region in registrations()]
 
 
 def test_auto_takes_ucx_where_shm_does_not_connect(options, writer, receiver, tcp_receiver, caplog):
-    ours = usable(replace(options, setting="auto"))
+    ours = usable_transports(replace(options, setting="auto"))
     theirs = (ELSEWHERE, tcp_receiver.endpoint(), receiver.endpoint())
     transport, writer.link = open_link(writer.pool, ours, theirs, KEY, NAME)
     assert (transport, caplog.text) == ("ucx", "")
@@ -98,8 +98,8 @@ def test_auto_takes_ucx_where_shm_does_not_connect(options, writer, receiver, tc
 def test_auto_falls_back_with_a_warning_when_the_trial_write_is_lost(
     options, writer, receiver, tcp_receiver, caplog, monkeypatch
 ):
-    monkeypatch.setattr(Remote, "put", lambda *_: None)
-    ours = usable(replace(options, setting="auto"))
+    monkeypatch.setattr(UcpEndpoint, "put", lambda *_: None)
+    ours = usable_transports(replace(options, setting="auto"))
     transport, writer.link = open_link(writer.pool, ours, (receiver.endpoint(), tcp_receiver.endpoint()), KEY, NAME)
     assert transport == "tcp"
     assert "over tcp: connecting over ucx: the peer refused: the trial write did not arrive" in caplog.text
@@ -117,7 +117,7 @@ def test_a_device_pool_that_the_nic_can_register_needs_no_stage(options, monkeyp
     ends = replace(options, source="stand-in", target="stand-in")
     receiver = Receiver(ends)
     with contextlib.closing(receiver.listener), contextlib.closing(Writer(ends).link_to(receiver)) as link:
-        link.write(TICKET, WHOLE)
+        link.write(TENANCY_ID, WHOLE)
     assert np.array_equal(receiver.bytes, source_bytes())
 
 
@@ -127,12 +127,15 @@ def test_ends_on_different_lanes_are_told_so(receiver):
 
 
 def test_a_low_memlock_limit_is_named_at_start_up(options):
-    with Far(LimitedNode, 8 * 2**20) as node, pytest.raises(Unavailable, match=r"memlock limit is 8 MiB.*ulimit -l"):
+    with (
+        RemoteObject(LimitedNode, 8 * 2**20) as node,
+        pytest.raises(TransportUnavailable, match=r"memlock limit is 8 MiB.*ulimit -l"),
+    ):
         node.listen(options)
 
 
 def test_a_memlock_limit_with_room_for_one_link_refuses_the_second_with_its_fix(options, writer):
-    with Far(LimitedNode, SIZE + UCX_LOCKED_BYTES + 2**20) as node:
+    with RemoteObject(LimitedNode, SIZE + UCX_LOCKED_BYTES + 2**20) as node:
         endpoint = node.listen(options)
         writer.connect(endpoint)
         with pytest.raises(LinkError, match=r"the peer refused: the memlock limit is .*ulimit -l"):
