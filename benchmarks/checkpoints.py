@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from safetensors.torch import save_file
 
-from pd.models.families import parse_config
+from pd.models.registry import parse_config
 
 _SHARD_BYTES = 2**30
 

@@ -15,13 +15,13 @@ from tokenizers import Tokenizer
 from benchmarks.engines import load_engine, model_files
 from benchmarks.haystacks import Question, plant
 from benchmarks.report import LARGER_MODEL, MODEL, print_machine, print_result
-from pd.compression.fitting import POOL_TOKENS, load_scorer
 from pd.compression.selection import ChunkSelector
 from pd.core.sequence import Sequence
 from pd.node import loading
-from pd.node.assembly import EngineBuilder
-from pd.node.sizing import PAGE_TOKENS, format_bytes
-from wire.layout import Layout
+from pd.node.builder import EngineBuilder
+from pd.node.features.compression import POOL_TOKENS, load_scorer
+from pd.worker.memory_plan import PAGE_TOKENS, format_bytes
+from wire.kv.layout import Layout
 from wire.messages import AttemptId, SamplingParams
 
 SHARES = (0.05, 0.1, 0.25)
@@ -39,7 +39,7 @@ class Tally:
 class Trial:
     def __init__(self) -> None:
         assemblies: list[EngineBuilder] = []
-        with patch.object(loading, "OPTIONAL_FEATURES", [assemblies.append]):
+        with patch.object(loading, "FEATURES", [assemblies.append]):
             self._engine = load_engine(LARGER_MODEL)
         self._scorer = load_scorer(assemblies[0], MODEL)
         self._token_bytes = assemblies[0].worker.plan.layout.page_bytes / PAGE_TOKENS

@@ -4,14 +4,14 @@ from typing import Any
 
 from benchmarks.report import MODEL
 from pd.checkpoint.files import ModelFiles
-from pd.config import NodeSettings
-from pd.engine import Engine
-from pd.folders import cache_directory
-from pd.models.families import parse_config
+from pd.config.settings import NodeSettings
+from pd.core.engine import Engine
+from pd.files import cache_directory
+from pd.models.registry import parse_config
 from pd.node.loading import build_engine
-from pd.node.resources import available_bytes, usable_cores
 from pd.node.role import LoadedEngine
-from pd.node.sizing import plan_node
+from pd.runtime.resources import available_bytes, usable_cores
+from pd.worker.memory_plan import plan_node
 
 
 def model_files() -> ModelFiles:

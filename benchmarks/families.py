@@ -10,7 +10,7 @@ from benchmarks.checkpoints import save_random
 from benchmarks.engines import load_engine
 from benchmarks.kernels import measure_decode
 from benchmarks.report import print_machine
-from pd.models.families import parse_config
+from pd.models.registry import parse_config
 
 _SMALL = {"vocab_size": 151_936, "hidden_size": 1024, "tie_word_embeddings": True}
 _QWEN3 = _SMALL | {"num_attention_heads": 16, "num_key_value_heads": 8, "head_dim": 128, "intermediate_size": 3072}

@@ -14,7 +14,7 @@ from benchmarks.engines import load_engine
 from benchmarks.kernels import prefill_flop, start
 from benchmarks.limits import seconds
 from benchmarks.report import print_result
-from pd.engine import Engine
+from pd.core.engine import Engine
 from pd.models.llama import LlamaConfig
 
 FIELDS = {

@@ -13,8 +13,8 @@ from benchmarks.engines import load_engine, model_files
 from benchmarks.limits import seconds
 from benchmarks.report import LARGER_MODEL, MODEL, print_machine, print_result
 from benchmarks.tasks import CHATS
+from pd.core.engine import Engine
 from pd.core.sequence import Sequence
-from pd.engine import Engine
 from wire.messages import AttemptId, SamplingParams
 
 REPLY_TOKENS = 96

@@ -9,8 +9,8 @@ import torch
 from benchmarks.report import print_result
 from benchmarks.transports import KEY, LINK, TICKET, in_turns, process
 from pd.backends.cuda.memory import DeviceMemory
-from wire.layout import Layout, Plane
-from wire.plan import PageTable, RankPair, RankRoute, Span, plan_copies, target_ranges
+from wire.kv.layout import Layout, Plane
+from wire.kv.plan import PageTable, RankPair, RankRoute, Span, plan_copies, target_ranges
 from wire.transports.base import Binding, LinkEvents, TransportOptions
 from wire.transports.ipc import IpcTransport
 

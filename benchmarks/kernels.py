@@ -8,8 +8,8 @@ from benchmarks.engines import load_engine, model_files
 from benchmarks.limits import fastest_read, peak_multiply, seconds
 from benchmarks.report import print_machine, print_result
 from pd.backends.cpu.isa import best_isa
+from pd.core.engine import Engine
 from pd.core.sequence import Sequence
-from pd.engine import Engine
 from pd.models.llama import LlamaConfig
 from wire.messages import AttemptId, SamplingParams
 

@@ -24,7 +24,7 @@ import psutil
 
 from benchmarks.report import MODEL
 from pd.checkpoint.files import ModelFiles
-from pd.folders import cache_directory
+from pd.files import cache_directory
 
 CONTEXT = 131_072
 MEMORY_CAP_BYTES = 2**30

@@ -14,10 +14,10 @@ from statistics import median
 import aiohttp
 
 from benchmarks.report import print_machine, print_result
-from pd.bench.addresses import parse_address
 from pd.bench.client import Prompt, PromptMessage, TimedReply, connect, send
-from pd.bench.prompts import PromptBlock, PromptGenerator
+from pd.bench.options import parse_address
 from pd.bench.servers import ProbedServer, probe_server, wait_idle
+from pd.bench.workloads import PromptBlock, PromptGenerator
 
 FIRST, EACH = "first token of a lone 512-token prompt", "each token after it"
 CROWD = "each token, 16 clients at 256 in and 128 out"

@@ -8,8 +8,8 @@ from tokenizers import Tokenizer
 
 from benchmarks.engines import load_engine, model_files
 from benchmarks.report import print_machine, print_result
+from pd.core.engine import Engine
 from pd.core.sequence import Sequence
-from pd.engine import Engine
 from wire.messages import AttemptId, SamplingParams
 
 WINDOW_TOKENS = 512

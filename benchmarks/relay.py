@@ -23,12 +23,12 @@ import psutil
 from benchmarks.report import MODEL, print_machine, print_result
 from benchmarks.simulated import MAX_REQUESTS, PAGE_TOKENS, ROUTER, TOKEN, Shared, SimulatedNode
 from pd.checkpoint.files import ModelFiles
-from pd.core.pool import PagePool, pages_for
+from pd.core.engine import SequenceOutput
+from pd.core.page_pool import PagePool, pages_for
 from pd.core.scheduler import Scheduler, TokenBudget
 from pd.core.sequence import Sequence
-from pd.engine import SequenceOutput
-from pd.folders import cache_directory
-from pd.models.families import parse_config
+from pd.files import cache_directory
+from pd.models.registry import parse_config
 from wire.control import ControlClient
 from wire.messages import NodeStats, Role
 

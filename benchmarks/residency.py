@@ -15,9 +15,9 @@ from benchmarks.haystacks import Question, plant
 from benchmarks.report import LARGER_MODEL, print_machine, print_result
 from pd.core.sequence import Sequence
 from pd.node.role import LoadedEngine
-from pd.node.sizing import PAGE_TOKENS
-from pd.residency.summaries import SPARE_PAGES
-from wire.memory import HostBytes
+from pd.sparse_kv.scoring import SPARE_PAGES
+from pd.worker.memory_plan import PAGE_TOKENS
+from wire.kv.memory import HostBytes
 from wire.messages import AttemptId, SamplingParams
 
 SHARES = (4, 8, 16)  # Each budget is one part in so many of the text.

@@ -16,15 +16,15 @@ from statistics import quantiles
 from benchmarks.report import print_result
 from benchmarks.simulated import PAGE_TOKENS, ROUTER, TOKEN, Shared, SimulatedNode
 from pd.bench.traces import BLOCK_TOKENS, TraceRequest, read_trace
-from pd.config import RoutingSettings
-from pd.core.pool import PagePool, pages_for
+from pd.config.settings import RoutingSettings
+from pd.core.engine import Engine, Step, Work
+from pd.core.page_pool import PagePool, pages_for
 from pd.core.scheduler import Scheduler, TokenBudget
 from pd.core.sequence import Sequence
-from pd.engine import Engine, Step, Work
 from pd.errors import StartupError
-from router.cluster import ControlPlane
+from router.cluster.control_plane import ControlPlane
+from router.cluster.request import Event, Generated, Request
 from router.errors import RequestError
-from router.request import Event, Generated, Request
 from wire.control import Delivery
 from wire.messages import AttemptId, FromNode, FromRouter, NodeStats, Role, SamplingParams, Token
 

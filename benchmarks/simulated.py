@@ -4,13 +4,13 @@ from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from pd.capabilities import CACHE_CAPABILITIES, SAMPLER_CAPABILITIES
-from pd.core.pool import PagePool
+from pd.config.capabilities import CACHE_CAPABILITIES, SAMPLER_CAPABILITIES
+from pd.core.engine import SequenceOutput
+from pd.core.page_pool import PagePool
 from pd.core.sequence import Sequence
-from pd.engine import SequenceOutput
 from pd.node.membership import Membership
 from pd.node.role import NodeRole
-from wire.layout import LAYOUT_VERSION, Layout, Plane
+from wire.kv.layout import LAYOUT_VERSION, Layout, Plane
 from wire.messages import (
     AttemptId,
     FromNode,

@@ -15,7 +15,7 @@ import psutil
 from benchmarks.report import LARGER_MODEL, print_machine, print_result
 from pd.checkpoint.files import ModelFiles
 from pd.checkpoint.hashing import BLOCK_BYTES, WeightHasher
-from pd.folders import cache_directory
+from pd.files import cache_directory
 
 SLOWEST_START = 1.2
 SLOWEST_HASH = 0.8

@@ -14,23 +14,14 @@ from multiprocessing.connection import Connection
 import numpy as np
 
 from benchmarks.report import print_machine, print_result
-from wire.layout import Layout, Plane
-from wire.memory import PoolMemory
+from wire.kv.checksum import xxh3_checksum
+from wire.kv.layout import Layout, Plane
+from wire.kv.memory import PoolMemory
+from wire.kv.plan import Copies, PageTable, RankPair, RankRoute, Span, page_ranges, plan_copies, target_ranges
 from wire.messages import TenancyId
-from wire.plan import (
-    Copies,
-    PageTable,
-    RankPair,
-    RankRoute,
-    Span,
-    page_ranges,
-    plan_copies,
-    target_ranges,
-    xxh3_checksum,
-)
 from wire.transports.base import Binding, LinkEvents, TransportOptions, TransportUnavailable
-from wire.transports.choice import usable_transports
-from wire.transports.streams import set_tcp_options
+from wire.transports.registry import usable_transports
+from wire.transports.sockets import set_tcp_options
 
 TOKENS, SPAN_TOKENS, POOL_PAGES = 2048, 256, 512
 ROUNDS = 25

@@ -7,15 +7,16 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from decode_node.compiler import PendingCompile, load_compiler
-from decode_node.examiner import KVValidator
-from decode_node.grammars import GrammarMatcher
-from decode_node.receiver import TransferServer
-from pd.capabilities import CACHE_CAPABILITIES, SAMPLER_CAPABILITIES
+from decode_node.grammar.backend import GrammarMatcher
+from decode_node.grammar.compiler import PendingCompile, load_compiler
+from decode_node.kv_validation import KVValidator
+from decode_node.transfer import TransferServer
+from pd.config.capabilities import CACHE_CAPABILITIES, SAMPLER_CAPABILITIES
+from pd.core.engine import SequenceOutput
 from pd.core.sequence import Sequence
-from pd.engine import SequenceOutput
 from pd.errors import GrammarError
 from pd.node.role import LoadedEngine, NodeContext, NodeRole
+from wire.handoff.tenancy import Tenancies, Tenancy, TenancyCompleted, TenancyFailed, TenancyFreed, TenancyState
 from wire.messages import (
     CHECKS_KV,
     AttemptId,
@@ -31,7 +32,6 @@ from wire.messages import (
     TokenOutput,
     Tokens,
 )
-from wire.tenancy import Tenancies, Tenancy, TenancyCompleted, TenancyFailed, TenancyFreed, TenancyState
 
 PREFILL_TOKENS_PER_STEP = 4
 """Even the slowest prefill node reads about this many tokens in the time of one decode step."""

@@ -1,10 +1,10 @@
 """Runs a prefill node with the settings in its environment."""
 
-from pd.config import NodeSettings
+from pd.config.settings import NodeSettings
 from pd.node.startup import NodeKind, run_node
-from pd.process import StartupReporter, run_service
-from prefill_node.outlet import KVSender
+from pd.runtime.process import StartupReporter, run_service
 from prefill_node.role import PrefillRole
+from prefill_node.transfer import KVSender
 from prefill_node.vllm.startup import run_vllm_node
 
 NATIVE = NodeKind("prefill", PrefillRole, lambda pool: KVSender(pool.transports, lambda: pool.memory))

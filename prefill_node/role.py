@@ -6,13 +6,17 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 
-from pd.capabilities import CACHE_CAPABILITIES
+from pd.config.capabilities import CACHE_CAPABILITIES
+from pd.core.engine import SequenceOutput
 from pd.core.sequence import Sequence
-from pd.engine import SequenceOutput
+from pd.distributed.transfer_messages import Copied, Copy
 from pd.node.role import NodeContext, NodeRole
-from pd.ranks.messages import Copied, Copy
-from prefill_node.peer import DecodeConnection
-from prefill_node.source import PrefillEngineInfo
+from prefill_node.decode_connection import DecodeConnection
+from prefill_node.engine import PrefillEngineInfo
+from wire.handoff.sender import HandoffSender, SendMessage, WriterEnded, WriterPhase, WriteSpan
+from wire.handoff.tenancy import LEASE_TTL_S
+from wire.handoff.tombstones import Tombstones
+from wire.kv.plan import RankPair, RankRoute, writer_pairs
 from wire.messages import (
     Admit,
     AttemptId,
@@ -29,10 +33,6 @@ from wire.messages import (
     TransferTarget,
     WriterId,
 )
-from wire.plan import RankPair, RankRoute, writer_pairs
-from wire.sender import HandoffSender, SendMessage, WriterEnded, WriterPhase, WriteSpan
-from wire.tenancy import LEASE_TTL_S
-from wire.tombstones import Tombstones
 
 
 @dataclass(eq=False)

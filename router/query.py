@@ -3,6 +3,16 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+OVERRIDABLE_SAMPLING_FIELDS = (
+    "temperature",
+    "top_p",
+    "top_k",
+    "min_p",
+    "repetition_penalty",
+    "presence_penalty",
+    "frequency_penalty",
+)
+
 
 @dataclass(frozen=True)
 class Tool:

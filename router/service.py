@@ -12,27 +12,25 @@ from typing import NoReturn
 
 from aiohttp import web
 
-from pd import capabilities
 from pd.checkpoint.files import ModelFiles
-from pd.config import RouterSettings
+from pd.config import capabilities
+from pd.config.settings import RouterSettings
 from pd.errors import StartupError
-from pd.folders import cache_directory
-from pd.http import HttpServer, cannot_listen, client_id_of
-from pd.metrics import metrics_response
-from pd.process import StartupEvent, StartupReporter
-from pd.secret import load_secrets
-from router.cluster import HEARTBEAT_INTERVAL_S, ControlPlane
-from router.compression import PromptCompressor
-from router.defaults import SamplingDefaults, load_defaults
+from pd.files import cache_directory
+from pd.runtime.http import HttpServer, cannot_listen, client_id_of
+from pd.runtime.metrics import metrics_response
+from pd.runtime.process import StartupEvent, StartupReporter
+from pd.runtime.secret import load_secrets
+from router.api.middleware import make_app
+from router.api.openai.openapi import openapi_document
+from router.api.openai.routes import OpenAiRoutes
+from router.cluster.control_plane import HEARTBEAT_INTERVAL_S, ControlPlane
 from router.errors import stopping
-from router.gate import InputProcessor
-from router.generation import GenerationService
-from router.memory import tune_malloc
+from router.generation.generation import GenerationService, PromptCompressor
+from router.generation.input_processor import InputProcessor, SamplingDefaults, load_defaults
+from router.limits.memory import tune_malloc
 from router.monitor.monitor import Monitor
-from router.openai.document import openapi_document
-from router.openai.envelope import make_app
-from router.openai.routes import OpenAiRoutes
-from router.page import serve_page
+from router.monitor.page import serve_page
 from router.text.model import ModelTokenizer
 from wire.control import ControlServer
 

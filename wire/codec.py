@@ -5,7 +5,7 @@ from typing import Annotated, TypeVar
 import msgpack
 from pydantic import Field, TypeAdapter, ValidationError
 
-from wire.layout import Frozen
+from wire.kv.layout import Frozen
 from wire.messages import PROTOCOL_VERSION, ControlMessage
 
 MAX_FRAME_BYTES = 16 * 2**20

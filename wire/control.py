@@ -13,11 +13,11 @@ import zmq.asyncio
 from pydantic import TypeAdapter
 from zmq.utils.monitor import parse_monitor_message
 
+from wire.auth import HANDSHAKE_FAILURES, CurveAuthenticator, describe_handshake_failure, set_client_keys
 from wire.codec import MAX_FRAME_BYTES, MESSAGES, BadFrame, MessageT, decode_as, encode
-from wire.complaints import RateLimitedLog
-from wire.curve import HANDSHAKE_FAILURES, CurveAuthenticator, describe_handshake_failure, set_client_keys
-from wire.layout import Frozen
+from wire.kv.layout import Frozen
 from wire.messages import ControlMessage, MessageRefused
+from wire.rate_limited_log import RateLimitedLog
 from wire.throttle import ThrottledListener
 
 QUEUED_MESSAGES = 10_000

@@ -1,12 +1,12 @@
-"""Every control message. docs/protocol.md says when each is sent."""
+"""Every control message. docs/internals/protocol.md says when each is sent."""
 
 from enum import StrEnum
 from typing import Annotated, Literal, NamedTuple
 
 from pydantic import Field, FiniteFloat, NonNegativeInt, PositiveInt
 
-from wire.layout import Frozen, Layout
-from wire.plan import RankPair
+from wire.kv.layout import Frozen, Layout
+from wire.kv.plan import RankPair
 
 PROTOCOL_VERSION = 2
 MAX_TOP_LOGPROBS = 20

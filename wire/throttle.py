@@ -15,7 +15,7 @@ import sys
 import time
 from collections import deque
 
-from wire.complaints import RateLimitedLog
+from wire.rate_limited_log import RateLimitedLog
 
 MAX_HANDSHAKES = 128
 MAX_ACCEPTS_PER_S = 256

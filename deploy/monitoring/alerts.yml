@@ -9,7 +9,7 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: No router of pd answers Prometheus.
-          runbook: docs/alerts.md#pdnorouter
+          runbook: docs/operating/alerts.md#pdnorouter
 
       - alert: PdNoDecodeNode
         expr: pd_nodes{role="decode", state="ready"} == 0
@@ -17,7 +17,7 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: The router {{ $labels.instance }} has no decode node, and can answer nothing.
-          runbook: docs/alerts.md#pdnodecodenode
+          runbook: docs/operating/alerts.md#pdnodecodenode
 
       # What a client brought on itself, such as a prompt that is too long, does not count.
       - alert: PdRequestsFailing
@@ -31,14 +31,14 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: Over 1% of requests fail by the cluster's fault.
-          runbook: docs/alerts.md#pdrequestsfailing
+          runbook: docs/operating/alerts.md#pdrequestsfailing
 
       - alert: PdBadChecksums
         expr: increase(pd_bad_checksums_total[15m]) > 0
         labels: {severity: critical}
         annotations:
           summary: KV reached {{ $labels.instance }} damaged.
-          runbook: docs/alerts.md#pdbadchecksums
+          runbook: docs/operating/alerts.md#pdbadchecksums
 
       - alert: PdTargetDown
         expr: up{job=~"pd(-.*)?"} == 0
@@ -46,7 +46,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.instance }} does not answer Prometheus."
-          runbook: docs/alerts.md#pdtargetdown
+          runbook: docs/operating/alerts.md#pdtargetdown
 
       # A cluster that is meant to have no prefill node has never had one.
       - alert: PdNoPrefillNode
@@ -57,7 +57,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: The router {{ $labels.instance }} has lost its last prefill node.
-          runbook: docs/alerts.md#pdnoprefillnode
+          runbook: docs/operating/alerts.md#pdnoprefillnode
 
       - alert: PdNodeWithoutRouter
         expr: pd_node_routers == 0
@@ -65,7 +65,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: The {{ $labels.role }} node {{ $labels.instance }} has joined no router.
-          runbook: docs/alerts.md#pdnodewithoutrouter
+          runbook: docs/operating/alerts.md#pdnodewithoutrouter
 
       # Every router counts the same loss.
       - alert: PdNodesKeepDying
@@ -73,14 +73,14 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: Three or more nodes were lost in half an hour.
-          runbook: docs/alerts.md#pdnodeskeepdying
+          runbook: docs/operating/alerts.md#pdnodeskeepdying
 
       - alert: PdPromptCrashesNodes
         expr: sum by (job) (increase(pd_rejections_total{reason="prompt_crashes_nodes"}[15m])) > 0
         labels: {severity: warning}
         annotations:
           summary: A prompt is refused because nodes died while they computed it.
-          runbook: docs/alerts.md#pdpromptcrashesnodes
+          runbook: docs/operating/alerts.md#pdpromptcrashesnodes
 
       - alert: PdPoolFull
         expr: sum by (job) (rate(pd_rejections_total{reason="pool_full"}[5m])) > 0
@@ -88,7 +88,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: Requests keep getting a 429 for lack of room.
-          runbook: docs/alerts.md#pdpoolfull
+          runbook: docs/operating/alerts.md#pdpoolfull
 
       - alert: PdPreempting
         expr: rate(pd_node_preemptions_total[5m]) * 60 > 1
@@ -96,7 +96,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.instance }} runs out of pages more than once a minute."
-          runbook: docs/alerts.md#pdpreempting
+          runbook: docs/operating/alerts.md#pdpreempting
 
       - alert: PdBottleneck
         expr: max by (job, pool) (avg_over_time(pd_bottleneck[15m])) > 0.8
@@ -104,7 +104,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: Requests keep waiting for {{ $labels.pool }}.
-          runbook: docs/alerts.md#pdbottleneck
+          runbook: docs/operating/alerts.md#pdbottleneck
 
       - alert: PdSlowFirstToken
         expr: histogram_quantile(0.95, sum by (job, le) (rate(pd_first_token_seconds_bucket[5m]))) > 8
@@ -112,7 +112,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: The p95 of the time to the first token is {{ $value | humanizeDuration }}.
-          runbook: docs/alerts.md#pdslowfirsttoken
+          runbook: docs/operating/alerts.md#pdslowfirsttoken
 
       - alert: PdSlowTokens
         expr: histogram_quantile(0.95, sum by (job, le) (rate(pd_token_gap_seconds_bucket[5m]))) > 0.5
@@ -120,7 +120,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: The p95 of the gap between tokens is {{ $value | humanizeDuration }}.
-          runbook: docs/alerts.md#pdslowtokens
+          runbook: docs/operating/alerts.md#pdslowtokens
 
       # An upgrade may take a while, and the reference back end is never exact.
       - alert: PdNotExact
@@ -129,4 +129,4 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: Seeded requests to {{ $labels.instance }} may no longer repeat bit for bit.
-          runbook: docs/alerts.md#pdnotexact
+          runbook: docs/operating/alerts.md#pdnotexact

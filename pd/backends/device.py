@@ -13,7 +13,7 @@ from torch import Tensor
 
 from pd.backends.base import Backend
 from pd.core.sampling import RowSampling
-from wire.memory import Memory, PoolMemory
+from wire.kv.memory import Memory, PoolMemory
 from wire.messages import Token
 
 Replay = Callable[[int], Tensor]

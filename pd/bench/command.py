@@ -15,21 +15,19 @@ from dataclasses import astuple
 from datetime import datetime
 from pathlib import Path
 
-from pd.bench import machine
-from pd.bench.addresses import ServerAddress, parse_address
+from pd.bench import results as machine
 from pd.bench.client import connect
 from pd.bench.experiment import Experiment, ExperimentPlan
-from pd.bench.options import MAX_REQUESTS, parse_options
-from pd.bench.outputs import OutputFile, check_output
+from pd.bench.options import MAX_REQUESTS, ServerAddress, parse_address, parse_options
 from pd.bench.progress import ProgressDisplay
 from pd.bench.report import print_results
-from pd.bench.results import BenchResults, OfferedLoad, encode, read_together
+from pd.bench.results import BenchResults, OfferedLoad, OutputFile, check_output, encode, read_together
 from pd.bench.servers import ProbedServer, probe_server
+from pd.bench.slo import SLO
 from pd.bench.summary import TrialSummary
-from pd.bench.targets import SLO
 from pd.bench.traces import read_trace
 from pd.bench.workloads import Workload, at_rate, count_requests, replay, synthetic
-from pd.config import variable
+from pd.config.settings import variable
 from pd.errors import StartupError
 
 DEFAULT_REQUESTS = 100

@@ -6,11 +6,10 @@ from dataclasses import dataclass
 import aiohttp
 
 from pd.bench.progress import ProgressDisplay
-from pd.bench.prompts import PromptGenerator
 from pd.bench.results import BenchResults, OfferedLoad, ServerResults, Trial
 from pd.bench.servers import ProbedServer, wait_idle
 from pd.bench.trial import TrialRunner
-from pd.bench.workloads import Workload, count_requests
+from pd.bench.workloads import PromptGenerator, Workload, count_requests
 
 
 @dataclass(frozen=True)

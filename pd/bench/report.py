@@ -10,8 +10,8 @@ from rich.text import Text
 
 from pd.bench.results import BenchResults, ServerResults, Trial
 from pd.bench.search import RateSearch
+from pd.bench.slo import SLO
 from pd.bench.summary import TrialSummary, compare, goodput, percentile
-from pd.bench.targets import SLO
 
 MAX_ERRORS_SHOWN = 3
 NOTABLE_LAG_S = 0.1

@@ -1,16 +1,51 @@
-"""The saved results. Every later release must open them: add only fields with defaults, and change none."""
+"""The software and hardware of the machine that sends the requests.
 
+The saved results. Every later release must open them: add only fields with defaults, and change none.
+
+Files to write: checked before the run, and never left half written.
+"""
+
+import contextlib
 import json
+import os
+import platform
+import re
 import stat
+import tempfile
 from dataclasses import dataclass, field, replace
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any, Literal
 
+import psutil
 from pydantic import TypeAdapter, ValidationError
 
 from pd.bench.search import RateSearch
-from pd.bench.targets import SLO, Miss
+from pd.bench.slo import SLO, Miss
 from pd.errors import StartupError
+
+
+def versions() -> dict[str, str]:
+    return {"pd": version("pd-serve"), "python": platform.python_version(), "aiohttp": version("aiohttp")}
+
+
+def hardware() -> dict[str, str | int]:
+    processors = _values(Path("/proc/cpuinfo"), "model name")
+    gpus = [name for path in Path("/proc/driver/nvidia/gpus").glob("*/information") for name in _values(path, "Model")]
+    return {
+        "system": platform.platform(),
+        "processor": processors[0] if processors else platform.machine(),
+        "logical_cpus": psutil.cpu_count() or 0,
+        "memory_bytes": psutil.virtual_memory().total,
+        "gpus": ", ".join(gpus),
+    }
+
+
+def _values(path: Path, name: str) -> list[str]:
+    with contextlib.suppress(OSError):
+        return re.findall(rf"^{name}\s*:\s*(.+)", path.read_text(), re.MULTILINE)
+    return []
+
 
 FORMAT = "pd-bench"
 VERSION = 1
@@ -147,3 +182,43 @@ def _read_document(path: Path) -> Any:
         raise StartupError(f"cannot read {path}: {error.strerror}") from error
     except (ValueError, RecursionError) as error:
         raise StartupError(f"{path} is not valid JSON: {error}") from error
+
+
+def check_output(path: Path, *, overwrite: bool) -> None:
+    try:
+        if path.exists() and not path.is_file():
+            raise StartupError(f"{path} is not a plain file; give a file's name")
+        if path.exists() and not overwrite:
+            raise StartupError(f"{path} exists; choose another name, or add --overwrite")
+        tempfile.TemporaryFile(dir=path.resolve().parent).close()
+    except OSError as error:
+        raise StartupError(f"cannot write {path}: {error.strerror}") from error
+
+
+class OutputFile:
+    """If the file cannot be written after all, one in the temporary folder takes its place."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.trouble = ""
+
+    def write(self, data: bytes) -> None:
+        try:
+            _replace(self.path.resolve(), data)
+        except OSError as error:
+            self.trouble = f"cannot write {self.path}: {error.strerror}"
+            try:
+                with tempfile.NamedTemporaryFile(prefix="pd-bench-", suffix=self.path.suffix, delete=False) as spare:
+                    spare.write(data)
+            except OSError as second:
+                raise StartupError(f"{self.trouble}, nor a temporary file: {second.strerror}") from second
+            self.path = Path(spare.name)
+
+
+def _replace(path: Path, data: bytes) -> None:
+    draft = path.with_name(f".pd-bench-{os.getpid()}")
+    try:
+        draft.write_bytes(data)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)

@@ -11,9 +11,9 @@ from typing import Any, Literal, get_args
 
 import aiohttp
 
-from pd.bench.addresses import ServerAddress
 from pd.bench.client import Prompt, PromptMessage, ServerProfile, TimedReply, describe, send
-from pd.bench.prompts import TOKEN_IDS, PromptBlock, PromptFormat, PromptGenerator
+from pd.bench.options import ServerAddress
+from pd.bench.workloads import TOKEN_IDS, PromptBlock, PromptFormat, PromptGenerator
 from pd.errors import StartupError
 
 ASK_WAIT_S = 30.0

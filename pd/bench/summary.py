@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from pd.bench.results import BenchResults, OfferedLoad, RequestRecord, ServerResults, Trial
-from pd.bench.targets import nearest_rank
+from pd.bench.slo import nearest_rank
 
 
 def percentile(values: Sequence[float], percent: float) -> float | None:

@@ -9,10 +9,9 @@ from dataclasses import dataclass, field
 import aiohttp
 
 from pd.bench.client import Prompt, PromptMessage, ServerProfile, TimedReply, send
-from pd.bench.prompts import PromptFormat, PromptGenerator
 from pd.bench.results import RequestRecord, Status, Trial
-from pd.bench.targets import SLO, Miss
-from pd.bench.workloads import Conversation, ConversationTurn, Workload, at_rate
+from pd.bench.slo import SLO, Miss
+from pd.bench.workloads import Conversation, ConversationTurn, PromptFormat, PromptGenerator, Workload, at_rate
 
 WATCH_EVERY_S = 0.25
 

@@ -25,8 +25,7 @@ from huggingface_hub import (
 from huggingface_hub.utils import httpx  # type: ignore[attr-defined]
 
 from pd.errors import StartupError
-from pd.folders import is_writable
-from pd.textfiles import read_json
+from pd.files import is_writable, read_json
 
 HUB_WAIT_S = 3.0
 """For the Hub's answer to whether a cached model has a file."""

@@ -25,10 +25,10 @@ from filelock import FileLock
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
-from pd.cachefiles import read_checked, write_checked
-from pd.checkpoint.cuts import SCALE_SUFFIX, ZERO_ROW, WeightSlice
+from pd.checkpoint.slices import SCALE_SUFFIX, ZERO_ROW, WeightSlice
 from pd.checkpoint.stamps import has_reliable_stamp, stamp_of, wait_until_reliable
 from pd.errors import StartupError
+from pd.files import read_checked, write_checked
 
 FIRST_BLOCK_BYTES = 4096
 BLOCK_BYTES = 2**21

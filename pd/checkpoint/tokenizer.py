@@ -18,7 +18,7 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalize
 from pd.checkpoint.files import TOKENIZER, TOKENIZER_CONFIG, ModelFiles
 from pd.checkpoint.special_tokens import in_standard_order, read_special_tokens
 from pd.errors import StartupError
-from pd.textfiles import read_text
+from pd.files import read_text
 
 Options = dict[str, Any]
 """The contents of tokenizer_config.json."""

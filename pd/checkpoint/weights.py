@@ -10,7 +10,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from pd.backends.base import Fp8Weight
-from pd.checkpoint.cuts import SCALE_SUFFIX, ZERO_ROW, Fp8BlockConfig, WeightSlice
+from pd.checkpoint.slices import SCALE_SUFFIX, ZERO_ROW, Fp8BlockConfig, WeightSlice
 from pd.errors import StartupError
 
 _FLOAT_TYPES = ("F32", "F16", "BF16")

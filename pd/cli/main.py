@@ -12,26 +12,25 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any, Literal, NoReturn, get_args, get_origin
 
-from pd.cli.drain import drain
-from pd.cli.parser import CommandParser
+from pd.cli.admin import drain, show_status
 from pd.cli.probe import probe
 from pd.cli.serve import serve
-from pd.cli.status import show_status
-from pd.config import (
+from pd.config.compatibility import OF_OWN_ENGINE
+from pd.config.loading import as_variables, load_settings
+from pd.config.settings import (
     DrainSettings,
     NodeSettings,
     RouterSettings,
     ServeSettings,
     Settings,
     StatusSettings,
-    as_variables,
     flag,
-    load_settings,
     variable,
 )
-from pd.conflicts import OF_OWN_ENGINE
 from pd.errors import StartupError
-from pd.process import module_command, print_error
+from pd.runtime.arguments import CommandParser
+from pd.runtime.process import print_error
+from wire.process import module_command
 
 
 @dataclass(frozen=True)

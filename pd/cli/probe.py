@@ -6,8 +6,8 @@ import secrets
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from pd.cli.remote import RouterErrorResponse, RouterHttpClient
-from pd.config import StatusSettings
+from pd.cli.admin import RouterErrorResponse, RouterHttpClient
+from pd.config.settings import StatusSettings
 from pd.errors import StartupError
 
 Json = dict[str, Any]

@@ -10,23 +10,21 @@ from typing import NoReturn
 from urllib.parse import urlsplit
 
 from pd.checkpoint.files import ModelFiles
-from pd.cli.children import SupervisedService, Supervisor, stop_gently
-from pd.config import NodeSettings, RouterSettings, ServeSettings, as_variables
-from pd.conflicts import check_compatibility
+from pd.config.compatibility import check_compatibility
+from pd.config.loading import as_variables
+from pd.config.settings import NodeSettings, RouterSettings, ServeSettings
 from pd.errors import StartupError
-from pd.folders import cache_directory
-from pd.gpus import gpu_assignment_variables, resolve_device
-from pd.logs import configure_logging, json_line
-from pd.models.families import parse_config
+from pd.files import cache_directory
+from pd.kv_offload.disk import cleanup_on_exit
+from pd.models.registry import parse_config
 from pd.node.preflight import check_features
-from pd.node.resources import available_bytes, usable_cores
-from pd.node.sizing import MemoryPlan, RankCounts, format_bytes, plan_nodes
-from pd.process import StartupEvent
-from pd.secret import SECRET_VARIABLE, load_secrets
-from pd.tiers.folder import cleanup_on_exit
-
-DRAIN_GRACE_S = 5.0
-"""Beyond the drain timeout, for the router to end what is left."""
+from pd.runtime.gpus import gpu_assignment_variables, resolve_device
+from pd.runtime.logs import configure_logging, json_line
+from pd.runtime.process import StartupEvent
+from pd.runtime.resources import available_bytes, usable_cores
+from pd.runtime.secret import SECRET_VARIABLE, load_secrets
+from pd.runtime.supervisor import DRAIN_GRACE_S, SupervisedService, Supervisor, stop_gently
+from pd.worker.memory_plan import MemoryPlan, RankCounts, format_bytes, plan_nodes
 
 
 class Terminated(BaseException):

@@ -7,11 +7,10 @@ import torch
 from torch import Tensor
 
 from pd.compression.selection import Scores, ScoringRun
-from pd.core.pool import pages_for
-from pd.core.prefix import hash_pages
-from pd.engine import Work
+from pd.core.engine import Work
+from pd.core.page_pool import hash_pages, pages_for
 from pd.models.layers.attention import AttentionConfig
-from pd.node.companion import AuxiliaryModel
+from pd.worker.auxiliary_model import AuxiliaryModel
 
 OBSERVATION_WINDOW = 32
 """How many of a prompt's last tokens are watched."""

@@ -8,10 +8,9 @@ A paused sequence keeps its rank and its pages, and is computed up to its last t
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from pd.core.pool import PagePool, pages_for
-from pd.core.prefix import hash_pages
+from pd.core.page_pool import PagePool, hash_pages, pages_for
+from pd.core.recurrent_state import StateCache
 from pd.core.sequence import Sequence
-from pd.core.states import StateCache
 
 MAX_STARVED_STEPS = 15
 """Once this many steps in a row have read only younger prompts, the oldest goes first."""

@@ -6,20 +6,15 @@ import signal
 import sys
 from pathlib import Path
 
-from pd.cli.parser import CommandParser
 from pd.errors import StartupError
-from pd.launch.agent import run_agent
-from pd.launch.cluster import ClusterPlan, load_cluster
+from pd.launch.actions import dry_run, restart, show_logs, start, stop
+from pd.launch.agent.main import run_agent
+from pd.launch.cluster_file import ClusterPlan, load_cluster, with_credentials
 from pd.launch.console import printable
-from pd.launch.credentials import with_credentials
-from pd.launch.fleet import HostGroup
-from pd.launch.preview import dry_run
-from pd.launch.restart import restart
+from pd.launch.hosts import HostGroup
 from pd.launch.ssh import AGENT_FLAG
-from pd.launch.start import start
-from pd.launch.stop import stop
-from pd.launch.watch import show_logs
-from pd.process import print_error
+from pd.runtime.arguments import CommandParser
+from pd.runtime.process import print_error
 
 
 def build_parser() -> CommandParser:

@@ -5,7 +5,7 @@ from typing import Annotated, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter
 
-from pd.config import NodeSettings, RouterSettings, Settings, variable
+from pd.config.settings import NodeSettings, RouterSettings, Settings, variable
 from wire.messages import PROTOCOL_VERSION
 
 MARK = b"pd-agent: "

@@ -9,7 +9,7 @@ from subprocess import PIPE
 from pydantic import ValidationError
 
 from pd.errors import StartupError
-from pd.launch.cluster import HostPlan
+from pd.launch.cluster_file import HostPlan
 from pd.launch.console import say
 from pd.launch.messages import MARK, AgentCommand, AgentEvent, OpenSession, encode
 from pd.launch.ssh import cannot_run_ssh

@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, Self
 
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, model_validator
 
-from pd.checkpoint.cuts import Fp8BlockConfig
+from pd.checkpoint.slices import Fp8BlockConfig
 from pd.errors import StartupError
+from pd.models.layers.rope import RopeConfig, gather_rope
 from pd.models.loader import WeightCounter, WeightLoader
-from pd.models.ranks import TPGroup
-from pd.models.rope import RopeConfig, gather_rope
-from wire.layout import Per, Plane
+from pd.models.parallel import TPGroup
+from wire.kv.layout import Per, Plane
 
 if TYPE_CHECKING:
     from torch import Tensor

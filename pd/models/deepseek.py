@@ -8,8 +8,9 @@ from pd.backends.base import TopKConfig
 from pd.errors import StartupError
 from pd.models.base import NO_MTP_LAYER, MTPModuleNames
 from pd.models.layers.decoder import FeedForward, Mixer
-from pd.models.layers.feed_forward import MLP, MoE
-from pd.models.layers.latent import Indexer, MLAAttention, MLAConfig, SparseMLAConfig
+from pd.models.layers.mla import Indexer, MLAAttention, MLAConfig, SparseMLAConfig
+from pd.models.layers.mlp import MLP
+from pd.models.layers.moe import MoE
 from pd.models.loader import WeightLoader
 
 

@@ -5,7 +5,7 @@ from pydantic import Field, PositiveInt
 from pd.models.base import PlainLayerTypes
 from pd.models.layers.attention import Attention, AttentionConfig
 from pd.models.layers.decoder import FeedForward, Mixer
-from pd.models.layers.feed_forward import MLP
+from pd.models.layers.mlp import MLP
 from pd.models.loader import WeightLoader
 
 

@@ -11,8 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pd.backends.base import CONTENT_HASH_SEPARATOR, FP8_BLOCK_WIDTH_UNIT
-from pd.checkpoint.cuts import Fp8BlockConfig, WeightSlice
-from pd.models.ranks import TPGroup
+from pd.checkpoint.slices import Fp8BlockConfig, WeightSlice
+from pd.models.parallel import TPGroup
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -7,7 +7,7 @@ from pydantic import AliasChoices, Field, PositiveInt, model_validator
 from pd.backends.base import TopKConfig
 from pd.models.layers.attention import Attention
 from pd.models.layers.decoder import FeedForward, Mixer
-from pd.models.layers.feed_forward import MoE
+from pd.models.layers.moe import MoE
 from pd.models.llama import LlamaConfig
 from pd.models.loader import WeightLoader
 

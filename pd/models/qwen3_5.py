@@ -11,10 +11,11 @@ from pd.models.base import CacheDtype, MTPModuleNames
 from pd.models.layers.attention import Attention, AttentionConfig
 from pd.models.layers.decoder import FeedForward, Mixer
 from pd.models.layers.deltanet import DeltaNetConfig, GatedDeltaNet
-from pd.models.layers.feed_forward import MLP, MoE
+from pd.models.layers.mlp import MLP
+from pd.models.layers.moe import MoE
+from pd.models.layers.rope import PartialRopeConfig
 from pd.models.loader import WeightLoader
-from pd.models.rope import PartialRopeConfig
-from wire.layout import Plane
+from wire.kv.layout import Plane
 
 
 class _HybridConfig(AttentionConfig, DeltaNetConfig):

@@ -5,28 +5,27 @@ from pathlib import Path
 
 from pd.checkpoint.files import ModelFiles
 from pd.checkpoint.tokenizer import export_tokenizer
-from pd.compression.fitting import install_compression
-from pd.config import NodeSettings
-from pd.core.pool import PagePool
+from pd.config.settings import NodeSettings
+from pd.core.engine import Engine
+from pd.core.page_pool import PagePool
+from pd.core.recurrent_state import RecurrentStateCache
 from pd.core.scheduler import Scheduler, TokenBudget
-from pd.core.states import RecurrentStateCache
-from pd.engine import Engine
+from pd.distributed.collectives import TorchTPGroup
+from pd.distributed.executor import DistributedExecutor, RankExecutor, convene
+from pd.distributed.leader import LeaderRank
 from pd.models.base import ModelConfig
-from pd.models.ranks import TPGroup
-from pd.node.assembly import EngineBuilder
+from pd.models.parallel import TPGroup
+from pd.node.builder import EngineBuilder
+from pd.node.features.compression import install_compression
+from pd.node.features.kv_offload import install_kv_offload
+from pd.node.features.sparse_kv import install_sparse_kv
+from pd.node.features.spec_decode import install_spec_decode
 from pd.node.role import LoadedEngine
 from pd.node.self_test import check_model, check_rank
-from pd.node.share import Worker
-from pd.node.sizing import MemoryPlan
-from pd.node.warming import warm_up
-from pd.ranks.leader import LeaderRank
-from pd.ranks.lockstep import TorchTPGroup
-from pd.ranks.passes import DistributedExecutor, RankExecutor, convene
-from pd.residency.fitting import install_sparse_kv
-from pd.runner import ModelRunner
-from pd.speculation.fitting import install_spec_decode
-from pd.speculation.mtp import MTPRunner
-from pd.tiers.fitting import install_kv_offload
+from pd.spec_decode.drafters.mtp import MTPRunner
+from pd.worker.memory_plan import MemoryPlan
+from pd.worker.model_runner import ModelRunner
+from pd.worker.worker import Worker, warm_up
 from wire.messages import Role
 from wire.transports.base import Transport
 

@@ -4,7 +4,7 @@ import itertools
 import logging
 from collections.abc import Callable
 
-from pd.core.pool import PagePool
+from pd.core.page_pool import PagePool
 from pd.errors import StartupError
 from pd.node.hints import HintStream
 from pd.node.role import NodeRole

@@ -1,12 +1,12 @@
-"""A node's Prometheus metrics. docs/monitoring.md lists them."""
+"""A node's Prometheus metrics. docs/operating/monitoring.md lists them."""
 
 from collections.abc import Iterator, Mapping
 
 from prometheus_client import Metric
 
-from pd.metrics import metric_family
+from pd.runtime.metrics import metric_family
 from wire.messages import Hello, NodeStats, Reason
-from wire.transports.choice import TRANSPORTS
+from wire.transports.registry import TRANSPORTS
 
 
 def read_metrics(hello: Hello, load: NodeStats, routers: int) -> Iterator[Metric]:

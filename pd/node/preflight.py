@@ -7,13 +7,13 @@ from pathlib import Path
 from pd.checkpoint.files import ModelFiles
 from pd.checkpoint.tokenizer import load_tokenizer
 from pd.compression.selection import WINDOW_TOKENS
-from pd.config import EngineSettings
+from pd.config.settings import EngineSettings
 from pd.errors import StartupError
+from pd.kv_offload.disk import on_disk
 from pd.models.base import ModelConfig
-from pd.models.families import parse_config
 from pd.models.layers.attention import AttentionConfig
-from pd.tiers.disk import on_disk
-from wire.layout import Layout
+from pd.models.registry import parse_config
+from wire.kv.layout import Layout
 
 
 def check_features(

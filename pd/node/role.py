@@ -1,4 +1,7 @@
-"""The border between a node's logic, which does no I/O, and the process around it."""
+"""The border between a node's logic, which does no I/O, and the process around it.
+
+A role that stands before another, and passes on whatever it does not override.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable
@@ -7,17 +10,17 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from pd.capabilities import LOSSY_FEATURES
-from pd.core.pool import pages_for
+from pd.config.capabilities import LOSSY_FEATURES
+from pd.core.engine import Engine, SequenceOutput
+from pd.core.page_pool import pages_for
 from pd.core.sequence import NO_STATE, Sequence
-from pd.cores import CoreAllocation
-from pd.engine import Engine, SequenceOutput
-from pd.node.watchdog import InFlightJobs
-from pd.ranks.line import RankHandler
-from wire.layout import Layout
-from wire.memory import Memory
+from pd.distributed.channel import RankHandler
+from pd.runtime.cpu_sharing import CoreAllocation
+from pd.runtime.watchdog import InFlightJobs
+from wire.kv.layout import Layout
+from wire.kv.memory import Memory
+from wire.kv.plan import PageTable
 from wire.messages import AttemptId, CompressPrompt, FromNode, NodeStats, Prefill, Reason, Reserve, TransferTarget
-from wire.plan import PageTable
 from wire.transports.base import Binding, Transport
 
 
@@ -170,3 +173,45 @@ class Additions:
         for front in self.fronts:
             role = front(role, shell)
         return role
+
+
+class RoleWrapper(NodeRole):
+    def __init__(self, role: NodeRole) -> None:
+        self._role = role
+
+    def capabilities(self) -> set[str]:
+        return self._role.capabilities()
+
+    async def open(self) -> None:
+        await self._role.open()
+        self.target = self._role.target
+
+    async def serve(self) -> None:
+        await self._role.serve()
+
+    def on_request(self, router: str, order: Reserve | Prefill) -> None:
+        self._role.on_request(router, order)
+
+    def on_select(self, router: str, order: CompressPrompt) -> None:
+        self._role.on_select(router, order)
+
+    def renew(self, attempt: AttemptId) -> None:
+        self._role.renew(attempt)
+
+    def release(self, attempt: AttemptId) -> None:
+        self._role.release(attempt)
+
+    def on_step(self, progress: list[SequenceOutput]) -> None:
+        self._role.on_step(progress)
+
+    def tick(self) -> None:
+        self._role.tick()
+
+    def attempts(self, router: str) -> tuple[AttemptId, ...]:
+        return self._role.attempts(router)
+
+    def load(self) -> NodeStats:
+        return self._role.load()
+
+    def routes(self) -> dict[str, Callable[[], Any]]:
+        return self._role.routes()

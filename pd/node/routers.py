@@ -11,7 +11,7 @@ from typing import NoReturn
 from pd.node.membership import Membership
 from wire.control import ControlClient
 from wire.messages import FromNode, Welcome
-from wire.transports.streams import local_address_towards, split_address
+from wire.transports.sockets import local_address_towards, split_address
 
 LOOK_UP_S = 2.0
 SILENT_S = 10.0

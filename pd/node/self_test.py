@@ -5,11 +5,11 @@ from collections.abc import Callable
 
 import torch
 
-from pd.models.ranks import TPGroup
-from pd.node.share import Worker
-from pd.passes import Executor, LocalExecutor
+from pd.models.parallel import TPGroup
 from pd.self_test.operations import check_operations
 from pd.self_test.probe import BatchInvarianceProbe
+from pd.worker.executor import Executor, LocalExecutor
+from pd.worker.worker import Worker
 
 NOT_EXACT = "self-test: %s. Seeded replies may depend on the batch, so this node reports exact: false"
 

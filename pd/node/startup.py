@@ -4,26 +4,26 @@ import asyncio
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from pd import capabilities
-from pd.config import NodeSettings
-from pd.conflicts import check_compatibility
+from pd.config import capabilities
+from pd.config.compatibility import check_compatibility
+from pd.config.settings import NodeSettings
+from pd.distributed.channel import RankHandler, RankLost
+from pd.distributed.leader import LeaderRank
+from pd.distributed.rank_info import RankInfo, find_rank_info, shared_config_of
 from pd.errors import StartupError
-from pd.gpus import resolve_device
 from pd.models.base import ModelConfig
-from pd.node.driver import EngineLoop
-from pd.node.following import WorkerProcess
-from pd.node.joining import NodeServer, Traits, node_secrets, router_addresses
+from pd.node.follower import WorkerProcess
 from pd.node.preflight import check_features
 from pd.node.role import LoadedEngine, NodeContext, NodeRole, RankPool
 from pd.node.routers import RouterConnections
+from pd.node.server import NodeServer, Traits, node_secrets, router_addresses
+from pd.node.service import EngineLoop
 from pd.node.survey import Survey, find_binding, survey
-from pd.process import StartupReporter, first_error
-from pd.ranks.children import die_with_parent
-from pd.ranks.leader import LeaderRank
-from pd.ranks.line import RankHandler, RankLost
-from pd.ranks.place import RankInfo, find_rank_info, shared_config_of
+from pd.runtime.gpus import resolve_device
+from pd.runtime.process import StartupReporter, first_error
 from wire.messages import Role
-from wire.transports.streams import is_loopback
+from wire.process import die_with_parent
+from wire.transports.sockets import is_loopback
 
 
 @dataclass(frozen=True)

@@ -5,18 +5,18 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from pd.checkpoint.files import ModelFiles
-from pd.config import ANY_ADDRESS, KV_PORTS, NodeSettings
+from pd.config.settings import ANY_ADDRESS, KV_PORTS, NodeSettings
+from pd.distributed.rank_info import RankInfo
 from pd.errors import StartupError
-from pd.folders import cache_directory
+from pd.files import cache_directory
 from pd.models.base import ModelConfig
-from pd.models.families import parse_config
-from pd.node.resources import available_bytes, usable_cores
+from pd.models.registry import parse_config
 from pd.node.routers import RouterConnections
-from pd.node.sizing import MemoryPlan, plan_this_node, transport_options
-from pd.ranks.place import RankInfo
+from pd.runtime.resources import available_bytes, usable_cores
+from pd.worker.memory_plan import MemoryPlan, plan_this_node, transport_options
 from wire.transports.base import Binding, Transport, TransportUnavailable
-from wire.transports.choice import usable_transports
-from wire.transports.streams import is_loopback
+from wire.transports.registry import usable_transports
+from wire.transports.sockets import is_loopback
 
 log = logging.getLogger(__name__)
 

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from pd.backends.base import Batch, ExpertWeights, LinearWeight, QKNorm, TensorPair, TopKConfig, TopKOutput
 from pd.backends.reference import ReferenceBackend
-from pd.core.pool import pages_for
+from pd.core.page_pool import pages_for
 from pd.core.sampling import RowSampling
 from pd.self_test.inputs import SEQUENCE_ROWS, InputFactory, SyntheticBatch
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from pd.backends.base import Backend, Batch, Fp8Weight, LinearWeight, TensorPair
-from pd.core.pool import pages_for
+from pd.core.page_pool import pages_for
 
 SEQUENCE_ROWS = 17
 """The rows of a case's sequence. They cross a page border, and are one more than the smallest matmul tile has."""

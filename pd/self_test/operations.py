@@ -10,10 +10,10 @@ from torch import Tensor
 from pd.backends.device import Device
 from pd.backends.reference import ReferenceBackend
 from pd.errors import StartupError
-from pd.passes import BatchLimits, LocalExecutor
 from pd.self_test.cases import CASES, OperationCase
 from pd.self_test.inputs import InputFactory, SyntheticBatch
 from pd.self_test.tracing import TracedCall, trace_calls
+from pd.worker.executor import BatchLimits, LocalExecutor
 
 TOLERANCE = 2**-8
 """The error that a float32 result may have, relative to its own size plus the results' root mean square."""

@@ -10,13 +10,13 @@ from typing import NamedTuple
 from torch import Tensor
 
 from pd.backends.device import Device
-from pd.core.pool import pages_for
+from pd.core.batch import ScheduledSequence
+from pd.core.page_pool import pages_for
 from pd.core.sampling import RowSampling
 from pd.core.sequence import NO_STATE
-from pd.node.sizing import MemoryPlan
-from pd.passes import BatchLimits, Executor
-from pd.ranks.messages import ScheduledSequence
 from pd.self_test.operations import same_bits
+from pd.worker.executor import BatchLimits, Executor
+from pd.worker.memory_plan import MemoryPlan
 from wire.messages import Token
 
 PROMPT_TOKENS = 21

@@ -5,11 +5,11 @@ import itertools
 from collections.abc import Callable
 from typing import NoReturn
 
+from pd.distributed.channel import OnReply, no_reply
+from pd.distributed.envelope import AnyRankMessage
+from pd.distributed.transfer_messages import CloseLink, Connect, Copy, ProbeLink
 from pd.errors import StartupError
-from pd.ranks.line import OnReply, no_reply
-from pd.ranks.messages import AnyRankMessage, CloseLink, Connect, Copy, ProbeLink
-from prefill_node.vllm.child import VllmLost
-from prefill_node.vllm.inside.notes import (
+from prefill_node.vllm.plugin.messages import (
     MAX_MESSAGE_BYTES,
     Channel,
     ConnectorEnvelope,
@@ -18,6 +18,7 @@ from prefill_node.vllm.inside.notes import (
     VllmRankHello,
     VllmSchedulerHello,
 )
+from prefill_node.vllm.process import VllmLost
 
 LAST_WORDS_S = 1.0
 """After a connector has gone: the wait for a better account of why."""

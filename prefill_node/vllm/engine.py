@@ -7,15 +7,13 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import NoReturn
 
-from pd.core.meter import StepStats, StepTimeEstimator
-from pd.core.pool import PagePool
-from pd.core.prefix import hash_pages
+from pd.core.page_pool import PagePool, hash_pages
 from pd.core.sequence import Sequence
+from pd.core.stats import StepStats, StepTimeEstimator
 from pd.node.role import NodeRole
-from pd.node.watchdog import ProgressCheck
+from pd.runtime.watchdog import ProgressCheck
 from prefill_node.role import PrefillRole
-from prefill_node.vllm.child import VllmRejection
-from prefill_node.vllm.inside.notes import (
+from prefill_node.vllm.plugin.messages import (
     BlocksHeld,
     BlockUsage,
     ConnectorMessage,
@@ -23,6 +21,7 @@ from prefill_node.vllm.inside.notes import (
     JobStarted,
     VllmSchedulerHello,
 )
+from prefill_node.vllm.process import VllmRejection
 from wire.messages import NodeStats, Reason, StepTimes
 
 HELD_WAIT_S = 10.0

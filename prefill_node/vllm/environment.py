@@ -6,7 +6,7 @@ import shutil
 import subprocess
 from pathlib import Path
 
-from pd.config import ENV_PREFIX
+from pd.config.settings import ENV_PREFIX
 from pd.errors import StartupError
 
 KNOWN_RELEASES = ("0.32",)
@@ -47,7 +47,7 @@ class VllmEnvironment:
         for name in (*_PACKAGES, "xxhash") if lacks_xxhash else _PACKAGES:
             (self._lent / name).symlink_to(importlib.import_module(name).__path__[0])
 
-        answer = self._ask("import prefill_node.outlet")
+        answer = self._ask("import prefill_node.transfer")
         if answer.returncode:
             cause = answer.stderr.strip().rpartition("\n")[2]
             advice = "; if it is another version of Python than pd's, install xxhash there" * lacks_xxhash

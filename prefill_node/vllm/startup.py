@@ -6,26 +6,26 @@ from dataclasses import dataclass
 
 from pd.checkpoint.files import ModelFiles
 from pd.checkpoint.hashing import WeightHasher
-from pd.config import NodeSettings
+from pd.config.settings import NodeSettings
 from pd.core.sequence import Sequence
 from pd.errors import StartupError
-from pd.folders import cache_directory
+from pd.files import cache_directory
 from pd.models.base import ModelConfig
-from pd.models.families import parse_config
-from pd.node.joining import NodeServer, Traits, node_secrets
+from pd.models.registry import parse_config
 from pd.node.role import Additions, validate_tokens
-from pd.node.sizing import PAGE_TOKENS
-from pd.process import StartupReporter, first_error
+from pd.node.server import NodeServer, Traits, node_secrets
+from pd.runtime.process import StartupReporter, first_error
+from pd.worker.memory_plan import PAGE_TOKENS
 from prefill_node.role import PrefillRole
-from prefill_node.vllm import refusals
-from prefill_node.vllm.child import VllmLost, VllmProcess
+from prefill_node.vllm import compatibility as refusals
 from prefill_node.vllm.connectors import ConnectorServer
 from prefill_node.vllm.engine import VllmEngine
 from prefill_node.vllm.environment import VllmEnvironment
-from prefill_node.vllm.inside.notes import ConnectorConfig, VllmSchedulerHello
-from wire.layout import Layout
+from prefill_node.vllm.plugin.messages import ConnectorConfig, VllmSchedulerHello
+from prefill_node.vllm.process import VllmLost, VllmProcess
+from wire.kv.layout import Layout
+from wire.kv.plan import PageTable
 from wire.messages import Reason
-from wire.plan import PageTable
 from wire.transports.base import Binding, TransportOptions
 
 # The most KV in one copy, over all ranks. A decode node checks one span while the next is laid out.

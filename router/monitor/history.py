@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any, NamedTuple
 
-from router.dispatcher import Dispatcher
+from router.cluster.dispatcher import Dispatcher
+from router.cluster.nodes import NodeRegistry, NodeState
 from router.monitor.bottleneck import ClusterLoad, PoolLoad
-from router.pools import NodeRegistry, NodeState
 from wire.messages import NodeStats, Role
 
 SAMPLE_S = 1.0

@@ -1,16 +1,16 @@
-"""A router's Prometheus metrics. docs/monitoring.md lists them."""
+"""A router's Prometheus metrics. docs/operating/monitoring.md lists them."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
 
 from prometheus_client import Histogram, Metric
 
-from pd.metrics import make_registry, metric_family
-from router.cluster import ControlPlane
+from pd.runtime.metrics import make_registry, metric_family
+from router.cluster.control_plane import ControlPlane
+from router.cluster.request import PHASES
 from router.errors import REASONS
 from router.monitor.bottleneck import diagnose
 from router.monitor.history import LoadHistory
-from router.monitor.trace import PHASES
 
 _WAITS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2, 4, 8, 16, 32, 64, 128)
 _GAPS = (0.0025, 0.005, 0.01, 0.015, 0.02, 0.03, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 1, 2.5, 10)

@@ -4,13 +4,12 @@ from collections import deque
 from dataclasses import asdict
 from typing import Any
 
-from router.cluster import ControlPlane
+from router.cluster.control_plane import ControlPlane
+from router.cluster.request import Generated, Request, RequestTrace
 from router.errors import RequestError
 from router.monitor.bottleneck import diagnose
 from router.monitor.history import LoadHistory
 from router.monitor.metrics import RouterMetrics
-from router.monitor.trace import RequestTrace
-from router.request import Generated, Request
 
 TRACES_SHOWN = 32
 _OUTCOMES = {"stop": "finished", "length": "finished", "cancelled": "cancelled"}

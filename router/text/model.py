@@ -4,14 +4,14 @@ from pydantic import TypeAdapter, ValidationError
 
 from pd.checkpoint.files import GENERATION_CONFIG, ModelFiles
 from pd.checkpoint.tokenizer import load_tokenizer
-from pd.config import RoutingSettings
+from pd.config.settings import RoutingSettings
 from pd.errors import StartupError
-from pd.models.families import parse_config
+from pd.models.registry import parse_config
 from router.errors import RequestError, invalid
-from router.parsers.reply import END_THINK, THINK, TOOL_FORMATS, ToolFormat
 from router.query import Chat
-from router.text.sources import find_templates
-from router.text.template import ChatTemplate
+from router.text.chat_template import ChatTemplate
+from router.text.parsers.reply import END_THINK, THINK, TOOL_FORMATS, ToolFormat
+from router.text.template_sources import find_templates
 from router.text.vocabulary import Vocabulary
 
 _TOKEN_IDS = TypeAdapter(list[int | None])

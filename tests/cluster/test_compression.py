@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from pd.compression.fitting import load_scorer
+from pd.node.features.compression import load_scorer
 from tests.support.checkpoints import random_prompt
 from tests.support.processes import fetch, tokens_of, wait_until
 from tests.support.scorers import assemble, shorten

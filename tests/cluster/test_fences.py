@@ -5,7 +5,7 @@ import pytest
 from tests.support.processes import fetch, open_request, paused, wait_until
 from tests.support.traps import rig
 from wire.transports.base import TransportOptions, TransportUnavailable
-from wire.transports.choice import TRANSPORTS
+from wire.transports.registry import TRANSPORTS
 
 
 @pytest.fixture(params=TRANSPORTS)

@@ -15,7 +15,7 @@ import pytest
 from tests.support.checkpoints import random_prompt
 from tests.support.processes import PD, error_line, fetch, free_port, node, router, scrape, serve, wait_until
 from tests.support.traps import PROMPT_TOKENS, REPLY, rig
-from wire.transports.choice import TRANSPORTS
+from wire.transports.registry import TRANSPORTS
 
 
 @pytest.fixture(scope="module")

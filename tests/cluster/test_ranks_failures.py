@@ -10,7 +10,7 @@ from tests.support.checkpoints import random_prompt
 from tests.support.processes import START_WAIT_S, fetch, has_ended, open_request, wait_until
 from tests.support.traps import PROMPT_TOKENS, RAISES_ON_RANK_1, REPLY, rig
 from wire.transports.base import TransportOptions, TransportUnavailable
-from wire.transports.choice import TRANSPORTS
+from wire.transports.registry import TRANSPORTS
 
 pytestmark = pytest.mark.models
 

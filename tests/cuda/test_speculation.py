@@ -2,7 +2,7 @@
 
 import pytest
 
-from pd.speculation.mtp import MTPDrafter
+from pd.spec_decode.drafters.mtp import MTPDrafter
 from tests.cuda.test_generation import SMALL
 from tests.pd.speculation.test_families import guesses_cost_nothing  # noqa: F401
 from tests.support.checkpoints import random_prompt
@@ -17,7 +17,7 @@ pytestmark = [pytest.mark.triton, pytest.mark.gpu]
 def test_the_bits_are_the_same_and_the_guesses_are_the_oracles(tmp_path, monkeypatch, family):
     model, answers = save_with_mtp(family, tmp_path), []
     monkeypatch.setattr(MTPDrafter, "guess", telling(answers.append))
-    monkeypatch.setattr("pd.speculation.growth.LEAST_CHANCE", 0)
+    monkeypatch.setattr("pd.spec_decode.tree.LEAST_CHANCE", 0)
 
     plain, guessing = (load_model(model, speculate=each, draft_tokens=3, **SMALL).engine for each in ("none", "mtp"))
     expected, found = (run(engine, [sequence(random_prompt(12), 8, temperature=200)]) for engine in (plain, guessing))

@@ -5,12 +5,12 @@ from types import SimpleNamespace
 
 import pytest
 
-from decode_node.examiner import KVValidator
-from decode_node.inlet import KVReceiver
-from pd.ranks.messages import Compare, Compared
+from decode_node.kv_validation import KVValidator
+from decode_node.transfer import KVReceiver
+from pd.distributed.transfer_messages import Compare, Compared
 from tests.support.engines import cheap_engine, sequence, step_until
+from wire.kv.plan import PageTable
 from wire.messages import Checked, Failed
-from wire.plan import PageTable
 
 
 class Rig:
@@ -57,7 +57,7 @@ def test_a_comparison_that_raises_fails_the_check_and_frees_its_pages(monkeypatc
         inlet.submit(Compare(tokens=1, theirs=(0,), own=(1,)), answer.set_result)
         return await asyncio.wait_for(answer, 10)
 
-    monkeypatch.setattr("decode_node.inlet.read_pages", read_pages)
+    monkeypatch.setattr("decode_node.transfer.read_pages", read_pages)
     rig = Rig(8)
     rig.examiner.begin(rig.received)
     rig.step_until(lambda: rig.answers)

@@ -13,9 +13,9 @@ import psutil
 import pytest
 from llguidance import LLMatcher, LLTokenizer
 
-from decode_node.compiler import AsyncGrammarCompiler
-from decode_node.grammar_pool import CpuLane, GrammarPool, GrammarWorkerLost
-from decode_node.grammars import GrammarMatcher
+from decode_node.grammar.backend import GrammarMatcher
+from decode_node.grammar.compiler import AsyncGrammarCompiler
+from decode_node.grammar.pool import CpuLane, GrammarPool, GrammarWorkerLost
 from decode_node.role import DecodeRole
 from pd.errors import GrammarError
 from pd.node.role import LoadedEngine, NodeContext
@@ -167,7 +167,7 @@ def test_slow_grammars_wait_in_their_own_lane_while_a_cheap_one_passes(
 
 def test_masks_that_are_costly_but_short_do_not_wait_for_a_long_one(pool, tokenizer, matcher, threads, monkeypatch):
     """With a real vocabulary, each mask of a grammar that goes letter by letter takes a few milliseconds."""
-    monkeypatch.setattr("decode_node.grammar_pool.FAST_MEAN_MASK_S", -1)  # Every mask counts as costly.
+    monkeypatch.setattr("decode_node.grammar.pool.FAST_MEAN_MASK_S", -1)  # Every mask counts as costly.
     with pool.mask_lanes.slow.joined(Event()):
         call = threads.submit(matcher("start: c+\nc: /[a-z]/").allowed, spelled(tokenizer, "letters"))
         assert END in ids(call.result(20))
@@ -179,8 +179,8 @@ def test_a_mask_is_the_same_after_the_slow_lane(tokenizer, matcher, monkeypatch)
     theirs.consume_tokens(reply)
     expected = ids(np.frombuffer(theirs.compute_logit_bias(), np.uint8)) - set(tokenizer.eos_tokens) | {END}
     for name in ("FAST_COMPILE_S", "FAST_MASK_S"):
-        monkeypatch.setattr(f"decode_node.grammar_pool.{name}", -1)
-    monkeypatch.setattr("decode_node.grammar_pool.POLL_S", 0)
+        monkeypatch.setattr(f"decode_node.grammar.pool.{name}", -1)
+    monkeypatch.setattr("decode_node.grammar.pool.POLL_S", 0)
     assert ids(matcher(AMBIGUOUS).allowed(reply)) == expected
 
 

@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from decode_node.likeness import compare_kv
+from decode_node.kv_validation import compare_kv
 from pd.models.base import plane_of
-from wire.layout import Layout
+from wire.kv.layout import Layout
 
 LAYERS, HEADS, SIZE, PAGE, TOKENS = 4, 2, 32, 16, 69
 KEYS, VALUES = 0, 1

@@ -10,9 +10,9 @@ import tomllib
 import pytest
 import yaml
 
-from pd.config import ALL_FIELDS, variable
+from pd.config.settings import ALL_FIELDS, variable
 from pd.errors import StartupError
-from pd.secret import load_secrets
+from pd.runtime.secret import load_secrets
 from tests.deploy.files import BATCH_SCRIPT, DEPLOY, ROOT, entrypoint, instruction, settings_of
 from tests.support.processes import Process, wait_until
 
@@ -56,7 +56,11 @@ def test_a_wrong_flag_or_value_would_be_noticed():
 def test_every_variable_is_a_setting():
     """pd ignores a misspelt one."""
     files = [path for path in DEPLOY.rglob("*") if path.is_file() and path.name != "secrets.env"]
-    named = {name for path in [*files, ROOT / "docs/deploy.md"] for name in re.findall(r"\bPD_\w+", path.read_text())}
+    named = {
+        name
+        for path in [*files, ROOT / "docs/operating/deploy.md"]
+        for name in re.findall(r"\bPD_\w+", path.read_text())
+    }
     assert named - {variable(name) for name in ALL_FIELDS} - {"PD_CONFIG"} == {"PD_SECRET"}
 
 

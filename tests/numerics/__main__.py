@@ -4,7 +4,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from pd.numerics import NUMERICS_VERSION
+from pd.backends.numerics import NUMERICS_VERSION
 from tests.numerics.cases import CASES, compute
 from tests.numerics.recording import RECORDED, VersionNotRaised, write_recording
 

@@ -15,15 +15,15 @@ import torch
 from safetensors.torch import save_file
 
 from pd.checkpoint.files import ModelFiles
-from pd.config import NodeSettings
-from pd.core.pool import PagePool
+from pd.config.settings import NodeSettings
+from pd.core.engine import Engine
+from pd.core.page_pool import PagePool
+from pd.core.recurrent_state import RecurrentStateCache
 from pd.core.scheduler import Scheduler, TokenBudget
-from pd.core.states import RecurrentStateCache
-from pd.engine import Engine
-from pd.models.families import parse_config
-from pd.node.share import Worker
-from pd.node.sizing import RankCounts, plan_node
-from pd.runner import ModelRunner
+from pd.models.registry import parse_config
+from pd.worker.memory_plan import RankCounts, plan_node
+from pd.worker.model_runner import ModelRunner
+from pd.worker.worker import Worker
 from tests.support.engines import run, sequence
 from tests.support.ranks import ThreadRanks
 

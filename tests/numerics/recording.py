@@ -21,6 +21,6 @@ def write_recording(path, version, cases):
     if version < old["numerics_version"] or (changed and version == old["numerics_version"]):
         raise VersionNotRaised(
             f"version {old['numerics_version']} is recorded, and these cases differ from it: {changed}; "
-            f"if that is meant, set NUMERICS_VERSION in pd/numerics.py to {old['numerics_version'] + 1}"
+            f"if that is meant, set NUMERICS_VERSION in pd/backends/numerics.py to {old['numerics_version'] + 1}"
         )
     path.write_text(json.dumps({"numerics_version": version, "cases": cases}, indent=2) + "\n")

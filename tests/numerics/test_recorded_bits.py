@@ -4,13 +4,13 @@ import json
 
 import pytest
 
-from pd.models.families import MODELS
-from pd.numerics import NUMERICS_VERSION
+from pd.backends.numerics import NUMERICS_VERSION
+from pd.models.registry import MODELS
 from tests.numerics.cases import CASES, compute
 from tests.numerics.recording import VersionNotRaised, read_recording, write_recording
 from tests.support.engines import load_model
 
-ADVICE = "if the change is meant, raise NUMERICS_VERSION in pd/numerics.py and run `python -m tests.numerics`"
+ADVICE = "if the change is meant, raise NUMERICS_VERSION in pd/backends/numerics.py and run `python -m tests.numerics`"
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -28,7 +28,7 @@ def test_the_recording_is_of_this_version_and_covers_every_family():
 @pytest.mark.parametrize("backend", ["cpu", "reference"])
 def test_the_arithmetic_id_follows_the_numerics_version(tiny, backend, monkeypatch):
     before = load_model(tiny, backend=backend).arithmetic_id
-    monkeypatch.setattr("pd.node.share.NUMERICS_VERSION", NUMERICS_VERSION + 1)
+    monkeypatch.setattr("pd.worker.worker.NUMERICS_VERSION", NUMERICS_VERSION + 1)
     assert load_model(tiny, backend=backend).arithmetic_id != before
 
 

@@ -11,7 +11,7 @@ import kubernetes_validate
 import pytest
 import yaml
 
-from pd.config import KV_PORTS
+from pd.config.settings import KV_PORTS
 from tests.deploy.containers import Container
 from tests.deploy.files import DEPLOY, instruction, needs, settings_of
 from tests.deploy.network import PROGRAMS, Network

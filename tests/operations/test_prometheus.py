@@ -111,9 +111,9 @@ def test_a_fault_fires_its_alert_and_no_other(tmp_path, name):
 
 
 def test_each_alert_points_to_its_own_section():
-    sections = re.findall(r"^## (.+)", (ROOT / "docs/alerts.md").read_text(), re.MULTILINE)
+    sections = re.findall(r"^## (.+)", (ROOT / "docs/operating/alerts.md").read_text(), re.MULTILINE)
     assert [(rule["alert"], rule["annotations"]["runbook"]) for rule in RULES] == [
-        (section, f"docs/alerts.md#{section.lower()}") for section in sections
+        (section, f"docs/operating/alerts.md#{section.lower()}") for section in sections
     ]
 
 

@@ -4,13 +4,14 @@ import pytest
 import torch
 
 from pd.checkpoint.files import ModelFiles
-from pd.config import NodeSettings, load_settings
-from pd.folders import cache_directory
-from pd.models.families import parse_config
-from pd.models.ranks import TPGroup
-from pd.node.share import Worker
-from pd.node.sizing import plan_node
-from pd.ranks.messages import ScheduledSequence
+from pd.config.loading import load_settings
+from pd.config.settings import NodeSettings
+from pd.core.batch import ScheduledSequence
+from pd.files import cache_directory
+from pd.models.parallel import TPGroup
+from pd.models.registry import parse_config
+from pd.worker.memory_plan import plan_node
+from pd.worker.worker import Worker
 from tests.pd.test_passes import Queued
 from tests.support.checkpoints import TINY_VOCABULARY, random_prompt
 from tests.support.trees import random_forest
@@ -30,7 +31,7 @@ def share_of(model, role="decode", **changes):
 @pytest.mark.parametrize("is_padded", [False, True])
 def test_each_guess_gets_the_logits_of_its_path_alone(family_model, monkeypatch, family, is_padded):
     if is_padded:
-        monkeypatch.setattr("pd.node.share.Device", Queued)
+        monkeypatch.setattr("pd.worker.worker.Device", Queued)
     share = share_of(family_model(family), speculate="ngram", draft_tokens=40)
     _, passes = share.open_pool()
     forest = random_forest((14, 78), 7, 1 if share.plan.state_slots else 3, vocabulary=TINY_VOCABULARY)

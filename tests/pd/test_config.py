@@ -5,7 +5,8 @@ from pathlib import Path
 import pytest
 
 from pd.cli.main import parse_command
-from pd.config import ALL_FIELDS, NodeSettings, RouterSettings, ServeSettings, as_variables, flag, load_settings
+from pd.config.loading import as_variables, load_settings
+from pd.config.settings import ALL_FIELDS, NodeSettings, RouterSettings, ServeSettings, flag
 from pd.errors import StartupError
 
 FILE = 'model = "some/model"\nport = 9000\nkv_tokens = 4096\nqueue-timeout = 2.5\nrouter = "localhost:1"\n'
@@ -88,7 +89,7 @@ def test_a_node_can_tell_its_defaults_from_what_its_command_was_given(monkeypatc
 
 
 def test_the_settings_page_lists_every_flag():
-    page = Path(__file__).parents[2].joinpath("docs/settings.md").read_text()
+    page = Path(__file__).parents[2].joinpath("docs/reference/settings.md").read_text()
     assert set(re.findall(r"^\| `(--[\w-]+)` \|", page, re.MULTILINE)) == set(map(flag, ALL_FIELDS))
 
 

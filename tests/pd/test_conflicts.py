@@ -1,7 +1,7 @@
 import pytest
 
-from pd.config import NodeSettings, RouterSettings, ServeSettings
-from pd.conflicts import check_compatibility, find_conflicts
+from pd.config.compatibility import check_compatibility, find_conflicts
+from pd.config.settings import NodeSettings, RouterSettings, ServeSettings
 from pd.errors import StartupError
 
 ROLES = ["prefill", "decode"]

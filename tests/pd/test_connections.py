@@ -9,7 +9,7 @@ import pytest
 import trustme
 from aiohttp import web
 
-from pd import connections
+from pd.runtime import connections
 from tests.support.api import is_closed, post_head, read_reply, serving, until
 
 LIVE = b"GET /live HTTP/1.1\r\nHost: localhost\r\n\r\n"

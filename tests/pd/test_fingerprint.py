@@ -13,14 +13,14 @@ from hypothesis import strategies as st
 from safetensors.torch import save_file
 
 from pd.checkpoint import hashing, stamps
-from pd.checkpoint.cuts import ZERO_ROW, WeightSlice
 from pd.checkpoint.files import ModelFiles
 from pd.checkpoint.hashing import BLOCK_BYTES, FIRST_BLOCK_BYTES, WeightHasher
-from pd.config import NodeSettings
+from pd.checkpoint.slices import ZERO_ROW, WeightSlice
+from pd.config.settings import NodeSettings
 from pd.errors import StartupError
-from pd.models.families import parse_config
-from pd.node.share import Worker
-from pd.node.sizing import RankCounts, plan_node
+from pd.models.registry import parse_config
+from pd.worker.memory_plan import RankCounts, plan_node
+from pd.worker.worker import Worker
 from tests.support.engines import load_model
 from tests.support.families import read_tensors, write_tensors
 from tests.support.ranks import ThreadRanks

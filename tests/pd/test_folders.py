@@ -4,11 +4,10 @@ import stat
 
 import pytest
 
-from pd.cachefiles import read_checked, write_checked
-from pd.config import RouterSettings
+from pd.config.settings import RouterSettings
 from pd.errors import StartupError
-from pd.folders import cache_directory
-from pd.secret import load_secrets
+from pd.files import cache_directory, read_checked, write_checked
+from pd.runtime.secret import load_secrets
 
 
 @pytest.fixture

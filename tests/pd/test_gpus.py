@@ -6,19 +6,19 @@ from types import SimpleNamespace
 
 import pytest
 
-from decode_node.inlet import KVReceiver
-from pd import gpus
-from pd.config import NodeSettings
-from pd.conflicts import find_conflicts
+from decode_node.transfer import KVReceiver
+from pd.config.compatibility import find_conflicts
+from pd.config.settings import NodeSettings
 from pd.errors import StartupError
-from pd.gpus import HOST_RANKS_VARIABLE, assign_gpu, gpu_assignment_variables, resolve_device
-from pd.models.families import parse_config
-from pd.node.sizing import fit_kv_cache, plan_node
+from pd.models.registry import parse_config
+from pd.runtime import gpus
+from pd.runtime.gpus import HOST_RANKS_VARIABLE, assign_gpu, gpu_assignment_variables, resolve_device
+from pd.worker.memory_plan import fit_kv_cache, plan_node
 from tests.support.processes import error_line
 from tests.support.published import PUBLISHED
-from wire.layout import Layout
-from wire.memory import DeviceError
-from wire.plan import PageTable, RankPair, RankRoute, Span
+from wire.kv.layout import Layout
+from wire.kv.memory import DeviceError
+from wire.kv.plan import PageTable, RankPair, RankRoute, Span
 
 GIB = 2**30
 

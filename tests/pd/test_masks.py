@@ -10,9 +10,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pd.core.states import RecurrentStateCache
-from pd.cores import CoreAllocation
-from pd.node.driver import EngineLoop
+from pd.core.recurrent_state import RecurrentStateCache
+from pd.node.service import EngineLoop
+from pd.runtime.cpu_sharing import CoreAllocation
 from tests.pd.speculation.test_speculator import Gambler, TreeRunner, speculating
 from tests.pd.test_overlap import is_right, overlapping
 from tests.pd.test_passes import Queued
@@ -86,7 +86,7 @@ def test_a_delayed_request_gets_the_same_tokens_and_logprobs(tiny, monkeypatch, 
 
 @pytest.mark.parametrize("kind", ["plain", "overlapping"])
 def test_masks_that_come_in_time_cost_no_step(kind, monkeypatch):
-    monkeypatch.setattr("pd.masks.MAX_WAIT_S", 60)
+    monkeypatch.setattr("pd.core.grammar_masks.MAX_WAIT_S", 60)
     engine = ENGINES[kind](40, 0)
     run(engine, [constrained(Scripted(), [number], 20) for number in range(4)])
     assert engine.metrics().steps == 20
@@ -122,7 +122,7 @@ def test_an_abort_frees_the_pages_at_once_and_the_thread_when_its_mask_ends():
 
 @pytest.mark.parametrize("kind", ENGINES)
 def test_a_grammar_fails_at_its_own_token_and_no_pass_is_run_again(kind, monkeypatch):
-    monkeypatch.setattr("pd.masks.MAX_WAIT_S", 60)
+    monkeypatch.setattr("pd.core.grammar_masks.MAX_WAIT_S", 60)
     engine = ENGINES[kind](40, 0)
     failing, other = constrained(Scripted(fails_at=7)), sequence([5], 30)
     engine.submit(failing)
@@ -195,8 +195,8 @@ def test_any_mix_of_late_masks_aborts_and_preemptions_gives_the_right_tokens(kin
     arriving, live = list(requests), []
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("pd.masks.MAX_WAIT_S", 0)
-        patch.setattr("pd.masks.futures.ThreadPoolExecutor", lambda *_, **__: jobs)
+        patch.setattr("pd.core.grammar_masks.MAX_WAIT_S", 0)
+        patch.setattr("pd.core.grammar_masks.futures.ThreadPoolExecutor", lambda *_, **__: jobs)
         while (scheduled := engine.schedule()) or arriving or live:
             assert scheduled or jobs.open or not live, "only a late mask may leave the engine idle"
             if live and rng.random() < 0.02:
@@ -226,15 +226,15 @@ def test_late_masks_change_no_bit_with_recurrent_state(tmp_path, monkeypatch, wa
         masks = (Scripted(vocabulary=TINY_VOCABULARY) for _ in range(3))
         return [constrained(mask, random_prompt(9 + 7 * seed), 40, seed=seed) for seed, mask in enumerate(masks)]
 
-    monkeypatch.setattr("pd.masks.MAX_WAIT_S", 60)
+    monkeypatch.setattr("pd.core.grammar_masks.MAX_WAIT_S", 60)
     expected = run(load_model(model).engine, requests())
 
     make_drafting_free(monkeypatch.setattr)
     if way == "overlapping":
-        monkeypatch.setattr("pd.node.share.Device", Queued)
+        monkeypatch.setattr("pd.worker.worker.Device", Queued)
     engine = load_model(model, speculate="mtp" if way == "mtp" else "none").engine
-    monkeypatch.setattr("pd.masks.MAX_WAIT_S", 0)
-    monkeypatch.setattr("pd.masks.futures.ThreadPoolExecutor", lambda *_, **__: jobs)
+    monkeypatch.setattr("pd.core.grammar_masks.MAX_WAIT_S", 0)
+    monkeypatch.setattr("pd.core.grammar_masks.futures.ThreadPoolExecutor", lambda *_, **__: jobs)
     tokens = {request: [] for request in requests()}
     for request in tokens:
         engine.submit(request)

@@ -3,7 +3,7 @@
 import pytest
 
 from pd.errors import StartupError
-from pd.models.families import parse_config
+from pd.models.registry import parse_config
 from tests.support.published import PUBLISHED
 
 LLAMA = PUBLISHED["Llama-3-8B"].fields | {"max_position_embeddings": 8192}

@@ -7,7 +7,7 @@ import pytest
 from transformers import AutoTokenizer
 
 from pd.backends.cpu.isa import Isa
-from pd.models.families import parse_config
+from pd.models.registry import parse_config
 from tests.support.checkpoints import LLAMA3_ROPE, SMOL, STORY, logprob_errors, random_prompt, save_tiny_llama
 from tests.support.engines import load_model, run, sequence
 
@@ -21,7 +21,7 @@ KERNELS = {
 
 @pytest.fixture(autouse=True)
 def any_host_may_run_avx512(monkeypatch):
-    monkeypatch.setattr("pd.node.share.best_isa", lambda: Isa.AVX512_BF16)
+    monkeypatch.setattr("pd.worker.worker.best_isa", lambda: Isa.AVX512_BF16)
 
 
 def errors(model, prompts, **settings):

@@ -36,7 +36,7 @@ def engines(request, family_model, monkeypatch):
     """What an ordinary engine answers, and a maker of the other kind."""
     model = family_model(request.param)
     expected = run(load_model(model).engine, requests())
-    monkeypatch.setattr("pd.node.share.Device", Queued)
+    monkeypatch.setattr("pd.worker.worker.Device", Queued)
     return expected, lambda **settings: load_model(model, **settings).engine
 
 

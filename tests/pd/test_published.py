@@ -9,11 +9,11 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from pd.backends.reference import ReferenceBackend
 from pd.errors import StartupError
-from pd.models.families import parse_config
 from pd.models.loader import WeightLoader
-from pd.models.ranks import TPGroup
+from pd.models.parallel import TPGroup
+from pd.models.registry import parse_config
 from tests.support.published import PUBLISHED, MetaWeights
-from wire.layout import Layout
+from wire.kv.layout import Layout
 
 pytestmark = pytest.mark.models
 
@@ -53,7 +53,7 @@ def test_the_cache_is_as_large_as_the_docs_say(name):
     assert (whole.page_bytes, 2 * small.page_bytes) == (token_bytes, token_bytes)
     assert whole.state_bytes == small.state_bytes == state_bytes
 
-    page = (Path(__file__).parents[2] / "docs/models.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/serving/models.md").read_text()
     state = f"{state_bytes / 2**20:.1f} MiB" if state_bytes else ""
     assert re.search(rf"^\| {re.escape(name)} \|.*\| {token_bytes:,} \| *{state} *\|$", page, re.MULTILINE)
 

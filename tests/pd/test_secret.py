@@ -2,9 +2,10 @@ import stat
 
 import pytest
 
-from pd.config import RouterSettings, load_settings
+from pd.config.loading import load_settings
+from pd.config.settings import RouterSettings
 from pd.errors import StartupError
-from pd.secret import load_secrets
+from pd.runtime.secret import load_secrets
 
 FIRST, SECOND = "a" * 32, "b" * 32
 

@@ -11,7 +11,7 @@ import torch
 import transformers
 
 from pd.core.sampling import LogitsContext
-from pd.shaping import apply_logits_processors
+from pd.worker.logits_processors import apply_logits_processors
 from tests.support.checkpoints import oracle_logprobs, random_prompt
 from tests.support.engines import load_model, run, sequence
 from wire.messages import SamplingParams

@@ -6,10 +6,10 @@ import pytest
 import torch
 
 from pd.models.base import plane_of
-from prefill_node.vllm.inside.caches import IncompatibleCache, VllmKVCache
+from prefill_node.vllm.plugin.caches import IncompatibleCache, VllmKVCache
 from tests.support.standin import make_layer, store
-from wire.layout import Layout
-from wire.plan import Span
+from wire.kv.layout import Layout
+from wire.kv.plan import Span
 
 LAYERS, HEADS, SIZE, PAGE, TOKENS = 3, 4, 8, 16, 150
 SPANS = [(0, 1), (0, 16), (16, 17), (48, 129), (112, 150), (21, 64)]

@@ -4,12 +4,12 @@ import sys
 import pytest
 
 from pd.cli.main import parse_command
-from pd.config import NodeSettings
+from pd.config.settings import NodeSettings
 from pd.errors import StartupError
-from pd.models.families import parse_config
-from prefill_node.vllm import refusals
+from pd.models.registry import parse_config
+from prefill_node.vllm import compatibility as refusals
 from prefill_node.vllm.environment import VllmEnvironment
-from prefill_node.vllm.inside import fit
+from prefill_node.vllm.plugin import compatibility as fit
 from tests.support import standin
 from tests.support.families import _COMMON, FAMILIES
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from router.request import Leased
+from router.cluster.request import Leased
 from tests.support.routers import RouterHarness
 from wire.messages import Checked, Failed, MessageRefused, Prefill, Prefilled, Reason, Release, RequestDeclined
 

@@ -5,9 +5,9 @@ import itertools
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from router.choice import OutputProcessor
-from router.parsers.reply import ParserConfig
+from router.generation.output_processor import OutputProcessor
 from router.query import Query, StopConditions
+from router.text.parsers.reply import ParserConfig
 from wire.messages import Token
 
 texts = st.text("ab字🙂", min_size=1, max_size=3)

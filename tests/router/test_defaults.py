@@ -3,9 +3,9 @@
 import pytest
 
 from pd.checkpoint.files import ModelFiles
-from pd.config import RoutingSettings
+from pd.config.settings import RoutingSettings
 from pd.errors import StartupError
-from router.defaults import load_defaults
+from router.generation.input_processor import load_defaults
 from tests.support.layouts import write_layout
 
 

@@ -2,8 +2,8 @@
 
 import pytest
 
-from pd.core.prefix import hash_pages
-from router.request import Leased
+from pd.core.page_pool import hash_pages
+from router.cluster.request import Leased
 from tests.support.routers import PAGE, TICKET, RouterHarness
 from wire.messages import AttemptId, Failed, Prefill, Prefilled, Reason, Release, RequestDeclined
 

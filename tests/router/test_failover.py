@@ -2,8 +2,8 @@
 
 import pytest
 
-from router.dispatcher import MAX_UNREAD_TOKENS
-from router.request import Leased
+from router.cluster.dispatcher import MAX_UNREAD_TOKENS
+from router.cluster.request import Leased
 from tests.support.routers import RouterHarness
 from wire.messages import Drain, Draining, Failed, Goodbye, Heartbeat, MessageRefused, NodeStats, Release, Reserve
 

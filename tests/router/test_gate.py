@@ -7,12 +7,11 @@ import shutil
 import pytest
 
 from pd.checkpoint.files import ModelFiles
-from pd.config import RoutingSettings
+from pd.config.settings import RoutingSettings
 from pd.errors import StartupError
-from router.defaults import load_defaults
+from router.api.openai.requests import CompletionBody
 from router.errors import RequestError
-from router.gate import InputProcessor
-from router.openai.bodies import CompletionBody
+from router.generation.input_processor import InputProcessor, load_defaults
 from router.text.model import ModelTokenizer
 
 
@@ -86,7 +85,10 @@ def test_a_schema_may_reach_each_limit_and_not_pass_it(plan, make, limit, words)
 
 def test_a_list_shares_one_grammar_and_each_prompt_has_its_own_room_and_seed(tiny, cache, monkeypatch):
     written = []
-    monkeypatch.setattr("router.gate.write_grammar", lambda *_: written.append(1) or ('start: "a"', "guided_regex"))
+    monkeypatch.setattr(
+        "router.generation.input_processor.write_grammar",
+        lambda *_: written.append(1) or ('start: "a"', "guided_regex"),
+    )
     settings, files = RoutingSettings(max_model_len=10), ModelFiles(str(tiny), cache)
     gate = InputProcessor(ModelTokenizer(files, settings), load_defaults(settings, files))
 

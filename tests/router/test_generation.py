@@ -7,12 +7,10 @@ from types import SimpleNamespace
 import pytest
 
 from pd.checkpoint.files import ModelFiles
-from pd.config import RoutingSettings
-from router.compression import PromptCompressor
-from router.defaults import load_defaults
+from pd.config.settings import RoutingSettings
 from router.errors import RequestError
-from router.gate import InputProcessor
-from router.generation import GenerationService
+from router.generation.generation import GenerationService, PromptCompressor
+from router.generation.input_processor import InputProcessor, load_defaults
 from router.monitor.monitor import Monitor
 from router.query import Query
 from router.text.model import ModelTokenizer

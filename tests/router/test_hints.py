@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from pd.core.pool import PagePool
+from pd.core.page_pool import PagePool
 from pd.node.membership import Membership
 from tests.support.routers import PAGE, RouterHarness, hello
 from wire.messages import Heartbeat, NodeStats

@@ -1,8 +1,8 @@
 import asyncio
 import threading
 
-from router.lanes import SizedThreadPools
-from router.memory import MallocTrimmer
+from router.limits.memory import MallocTrimmer
+from router.limits.thread_pools import SizedThreadPools
 
 MIB = 2**20
 

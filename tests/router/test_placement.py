@@ -4,7 +4,7 @@ from collections import Counter
 
 import pytest
 
-from pd.core.prefix import hash_pages
+from pd.core.page_pool import hash_pages
 from tests.support.routers import PAGE, RouterHarness
 from wire.messages import Prefilled, StepTimes
 

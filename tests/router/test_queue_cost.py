@@ -4,8 +4,8 @@ import sys
 
 import pytest
 
+from router.cluster.queue import QueuedRequest
 from router.errors import stopping
-from router.queue import QueuedRequest
 from tests.support.routers import RouterHarness
 from wire.messages import Prefilled
 

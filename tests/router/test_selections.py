@@ -2,8 +2,8 @@
 
 import pytest
 
-from router import selections
-from router.selections import CompressionJob
+from router.cluster import compression as selections
+from router.cluster.compression import CompressionJob
 from tests.support.routers import RouterHarness
 from wire.messages import CompressPrompt, Goodbye, Heartbeat, NodeStats, PromptCompressed
 

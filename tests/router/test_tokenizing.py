@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import Tokenizer
 
-from router import tokenizing
 from router.errors import RequestError
+from router.text import tokenizing
 from tests.support.checkpoints import STORY
 
 RUNS = st.tuples(st.sampled_from([" ", "\n", "7", "字", "<end>", "the", " the", STORY[:99]]), st.integers(1, 400))

@@ -3,10 +3,10 @@
 from collections import Counter
 from unittest.mock import patch
 
-from pd.config import RoutingSettings
-from router.cluster import ControlPlane as RouterLogic
+from pd.config.settings import RoutingSettings
+from router.cluster.control_plane import ControlPlane as RouterLogic
+from router.cluster.request import Generated, Request
 from router.errors import RequestError
-from router.request import Generated, Request
 from tests.simulation import model
 from tests.simulation.nodes import Node
 from tests.simulation.world import Process, World
@@ -202,7 +202,7 @@ def gives_up_too_often(happened):
     return sum(happened[code] for code in GIVING_UP) > happened["answered"] / 200
 
 
-@patch("router.dispatcher.MAX_UNREAD_TOKENS", 4)
+@patch("router.cluster.dispatcher.MAX_UNREAD_TOKENS", 4)
 @patch("pd.node.hints.MAX_HINTS", 4)
 def simulate(seed):
     """Raises AssertionError if an invariant breaks. Returns a count of what happened."""

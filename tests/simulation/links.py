@@ -2,10 +2,11 @@
 
 from functools import partial
 
-from pd.ranks.messages import Copied
+from pd.distributed.transfer_messages import Copied
+from wire.handoff.tenancy import ReplyToWriter, StartFence, VerifySpan
+from wire.kv.checksum import xxh3_checksum
+from wire.kv.plan import plan_copies, target_ranges
 from wire.messages import TransferTarget
-from wire.plan import plan_copies, target_ranges, xxh3_checksum
-from wire.tenancy import ReplyToWriter, StartFence, VerifySpan
 
 
 def sum_of(pool, ranges, is_weighted):

@@ -2,7 +2,7 @@
 
 import zlib
 
-from wire.layout import Layout, Plane
+from wire.kv.layout import Layout, Plane
 from wire.messages import Token
 
 HEADS = 2

@@ -7,9 +7,9 @@ from types import SimpleNamespace
 import numpy as np
 
 from decode_node.role import DecodeRole
-from pd.core.pool import PagePool
+from pd.core.engine import Engine
+from pd.core.page_pool import PagePool
 from pd.core.scheduler import Scheduler, TokenBudget
-from pd.engine import Engine
 from pd.node.membership import Membership
 from pd.node.role import LoadedEngine, NodeContext
 from prefill_node.role import PrefillRole

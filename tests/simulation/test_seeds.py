@@ -7,9 +7,9 @@ import pytest
 
 from pd.node.membership import Membership
 from tests.simulation.cluster import gives_up_too_often, simulate
-from wire import tenancy
+from wire.handoff import tenancy
+from wire.handoff.tombstones import Tombstones
 from wire.messages import RouterHeartbeat, TenancyId
-from wire.tombstones import Tombstones
 
 SEEDS = range(600)
 

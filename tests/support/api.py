@@ -10,15 +10,13 @@ import aiohttp
 from yarl import URL
 
 from pd.checkpoint.files import ModelFiles
-from pd.config import RoutingSettings
-from pd.http import HttpServer
-from router.compression import PromptCompressor
-from router.defaults import load_defaults
-from router.gate import InputProcessor
-from router.generation import GenerationService
+from pd.config.settings import RoutingSettings
+from pd.runtime.http import HttpServer
+from router.api.middleware import make_app
+from router.api.openai.routes import OpenAiRoutes
+from router.generation.generation import GenerationService, PromptCompressor
+from router.generation.input_processor import InputProcessor, load_defaults
 from router.monitor.monitor import Monitor
-from router.openai.envelope import make_app
-from router.openai.routes import OpenAiRoutes
 from router.text.model import ModelTokenizer
 from tests.support.routers import RouterHarness
 

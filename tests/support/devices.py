@@ -5,8 +5,8 @@ import os
 
 import numpy as np
 
-from wire.memory import DeviceError, DevicePool, PeerPool, PoolMemory, StagingBuffer
-from wire.sums import weighted_sum
+from wire.kv.checksum import weighted_sum
+from wire.kv.memory import DeviceError, DevicePool, PeerPool, PoolMemory, StagingBuffer
 
 STAGE_BYTES = 20_000
 """Less than any transfer, and no multiple of a piece."""

@@ -4,15 +4,16 @@ import hashlib
 import itertools
 
 from pd.checkpoint.files import ModelFiles
-from pd.config import NodeSettings, load_settings
-from pd.core.pool import PagePool
+from pd.config.loading import load_settings
+from pd.config.settings import NodeSettings
+from pd.core.engine import Engine
+from pd.core.page_pool import PagePool
 from pd.core.scheduler import Scheduler, TokenBudget
 from pd.core.sequence import Sequence
-from pd.engine import Engine
-from pd.folders import cache_directory
-from pd.models.families import parse_config
+from pd.files import cache_directory
+from pd.models.registry import parse_config
 from pd.node.loading import build_engine
-from pd.node.sizing import plan_node
+from pd.worker.memory_plan import plan_node
 from wire.messages import AttemptId, SamplingParams, Token
 
 PAGE = 4

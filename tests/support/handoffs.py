@@ -10,11 +10,19 @@ import numpy as np
 from tests.support.devices import fill
 from tests.support.links import PROCESSES, SIZE, WAIT_S, Receiver, RemoteObject, Writer, midway, stop_this_process
 from wire.codec import decode, encode
-from wire.layout import Layout, Plane
+from wire.handoff.sender import HandoffSender, SendMessage, WriterEnded, WriteSpan
+from wire.handoff.tenancy import (
+    AllowWrites,
+    ReplyToWriter,
+    StartFence,
+    Tenancies,
+    TenancyCompleted,
+    TenancyFreed,
+    VerifySpan,
+)
+from wire.kv.layout import Layout, Plane
+from wire.kv.plan import PageTable, RankPair, RankRoute, page_ranges, plan_copies, target_ranges
 from wire.messages import Admit, WriterId
-from wire.plan import PageTable, RankPair, RankRoute, page_ranges, plan_copies, target_ranges
-from wire.sender import HandoffSender, SendMessage, WriterEnded, WriteSpan
-from wire.tenancy import AllowWrites, ReplyToWriter, StartFence, Tenancies, TenancyCompleted, TenancyFreed, VerifySpan
 from wire.transports.base import LinkError
 
 TOKENS, CHUNK_TOKENS = 200, 64

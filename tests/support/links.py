@@ -16,12 +16,15 @@ import psutil
 import pytest
 
 from tests.support.devices import bytes_of, fill, make_pool
+from wire.kv.plan import Copies, Ranges
 from wire.messages import TenancyId
-from wire.plan import Copies, Ranges
-from wire.transports import libucp, offer, sockets, ucx
+from wire.transports import socket_links as sockets
 from wire.transports.base import Binding, LinkEvents, TransportOptions, TransportUnavailable
-from wire.transports.choice import TRANSPORTS, usable_transports
-from wire.transports.rdma import rdma_ports
+from wire.transports.registry import TRANSPORTS, usable_transports
+from wire.transports.ucx import bindings as libucp
+from wire.transports.ucx import setup as offer
+from wire.transports.ucx import transport as ucx
+from wire.transports.ucx.devices import rdma_ports
 
 SIZE = 16 * 2**20
 TENANCY_ID = TenancyId("life", 3, 5)

@@ -5,9 +5,10 @@
 
 from functools import partial
 
-from pd.speculation import fitting
-from pd.tiers import disk, gate
-from pd.tiers.rate import BandwidthEstimator
+from pd.kv_offload import disk
+from pd.kv_offload import prefetch as gate
+from pd.kv_offload.bandwidth import BandwidthEstimator
+from pd.node.features import spec_decode as fitting
 
 
 def make_drafting_free(patch=setattr):

@@ -4,7 +4,7 @@ import threading
 
 import torch
 
-from pd.models.ranks import TPGroup
+from pd.models.parallel import TPGroup
 
 WAIT_S = 280  # The first pass may wait for another rank that compiles kernels.
 

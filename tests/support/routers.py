@@ -2,12 +2,12 @@
 
 from collections import Counter, defaultdict
 
-from pd.config import RoutingSettings
-from router.cluster import ControlPlane
+from pd.config.settings import RoutingSettings
+from router.cluster.control_plane import ControlPlane
+from router.cluster.request import Request
 from router.errors import RequestError
-from router.request import Request
 from wire.control import Delivery
-from wire.layout import LAYOUT_VERSION, Layout, Plane
+from wire.kv.layout import LAYOUT_VERSION, Layout, Plane
 from wire.messages import (
     Heartbeat,
     Hello,

@@ -11,7 +11,7 @@ from tests.support.engines import load_model
 def assemble(model, **changes):
     """A prefill node's, with nothing fitted to it."""
     made = []
-    with patch.object(loading, "OPTIONAL_FEATURES", [made.append]):
+    with patch.object(loading, "FEATURES", [made.append]):
         load_model(model, **changes)
     return replace(made[0], role="prefill")
 

@@ -5,20 +5,18 @@ from concurrent.futures import Executor, Future
 
 import numpy as np
 
-from pd.core.pool import PagePool
+from pd.core.engine import Engine
+from pd.core.page_pool import PagePool
+from pd.core.recurrent_state import RecurrentStateCache
 from pd.core.scheduler import Scheduler, TokenBudget
-from pd.core.states import RecurrentStateCache
-from pd.engine import Engine
-from pd.tiers.copier import PageCopier
-from pd.tiers.disk import BLOCK_BYTES, DiskTier
-from pd.tiers.folder import DiskDirectory
-from pd.tiers.gate import Prefetcher
-from pd.tiers.parking import SwapSpace
-from pd.tiers.shelf import OffloadedPool
-from pd.tiers.shelves import OffloadedCache
-from pd.tiers.store import TieredStore
+from pd.kv_offload.copier import PageCopier
+from pd.kv_offload.disk import BLOCK_BYTES, DiskDirectory, DiskTier
+from pd.kv_offload.pool import OffloadedCache, OffloadedPool
+from pd.kv_offload.prefetch import Prefetcher
+from pd.kv_offload.store import TieredStore
+from pd.kv_offload.swap import SwapSpace
 from tests.support.engines import PAGE, CheapRunner, RecurrentRunner, cheap_answer, sequence
-from wire.memory import PoolMemory
+from wire.kv.memory import PoolMemory
 
 PAGE_BYTES = 256
 BATCH_PAGES = 3

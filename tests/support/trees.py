@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 from pd.backends.base import Batch
-from pd.ranks.messages import ScheduledSequence
+from pd.core.batch import ScheduledSequence
 from tests.support.batches import PAGE
 
 

@@ -12,9 +12,9 @@ import zmq.asyncio
 from hypothesis import given
 from hypothesis import strategies as st
 
+from wire.auth import set_client_keys
 from wire.codec import BadFrame, decode, encode
 from wire.control import ControlClient, ControlServer, Delivery
-from wire.curve import set_client_keys
 from wire.messages import PROTOCOL_VERSION, AttemptId, ControlMessage, MessageRefused, Release, Welcome
 
 RELEASE = Release(attempt=AttemptId("abc", 2))
@@ -39,7 +39,7 @@ def test_garbage_and_cut_frames_are_bad_frames(garbage, cut):
 
 @pytest.mark.parametrize("kind", get_args(ControlMessage))
 def test_the_protocol_page_names_every_message_and_field(kind):
-    page = Path(__file__).parents[2].joinpath("docs/protocol.md").read_text()
+    page = Path(__file__).parents[2].joinpath("docs/internals/protocol.md").read_text()
     row = re.search(rf"^\| `{kind.model_fields['type'].default}` \|(.*?)\|", page, re.MULTILINE)
     assert set(re.findall(r"`(\w+)`", row[1])) == set(kind.model_fields) - {"type"}
 

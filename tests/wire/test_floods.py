@@ -15,7 +15,7 @@ import pytest
 from tests.support.links import TENANCY_ID, Receiver, RemoteObject, Writer, in_place, options_for, wait_until
 from wire.control import ControlClient, ControlServer
 from wire.messages import Welcome
-from wire.transports.streams import split_address
+from wire.transports.sockets import split_address
 
 FLOOD = 600
 SECRET = "right"

@@ -2,7 +2,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from wire.plan import Ranges
+from wire.kv.plan import Ranges
 
 
 @given(st.lists(st.tuples(st.integers(0, 99), st.integers(0, 20)), min_size=1), st.integers(1, 50))

@@ -5,18 +5,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from wire.layout import Layout, Plane
-from wire.plan import (
-    PageTable,
-    RankPair,
-    RankRoute,
-    Span,
-    page_ranges,
-    plan_copies,
-    target_ranges,
-    writer_pairs,
-    xxh3_checksum,
-)
+from wire.kv.checksum import xxh3_checksum
+from wire.kv.layout import Layout, Plane
+from wire.kv.plan import PageTable, RankPair, RankRoute, Span, page_ranges, plan_copies, target_ranges, writer_pairs
 
 PLAIN = (
     Plane(name="keys", layers=(0, 1, 2), dtype="bfloat16", heads=4, head_bytes=6),

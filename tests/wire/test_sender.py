@@ -3,7 +3,9 @@ import random
 
 import pytest
 
-from wire.layout import Layout, Plane
+from wire.handoff.sender import HandoffSender, SendMessage, WriterEnded, WriteSpan
+from wire.kv.layout import Layout, Plane
+from wire.kv.plan import PageTable, RankPair, Span
 from wire.messages import (
     Accepted,
     Admit,
@@ -17,8 +19,6 @@ from wire.messages import (
     WriterRejected,
     Written,
 )
-from wire.plan import PageTable, RankPair, Span
-from wire.sender import HandoffSender, SendMessage, WriterEnded, WriteSpan
 
 LAYOUT = Layout(planes=(Plane(name="keys", layers=(0,), dtype="bfloat16", heads=1, head_bytes=8),), page_tokens=4)
 CLAIM = WriterId(TenancyId("life", 0, 1), RankPair(0, 0), "link")

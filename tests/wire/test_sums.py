@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from wire.plan import Ranges
-from wire.sums import LINE_WORDS, weighted_sum
+from wire.kv.checksum import LINE_WORDS, weighted_sum
+from wire.kv.plan import Ranges
 
 LINE = 4 * LINE_WORDS
 SIZE = 150 * LINE + 40

@@ -1,9 +1,6 @@
 import pytest
 
-from wire.layout import Layout, Plane
-from wire.messages import Accepted, Admit, AttemptId, Cancel, Done, Reason, Received, Stopped, WriterId, Written
-from wire.plan import PageTable, RankPair
-from wire.tenancy import (
+from wire.handoff.tenancy import (
     AllowWrites,
     ReplyToWriter,
     StartFence,
@@ -14,6 +11,9 @@ from wire.tenancy import (
     TenancyState,
     VerifySpan,
 )
+from wire.kv.layout import Layout, Plane
+from wire.kv.plan import PageTable, RankPair
+from wire.messages import Accepted, Admit, AttemptId, Cancel, Done, Reason, Received, Stopped, WriterId, Written
 
 LAYOUT = Layout(planes=(Plane(name="keys", layers=(0,), dtype="bfloat16", heads=2, head_bytes=8),), page_tokens=4)
 TWO_RANKS = LAYOUT.model_copy(update={"ranks": 2})

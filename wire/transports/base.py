@@ -5,9 +5,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import ClassVar
 
-from wire.memory import Memory
+from wire.kv.memory import Memory
+from wire.kv.plan import Copies, Ranges
 from wire.messages import Endpoint, TenancyId
-from wire.plan import Copies, Ranges
 
 
 class LinkError(Exception):

@@ -11,9 +11,9 @@ import socket
 import struct
 from collections.abc import Callable
 
-from wire.memory import DeviceError, DevicePool, Memory, PeerPool
+from wire.kv.memory import DeviceError, DevicePool, Memory, PeerPool
+from wire.kv.plan import Copies
 from wire.messages import Endpoint, TenancyId
-from wire.plan import Copies
 from wire.transports.base import (
     Binding,
     Link,
@@ -25,8 +25,8 @@ from wire.transports.base import (
     TransportUnavailable,
 )
 from wire.transports.shm import LocalListener
-from wire.transports.sockets import OK, SocketLink, as_link_error, read_ok, refuse, require_inside
-from wire.transports.streams import read_exactly, seconds_until
+from wire.transports.socket_links import OK, SocketLink, as_link_error, read_ok, refuse, require_inside
+from wire.transports.sockets import read_exactly, seconds_until
 
 UNMAPPED = b"\x02"
 

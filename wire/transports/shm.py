@@ -16,9 +16,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from wire.memory import Memory, PoolMemory
+from wire.kv.memory import Memory, PoolMemory
+from wire.kv.plan import Copies, Ranges
 from wire.messages import Endpoint, TenancyId
-from wire.plan import Copies, Ranges
 from wire.transports.base import (
     Binding,
     Link,
@@ -29,8 +29,8 @@ from wire.transports.base import (
     TransportOptions,
     TransportUnavailable,
 )
-from wire.transports.sockets import OK, SocketLink, SocketListener, as_link_error, read_ok
-from wire.transports.streams import BACKLOG
+from wire.transports.socket_links import OK, SocketLink, SocketListener, as_link_error, read_ok
+from wire.transports.sockets import BACKLOG
 
 _CREDENTIALS = struct.Struct("iII")  # process, user, group
 

@@ -14,12 +14,12 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from wire.memory import DevicePool, HostBytes, Memory, StagingBuffer
+from wire.kv.memory import DevicePool, HostBytes, Memory, StagingBuffer
+from wire.kv.plan import Copies, Ranges
 from wire.messages import Endpoint, TenancyId
-from wire.plan import Copies, Ranges
 from wire.transports.base import Binding, Link, LinkError, LinkEvents, LinkListener, Transport
-from wire.transports.sockets import OK, SocketLink, SocketListener, as_link_error
-from wire.transports.streams import is_loopback, listen_on, read_exactly, split_address
+from wire.transports.socket_links import OK, SocketLink, SocketListener, as_link_error
+from wire.transports.sockets import is_loopback, listen_on, read_exactly, split_address
 from wire.transports.tls import TlsServer, accept_tls, connect_tls
 
 MAX_FRAME_RANGES = 65_536

@@ -14,7 +14,7 @@ import ssl
 from collections.abc import Iterator
 
 from wire.transports.base import LinkError
-from wire.transports.streams import seconds_until
+from wire.transports.sockets import seconds_until
 
 
 class TlsServer:

@@ -11,9 +11,9 @@ from torch import Tensor
 
 from pd.backends.base import Batch
 from pd.backends.cpu.jit import Floats, Ints, Pointer, inline, retype
+from pd.backends.cpu.kernel_graph import KernelCall
 from pd.backends.cpu.launcher import CpuKernelLauncher, pointer
 from pd.backends.cpu.packing import padded
-from pd.backends.cpu.program import KernelCall
 from pd.backends.cpu.softmax import (
     BLOCK_N,
     SoftmaxState,

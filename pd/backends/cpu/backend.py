@@ -11,15 +11,18 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from pd.backends.base import Backend, LinearWeight
-from pd.backends.cpu import attention, deltanet, experts, latent, linear, lookup, rowwise
+from pd.backends.cpu import attention, deltanet, linear, rowwise
+from pd.backends.cpu import embedding_kv as lookup
+from pd.backends.cpu import mla as latent
+from pd.backends.cpu import moe as experts
 from pd.backends.cpu.isa import Isa, has_bfloat16_dot
 from pd.backends.cpu.launcher import CpuKernelLauncher, require_whole_vectors, with_stride
 from pd.backends.cpu.packing import load_packed
 from pd.backends.cpu.sampler import CpuSampler
-from pd.backends.cpu.shelf import PackedWeightCache
-from pd.backends.cpu.team import KernelThreadPool
+from pd.backends.cpu.thread_pool import KernelThreadPool
+from pd.backends.cpu.weight_cache import PackedWeightCache
 from pd.core.sampling import RowSampling
-from pd.cores import CoreAllocation
+from pd.runtime.cpu_sharing import CoreAllocation
 from wire.messages import Token
 
 

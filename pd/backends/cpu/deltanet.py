@@ -9,8 +9,8 @@ from torch import Tensor
 
 from pd.backends.base import L2_NORM_EPSILON, Batch
 from pd.backends.cpu.jit import Floats, Ints, Pointer, inline
+from pd.backends.cpu.kernel_graph import KernelCall
 from pd.backends.cpu.launcher import CpuKernelLauncher, pointer, require_whole_vectors, with_stride
-from pd.backends.cpu.program import KernelCall
 from pd.backends.cpu.rowwise import TASK_ROWS, sum_of_squares
 from pd.backends.cpu.scalars import exp, log1p
 from pd.backends.cpu.softmax import copy_scaled

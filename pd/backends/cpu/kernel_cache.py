@@ -21,8 +21,8 @@ from numba.core.ccallback import CFunc
 from numba.core.compiler import CompileResult
 from numba.core.registry import cpu_target
 
-from pd.cachefiles import read_checked, write_checked
 from pd.errors import StartupError
+from pd.files import read_checked, write_checked
 
 COMPILE_WAIT_S = 600
 

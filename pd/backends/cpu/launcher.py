@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 
 from pd.backends.cpu.jit import Pointer
-from pd.backends.cpu.program import KernelCall, KernelGraph, aligned_zeros
-from pd.backends.cpu.team import KernelThreadPool
+from pd.backends.cpu.kernel_graph import KernelCall, KernelGraph, aligned_zeros
+from pd.backends.cpu.thread_pool import KernelThreadPool
 from pd.backends.cpu.vectors import LANES
 from pd.errors import StartupError
 

@@ -7,9 +7,9 @@ from torch import Tensor
 
 from pd.backends.base import LinearWeight
 from pd.backends.cpu.jit import Floats, Ints, Kernel, Pointer, inline
+from pd.backends.cpu.kernel_graph import KernelCall
 from pd.backends.cpu.launcher import CpuKernelLauncher, pointer, require_whole_vectors, with_stride
 from pd.backends.cpu.packing import padded
-from pd.backends.cpu.program import KernelCall
 from pd.backends.cpu.rowwise import quantize_rows, to_bfloat16
 from pd.backends.cpu.tiles import TILE_COLUMNS, TILE_PANELS, TILE_ROWS, Panels, tile_matmul
 from pd.backends.cpu.vectors import LANES, from_integers, load, silu, store

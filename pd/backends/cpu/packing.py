@@ -15,9 +15,9 @@ from torch.nn.functional import pad
 
 from pd.backends.base import CONTENT_HASH_SEPARATOR, LinearWeight
 from pd.backends.cpu.quantize import quantize, scales_of
-from pd.backends.cpu.shelf import PackedWeightCache
 from pd.backends.cpu.tiles import TILE_COLUMNS, TILE_PANELS
 from pd.backends.cpu.vectors import LANES
+from pd.backends.cpu.weight_cache import PackedWeightCache
 from pd.checkpoint.weights import CheckpointReader
 from pd.models.loader import WeightLoader
 

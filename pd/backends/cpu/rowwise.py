@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from pd.backends.cpu.jit import Floats, Ints, Kernel, Pointer, inline
+from pd.backends.cpu.kernel_graph import KernelCall
 from pd.backends.cpu.launcher import CpuKernelLauncher, pointer, require_whole_vectors, with_stride
-from pd.backends.cpu.program import KernelCall
 from pd.backends.cpu.scalars import cos_and_sin
 from pd.backends.cpu.vectors import (
     LANES,

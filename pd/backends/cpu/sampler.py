@@ -6,8 +6,8 @@ import numpy as np
 
 from pd.backends.cpu import sampling
 from pd.backends.cpu.jit import Floats, Pointer
-from pd.backends.cpu.program import KernelCall, KernelGraph
-from pd.backends.cpu.team import KernelThreadPool
+from pd.backends.cpu.kernel_graph import KernelCall, KernelGraph
+from pd.backends.cpu.thread_pool import KernelThreadPool
 from pd.core.sampling import RowSampling
 from wire.messages import Token
 

@@ -18,6 +18,7 @@ import triton.language as tl
 from torch import Tensor
 
 from pd.backends.base import Batch
+from pd.backends.cuda.dtypes import DTYPES, dot, load_as
 from pd.backends.cuda.launcher import (
     PagedCache,
     StridedRows,
@@ -27,7 +28,6 @@ from pd.backends.cuda.launcher import (
     paged_cache,
     strided_rows,
 )
-from pd.backends.cuda.numbers import DTYPES, dot, load_as
 
 STRIPE = tl.constexpr(256)
 SPLITS = tl.constexpr(32)

@@ -9,7 +9,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from pd.backends.base import FP8_BLOCK_WIDTH_UNIT, Backend, Fp8Weight, LinearWeight
-from pd.backends.cuda import attention, deltanet, experts, heads, latent, linear, routing, rowwise, sampling
+from pd.backends.cuda import attention, deltanet, linear, rowwise, sampling
+from pd.backends.cuda import mla as latent
+from pd.backends.cuda import moe as experts
+from pd.backends.cuda import moe as routing
+from pd.backends.cuda import rope_kv as heads
 from pd.backends.cuda.launcher import TritonLauncher
 
 

@@ -5,7 +5,7 @@ from ctypes import byref, c_int, c_size_t, c_uint, c_void_p
 
 import torch
 
-from wire.memory import DeviceError
+from wire.kv.memory import DeviceError
 
 _LAZY_PEER_ACCESS = 1
 _FLUSH_OPTIONS, _HOST_CAN_FLUSH = 117, 1  # an attribute of the device, and a bit of it

@@ -19,8 +19,8 @@ from pd.backends.cuda.memory import DeviceMemory
 from pd.backends.device import Device, Replay, SamplerOutput, upload
 from pd.core.sampling import RowSampling
 from pd.errors import DeviceLost, StartupError
-from pd.gpus import GpuAssignment
-from wire.memory import DeviceError, Memory
+from pd.runtime.gpus import GpuAssignment
+from wire.kv.memory import DeviceError, Memory
 
 OUTSIDE_TORCH_BYTES = 2**30
 """For what torch's allocator does not count: the context, kernels, graphs' own records and NCCL's buffers."""

@@ -12,7 +12,7 @@ import triton
 from torch import Tensor
 from triton.language.target_info import current_target
 
-from pd.backends.cuda.numbers import fp8_as_bytes
+from pd.backends.cuda.dtypes import fp8_as_bytes
 
 _MOST_STAGES = 8
 

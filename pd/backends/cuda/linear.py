@@ -12,8 +12,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from pd.backends.base import LinearWeight
+from pd.backends.cuda.dtypes import DTYPES
 from pd.backends.cuda.launcher import StridedRows, TritonLauncher, ceil_div, strided_rows
-from pd.backends.cuda.numbers import DTYPES
 from pd.backends.cuda.rowwise import elementwise_tile, launch_elementwise
 from pd.backends.cuda.tiles import TileConfig, WeightStack, matmul_tile, weight_stack
 

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from pd.backends.cuda.cudart import CudaRuntime
-from pd.backends.cuda.ranges import copy, weighted_sum
-from wire.memory import DeviceError, DevicePool, PeerPool, StagingBuffer
-from wire.plan import Copies, Ranges
+from pd.backends.cuda.kv_copy import copy, weighted_sum
+from wire.kv.memory import DeviceError, DevicePool, PeerPool, StagingBuffer
+from wire.kv.plan import Copies, Ranges
 
 STAGE_BYTES = 8 * 2**20
 """Pinned for each link that needs a stage."""

@@ -18,8 +18,8 @@ import triton.language as tl
 from torch import Tensor
 
 from pd.backends.base import LinearWeight
+from pd.backends.cuda.dtypes import dot, fp8_as_bytes, load_as
 from pd.backends.cuda.launcher import TritonLauncher
-from pd.backends.cuda.numbers import dot, fp8_as_bytes, load_as
 from pd.backends.cuda.rowwise import logistic
 
 _STEP_BYTES = 128

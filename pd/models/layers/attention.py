@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 from pydantic import PositiveInt, TypeAdapter, ValidationError, model_validator
 
 from pd.backends.base import QKNorm, TensorPair
-from pd.checkpoint.cuts import WeightSlice
+from pd.checkpoint.slices import WeightSlice
 from pd.models.base import CacheDtype, plane_of
 from pd.models.layers.decoder import DecoderConfig, ForwardContext
 from pd.models.loader import WeightLoader, head_range, head_rows, weight_slice
-from wire.layout import Plane
+from wire.kv.layout import Plane
 
 if TYPE_CHECKING:
     from torch import Tensor

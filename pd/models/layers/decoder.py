@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, ClassVar, Literal, Protocol, Self
 
 from pydantic import PositiveFloat, model_validator
 
-from pd.checkpoint.cuts import ZERO_ROW, WeightSlice
+from pd.checkpoint.slices import ZERO_ROW, WeightSlice
 from pd.models.base import MTP_PLANE, CacheLookup, ModelConfig, QueryHook
 from pd.models.loader import WeightLoader, weight_slice
 

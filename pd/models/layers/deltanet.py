@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Annotated, Literal, Self
 
 from pydantic import Field, PositiveInt, model_validator
 
-from pd.checkpoint.cuts import WeightSlice
+from pd.checkpoint.slices import WeightSlice
 from pd.models.base import plane_of
 from pd.models.layers.decoder import DecoderConfig, ForwardContext, RMSNorm
 from pd.models.loader import WeightLoader, head_range, weight_slice
-from wire.layout import Plane
+from wire.kv.layout import Plane
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -14,15 +14,16 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from pd.backends.base import Batch, Fp8Weight
-from pd.backends.cuda import ranges, sampling
+from pd.backends.cuda import kv_copy as ranges
+from pd.backends.cuda import sampling
 from pd.backends.cuda.backend import CudaBackend
 from pd.core.sampling import RowSampling
-from pd.models.families import parse_config
 from pd.models.loader import WeightLoader
-from pd.models.ranks import TPGroup
+from pd.models.parallel import TPGroup
+from pd.models.registry import parse_config
 from tests.support.batches import PAGE
 from tests.support.published import PUBLISHED, MetaWeights
-from wire.plan import Copies, Ranges
+from wire.kv.plan import Copies, Ranges
 
 TARGETS = {
     "sm_80": GPUTarget("cuda", 80, 32),

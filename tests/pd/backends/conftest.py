@@ -3,7 +3,7 @@ import torch
 
 from pd.backends.cpu.backend import CpuBackend
 from pd.backends.reference import ReferenceBackend
-from pd.cores import CoreAllocation
+from pd.runtime.cpu_sharing import CoreAllocation
 from tests.pd.backends.variants import CPU, GPU, INTERPRETER, Ferry
 
 

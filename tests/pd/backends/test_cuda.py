@@ -8,10 +8,10 @@ from safetensors.torch import save_file
 from torch.testing import assert_close
 
 from pd.backends.base import ExpertWeights, TopKOutput
-from pd.checkpoint.cuts import Fp8BlockConfig, WeightSlice
+from pd.checkpoint.slices import Fp8BlockConfig, WeightSlice
 from pd.checkpoint.weights import CheckpointReader
 from pd.models.loader import WeightCounter, WeightLoader
-from pd.models.ranks import TPGroup
+from pd.models.parallel import TPGroup
 from tests.pd.backends.variants import FP8, GPU, INTERPRETER, Ferry, on
 from tests.support.batches import activations, caches, ragged
 

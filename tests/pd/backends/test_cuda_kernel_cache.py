@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from pd.gpus import GpuAssignment
+from pd.runtime.gpus import GpuAssignment
 
 pytestmark = pytest.mark.triton
 

@@ -10,10 +10,10 @@ import pytest
 import torch
 
 from tests.pd.backends.variants import GPU, INTERPRETER, on
-from wire import sums
-from wire.plan import Copies, Ranges
+from wire.kv import checksum as sums
+from wire.kv.plan import Copies, Ranges
 
-ranges = pytest.importorskip("pd.backends.cuda.ranges")
+ranges = pytest.importorskip("pd.backends.cuda.kv_copy")
 pytestmark = on([INTERPRETER[0], GPU[0]])
 
 POOL = 2**20

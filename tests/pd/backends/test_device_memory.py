@@ -21,9 +21,9 @@ from tests.support.links import (
     source_bytes,
     wait_until,
 )
-from wire.memory import DeviceError, HostBytes
+from wire.handoff.tenancy import TenancyState
+from wire.kv.memory import DeviceError, HostBytes
 from wire.messages import AttemptId
-from wire.tenancy import TenancyState
 
 INTERPRETED = [
     pytest.mark.triton,

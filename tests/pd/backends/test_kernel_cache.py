@@ -61,7 +61,7 @@ def test_a_comment_in_a_kernel_leaves_the_arithmetic_id(tmp_path):
     program = """if True:
         import pathlib, sys, torch
         from pd.backends.cpu import backend, team
-        from pd.cores import Cores
+        from pd.runtime.cpu_sharing import Cores
         team.Team._bind = lambda *_: None  # This would compile.
         folder = pathlib.Path(sys.argv[1])
         print(backend.CpuBackend(torch.float32, backend.Isa.PORTABLE, Cores(1), folder, folder).arithmetic_id)

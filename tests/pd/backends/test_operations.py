@@ -10,8 +10,8 @@ from torch.testing import assert_close
 from pd.backends.base import QKNorm
 from pd.backends.cpu.backend import CpuBackend
 from pd.backends.cpu.isa import Isa
-from pd.cores import CoreAllocation
 from pd.errors import StartupError
+from pd.runtime.cpu_sharing import CoreAllocation
 from tests.pd.backends.variants import CPU, on
 from tests.support.batches import PAGE, activations, caches, ragged
 

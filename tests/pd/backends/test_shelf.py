@@ -5,7 +5,7 @@ import pytest
 import torch
 from filelock import FileLock, Timeout
 
-from pd.backends.cpu.shelf import PackedWeightCache
+from pd.backends.cpu.weight_cache import PackedWeightCache
 from pd.errors import StartupError
 
 

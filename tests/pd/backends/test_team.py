@@ -8,9 +8,9 @@ import pytest
 
 from pd.backends.cpu.atomics import atomic_load, sleep_us, words_at
 from pd.backends.cpu.jit import Ints, Pointer
-from pd.backends.cpu.program import KernelCall, KernelGraph
-from pd.backends.cpu.team import KernelThreadPool
-from pd.cores import BUSY_FLAGS_VARIABLE, BusyFlags, CoreAllocation, allocate_cores
+from pd.backends.cpu.kernel_graph import KernelCall, KernelGraph
+from pd.backends.cpu.thread_pool import KernelThreadPool
+from pd.runtime.cpu_sharing import BUSY_FLAGS_VARIABLE, BusyFlags, CoreAllocation, allocate_cores
 from tests.support.processes import wait_until
 
 TASKS = 16

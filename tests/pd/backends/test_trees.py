@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from pd.ranks.messages import ScheduledSequence
+from pd.core.batch import ScheduledSequence
 from tests.pd.backends.test_deltanet import CASES
 from tests.pd.backends.variants import CPU, GPU, INTERPRETER, ONE_OF_EACH, REFERENCE, on
 from tests.support.batches import PAGE, activations

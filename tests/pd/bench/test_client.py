@@ -1,8 +1,8 @@
 import pytest
 from aiohttp import web
 
-from pd.bench.addresses import parse_address
 from pd.bench.client import PromptMessage, ServerProfile, TimedChunk, TimedReply, connect, send
+from pd.bench.options import parse_address
 from pd.bench.servers import probe_server
 from pd.errors import StartupError
 from tests.pd.bench.scripted import DONE, Scripted, delta, event, forever, obey, saying, token, usage, whole

@@ -3,7 +3,7 @@ import itertools
 import pytest
 
 from pd.bench.search import RateSearch
-from pd.bench.targets import SLO
+from pd.bench.slo import SLO
 
 
 @pytest.mark.parametrize("limit", [0.07, 0.9, 1, 5.3])

@@ -7,8 +7,8 @@ from aiohttp import web
 from pd.bench import servers
 from pd.bench.client import ServerProfile, connect
 from pd.bench.results import OfferedLoad, Trial
+from pd.bench.slo import SLO
 from pd.bench.summary import TrialSummary
-from pd.bench.targets import SLO
 from pd.bench.trial import TrialRunner
 from pd.bench.workloads import Conversation, count_requests, synthetic
 from tests.pd.bench.scripted import DONE, Scripted, forever, obey, saying, token, usage, whole

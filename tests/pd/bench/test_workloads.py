@@ -3,9 +3,8 @@ import statistics
 
 import pytest
 
-from pd.bench.prompts import PromptBlock, PromptGenerator
 from pd.bench.traces import TraceRequest
-from pd.bench.workloads import at_rate, replay, synthetic
+from pd.bench.workloads import PromptBlock, PromptGenerator, at_rate, replay, synthetic
 from pd.errors import StartupError
 
 

@@ -8,9 +8,9 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from pd.compression.front import CompressingRole, CompressionConfig
-from pd.cores import CoreAllocation
+from pd.node.features.compression import CompressingRole, CompressionConfig
 from pd.node.role import NodeContext
+from pd.runtime.cpu_sharing import CoreAllocation
 from wire.messages import CompressPrompt, NodeStats
 
 BREAKS = 13

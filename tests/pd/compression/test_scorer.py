@@ -5,8 +5,8 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from pd.compression.fitting import install_compression, load_scorer
 from pd.errors import StartupError
+from pd.node.features.compression import install_compression, load_scorer
 from tests.support.checkpoints import random_prompt, save_tiny_llama
 from tests.support.families import read_tensors, write_tensors
 from tests.support.scorers import assemble

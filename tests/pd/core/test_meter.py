@@ -1,6 +1,6 @@
 import pytest
 
-from pd.core.meter import StepStats, StepTimeEstimator
+from pd.core.stats import StepStats, StepTimeEstimator
 
 
 def waited(*steps):

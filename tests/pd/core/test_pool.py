@@ -1,7 +1,6 @@
 import hashlib
 
-from pd.core.pool import PagePool
-from pd.core.prefix import hash_pages
+from pd.core.page_pool import PagePool, hash_pages
 
 
 def cached(pool, *keys):

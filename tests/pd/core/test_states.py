@@ -6,10 +6,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pd.core.pool import PagePool
+from pd.core.engine import Engine
+from pd.core.page_pool import PagePool
+from pd.core.recurrent_state import RecurrentStateCache
 from pd.core.scheduler import Scheduler, TokenBudget
-from pd.core.states import RecurrentStateCache
-from pd.engine import Engine
 from tests.support.engines import PAGE, CheapRunner, RecurrentRunner, cheap_answer, run, sequence, step_until
 
 PROMPT = list(range(100, 122))

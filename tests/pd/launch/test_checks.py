@@ -5,7 +5,7 @@ import socket
 import pytest
 
 from pd.errors import StartupError
-from pd.launch.checks import check_addresses
+from pd.launch.agent.checks import check_addresses
 from pd.launch.messages import MemberSpec, PortSpec
 
 

@@ -3,12 +3,12 @@ import sys
 
 import psutil
 
-from pd.launch.claims import PidLocks, end_processes
+from pd.launch.agent.supervisor import PidLocks, end_processes
 from tests.support.processes import Process
 
 HOLD = """
 import pathlib, signal, sys
-from pd.launch.claims import Claims
+from pd.launch.agent.supervisor import Claims
 signal.signal(signal.SIGTERM, signal.SIG_IGN)
 print(Claims(pathlib.Path(sys.argv[1])).take("decode-0"), flush=True)
 signal.pause()

@@ -5,10 +5,10 @@ from pathlib import Path
 
 import pytest
 
-from pd.config import NodeSettings, RouterSettings
+from pd.config.settings import NodeSettings, RouterSettings
 from pd.errors import StartupError
-from pd.launch.cluster import load_cluster
-from pd.launch.start import ready_line
+from pd.launch.actions import ready_line
+from pd.launch.cluster_file import load_cluster
 
 HOSTS = """
 [[hosts]]

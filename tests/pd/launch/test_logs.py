@@ -1,6 +1,6 @@
 import io
 
-from pd.launch.logs import LogFollower, copy_to_log
+from pd.launch.agent.logs import LogFollower, copy_to_log
 
 
 def write(folder, numbers):

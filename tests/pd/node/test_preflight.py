@@ -5,11 +5,11 @@ import shutil
 import pytest
 
 from pd.checkpoint.files import ModelFiles
-from pd.config import NodeSettings
+from pd.config.settings import NodeSettings
 from pd.errors import StartupError
-from pd.models.families import parse_config
+from pd.models.registry import parse_config
 from pd.node.preflight import check_features
-from pd.node.sizing import plan_node
+from pd.worker.memory_plan import plan_node
 from tests.support.families import edit_config
 from tests.support.processes import error_line
 

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from pd.core.pool import PagePool
+from pd.core.page_pool import PagePool
 from pd.node import routers as module
 from pd.node.membership import Membership
 from tests.support.processes import free_port

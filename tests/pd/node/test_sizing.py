@@ -2,11 +2,11 @@ import os
 
 import pytest
 
-from pd.config import NodeSettings
+from pd.config.settings import NodeSettings
 from pd.errors import StartupError
-from pd.models.families import parse_config
-from pd.node.resources import available_bytes, usable_cores
-from pd.node.sizing import RankCounts, plan_node, plan_nodes, plan_this_node
+from pd.models.registry import parse_config
+from pd.runtime.resources import available_bytes, usable_cores
+from pd.worker.memory_plan import RankCounts, plan_node, plan_nodes, plan_this_node
 
 MIB, GIB = 2**20, 2**30
 SMOLLM2_135M = parse_config(

@@ -6,11 +6,12 @@ import time
 
 import pytest
 
-from pd.ranks.follower import FollowerRank
-from pd.ranks.leader import LeaderRank
-from pd.ranks.line import RANK_HEARTBEAT_S, RankChannel
-from pd.ranks.messages import ENVELOPES, Envelope, Join
-from pd.ranks.place import RankInfo
+from pd.distributed.channel import RANK_HEARTBEAT_S, RankChannel
+from pd.distributed.envelope import ENVELOPES, Envelope
+from pd.distributed.follower import FollowerRank
+from pd.distributed.leader import LeaderRank
+from pd.distributed.messages import Join
+from pd.distributed.rank_info import RankInfo
 from wire.control import ControlClient, ControlServer
 
 JOIN = Join(rank=1, host="here", pid=1, terms={}, pages=1)

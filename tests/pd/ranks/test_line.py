@@ -1,7 +1,9 @@
 import pytest
 
-from pd.ranks.line import RANK_HEARTBEAT_S, RankChannel, RankLost
-from pd.ranks.messages import ENVELOPES, FenceLink, Finished, LinkChanged, Listen, ProbeLink
+from pd.distributed.channel import RANK_HEARTBEAT_S, RankChannel, RankLost
+from pd.distributed.envelope import ENVELOPES
+from pd.distributed.messages import Finished
+from pd.distributed.transfer_messages import FenceLink, LinkChanged, Listen, ProbeLink
 from wire.codec import decode_as, encode
 from wire.control import Delivery
 

@@ -1,8 +1,9 @@
 import pytest
 
-from pd.config import NodeSettings, load_settings
+from pd.config.loading import load_settings
+from pd.config.settings import NodeSettings
+from pd.distributed.rank_info import find_rank_info
 from pd.errors import StartupError
-from pd.ranks.place import find_rank_info
 
 LEADER = {"leader": "127.0.0.1:8300", "decode_tp": 4}
 

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import torch
 
-from pd.residency.choice import select_pages, update_importance
-from pd.residency.summaries import PageKeyBounds
+from pd.sparse_kv.policy import select_pages, update_importance
+from pd.sparse_kv.scoring import PageKeyBounds
 
 
 def heat_of(*values):
@@ -36,7 +36,7 @@ def test_heat_spreads_to_neighbours_and_fades():
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float8_e4m3fn])
 def test_scores_follow_the_most_that_a_page_could_give(dtype, monkeypatch):
-    monkeypatch.setattr("pd.residency.summaries.WIDENED_AT_ONCE", {"cpu": 1500})
+    monkeypatch.setattr("pd.sparse_kv.scoring.WIDENED_AT_ONCE", {"cpu": 1500})
     torch.manual_seed(0)
     layers = [torch.randn(40, 2, 16, 8).to(torch.float8_e4m3fn).to(dtype) for _ in range(2)]
     queries, places = torch.randn(2, 6 * 8), torch.randperm(40)[:30].tolist()

@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from pd.core.prefix import hash_pages
-from pd.residency.summaries import PageKeyBounds
-from pd.tiers.parking import SwapSpace
+from pd.core.page_pool import hash_pages
+from pd.kv_offload.swap import SwapSpace
+from pd.sparse_kv.scoring import PageKeyBounds
 from tests.pd.test_masks import step
 from tests.support.checkpoints import logprob_errors, random_prompt
 from tests.support.constraints import Scripted
@@ -144,7 +144,7 @@ def test_with_no_room_to_park_pages_stay_in_the_pool_and_the_answer_is_the_same(
 
 
 def test_a_step_parks_only_so_much(tiny, monkeypatch):
-    monkeypatch.setattr("pd.residency.fitting.PARKED_BYTES_A_STEP", 0)
+    monkeypatch.setattr("pd.node.features.sparse_kv.PARKED_BYTES_A_STEP", 0)
     witness, held = Witness(tiny), []
     witness.engine.submit(target := sequence(random_prompt(30 * PAGE + 1), 5))
     generate(witness, target, 1)
@@ -171,7 +171,7 @@ def test_sequences_with_one_prompt_park_it_once_and_outlive_each_other(tiny, wit
 
 @pytest.mark.parametrize("is_in_flight", [False, True], ids=["between steps", "in a step"])
 def test_an_abort_at_any_step_gives_everything_back(tiny, parkings, monkeypatch, is_in_flight):
-    monkeypatch.setattr("pd.residency.fitting.PARKED_BYTES_A_STEP", 0)
+    monkeypatch.setattr("pd.node.features.sparse_kv.PARKED_BYTES_A_STEP", 0)
     witness = Witness(tiny)
     for steps in range(8):
         witness.engine.submit(target := sequence(random_prompt(480, steps), 30))

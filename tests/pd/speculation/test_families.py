@@ -3,8 +3,8 @@
 import pytest
 from safetensors.torch import load_file, save_file
 
-from decode_node.grammar_pool import GrammarPool
-from decode_node.grammars import GrammarMatcher
+from decode_node.grammar.backend import GrammarMatcher
+from decode_node.grammar.pool import GrammarPool
 from pd.errors import StartupError
 from tests.support.checkpoints import TINY_VOCABULARY, random_prompt, save_tiny_llama
 from tests.support.engines import load_model, run, sequence, step_until
@@ -76,7 +76,7 @@ def test_a_model_that_drafts_for_itself_is_right_at_every_depth(tiny):
 
 
 def test_a_grammar_holds_also_when_a_step_is_run_again(tiny, monkeypatch, request):
-    monkeypatch.setattr("pd.masks.MAX_WAIT_S", 60)
+    monkeypatch.setattr("pd.core.grammar_masks.MAX_WAIT_S", 60)
     pool = GrammarPool(tiny / "tokenizer.json", TINY_VOCABULARY, cores=1)
     request.addfinalizer(pool.close)
     grammar = Grammar(source="start: /(xyz[01]){30}/", end_tokens=(0,))
@@ -94,7 +94,7 @@ def test_a_grammar_holds_also_when_a_step_is_run_again(tiny, monkeypatch, reques
     def fail_after_a_long_path(self, root, drawn):
         assert len(drawn) < 3
 
-    monkeypatch.setattr("pd.speculation.odds.Odds.learn", fail_after_a_long_path)
+    monkeypatch.setattr("pd.spec_decode.budget.Odds.learn", fail_after_a_long_path)
     assert run(engine, [constrained()]) == [plain]
     assert engine.metrics().events["speculation_failures"] == 1
 

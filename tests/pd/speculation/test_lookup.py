@@ -1,5 +1,5 @@
-from pd.speculation.drafter import DraftNode
-from pd.speculation.lookup import NgramDrafter
+from pd.spec_decode.drafters.base import DraftNode
+from pd.spec_decode.drafters.ngram import NgramDrafter
 from tests.support.engines import sequence
 
 

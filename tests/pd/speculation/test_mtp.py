@@ -5,11 +5,12 @@ import shutil
 
 import pytest
 
-from pd.config import EngineSettings, load_settings
+from pd.config.loading import load_settings
+from pd.config.settings import EngineSettings
 from pd.errors import StartupError
-from pd.models.families import parse_config
-from pd.node.sizing import plan_node
-from pd.speculation.mtp import MTPDrafter
+from pd.models.registry import parse_config
+from pd.spec_decode.drafters.mtp import MTPDrafter
+from pd.worker.memory_plan import plan_node
 from tests.pd.speculation.test_families import check_same_bits, guesses_cost_nothing  # noqa: F401
 from tests.pd.test_passes import Queued
 from tests.pd.tiers.test_fitting import reply
@@ -34,7 +35,7 @@ def answers(monkeypatch):
     """All that the drafter says, when it is asked about unlikely nodes too."""
     said = []
     monkeypatch.setattr(MTPDrafter, "guess", telling(said.append))
-    monkeypatch.setattr("pd.speculation.growth.LEAST_CHANCE", 0)
+    monkeypatch.setattr("pd.spec_decode.tree.LEAST_CHANCE", 0)
     return said
 
 
@@ -49,7 +50,7 @@ def test_each_family_gives_the_same_bits(model_of, family):
 def test_the_guesses_at_every_node_are_the_oracles(model_of, answers, monkeypatch, family, way):
     """Later steps read what earlier ones left in the layer's cache: chunks of prompts, and accepted branches."""
     if way == "padded":
-        monkeypatch.setattr("pd.node.share.Device", Queued)
+        monkeypatch.setattr("pd.worker.worker.Device", Queued)
     settings = {"backend": "reference" if way == "reference" else "cpu", "chunk_tokens": 30, "shared_chunk_tokens": 30}
     engine = load_model(model_of(family), speculate="mtp", dtype="float32", draft_tokens=12, **settings).engine
     scored = sequence(random_prompt(6), 18, temperature=0, prompt_logprobs=True)

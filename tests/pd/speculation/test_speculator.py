@@ -6,13 +6,14 @@ from types import SimpleNamespace
 
 import pytest
 
-from pd.core.pool import PagePool
+from pd.core.batch import NO_PARENT
+from pd.core.engine import Engine
+from pd.core.page_pool import PagePool
+from pd.core.recurrent_state import RecurrentStateCache
 from pd.core.scheduler import Scheduler, TokenBudget
-from pd.core.states import RecurrentStateCache
-from pd.engine import NO_PARENT, Engine
-from pd.speculation.drafter import Drafter, DraftToken
-from pd.speculation.small_model import DraftModelDrafter
-from pd.speculation.speculator import SpecDecoder
+from pd.spec_decode.decoder import SpecDecoder
+from pd.spec_decode.drafters.base import Drafter, DraftToken
+from pd.spec_decode.drafters.draft_model import DraftModelDrafter
 from tests.support.constraints import Scripted
 from tests.support.engines import PAGE, CheapRunner, cheap_answer, run, sequence, step_until
 from wire.messages import Token

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from pd.tiers.copier import PageCopier
+from pd.kv_offload.copier import PageCopier
 from tests.support.devices import STAGE_BYTES, bytes_of, fill, make_pool
 
 SIZE = 2 * STAGE_BYTES + 64  # three parts, through the stand-in's stage

@@ -5,9 +5,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from pd.config import NodeSettings
+from pd.config.settings import NodeSettings
 from pd.errors import StartupError
-from pd.tiers.fitting import install_kv_offload
+from pd.node.features.kv_offload import install_kv_offload
 from tests.support.checkpoints import random_prompt
 from tests.support.engines import load_model, run, sequence
 from tests.support.prices import make_restoring_free

@@ -7,7 +7,7 @@ import stat
 import numpy as np
 import pytest
 
-from pd.tiers.folder import DamagedPageFile, DiskDirectory
+from pd.kv_offload.disk import DamagedPageFile, DiskDirectory
 
 DATA = np.arange(5000).astype(np.uint8)
 

@@ -5,11 +5,11 @@ from types import SimpleNamespace
 import pytest
 
 from decode_node.role import DecodeRole
+from pd.node.features.kv_offload import PrefetchingRole
 from pd.node.role import LoadedEngine, NodeContext
-from pd.tiers.front import PrefetchingRole
 from tests.support.engines import PAGE
 from tests.support.tiers import Rig
-from wire.layout import Layout, Plane
+from wire.kv.layout import Layout, Plane
 from wire.messages import AttemptId, Reason, RequestDeclined, Reserve, Reserved, SamplingParams
 from wire.transports.base import Binding
 

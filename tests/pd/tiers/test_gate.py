@@ -7,10 +7,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pd.core.prefix import hash_pages
-from pd.tiers.disk import RETRY_S, STALL_S
-from pd.tiers.gate import LINGER_S
-from pd.tiers.rate import LAPSE_S
+from pd.core.page_pool import hash_pages
+from pd.kv_offload.bandwidth import LAPSE_S
+from pd.kv_offload.disk import RETRY_S, STALL_S
+from pd.kv_offload.prefetch import LINGER_S
 from tests.support.devices import fail
 from tests.support.engines import PAGE, cheap_answer, sequence
 from tests.support.tiers import BATCH_PAGES, PAGE_BYTES, Rig

@@ -4,11 +4,11 @@ import pytest
 from openai.types.chat.completion_create_params import CompletionCreateParamsBase as ChatParams
 from openai.types.completion_create_params import CompletionCreateParamsBase as CompletionParams
 
-from pd import capabilities
+from pd.config import capabilities
+from router.api.openai import unsupported as unbuilt
+from router.api.openai.requests import ChatBody, CompletionBody
+from router.api.validation import load_json, validate
 from router.errors import RequestError
-from router.openai import unbuilt
-from router.openai.bodies import ChatBody, CompletionBody
-from router.openai.fields import load_json, validate
 from router.query import Chat, ConversationMessage
 
 REQUIRED = {ChatBody: {"messages": [{"role": "user", "content": "Hi"}]}, CompletionBody: {"prompt": "Hi"}}

@@ -11,8 +11,9 @@ import zlib
 
 import pytest
 
-from router import memory, transfers
+from router.api import body_io as transfers
 from router.errors import stopping
+from router.limits import memory
 from tests.support.api import api, is_closed, post_head, read_reply, until
 from tests.support.checkpoints import STORY
 

@@ -7,10 +7,10 @@ import ssl
 import pytest
 import trustme
 
-from pd import connections
+from pd.runtime import connections
+from router.api.openai import streaming as streams
+from router.api.openai.requests import CompletionBody
 from router.errors import RequestError, stopping
-from router.openai import streams
-from router.openai.bodies import CompletionBody
 from tests.support.api import api, until
 from wire.messages import CompressPrompt, PromptCompressed, Token, TokenOutput, Tokens
 

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from router.parsers.reply import GRAMMAR_TOOL_FORMAT, TOOL_FORMATS, ParserConfig, ReplyParser
+from router.text.parsers.reply import GRAMMAR_TOOL_FORMAT, TOOL_FORMATS, ParserConfig, ReplyParser
 
 D = "\uff5cDSML\uff5c"
 PROPERTIES = {

@@ -3,7 +3,7 @@ import shutil
 import pytest
 
 from pd.checkpoint.files import ModelFiles
-from pd.config import RoutingSettings
+from pd.config.settings import RoutingSettings
 from router.text.model import ModelTokenizer
 
 

@@ -8,14 +8,13 @@ from llguidance import LLMatcher, LLTokenizer
 from tokenizers import Tokenizer
 
 from pd.checkpoint.files import ModelFiles
-from pd.config import RoutingSettings
-from pd.models.families import parse_config
-from router.defaults import SamplingDefaults
+from pd.config.settings import RoutingSettings
+from pd.models.registry import parse_config
 from router.errors import RequestError
-from router.gate import InputProcessor
-from router.parsers.reply import ReplyParser
+from router.generation.input_processor import InputProcessor, SamplingDefaults
 from router.query import Chat, ConversationMessage, FunctionCall, Query, Tool
 from router.text.model import ModelTokenizer
+from router.text.parsers.reply import ReplyParser
 from router.text.vocabulary import Detokenizer
 
 D = "\uff5cDSML\uff5c"

@@ -6,7 +6,7 @@ import pytest
 from huggingface_hub import constants, hf_hub_download, snapshot_download
 
 from pd.checkpoint.files import ModelFiles
-from pd.config import RoutingSettings
+from pd.config.settings import RoutingSettings
 from pd.errors import StartupError
 from router.query import Chat, ConversationMessage, Tool
 from router.text.model import ModelTokenizer

@@ -7,13 +7,13 @@ import pytest
 from transformers import AutoTokenizer
 
 from pd.checkpoint.files import ModelFiles
-from pd.config import RoutingSettings
+from pd.config.settings import RoutingSettings
 from pd.errors import StartupError
-from router.choice import OutputProcessor
 from router.errors import RequestError
-from router.parsers.reply import TOOL_FORMATS, ParserConfig
+from router.generation.output_processor import OutputProcessor
 from router.query import Chat, ConversationMessage, OutputConstraint, Query, Tool
 from router.text.model import ModelTokenizer
+from router.text.parsers.reply import TOOL_FORMATS, ParserConfig
 from tests.support.layouts import FIRST_FREE_ID, SPECIAL, TEMPLATE, byte_level, sentencepiece, write_layout
 from wire.messages import Token
 

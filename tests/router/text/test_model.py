@@ -10,12 +10,12 @@ from tokenizers import Tokenizer, decoders, models, normalizers
 from transformers import AutoTokenizer
 
 from pd.checkpoint.files import ModelFiles
-from pd.config import RoutingSettings
+from pd.config.settings import RoutingSettings
 from pd.errors import StartupError
 from router.errors import RequestError
-from router.parsers.reply import TOOL_FORMATS
 from router.query import Chat, ConversationMessage
 from router.text.model import ModelTokenizer
+from router.text.parsers.reply import TOOL_FORMATS
 from router.text.vocabulary import Detokenizer, Vocabulary
 from tests.support.checkpoints import SMOL
 

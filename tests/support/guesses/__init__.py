@@ -1,6 +1,6 @@
 """Listens to what a checkpoint's own layer guesses."""
 
-from pd.speculation.mtp import MTPDrafter
+from pd.spec_decode.drafters.mtp import MTPDrafter
 
 
 def telling(tell):

@@ -4,8 +4,8 @@ import json
 import os
 from pathlib import Path
 
-from pd.speculation import growth
-from pd.speculation.mtp import MTPDrafter
+from pd.spec_decode import tree as growth
+from pd.spec_decode.drafters.mtp import MTPDrafter
 from tests.support.guesses import telling
 from tests.support.prices import make_drafting_free
 

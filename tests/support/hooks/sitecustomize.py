@@ -7,12 +7,13 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
-from decode_node.inlet import KVReceiver
-from pd.engine import Step
-from pd.models.ranks import TPGroup
-from pd.ranks.line import RankChannel
-from pd.ranks.messages import Forward, Grant
-from wire.plan import Ranges
+from decode_node.transfer import KVReceiver
+from pd.core.engine import Step
+from pd.distributed.channel import RankChannel
+from pd.distributed.messages import Forward
+from pd.distributed.transfer_messages import Grant
+from pd.models.parallel import TPGroup
+from wire.kv.plan import Ranges
 
 FOLDER = Path(os.environ["TRAPS"])
 CRASHES, RAISES, RAISES_ON_RANK_1 = ([7, 7, 7, 7, last] for last in (1, 2, 3))

@@ -1,4 +1,4 @@
-"""Peers that misbehave, written from the formats in docs/transports.md."""
+"""Peers that misbehave, written from the formats in docs/internals/transports.md."""
 
 import contextlib
 import hashlib
@@ -23,11 +23,11 @@ from tests.support.links import (
     source_bytes,
     wait_until,
 )
+from wire.kv.plan import Copies
 from wire.messages import Endpoint
-from wire.plan import Copies
-from wire.transports import sockets
+from wire.transports import socket_links as sockets
 from wire.transports.base import LinkError
-from wire.transports.choice import open_link
+from wire.transports.registry import open_link
 
 NONCE = bytes(range(32))
 

@@ -13,10 +13,11 @@ import pytest
 
 from tests.support.links import KEY, NAME, Receiver, RemoteObject, in_place, over
 from wire.messages import Endpoint
-from wire.transports import libucp, rdma
 from wire.transports.base import LinkError, TransportOptions, TransportUnavailable
-from wire.transports.choice import open_link, usable_transports
-from wire.transports.rdma import UcxDevices, UcxLane, choose_devices, memlock_shortage
+from wire.transports.registry import open_link, usable_transports
+from wire.transports.ucx import bindings as libucp
+from wire.transports.ucx import devices as rdma
+from wire.transports.ucx.devices import UcxDevices, UcxLane, choose_devices, memlock_shortage
 
 MIB = 2**20
 ELSEWHERE = Endpoint(transport="shm", address="on-another-host")

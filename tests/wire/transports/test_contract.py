@@ -30,9 +30,10 @@ from tests.support.links import (
     source_bytes,
     wait_until,
 )
-from wire.plan import Copies, Ranges
-from wire.transports import sockets, ucx
+from wire.kv.plan import Copies, Ranges
+from wire.transports import socket_links as sockets
 from wire.transports.base import LinkError
+from wire.transports.ucx import transport as ucx
 
 PIECE = 4096
 SMALL = in_place(16, PIECE)

@@ -25,12 +25,14 @@ from tests.support.links import (
     source_bytes,
     wait_until,
 )
-from wire.memory import PoolMemory
+from wire.kv.memory import PoolMemory
 from wire.messages import Endpoint
-from wire.transports import libucp, rdma, ucp
 from wire.transports.base import Binding, LinkError, LinkEvents, TransportOptions, TransportUnavailable
-from wire.transports.choice import open_link, start_listener, usable_transports
-from wire.transports.rdma import UcxLane
+from wire.transports.registry import open_link, start_listener, usable_transports
+from wire.transports.ucx import bindings as libucp
+from wire.transports.ucx import devices as rdma
+from wire.transports.ucx import worker as ucp
+from wire.transports.ucx.devices import UcxLane
 
 AUTO = TransportOptions(on_device=True)
 UNHEARD = LinkEvents(print, print)

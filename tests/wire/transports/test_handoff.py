@@ -5,9 +5,9 @@ import pytest
 
 from tests.support.handoffs import TARGET_PAGES, DecodeEnd, pool_holding
 from tests.support.links import STAGED, over
+from wire.handoff.tenancy import FENCE_AFTER_S, TenancyState
 from wire.messages import AttemptId
-from wire.tenancy import FENCE_AFTER_S, TenancyState
-from wire.transports.choice import TRANSPORTS
+from wire.transports.registry import TRANSPORTS
 
 FIRST, SECOND = AttemptId("first", 1), AttemptId("second", 1)
 

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
-from pd.ranks.messages import CloseLink, Connect, ProbeLink
-from prefill_node.outlet import KVSender
+from pd.distributed.transfer_messages import CloseLink, Connect, ProbeLink
+from prefill_node.transfer import KVSender
 from tests.support.links import (
     KEY,
     NAME,
@@ -22,7 +22,7 @@ from tests.support.links import (
     source_bytes,
     wait_until,
 )
-from wire.memory import PoolMemory
+from wire.kv.memory import PoolMemory
 
 
 def held_pools():

@@ -14,7 +14,7 @@ import pytest
 
 from tests.support.links import KEY, SIZE, WAIT_S, Receiver, in_place, options_for, over, source_bytes, wait_until
 from wire.transports.base import Binding, LinkError
-from wire.transports.streams import split_address
+from wire.transports.sockets import split_address
 
 WRITTEN = 2**18
 COPIES = in_place(4, WRITTEN // 4)
@@ -163,9 +163,9 @@ def test_a_writer_needs_no_cryptography_package_as_vllm_may_lack_it(receiver):
     script = f"""
 import sys
 sys.modules["cryptography"] = None
-from wire.memory import PoolMemory
+from wire.kv.memory import PoolMemory
 from wire.messages import Endpoint
-from wire.transports.choice import Options, open_link, usable
+from wire.transports.registry import Options, open_link, usable
 open_link(PoolMemory({SIZE}, shareable=False), usable(Options("tcp")), ({receiver.endpoint()!r},), {KEY!r}, "n" * 32)
 """
     subprocess.run([sys.executable, "-c", script], check=True, timeout=WAIT_S)

@@ -25,13 +25,14 @@ from tests.support.links import (
     options_for,
     source_bytes,
 )
-from wire.memory import PoolMemory
+from wire.kv.memory import PoolMemory
 from wire.messages import Endpoint
-from wire.transports import libucp, ucp
 from wire.transports.base import LinkError, TransportUnavailable
-from wire.transports.choice import open_link, usable_transports
-from wire.transports.rdma import UCX_LOCKED_BYTES, UcxLane
-from wire.transports.ucp import UcpEndpoint
+from wire.transports.registry import open_link, usable_transports
+from wire.transports.ucx import bindings as libucp
+from wire.transports.ucx import worker as ucp
+from wire.transports.ucx.devices import UCX_LOCKED_BYTES, UcxLane
+from wire.transports.ucx.worker import UcpEndpoint
 
 WHOLE = in_place(256, SIZE // 256)
 ELSEWHERE = Endpoint(transport="shm", address="on-another-host")

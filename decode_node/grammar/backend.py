@@ -1,0 +1,91 @@
+"""Says which tokens a request's grammar allows next.
+
+llguidance's limits count the work of one mask, and that work depends on what earlier masks have left in its caches. So
+each request has a matcher of its own, which computes every mask once and in order, also when it replays a reply that
+began on another node. A grammar that is too complex then fails at the same token wherever and whenever it runs.
+"""
+
+import threading
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from decode_node.grammar.pool import GrammarPool, GrammarWorker, GrammarWorkerLost
+from decode_node.grammar.worker import MaskStatus
+from pd.errors import GrammarError
+from wire.messages import Grammar
+
+MAX_CRASHES = 2
+"""A worker that was killed from outside is replaced. A grammar that ends this many at one token is at fault."""
+
+
+class GrammarMatcher:
+    """One request's grammar. One thread at a time may ask for masks, and any thread may close it."""
+
+    def __init__(self, pool: GrammarPool, grammar: Grammar) -> None:
+        self._pool = pool
+        self._grammar = grammar
+        self._worker = GrammarWorker(pool)
+        self._is_closed = False
+        self._lock = threading.Lock()  # keeps a worker from being replaced while the matcher is closed
+        self._consumed: list[int] = []
+        self._answer: tuple[MaskStatus, bytes] | None = None  # the mask after the consumed tokens, once it has compiled
+
+    def allowed(self, generated: Sequence[int]) -> NDArray[np.bool_] | None:
+        """Compiles the grammar if need be, catches up with the reply, and returns the mask for its next token."""
+        bound = self._bound_tokens(list(generated))
+        status, bits = self._catch_up(bound or [])
+        if bound is None:
+            return None
+
+        allowed = np.unpackbits(np.frombuffer(bits, np.uint8), count=self._pool.vocabulary, bitorder="little")
+        if status is MaskStatus.ACCEPTING:
+            allowed[list(self._grammar.end_tokens)] = True
+        if self._grammar.reasoning_tokens is not None and not generated:
+            allowed[self._grammar.reasoning_tokens[0]] = True
+        return allowed.view(np.bool_)
+
+    def close(self) -> None:
+        """Ends the worker at once. A call in progress raises WorkerLost."""
+        with self._lock:
+            self._is_closed = True
+            self._worker.close()
+
+    def _bound_tokens(self, generated: list[int]) -> list[int] | None:
+        """Returns the tokens that follow the reply's thought, or None while the thought goes on."""
+        if self._grammar.reasoning_tokens is None:
+            return generated
+        opening, closing = self._grammar.reasoning_tokens
+        if not self._grammar.starts_in_reasoning and generated[:1] != [opening]:
+            return generated
+        return generated[generated.index(closing) + 1 :] if closing in generated else None
+
+    def _catch_up(self, tokens: list[int]) -> tuple[MaskStatus, bytes]:
+        if tokens[: len(self._consumed)] != self._consumed:  # A step that drew several tokens failed, and runs again.
+            self._replace_worker()
+
+        for _ in range(MAX_CRASHES):
+            try:
+                if self._answer is None:
+                    self._answer = self._worker.compile(self._grammar.source)
+                for token in tokens[len(self._consumed) :]:
+                    self._answer = self._worker.advance(token)
+                    self._consumed.append(token)
+                return self._answer
+            except GrammarWorkerLost:
+                self._replace_worker()
+            except GrammarError:
+                self._replace_worker()
+                raise
+        raise GrammarError("it is nested too deeply, or takes too much memory")
+
+    def _replace_worker(self) -> None:
+        """Kills the worker, so that the next call starts from the grammar's beginning."""
+        with self._lock:
+            self._worker.close()
+            if self._is_closed:
+                raise GrammarWorkerLost("the matcher was closed")
+            self._worker = GrammarWorker(self._pool)
+        self._consumed = []
+        self._answer = None

@@ -1,0 +1,140 @@
+"""Starts a service's HTTP server."""
+
+import asyncio
+import contextlib
+import errno
+import hashlib
+import hmac
+import logging
+import os
+import socket
+import ssl
+from typing import Any
+
+from aiohttp import web
+from aiohttp.http import HttpProcessingError
+from aiohttp.typedefs import Handler, Middleware
+
+from pd.errors import StartupError
+from pd.runtime.connections import HttpConnection, HttpListener, connection_cap
+
+OPEN_ROUTES = ("/", "/health", "/live", "/metrics")
+
+LISTEN_BACKLOG = 65_535
+"""The kernel lowers it to net.core.somaxconn. A client that finds the backlog full tries again only a second later."""
+
+_CLIENT = web.RequestKey("client", bytes)
+
+
+def _is_our_fault(record: logging.LogRecord) -> bool:
+    """A client that sends malformed HTTP gets a 400, and must not be able to fill the log with tracebacks."""
+    return not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError | web.RequestPayloadError))
+
+
+log = logging.getLogger(__name__)
+log.addFilter(_is_our_fault)
+
+
+class HttpServer:
+    """Serves an application within the bounds of `pd.runtime.connections`. A handler is cancelled when its client hangs up."""
+
+    def __init__(self, app: web.Application, max_connections: int) -> None:
+        self._max_connections = max_connections
+        self._listener: HttpListener | None = None
+        self.url = ""
+        self._scheme, self._port = "http", 0
+        self._is_stopping = False
+        self._handlers: set[asyncio.Task[Any]] = set()
+        app.router.add_get("/live", _live)
+        app.middlewares.insert(0, self._keep_count)
+        self._runner = web.AppRunner(app, access_log=None, logger=log, handler_cancellation=True)
+
+    async def listen(self, host: str, port: int, port_flag: str, tls: ssl.SSLContext | None = None) -> None:
+        await self._runner.setup()
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        try:
+            server = socket.create_server((host, port), family=family, backlog=LISTEN_BACKLOG)
+        except OSError as error:
+            raise cannot_listen(host, port, error, port_flag) from error
+        assert self._runner.server is not None
+        self._listener = HttpListener(server, self._runner.server, tls, connection_cap(self._max_connections))
+
+        self._scheme, self._port = "https" if tls else "http", server.getsockname()[1]
+        self.url = self.url_at({"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host))
+
+    def url_at(self, host: str) -> str:
+        return f"{self._scheme}://{f'[{host}]' if ':' in host else host}:{self._port}"
+
+    async def stop(self, wait_s: float) -> None:
+        """Takes no more connections, and waits for the requests in hand. aiohttp alone would stop reading bodies."""
+        self._is_stopping = True
+        if self._listener is not None:
+            self._listener.close()
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(wait_s):
+                while self._handlers:
+                    await asyncio.wait(self._handlers)
+
+    @web.middleware
+    async def _keep_count(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        task = asyncio.current_task()  # It goes on to write the reply.
+        assert task is not None
+        self._handlers.add(task)
+        task.add_done_callback(self._handlers.discard)
+        connection = _connection_of(request)
+        if connection is not None:
+            connection.begin_request(request.content)
+            task.add_done_callback(lambda _: connection.end_request())
+
+        response = await handler(request)
+        if self._is_stopping or (connection is not None and connection.listener.is_crowded):
+            response.force_close()
+        return response
+
+
+def is_overloaded(request: web.Request) -> bool:
+    """True if the server has no connection to spare for a request that may take long."""
+    connection = _connection_of(request)
+    return connection is not None and connection.listener.is_overloaded
+
+
+def require_key(keys: tuple[str, ...]) -> Middleware:
+    wanted = [_key_digest(key) for key in keys]
+
+    @web.middleware
+    async def check(request: web.Request, handler: Handler) -> web.StreamResponse:
+        if wanted and request.path not in OPEN_ROUTES:
+            scheme, _, key = request.headers.get("Authorization", "").partition(" ")
+            given = _key_digest(key.strip() if scheme.lower() == "bearer" else "")
+            if not any(hmac.compare_digest(given, each) for each in wanted):
+                raise web.HTTPUnauthorized(headers={"WWW-Authenticate": "Bearer"})
+            request[_CLIENT] = given
+        return await handler(request)
+
+    return check
+
+
+def client_id_of(request: web.Request) -> bytes:
+    """A digest of the request's API key, which is the same on every router. It is empty if no key is required."""
+    client: bytes = request.get(_CLIENT, b"")
+    return client
+
+
+def cannot_listen(host: str, port: int, error: OSError, flag: str) -> StartupError:
+    if error.errno == errno.EADDRINUSE:
+        return StartupError(f"port {port} on {host} is already in use; choose another with {flag}")
+    cause = os.strerror(error.errno) if error.errno and error.errno > 0 else "no such address"
+    return StartupError(f"cannot listen on {host} port {port}: {cause}")
+
+
+def _key_digest(key: str) -> bytes:
+    return hashlib.sha256(b"pd api key:" + key.encode(errors="replace")).digest()
+
+
+def _connection_of(request: web.Request) -> HttpConnection | None:
+    protocol = request.transport.get_protocol() if request.transport is not None else None
+    return protocol if isinstance(protocol, HttpConnection) else None
+
+
+async def _live(request: web.Request) -> web.Response:
+    return web.json_response({"status": "live"})

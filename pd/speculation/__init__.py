@@ -1,1 +1,0 @@
-"""Tree speculation: tokens are guessed ahead, and one pass verifies them all."""

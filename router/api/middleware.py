@@ -1,0 +1,101 @@
+"""What surrounds every route: a request id, the checks of origin and key, CORS, and errors in OpenAI's envelope."""
+
+import logging
+import secrets
+import traceback
+from collections.abc import Callable
+
+from aiohttp import web
+from aiohttp.typedefs import Handler
+
+from pd.config.settings import ApiSettings
+from pd.runtime.http import require_key
+from pd.runtime.origins import CrossSiteRequest, reject_cross_site
+from router.api.openai.responses import error_body
+from router.errors import RequestError
+
+RETRY_AFTER_S = 1
+REQUEST_ID_HEADER = "x-request-id"
+UNKNOWN_FIELDS_HEADER = "x-pd-unknown-fields"
+
+log = logging.getLogger(__name__)
+
+
+def make_app(settings: ApiSettings, on_failure: Callable[[RequestError], None]) -> web.Application:
+    def is_allowed(request: web.Request) -> bool:
+        return "Origin" in request.headers and not {"*", request.headers["Origin"]}.isdisjoint(settings.allowed_origins)
+
+    @web.middleware
+    async def answer_preflight(request: web.Request, handler: Handler) -> web.StreamResponse:
+        if request.method != "OPTIONS" or not is_allowed(request):
+            return await handler(request)
+        wanted = request.headers.get("Access-Control-Request-Headers", "")
+        allowed = {"Access-Control-Allow-Methods": "GET, POST", "Access-Control-Allow-Headers": _ascii(wanted)}
+        return web.Response(status=204, headers=allowed)
+
+    async def add_headers(request: web.Request, response: web.StreamResponse) -> None:
+        response.headers.update(response_headers(request))
+        if settings.allowed_origins:
+            response.headers["Vary"] = "Origin"
+        if is_allowed(request):
+            response.headers["Access-Control-Allow-Origin"] = _ascii(request.headers["Origin"])
+            response.headers["Access-Control-Expose-Headers"] = "*"
+
+    check_origin = reject_cross_site(settings, settings.allowed_origins)
+    middlewares = [_envelope_errors, check_origin, answer_preflight, require_key(settings.api_key)]
+    # `Transfers` decompresses bodies. aiohttp would do so even for those that it discards, without a limit.
+    app = web.Application(middlewares=middlewares, handler_args={"auto_decompress": False})
+    app[_ON_FAILURE] = on_failure
+    app.on_response_prepare.append(add_headers)
+    return app
+
+
+_OWN_HEADERS = web.RequestKey("headers", dict[str, str])
+_ON_FAILURE: web.AppKey[Callable[[RequestError], None]] = web.AppKey("on_failure")
+
+
+def record_failure(request: web.Request, failure: RequestError) -> None:
+    if request.method == "POST":  # A scanner's or a browser's GET is no client's request.
+        request.app[_ON_FAILURE](failure)
+
+
+def response_headers(request: web.Request) -> dict[str, str]:
+    """Those that the reply will have, whatever it turns out to be."""
+    if _OWN_HEADERS not in request:
+        request[_OWN_HEADERS] = {REQUEST_ID_HEADER: secrets.token_hex(12)}
+    return request[_OWN_HEADERS]
+
+
+@web.middleware
+async def _envelope_errors(request: web.Request, handler: Handler) -> web.StreamResponse:
+    try:
+        return await handler(request)
+    except RequestError as error:
+        return _error_response(request, error)
+    except CrossSiteRequest as error:
+        return _error_response(request, RequestError(403, error.text or "", code="foreign_request"))
+    except web.HTTPError as error:
+        headers = {name: error.headers[name] for name in ("Allow", "WWW-Authenticate") if name in error.headers}
+        failure = RequestError(error.status, f"{error.reason}: {request.method} {request.path:.200}")
+        if isinstance(error, web.HTTPUnauthorized):
+            failure = RequestError(401, "this route needs `Authorization: Bearer KEY`", code="invalid_api_key")
+        return _error_response(request, failure, **headers)
+    except web.RequestPayloadError:
+        return _error_response(request, RequestError(400, "the body does not match its Transfer-Encoding"))
+    except Exception:
+        log.exception("%s crashed its handler", response_headers(request)[REQUEST_ID_HEADER])
+        return _error_response(request, RequestError(500, "the router failed; its log has the cause"))
+
+
+def _error_response(request: web.Request, failure: RequestError, **headers: str) -> web.Response:
+    traceback.clear_frames(failure.__traceback__)  # Its frames hold the body, and may refer back to it.
+    record_failure(request, failure)
+    if failure.status in (429, 503):
+        headers["Retry-After"] = str(RETRY_AFTER_S)
+    if failure.status == 501:
+        headers["x-should-retry"] = "false"
+    return web.json_response(error_body(failure), status=failure.status, headers=headers)
+
+
+def _ascii(text: str) -> str:
+    return text.encode("ascii", "ignore").decode()

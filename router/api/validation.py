@@ -1,0 +1,86 @@
+"""Reads request bodies. A field is honoured, refused by name, or reported as unknown: never dropped in silence."""
+
+import itertools
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any, ClassVar, TypeVar
+
+import pydantic_core
+from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+
+from router.api.openai.unsupported import UnsupportedField
+from router.errors import invalid
+from router.limits.memory import check_json_texts
+
+
+class ApiModel(BaseModel):
+    model_config = ConfigDict(strict=True, extra="allow", allow_inf_nan=False)
+    unsupported: ClassVar[Mapping[str, UnsupportedField]] = {}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _null_means_unset(cls, value: Any) -> Any:
+        return {name: item for name, item in value.items() if item is not None} if isinstance(value, dict) else value
+
+    def unknown_fields(self, path: str = "") -> Iterator[str]:
+        """The paths of the fields that pd does not know. Raises for one that it knows and cannot honour."""
+        for name, value in (self.model_extra or {}).items():
+            if name in self.unsupported:
+                self.unsupported[name].check(value, path + name)
+            else:
+                yield path + name
+        for name in sorted(self.model_fields_set):
+            value = self.__dict__.get(name)
+            if isinstance(value, ApiModel):
+                yield from value.unknown_fields(f"{path}{name}.")
+            elif isinstance(value, list) and value and isinstance(value[0], ApiModel):
+                for index, item in enumerate(value):
+                    yield from item.unknown_fields(f"{path}{name}[{index}].")
+
+
+Kind = TypeVar("Kind", bound=ApiModel)
+Value = TypeVar("Value")
+
+
+def resolve_synonyms(synonyms: Mapping[str, Value | None]) -> Value | None:
+    """Returns the value of a field that has several names. Two different values are an error."""
+    given = [(name, value) for name, value in synonyms.items() if value is not None]
+    for name, value in given[1:]:
+        if value != given[0][1]:
+            raise invalid(name, f"`{given[0][0]}` and `{name}` mean the same, but have different values; give one")
+    return given[0][1] if given else None
+
+
+def load_json(raw: bytes | str, param: str | None = None) -> dict[str, Any]:
+    """Too deep a nesting, invalid UTF-8 and lone surrogates are all errors here."""
+    what = "the body" if param is None else f"`{param}`"
+    if param is not None and isinstance(raw, str):
+        check_json_texts([raw], param)
+    try:
+        fields = pydantic_core.from_json(
+            raw.removeprefix(b"\xef\xbb\xbf") if isinstance(raw, bytes) else raw, allow_inf_nan=False
+        )
+    except ValueError as error:
+        raise invalid(param, f"{what} is not valid JSON: {error}") from error
+    if not isinstance(fields, dict):
+        raise invalid(param, f"{what} should be a JSON object")
+    return fields
+
+
+def validate(kind: type[Kind], fields: dict[str, Any], within: str = "") -> Kind:
+    try:
+        return kind.model_validate(fields)
+    except ValidationError as error:
+        first = error.errors()[0]
+        steps = (f"[{step}]" if isinstance(step, int) else f".{step:.80}" for step in first["loc"])
+        path = (within + "".join(steps)).lstrip(".")
+        if first["type"] == "missing":
+            raise invalid(path, f"`{path}` is required") from error
+        cause = "Input should be an object" if first["type"] == "model_type" else first["msg"]
+        cause = cause.removeprefix("Value error, ").replace("Input", "it")
+        raise invalid(path, f"`{path}` is {_beginning(first['input'])}, but {cause}") from error
+
+
+def _beginning(value: Any) -> str:
+    """Only so much of a value is encoded as an error shows, since it may have megabytes."""
+    return "".join(itertools.islice(json.JSONEncoder(check_circular=False).iterencode(value), 60))[:60]

@@ -1,0 +1,147 @@
+"""The router's queue of requests that have no lease. No operation scans it. No I/O or clock.
+
+An entry is in the queue until it gets a lease. It is *waiting* while it has no attempt, and *reserving* while its
+attempt asks a decode node for the lease. The decode nodes' slots bound the number of reserving entries.
+"""
+
+from bisect import bisect_left, bisect_right, insort
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from operator import attrgetter
+
+from router.cluster.attempts import Attempt
+from router.cluster.placement import AttemptHistory
+from router.cluster.request import Request
+
+
+@dataclass(eq=False)
+class RequestGroup:
+    """The requests of one reply, one for each prompt and choice. They are admitted, refused and timed out together."""
+
+    arrival: int
+    members: dict["QueuedRequest", None] = field(default_factory=dict)  # those that have not ended, in order
+    active: set["QueuedRequest"] = field(default_factory=set)  # the members that have an attempt
+    followers: int = 0  # admitted requests that are submitted later, once their prompt has been prefilled
+    served_at: float | None = None  # when a member was last seen to hold a lease
+
+
+@dataclass(eq=False)
+class QueuedRequest:
+    """A request, and what the dispatcher knows of it."""
+
+    request: Request
+    group: RequestGroup
+    number: int
+    waiting_since: float
+    due_at: float = 0.0  # when its timeout is next looked at
+    attempt: Attempt | None = None
+    attempts: int = 0
+    overtaken: int = 0
+    unread_tokens: int = 0
+    leased_at: float | None = None  # first
+    has_begun: bool = False
+    is_backpressured: bool = False
+    lacks_prefill: bool = False  # The next open place there is its own, so those that pass it take nothing from it.
+    is_held_by_isolation: bool = False  # It is on trial, and some nodes are taken by other trials.
+    searched_in: int = -1  # the dispatcher's round in which it last found no room
+    history: AttemptHistory = field(default_factory=AttemptHistory)
+    prompt_tokens: int = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.prompt_tokens = len(self.request.prompt)
+
+
+class _SortedEntries:
+    """Entries in the order of some attributes, which must not change while an entry is here."""
+
+    def __init__(self, *attributes: str) -> None:
+        self._key = attrgetter(*attributes, "number")
+        self._entries: list[QueuedRequest] = []
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def __contains__(self, entry: QueuedRequest) -> bool:
+        return self._find(entry) is not None
+
+    def __iter__(self) -> Iterator[QueuedRequest]:
+        """Yields the entries in order. The caller may add and remove entries meanwhile."""
+        index = 0
+        while index < len(self._entries):
+            entry = self._entries[index]
+            key = self._key(entry)
+            yield entry
+            index = bisect_right(self._entries, key, key=self._key)
+
+    def add(self, entry: QueuedRequest) -> None:
+        if entry not in self:
+            insort(self._entries, entry, key=self._key)
+
+    def discard(self, entry: QueuedRequest) -> None:
+        if (index := self._find(entry)) is not None:
+            del self._entries[index]
+
+    def _find(self, entry: QueuedRequest) -> int | None:
+        index = bisect_left(self._entries, self._key(entry), key=self._key)
+        return index if index < len(self._entries) and self._entries[index] is entry else None
+
+
+class RequestQueue:
+    """The entries by arrival, and the waiting ones also by prompt length and by the time that they are due."""
+
+    def __init__(self) -> None:
+        self._by_arrival = _SortedEntries("group.arrival")
+        self._by_length = _SortedEntries("prompt_tokens", "group.arrival")
+        self._by_due_time = _SortedEntries("due_at")
+        self._place_holders: set[QueuedRequest] = set()
+
+    def __contains__(self, entry: QueuedRequest) -> bool:
+        return entry in self._by_arrival
+
+    @property
+    def num_waiting(self) -> int:
+        return len(self._by_length)
+
+    @property
+    def num_places_taken(self) -> int:
+        """The entries that count against --max-queue: all but those that have been reserving since they arrived."""
+        return len(self._place_holders)
+
+    def has_place(self, entry: QueuedRequest) -> bool:
+        return entry in self._place_holders
+
+    def oldest_first(self) -> Iterator[QueuedRequest]:
+        """Yields the waiting and the reserving entries."""
+        return iter(self._by_arrival)
+
+    def shortest_first(self) -> Iterator[QueuedRequest]:
+        """Yields the waiting entries."""
+        return iter(self._by_length)
+
+    def first_due(self, now: float) -> QueuedRequest | None:
+        entry = next(iter(self._by_due_time), None)
+        return entry if entry is not None and entry.due_at <= now else None
+
+    def set_waiting(self, entry: QueuedRequest, due_at: float) -> None:
+        """Adds the entry as a waiting one, or makes it one, or changes the time that it is due."""
+        self._by_due_time.discard(entry)
+        entry.due_at = due_at
+        self._by_due_time.add(entry)
+        self._by_length.add(entry)
+        self._by_arrival.add(entry)
+        self._place_holders.add(entry)
+
+    def set_reserving(self, entry: QueuedRequest) -> None:
+        """Adds the entry as a reserving one, or makes it one. It keeps its place, in case the node declines."""
+        self._by_due_time.discard(entry)
+        self._by_length.discard(entry)
+        self._by_arrival.add(entry)
+
+    def free_place(self, entry: QueuedRequest) -> None:
+        self._place_holders.discard(entry)
+
+    def discard(self, entry: QueuedRequest) -> None:
+        self._by_due_time.discard(entry)
+        self._by_length.discard(entry)
+        self._by_arrival.discard(entry)
+        self._place_holders.discard(entry)

@@ -1,0 +1,147 @@
+"""Bounds the memory that requests hold in the router, and gives freed memory back to the operating system.
+
+Estimates the memory that JSON will take once it is parsed, and refuses JSON that has too many parts.
+
+A parser holds the GIL until it is done, and `{},` becomes 70 bytes of objects, so the text is measured first.
+"""
+
+import asyncio
+import ctypes
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import numpy as np
+
+from router.errors import invalid, overloaded
+
+UNCOUNTED_BYTES = 32 * 2**10
+"""A request of up to this size is never refused for memory. The queue and the cap on connections bound their number."""
+
+MEDIUM_BYTES = 256 * 2**10
+MEDIUM_BUDGET_BYTES = 64 * 2**20
+LARGE_BUDGET_BYTES = 160 * 2**20
+
+TRIM_DELAY_S = 1.0
+
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
+_libc = ctypes.CDLL(None)
+_IS_GLIBC = hasattr(_libc, "malloc_trim")
+
+
+def tune_malloc() -> None:
+    """Fixes two thresholds that glibc raises after each large block, until every thread keeps up to 64 MiB."""
+    if _IS_GLIBC:
+        _libc.mallopt(_M_MMAP_THRESHOLD, 2**20)
+        _libc.mallopt(_M_TRIM_THRESHOLD, 2 * 2**20)
+
+
+class MallocTrimmer:
+    """Has malloc return its free pages. glibc would keep most of what the tokenizer and large bodies have freed."""
+
+    def __init__(self) -> None:
+        self._is_scheduled = False
+
+    def trim_soon(self) -> None:
+        if _IS_GLIBC and not self._is_scheduled:
+            self._is_scheduled = True
+            asyncio.get_running_loop().call_later(TRIM_DELAY_S, self._trim)
+
+    def _trim(self) -> None:
+        self._is_scheduled = False
+        asyncio.get_running_loop().run_in_executor(None, _libc.malloc_trim, 0)
+
+
+@dataclass
+class _Budget:
+    limit: int
+    used: int = 0
+
+
+class MemoryReservation:
+    """One request's share of the memory. Medium and large requests have separate budgets."""
+
+    def __init__(self, medium: _Budget, large: _Budget, trimmer: MallocTrimmer) -> None:
+        self.size = 0
+        self.made_at = time.monotonic()
+        self._medium = medium
+        self._large = large
+        self._trimmer = trimmer
+        self._budget: _Budget | None = None
+
+    def resize(self, size: int) -> None:
+        """Raises a 429 if there is no room. A request that is alone always has room."""
+        self.shrink_by(self.size)
+        if size > UNCOUNTED_BYTES:
+            budget = self._medium if size <= MEDIUM_BYTES else self._large
+            if budget.used and budget.used + size > budget.limit:
+                raise overloaded(f"requests of this size hold all of their {budget.limit >> 20} MiB in this router")
+            budget.used += size
+            self._budget = budget
+        self.size = size
+
+    def shrink_by(self, size: int) -> None:
+        freed = min(size, self.size)
+        self.size -= freed
+        if self._budget is not None:
+            self._budget.used -= freed
+            self._trimmer.trim_soon()
+        if not self.size:
+            self._budget = None
+
+
+class RequestMemory:
+    def __init__(self, trimmer: MallocTrimmer) -> None:
+        self._medium = _Budget(MEDIUM_BUDGET_BYTES)
+        self._large = _Budget(LARGE_BUDGET_BYTES)
+        self._trimmer = trimmer
+
+    @contextmanager
+    def reserve(self) -> Iterator[MemoryReservation]:
+        reservation = MemoryReservation(self._medium, self._large, self._trimmer)
+        try:
+            yield reservation
+        finally:
+            reservation.shrink_by(reservation.size)
+
+
+MAX_JSON_PARTS = 250_000
+"""Objects, arrays and strings, keys among them. A chat of 10,000 messages with tool calls has about 150,000."""
+
+_PART_BYTES = 256  # with the pydantic model that may be made of it
+_ELEMENT_BYTES = 16
+
+
+def measure_json(text: bytes) -> int:
+    """Returns the estimate for a body, in bytes. Text that is not JSON is left for the parser to refuse."""
+    syntax = _without_strings(text)
+    parts = _count_parts(syntax)
+    _check_parts(parts, None)
+    return len(text) + _PART_BYTES * parts + _ELEMENT_BYTES * syntax.count(b",")
+
+
+def check_json_texts(texts: Iterable[str], param: str) -> None:
+    """Applies the limit on parts to the JSON that a field holds inside strings."""
+    encoded = [text.encode() for text in texts]
+    if sum(map(len, encoded)) > MAX_JSON_PARTS:
+        _check_parts(sum(_count_parts(_without_strings(text)) for text in encoded), param)
+
+
+def _without_strings(text: bytes) -> bytes:
+    """Leaves of each string only its closing quote."""
+    unescaped = text.replace(b"\\\\", b"").replace(b'\\"', b"")
+    codes = np.frombuffer(unescaped, np.uint8)
+    in_string = np.logical_xor.accumulate(codes == ord('"'))
+    return codes[~in_string].tobytes()
+
+
+def _count_parts(syntax: bytes) -> int:
+    return syntax.count(b"{") + syntax.count(b"[") + syntax.count(b'"')
+
+
+def _check_parts(parts: int, param: str | None) -> None:
+    if parts > MAX_JSON_PARTS:
+        what = "the body" if param is None else f"the JSON in `{param}`"
+        raise invalid(param, f"{what} has {parts:,} objects, arrays and strings; the limit is {MAX_JSON_PARTS:,}")

@@ -1,1 +1,0 @@
-"""The OpenAI API, as a thin layer over neutral requests and replies."""

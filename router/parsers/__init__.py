@@ -1,1 +1,0 @@
-"""Splits a reply into reasoning, content and tool calls, as it streams."""

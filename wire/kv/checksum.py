@@ -1,0 +1,79 @@
+"""A checksum that a GPU can add up in parallel, here for host memory.
+
+The ranges are laid end to end and read as little-endian 32-bit words, in lines of `LINE_WORDS`. The sum is the count of
+words, plus each word times its column's weight and its line's, modulo 2**63. Weights are odd, so a change in any one
+word shows. Like any checksum, it guards against accidents alone.
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
+from wire.kv.plan import (
+    Ranges,
+)
+
+
+def xxh3_checksum(pool: NDArray[np.uint8], ranges: Ranges) -> int:
+    digest = xxhash.xxh3_64()
+    for piece in ranges.slices():
+        digest.update(pool[piece].data)
+    return digest.intdigest()
+
+
+WORD_BYTES = 4
+LINE_WORDS = 2048
+SUM_MASK = 2**63 - 1
+
+MULTIPLIERS = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
+"""Of SplitMix64. Its n-th number, made odd, weighs column n - 1 or line n - 1 - LINE_WORDS."""
+
+_LINE_BYTES = LINE_WORDS * WORD_BYTES
+_WINDOW_BYTES = 64 * _LINE_BYTES  # what is gathered at once
+
+
+def weighted_sum(pool: NDArray[np.uint8], ranges: Ranges) -> int:
+    require_words(len(pool), ranges)
+    size, columns = int(ranges.lengths.sum()), _weights(0, LINE_WORDS)
+    total, line = size // WORD_BYTES, LINE_WORDS
+    for window in _windows(pool, ranges):
+        sums = np.einsum("lc,c->l", window, columns)
+        total += int(sums @ _weights(line, len(sums)))
+        line += len(sums)
+    return total & SUM_MASK
+
+
+def require_words(pool_bytes: int, ranges: Ranges) -> None:
+    offsets, lengths = ranges
+    if ((offsets | lengths) % WORD_BYTES).any():
+        raise ValueError(f"a range's offset or length is not a multiple of {WORD_BYTES} bytes")
+    if ((offsets | lengths) < 0).any() or (lengths > pool_bytes - offsets).any():
+        raise ValueError(f"a range lies outside the pool of {pool_bytes:,} bytes")
+
+
+def _weights(first: int, count: int) -> NDArray[np.uint64]:
+    step, *mixers = MULTIPLIERS
+    bits = np.arange(first + 1, first + 1 + count, dtype=np.uint64) * np.uint64(step)
+    for shift, mixer in zip((30, 27), mixers, strict=True):
+        bits = (bits ^ (bits >> shift)) * np.uint64(mixer)
+    bits ^= bits >> 31
+    bits |= 1
+    return bits
+
+
+def _windows(pool: NDArray[np.uint8], ranges: Ranges) -> Iterator[NDArray[np.uint32]]:
+    """The stream as [lines, LINE_WORDS] at a time, its last line filled up with zeros. A long range is not copied."""
+    memory, ends = pool.data, np.cumsum(ranges.lengths)
+    starts, size = ends - ranges.lengths, int(ranges.lengths.sum())
+    for start in range(0, size, _WINDOW_BYTES):
+        end = min(start + _WINDOW_BYTES, size)
+        some = slice(np.searchsorted(ends, start, "right"), np.searchsorted(starts, end))
+        shifts = ranges.offsets[some] - starts[some]
+        lows, highs = np.maximum(starts[some], start) + shifts, np.minimum(ends[some], end) + shifts
+
+        pieces = [memory[low:high] for low, high in zip(lows.tolist(), highs.tolist(), strict=True)]
+        if end % _LINE_BYTES:
+            pieces.append(memoryview(bytes(-end % _LINE_BYTES)))
+        yield np.frombuffer(pieces[0] if len(pieces) == 1 else b"".join(pieces), "<u4").reshape(-1, LINE_WORDS)
