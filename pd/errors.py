@@ -1,12 +1,12 @@
-"""Errors that cross packages."""
+"""The exceptions that several packages raise or catch."""
 
 
 class StartupError(Exception):
-    """A cause that the operator can mend. Its text is shown as one line, without a traceback."""
+    """An error whose cause the operator can fix. Its text is shown as one line, without a traceback."""
 
 
 class GrammarError(Exception):
-    """A request's grammar is wrong or too complex, which no other node would mend."""
+    """A request's grammar is invalid or too complex, so retrying it on another node would not help."""
 
 
 class DeviceLost(StartupError):

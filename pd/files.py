@@ -1,11 +1,6 @@
-"""Finds the cache folder. Compiled code and the cluster secret are read from it, so no other user may write to it.
+"""File access that several packages share: text files, the cache directory, and checksummed cache files.
 
-Reads the text files that people edit: settings, and a model's JSON and templates.
-
-Small cache files that are checked when they are read.
-
-A file is a checksum followed by a payload. The checksum also covers a key, which says what the payload was made from.
-A file that is damaged, was written under another key or could have been written by another user reads as missing.
+Compiled code and the cluster secret are read from the cache directory, so no other user may be able to write to it.
 """
 
 import contextlib
@@ -23,36 +18,72 @@ import xxhash
 
 from pd.errors import StartupError
 
-_ROOT = 0
+MAX_TEXT_BYTES = 256 * 2**20
+
+_ROOT_UID = 0
+_CHECKSUM_BYTES = 16
 
 
-def is_writable(folder: Path) -> bool:
-    """Creates the folder if it is missing."""
+def read_text(path: Path) -> str:
+    """Reads a UTF-8 file that a person may have edited, with or without a byte-order mark and with any line ends."""
     try:
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if path.stat().st_size > MAX_TEXT_BYTES:
+            raise StartupError(f"{path} is larger than {MAX_TEXT_BYTES >> 20} MiB")
+        text = path.read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise StartupError(f"cannot read {path}: {error.strerror}") from error
+    except UnicodeDecodeError as error:
+        raise _not_utf8(path, error.start) from error
+
+    if "\0" in text[:2]:  # UTF-16 without a byte-order mark decodes as UTF-8, with a NUL beside each letter.
+        raise _not_utf8(path, text.index("\0"))
+    return text
+
+
+def _not_utf8(path: Path, offset: int) -> StartupError:
+    return StartupError(
+        f"{path} is not UTF-8, at byte {offset}; if it is UTF-16 or in another encoding, save it as UTF-8"
+    )
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """Reads a file that holds one JSON object."""
+    try:
+        value = json.loads(read_text(path))
+    except (ValueError, RecursionError) as error:
+        raise StartupError(f"{path} is not valid JSON: {error}") from error
+    if not isinstance(value, dict):
+        raise StartupError(f"{path} should hold a JSON object")
+    return value
+
+
+def is_writable(directory: Path) -> bool:
+    """Creates the directory if it is missing, and returns whether this user can write to it."""
+    try:
+        directory.mkdir(mode=0o700, parents=True, exist_ok=True)
     except OSError:
         return False
-    return os.access(folder, os.W_OK | os.X_OK)
+    return os.access(directory, os.W_OK | os.X_OK)
 
 
 def cache_directory(chosen: Path | None = None) -> Path:
-    """Returns the chosen folder, else the user's cache folder, else a temporary one."""
+    """Returns the chosen directory, else the user's cache directory, else a temporary one. It must be private."""
     if chosen is not None:
         if not is_writable(chosen):
-            raise StartupError(f"cannot write to the cache folder {chosen}; choose another with --cache-dir")
+            raise StartupError(f"cannot write to the cache directory {chosen}; choose another with --cache-dir")
         _require_private(chosen)
         return chosen.absolute()
 
-    folder = _user_folder() or _temporary_folder()
-    _require_private(folder)
+    directory = _user_directory() or _temporary_directory()
+    _require_private(directory)
     with contextlib.suppress(OSError):  # A volume's root may belong to root.
-        folder.chmod(0o700)
-    return folder
+        directory.chmod(0o700)
+    return directory
 
 
 def other_writers(status: os.stat_result) -> str | None:
-    """Says who, besides this user and root, can write to a file or folder. Returns None if nobody can."""
-    if status.st_uid not in (os.geteuid(), _ROOT):
+    """Says who, besides this user and root, can write to a file or directory. Returns None if nobody can."""
+    if status.st_uid not in (os.geteuid(), _ROOT_UID):
         return f"it belongs to user {status.st_uid}"
     if status.st_mode & stat.S_IWOTH:
         return "every user can write to it"
@@ -62,7 +93,7 @@ def other_writers(status: os.stat_result) -> str | None:
 
 
 def _is_shared_group(gid: int) -> bool:
-    """Says whether a group may hold other users.
+    """Returns whether a group may include other users.
 
     A umask of 002 lets the user's own group write. Kubernetes lets a pod's fsGroup write, which has no name.
     """
@@ -76,65 +107,40 @@ def _is_shared_group(gid: int) -> bool:
     return not own_names.issuperset([group.gr_name, *group.gr_mem])
 
 
-def _require_private(folder: Path) -> None:
-    if cause := other_writers(folder.stat()):
+def _require_private(directory: Path) -> None:
+    if cause := other_writers(directory.stat()):
         raise StartupError(
-            f"the cache folder {folder} is not private: {cause}, and pd loads compiled code from it; "
-            "name a new folder with --cache-dir, which pd then makes for this user alone"
+            f"the cache directory {directory} is not private: {cause}, and pd loads compiled code from it; "
+            "name a new directory with --cache-dir, which pd then makes for this user alone"
         )
 
 
-def _user_folder() -> Path | None:
+def _user_directory() -> Path | None:
     try:
-        folder = platformdirs.user_cache_path("pd")
+        directory = platformdirs.user_cache_path("pd")
     except RuntimeError:  # This user has no home.
         return None
-    return folder if folder.is_absolute() and is_writable(folder) else None
+    return directory if directory.is_absolute() and is_writable(directory) else None
 
 
-def _temporary_folder() -> Path:
+def _temporary_directory() -> Path:
     try:
-        folder = Path(tempfile.gettempdir()) / f"pd-{os.getuid()}"
-        folder.mkdir(mode=0o700, exist_ok=True)
+        directory = Path(tempfile.gettempdir()) / f"pd-{os.getuid()}"
+        directory.mkdir(mode=0o700, exist_ok=True)
     except OSError as error:
-        raise StartupError("found no folder to write to; name one with --cache-dir") from error
-    if folder.is_symlink():
-        raise StartupError(f"the cache folder {folder} is not private: it is a link; name another with --cache-dir")
-    return folder
-
-
-MAX_TEXT_BYTES = 256 * 2**20
-
-
-def read_text(path: Path) -> str:
-    """UTF-8 or UTF-16, with or without a byte-order mark, and with any line ends."""
-    try:
-        if path.stat().st_size > MAX_TEXT_BYTES:
-            raise StartupError(f"{path} is larger than {MAX_TEXT_BYTES >> 20} MiB")
-        data = path.read_bytes()
-        encoding = "utf-16" if data.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig"
-        return data.decode(encoding).replace("\r\n", "\n").replace("\r", "\n")
-    except OSError as error:
-        raise StartupError(f"cannot read {path}: {error.strerror}") from error
-    except UnicodeDecodeError as error:
-        raise StartupError(f"{path} is not UTF-8, at byte {error.start}; save it as UTF-8") from error
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        value = json.loads(read_text(path))
-    except (ValueError, RecursionError) as error:
-        raise StartupError(f"{path} is not valid JSON: {error}") from error
-    if not isinstance(value, dict):
-        raise StartupError(f"{path} should hold a JSON object")
-    return value
-
-
-_CHECKSUM_BYTES = 16
+        raise StartupError("found no directory to write to; name one with --cache-dir") from error
+    if directory.is_symlink():
+        raise StartupError(
+            f"the cache directory {directory} is not private: it is a link; name another with --cache-dir"
+        )
+    return directory
 
 
 def read_checked(path: Path, key: str) -> bytes | None:
-    """Returns the payload that was written under this key, or None."""
+    """Returns the payload that `write_checked` stored under this key, or None.
+
+    A file that is damaged, was written under another key or could have been written by another user reads as missing.
+    """
     try:
         with path.open("rb") as file:
             if other_writers(os.fstat(file.fileno())):
@@ -147,7 +153,11 @@ def read_checked(path: Path, key: str) -> bytes | None:
 
 
 def write_checked(path: Path, key: str, payload: bytes) -> None:
-    """Replaces the file in one step, so that a reader needs no lock."""
+    """Writes a small cache file: a checksum, followed by the payload.
+
+    The checksum also covers the key, which says what the payload was made from. The file is replaced atomically, so a
+    reader needs no lock.
+    """
     descriptor, name = tempfile.mkstemp(dir=path.parent, suffix=".partial")
     partial = Path(name)
     try:

@@ -1,4 +1,4 @@
-"""The features that /capabilities answers for. One that a node does not report is false."""
+"""Names the features that /capabilities reports. A feature that a process does not claim is reported as false."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -53,6 +53,7 @@ UNSUPPORTED_CAPABILITIES = (
 
 
 def describe(profile: str, engine: str, present: Iterable[str]) -> dict[str, Any]:
+    """Returns the body of /capabilities for a process that has the `present` features."""
     capabilities = dict.fromkeys(
         (*NODE_CAPABILITIES, *ROUTER_CAPABILITIES, *UNSUPPORTED_CAPABILITIES), False
     ) | dict.fromkeys(present, True)

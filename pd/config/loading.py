@@ -1,4 +1,4 @@
-"""TODO."""
+"""Reads settings from flags, PD_* variables and a TOML file, and passes them on to child processes."""
 
 import difflib
 import tomllib
@@ -8,19 +8,19 @@ from typing import Any, TypeVar
 from pydantic import ValidationError
 from pydantic_settings import EnvSettingsSource
 
-from pd.config.settings import (
-    ALL_FIELDS,
-    Settings,
-    flag,
-    variable,
-)
+from pd.config.settings import ALL_FIELDS, Settings, flag, variable
 from pd.errors import StartupError
 from pd.files import read_text
 
-Kind = TypeVar("Kind", bound=Settings)
+SettingsT = TypeVar("SettingsT", bound=Settings)
 
 
-def load_settings(kind: type[Kind], flags: dict[str, Any], file: Path | None = None) -> Kind:
+def load_settings(kind: type[SettingsT], flags: dict[str, Any], file: Path | None = None) -> SettingsT:
+    """Returns validated settings. A flag overrides a variable, which overrides the file.
+
+    The error for a bad value names the flag, variable or key that it came from, and never shows a value that may hold a
+    secret.
+    """
     stored = {name: value for name, value in _read_file(file).items() if name in kind.model_fields}
     environment = {
         name: value for name, value in EnvSettingsSource(kind)().items() if not _is_service_link(name, value)
@@ -30,28 +30,35 @@ def load_settings(kind: type[Kind], flags: dict[str, Any], file: Path | None = N
     except ValidationError as error:
         first = error.errors()[0]
         name = str(first["loc"][0])
-        source = flag(name) if name in flags else variable(name) if name in environment else f"{name} in {file}"
+        if name in flags:
+            source = flag(name)
+        elif name in environment:
+            source = variable(name)
+        else:
+            source = f"{name} in {file}"
         cause = first["msg"].removeprefix("Value error, ").replace("Input", "it")
         shown = "given" if name in ("api_key", "vllm_flags") else f"{first['input']!r:.80}"
         raise StartupError(f"{source} is {shown}, but {cause}") from error
 
 
 def _is_service_link(name: str, value: Any) -> bool:
-    """Kubernetes and Docker set PD_PORT=tcp://... for a Service or a link that is named pd."""
+    """Recognizes PD_PORT=tcp://..., which Kubernetes and Docker set for a Service or a link that is named pd."""
     return name.endswith("port") and str(value).startswith(("tcp://", "udp://", "sctp://"))
 
 
 def as_variables(kind: type[Settings], values: dict[str, Any]) -> dict[str, str]:
-    """The environment that gives a child process exactly these settings. An empty variable is unset."""
-    return {variable(name): _spell(values.get(name)) for name in kind.model_fields}
+    """Returns the environment that gives a child process exactly these settings. An empty variable counts as unset."""
+    return {variable(name): _format_value(values.get(name)) for name in kind.model_fields}
 
 
-def _spell(value: Any) -> str:
-    return "" if value is None else ",".join(value) if isinstance(value, tuple) else str(value)
+def _format_value(value: Any) -> str:
+    if value is None:
+        return ""
+    return ",".join(value) if isinstance(value, tuple) else str(value)
 
 
 def _read_file(file: Path | None) -> dict[str, Any]:
-    """One file may serve several commands, so any command's key is valid."""
+    """Returns the settings in a TOML file. Several commands may share one file, so any command's key is valid."""
     if file is None:
         return {}
     try:

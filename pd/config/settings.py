@@ -1,4 +1,8 @@
-"""Every setting, declared once. Each is a flag, a PD_* variable and a TOML key, in that order of precedence."""
+"""Declares every setting once: its type, its bounds, its default, its rules and its help text.
+
+Each field is a flag, a PD_* variable and a TOML key, in that order of precedence. Its docstring is the flag's help
+text, and its annotations from `rules.py` say how it combines with other settings, devices and engines.
+"""
 
 import os
 import re
@@ -8,6 +12,19 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
 from pydantic_settings import BaseSettings, NoDecode, PydanticBaseSettingsSource, SettingsConfigDict
+
+from pd.config.rules import (
+    CpuOnly,
+    GpuDefault,
+    GpuOnly,
+    IgnoredByVllm,
+    IgnoredWith,
+    Needs,
+    SameOnAllRanks,
+    SingleRankOnly,
+    UnsupportedByVllm,
+    UnsupportedWith,
+)
 
 ENV_PREFIX = "PD_"
 ANY_ADDRESS = "0.0.0.0"
@@ -45,7 +62,7 @@ def _check_ranks(value: object) -> str:
     return str(value)
 
 
-def _check_words(text: str) -> str:
+def _check_shell_words(text: str) -> str:
     try:
         shlex.split(text)
     except ValueError as error:
@@ -62,6 +79,7 @@ def _check_hosts(hosts: tuple[str, ...]) -> tuple[str, ...]:
 
 
 def _split(value: Any) -> Any:
+    """Splits each string at its commas. Any other value passes unchanged, for pydantic to refuse."""
     items = [value] if isinstance(value, str) else value
     if not isinstance(items, list | tuple) or not all(isinstance(item, str) for item in items):
         return value
@@ -72,10 +90,12 @@ def _split(value: Any) -> Any:
 
 
 StringList = Annotated[tuple[str, ...], NoDecode, BeforeValidator(_split)]
-"""Given with commas between them, as a list, or after one flag."""
+"""Several strings, given with commas between them, as a TOML list, or as separate words after one flag."""
 
 
 class Settings(BaseSettings):
+    """The base of every command's settings. Instances are frozen."""
+
     model_config = SettingsConfigDict(
         env_prefix=ENV_PREFIX, env_ignore_empty=True, frozen=True, use_attribute_docstrings=True, allow_inf_nan=False
     )
@@ -84,239 +104,295 @@ class Settings(BaseSettings):
     def settings_customise_sources(  # type: ignore[override]
         cls, settings_cls: type[BaseSettings], init_settings: PydanticBaseSettingsSource, **_: Any
     ) -> tuple[PydanticBaseSettingsSource, ...]:
-        """`load_settings` alone reads the environment."""
+        """Keeps the constructor from reading the environment, which is the job of `load_settings`."""
         return (init_settings,)
 
 
 class KeySettings(Settings):
+    """The settings of every command that serves or calls the HTTP API."""
+
     api_key: StringList = Field(default=(), repr=False)
-    """One or several keys, of which all routes but /, /health, /live and /metrics need one. Clients send the first."""
+    """One or several API keys. All routes but /, /health, /live and /metrics need one. pd's clients send the first."""
 
 
 class ClusterSettings(KeySettings):
-    """What every command that speaks the cluster's protocol takes."""
+    """The settings of every command that speaks the cluster's protocol."""
 
     secret_file: UserPath | None = None
     """A file with the cluster secret, or two during a rotation. Unset: PD_SECRET, or on loopback this user's own."""
 
     cache_dir: UserPath | None = None
-    """Where compiled kernels, packed weights and this user's secret are kept. Unset: the user's cache folder."""
+    """The directory for compiled kernels, packed weights and this user's secret. Unset: the user's cache directory."""
 
     drain_timeout: float = Field(default=300.0, ge=0)
-    """Seconds that a drain may take, or a router's last streams."""
+    """Seconds that a node's drain may take, or that a stopping router waits for its open responses."""
 
 
 class ProcessSettings(ClusterSettings):
+    """The settings that routers and nodes have in common."""
+
     model: str = Field(default="HuggingFaceTB/SmolLM2-360M-Instruct", min_length=1)
-    """A Hugging Face name or a folder."""
+    """A Hugging Face model name or a local directory."""
 
     revision: str | None = None
     """The model's branch, tag or commit on the Hub."""
 
     host: str = Field(default="127.0.0.1", min_length=1)
-    """The address that HTTP listens on."""
+    """The address that the HTTP server listens on."""
 
     allowed_hosts: Annotated[StringList, AfterValidator(_check_hosts)] = ()
-    """The names that clients or a proxy reach HTTP by, or *. Unset: any, but only local ones on keyless loopback."""
+    """The host names by which clients or a proxy reach the HTTP server, or *. Unset: any name, but only local names
+    on loopback without an API key."""
 
     cluster_host: str = Field(default="127.0.0.1", min_length=1)
-    """The IPv4 address that control messages and KV come to, or 0.0.0.0. Any but loopback needs a secret."""
+    """The IPv4 address that receives control messages and KV, or 0.0.0.0. Any but loopback needs a secret."""
 
     log_level: Literal["debug", "info", "warning", "error"] = "info"
-    """The least severe messages to log."""
+    """The lowest severity that is logged."""
 
     log_format: Literal["text", "json"] = "text"
-    """json: one object a line."""
+    """The format of log lines. json writes one object on each line."""
 
 
 class ApiSettings(ProcessSettings):
+    """The settings of the OpenAI API: chat templates, parsers, sampling defaults and TLS."""
+
     served_model_name: StringList = ()
-    """The names that clients may call the model. Replies have the first. Unset: as it was given."""
+    """The model names that clients may use. Responses carry the first. Unset: the value of --model."""
 
     max_model_len: int | None = Field(default=None, ge=2)
-    """The most tokens in a prompt and its reply. Unset: the model's context."""
+    """The most tokens in a prompt and its output together. Unset: the model's context length."""
 
     chat_template: str | None = None
-    """A Jinja template or a chat_template.json, as a file or as text. Unset: the checkpoint's, or pd's own for it."""
+    """A Jinja template or a chat_template.json, as a file or as text. Unset: the checkpoint's template, or pd's
+    built-in one for the model."""
 
     tool_call_parser: Literal["auto", "none", "hermes", "llama3_json", "qwen3_coder", "deepseek_v32", "glm47"] = "auto"
-    """How the model writes tool calls. auto: as its template shows."""
+    """The format of the model's tool calls. auto detects it from the chat template."""
 
     reasoning_parser: Literal["auto", "none", "qwen3", "deepseek_r1", "deepseek_v3", "glm45"] = "auto"
-    """Each name means that the model thinks inside <think> tags. auto: if its template has them."""
+    """The parser for reasoning. Every named parser reads <think> tags. auto uses one if the template has the tags."""
 
     generation_config: str = "auto"
-    """Where sampling defaults come from. auto: the checkpoint. none: nowhere. Else a file or its folder."""
+    """The source of sampling defaults: auto (the checkpoint), none, or a file or the directory that holds it."""
 
     default_temperature: float | None = Field(default=None, ge=0, le=2)
-    """For requests that do not set it."""
+    """The temperature of requests that do not set it."""
 
     default_top_p: float | None = Field(default=None, gt=0, le=1)
-    """For requests that do not set it."""
+    """The top_p of requests that do not set it."""
 
     default_top_k: int | None = Field(default=None, ge=0, lt=2**31)
-    """For requests that do not set it."""
+    """The top_k of requests that do not set it."""
 
     default_min_p: float | None = Field(default=None, ge=0, le=1)
-    """For requests that do not set it."""
+    """The min_p of requests that do not set it."""
 
     default_repetition_penalty: float | None = Field(default=None, ge=0.001, le=1000)
-    """For requests that do not set it."""
+    """The repetition_penalty of requests that do not set it."""
 
     default_presence_penalty: float | None = Field(default=None, ge=-2, le=2)
-    """For requests that do not set it."""
+    """The presence_penalty of requests that do not set it."""
 
     default_frequency_penalty: float | None = Field(default=None, ge=-2, le=2)
-    """For requests that do not set it."""
+    """The frequency_penalty of requests that do not set it."""
 
     default_max_tokens: int | None = Field(default=None, ge=1)
-    """For requests that do not set it."""
+    """The max_tokens of requests that do not set it."""
 
     force_include_usage: bool = False
-    """End every stream with a usage chunk."""
+    """End every streamed response with a usage chunk."""
 
     strict_fields: bool = False
-    """Refuse unknown fields, and do not just name them in a header."""
+    """Refuse requests with unknown fields, instead of only naming the fields in a response header."""
 
     allowed_origins: StringList = ()
-    """The web origins whose pages may call the API, or *. Other sites' pages are refused."""
+    """The web origins whose pages may call the API (CORS), or *. Other sites' pages are refused."""
 
     ssl_certfile: UserPath | None = None
     """A PEM certificate chain. With it the API is served over TLS."""
 
-    ssl_keyfile: UserPath | None = None
-    """Its private key, if that is in a file of its own."""
+    ssl_keyfile: Annotated[UserPath | None, Needs("ssl_certfile")] = None
+    """The certificate's private key, if it is in a file of its own."""
 
 
 class RoutingSettings(ApiSettings):
+    """The settings that `pd router` and `pd serve` have in common."""
+
     port: Port = 8000
-    """The port of the OpenAI API. 0: any free one."""
+    """The port of the OpenAI API. 0 picks a free port."""
 
     queue_timeout: float = Field(default=30.0, ge=0)
-    """Seconds that a request may wait for room in the pools, before a 429."""
+    """Seconds that a request may wait for room on the nodes before it gets a 429."""
 
     max_queue: int = Field(default=1024, ge=0)
-    """How many requests may wait. Each choice of each prompt counts as one. What does not fit whole gets a 429."""
+    """How many requests may wait. Each choice of each prompt counts as one, and a request gets a 429 unless all of
+    them fit."""
 
     local_prefill_below: int | None = Field(default=None, ge=0, le=2**31)
-    """The decode node prefills an uncached suffix shorter than this. 0: never for its length. Unset: as measured."""
+    """A decode node prefills a prompt itself if fewer than this many of its tokens are uncached. 0 sends every
+    prompt to a prefill node. Unset: decided from measured step times."""
 
 
 class EngineSettings(ProcessSettings):
-    transport: Literal["auto", "ipc", "shm", "ucx", "tcp"] = "auto"
-    """How KV travels. auto: for each pair of nodes the first that works, with ucx only over RDMA."""
+    """The settings that `pd prefill`, `pd decode` and `pd serve` have in common."""
 
-    libucp: str | None = None
-    """The path of UCX's libucp. Unset: the system's."""
+    transport: Annotated[Literal["auto", "ipc", "shm", "ucx", "tcp"], GpuOnly(when="ipc"), SameOnAllRanks()] = "auto"
+    """How KV is transferred. auto takes the first that works for each pair of nodes, and ucx only over RDMA."""
 
-    nic: str | None = None
+    libucp: Annotated[str | None, Needs("transport", ("auto", "ucx"))] = None
+    """The path of UCX's libucp. Unset: the system's library."""
+
+    nic: Annotated[str | None, Needs("transport", ("auto", "ucx"))] = None
     """The RDMA device for ucx, such as mlx5_0:1. Unset: UCX chooses."""
 
-    device: Literal["auto", "cpu", "cuda"] = "auto"
-    """What runs the model. auto: the GPUs, if torch sees any."""
+    device: Annotated[Literal["auto", "cpu", "cuda"], SameOnAllRanks(), IgnoredByVllm()] = "auto"
+    """The device that runs the model. auto uses GPUs if torch sees any."""
 
-    gpu_memory: float = Field(default=0.9, gt=0, le=1)
-    """The share of each GPU's memory that pd may take."""
+    gpu_memory: Annotated[float, GpuOnly(), IgnoredByVllm()] = Field(default=0.9, gt=0, le=1)
+    """The fraction of each GPU's memory that pd may use."""
 
-    matmul: Literal["exact", "vendor"] = "exact"
-    """vendor: on a GPU, use its maker's library, whose answers depend on the batch."""
+    matmul: Annotated[Literal["exact", "vendor"], GpuOnly(when="vendor"), IgnoredByVllm()] = "exact"
+    """The matmul kernels on a GPU. exact is batch-invariant. vendor uses the GPU maker's library, which is not."""
 
-    backend: Literal["cpu", "reference"] = "cpu"
-    """On the cpu device. cpu: compiled kernels. reference: plain torch, slow and not exact."""
+    backend: Annotated[
+        Literal["cpu", "reference"],
+        CpuOnly(when="reference"),
+        SameOnAllRanks(),
+        IgnoredByVllm(),
+    ] = "cpu"
+    """The backend on the cpu device. cpu runs compiled kernels. reference is plain torch: slow, not batch-invariant."""
 
-    kernels: Literal["auto", "avx512bf16", "portable"] = "auto"
-    """The cpu back end's instructions. auto: the best that this processor has."""
+    kernels: Annotated[
+        Literal["auto", "avx512bf16", "portable"],
+        CpuOnly(),
+        IgnoredWith("backend", ("reference",)),
+        IgnoredByVllm(),
+    ] = "auto"
+    """The instruction set of the cpu backend. auto takes the best that this processor has."""
 
-    dtype: Literal["auto", "bfloat16", "float32"] = "auto"
-    """Of weights and KV. auto: float32 for a float32 checkpoint, else bfloat16."""
+    dtype: Annotated[Literal["auto", "bfloat16", "float32"], SameOnAllRanks()] = "auto"
+    """The data type of weights and KV cache. auto is float32 for a float32 checkpoint, and otherwise bfloat16."""
 
-    kv_cache_dtype: Literal["auto", "fp8"] = "auto"
-    """auto: the dtype above. fp8: keep and send KV in 8 bits."""
+    kv_cache_dtype: Annotated[Literal["auto", "fp8"], SameOnAllRanks(), UnsupportedByVllm()] = "auto"
+    """The data type of the KV cache. auto follows --dtype. fp8 stores and transfers KV in 8 bits."""
 
-    quantize: Literal["none", "int8"] = "none"
-    """int8: round the weights to 8 bits as they are loaded."""
+    quantize: Annotated[Literal["none", "int8"], CpuOnly(when="int8"), SameOnAllRanks(), UnsupportedByVllm()] = "none"
+    """Weight quantization. int8 rounds the weights to 8 bits as they are loaded."""
 
-    prefill_tp: int = Field(default=1, ge=1, le=MAX_RANKS)
-    """How many ranks, each a process, share the model of a prefill node."""
+    prefill_tp: Annotated[int, IgnoredWith("prefill", (0,))] = Field(default=1, ge=1, le=MAX_RANKS)
+    """The tensor-parallel size of a prefill node. Each rank is a process."""
 
     decode_tp: int = Field(default=1, ge=1, le=MAX_RANKS)
-    """The same for a decode node."""
+    """The tensor-parallel size of a decode node. Each rank is a process."""
 
-    kv_tokens: int | None = Field(default=None, ge=16)
-    """The size of each node's pool. Unset: from the memory that is free."""
+    kv_tokens: Annotated[int | None, SameOnAllRanks(), IgnoredByVllm()] = Field(default=None, ge=16)
+    """The size of each node's KV cache, in tokens. Unset: sized from the free memory."""
 
-    threads: int | None = Field(default=None, ge=1, le=1024)
-    """Each rank's threads. Unset: its share of the cores, and those of idle nodes on its host."""
+    threads: Annotated[int | None, IgnoredByVllm()] = Field(default=None, ge=1, le=1024)
+    """The compute threads of each rank. Unset: its share of the cores, plus those of idle nodes on its host."""
 
-    chunk_tokens: int = Field(default=256, ge=1, le=16384)
-    """Prompt tokens in a step. On a GPU the default is 2048."""
+    chunk_tokens: Annotated[
+        int,
+        GpuDefault(2048),
+        SameOnAllRanks(),
+        IgnoredByVllm(),
+    ] = Field(default=256, ge=1, le=16384)
+    """The most prompt tokens in a step (chunked prefill). On a GPU the default is 2048."""
 
-    shared_chunk_tokens: int = Field(default=12, ge=1, le=16384)
-    """Prompt tokens in a step of a decode node that has streams running. On a GPU the default is 128."""
+    shared_chunk_tokens: Annotated[int, GpuDefault(128)] = Field(default=12, ge=1, le=16384)
+    """The most prompt tokens in a step that also decodes. On a GPU the default is 128."""
 
-    max_sequences: int = Field(default=64, ge=1, le=4096)
+    max_sequences: Annotated[int, GpuDefault(256), SameOnAllRanks()] = Field(default=64, ge=1, le=4096)
     """How many requests a decode node holds at once. On a GPU the default is 256."""
 
-    prefill_queue: int = Field(default=8, ge=1, le=4096)
+    prefill_queue: Annotated[int, IgnoredWith("prefill", (0,)), SameOnAllRanks()] = Field(default=8, ge=1, le=4096)
     """How many requests a prefill node holds at once."""
 
     max_writers: int = Field(default=512, ge=1)
-    """How many transfers a decode node admits at once. Others are told to come back."""
+    """How many KV transfers a decode node admits at once. Further senders are told to retry."""
 
-    stall_timeout: float = Field(default=30.0, ge=1, le=86400)
+    stall_timeout: Annotated[float, SameOnAllRanks()] = Field(default=30.0, ge=1, le=86400)
     """Seconds without progress inside a step, after which a node dumps its stacks and exits."""
 
-    speculate: Literal["none", "ngram", "draft", "mtp"] = "none"
-    """What guesses tokens ahead: the context, --draft-model, or the checkpoint's own layer. Answers stay the same."""
+    speculate: Annotated[
+        Literal["none", "ngram", "draft", "mtp"],
+        Needs("draft_model", when="draft"),
+        UnsupportedWith("resident_tokens", when="mtp"),
+        SameOnAllRanks(),
+        UnsupportedByVllm(when="mtp"),
+    ] = "none"
+    """The drafter for speculative decoding: n-gram lookup in the context, --draft-model, or the checkpoint's
+    multi-token-prediction layer. Outputs stay the same."""
 
-    draft_model: str | None = Field(default=None, min_length=1)
+    draft_model: Annotated[str | None, Needs("speculate", ("draft",))] = Field(default=None, min_length=1)
     """For --speculate draft: a small model with the same vocabulary."""
 
-    draft_tokens: int = Field(default=22, ge=1, le=256)
-    """The most guesses that a step verifies, over all its streams. On a GPU the default is 128."""
+    draft_tokens: Annotated[
+        int,
+        Needs("speculate"),
+        GpuDefault(128),
+        SameOnAllRanks(),
+    ] = Field(default=22, ge=1, le=256)
+    """The most draft tokens that a step verifies, over all its sequences. On a GPU the default is 128."""
 
-    offload: bool = False
-    """Keep pages that leave the pool in host memory, and then in a folder."""
+    offload: Annotated[bool, SingleRankOnly(), UnsupportedByVllm()] = False
+    """Offload pages that the KV cache evicts to host memory, and from there to disk."""
 
-    offload_host_gib: float = Field(default=1.0, ge=0, le=2**20)
-    """For --offload: each node's host memory."""
+    offload_host_gib: Annotated[float, Needs("offload")] = Field(default=1.0, ge=0, le=2**20)
+    """For --offload: the host memory of each node, in GiB."""
 
-    offload_disk_gib: float = Field(default=8.0, ge=0, le=2**20)
-    """For --offload: each node's share of the folder. 0: use none."""
+    offload_disk_gib: Annotated[float, Needs("offload")] = Field(default=8.0, ge=0, le=2**20)
+    """For --offload: the disk space of each node, in GiB. 0 turns the disk tier off."""
 
-    offload_dir: UserPath | None = None
-    """For --offload: the folder. Unset: in the cache folder."""
+    offload_dir: Annotated[UserPath | None, Needs("offload"), IgnoredWith("offload_disk_gib", (0,))] = None
+    """For --offload: the directory of the disk tier. Unset: inside the cache directory."""
 
-    resident_tokens: int | None = Field(default=None, ge=128, le=2**31)
-    """Lossy, with --offload: a longer sequence attends to only this many of its tokens at a time."""
+    resident_tokens: Annotated[
+        int | None,
+        Needs("offload"),
+        UnsupportedByVllm(),
+    ] = Field(default=None, ge=128, le=2**31)
+    """Sparse KV (lossy, needs --offload): a longer sequence attends to only this many of its tokens at a time."""
 
-    compress_above: int | None = Field(default=None, ge=256, le=2**31)
-    """Lossy: of a longer prompt, the model reads only what --compress-model scores highest."""
+    compress_above: Annotated[
+        int | None,
+        Needs("compress_model"),
+        IgnoredWith("prefill", (0,)),
+        UnsupportedByVllm(),
+    ] = Field(default=None, ge=256, le=2**31)
+    """Prompt compression (lossy): of a longer prompt, only what --compress-model scores highest is prefilled."""
 
-    compress_keep: float = Field(default=0.25, gt=0, lt=1)
-    """For --compress-above: the share of a prompt that is read."""
+    compress_keep: Annotated[float, Needs("compress_above")] = Field(default=0.25, gt=0, lt=1)
+    """For --compress-above: the fraction of a prompt that is kept."""
 
-    compress_model: str | None = Field(default=None, min_length=1)
+    compress_model: Annotated[str | None, Needs("compress_above")] = Field(default=None, min_length=1)
     """For --compress-above: a small model with the same vocabulary."""
 
     def tp(self, role: str) -> int:
+        """Returns the tensor-parallel size of a node in this role."""
         return self.prefill_tp if role == "prefill" else self.decode_tp
 
 
 class RouterSettings(RoutingSettings):
+    """The settings of `pd router`."""
+
     control_port: Port = 8001
-    """The port that nodes dial. 0: any free one."""
+    """The port that nodes connect to. 0 picks a free port."""
 
 
 class NodeSettings(EngineSettings):
+    """The settings of `pd prefill` and `pd decode`."""
+
     status_port: Port = 0
-    """The port of the node's status routes. 0: any free one."""
+    """The port of the node's status routes. 0 picks a free port."""
 
     kv_port: int = Field(default=0, ge=0, le=65535 - (KV_PORTS - 1))
-    """The first of a decode node's ports for prefill nodes, three for each rank. 0: any free ones."""
+    """The first of the ports on which a decode node receives KV. Each rank takes three. 0 picks free ports."""
 
     advertise_host: str | None = Field(default=None, pattern=r"^[A-Za-z0-9_.-]{1,253}$")
-    """The address or name that others reach this node at. Unset: the one bound, or on 0.0.0.0 that facing a router."""
+    """The address or name at which others reach this node. Unset: --cluster-host, or with 0.0.0.0 the address that
+    faces a router."""
 
     router: Annotated[str, AfterValidator(_check_addresses)] = "127.0.0.1:8001"
     """The router's control address, or several with commas between them. A name stands for all its addresses."""
@@ -327,36 +403,45 @@ class NodeSettings(EngineSettings):
     host_nodes: int = Field(default=1, ge=1, le=1024)
     """How many nodes share this host's cores and memory."""
 
-    leader: Annotated[str, AfterValidator(_check_address)] | None = None
+    leader: Annotated[Annotated[str, AfterValidator(_check_address)] | None, UnsupportedByVllm()] = None
     """For a node on several hosts: the HOST:PORT at which its rank 0 listens for the others."""
 
-    local_ranks: Annotated[str, BeforeValidator(_check_ranks)] | None = None
+    local_ranks: Annotated[Annotated[str, BeforeValidator(_check_ranks)] | None, UnsupportedByVllm()] = None
     """For a node on several hosts: the ranks that this command starts, such as 0-3."""
 
     engine: Literal["pd", "vllm"] = "pd"
-    """What a prefill node computes with. vllm: a stock vLLM, which the node starts."""
+    """The engine of a prefill node. With vllm, the node starts a stock vLLM and prefills with it."""
 
-    vllm_python: UserPath | None = None
-    """For --engine vllm: the Python of vLLM's environment. Unset: that of the vllm on the PATH."""
+    vllm_python: Annotated[UserPath | None, Needs("engine", ("vllm",))] = None
+    """For --engine vllm: the Python of vLLM's environment. Unset: that of the vllm command on the PATH."""
 
-    vllm_flags: Annotated[str, AfterValidator(_check_words)] | None = Field(default=None, repr=False)
+    vllm_flags: Annotated[
+        Annotated[str, AfterValidator(_check_shell_words)] | None,
+        Needs("engine", ("vllm",)),
+    ] = Field(default=None, repr=False)
     """For --engine vllm: flags for `vllm serve`, quoted as for a shell. They can also follow a lone --."""
 
 
 class ServeSettings(EngineSettings, RoutingSettings):
+    """The settings of `pd serve`, which passes them on to its router and its nodes."""
+
     prefill: int = Field(default=1, ge=0, le=256)
-    """How many prefill nodes to start. 0: decode nodes read their own prompts."""
+    """How many prefill nodes to start. With 0, decode nodes prefill their own prompts."""
 
     decode: int = Field(default=1, ge=1, le=256)
     """How many decode nodes to start."""
 
 
 class StatusSettings(KeySettings):
+    """The settings of `pd status` and `pd probe`."""
+
     url: str = "http://127.0.0.1:8000"
     """The router's URL."""
 
 
 class DrainSettings(ClusterSettings, StatusSettings):
+    """The settings of `pd drain`."""
+
     node_id: str | None = None
     """The node's name, as `pd status` shows it."""
 
@@ -364,11 +449,14 @@ class DrainSettings(ClusterSettings, StatusSettings):
 ALL_FIELDS = (
     ServeSettings.model_fields | RouterSettings.model_fields | NodeSettings.model_fields | DrainSettings.model_fields
 )
+"""The fields of all commands, by name."""
 
 
 def flag(name: str) -> str:
+    """Returns a setting's command-line flag."""
     return f"--{name.replace('_', '-')}"
 
 
 def variable(name: str) -> str:
+    """Returns a setting's environment variable."""
     return f"{ENV_PREFIX}{name.upper()}"

@@ -1,7 +1,10 @@
+import re
+
 import pytest
 
-from pd.config.compatibility import check_compatibility, find_conflicts
-from pd.config.settings import NodeSettings, RouterSettings, ServeSettings
+from pd.config.compatibility import check_compatibility, find_conflicts, gpu_defaults
+from pd.config.rules import PairRule
+from pd.config.settings import ALL_FIELDS, NodeSettings, RouterSettings, ServeSettings
 from pd.errors import StartupError
 
 ROLES = ["prefill", "decode"]
@@ -38,6 +41,21 @@ def test_settings_that_do_not_go_together_are_refused_by_name(settings, message)
 )
 def test_settings_that_go_together_pass(settings):
     assert not list(find_conflicts(settings, ROLES))
+
+
+def test_each_rule_about_a_pair_names_a_setting_that_exists():
+    rules = [rule for field in ALL_FIELDS.values() for rule in field.metadata if isinstance(rule, PairRule)]
+    assert rules
+    assert {rule.other for rule in rules} <= ALL_FIELDS.keys()
+
+
+def test_the_help_of_a_setting_gives_its_default_on_a_gpu():
+    stated = {
+        name: int(match[1])
+        for name, field in ALL_FIELDS.items()
+        if (match := re.search(r"On a GPU the default is (\d+)", field.description))
+    }
+    assert gpu_defaults() == stated != {}
 
 
 def test_a_node_is_not_held_to_the_other_roles_ranks():

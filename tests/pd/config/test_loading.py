@@ -25,7 +25,7 @@ def test_a_flag_beats_a_variable_which_beats_the_file(file, monkeypatch):
     assert (settings.prefill, settings.decode, settings.threads, settings.port) == (3, 2, 1, 8000)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])
 def test_a_file_reads_the_same_however_it_was_saved(file, encoding, newline):
     file.write_text(FILE, encoding, newline=newline)
@@ -36,6 +36,13 @@ def test_a_file_reads_the_same_however_it_was_saved(file, encoding, newline):
         4096,
         2.5,
     )
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-16-be"])
+def test_a_file_in_utf_16_is_refused_with_the_cause_and_the_remedy(file, encoding):
+    file.write_text(FILE, encoding)
+    with pytest.raises(StartupError, match=r"pd\.toml is not UTF-8.*UTF-16.*save it as UTF-8"):
+        load_settings(ServeSettings, {}, file)
 
 
 @pytest.mark.parametrize(
@@ -89,7 +96,7 @@ def test_a_node_can_tell_its_defaults_from_what_its_command_was_given(monkeypatc
 
 
 def test_the_settings_page_lists_every_flag():
-    page = Path(__file__).parents[2].joinpath("docs/reference/settings.md").read_text()
+    page = Path(__file__).parents[3].joinpath("docs/reference/settings.md").read_text()
     assert set(re.findall(r"^\| `(--[\w-]+)` \|", page, re.MULTILINE)) == set(map(flag, ALL_FIELDS))
 
 

@@ -16,21 +16,21 @@ def usual(tmp_path, monkeypatch):
     return tmp_path / "pd"
 
 
-def test_the_usual_folder_is_made_private(usual):
+def test_the_usual_directory_is_made_private(usual):
     usual.mkdir(mode=0o755)
     assert stat.S_IMODE(cache_directory().stat().st_mode) == 0o700
 
 
 @pytest.mark.parametrize("mode", [0o777, 0o1777])
 @pytest.mark.parametrize("is_chosen", [False, True])
-def test_a_folder_that_every_user_can_write_to_is_refused(usual, is_chosen, mode):
+def test_a_directory_that_every_user_can_write_to_is_refused(usual, is_chosen, mode):
     usual.mkdir()
     usual.chmod(mode)
     with pytest.raises(StartupError, match=f"{usual} is not private: every user can write to it.*--cache-dir"):
         cache_directory(usual if is_chosen else None)
 
 
-def test_a_folder_of_another_user_is_refused(usual, monkeypatch):
+def test_a_directory_of_another_user_is_refused(usual, monkeypatch):
     usual.mkdir()
     if os.geteuid() == 0:
         os.chown(usual, 4242, -1)
@@ -40,7 +40,7 @@ def test_a_folder_of_another_user_is_refused(usual, monkeypatch):
         cache_directory()
 
 
-def test_a_folder_that_a_group_of_other_users_can_write_to_is_refused(usual, monkeypatch):
+def test_a_directory_that_a_group_of_other_users_can_write_to_is_refused(usual, monkeypatch):
     usual.mkdir()
     usual.chmod(0o770)
     monkeypatch.setattr("grp.getgrgid", lambda gid: grp.struct_group(("users", "x", gid, [])))
@@ -61,9 +61,9 @@ def test_a_temporary_cache_that_others_can_write_to_is_refused(tmp_path, monkeyp
     monkeypatch.setenv("XDG_CACHE_HOME", "/dev/null/nowhere")
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     tmp_path.chmod(0o1777)
-    folder = cache_directory()
-    assert folder.parent == tmp_path
-    folder.chmod(0o777)
+    directory = cache_directory()
+    assert directory.parent == tmp_path
+    directory.chmod(0o777)
     with pytest.raises(StartupError, match="is not private"):
         cache_directory()
 
