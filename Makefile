@@ -22,7 +22,7 @@ test-vllm: $(VENV)/installed-dev ## a real vLLM as a prefill node: make test-vll
 	@test -x "$(VLLM_ENV)/bin/python" || { echo "give an environment that has vLLM: make test-vllm VLLM_ENV=PATH"; exit 1; }
 	TESTED_VLLM=$(abspath $(VLLM_ENV)) $(BIN)/pytest -m vllm $(ARGS)
 
-test-triton: $(VENV)/installed-dev ## the cuda back end without a GPU: in Triton's interpreter, and through its compiler
+test-triton: $(VENV)/installed-dev ## the cuda backend without a GPU: in Triton's interpreter, and through its compiler
 	TRITON_INTERPRET=1 OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile -m triton $(ARGS)
 
 test-triton-oldest: $(VENV)/triton-$(OLDEST_TRITON)/installed ## compiles every kernel with the oldest Triton that pd takes
@@ -66,13 +66,13 @@ bench: $(VENV)/installed-dev ## needs two idle cores
 	$(BIN)/python -m benchmarks.startup
 	$(BIN)/python -m benchmarks.overload
 
-bench-features: $(VENV)/installed-dev ## speculation, tiers and the lossy modes; needs two idle cores
+bench-features: $(VENV)/installed-dev ## speculative decoding, KV offloading and the lossy modes; needs two idle cores
 	$(BIN)/python -m benchmarks.speculation
-	$(BIN)/python -m benchmarks.guessing
+	$(BIN)/python -m benchmarks.speculation_overhead
 	$(BIN)/python -m benchmarks.offload
 	$(BIN)/python -m benchmarks.compression
-	$(BIN)/python -m benchmarks.residency
-	$(BIN)/python -m benchmarks.accelerations
+	$(BIN)/python -m benchmarks.sparse_kv
+	$(BIN)/python -m benchmarks.features
 
 bench-gpu: $(VENV)/installed-dev
 	$(BIN)/python -m benchmarks.gpu

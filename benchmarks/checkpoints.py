@@ -1,4 +1,4 @@
-"""Checkpoints of a given shape, with random weights."""
+"""Saves checkpoints of a given shape, with random weights."""
 
 import json
 from pathlib import Path
@@ -12,8 +12,8 @@ from pd.models.registry import parse_config
 _SHARD_BYTES = 2**30
 
 
-def save_random(fields: dict[str, Any], folder: Path) -> Path:
-    """It has no tokenizer."""
+def save_random(fields: dict[str, Any], directory: Path) -> Path:
+    """Saves a bfloat16 checkpoint with these config fields and no tokenizer, and returns its directory."""
     shards: dict[str, str] = {}
     tensors: dict[str, torch.Tensor] = {}
     shapes = parse_config(fields).count_weights().shapes
@@ -21,10 +21,10 @@ def save_random(fields: dict[str, Any], folder: Path) -> Path:
         values = torch.ones(shape) if len(shape) == 1 else (torch.rand(shape) - 0.5) * 2 / shape[-1] ** 0.5
         tensors[name] = values.bfloat16()
         if count == len(shapes) or sum(tensor.nbytes for tensor in tensors.values()) >= _SHARD_BYTES:
-            save_file(tensors, path := folder / f"model-{count}.safetensors")
+            save_file(tensors, path := directory / f"model-{count}.safetensors")
             shards |= dict.fromkeys(tensors, path.name)
             tensors.clear()
 
-    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shards}))
-    (folder / "config.json").write_text(json.dumps(fields))
-    return folder
+    (directory / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shards}))
+    (directory / "config.json").write_text(json.dumps(fields))
+    return directory

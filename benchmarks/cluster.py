@@ -1,4 +1,4 @@
-"""Whole clusters on two cores, measured from a client. Each node has a core, and the router has the decode node's."""
+"""Measures real clusters on two cores from a client. Each node has a core, and the router shares the decode node's."""
 
 import asyncio
 import json
@@ -29,6 +29,8 @@ IDLE_S = 20.0
 
 @dataclass(frozen=True)
 class Cluster:
+    """A running `pd serve`, with the time that it took to become ready."""
+
     url: str
     process: psutil.Process
     start_s: float
@@ -38,6 +40,7 @@ class Cluster:
         return [self.process, *self.process.children()]
 
     def pin(self, prefill_core: int, other_core: int) -> None:
+        """Pins the prefill node's threads to one core, and those of all other processes to another."""
         for process in self.processes:
             core = prefill_core if "prefill_node" in process.cmdline() else other_core
             for thread in process.threads():
@@ -46,6 +49,7 @@ class Cluster:
 
 @contextmanager
 def serve(*flags: str, model: str = MODEL, threads: int | None = 1) -> Iterator[Cluster]:
+    """Runs `pd serve` on the CPU with these flags until the context ends."""
     command = [str(Path(sys.executable).with_name("pd")), "serve", model, "--port", "0", "--device", "cpu"]
     command += [*flags, *(["--threads", str(threads)] if threads else [])]
     started = time.perf_counter()
@@ -60,14 +64,14 @@ def serve(*flags: str, model: str = MODEL, threads: int | None = 1) -> Iterator[
 
 
 async def count_events(url: str) -> Counter[str]:
-    """Over all nodes, once their next heartbeats have come."""
+    """Sums the features' counters over all nodes, once their next heartbeats have arrived."""
     await asyncio.sleep(1)
     async with aiohttp.request("GET", f"{url.removesuffix('/v1')}/pool_status", raise_for_status=True) as response:
         return sum((Counter(node["events"]) for node in (await response.json())["nodes"]), Counter())
 
 
 async def token_times(cluster: Cluster, prompt_tokens: int, max_tokens: int) -> AsyncIterator[float]:
-    """When each token of the reply to a new prompt arrives."""
+    """Sends a new random prompt, and yields the time at which each token of the reply arrives."""
     prompt = random.choices(range(100, 40_000), k=prompt_tokens)
     body = {"prompt": prompt, "max_tokens": max_tokens, "ignore_eos": True, "stream": True}
     async with aiohttp.request("POST", f"{cluster.url}/completions", json=body, raise_for_status=True) as response:
@@ -77,14 +81,14 @@ async def token_times(cluster: Cluster, prompt_tokens: int, max_tokens: int) -> 
                 yield time.perf_counter()
 
 
-async def first_token_s(cluster: Cluster) -> float:
+async def ttft_s(cluster: Cluster) -> float:
     started = time.perf_counter()
     [arrived] = [moment async for moment in token_times(cluster, LONG_PROMPT_TOKENS, 1)]
     return arrived - started
 
 
-async def p99_gap_s(cluster: Cluster, disturbed: bool) -> float:
-    """Between the tokens of streams that were running before any long prompt came."""
+async def p99_itl_s(cluster: Cluster, disturbed: bool) -> float:
+    """Returns the p99 ITL of requests that are already decoding, with or without long prompts arriving beside them."""
     running = asyncio.Barrier(STREAMS + 1)
 
     async def stream() -> list[float]:
@@ -96,7 +100,7 @@ async def p99_gap_s(cluster: Cluster, disturbed: bool) -> float:
     async def disturb() -> None:
         await running.wait()
         while disturbed:
-            await first_token_s(cluster)
+            await ttft_s(cluster)
 
     disturbing = asyncio.create_task(disturb())
     gaps = await asyncio.gather(*(stream() for _ in range(STREAMS)))
@@ -105,6 +109,8 @@ async def p99_gap_s(cluster: Cluster, disturbed: bool) -> float:
 
 
 def measure_idle(cluster: Cluster) -> None:
+    """Measures the CPU time that a cluster takes while it has no requests."""
+
     def busy_s() -> float:
         threads = [thread for process in cluster.processes for thread in Path(f"/proc/{process.pid}/task").iterdir()]
         return sum(int((thread / "schedstat").read_text().split()[0]) for thread in threads) / 1e9
@@ -115,18 +121,19 @@ def measure_idle(cluster: Cluster) -> None:
     print_result("idle, all four processes", f"{share:.2%} of a core", "1%", share < 0.01)
 
 
-def measure_handoff(split: Cluster, whole: Cluster, transport: str) -> None:
-    rounds = [[asyncio.run(first_token_s(cluster)) for cluster in (split, whole)] for _ in range(HANDOFF_ROUNDS)]
+def measure_handoff(disaggregated: Cluster, aggregated: Cluster, transport: str) -> None:
+    """Measures the TTFT that the KV transfer adds, against a decode node that prefills the prompt itself."""
+    rounds = [[asyncio.run(ttft_s(cluster)) for cluster in (disaggregated, aggregated)] for _ in range(HANDOFF_ROUNDS)]
     remote, local = map(median, zip(*rounds, strict=True))
     added = median(first / second for first, second in rounds) - 1
     figures = f"{remote * 1e3:.0f} ms; with --prefill 0 {local * 1e3:.0f} ms; {added:+.1%}"
-    print_result(f"first token of {LONG_PROMPT_TOKENS}, over {transport}", figures, "+5%", added < 0.05)
+    print_result(f"TTFT of {LONG_PROMPT_TOKENS} tokens, over {transport}", figures, "+5%", added < 0.05)
 
 
-def measure_gaps(cluster: Cluster, name: str, target: str) -> None:
-    calm, disturbed = (asyncio.run(p99_gap_s(cluster, disturbed)) for disturbed in (False, True))
+def measure_itl(cluster: Cluster, name: str, target: str) -> None:
+    calm, disturbed = (asyncio.run(p99_itl_s(cluster, disturbed)) for disturbed in (False, True))
     figures = f"{disturbed * 1e3:.1f} ms; undisturbed {calm * 1e3:.1f} ms; {disturbed / calm:.2f}x"
-    print_result(f"p99 gap of {STREAMS} streams, {name}", figures, target, disturbed <= 2 * calm)
+    print_result(f"p99 ITL of {STREAMS} streams, {name}", figures, target, disturbed <= 2 * calm)
 
 
 def main() -> None:
@@ -134,17 +141,17 @@ def main() -> None:
     random.seed(0)
     first_core, *_, last_core = sorted(os.sched_getaffinity(0))
 
-    with serve("--prefill", "0") as whole, serve() as split, serve("--transport", "tcp") as over_tcp:
-        print_result("ready, with caches warm", f"{split.start_s:.1f} s", "15 s", split.start_s < 15)
-        measure_idle(split)
+    with serve("--prefill", "0") as aggregated, serve() as disaggregated, serve("--transport", "tcp") as over_tcp:
+        print_result("ready, with caches warm", f"{disaggregated.start_s:.1f} s", "15 s", disaggregated.start_s < 15)
+        measure_idle(disaggregated)
 
         os.sched_setaffinity(0, {last_core})
-        whole.pin(first_core, first_core)
-        for cluster, transport in ((split, "shm"), (over_tcp, "tcp")):
+        aggregated.pin(first_core, first_core)
+        for cluster, transport in ((disaggregated, "shm"), (over_tcp, "tcp")):
             cluster.pin(first_core, last_core)
-            measure_handoff(cluster, whole, transport)
-        measure_gaps(split, "a core for each node", "2x")
-        measure_gaps(whole, "--prefill 0 on one core", "")
+            measure_handoff(cluster, aggregated, transport)
+        measure_itl(disaggregated, "a core for each node", "2x")
+        measure_itl(aggregated, "--prefill 0 on one core", "")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Decode steps of other families' shapes on one core, against the time to read the weights that a token uses."""
+"""Times decode steps of several model shapes on one core, against the time to read the weights that a token uses."""
 
 import os
 import random
@@ -29,8 +29,8 @@ def main() -> None:
     for name, fields in SHAPES.items():
         used = parse_config(fields | {"num_experts": fields.get("num_experts_per_tok")}).parameter_count()
         print(f"{name}: a token uses {used:,} of {parse_config(fields).parameter_count():,} weights")
-        with tempfile.TemporaryDirectory() as folder:
-            engine = load_engine(model=str(save_random(fields, Path(folder))), cache_dir=Path(folder))
+        with tempfile.TemporaryDirectory() as directory:
+            engine = load_engine(model=str(save_random(fields, Path(directory))), cache_dir=Path(directory))
             measure_decode(engine, used, (32, 512), random.Random(0))
 
 

@@ -1,4 +1,7 @@
-"""A model of Llama-3-8B's shape on one GPU, against that GPU's own limits. It needs 24 GiB there and 16 on disk."""
+"""Times a model of Llama-3-8B's shape on one GPU, against that GPU's own limits.
+
+It needs 24 GiB of GPU memory and 16 GiB of disk.
+"""
 
 import random
 import tempfile
@@ -27,12 +30,17 @@ FIELDS = {
     "num_key_value_heads": 8,
     "max_position_embeddings": 8192,
 }
-DECODE_CONTEXT, PREFILL_TOKENS = 512, 2048
-ROUNDS, STEPS_IN_A_ROUND = 7, 32
-_READ_BYTES, _SQUARE = 2**31, 8192
+DECODE_CONTEXT = 512
+PREFILL_TOKENS = 2048
+ROUNDS = 7
+STEPS_IN_A_ROUND = 32
+_READ_BYTES = 2**31
+_SQUARE = 8192
 
 
 def best_seconds(work: Callable[[], object]) -> float:
+    """Returns the shortest of five timings of GPU work, after one run to warm up."""
+
     def waited() -> None:
         work()
         torch.cuda.synchronize()
@@ -42,12 +50,16 @@ def best_seconds(work: Callable[[], object]) -> float:
 
 
 def measure_decode(engine: Engine, config: LlamaConfig, rng: random.Random) -> None:
-    """The limit is the faster of a sum and a copy, whose writes count too."""
+    """Times a decode step against the memory bandwidth, which is the faster of a sum and a copy (whose writes count
+    too).
+    """
     memory = torch.zeros(2, _READ_BYTES // 8, device="cuda")
-    sequence, limits, steps = start(engine, DECODE_CONTEXT, rng), [], []
+    sequence = start(engine, DECODE_CONTEXT, rng)
+    limits = []
+    steps = []
     for _ in range(ROUNDS):
         limits.append(_READ_BYTES / min(best_seconds(memory.sum), best_seconds(lambda: memory[0].copy_(memory[1]))))
-        engine.step()  # It was started ahead, and ended while the limit was measured.
+        engine.step()  # Overlap scheduling launched this step early, and it ended while the limit was measured.
         steps.append(seconds(lambda: [engine.step() for _ in range(STEPS_IN_A_ROUND)]) / STEPS_IN_A_ROUND)
     engine.abort(sequence)
     engine.step()
@@ -59,8 +71,10 @@ def measure_decode(engine: Engine, config: LlamaConfig, rng: random.Random) -> N
 
 
 def measure_prefill(engine: Engine, config: LlamaConfig, rng: random.Random) -> None:
-    """The limit is the vendor's matmul on a large square."""
-    square, limits, prefills = torch.randn(_SQUARE, _SQUARE, dtype=torch.bfloat16, device="cuda"), [], []
+    """Times a prefill against the vendor's matmul on a large square matrix."""
+    square = torch.randn(_SQUARE, _SQUARE, dtype=torch.bfloat16, device="cuda")
+    limits = []
+    prefills = []
     for _ in range(ROUNDS):
         limits.append(2 * _SQUARE**3 / best_seconds(lambda: square @ square.T))
         prefills.append(seconds(lambda: engine.abort(start(engine, PREFILL_TOKENS, rng))))
@@ -77,9 +91,10 @@ def main() -> None:
     print(f"{torch.cuda.get_device_name()}; random weights in bfloat16")
     handoff.measure()
 
-    config, rng = LlamaConfig.model_validate(FIELDS), random.Random(0)
-    with tempfile.TemporaryDirectory() as folder:
-        model = str(save_random(FIELDS, Path(folder)))
+    config = LlamaConfig.model_validate(FIELDS)
+    rng = random.Random(0)
+    with tempfile.TemporaryDirectory() as directory:
+        model = str(save_random(FIELDS, Path(directory)))
         engine = load_engine(model, device="cuda", chunk_tokens=PREFILL_TOKENS)
     measure_decode(engine, config, rng)
     measure_prefill(engine, config, rng)

@@ -1,4 +1,4 @@
-"""One prompt's KV between the GPU pools of two processes, against a plain copy on the device. It needs a GPU."""
+"""Times the transfer of one prompt's KV between the GPU pools of two processes, against a plain copy on the device."""
 
 import queue
 from multiprocessing.connection import Connection
@@ -7,14 +7,15 @@ import numpy as np
 import torch
 
 from benchmarks.report import print_result
-from benchmarks.transports import KEY, LINK, TICKET, in_turns, process
+from benchmarks.transports import KEY, LINK, TENANCY_ID, in_turns, process
 from pd.backends.cuda.memory import DeviceMemory
 from wire.kv.layout import Layout, Plane
 from wire.kv.plan import PageTable, RankPair, RankRoute, Span, plan_copies, target_ranges
 from wire.transports.base import Binding, LinkEvents, TransportOptions
 from wire.transports.ipc import IpcTransport
 
-TOKENS, POOL_PAGES = 2048, 512
+TOKENS = 2048
+POOL_PAGES = 512
 TARGET = 0.9
 OPTIONS = TransportOptions("ipc", on_device=True)
 
@@ -23,16 +24,18 @@ PLANES = tuple(  # of Llama-3-8B
     for name in ("keys", "values")
 )
 LAYOUT = Layout(planes=PLANES, page_tokens=16)
-ROUTE, SPAN = RankRoute(LAYOUT, LAYOUT, RankPair(0, 0)), Span(0, TOKENS, last=True)
+ROUTE = RankRoute(LAYOUT, LAYOUT, RankPair(0, 0))
+SPAN = Span(0, TOKENS, last=True)
 PAGES = TOKENS // LAYOUT.page_tokens
-KV_BYTES, POOL_BYTES = PAGES * LAYOUT.page_bytes, POOL_PAGES * LAYOUT.page_bytes
+KV_BYTES = PAGES * LAYOUT.page_bytes
+POOL_BYTES = POOL_PAGES * LAYOUT.page_bytes
 SOURCE, TARGET_TABLE = (
     PageTable(tuple(np.random.default_rng(seed).permutation(POOL_PAGES)[:PAGES].tolist())) for seed in (1, 2)
 )
 
 
 def receive(device: str, pipe: Connection) -> None:
-    """The decode node's end. It answers with the checksum of what landed."""
+    """Plays the decode node, and replies with the checksum of the bytes that arrived."""
     pool = DeviceMemory(POOL_BYTES, device)
     links: queue.Queue[str] = queue.Queue()
     listener = IpcTransport(OPTIONS).listen(pool, Binding(), KEY, LinkEvents(links.put, links.put))
@@ -43,10 +46,11 @@ def receive(device: str, pipe: Connection) -> None:
 
 
 def measure(device: str = "cuda:0") -> None:
-    """Both times are the host's, from the call until the device has ended."""
+    """Times both copies on the host, from the call until the device has finished."""
     source = DeviceMemory(POOL_BYTES, device)
     source.tensor.random_()
-    whole, plain = source.tensor[:KV_BYTES], torch.empty(KV_BYTES, dtype=torch.uint8, device=device)
+    whole = source.tensor[:KV_BYTES]
+    plain = torch.empty(KV_BYTES, dtype=torch.uint8, device=device)
     copies = plan_copies(ROUTE, SOURCE, TARGET_TABLE, SPAN)
 
     def copy_plainly() -> None:
@@ -56,7 +60,7 @@ def measure(device: str = "cuda:0") -> None:
     copy_plainly()  # The pool's own stream would not wait for the random bytes.
     with process(receive, device) as pipe:
         link = IpcTransport(OPTIONS).connect(source, pipe.recv(), KEY, LINK)
-        ours, best = in_turns(lambda: link.write(TICKET, copies), copy_plainly)
+        ours, best = in_turns(lambda: link.write(TENANCY_ID, copies), copy_plainly)
         link.close()
         if pipe.recv() != source.checksum(copies.source, peer_on_device=True):
             raise RuntimeError("the bytes that came over ipc failed their checksum")

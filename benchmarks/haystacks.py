@@ -1,4 +1,4 @@
-"""Long made-up texts with facts planted at even depths, and a question for each."""
+"""Makes needle-in-a-haystack prompts: long made-up texts with facts at even depths, and a question for each fact."""
 
 import random
 from collections.abc import Callable
@@ -21,21 +21,24 @@ class Question:
     answer: str
 
 
-def ramble(chance: random.Random, sentences: int) -> list[str]:
-    """Each has about 14 tokens."""
-    return [" ".join(map(chance.choice, (_WHO, _DID, _WHAT, _WHERE, _WHEN))) + "." for _ in range(sentences)]
+def ramble(rng: random.Random, sentences: int) -> list[str]:
+    """Returns random sentences of about 14 tokens each."""
+    return [" ".join(map(rng.choice, (_WHO, _DID, _WHAT, _WHERE, _WHEN))) + "." for _ in range(sentences)]
 
 
 def plant(seed: int, tokens: int, facts: int, encode: Encode) -> list[Question]:
-    """Prompts of about this length, in SmolLM2's chat format. The reply has been begun, so the code comes next."""
-    chance = random.Random(seed)
-    codes = {place: str(chance.randrange(10_000, 100_000)) for place in chance.sample(_PLACES, facts)}
+    """Returns a question for each fact of one text, as prompts of about `tokens` tokens in SmolLM2's chat format.
+
+    Each prompt includes the start of the reply, so the next tokens should be the code that was asked for.
+    """
+    rng = random.Random(seed)
+    codes = {place: str(rng.randrange(10_000, 100_000)) for place in rng.sample(_PLACES, facts)}
     sentences: list[str] = []
     while len(encode(" ".join(sentences))) < tokens - 20 * facts - 60:
-        sentences += ramble(chance, _SENTENCES_A_PARAGRAPH)
+        sentences += ramble(rng, _SENTENCES_A_PARAGRAPH)
 
     for number, (place, code) in enumerate(codes.items()):
-        depth = (number + chance.random()) / facts
+        depth = (number + rng.random()) / facts
         sentences.insert(int(depth * len(sentences)), f"The secret door code of the {place} is {code}.")
 
     text = f"<|im_start|>user\nRead this, and then answer a question.\n\n{' '.join(sentences)}\n\n"

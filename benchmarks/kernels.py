@@ -1,4 +1,4 @@
-"""Whole engine steps on one core, each timed in turns with the machine's own limit."""
+"""Times engine steps on one core, in turns with the core's own limits on memory bandwidth and arithmetic."""
 
 import os
 import random
@@ -20,7 +20,7 @@ STEPS_IN_A_ROUND = 8
 
 
 def start(engine: Engine, prompt_tokens: int, rng: random.Random) -> Sequence:
-    """Runs a new prompt up to its first token."""
+    """Submits a new random prompt, and steps the engine until its first token."""
     prompt = [rng.randrange(100, 40_000) for _ in range(prompt_tokens)]
     sequence = Sequence(AttemptId("benchmark", 0), prompt, prompt_tokens, SamplingParams(seed=0, max_tokens=1000))
     engine.submit(sequence)
@@ -30,7 +30,7 @@ def start(engine: Engine, prompt_tokens: int, rng: random.Random) -> Sequence:
 
 
 def prefill_flop(config: LlamaConfig, tokens: int) -> int:
-    """The layers' matrices for each token, causal attention, and the output layer once."""
+    """Counts a prefill's operations: the layers' matrices for each token, causal attention, and the LM head once."""
     table = config.vocab_size * config.hidden_size
     layers = config.parameter_count() - table * (1 if config.tie_word_embeddings else 2)
     attention = 2 * config.num_hidden_layers * config.num_attention_heads * config.head_dim
@@ -38,6 +38,7 @@ def prefill_flop(config: LlamaConfig, tokens: int) -> int:
 
 
 def measure_decode(engine: Engine, weights: int, prompts: tuple[int, ...], rng: random.Random) -> None:
+    """Times decode steps after prompts of each length, against one read of as many bytes as the weights have."""
     read = fastest_read(2 * weights)
     for prompt_tokens in prompts:
         sequence = start(engine, prompt_tokens, rng)
@@ -53,6 +54,7 @@ def measure_decode(engine: Engine, weights: int, prompts: tuple[int, ...], rng: 
 
 
 def measure_prefill(engine: Engine, config: LlamaConfig, rng: random.Random) -> None:
+    """Times a prefill against the core's peak rate of multiply-adds."""
     multiply, multiply_flop = peak_multiply(best_isa())
     peaks, prefills = [], []
     for _ in range(PREFILL_ROUNDS):
@@ -67,7 +69,8 @@ def measure_prefill(engine: Engine, config: LlamaConfig, rng: random.Random) -> 
 
 def main() -> None:
     os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
-    config, engine = LlamaConfig.model_validate(model_files().config()), load_engine()
+    config = LlamaConfig.model_validate(model_files().config())
+    engine = load_engine()
 
     print_machine()
     rng = random.Random(0)

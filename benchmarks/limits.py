@@ -1,4 +1,4 @@
-"""What one core of this machine can do at best: read memory, and multiply."""
+"""Measures the best that one core can do at reading memory and at multiplying."""
 
 import contextlib
 import mmap
@@ -28,7 +28,7 @@ def seconds(work: Callable[[], object]) -> float:
 
 
 def _compile(emit: Callable[..., None]) -> Any:
-    """A function of an address and a count, from IR that is given them as a byte pointer and an int64."""
+    """Compiles a function of an address and a count. `emit` writes its IR, given a byte pointer and an int64."""
 
     def cast_and_emit(builder: Any, address: Any, count: Any) -> None:
         emit(builder, builder.inttoptr(address, cgutils.voidptr_t), count)
@@ -38,6 +38,8 @@ def _compile(emit: Callable[..., None]) -> Any:
 
 
 def _reader(streams: int, prefetch_bytes: int, bypass_cache: bool) -> Any:
+    """Compiles a function that reads memory as several interleaved sequential streams, with optional prefetching."""
+
     def emit(builder: Any, memory: Any, size: Any) -> None:
         share = builder.udiv(size, _INDEX(streams))
         seen = cgutils.alloca_once_value(builder, WORDS([0] * LANES))
@@ -53,7 +55,7 @@ def _reader(streams: int, prefetch_bytes: int, bypass_cache: bool) -> Any:
 
 
 def fastest_read(size: int) -> Callable[[], None]:
-    """Reads this many bytes of huge pages, in the best of several patterns."""
+    """Returns a function that reads `size` bytes of huge pages, in the fastest of several access patterns."""
     mapping = mmap.mmap(-1, size + 4096, flags=mmap.MAP_PRIVATE)
     with contextlib.suppress(AttributeError, OSError):
         mapping.madvise(mmap.MADV_HUGEPAGE)
@@ -69,9 +71,10 @@ def fastest_read(size: int) -> Callable[[], None]:
 
 
 def peak_multiply(isa: Isa) -> tuple[Callable[[], None], int]:
-    """Independent multiply-adds on registers alone, with the instruction that `isa` uses, and their FLOP."""
+    """Returns a function that runs independent multiply-adds on registers with `isa`'s instruction, and its FLOP count."""
     kind, multiply_add, products = (WORDS, emit_dot, 2) if isa is Isa.AVX512_BF16 else (FLOATS, emit_fma, 1)
-    chains, rounds = vector_registers() * 3 // 4, 20_000_000
+    chains = vector_registers() * 3 // 4
+    rounds = 20_000_000
 
     def emit(builder: Any, memory: Any, count: Any) -> None:
         cells = [builder.gep(memory, [_INDEX(chain * _LINE_BYTES)]) for chain in range(chains)]
@@ -83,5 +86,6 @@ def peak_multiply(isa: Isa) -> tuple[Callable[[], None], int]:
         for cell, total in zip(cells, sums, strict=True):
             emit_store(builder, cell, builder.load(total))
 
-    function, memory = _compile(emit), np.full((chains + 1, LANES), 0.001, np.float32)
+    function = _compile(emit)
+    memory = np.full((chains + 1, LANES), 0.001, np.float32)
     return lambda: function(memory.ctypes.data, rounds), 2 * products * LANES * chains * rounds

@@ -1,4 +1,4 @@
-"""How much sooner a returning chat starts from host memory, and from the folder, than by being computed again."""
+"""Measures the TTFT of a returning chat whose KV comes from host memory or from disk, against recomputing it."""
 
 import argparse
 import asyncio
@@ -20,7 +20,7 @@ TARGET = 5
 
 
 def first_token(cluster: Cluster, prompt: list[int], salt: str = "chats") -> tuple[float, Any]:
-    """How long it took, and the token with its logprobs."""
+    """Asks for one token, and returns the time that it took and its logprobs."""
     body = {"prompt": prompt, "max_tokens": 1, "ignore_eos": True, "seed": 0, "logprobs": 5, "cache_salt": salt}
     started = time.perf_counter()
     with urllib.request.urlopen(f"{cluster.url}/completions", json.dumps(body).encode(), timeout=300) as response:
@@ -29,7 +29,7 @@ def first_token(cluster: Cluster, prompt: list[int], salt: str = "chats") -> tup
 
 
 def measure(name: str, chat_tokens: int, *flags: str) -> None:
-    """The chats take turns, so each has left the pools when it returns. Its first turn gives the cost of computing."""
+    """Runs two turns of each chat. The first gives the cost of a prefill, and by the second its KV has been offloaded."""
     chats = [random.choices(range(100, 40_000), k=chat_tokens + TURN_TOKENS) for _ in range(CHATS)]
     with serve("--offload", "--kv-tokens", str(CHATS * chat_tokens // POOLS_OF_WORK), *flags) as cluster:
         computed = [first_token(cluster, chat[:chat_tokens]) for chat in chats]
@@ -39,7 +39,7 @@ def measure(name: str, chat_tokens: int, *flags: str) -> None:
 
     fast_s, slow_s = (median(seconds for seconds, _ in each) for each in (restored, computed))
     figures = f"{fast_s * 1e3:.0f} ms; computed {slow_s * 1e3:.0f} ms; {slow_s / fast_s:.1f}x"
-    print_result(f"first token of {chat_tokens:,}, from {name}", figures, f"{TARGET}x", slow_s >= TARGET * fast_s)
+    print_result(f"TTFT of {chat_tokens:,} tokens, from {name}", figures, f"{TARGET}x", slow_s >= TARGET * fast_s)
     print_result("  the same logprobs as when computed", str(is_same), "True", is_same)
     print("  " + ", ".join(f"{event} {count:,}" for event, count in counts.items()))
 
@@ -52,8 +52,8 @@ def main() -> None:
     print_machine()
     random.seed(0)
     measure("host memory", chat_tokens, "--offload-host-gib", "1", "--offload-disk-gib", "0")
-    with tempfile.TemporaryDirectory() as folder:
-        measure("the folder (warm)", chat_tokens, "--offload-host-gib", "0", "--offload-dir", folder)
+    with tempfile.TemporaryDirectory() as directory:
+        measure("disk (warm page cache)", chat_tokens, "--offload-host-gib", "0", "--offload-dir", directory)
 
 
 if __name__ == "__main__":

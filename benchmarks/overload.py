@@ -211,8 +211,8 @@ def main() -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
     print_machine(f"a tiny Llama with a context of {CONTEXT:,}")
     print(f"Each process may take {MEMORY_CAP_BYTES / 2**30:g} GiB more than it has at its start.")
-    with tempfile.TemporaryDirectory() as folder:
-        model = save_model(Path(folder))
+    with tempfile.TemporaryDirectory() as directory:
+        model = save_model(Path(directory))
         for name in options.rows:
             for scale in options.scales:
                 row = ROWS[name]

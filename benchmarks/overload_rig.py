@@ -44,22 +44,22 @@ _TINY = {
 }
 
 
-def save_model(folder: Path) -> Path:
+def save_model(directory: Path) -> Path:
     """Saves random weights with a real tokenizer. Another process makes them, so that this one holds no torch."""
-    maker = multiprocessing.get_context("spawn").Process(target=_save_weights, args=(folder,))
+    maker = multiprocessing.get_context("spawn").Process(target=_save_weights, args=(directory,))
     maker.start()
     maker.join()
     files = ModelFiles(MODEL, cache_directory(None))
     files.tokenizer()
     for name in ("tokenizer.json", "tokenizer_config.json"):
-        shutil.copyfile(files.directory / name, folder / name)
-    return folder
+        shutil.copyfile(files.directory / name, directory / name)
+    return directory
 
 
-def _save_weights(folder: Path) -> None:
+def _save_weights(directory: Path) -> None:
     from benchmarks.checkpoints import save_random
 
-    save_random(_TINY, folder)
+    save_random(_TINY, directory)
 
 
 @dataclass(frozen=True)

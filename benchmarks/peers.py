@@ -1,4 +1,4 @@
-"""pd against other servers of the same model, on the same cores and in turns.
+"""Compares pd with other running servers of the same model, on the same cores and in turns.
 
 python -m benchmarks.peers pd=URL llama=URL vllm=URL --small-chunks vllm-64=URL
 """
@@ -19,11 +19,13 @@ from pd.bench.options import parse_address
 from pd.bench.servers import ProbedServer, probe_server, wait_idle
 from pd.bench.workloads import PromptBlock, PromptGenerator
 
-FIRST, EACH = "first token of a lone 512-token prompt", "each token after it"
-CROWD = "each token, 16 clients at 256 in and 128 out"
-GAP, LONG = "p99 gap in 4 streams beside 2,048-token prompts", "first token of those prompts"
-TURNS = "first token of a 4,000-token chat", "of its second turn"
-TARGETS = {FIRST: 0.9, EACH: 0.75, CROWD: 0.7, GAP: 0.02, LONG: 1.5}
+LONE_TTFT = "TTFT of a lone 512-token prompt"
+LONE_TPOT = "TPOT of that request"
+CROWD_TPOT = "each token, 16 clients at 256 in and 128 out"
+DISTURBED_ITL = "p99 ITL in 4 streams beside 2,048-token prompts"
+LONG_TTFT = "TTFT of those prompts"
+CHAT_TTFTS = "TTFT of a 4,000-token chat", "TTFT of its second turn"
+TARGETS = {LONE_TTFT: 0.9, LONE_TPOT: 0.75, CROWD_TPOT: 0.7, DISTURBED_ITL: 0.02, LONG_TTFT: 1.5}
 
 Seconds = dict[str, float]
 
@@ -31,12 +33,12 @@ Seconds = dict[str, float]
 @dataclass(frozen=True)
 class Client:
     http: aiohttp.ClientSession
-    subject: ProbedServer
+    probed: ProbedServer
 
     async def ask(self, prompt: Prompt, max_tokens: int, reply: TimedReply | None = None) -> TimedReply:
-        reply = await send(self.http, self.subject.server, prompt, max_tokens, reply)
+        reply = await send(self.http, self.probed.server, prompt, max_tokens, reply)
         if reply.error or reply.output_tokens != max_tokens:
-            raise SystemExit(f"{self.subject.label}: {reply.error or 'a reply ended early'}")
+            raise SystemExit(f"{self.probed.label}: {reply.error or 'a reply ended early'}")
         return reply
 
 
@@ -45,21 +47,28 @@ def new_prompt(tokens: int) -> list[int]:
 
 
 async def lone(client: Client) -> Seconds:
+    """Measures the TTFT and the TPOT of one request on an idle server."""
     times = [(await client.ask(new_prompt(512), 65)).token_times_s for _ in range(3)]
-    return {FIRST: median(each[0] for each in times), EACH: median((each[-1] - each[0]) / 64 for each in times)}
+    return {
+        LONE_TTFT: median(each[0] for each in times),
+        LONE_TPOT: median((each[-1] - each[0]) / 64 for each in times),
+    }
 
 
 async def crowd(client: Client) -> Seconds:
+    """Measures the time for each output token with 16 concurrent clients."""
+
     async def ask_twice() -> None:
         for _ in range(2):
             await client.ask(new_prompt(256), 128)
 
     began_at = time.monotonic()
     await asyncio.gather(*(ask_twice() for _ in range(16)))
-    return {CROWD: (time.monotonic() - began_at) / (16 * 2 * 128)}
+    return {CROWD_TPOT: (time.monotonic() - began_at) / (16 * 2 * 128)}
 
 
 async def more_tokens(streams: list[TimedReply], count: int) -> None:
+    """Waits until each stream has received `count` more chunks."""
     goals = [len(stream.chunks) + count for stream in streams]
     async with asyncio.timeout(60):
         while any(len(stream.chunks) < goal for stream, goal in zip(streams, goals, strict=True)):  # noqa: ASYNC110
@@ -67,7 +76,7 @@ async def more_tokens(streams: list[TimedReply], count: int) -> None:
 
 
 async def disturbed(client: Client) -> Seconds:
-    """The gaps are those that end while three long prompts are read, one after another."""
+    """Measures the p99 ITL of four streams while three long prompts are prefilled one after another, and their TTFT."""
     streams = [TimedReply() for _ in range(4)]
     running = [asyncio.create_task(client.ask(new_prompt(32), 4000, stream)) for stream in streams]
     await more_tokens(streams, 8)
@@ -80,16 +89,17 @@ async def disturbed(client: Client) -> Seconds:
 
     pairs = (pair for stream in streams for pair in pairwise(stream.chunks))
     gaps = sorted(later.at - earlier.at for earlier, later in pairs if later.at > began_at)
-    return {GAP: gaps[len(gaps) * 99 // 100], LONG: median(firsts)}
+    return {DISTURBED_ITL: gaps[len(gaps) * 99 // 100], LONG_TTFT: median(firsts)}
 
 
 async def chat(client: Client) -> Seconds:
+    """Measures the TTFT of a long chat's first turn, and of its second, which can hit the prefix cache."""
     opening = PromptMessage("user", PromptGenerator().text([PromptBlock("document", 3970)]))
     first = await client.ask((opening,), 32)
     second = await client.ask(
         (opening, PromptMessage("assistant", first.text), PromptMessage("user", "Please go on.")), 32
     )
-    return dict(zip(TURNS, (first.token_times_s[0], second.token_times_s[0]), strict=True))
+    return dict(zip(CHAT_TTFTS, (first.token_times_s[0], second.token_times_s[0]), strict=True))
 
 
 WORK: dict[str, Callable[[Client], Awaitable[Seconds]]] = {
@@ -98,16 +108,17 @@ WORK: dict[str, Callable[[Client], Awaitable[Seconds]]] = {
 
 
 async def measure(work: Callable[[Client], Awaitable[Seconds]], clients: list[Client], rounds: int) -> list[Seconds]:
+    """Runs the work on each server in turns, and returns each server's medians."""
     results: list[list[Seconds]] = [[] for _ in clients]
     for _ in range(rounds):
         for client, own in zip(clients, results, strict=True):
             own.append(await work(client))
-            await wait_idle(client.http, client.subject)
+            await wait_idle(client.http, client.probed)
     return [{name: median(each[name] for each in own) for name in own[0]} for own in results]
 
 
 def report(labels: list[str], results: list[Seconds], peers: int) -> None:
-    """pd comes first, and the servers with small chunks follow the peers."""
+    """Prints the results, which list pd first, then the peers, and then the peers that have small chunks."""
     ours = results[0]
     for name in ours:
         figures = "; ".join(f"{label} {own[name] * 1e3:,.1f}" for label, own in zip(labels, results, strict=True))
@@ -117,11 +128,11 @@ def report(labels: list[str], results: list[Seconds], peers: int) -> None:
         ratio = ours[name] / min(own[name] for own in results[1 : 1 + peers])
         print_result(name, f"{figures} ms; {ratio:.3f}x", f"{TARGETS[name]}x", ratio <= TARGETS[name])
 
-    if GAP in ours and results[1 + peers :]:
-        ratio = ours[GAP] / min(own[GAP] for own in results[1 + peers :])
-        print_result("that gap against small chunks'", f"{ratio:.2f}x", "a third", ratio < 1 / 3)
-    if TURNS[0] in ours:
-        ratio = ours[TURNS[0]] / ours[TURNS[1]]
+    if DISTURBED_ITL in ours and results[1 + peers :]:
+        ratio = ours[DISTURBED_ITL] / min(own[DISTURBED_ITL] for own in results[1 + peers :])
+        print_result("that ITL against small chunks'", f"{ratio:.2f}x", "a third", ratio < 1 / 3)
+    if CHAT_TTFTS[0] in ours:
+        ratio = ours[CHAT_TTFTS[0]] / ours[CHAT_TTFTS[1]]
         print_result("pd's second turn starts sooner", f"{ratio:.0f} times", "10", ratio >= 10)
 
 
@@ -141,7 +152,7 @@ async def main() -> None:
         for name in arguments.only:
             chosen = clients if WORK[name] is disturbed else clients[: 1 + len(arguments.peers)]
             results = await measure(WORK[name], chosen, arguments.rounds)
-            report([client.subject.label for client in chosen], results, len(arguments.peers))
+            report([client.probed.label for client in chosen], results, len(arguments.peers))
 
 
 if __name__ == "__main__":

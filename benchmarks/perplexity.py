@@ -1,4 +1,4 @@
-"""Perplexity with int8 weights and with an FP8 cache, on the prose of Python's own language reference."""
+"""Measures perplexity with int8 weights and with an FP8 KV cache, on the prose of Python's language reference."""
 
 import math
 from pydoc_data.topics import topics
@@ -35,11 +35,11 @@ def main() -> None:
     windows = [tokens[start : start + WINDOW_TOKENS] for start in starts][:WINDOWS]
 
     print_machine()
-    whole = perplexity(load_engine(), windows)
+    unquantized = perplexity(load_engine(), windows)
     for name, engine in ("int8", load_engine(quantize="int8")), ("an FP8 cache", load_engine(kv_cache_dtype="fp8")):
-        rounded = perplexity(engine, windows)
-        added = rounded / whole - 1
-        figures = f"{rounded:.3f}; in bfloat16 {whole:.3f}; {added:+.2%}"
+        quantized = perplexity(engine, windows)
+        added = quantized / unquantized - 1
+        figures = f"{quantized:.3f}; in bfloat16 {unquantized:.3f}; {added:+.2%}"
         print_result(f"perplexity with {name}", figures, "+1%" if name == "int8" else "", added <= 0.01)
 
 

@@ -1,4 +1,4 @@
-"""A real router on one core. Its clients and simulated nodes share the other."""
+"""Measures a real router on one core. Its clients and its simulated nodes share the other core."""
 
 import asyncio
 import json
@@ -34,12 +34,15 @@ from wire.messages import NodeStats, Role
 
 STREAMS = 1000
 OFFERED_TOKENS_PER_S = 25_000
-WARM_UP_S, RELAY_S = 2.0, 10.0
+WARM_UP_S = 2.0
+RELAY_S = 10.0
 
 CLIENTS = 32
 REQUESTS = 1500
 ROUNDS = 3
-PREFIXES, PREFIX_TOKENS, SUFFIX_TOKENS = 200, 384, 128
+PREFIXES = 200
+PREFIX_TOKENS = 384
+SUFFIX_TOKENS = 128
 
 POOL_PAGES = 4096
 HEARTBEAT_S = 0.5
@@ -48,6 +51,8 @@ JOIN_WAIT_S = 30.0
 
 @dataclass(frozen=True)
 class Router:
+    """A running `pd router`, with what a node needs to join it."""
+
     url: str
     control: str
     secret: str
@@ -55,13 +60,13 @@ class Router:
 
     @property
     def cpu_s(self) -> float:
-        """Of all its threads, with the time in the kernel."""
+        """The CPU time of all the router's threads, in user space and in the kernel."""
         times = self.process.cpu_times()
         return times.user + times.system
 
 
 class QuickNode(SimulatedNode):
-    """It reads a prompt in no time. Its reply takes no pages, and has a token every `step_s`."""
+    """A simulated node whose prefills take no time, and which generates a token every `step_s` without taking pages."""
 
     def __init__(self, role: Role, name: str, router: Router, shared: Shared, step_s: float) -> None:
         self.client = ControlClient(router.control, name, [router.secret], queue_while_down=True)
@@ -75,7 +80,7 @@ class QuickNode(SimulatedNode):
     def load(self) -> NodeStats:
         return NodeStats(requests=len(self.sequences), pages_held=self._scheduler.pool.held)
 
-    def place(self, sequence: Sequence) -> bool:
+    def allocate(self, sequence: Sequence) -> bool:
         return self._scheduler.allocate(sequence)
 
     def abort(self, sequence: Sequence) -> None:
@@ -83,7 +88,7 @@ class QuickNode(SimulatedNode):
         self._scheduler.abort(sequence)
 
     def submit(self, sequence: Sequence) -> None:
-        assert sequence.pages or self.place(sequence)
+        assert sequence.pages or self.allocate(sequence)
         sequence.num_computed_tokens = len(sequence.tokens)
         self._scheduler.submit(sequence)
         self._running.append(sequence)
@@ -105,10 +110,10 @@ class QuickNode(SimulatedNode):
         while await self._has_work.wait():
             due_at = time.monotonic()
             while self._running:
-                streams = [sequence for sequence in self._running if sequence.sampling and not self.is_paused]
-                for sequence in streams:
+                decoding = [sequence for sequence in self._running if sequence.sampling and not self.is_paused]
+                for sequence in decoding:
                     sequence.tokens.append(TOKEN.id)
-                self.on_step([SequenceOutput(sequence, (TOKEN,)) for sequence in streams])
+                self.on_step([SequenceOutput(sequence, (TOKEN,)) for sequence in decoding])
                 due_at += self._step_s
                 await asyncio.sleep(due_at - time.monotonic())
             self._has_work.clear()
@@ -137,6 +142,7 @@ def start_router(core: int) -> Iterator[Router]:
 
 @asynccontextmanager
 async def cluster(router: Router, sizes: dict[Role, int], step_s: float) -> AsyncIterator[list[QuickNode]]:
+    """Joins simulated nodes of each role to the router until the context ends."""
     shared = Shared(parse_config(ModelFiles(MODEL, cache_directory(None), None).config()).digest(), {})
     names = {f"{role}-{index}": role for role, count in sizes.items() for index in range(count)}
     nodes = [QuickNode(role, name, router, shared, step_s) for name, role in names.items()]
@@ -154,7 +160,7 @@ async def cluster(router: Router, sizes: dict[Role, int], step_s: float) -> Asyn
 
 
 class Stream(asyncio.Protocol):
-    """A bare HTTP client that counts a chat's events. aiohttp's would take more than the core that it has."""
+    """A bare HTTP client that counts a chat's events. aiohttp's client would need more than the one core that it has."""
 
     def __init__(self) -> None:
         self.events = 0
@@ -163,7 +169,7 @@ class Stream(asyncio.Protocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         assert isinstance(transport, asyncio.Transport)
-        head = f"POST /v1/chat/completions HTTP/1.1\r\nHost: router\r\nContent-Length: {len(self._body)}"
+        head = f"POST /v1/chat/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(self._body)}"
         transport.write(f"{head}\r\n\r\n{self._body}".encode())
 
     def data_received(self, data: bytes) -> None:
@@ -172,7 +178,9 @@ class Stream(asyncio.Protocol):
 
 
 async def measure_tokens(router: Router) -> None:
-    loop, address = asyncio.get_running_loop(), urlsplit(router.url)
+    """Measures how many tokens a second the router relays to many streaming clients."""
+    loop = asyncio.get_running_loop()
+    address = urlsplit(router.url)
     streams: list[Stream] = []
     sizes: dict[Role, int] = {"decode": pages_for(STREAMS, MAX_REQUESTS["decode"])}
 
@@ -188,10 +196,14 @@ async def measure_tokens(router: Router) -> None:
             node.is_paused = False
         await asyncio.sleep(WARM_UP_S)
 
-        before, started, cpu_before = [stream.events for stream in streams], time.monotonic(), router.cpu_s
+        before = [stream.events for stream in streams]
+        started = time.monotonic()
+        cpu_before = router.cpu_s
         await asyncio.sleep(RELAY_S)
         gained = [stream.events - earlier for stream, earlier in zip(streams, before, strict=True)]
-        tokens, wall_s, cpu_s = sum(gained), time.monotonic() - started, router.cpu_s - cpu_before
+        tokens = sum(gained)
+        wall_s = time.monotonic() - started
+        cpu_s = router.cpu_s - cpu_before
     assert min(gained) > 0, "a stream stood still"
 
     figures = f"{tokens / wall_s:,.0f} a second, of {OFFERED_TOKENS_PER_S:,} offered"
@@ -201,10 +213,10 @@ async def measure_tokens(router: Router) -> None:
 
 
 async def request_cpu_s(router: Router, nodes: int) -> float:
-    """With the heartbeats and rosters that pass meanwhile."""
-    draw = random.Random(0)
-    prefixes = [draw.choices(range(1000, 5000), k=PREFIX_TOKENS) for _ in range(PREFIXES)]
-    prompts = (draw.choice(prefixes) + draw.choices(range(1000, 5000), k=SUFFIX_TOKENS) for _ in range(REQUESTS))
+    """Returns the router's CPU time for each request, including the heartbeats that pass meanwhile."""
+    rng = random.Random(0)
+    prefixes = [rng.choices(range(1000, 5000), k=PREFIX_TOKENS) for _ in range(PREFIXES)]
+    prompts = (rng.choice(prefixes) + rng.choices(range(1000, 5000), k=SUFFIX_TOKENS) for _ in range(REQUESTS))
     bodies = iter([json.dumps({"prompt": prompt, "max_tokens": 1, "stream": True}) for prompt in prompts])
 
     async def client(session: aiohttp.ClientSession) -> None:

@@ -33,9 +33,11 @@ WORKING_SET_SHARE = 0.1
 PREFILL_LOADS = (0.3, 0.8)
 """How busy the prefill pool would be with one pooled cache. The engines' speed is set to give each."""
 
-STEP_S, STREAM_S = 0.02, 0.0005
+STEP_S = 0.02
+SEQUENCE_S = 0.0005
 BUDGET = TokenBudget(chunk_tokens=2048, shared_chunk_tokens=128)
-HEARTBEAT_S, MESSAGE_S = 0.5, 0.0002
+HEARTBEAT_S = 0.5
+MESSAGE_S = 0.0002
 ROLES: tuple[Role, ...] = ("prefill", "decode")
 
 Action = Callable[[], object]
@@ -43,6 +45,8 @@ Action = Callable[[], object]
 
 @dataclass(frozen=True)
 class Outcome:
+    """The results of one replay."""
+
     tokens_computed: int  # of prompts, by any node
     refused: int
     taken: dict[Role, list[Counter[str]]]  # each node's requests and their prompts' tokens
@@ -50,6 +54,8 @@ class Outcome:
 
 
 class Clock:
+    """A simulated clock with a queue of timed actions."""
+
     def __init__(self) -> None:
         self.now = 0.0
         self._events: list[tuple[float, int, Action]] = []
@@ -68,10 +74,13 @@ class Clock:
 
 
 def sample(work: list[Work]) -> list[Token | None]:
-    return [TOKEN for piece in work if piece.samplings]
+    """Stands in for the model runner, and returns the same token for each sequence that samples."""
+    return [TOKEN for scheduled in work if scheduled.samplings]
 
 
 class TimedNode(SimulatedNode):
+    """A simulated node with a real scheduler, whose steps take simulated time in proportion to their tokens."""
+
     def __init__(self, role: Role, name: str, replay: "Replay") -> None:
         self.taken: Counter[str] = Counter()
         self.engine = Engine(Scheduler(PagePool(replay.pages, PAGE_TOKENS), BUDGET), sample, lambda: replay.clock.now)
@@ -82,7 +91,7 @@ class TimedNode(SimulatedNode):
     def load(self) -> NodeStats:
         return self.engine.metrics().model_copy(update={"requests": len(self.sequences)})
 
-    def place(self, sequence: Sequence) -> bool:
+    def allocate(self, sequence: Sequence) -> bool:
         return self.engine.allocate(sequence)
 
     def abort(self, sequence: Sequence) -> None:
@@ -100,9 +109,11 @@ class TimedNode(SimulatedNode):
         self.on_step([])
         if step is not None:
             self._is_stepping = True
-            streams = sum(len(work.tokens) == 1 for work in step.batch)
-            read = sum(len(work.tokens) for work in step.batch) - streams
-            seconds = (STEP_S + STREAM_S * streams if streams else 0) + self._replay.token_s * read
+            num_decoding = sum(len(work.tokens) == 1 for work in step.batch)
+            num_prefill_tokens = sum(len(work.tokens) for work in step.batch) - num_decoding
+            seconds = (
+                STEP_S + SEQUENCE_S * num_decoding if num_decoding else 0
+            ) + self._replay.token_s * num_prefill_tokens
             self._replay.clock.after(seconds, partial(self._end_step, step))
 
     def _end_step(self, step: Step) -> None:
@@ -113,6 +124,8 @@ class TimedNode(SimulatedNode):
 
 
 class Replay:
+    """A real control plane and simulated nodes, which serve a trace on the simulated clock."""
+
     def __init__(self, pages: int, token_s: float) -> None:
         self.pages = pages
         self.token_s = token_s
@@ -144,7 +157,7 @@ class Replay:
     def _submit(self, name: str, wanted: TraceRequest) -> None:
         arrived_at = self.clock.now
 
-        def read(event: Event) -> None:
+        def on_event(event: Event) -> None:
             if isinstance(event, RequestError):
                 self.endings["refused"] += 1
             elif isinstance(event, Generated):
@@ -156,18 +169,20 @@ class Replay:
 
         prompt = tuple(itertools.chain.from_iterable([block] * BLOCK_TOKENS for block in wanted.block_ids))
         sampling = SamplingParams(seed=0, max_tokens=wanted.output_tokens)
-        request = Request(name, prompt[: wanted.prompt_tokens], sampling, open_ended=False, emit=read)
+        request = Request(name, prompt[: wanted.prompt_tokens], sampling, open_ended=False, emit=on_event)
         self._router.dispatcher.submit(request, self.clock.now)
 
 
 def whole_pages(request: TraceRequest) -> list[tuple[int, int]]:
-    """Names those before the prompt's last token. A block's id stands for all that comes before it, too."""
+    """Names the full pages before the prompt's last token. A block's id also stands for all tokens before it."""
     starts = range(0, request.prompt_tokens - PAGE_TOKENS, PAGE_TOKENS)
     return [(request.block_ids[start // BLOCK_TOKENS], start) for start in starts]
 
 
 def pooled_hits(trace: list[TraceRequest], pages: int) -> int:
-    """The tokens found in one LRU cache, which holds only prompts and has each from the moment that it arrives."""
+    """Counts the tokens that one LRU cache of `pages` pages would hit, if it had each prompt from the moment of its
+    arrival.
+    """
     cache: OrderedDict[tuple[int, int], None] = OrderedDict()
     hits = 0
     for names in map(whole_pages, trace):
@@ -182,7 +197,8 @@ def pooled_hits(trace: list[TraceRequest], pages: int) -> int:
 
 def measure_routing(trace: list[TraceRequest]) -> None:
     pages = int(WORKING_SET_SHARE * len({name for request in trace for name in whole_pages(request)}))
-    tokens, span_s = sum(request.prompt_tokens for request in trace), trace[-1].arrival_s
+    tokens = sum(request.prompt_tokens for request in trace)
+    span_s = trace[-1].arrival_s
     pooled = pooled_hits(trace, NODES * pages) / tokens
     print_result("offered", f"{len(trace):,} requests in {span_s:.0f} s; {tokens / span_s:,.0f} prompt tokens a second")
     print_result("each node's pool", f"{pages * PAGE_TOKENS:,} tokens; {NODES} nodes a pool")
@@ -192,7 +208,7 @@ def measure_routing(trace: list[TraceRequest]) -> None:
     with ProcessPoolExecutor(len(token_s)) as workers:
         outcomes = list(workers.map(partial(replay, trace, pages), token_s))
     for load, seconds, outcome in zip(PREFILL_LOADS, token_s, outcomes, strict=True):
-        print_result(f"at {load:.0%} load", f"a node reads {1 / seconds:,.0f} tokens a second")
+        print_result(f"at {load:.0%} load", f"a node prefills {1 / seconds:,.0f} tokens a second")
         report(outcome, tokens, pooled)
 
 
@@ -206,7 +222,8 @@ def replay(trace: list[TraceRequest], pages: int, token_s: float) -> Outcome:
 
 
 def report(outcome: Outcome, tokens: int, pooled: float) -> None:
-    rate, refused = 1 - outcome.tokens_computed / tokens, outcome.refused
+    rate = 1 - outcome.tokens_computed / tokens
+    refused = outcome.refused
     figures = f"{rate:.1%}; one pooled cache {pooled:.1%}; {rate / pooled:.1%} of it; {refused} refused"
     print_result("  prompt tokens that no node computed", figures, "90%", rate >= 0.9 * pooled and not refused)
 
@@ -216,32 +233,33 @@ def report(outcome: Outcome, tokens: int, pooled: float) -> None:
         print_result(f"  the busiest {role} node", figures, "1.5x", max(requests, prompts) <= 1.5)
 
     cuts = quantiles(outcome.first_token_s, n=100)
-    print_result("  first token", f"median {cuts[49]:.2f} s; p99 {cuts[98]:.1f} s")
+    print_result("  TTFT", f"median {cuts[49]:.2f} s; p99 {cuts[98]:.1f} s")
 
 
 def share_of_most(counts: list[int]) -> float:
+    """Returns the largest count as a multiple of the mean."""
     return max(counts) * len(counts) / sum(counts)
 
 
-def scheduling_s(streams: int, prompt_tokens: int = 256, steps: int = 64) -> float:
-    """For each stream and step."""
-    pool = PagePool(streams * pages_for(prompt_tokens + steps + 1, PAGE_TOKENS), PAGE_TOKENS)
-    engine = Engine(Scheduler(pool, TokenBudget(streams * prompt_tokens, 1)), sample)
+def scheduling_s(num_sequences: int, prompt_tokens: int = 256, steps: int = 64) -> float:
+    """Returns the CPU time that scheduling takes for each decoding sequence in each step."""
+    pool = PagePool(num_sequences * pages_for(prompt_tokens + steps + 1, PAGE_TOKENS), PAGE_TOKENS)
+    engine = Engine(Scheduler(pool, TokenBudget(num_sequences * prompt_tokens, 1)), sample)
     sampling = SamplingParams(seed=0, max_tokens=steps + 1)
-    for number in range(streams):
+    for number in range(num_sequences):
         engine.submit(Sequence(AttemptId("", number), [number] * prompt_tokens, prompt_tokens, sampling))
     engine.step()
 
     started = time.process_time()
     for _ in range(steps):
         engine.step()
-    return (time.process_time() - started) / steps / streams
+    return (time.process_time() - started) / steps / num_sequences
 
 
 def measure_scheduling() -> None:
-    costs = {streams: min(scheduling_s(streams) for _ in range(3)) for streams in (16, 128, 1024)}
-    figures = "; ".join(f"{cost * 1e6:.1f} µs with {streams:,}" for streams, cost in costs.items())
-    print_result("scheduling a stream for a step", figures, "flat, within 1.5x", costs[1024] <= 1.5 * costs[16])
+    costs = {num_sequences: min(scheduling_s(num_sequences) for _ in range(3)) for num_sequences in (16, 128, 1024)}
+    figures = "; ".join(f"{cost * 1e6:.1f} µs with {num_sequences:,}" for num_sequences, cost in costs.items())
+    print_result("scheduling a sequence for a step", figures, "flat, within 1.5x", costs[1024] <= 1.5 * costs[16])
 
 
 def main() -> None:

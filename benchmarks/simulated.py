@@ -1,4 +1,4 @@
-"""Nodes that have no model and move no KV. Towards a router they speak the real protocol."""
+"""Simulated nodes, which have no model and move no KV, but speak the real protocol to a router."""
 
 from abc import abstractmethod
 from collections.abc import Callable
@@ -41,14 +41,14 @@ _LAYOUT = Layout(
 
 @dataclass(frozen=True)
 class Shared:
-    """What the nodes of one cluster have in common."""
+    """The state that the simulated nodes of one cluster share."""
 
     config_digest: str
     awaiting_kv: dict[AttemptId, "SimulatedNode"]
 
 
 class SimulatedNode(NodeRole):
-    """A subclass says how sequences get their pages and their tokens."""
+    """The protocol side of a simulated node. A subclass decides how sequences get their pages and their tokens."""
 
     def __init__(
         self, role: Role, name: str, pool: PagePool, shared: Shared, send: Callable[[FromNode], object]
@@ -81,7 +81,7 @@ class SimulatedNode(NodeRole):
         self.membership.add_router(ROUTER)
 
     @abstractmethod
-    def place(self, sequence: Sequence) -> bool: ...
+    def allocate(self, sequence: Sequence) -> bool: ...
 
     @abstractmethod
     def submit(self, sequence: Sequence) -> None: ...
@@ -93,10 +93,10 @@ class SimulatedNode(NodeRole):
         return {*CACHE_CAPABILITIES, *SAMPLER_CAPABILITIES}
 
     async def serve(self) -> None:
-        """It has no sockets of its own."""
+        """Does nothing, since a simulated node has no sockets of its own."""
 
     def renew(self, attempt: AttemptId) -> None:
-        """Its leases never expire."""
+        """Does nothing, since a simulated node's leases never expire."""
 
     def tick(self) -> None:
         self.membership.send_heartbeats()
@@ -104,12 +104,12 @@ class SimulatedNode(NodeRole):
     def attempts(self, router: str) -> tuple[AttemptId, ...]:
         return tuple(self.sequences)
 
-    def on_request(self, router: str, order: Reserve | Prefill) -> None:
-        if isinstance(order, Reserve):
-            self._reserve(order)
+    def on_request(self, router: str, message: Reserve | Prefill) -> None:
+        if isinstance(message, Reserve):
+            self._reserve(message)
         else:
-            self.sequences[order.attempt] = Sequence(order.attempt, list(order.tokens), len(order.tokens), None)
-            self.submit(self.sequences[order.attempt])
+            self.sequences[message.attempt] = Sequence(message.attempt, list(message.tokens), len(message.tokens), None)
+            self.submit(self.sequences[message.attempt])
         self.membership.send_heartbeats()
 
     def release(self, attempt: AttemptId) -> None:
@@ -119,8 +119,8 @@ class SimulatedNode(NodeRole):
             self.abort(sequence)
             self.membership.send_heartbeats()
 
-    def on_step(self, progress: list[SequenceOutput]) -> None:
-        sampled = [item.sequence for item in progress if item.tokens]
+    def on_step(self, outputs: list[SequenceOutput]) -> None:
+        sampled = [item.sequence for item in outputs if item.tokens]
         if sampled:
             self._send(Tokens(outputs=tuple(map(_output, sampled))))
         for sequence in [sequence for sequence in sampled if sequence.finish]:
@@ -132,19 +132,22 @@ class SimulatedNode(NodeRole):
     def _to_router(self, router: str, message: FromNode) -> None:
         self._send(message)
 
-    def _reserve(self, order: Reserve) -> None:
-        attempt = order.attempt
-        sequence = Sequence(attempt, [*order.prompt, *order.generated], len(order.prompt), order.sampling)
-        if not self.place(sequence):
+    def _reserve(self, message: Reserve) -> None:
+        attempt = message.attempt
+        sequence = Sequence(attempt, [*message.prompt, *message.generated], len(message.prompt), message.sampling)
+        if not self.allocate(sequence):
             self._send(RequestDeclined(attempt=attempt, reason=Reason.BUSY, detail="the pool is full"))
             return
 
         self.sequences[attempt] = sequence
-        is_remote = sequence.num_uncomputed_tokens - 1 >= max(1, order.local_below)
-        ticket = TenancyId("", 0, 0)
+        is_remote = sequence.num_uncomputed_tokens - 1 >= max(1, message.local_below)
+        tenancy_id = TenancyId("", 0, 0)
         self._send(
             Reserved(
-                attempt=attempt, tenancy_id=ticket, cached_tokens=sequence.num_computed_tokens, needs_transfer=is_remote
+                attempt=attempt,
+                tenancy_id=tenancy_id,
+                cached_tokens=sequence.num_computed_tokens,
+                needs_transfer=is_remote,
             )
         )
         if is_remote:
@@ -153,13 +156,12 @@ class SimulatedNode(NodeRole):
             self.submit(sequence)
 
     def _hand_over(self, filled: Sequence) -> None:
+        """Reports a finished prefill, and starts the sequence on the decode node as if its KV had arrived."""
         self._send(Prefilled(attempt=filled.attempt))
         if decode := self._shared.awaiting_kv.pop(filled.attempt, None):
             sequence = decode.sequences[filled.attempt]
-            sequence.num_computed_tokens, sequence.num_cached_tokens = (
-                filled.num_computed_tokens,
-                filled.num_cached_tokens,
-            )
+            sequence.num_computed_tokens = filled.num_computed_tokens
+            sequence.num_cached_tokens = filled.num_cached_tokens
             decode.submit(sequence)
             decode.membership.send_heartbeats()
         self.release(filled.attempt)

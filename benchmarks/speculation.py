@@ -1,4 +1,4 @@
-"""Speculation against plain decoding, through whole clusters that take turns. Other servers can take turns too.
+"""Compares speculative with plain decoding, through real clusters that take turns. Other servers can take turns too.
 
 python -m benchmarks.speculation llama=URL llama-ngram=URL
 """
@@ -33,7 +33,9 @@ WORK = {
 async def take_turn(
     http: aiohttp.ClientSession, server: ServerProfile, prompts: list[str], max_tokens: int
 ) -> list[TimedReply]:
-    """The prompts are read beforehand, so that the streams start together."""
+    """Sends the prompts at once. They are first sent for one token, so that they are cached and start decoding
+    together.
+    """
     for limit in (1, max_tokens):
         replies = await asyncio.gather(*(send(http, server, (PromptMessage("user", text),), limit) for text in prompts))
         if error := next((reply.error for reply in replies if reply.error), None):
@@ -42,9 +44,9 @@ async def take_turn(
 
 
 async def compare(http: aiohttp.ClientSession, servers: dict[str, ServerProfile], name: str) -> None:
-    """Each rate is of tokens after the first.
+    """Prints each server's rate of tokens after the first, on one kind of work.
 
-    A server is compared with the one whose label starts its own, with the standard error of the turns' ratios.
+    A server labelled `NAME-X` is compared with the server `NAME`, with the standard error of the turns' ratios.
     """
     turns, max_tokens, target = WORK[name]
     tokens: dict[str, list[int]] = {label: [] for label in servers}
@@ -70,7 +72,7 @@ async def compare(http: aiohttp.ClientSession, servers: dict[str, ServerProfile]
         figures = f"{rate:.1f} tokens/s; {ratio:.2f}x ± {error:.2f}; {same} of {len(texts[label])} replies the same"
         if label in before and label != plain:
             events = await count_events(servers[label].url) - before[label]
-            figures += f"; {events['speculation_accepted']} of {events['speculation_guesses']} guesses accepted"
+            figures += f"; {events['speculation_accepted']} of {events['speculation_guesses']} drafts accepted"
             print_result(f"{name}: {label}", figures, f"{target}x", ratio >= target)
         else:
             print_result(f"{name}: {label}", figures)

@@ -40,7 +40,7 @@ def start_once(executable: Path, model: str, cache: Path) -> tuple[float, float]
 
 
 def measure_starts(executables: dict[str, Path], model: str, rounds: int, caches: Path) -> None:
-    """Each install has a cache folder of its own, which a first start fills. Then they take turns."""
+    """Each install has a cache directory of its own, which a first start fills. Then they take turns."""
     results: dict[str, list[tuple[float, float]]] = {name: [] for name in executables}
     for _ in range(1 + rounds):
         for name, executable in executables.items():
@@ -104,7 +104,7 @@ def main() -> None:
     parser.add_argument("--model", default=LARGER_MODEL)
     parser.add_argument("--against", type=Path, metavar="PD", help="the `pd` executable of another install")
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--caches", type=Path, help="keeps the installs' cache folders here between runs")
+    parser.add_argument("--caches", type=Path, help="keeps the installs' cache directories here between runs")
     arguments = parser.parse_args()
 
     print_machine(arguments.model)

@@ -1,4 +1,4 @@
-"""Prompts for speculation: tasks that edit or quote what they are given, and open chat."""
+"""Prompts for the benchmarks of speculative decoding: tasks that edit or quote their input, and open-ended chat."""
 
 _CODE = '''def load_orders(path, minimum=0):
     """Reads orders from a file, one on each line."""

@@ -1,4 +1,4 @@
-"""One prompt's KV from pool to pool, between two processes, against what the machine can do at best."""
+"""Times the transfer of one prompt's KV between the pools of two processes, against memcpy and a bare socket."""
 
 import argparse
 import contextlib
@@ -23,10 +23,14 @@ from wire.transports.base import Binding, LinkEvents, TransportOptions, Transpor
 from wire.transports.registry import usable_transports
 from wire.transports.sockets import set_tcp_options
 
-TOKENS, SPAN_TOKENS, POOL_PAGES = 2048, 256, 512
+TOKENS = 2048
+SPAN_TOKENS = 256
+POOL_PAGES = 512
 ROUNDS = 25
 TARGET = 1.2
-KEY, LINK, TICKET = "k" * 32, "n" * 32, TenancyId("benchmark", 0, 1)
+KEY = "k" * 32
+LINK = "n" * 32
+TENANCY_ID = TenancyId("benchmark", 0, 1)
 LOOPBACK = Binding()
 WITH_TLS = Binding(advertised="localhost")
 """A listener that is dialled at another address than it binds uses TLS, as between hosts."""
@@ -39,7 +43,8 @@ LAYOUT = Layout(planes=PLANES, page_tokens=16)
 ROUTE = RankRoute(LAYOUT, LAYOUT, RankPair(0, 0))
 SPANS = [Span(start, start + SPAN_TOKENS, start + SPAN_TOKENS == TOKENS) for start in range(0, TOKENS, SPAN_TOKENS)]
 PAGES = TOKENS // LAYOUT.page_tokens
-KV_BYTES, POOL_BYTES = PAGES * LAYOUT.page_bytes, POOL_PAGES * LAYOUT.page_bytes
+KV_BYTES = PAGES * LAYOUT.page_bytes
+POOL_BYTES = POOL_PAGES * LAYOUT.page_bytes
 SOURCE, TARGET_TABLE = (
     PageTable(tuple(np.random.default_rng(seed).permutation(POOL_PAGES)[:PAGES].tolist())) for seed in (1, 2)
 )
@@ -53,12 +58,12 @@ def plan() -> list[Copies]:
 
 
 def receive(options: TransportOptions, binding: Binding, pipe: Connection) -> None:
-    """The decode node's end. It answers with the checksums of what landed."""
+    """Plays the decode node, and replies with the checksums of the bytes that arrived."""
     pool = PoolMemory(POOL_BYTES, shareable=True)
     links: queue.Queue[str] = queue.Queue()
     listener = usable_transports(options)[0].listen(pool, binding, KEY, LinkEvents(links.put, links.put))
     pipe.send(listener.endpoint)
-    listener.allow(links.get(), TICKET, page_ranges(LAYOUT, TARGET_TABLE))
+    listener.allow(links.get(), TENANCY_ID, page_ranges(LAYOUT, TARGET_TABLE))
     pipe.send("admitted")
     links.get()
     pipe.send([xxh3_checksum(pool.bytes, target_ranges(ROUTE, TARGET_TABLE, span)) for span in SPANS])
@@ -76,6 +81,7 @@ def receive_bare(pipe: Connection) -> None:
 
 @contextlib.contextmanager
 def process(work: Callable[..., None], *arguments: object) -> Iterator[Connection]:
+    """Runs `work` in a child process, and yields this end of a pipe to it."""
     ours, theirs = multiprocessing.Pipe()
     child = multiprocessing.get_context("spawn").Process(target=work, args=(*arguments, theirs), daemon=True)
     child.start()
@@ -86,7 +92,9 @@ def process(work: Callable[..., None], *arguments: object) -> Iterator[Connectio
 
 @contextlib.contextmanager
 def handoff(options: TransportOptions, source: PoolMemory, binding: Binding = LOOPBACK) -> Iterator[Write]:
-    """Writes span by span, as a prefill node's copying thread does."""
+    """Yields a function that writes span by span, as a prefill node's copying thread does, and checks the bytes at the
+    end.
+    """
     (transport,) = usable_transports(options)
     with process(receive, options, binding) as pipe:
         link = transport.connect(source, pipe.recv(), KEY, LINK)
@@ -94,7 +102,7 @@ def handoff(options: TransportOptions, source: PoolMemory, binding: Binding = LO
 
         def write(plans: list[Copies]) -> None:
             for copies in plans:
-                link.write(TICKET, copies)
+                link.write(TENANCY_ID, copies)
 
         yield write
         link.close()
@@ -115,7 +123,9 @@ def bare_socket(source: PoolMemory) -> Iterator[Work]:
 
 
 def in_turns(*works: Work) -> list[float]:
-    """Median milliseconds. Taking turns spreads the machine's noise evenly, and the first round only warms up."""
+    """Returns each work's median time in milliseconds. They take turns to spread the noise, and the first round only
+    warms up.
+    """
     times: list[list[float]] = [[] for _ in works]
     for _ in range(1 + ROUNDS):
         for work, its_times in zip(works, times, strict=True):
@@ -154,7 +164,9 @@ def busy_interpreter() -> Iterator[None]:
 
 
 def measure_tls(source: PoolMemory, memcpy: Work) -> None:
-    """The ssl module takes the GIL again after each record of 16 KiB, so a busy interpreter is measured too."""
+    """Compares TLS with plain tcp, also beside a busy interpreter, since the ssl module retakes the GIL after each 16
+    KiB record.
+    """
     plans = plan()
     with (
         handoff(TransportOptions("tcp"), source) as plain,
@@ -175,7 +187,8 @@ def main() -> None:
 
     print_machine()
     print(f"{TOKENS:,} tokens: {KV_BYTES / 2**20:.0f} MiB in {PAGES} scattered pages and {len(SPANS)} spans")
-    source, copy = PoolMemory(POOL_BYTES, shareable=False), PoolMemory(KV_BYTES, shareable=True)
+    source = PoolMemory(POOL_BYTES, shareable=False)
+    copy = PoolMemory(KV_BYTES, shareable=True)
     source.bytes[:] = np.frombuffer(np.random.default_rng(0).bytes(POOL_BYTES), np.uint8)
 
     def memcpy() -> None:

@@ -1,6 +1,6 @@
-"""Bounded residency against the exact mode and against truncation: facts found, speed and memory.
+"""Compares sparse KV with exact attention and with truncation, by facts found, speed and memory.
 
-Each text is read once, and its KV is copied into each mode's pool, as a prefill node would send it.
+Each text is prefilled once, and its KV is copied into each mode's pool, as a prefill node would send it.
 """
 
 import argparse
@@ -22,14 +22,16 @@ from wire.messages import AttemptId, SamplingParams
 
 SHARES = (4, 8, 16)  # Each budget is one part in so many of the text.
 REPLY_TOKENS = 18  # enough for the words that begin a reply, and five digits
-SETTLING_TOKENS = 16  # By then all that is left out has been parked.
+WARM_UP_TOKENS = 16  # By then all pages that are left out have been swapped out.
 TIMED_TOKENS = 32
 ATTEMPT = AttemptId("benchmark", 0)
 
 
 @dataclass
-class Stream:
-    """For each token: its step's time, the pages that it attended to, and those held in the pool."""
+class Reply:
+    """One generated reply. Each token has its step's time, the pages that it attended to, and the pages held in the
+    pool.
+    """
 
     tokens: list[int] = field(default_factory=list)
     seconds: list[float] = field(default_factory=list)
@@ -39,12 +41,14 @@ class Stream:
 
 @dataclass
 class Mode:
+    """One way to run the model, with its results so far."""
+
     name: str
-    parts: LoadedEngine
+    node: LoadedEngine
     resident_tokens: int = 0
     truncated_to: int = 0
     found: int = 0
-    timed: list[Stream] = field(default_factory=list)
+    timed: list[Reply] = field(default_factory=list)
 
 
 def load_modes(tokens: int) -> list[Mode]:
@@ -59,17 +63,18 @@ def load_modes(tokens: int) -> list[Mode]:
     return modes
 
 
-def read(parts: LoadedEngine, prompt: list[int]) -> Sequence:
-    """All but its last token. The caller holds the pages."""
+def prefill(node: LoadedEngine, prompt: list[int]) -> Sequence:
+    """Prefills all of the prompt but its last token. The caller must release the pages."""
     sequence = Sequence(ATTEMPT, prompt[:-1], len(prompt) - 1, None)
-    parts.engine.submit(sequence)
+    node.engine.submit(sequence)
     while sequence.num_uncomputed_tokens:
-        parts.engine.step()
+        node.engine.step()
     return sequence
 
 
 def hand_over(source: LoadedEngine, prompt: list[int], target: LoadedEngine, max_tokens: int) -> Sequence:
-    sent = read(source, prompt)
+    """Prefills on `source`, copies the KV into `target`'s pool, and submits the sequence there."""
+    sent = prefill(source, prompt)
     sequence = Sequence(
         ATTEMPT, list(prompt), len(prompt), SamplingParams(seed=0, temperature=0, max_tokens=max_tokens)
     )
@@ -85,53 +90,54 @@ def hand_over(source: LoadedEngine, prompt: list[int], target: LoadedEngine, max
     return sequence
 
 
-def generate(source: LoadedEngine, prompt: list[int], mode: Mode, max_tokens: int) -> Stream:
-    engine, stream = mode.parts.engine, Stream()
-    sequence = hand_over(source, prompt, mode.parts, max_tokens)
+def generate(source: LoadedEngine, prompt: list[int], mode: Mode, max_tokens: int) -> Reply:
+    engine = mode.node.engine
+    reply = Reply()
+    sequence = hand_over(source, prompt, mode.node, max_tokens)
     while sequence.finish is None:
         began_at = time.perf_counter()
         step = engine.schedule()
         assert step is not None
-        stream.seen.append(len(step.batch[0].pages))
-        stream.held.append(engine.pool.held)
+        reply.seen.append(len(step.batch[0].pages))
+        reply.held.append(engine.pool.held)
         step.launch()
-        stream.tokens += [token.id for token in engine.commit(step)[0].tokens]
-        stream.seconds.append(time.perf_counter() - began_at)
+        reply.tokens += [token.id for token in engine.commit(step)[0].tokens]
+        reply.seconds.append(time.perf_counter() - began_at)
 
-    assert not mode.resident_tokens or max(stream.seen[1:]) * PAGE_TOKENS <= mode.resident_tokens
-    return stream
+    assert not mode.resident_tokens or max(reply.seen[1:]) * PAGE_TOKENS <= mode.resident_tokens
+    return reply
 
 
 def truncate(questions: list[Question], tokens: int) -> list[Question]:
-    """Keeps a head and a tail of equal length. All are cut at the same places, so they still share a prefix."""
+    """Keeps a head and a tail of equal length. All prompts are cut at the same places, so they still share a prefix."""
     tail = max(len(question.prompt) for question in questions) - tokens // 2
     return [replace(each, prompt=each.prompt[: tokens // 2] + each.prompt[tail:]) for each in questions]
 
 
 def without_opening(question: Question, line_break: int) -> Question:
-    """So the words that lead to the code are drawn under the bound too."""
+    """Removes the start of the reply from the prompt, so that those words are generated with sparse KV too."""
     return replace(question, prompt=question.prompt[: len(question.prompt) - question.prompt[::-1].index(line_break)])
 
 
 def examine(source: LoadedEngine, mode: Mode, questions: list[Question], tokenizer: Tokenizer) -> None:
-    """A reply's first token is drawn with all pages at hand, so it counts in no mode."""
+    """Asks each question in one mode. A reply's first token is sampled with all pages present, so no mode counts it."""
     questions = truncate(questions, mode.truncated_to) if mode.truncated_to else questions
     for question in questions:
         reply = generate(source, question.prompt, mode, REPLY_TOKENS).tokens
         mode.found += question.answer in tokenizer.decode(reply[1:])
-    mode.timed.append(generate(source, questions[0].prompt, mode, SETTLING_TOKENS + TIMED_TOKENS))
+    mode.timed.append(generate(source, questions[0].prompt, mode, WARM_UP_TOKENS + TIMED_TOKENS))
 
 
 def print_table(modes: list[Mode], questions: int) -> None:
-    page_mib = modes[0].parts.layout.page_bytes / 2**20
+    page_mib = modes[0].node.layout.page_bytes / 2**20
     print(f"A page is {page_mib:.3f} MiB. The peak is at admission, and summaries lie outside the pool.\n")
-    print(f"| Mode | Found of {questions} | ms a token | ms, first {SETTLING_TOKENS} | Pages | Peak | Summaries, MiB |")
+    print(f"| Mode | Found of {questions} | ms a token | ms, first {WARM_UP_TOKENS} | Pages | Peak | Summaries, MiB |")
     print("|---" * 7 + "|")
     for mode in modes:
-        token_s = fmean(seconds for stream in mode.timed for seconds in stream.seconds[SETTLING_TOKENS:])
-        first_s = fmean(sum(stream.seconds[:SETTLING_TOKENS]) for stream in mode.timed)
-        streaming = max(max(stream.held[SETTLING_TOKENS:]) for stream in mode.timed)
-        peak = max(stream.held[0] for stream in mode.timed)
+        token_s = fmean(seconds for reply in mode.timed for seconds in reply.seconds[WARM_UP_TOKENS:])
+        first_s = fmean(sum(reply.seconds[:WARM_UP_TOKENS]) for reply in mode.timed)
+        streaming = max(max(reply.held[WARM_UP_TOKENS:]) for reply in mode.timed)
+        peak = max(reply.held[0] for reply in mode.timed)
         summaries = (peak + SPARE_PAGES) * page_mib / PAGE_TOKENS if mode.resident_tokens else 0  # as one token's KV
         figures = f"{1e3 * token_s:.1f} | {1e3 * first_s:,.0f} | {streaming} | {peak} | {summaries:.1f}"
         print(f"| {mode.name} | {mode.found} | {figures} |")
@@ -157,7 +163,7 @@ def main() -> None:
 
         # Truncated texts go last, or they would push the whole one out of the cache.
         for mode in sorted(modes, key=lambda mode: mode.truncated_to):
-            examine(modes[0].parts, mode, questions, tokenizer)
+            examine(modes[0].node, mode, questions, tokenizer)
     print_table(modes, options.texts * options.facts)
 
 

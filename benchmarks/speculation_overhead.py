@@ -1,7 +1,7 @@
-"""What speculation costs open chat on one core, with one stream and with 16.
+"""Measures what speculative decoding costs on open-ended chat, on one core, with one sequence and with 16.
 
-The engines take turns step by step, so a drift in the host's speed, which hides a few percent between whole clusters,
-falls on all alike.
+The engines take turns step by step, so a drift in the host's speed affects all of them alike. Between whole clusters
+that drift hides differences of a few percent.
 """
 
 import os
@@ -22,33 +22,36 @@ TARGET = 0.97
 
 
 def start(engine: Engine, prompts: list[list[int]], salt: bytes) -> list[Sequence]:
-    """Runs the prompts until each has a token."""
+    """Submits the prompts, and steps the engine until each has its first token."""
     sampling = SamplingParams(seed=0, temperature=0, max_tokens=REPLY_TOKENS)
-    streams = [Sequence(AttemptId("benchmark", 0), list(prompt), len(prompt), sampling, salt) for prompt in prompts]
-    for stream in streams:
-        engine.submit(stream)
-    while not all(stream.num_generated_tokens for stream in streams):
+    sequences = [Sequence(AttemptId("benchmark", 0), list(prompt), len(prompt), sampling, salt) for prompt in prompts]
+    for sequence in sequences:
+        engine.submit(sequence)
+    while not all(sequence.num_generated_tokens for sequence in sequences):
         engine.step()
-    return streams
+    return sequences
 
 
 def compare(engines: dict[str, Engine], turns: list[list[list[int]]]) -> None:
-    """The next step goes to the engine that has drawn the fewest tokens."""
+    """Times each engine on the same turns. The next step always goes to the engine that has generated the fewest
+    tokens.
+    """
     spent_s = dict.fromkeys(engines, 0.0)
     before = {name: Counter(engine.metrics().events) for name, engine in engines.items()}
     for number, prompts in enumerate(turns):
-        streams = {name: start(engine, prompts, bytes([number, len(prompts)])) for name, engine in engines.items()}
-        while drawn := {
-            name: sum(stream.num_generated_tokens for stream in own)
-            for name, own in streams.items()
-            if any(stream.finish is None for stream in own)
+        sequences = {name: start(engine, prompts, bytes([number, len(prompts)])) for name, engine in engines.items()}
+        while num_generated := {
+            name: sum(sequence.num_generated_tokens for sequence in own)
+            for name, own in sequences.items()
+            if any(sequence.finish is None for sequence in own)
         }:
-            name = min(drawn, key=drawn.__getitem__)
+            name = min(num_generated, key=num_generated.__getitem__)
             spent_s[name] += seconds(engines[name].step)
 
     for name in ("ngram", "draft"):
-        events, ratio = Counter(engines[name].metrics().events) - before[name], spent_s["plain"] / spent_s[name]
-        figures = f"{ratio:.3f}x; {events['speculation_accepted']} of {events['speculation_guesses']} guesses accepted"
+        events = Counter(engines[name].metrics().events) - before[name]
+        ratio = spent_s["plain"] / spent_s[name]
+        figures = f"{ratio:.3f}x; {events['speculation_accepted']} of {events['speculation_guesses']} drafts accepted"
         print_result(f"{len(turns[0])} at once: {name}", figures, f"{TARGET}x", ratio >= TARGET)
 
 
