@@ -23,6 +23,7 @@ from pd.core.scheduler import Chunk, Scheduler
 from pd.core.sequence import NO_STATE, Sequence
 from pd.core.stats import StepStats, StepTimeEstimator
 from pd.errors import DeviceLost, GrammarError
+from wire.fault_points import fault_point
 from wire.messages import NodeStats, Reason, StepTimes, Token
 
 log = logging.getLogger(__name__)
@@ -86,6 +87,7 @@ class Step:
     errors: list[Exception] = field(default_factory=list)
 
     def launch(self) -> None:
+        fault_point("step.launch", self)
         outcomes = self._run(self.batch)
         if self.errors:
             ids = ", ".join(chunk.sequence.attempt.request for chunk in self.chunks)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import guesses
+from tests.support import drafts
 from tests.support.checkpoints import random_prompt
 from tests.support.engines import load_model, run, sequence
 from tests.support.families import INDEX_TOPK
@@ -23,8 +23,8 @@ def test_a_decode_node_guesses_from_the_entries_that_a_prefill_node_made(tmp_pat
     model, told = save_with_mtp(family, tmp_path / "model"), tmp_path / "guesses"
     [plain] = run(load_model(model, dtype="float32").engine, [sequence(PROMPT, REPLY, SEED)])
 
-    paths = Path(guesses.__file__).parent, Path(__file__).parents[2]
-    variables = os.environ | {"GUESSES": str(told), "PYTHONPATH": os.pathsep.join(map(str, paths))}
+    paths = Path(drafts.__file__).parent, Path(__file__).parents[2]
+    variables = os.environ | {"DRAFTS_FILE": str(told), "PYTHONPATH": os.pathsep.join(map(str, paths))}
     settings = {"speculate": "mtp", "draft_tokens": 8, "dtype": "float32", "chunk_tokens": 32}
     settings |= {"prefill_tp": ranks, "decode_tp": ranks}
     with (

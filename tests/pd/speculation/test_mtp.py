@@ -15,9 +15,9 @@ from tests.pd.speculation.test_families import check_same_bits, guesses_cost_not
 from tests.pd.test_passes import Queued
 from tests.pd.tiers.test_fitting import reply
 from tests.support.checkpoints import random_prompt
+from tests.support.drafts import recording
 from tests.support.engines import load_model, run, sequence
 from tests.support.families import INDEX_TOPK, edit_config
-from tests.support.guesses import telling
 from tests.support.predictors import DONORS, MTPOracle, save_with_mtp
 from tests.support.prices import make_restoring_free
 from tests.support.published import PUBLISHED
@@ -34,7 +34,7 @@ def model_of(tmp_path_factory):
 def answers(monkeypatch):
     """All that the drafter says, when it is asked about unlikely nodes too."""
     said = []
-    monkeypatch.setattr(MTPDrafter, "guess", telling(said.append))
+    monkeypatch.setattr(MTPDrafter, "propose", recording(said.append))
     monkeypatch.setattr("pd.spec_decode.tree.LEAST_CHANCE", 0)
     return said
 
