@@ -10,7 +10,6 @@ import contextlib
 import select
 import socket
 import subprocess
-import sys
 import threading
 from collections import deque
 from collections.abc import Iterator
@@ -24,6 +23,7 @@ import psutil
 from decode_node.grammar import worker as grammar_worker
 from decode_node.grammar.worker import HEADER, NUMBER, MaskStatus
 from pd.errors import GrammarError
+from wire.process import ChildProcess, module_command
 
 MAX_COMPILE_S = 5
 FAST_COMPILE_S = 0.1
@@ -90,8 +90,8 @@ class GrammarPool:
         self.mask_lanes = CpuLanes(CpuLane(max(8, cores)), CpuLane(slow_slots))
         self.middle_mask_lane = CpuLane(slow_slots)
 
-        self._command = [sys.executable, "-P", "-m", grammar_worker.__name__, str(tokenizer), str(vocabulary)]
-        self._server: tuple[subprocess.Popen[bytes], socket.socket] | None = None
+        self._command = [*module_command(grammar_worker.__name__), str(tokenizer), str(vocabulary)]
+        self._server: ChildProcess | None = None
         self._lock = threading.Lock()
 
     def fork(self) -> tuple[Connection, psutil.Process]:
@@ -112,23 +112,20 @@ class GrammarPool:
             self._stop_server()
 
     def _server_socket(self) -> socket.socket:
-        if self._server is None or self._server[0].poll() is not None:
+        if self._server is None or self._server.poll() is not None:
             self._stop_server()
-            ours, theirs = socket.socketpair()
-            with theirs:
-                quiet = subprocess.DEVNULL
-                process = subprocess.Popen(
-                    self._command, stdin=theirs.fileno(), stdout=quiet, stderr=quiet, process_group=0
-                )
-            self._server = process, ours
-        return self._server[1]
+            # It leads a process group, so that it can kill all its workers with one signal.
+            self._server = ChildProcess(
+                self._command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, process_group=0
+            )
+        return self._server.socket
 
     def _stop_server(self) -> None:
         if self._server is not None:
-            process, control = self._server
+            server = self._server
             self._server = None
-            control.close()
-            process.wait()
+            server.disconnect()
+            server.wait()
 
 
 class GrammarWorker:

@@ -27,6 +27,7 @@ import psutil
 from llguidance import LLMatcher, LLTokenizer
 
 from pd.files import read_text
+from wire.process import take_parent_socket
 
 MAX_MEMORY_BYTES = 2**30
 STACK_BYTES = 2**20
@@ -70,10 +71,10 @@ def _next_mask(tokenizer: LLTokenizer, matcher: LLMatcher) -> tuple[MaskStatus, 
     return MaskStatus.ACCEPTING, bytes(mask)
 
 
-def _run_worker(tokenizer: LLTokenizer, descriptor: int) -> NoReturn:
+def _run_worker(tokenizer: LLTokenizer, descriptor: int, server_socket: socket.socket) -> NoReturn:
     """Serves one request. It stays on the main thread, whose priority is the one that the node lowers."""
     try:
-        os.close(sys.stdin.fileno())
+        server_socket.close()
         with contextlib.suppress(OSError):  # If the host runs out of memory, Linux kills workers before the node.
             Path("/proc/self/oom_score_adj").write_text("1000")
         _match(tokenizer, Connection(descriptor))
@@ -86,7 +87,7 @@ def _serve(tokenizer: LLTokenizer, node: socket.socket) -> None:
     while descriptors := socket.recv_fds(node, 1, 1)[1]:
         with contextlib.suppress(OSError):  # The node sees the worker's socket close.
             if os.fork() == 0:
-                _run_worker(tokenizer, descriptors[0])
+                _run_worker(tokenizer, descriptors[0], node)
         os.close(descriptors[0])
 
 
@@ -98,7 +99,7 @@ def _main() -> None:
         resource.setrlimit(resource.RLIMIT_STACK, (STACK_BYTES,) * 2)
         resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + MAX_MEMORY_BYTES,) * 2)
     try:
-        _serve(tokenizer, socket.socket(fileno=sys.stdin.fileno()))
+        _serve(tokenizer, take_parent_socket())
     finally:
         os.killpg(os.getpid(), signal.SIGKILL)  # Workers that are paused or busy would not notice the node's end.
 

@@ -23,7 +23,7 @@ from pd.runtime.logs import configure_logging, json_line
 from pd.runtime.process import StartupEvent
 from pd.runtime.resources import available_bytes, usable_cores
 from pd.runtime.secret import SECRET_VARIABLE, load_secrets
-from pd.runtime.supervisor import DRAIN_GRACE_S, SupervisedService, Supervisor, stop_gently
+from pd.runtime.supervisor import SupervisedService, Supervisor
 from pd.worker.memory_plan import MemoryPlan, RankCounts, format_bytes, plan_nodes
 
 
@@ -111,7 +111,7 @@ def _run(settings: ServeSettings, console: ServeConsole, children: Supervisor) -
         console.follow_restarts(reports)
     except Terminated:
         console.say("stopping, once the router has finished its requests")
-        stop_gently(router, settings.drain_timeout + DRAIN_GRACE_S)
+        router.drain(settings.drain_timeout)
 
 
 def _terminate(*_: object) -> NoReturn:

@@ -1,37 +1,35 @@
-"""The ranks that a process starts beside itself. They end with it, and it with any of them."""
+"""Starts a node's other ranks on this host, as child processes. They end with this process, and it with any one."""
 
 import asyncio
-import json
-import os
-import socket
-import subprocess
 
 from pd.distributed.channel import RankLost
 from pd.distributed.rank_info import RANK_VARIABLE, RankInfo
 from pd.runtime.cpu_sharing import busy_flags_descriptors
-from pd.runtime.process import PARENT_VARIABLE, StartupEvent
-from wire.process import describe_exit, module_command
+from pd.runtime.process import STARTUP_EVENTS, start_service
+from wire.channel import AsyncChannel
+from wire.process import describe_exit
 
 
 class LocalRank:
-    """It takes the settings from the environment, as this process did."""
+    """One rank's child process. It takes its settings from the environment, as this process did.
 
-    def __init__(self, place: RankInfo, rank: int, leader: str) -> None:
+    Only its start-up failure and its exit come this way. Its commands go over the ranks' ZeroMQ channel, which unlike
+    a child's socket also reaches the ranks on other hosts.
+    """
+
+    def __init__(self, parent: RankInfo, rank: int, leader: str) -> None:
+        """Starts the rank, which joins rank 0 at the address `leader`."""
         self._rank = rank
-        self._channel, theirs = socket.socketpair()
-        with theirs:
-            self._process = subprocess.Popen(
-                module_command(f"{place.role}_node"),
-                env=os.environ | {PARENT_VARIABLE: str(theirs.fileno()), RANK_VARIABLE: f"{rank} {leader}"},
-                stdin=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno(), *busy_flags_descriptors()],
-            )
+        variables = {RANK_VARIABLE: f"{rank} {leader}"}
+        self._process = start_service(f"{parent.role}_node", variables, busy_flags_descriptors())
 
     async def watch(self) -> None:
-        """Returns if the rank has left with its drained node."""
-        reader, self._writer = await asyncio.open_connection(sock=self._channel)
-        async for line in reader:
-            if (report := StartupEvent(**json.loads(line))).kind == "failed":
-                raise RankLost(report.text)
+        """Raises RankLost if the rank fails or dies. Returns if it exits cleanly, with its drained node."""
+        reader, writer = await asyncio.open_connection(sock=self._process.socket)
+        # The channel must outlive this call: dropping it would close the socket, and so end the rank.
+        self._channel = AsyncChannel(STARTUP_EVENTS, STARTUP_EVENTS, reader, writer)
+        async for event in self._channel.messages():
+            if event.kind == "failed":
+                raise RankLost(event.text)
         if status := await asyncio.to_thread(self._process.wait):
             raise RankLost(f"rank {self._rank} {describe_exit(status)}")

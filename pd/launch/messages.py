@@ -3,13 +3,11 @@
 from importlib.metadata import version
 from typing import Annotated, Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, TypeAdapter
+from pydantic import BaseModel, ConfigDict, Field
 
 from pd.config.settings import NodeSettings, RouterSettings, Settings, variable
+from wire.channel import LineFormat
 from wire.messages import PROTOCOL_VERSION
-
-MARK = b"pd-agent: "
-"""Begins each event, since a login script may print things of its own."""
 
 HEARTBEAT_S = 5.0
 
@@ -131,7 +129,6 @@ AgentCommand = (
     | StopRouters
     | StopMembers
 )
-ORDERS: TypeAdapter[AgentCommand] = TypeAdapter(Annotated[AgentCommand, Field(discriminator="order")])
 
 
 class AgentEvent(LaunchMessage):
@@ -142,5 +139,6 @@ class AgentEvent(LaunchMessage):
     names: tuple[str, ...] = ()
 
 
-def encode(message: LaunchMessage) -> bytes:
-    return message.model_dump_json().encode() + b"\n"
+AGENT_COMMANDS: LineFormat[AgentCommand] = LineFormat(Annotated[AgentCommand, Field(discriminator="order")])
+AGENT_EVENTS: LineFormat[AgentEvent] = LineFormat(AgentEvent, prefix=b"pd-agent: ")
+"""Events have a prefix, since a login script may print things of its own."""

@@ -3,16 +3,14 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import AsyncIterator
 from subprocess import PIPE
-
-from pydantic import ValidationError
 
 from pd.errors import StartupError
 from pd.launch.cluster_file import HostPlan
 from pd.launch.console import say
-from pd.launch.messages import MARK, AgentCommand, AgentEvent, OpenSession, encode
+from pd.launch.messages import AGENT_COMMANDS, AGENT_EVENTS, AgentCommand, AgentEvent, OpenSession
 from pd.launch.ssh import cannot_run_ssh
+from wire.channel import AsyncChannel
 
 SILENCE_S = 60.0
 """An agent that owes an answer and sends no pulse for this long is given up."""
@@ -36,6 +34,7 @@ class AgentSession:
         self._answers: asyncio.Queue[AgentEvent] = asyncio.Queue(maxsize=1)
         self._heard_at = 0.0
         self._last_words = ""
+        self._channel: AsyncChannel[AgentEvent, AgentCommand]
         self._reader: asyncio.Task[str]
 
     async def open(self, cluster: str) -> None:
@@ -52,14 +51,15 @@ class AgentSession:
             )
         except OSError as error:
             raise cannot_run_ssh(error) from error
+        assert self._ssh.stdout is not None and self._ssh.stdin is not None
+        self._channel = AsyncChannel(AGENT_EVENTS, AGENT_COMMANDS, self._ssh.stdout, self._ssh.stdin)
         self._reader = asyncio.create_task(self._read(self._ssh))
         self.version = (await self._answer(SILENCE_S)).text
         self.running = (await self.ask(OpenSession(cluster=cluster, host=self.host.name))).names
 
     async def ask(self, order: AgentCommand, wait_s: float = ANSWER_WAIT_S) -> AgentEvent:
-        assert self._ssh is not None and self._ssh.stdin is not None
         if not self._reader.done():
-            self._ssh.stdin.write(encode(order))
+            self._channel.send(order)
         return await self._answer(wait_s)
 
     async def ended(self) -> str:
@@ -99,8 +99,8 @@ class AgentSession:
         return answer.result()
 
     async def _read(self, ssh: asyncio.subprocess.Process) -> str:
-        assert ssh.stdout is not None and ssh.stderr is not None
-        await asyncio.gather(self._read_events(ssh.stdout), self._read_complaints(ssh.stderr))
+        assert ssh.stderr is not None
+        await asyncio.gather(self._read_events(), self._read_complaints(ssh.stderr))
         status = await ssh.wait()
         if self.was_stopped:
             return "was stopped from elsewhere"
@@ -111,13 +111,8 @@ class AgentSession:
             return f"{cause.rstrip('.')}; ssh must log in there without asking for a password or about the host key"
         return cause
 
-    async def _read_events(self, stream: asyncio.StreamReader) -> None:
-        async for line in _lines(stream):
-            try:
-                event = AgentEvent.model_validate_json(line.partition(MARK)[2])
-            except ValidationError:
-                continue
-
+    async def _read_events(self) -> None:
+        async for event in self._channel.messages():
             self._heard_at = time.monotonic()
             if event.kind == "log":
                 say(f"{event.names[0]} | {event.text}")
@@ -128,13 +123,11 @@ class AgentSession:
                 self._answers.put_nowait(event)
 
     async def _read_complaints(self, stream: asyncio.StreamReader) -> None:
-        async for line in _lines(stream):
+        while not stream.at_eof():
+            try:
+                line = await stream.readline()
+            except ValueError:  # A line over the limit is dropped.
+                continue
             if text := line.decode(errors="replace").strip():
                 self._last_words = text
                 say(f"{self.host.name} | {text}")
-
-
-async def _lines(stream: asyncio.StreamReader) -> AsyncIterator[bytes]:
-    while not stream.at_eof():
-        with contextlib.suppress(ValueError):  # A line over the limit is dropped.
-            yield await stream.readline()

@@ -1,12 +1,7 @@
-"""The processes that `pd serve` starts, what they report, and their restarts."""
+"""Starts services as child processes, passes on their start-up events, and restarts those that exit."""
 
-import contextlib
-import json
 import math
-import os
 import selectors
-import socket
-import subprocess
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -14,111 +9,117 @@ from pathlib import Path
 from typing import Self
 
 from pd.runtime.cpu_sharing import BusyFlags
-from pd.runtime.process import PARENT_VARIABLE, StartupEvent
-from wire.process import describe_exit, module_command
-
-DRAIN_GRACE_S = 5.0
-"""Beyond the drain timeout, for the router to end what is left."""
+from pd.runtime.process import STARTUP_EVENTS, StartupEvent, start_service
+from wire.channel import Channel
+from wire.process import ChildProcess, describe_exit
 
 FIRST_BACKOFF_S = 0.25
 LONGEST_BACKOFF_S = 30.0
 STEADY_S = 10.0
-"""A child that has been ready for this long starts again from the first backoff."""
+"""A service that has been ready for this long restarts after the first backoff again."""
+
+DRAIN_GRACE_S = 5.0
+"""The time that a service gets beyond its drain timeout, for a router to end the replies that are left."""
 
 
 @dataclass
 class SupervisedService:
+    """One service, through all its restarts."""
+
     name: str
     package: str
     variables: dict[str, str]
-    slot: int | None = None  # a node's, on the board of cores
-    process: subprocess.Popen[bytes] | None = None
-    unread: bytes = b""
+    slot: int | None = None  # a node's index in the busy flags
+    process: ChildProcess | None = None  # None until it starts, and between restarts
     start_at: float = 0.0
     ready_at: float = math.inf
     backoff_s: float = 0.0
 
+    def drain(self, timeout_s: float) -> None:
+        """Asks the service to finish its requests and exit, and waits a little longer than its drain timeout."""
+        if self.process is not None:
+            self.process.terminate(timeout_s + DRAIN_GRACE_S)
+
 
 class Supervisor:
-    """Leaving the context ends them all."""
+    """Keeps services running for as long as `events` is iterated. Leaving the context kills them all."""
 
-    def __init__(self, board: Path | None = None) -> None:
-        self.variables: dict[str, str] = {}  # for every child
-        self._children: list[SupervisedService] = []
+    def __init__(self, busy_flags_path: Path | None = None) -> None:
+        self.variables: dict[str, str] = {}  # for every service
+        self._services: list[SupervisedService] = []
         self._selector = selectors.DefaultSelector()
-        self._board = BusyFlags(board)
+        self._busy_flags = BusyFlags(busy_flags_path)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        processes = [child.process for child in self._children if child.process is not None]
+        processes = [service.process for service in self._services if service.process is not None]
         for process in processes:
             process.kill()
         for process in processes:
             process.wait()
-        for slot in (child.slot for child in self._children if child.slot is not None):
-            self._board.clear(slot)
+            process.disconnect()
+        for service in self._services:
+            if service.slot is not None:
+                self._busy_flags.clear(service.slot)
         self._selector.close()
-        self._board.close()
+        self._busy_flags.close()
 
     def add(self, name: str, package: str, variables: dict[str, str], slot: int | None = None) -> SupervisedService:
-        self._children.append(SupervisedService(name, package, variables, slot))
-        return self._children[-1]
+        """Adds a service, which starts when the next event is asked for."""
+        service = SupervisedService(name, package, variables, slot)
+        self._services.append(service)
+        return service
 
     def events(self) -> Iterator[tuple[SupervisedService, StartupEvent]]:
-        """Starts the children that are due, and starts again those that have ended."""
+        """Yields the services' events for ever, and meanwhile starts each service that is due."""
         while True:
-            for child in self._children:
-                if child.process is None and child.start_at <= time.monotonic():
-                    self._start(child)
+            for service in self._services:
+                if service.process is None and service.start_at <= time.monotonic():
+                    self._start(service)
 
-            due = [child.start_at - time.monotonic() for child in self._children if child.process is None]
-            for key, _ in self._selector.select(min(due, default=None)):
-                yield from ((key.data, report) for report in self._read(key.data, key.fd))
+            waits_s = [service.start_at - time.monotonic() for service in self._services if service.process is None]
+            for key, _ in self._selector.select(min(waits_s, default=None)):
+                service, channel = key.data
+                yield from ((service, event) for event in self._read_events(service, channel))
 
-    def _start(self, child: SupervisedService) -> None:
-        ours, theirs = socket.socketpair()
-        own = {PARENT_VARIABLE: str(theirs.fileno())} | (
-            {} if child.slot is None else self._board.variables(child.slot)
+    def _start(self, service: SupervisedService) -> None:
+        variables = self.variables | service.variables
+        if service.slot is not None:
+            variables |= self._busy_flags.variables(service.slot)
+        # In a session of its own, so that Ctrl-C reaches the supervisor alone.
+        service.process = start_service(
+            service.package, variables, [self._busy_flags.descriptor], start_new_session=True
         )
-        with theirs:
-            child.process = subprocess.Popen(
-                module_command(child.package),
-                env=os.environ | self.variables | child.variables | own,
-                stdin=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno(), self._board.descriptor],
-                start_new_session=True,  # Ctrl-C reaches the parent alone.
-            )
-        self._selector.register(ours.detach(), selectors.EVENT_READ, child)
+        channel = Channel(STARTUP_EVENTS, STARTUP_EVENTS, service.process.socket)
+        self._selector.register(channel, selectors.EVENT_READ, (service, channel))
 
-    def _read(self, child: SupervisedService, channel: int) -> list[StartupEvent]:
-        data = os.read(channel, 65536)
-        if not data:
+    def _read_events(
+        self, service: SupervisedService, channel: Channel[StartupEvent, StartupEvent]
+    ) -> list[StartupEvent]:
+        events = channel.receive_ready()
+        if events is None:
             self._selector.unregister(channel)
-            os.close(channel)
-            if child.slot is not None:
-                self._board.clear(child.slot)
-            return [_bury(child)]
+            return [self._reap(service)]
+        if any(event.kind == "ready" for event in events):
+            service.ready_at = time.monotonic()
+        return events
 
-        *lines, child.unread = (child.unread + data).split(b"\n")
-        reports = [StartupEvent(**json.loads(line)) for line in lines]
-        if any(report.kind == "ready" for report in reports):
-            child.ready_at = time.monotonic()
-        return reports
+    def _reap(self, service: SupervisedService) -> StartupEvent:
+        """Collects a service that has exited, and schedules its restart. The backoff doubles with each early crash."""
+        assert service.process is not None
+        service.process.disconnect()
+        if service.slot is not None:
+            self._busy_flags.clear(service.slot)
+        status = service.process.wait()
 
-
-def stop_gently(child: SupervisedService, wait_s: float) -> None:
-    if child.process is not None:
-        child.process.terminate()
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            child.process.wait(wait_s)
-
-
-def _bury(child: SupervisedService) -> StartupEvent:
-    assert child.process is not None
-    status, now = child.process.wait(), time.monotonic()
-    was_steady = status == 0 or now - child.ready_at >= STEADY_S
-    child.backoff_s = min(max(FIRST_BACKOFF_S, 0 if was_steady else 2 * child.backoff_s), LONGEST_BACKOFF_S)
-    child.process, child.unread, child.start_at, child.ready_at = None, b"", now + child.backoff_s, math.inf
-    return StartupEvent("ended", describe_exit(status))
+        now = time.monotonic()
+        if status == 0 or now - service.ready_at >= STEADY_S:
+            service.backoff_s = FIRST_BACKOFF_S
+        else:
+            service.backoff_s = min(max(FIRST_BACKOFF_S, 2 * service.backoff_s), LONGEST_BACKOFF_S)
+        service.process = None
+        service.start_at = now + service.backoff_s
+        service.ready_at = math.inf
+        return StartupEvent("ended", describe_exit(status))

@@ -10,8 +10,9 @@ from pd.distributed.envelope import AnyRankMessage
 from pd.distributed.transfer_messages import CloseLink, Connect, Copy, ProbeLink
 from pd.errors import StartupError
 from prefill_node.vllm.plugin.messages import (
+    ENVELOPES,
     MAX_MESSAGE_BYTES,
-    Channel,
+    ConnectorChannel,
     ConnectorEnvelope,
     ConnectorMessage,
     VllmIncompatible,
@@ -19,6 +20,7 @@ from prefill_node.vllm.plugin.messages import (
     VllmSchedulerHello,
 )
 from prefill_node.vllm.process import VllmLost
+from wire.channel import AsyncChannel
 
 LAST_WORDS_S = 1.0
 """After a connector has gone: the wait for a better account of why."""
@@ -27,33 +29,34 @@ LAST_WORDS_S = 1.0
 class VllmRankClient:
     """Orders to one rank's outlet."""
 
-    def __init__(self, hello: VllmRankHello, channel: Channel) -> None:
+    def __init__(self, hello: VllmRankHello, channel: ConnectorChannel) -> None:
         self.hello = hello
         self._channel = channel
         self._numbers = itertools.count(1)
         self._waiting: dict[int, OnReply] = {}
 
-    def submit(self, order: AnyRankMessage, answer: OnReply = no_reply) -> None:
-        assert isinstance(order, Connect | Copy | ProbeLink | CloseLink)
-        self._channel.send(order, number := next(self._numbers))
-        if answer is not no_reply:
-            self._waiting[number] = answer
+    def submit(self, command: AnyRankMessage, on_reply: OnReply = no_reply) -> None:
+        assert isinstance(command, Connect | Copy | ProbeLink | CloseLink)
+        number = next(self._numbers)
+        self._channel.send(ConnectorEnvelope(body=command, number=number))
+        if on_reply is not no_reply:
+            self._waiting[number] = on_reply
 
-    def take(self, note: ConnectorEnvelope) -> None:
+    def on_reply_message(self, note: ConnectorEnvelope) -> None:
         self._waiting.pop(note.number)(note.body)
 
 
 class ConnectorServer:
     def __init__(self) -> None:
         self.on_scheduler_message: Callable[[ConnectorMessage], None] = no_reply
-        self._scheduler: asyncio.Future[tuple[VllmSchedulerHello, Channel]] = asyncio.Future()
+        self._scheduler: asyncio.Future[tuple[VllmSchedulerHello, ConnectorChannel]] = asyncio.Future()
         self._ranks: dict[int, VllmRankClient] = {}
         self._rank_came = asyncio.Event()
-        self._arrivals: asyncio.Queue[Channel] = asyncio.Queue()
+        self._arrivals: asyncio.Queue[ConnectorChannel] = asyncio.Queue()
 
     async def listen(self, path: str) -> None:
         def arrive(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-            self._arrivals.put_nowait(Channel(reader, writer))
+            self._arrivals.put_nowait(AsyncChannel(ENVELOPES, ENVELOPES, reader, writer))
 
         try:
             self._server = await asyncio.start_unix_server(arrive, path, limit=MAX_MESSAGE_BYTES)
@@ -73,11 +76,12 @@ class ConnectorServer:
         return here, [self._ranks[rank] for rank in range(here.ranks)]
 
     def send_to_scheduler(self, body: ConnectorMessage) -> None:
-        self._scheduler.result()[1].send(body)
+        _, channel = self._scheduler.result()
+        channel.send(ConnectorEnvelope(body=body))
 
-    async def _follow(self, channel: Channel) -> NoReturn:
+    async def _follow(self, channel: ConnectorChannel) -> NoReturn:
         line = None
-        async for note in channel.notes():
+        async for note in channel.messages():
             match note.body:
                 case VllmIncompatible(cause=cause):
                     raise StartupError(f"this vLLM cannot be a prefill node: {cause}")
@@ -87,9 +91,10 @@ class ConnectorServer:
                     line = self._ranks[rank.rank] = VllmRankClient(rank, channel)
                     self._rank_came.set()
                 case _ if line is not None:
-                    line.take(note)
+                    line.on_reply_message(note)
                 case body:
                     self.on_scheduler_message(body)
 
         await asyncio.sleep(LAST_WORDS_S)
-        raise VllmLost(f"vLLM's {f'rank {line.hello.rank}' if line else 'scheduler'} has gone")
+        who = f"rank {line.hello.rank}" if line else "scheduler"
+        raise VllmLost(f"vLLM's {who} has gone")

@@ -1,7 +1,6 @@
 """vLLM's processes, and its HTTP server, which only this node can reach."""
 
 import asyncio
-import contextlib
 import json
 import secrets
 import subprocess
@@ -17,7 +16,7 @@ import aiohttp
 from pd.errors import StartupError
 from prefill_node.vllm.environment import VllmEnvironment
 from prefill_node.vllm.plugin.messages import JOB_KEY, ConnectorConfig
-from wire.process import describe_exit
+from wire.process import ChildProcess, describe_exit
 
 LOOK_S = 0.2
 ANSWER_WAIT_S = 5.0
@@ -32,7 +31,7 @@ kill -TERM 0
 sleep 3
 kill -KILL 0
 """
-"""Waits for the end of its input, which comes however the node dies, and then ends its whole process group."""
+"""Waits for the end of its input, however the node dies. It then removes the directory and ends its process group."""
 
 
 class VllmLost(StartupError):
@@ -50,9 +49,8 @@ class VllmProcess:
 
     def __init__(self) -> None:
         self.folder = Path(tempfile.mkdtemp(prefix="pd-vllm-"))
-        self._keeper = subprocess.Popen(
-            ["/bin/sh", "-c", _KEEP, "pd-keeper", self.folder],
-            stdin=subprocess.PIPE,
+        self._keeper = ChildProcess(
+            ["/bin/sh", "-c", _KEEP, "pd-guard", self.folder],
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
             process_group=0,
@@ -76,24 +74,23 @@ class VllmProcess:
         serve = [environment.python, "-P", "-m", "vllm.entrypoints.cli.main", "serve", terms.model]
         usual = ["--dtype", terms.planes[0].dtype, "--disable-uvicorn-access-log"]
         fixed = ["--uds", self._socket, "--kv-transfer-config", json.dumps(transfer)]
-        self._process = subprocess.Popen(
+        self._process = ChildProcess(
             [*map(str, serve), *usual, *flags, *fixed],
             env=environment.variables | {"VLLM_API_KEY": self._key},
-            stdin=subprocess.DEVNULL,
             stdout=sys.stderr,
             process_group=self._keeper.pid,
         )
+        self._process.disconnect()  # vLLM makes no use of the socket, and so finds its standard input empty.
 
     async def watch(self) -> NoReturn:
         while (status := self._process.poll()) is None:  # noqa: ASYNC110
             await asyncio.sleep(LOOK_S)
-        raise VllmLost(f"vLLM {describe_exit(status)}" + "; its own log says why" * (status > 0))
+        hint = "; its own log says why" if status > 0 else ""
+        raise VllmLost(f"vLLM {describe_exit(status)}{hint}")
 
     async def stop(self) -> None:
         """Lets vLLM end its processes in its own order."""
-        self._process.terminate()
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            await asyncio.to_thread(self._process.wait, STOP_WAIT_S)
+        await asyncio.to_thread(self._process.terminate, STOP_WAIT_S)
 
     async def wait_until_serving(self) -> None:
         while not await self._is_serving():  # noqa: ASYNC110

@@ -61,7 +61,7 @@ def threads():
 
 
 def workers(pool):
-    return psutil.Process(pool._server[0].pid).children()
+    return psutil.Process(pool._server.pid).children()
 
 
 def ids(mask):
@@ -85,12 +85,12 @@ def test_masks_are_llguidances_own_with_the_requests_end_tokens(tokenizer, match
 
 
 def test_a_thought_is_free_and_the_grammar_binds_after_it(tokenizer, matcher):
-    [a, b], ours = spelled(tokenizer, "70"), matcher('start: "70"', thinking=(THINK, END_THINK))
+    [a, b], ours = spelled(tokenizer, "70"), matcher('start: "70"', reasoning_tokens=(THINK, END_THINK))
     assert ids(ours.allowed([])) == {a, THINK}
     assert ours.allowed([THINK, b, b]) is None
     assert ids(ours.allowed([THINK, b, b, END_THINK])) == {a}
     assert ids(ours.allowed([THINK, b, b, END_THINK, a])) == {b}
-    assert matcher('start: "70"', thinking=(THINK, END_THINK), is_thinking=True).allowed([b]) is None
+    assert matcher('start: "70"', reasoning_tokens=(THINK, END_THINK), starts_in_reasoning=True).allowed([b]) is None
 
 
 def test_one_requests_failure_leaves_others_with_the_same_grammar_alone(tokenizer, matcher):

@@ -24,7 +24,7 @@ def quick(monkeypatch):
 @contextlib.asynccontextmanager
 async def server(**options):
     """/hold answers once `release` is set, and /endless writes until its client is dropped."""
-    rig = SimpleNamespace(release=asyncio.Event(), held=0, num_dropped_tokens=0)
+    rig = SimpleNamespace(release=asyncio.Event(), held=0, dropped=0)
 
     async def hold(request):
         await request.read()
@@ -120,7 +120,7 @@ async def test_a_client_that_reads_nothing_is_dropped(monkeypatch):
     monkeypatch.setattr(connections, "UNREAD_TIMEOUT_S", 0.05)
     async with server() as rig:
         await rig.connect(post_head("/endless", 0))
-        await until(lambda: rig.num_dropped_tokens)
+        await until(lambda: rig.dropped)
 
 
 @pytest.mark.parametrize(

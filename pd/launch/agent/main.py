@@ -9,21 +9,23 @@ import socket
 import sys
 import threading
 import time
+from collections.abc import Iterator
 from typing import NoReturn
 from urllib.parse import quote
 
 import psutil
-from pydantic import ValidationError
 
 from pd.config.settings import ProcessSettings
 from pd.errors import StartupError
 from pd.files import cache_directory
 from pd.launch.agent import checks
 from pd.launch.agent.events import EventWriter
-from pd.launch.agent.supervisor import END_WAIT_S, MemberSupervisor, PidLocks, end_processes
+from pd.launch.agent.pid_locks import END_WAIT_S, PidLocks, end_processes
+from pd.launch.agent.supervisor import MemberSupervisor
 from pd.launch.cluster_file import drop_variables
 from pd.launch.messages import (
-    ORDERS,
+    AGENT_COMMANDS,
+    AGENT_EVENTS,
     AgentCommand,
     AgentEvent,
     AwaitHealth,
@@ -39,155 +41,175 @@ from pd.launch.messages import (
     StopRouters,
     own_version,
 )
+from wire.channel import BadMessage, Channel
 
-MEMBERS = "*-*"
-"""The claims of keepers. An agent's claim is named for its purpose."""
+MEMBER_LOCKS = "*-*"
+"""Matches the supervisors' locks, which are named for their members. An agent's lock is named for its purpose."""
 
 DRAIN_WAIT_S = 86400.0
-"""A keeper bounds the drain itself, by the timeout that it was started with."""
+"""A supervisor bounds the drain itself, by the timeout that it was started with."""
 
 HEALTH_POLL_S = 0.1
 
 
 class Agent:
-    def __init__(self, opening: OpenSession, voice: EventWriter) -> None:
-        # Hosts may share a home, so each has a folder of its own.
-        folder = cache_directory() / "launch" / opening.cluster / f"on-{quote(opening.host, safe='@')}"
-        self.claims = PidLocks(cache_directory(folder))
+    def __init__(self, opening: OpenSession, events: EventWriter) -> None:
+        # Hosts may share a home, so each has a directory of its own.
+        directory = cache_directory() / "launch" / opening.cluster / f"on-{quote(opening.host, safe='@')}"
+        self.locks = PidLocks(cache_directory(directory))
         self._cluster = opening.cluster
-        self._voice = voice
+        self._events = events
         self._members: dict[str, MemberSpec] = {}
-        self._keepers: dict[str, MemberSupervisor] = {}
+        self._supervisors: dict[str, MemberSupervisor] = {}
         self._listeners: dict[str, list[socket.socket]] = {}
         self._owns_cluster = False
         self._replacing = threading.Lock()
 
-    def obey(self, order: AgentCommand) -> str | None:
-        match order:
+    def execute(self, command: AgentCommand) -> str | None:
+        match command:
             case CheckHost():
-                return self._check(order)
+                return self._check(command)
             case DialTargets():
-                checks.dial_all(order.targets)
+                checks.dial_all(command.targets)
             case StartMembers():
-                self._start([name for name in order.names if name not in self._keepers])
+                self._start([name for name in command.names if name not in self._supervisors])
             case ReplaceMember():
-                self._replace(order.name)
+                self._replace(command.name)
             case AwaitHealth():
-                self._await_health(order)
+                self._await_health(command)
             case DetachMembers():
                 self._detach()
             case FollowLogs():
-                self._voice.follow(self.claims.folder, order.past_bytes)
+                self._events.follow_logs(self.locks.directory, command.past_bytes)
             case StopRouters():
-                end_processes(self.claims.holders("router-*").values(), signal.SIGTERM, DRAIN_WAIT_S)
+                end_processes(self.locks.holders("router-*").values(), signal.SIGTERM, DRAIN_WAIT_S)
             case StopMembers():
                 self._stop()
         return None
 
-    def leave(self) -> None:
+    def on_disconnect(self) -> None:
         with self._replacing:
             if self._owns_cluster:
                 self._stop()
 
-    def _check(self, order: CheckHost) -> str:
-        self._members = {member.name: member for member in order.members}
-        is_taken, running = not self.claims.acquire(order.purpose), self.claims.holders(MEMBERS)
-        if order.purpose == "launch" and running:
+    def _check(self, command: CheckHost) -> str:
+        self._members = {member.name: member for member in command.members}
+        is_taken = not self.locks.acquire(command.purpose)
+        running = self.locks.holders(MEMBER_LOCKS)
+        if command.purpose == "launch" and running:
             advice = "use --restart or --stop, or give another cluster its own `name`"
             raise StartupError(f"already runs {', '.join(running)} of {self._cluster!r}; {advice}")
         if is_taken:
-            raise StartupError(f"another {order.purpose} of {self._cluster!r} is under way")
-        self._owns_cluster = order.purpose == "launch"
+            raise StartupError(f"another {command.purpose} of {self._cluster!r} is under way")
+        self._owns_cluster = command.purpose == "launch"
 
-        for name, keeper in running.items():
+        for name, supervisor in running.items():
             if name not in self._members:
                 raise StartupError(f"runs {name}, which the file no longer puts there; use --stop, and launch again")
-            checks.check_credentials(keeper, self._members[name])
-        checks.check_addresses(order.members, has_other_hosts=order.has_other_hosts)
-        for member in (member for member in order.members if member.name not in running):
+            checks.check_credentials(supervisor, self._members[name])
+        checks.check_addresses(command.members, has_other_hosts=command.has_other_hosts)
+        for member in (member for member in command.members if member.name not in running):
             self._listeners[member.name] = [checks.listen(member, port) for port in member.ports]
-        return f"{own_version()}; {checks.check_host(order.members, is_idle=not running)}"
+        return f"{own_version()}; {checks.check_host(command.members, is_idle=not running)}"
 
     def _start(self, names: list[str]) -> None:
         for name in names:
             for listener in self._listeners.pop(name, []):
                 listener.close()
-            self._keepers[name] = MemberSupervisor(self._members[name], self.claims.folder)
+            self._supervisors[name] = MemberSupervisor(self._members[name], self.locks.directory)
 
-        starting = [self._keepers[name] for name in names]
+        starting = [self._supervisors[name] for name in names]
         while starting:
-            for keeper in select.select(starting, [], [])[0]:
-                keeper.await_ready()
-                starting.remove(keeper)
+            for supervisor in select.select(starting, [], [])[0]:
+                supervisor.wait_until_ready()
+                starting.remove(supervisor)
 
     def _replace(self, name: str) -> None:
         with self._replacing:
             wait_s = self._members[name].settings(ProcessSettings).drain_timeout + END_WAIT_S
-            end_processes(self.claims.holders(name).values(), signal.SIGTERM, wait_s)
+            end_processes(self.locks.holders(name).values(), signal.SIGTERM, wait_s)
             self._start([name])
             self._detach()
 
-    def _await_health(self, order: AwaitHealth) -> None:
-        deadline = time.monotonic() + order.wait_s
-        for name in order.names:
+    def _await_health(self, command: AwaitHealth) -> None:
+        deadline = time.monotonic() + command.wait_s
+        for name in command.names:
             while not checks.is_healthy(self._members[name]):
                 if time.monotonic() >= deadline:
-                    raise StartupError(f"{name} is not healthy after {order.wait_s:g} s")
+                    raise StartupError(f"{name} is not healthy after {command.wait_s:g} s")
                 time.sleep(HEALTH_POLL_S)
 
     def _detach(self) -> None:
-        while self._keepers:
-            self._keepers.popitem()[1].release()
+        while self._supervisors:
+            self._supervisors.popitem()[1].detach()
         self._owns_cluster = False
 
     def _stop(self) -> None:
         """Other agents go first, as they could start more. A keeper that has only just begun has no claim yet."""
-        agents = self.claims.holders("restart") | self.claims.holders("launch")
+        agents = self.locks.holders("restart") | self.locks.holders("launch")
         end_processes(agents.values(), signal.SIGTERM)
 
-        young = [keeper.process for keeper in list(self._keepers.values()) if keeper.process.poll() is None]
-        keepers = {*self.claims.holders(MEMBERS).values(), *(psutil.Process(process.pid) for process in young)}
-        end_processes(keepers, signal.SIGINT)
+        supervisors = set(self.locks.holders(MEMBER_LOCKS).values())
+        for own in list(self._supervisors.values()):  # One that has only just started holds no lock yet.
+            if own.process.poll() is None:
+                supervisors.add(psutil.Process(own.process.pid))
+        end_processes(supervisors, signal.SIGINT)
 
 
 def run_agent() -> NoReturn:
     drop_variables()
-    voice = EventWriter()
-    signal.signal(signal.SIGTERM, lambda *_: voice.exit_stopped())
-    voice.answer(AgentEvent(kind="done", text=own_version()))
+    launcher = Channel(AGENT_COMMANDS, AGENT_EVENTS, sys.stdin, sys.stdout)
+    events = EventWriter(launcher)
+    signal.signal(signal.SIGTERM, lambda *_: events.exit_stopped())
+    events.reply(AgentEvent(kind="done", text=own_version()))
 
+    received = _receive_all(launcher)
     try:
-        opening = _parse(sys.stdin.buffer.readline())
-        assert isinstance(opening, OpenSession)
-        agent = Agent(opening, voice)
+        opening = next(received, None)
+        if not isinstance(opening, OpenSession):
+            raise _not_understood()
+        agent = Agent(opening, events)
     except StartupError as error:
-        voice.answer(AgentEvent(kind="failed", text=str(error)))
+        events.reply(AgentEvent(kind="failed", text=str(error)))
         os._exit(1)
-    voice.answer(AgentEvent(kind="done", names=tuple(agent.claims.holders(MEMBERS))))
+    events.reply(AgentEvent(kind="done", names=tuple(agent.locks.holders(MEMBER_LOCKS))))
 
-    # Orders are carried out on another thread, so that the end of the input is seen in the middle of one.
-    lines: queue.Queue[bytes] = queue.Queue(maxsize=1)
-    threading.Thread(target=_work, args=(agent, lines, voice), daemon=True).start()
+    # Commands are executed on another thread, so that the end of the input is seen in the middle of one.
+    pending: queue.Queue[AgentCommand | BadMessage] = queue.Queue(maxsize=1)
+    threading.Thread(target=_execute_commands, args=(agent, pending, events), daemon=True).start()
     with contextlib.suppress(OSError, queue.Full):
-        for line in sys.stdin.buffer:
-            lines.put_nowait(line)
-    agent.leave()
+        for command in received:
+            pending.put_nowait(command)
+    agent.on_disconnect()
     os._exit(0)
 
 
-def _work(agent: Agent, lines: queue.Queue[bytes], voice: EventWriter) -> NoReturn:
+def _receive_all(launcher: Channel[AgentCommand, AgentEvent]) -> Iterator[AgentCommand | BadMessage]:
+    """Yields each command, or the error for a line that is none, until the launcher disconnects."""
     while True:
         try:
-            answer = AgentEvent(kind="done", text=agent.obey(_parse(lines.get())) or "")
+            command = launcher.receive()
+        except BadMessage as error:
+            yield error
+            continue
+        if command is None:
+            return
+        yield command
+
+
+def _execute_commands(agent: Agent, pending: queue.Queue[AgentCommand | BadMessage], events: EventWriter) -> NoReturn:
+    while True:
+        command = pending.get()
+        try:
+            if isinstance(command, BadMessage):
+                raise _not_understood()
+            reply = AgentEvent(kind="done", text=agent.execute(command) or "")
+        except (StartupError, OSError) as error:
+            reply = AgentEvent(kind="failed", text=str(error))
         except Exception as error:
-            answer = AgentEvent(
-                kind="failed", text=str(error) if isinstance(error, StartupError | OSError) else repr(error)
-            )
-        voice.answer(answer)
+            reply = AgentEvent(kind="failed", text=repr(error))
+        events.reply(reply)
 
 
-def _parse(line: bytes) -> AgentCommand:
-    try:
-        return ORDERS.validate_json(line)
-    except ValidationError:  # Its text could show the secret.
-        raise StartupError(f"has {own_version()}, which does not understand this launcher") from None
+def _not_understood() -> StartupError:
+    return StartupError(f"has {own_version()}, which does not understand this launcher")

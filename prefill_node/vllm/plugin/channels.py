@@ -16,14 +16,16 @@ from pd.distributed.transfer_messages import CloseLink, Connect, Copy, ProbeLink
 from prefill_node.transfer import KVSender
 from prefill_node.vllm.plugin.caches import VllmKVCache
 from prefill_node.vllm.plugin.messages import (
+    ENVELOPES,
     MAX_MESSAGE_BYTES,
     BlockUsage,
-    Channel,
+    ConnectorChannel,
     ConnectorConfig,
     ConnectorEnvelope,
     ConnectorMessage,
     FreeBlocks,
 )
+from wire.channel import AsyncChannel
 from wire.kv.memory import Memory, PoolMemory
 from wire.kv.plan import PageTable
 from wire.transports.base import Transport
@@ -36,21 +38,24 @@ log = logging.getLogger(__name__)
 def connect_to_node(terms: ConnectorConfig, first: ConnectorMessage) -> socket.socket:
     connection = socket.socket(socket.AF_UNIX)
     connection.connect(terms.socket)
-    connection.sendall(ConnectorEnvelope(body=first).model_dump_json().encode() + b"\n")
+    connection.sendall(ENVELOPES.encode(ConnectorEnvelope(body=first)))
     return connection
 
 
 class ConnectorEndpoint(ABC):
     def __init__(self, connection: socket.socket) -> None:
         self._loop = asyncio.new_event_loop()
-        self._channel: Channel
+        self._channel: ConnectorChannel
         linked = threading.Event()
         threading.Thread(target=self._run, args=(connection, linked), name="pd", daemon=True).start()
         linked.wait()
 
     def send(self, body: ConnectorMessage) -> None:
         """From any thread."""
-        self._loop.call_soon_threadsafe(self._channel.send, body)
+        self._loop.call_soon_threadsafe(self._send, body)
+
+    def _send(self, body: ConnectorMessage, number: int = 0) -> None:
+        self._channel.send(ConnectorEnvelope(body=body, number=number))
 
     @abstractmethod
     def _take(self, note: ConnectorEnvelope) -> None: ...
@@ -63,9 +68,10 @@ class ConnectorEndpoint(ABC):
             os._exit(1)
 
     async def _serve(self, connection: socket.socket, linked: threading.Event) -> None:
-        self._channel = Channel(*await asyncio.open_unix_connection(sock=connection, limit=MAX_MESSAGE_BYTES))
+        reader, writer = await asyncio.open_unix_connection(sock=connection, limit=MAX_MESSAGE_BYTES)
+        self._channel = AsyncChannel(ENVELOPES, ENVELOPES, reader, writer)
         linked.set()
-        async for note in self._channel.notes():
+        async for note in self._channel.messages():
             self._take(note)
 
 
@@ -78,8 +84,9 @@ class SchedulerEndpoint(ConnectorEndpoint):
         """From now on, whenever it has changed. vLLM calls no connector once it is idle."""
 
         def look(last: BlockUsage) -> None:
-            if (latest := usage()) != last:
-                self._channel.send(latest)
+            latest = usage()
+            if latest != last:
+                self._send(latest)
             self._loop.call_later(USAGE_S, look, latest)
 
         self._loop.call_soon_threadsafe(look, BlockUsage())
@@ -111,4 +118,4 @@ class RankEndpoint(ConnectorEndpoint):
 
     def _take(self, note: ConnectorEnvelope) -> None:
         assert isinstance(note.body, Connect | Copy | ProbeLink | CloseLink)
-        self._outlet.submit(note.body, partial(self._channel.send, number=note.number))
+        self._outlet.submit(note.body, partial(self._send, number=note.number))

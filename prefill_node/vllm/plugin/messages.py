@@ -1,13 +1,12 @@
 """What the node and its connectors in vLLM say to each other: lines of JSON on a private Unix socket."""
 
-import asyncio
-from collections.abc import AsyncIterator
 from typing import Literal
 
 from pydantic import Field
 
 from pd.distributed.messages import Finished
 from pd.distributed.transfer_messages import CloseLink, Connect, Connected, Copied, Copy, ProbeLink
+from wire.channel import AsyncChannel, LineFormat
 from wire.kv.layout import Frozen, Plane
 from wire.transports.base import TransportOptions
 
@@ -31,12 +30,12 @@ class ConnectorConfig(Frozen):
 
 
 class VllmIncompatible(Frozen):
-    type: Literal["unfit"] = "unfit"
+    type: Literal["incompatible"] = "incompatible"
     cause: str
 
 
 class VllmSchedulerHello(Frozen):
-    type: Literal["scheduler_here"] = "scheduler_here"
+    type: Literal["scheduler_hello"] = "scheduler_hello"
     ranks: int
     blocks: int
     block_tokens: int
@@ -45,7 +44,7 @@ class VllmSchedulerHello(Frozen):
 
 
 class VllmRankHello(Frozen):
-    type: Literal["rank_here"] = "rank_here"
+    type: Literal["rank_hello"] = "rank_hello"
     rank: int
     backend: str
     transports: tuple[str, ...]
@@ -55,7 +54,7 @@ class VllmRankHello(Frozen):
 
 
 class JobStarted(Frozen):
-    type: Literal["begun"] = "begun"
+    type: Literal["job_started"] = "job_started"
     job: str
     cached_tokens: int
 
@@ -63,19 +62,19 @@ class JobStarted(Frozen):
 class BlocksHeld(Frozen):
     """The job is computed. Its blocks stay as they are until the node says Free."""
 
-    type: Literal["held"] = "held"
+    type: Literal["blocks_held"] = "blocks_held"
     job: str
     request: str  # vLLM's own id
     blocks: tuple[int, ...]
 
 
 class FreeBlocks(Frozen):
-    type: Literal["free"] = "free"
+    type: Literal["free_blocks"] = "free_blocks"
     request: str
 
 
 class BlockUsage(Frozen):
-    type: Literal["usage"] = "usage"
+    type: Literal["block_usage"] = "block_usage"
     blocks_held: int = 0
     steps: int = 0
 
@@ -88,24 +87,10 @@ ConnectorMessage = (
 
 class ConnectorEnvelope(Frozen):
     body: ConnectorMessage = Field(discriminator="type")
-    number: int = 0  # An answer has that of its order.
+    number: int = 0
 
 
-class Channel:
-    """Sending never blocks. The node's limit of requests bounds what can be queued."""
+ENVELOPES: LineFormat[ConnectorEnvelope] = LineFormat(ConnectorEnvelope)
 
-    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        self._reader = reader
-        self._writer = writer
-
-    def send(self, body: ConnectorMessage, number: int = 0) -> None:
-        if not self._writer.is_closing():
-            self._writer.write(ConnectorEnvelope(body=body, number=number).model_dump_json().encode() + b"\n")
-
-    async def notes(self) -> AsyncIterator[ConnectorEnvelope]:
-        """Until the other process has gone."""
-        try:
-            while (line := await self._reader.readline()).endswith(b"\n"):
-                yield ConnectorEnvelope.model_validate_json(line)
-        except ConnectionError:
-            return
+ConnectorChannel = AsyncChannel[ConnectorEnvelope, ConnectorEnvelope]
+"""Sending on it never blocks. The node's limit of requests bounds what can be queued."""

@@ -3,29 +3,29 @@ import sys
 
 import psutil
 
-from pd.launch.agent.supervisor import PidLocks, end_processes
+from pd.launch.agent.pid_locks import PidLocks, end_processes
 from tests.support.processes import Process
 
 HOLD = """
 import pathlib, signal, sys
-from pd.launch.agent.supervisor import Claims
+from pd.launch.agent.pid_locks import PidLocks
 signal.signal(signal.SIGTERM, signal.SIG_IGN)
-print(Claims(pathlib.Path(sys.argv[1])).take("decode-0"), flush=True)
+print(PidLocks(pathlib.Path(sys.argv[1])).acquire("decode-0"), flush=True)
 signal.pause()
 """
 
 
-def test_a_claim_has_one_holder_which_is_killed_if_it_will_not_end(tmp_path):
-    claims = PidLocks(tmp_path)
+def test_a_lock_has_one_holder_which_is_killed_if_it_will_not_end(tmp_path):
+    locks = PidLocks(tmp_path)
     with Process([sys.executable, "-c", HOLD, tmp_path]) as holder:
         holder.allocate_for_transfer("True")
-        assert not claims.acquire("decode-0")
-        assert claims.holders("*") == {"decode-0": psutil.Process(holder.popen.pid)}
+        assert not locks.acquire("decode-0")
+        assert locks.holders("*") == {"decode-0": psutil.Process(holder.popen.pid)}
 
-        end_processes(claims.holders("*").values(), signal.SIGTERM, wait_s=0.1)
+        end_processes(locks.holders("*").values(), signal.SIGTERM, wait_s=0.1)
         assert holder.popen.poll() == -signal.SIGKILL
-    assert claims.holders("*") == {}
-    assert claims.acquire("decode-0")
+    assert locks.holders("*") == {}
+    assert locks.acquire("decode-0")
 
 
 def test_an_id_that_has_gone_to_another_process_does_not_count(tmp_path):
