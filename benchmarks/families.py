@@ -27,8 +27,8 @@ def main() -> None:
     os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
     print_machine("random weights")
     for name, fields in SHAPES.items():
-        used = parse_config(fields | {"num_experts": fields.get("num_experts_per_tok")}).parameter_count()
-        print(f"{name}: a token uses {used:,} of {parse_config(fields).parameter_count():,} weights")
+        used = parse_config(fields | {"num_experts": fields.get("num_experts_per_tok")}).count_weights().parameters
+        print(f"{name}: a token uses {used:,} of {parse_config(fields).count_weights().parameters:,} weights")
         with tempfile.TemporaryDirectory() as directory:
             engine = load_engine(model=str(save_random(fields, Path(directory))), cache_dir=Path(directory))
             measure_decode(engine, used, (32, 512), random.Random(0))

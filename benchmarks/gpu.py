@@ -64,7 +64,7 @@ def measure_decode(engine: Engine, config: LlamaConfig, rng: random.Random) -> N
     engine.abort(sequence)
     engine.step()
 
-    rate = 2 * (config.parameter_count() - config.vocab_size * config.hidden_size) / median(steps)
+    rate = 2 * (config.count_weights().parameters - config.vocab_size * config.hidden_size) / median(steps)
     share = rate / max(limits)
     figures = f"{median(steps) * 1e3:.2f} ms; {rate / 1e9:,.0f} of {max(limits) / 1e9:,.0f} GB/s; {share:.0%}"
     print_result(f"decode step after a prompt of {DECODE_CONTEXT}", figures, "80%", share >= 0.8)

@@ -32,7 +32,7 @@ def start(engine: Engine, prompt_tokens: int, rng: random.Random) -> Sequence:
 def prefill_flop(config: LlamaConfig, tokens: int) -> int:
     """Counts a prefill's operations: the layers' matrices for each token, causal attention, and the LM head once."""
     table = config.vocab_size * config.hidden_size
-    layers = config.parameter_count() - table * (1 if config.tie_word_embeddings else 2)
+    layers = config.count_weights().parameters - table * (1 if config.tie_word_embeddings else 2)
     attention = 2 * config.num_hidden_layers * config.num_attention_heads * config.head_dim
     return 2 * (layers * tokens + attention * tokens * (tokens + 1) // 2 + table)
 
@@ -74,7 +74,7 @@ def main() -> None:
 
     print_machine()
     rng = random.Random(0)
-    measure_decode(engine, config.parameter_count(), (32, 512, 2048), rng)
+    measure_decode(engine, config.count_weights().parameters, (32, 512, 2048), rng)
     measure_prefill(engine, config, rng)
 
 

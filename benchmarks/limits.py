@@ -71,7 +71,7 @@ def fastest_read(size: int) -> Callable[[], None]:
 
 
 def peak_multiply(isa: Isa) -> tuple[Callable[[], None], int]:
-    """Returns a function that runs independent multiply-adds on registers with `isa`'s instruction, and its FLOP count."""
+    """Returns a function that runs independent multiply-adds on registers, and its FLOP count on this `isa`."""
     kind, multiply_add, products = (WORDS, emit_dot, 2) if isa is Isa.AVX512_BF16 else (FLOATS, emit_fma, 1)
     chains = vector_registers() * 3 // 4
     rounds = 20_000_000

@@ -29,7 +29,7 @@ def first_token(cluster: Cluster, prompt: list[int], salt: str = "chats") -> tup
 
 
 def measure(name: str, chat_tokens: int, *flags: str) -> None:
-    """Runs two turns of each chat. The first gives the cost of a prefill, and by the second its KV has been offloaded."""
+    """Runs two turns of each chat. The first times a prefill, and by the second the KV has been offloaded."""
     chats = [random.choices(range(100, 40_000), k=chat_tokens + TURN_TOKENS) for _ in range(CHATS)]
     with serve("--offload", "--kv-tokens", str(CHATS * chat_tokens // POOLS_OF_WORK), *flags) as cluster:
         computed = [first_token(cluster, chat[:chat_tokens]) for chat in chats]

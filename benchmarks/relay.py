@@ -160,7 +160,7 @@ async def cluster(router: Router, sizes: dict[Role, int], step_s: float) -> Asyn
 
 
 class Stream(asyncio.Protocol):
-    """A bare HTTP client that counts a chat's events. aiohttp's client would need more than the one core that it has."""
+    """A bare HTTP client that counts a chat's events. aiohttp's client would need more than its one core."""
 
     def __init__(self) -> None:
         self.events = 0
