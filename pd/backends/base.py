@@ -1,7 +1,7 @@
-"""The operations that models are written in.
+"""Declares the operations that models are written in, and the values that they take.
 
-Activations are float32 tensors shaped [rows, width], one row a token. Matrices and the KV cache have the
-served dtype. In an exact back end a row's result does not depend on the other rows or on the thread count.
+Activations are float32 tensors shaped [tokens, width], so a row is one token. Weights and the KV cache have the
+served dtype. In a batch-invariant backend, a token's result depends neither on the other rows nor on the thread count.
 """
 
 from __future__ import annotations
@@ -24,59 +24,66 @@ if TYPE_CHECKING:
 TensorPair = tuple["Tensor", "Tensor"]
 
 L2_NORM_EPSILON = 1e-6
-"""Added to the square of a length that `recur` divides by."""
+"""`gated_delta_rule` adds this to the squared length of a query or key before it normalizes them."""
 
 CONTENT_HASH_SEPARATOR = " from "
-"""In a matrix's name, it parts which matrix it is from a hash of the bytes that it is made from."""
+"""In a weight's name, this separates which weight it is from the hash of the bytes that it is made from."""
 
 FP8_BLOCK_WIDTH_UNIT = 16
-"""Weights can stay FP8 only if the width of a block that shares a scale is a multiple of this."""
+"""Weights can stay in FP8 only if the width of a block that shares a scale is a multiple of this."""
 
 
 @dataclass(frozen=True)
 class Batch:
-    """One step's tokens, each sequence's side by side. All tensors are int32.
+    """The inputs of one forward pass. Each sequence's tokens are contiguous, and all tensors are int32.
 
-    A tree of guesses is cut into chains, each a sequence: its trunk, and then its branches, parents first. Their tables
-    are the tree's mask. A branch has its parent's pages up to that of its own first row, and from that one on its own.
+    A tree of draft tokens is split into chains, and each chain is a sequence: first the root chain, and then the
+    branches, parents before children. The page table serves as the tree's attention mask. A branch shares its
+    parent's pages before the page that holds its own first token, and has private pages from that one on.
     """
 
-    tokens: Tensor  # [rows]
-    positions: Tensor  # [rows], rising by one within a sequence
-    seq_ids: Tensor  # [rows], the sequence that each row belongs to
-    query_start_loc: Tensor  # [sequences + 1], each sequence's first row
-    page_table: Tensor  # [sequences, pages], each sequence's pages
-    state_slots: (
-        Tensor  # [sequences, 2], the slots that its state is read from (if negative, it is zero) and written to
-    )
-    rope_positions: Tensor  # [rows], the positions that RoPE takes. They are higher where a table leaves pages out.
+    tokens: Tensor  # [tokens], the token ids
+    positions: Tensor  # [tokens], each token's index into its sequence's pages; rises by one within a sequence
+    seq_ids: Tensor  # [tokens], the sequence that each token belongs to
+    query_start_loc: Tensor  # [sequences + 1], the row of each sequence's first token
+    page_table: Tensor  # [sequences, pages]
+    state_slots: Tensor  # [sequences, 2], where recurrent state is read from (negative: it is zero) and written to
+    rope_positions: Tensor  # [tokens]; higher than `positions` where sparse KV leaves pages out of the table
     parents: Tensor | None = None  # [sequences + 1], the sequence with the token before a branch's first, or else -1
 
     def first_rows(self, rows: int) -> Batch:
-        by_row = "tokens", "positions", "seq_ids", "rope_positions"
-        return replace(self, **{name: getattr(self, name)[:rows] for name in by_row})
+        """Returns a view whose per-token tensors are cut to this many rows."""
+        return replace(
+            self,
+            tokens=self.tokens[:rows],
+            positions=self.positions[:rows],
+            seq_ids=self.seq_ids[:rows],
+            rope_positions=self.rope_positions[:rows],
+        )
 
 
 @dataclass(frozen=True)
 class LinearWeight:
-    """A linear layer's weights, or a stack of several layers', in whatever order their back end reads fastest."""
+    """A linear layer's weight matrix, or a stack of such matrices, in the layout that its backend reads fastest."""
 
-    data: Tensor  # [members of the stack, ...]
+    data: Tensor  # [matrices in the stack, ...]
     out_features: int
     in_features: int
-    scales: Tensor | None = None  # for each output if the data are int8, and for each block if they are FP8
-    block_size: tuple[int, int] | None = None  # the outputs and inputs of such a block
+    scales: Tensor | None = None  # one for each output if the data are int8, and one for each block if they are FP8
+    block_size: tuple[int, int] | None = None  # the outputs and inputs of an FP8 block
 
 
 class Fp8Weight(NamedTuple):
-    """FP8 weights as they are stored."""
+    """A block-scaled FP8 matrix, as the checkpoint stores it."""
 
-    data: Tensor
-    scales: Tensor
+    data: Tensor  # [outputs, inputs]
+    scales: Tensor  # [blocks of outputs, blocks of inputs]
     block_size: tuple[int, int]
 
 
 class QKNorm(NamedTuple):
+    """The RMSNorms that are applied to each query head and each key head before RoPE."""
+
     q_weight: Tensor
     k_weight: Tensor
     epsilon: float
@@ -84,36 +91,40 @@ class QKNorm(NamedTuple):
 
 @dataclass(frozen=True)
 class TopKConfig:
-    """How a row picks its experts: the best `count`, among those of the groups whose two best add up to most."""
+    """How an MoE layer routes a token to its experts.
+
+    The groups are ranked by the sum of their two best scores. The token takes the `top_k` best experts among those of
+    the `topk_groups` best groups.
+    """
 
     num_experts: int
     top_k: int
     scoring_func: Literal["softmax", "sigmoid"]
-    renormalize: bool  # whether the picked experts' scores are made to add up to one, before they are scaled
+    renormalize: bool  # whether the selected experts' scores are made to add up to one, before they are scaled
     scale: float = 1.0
     num_groups: int = 1
     topk_groups: int = 1
 
     def __post_init__(self) -> None:
-        size, rest = divmod(self.num_experts, self.num_groups)
-        if rest or (size < 2 and self.num_groups > 1):
+        group_size, remainder = divmod(self.num_experts, self.num_groups)
+        if remainder or (group_size < 2 and self.num_groups > 1):
             raise StartupError(
                 f"config.json: {self.num_experts} experts do not make {self.num_groups} groups (n_group) of two or more"
             )
-        if self.topk_groups > self.num_groups or self.top_k > self.topk_groups * size:
-            groups = f"{self.topk_groups} of {self.num_groups} groups of {size} (topk_group, n_group)"
+        if self.topk_groups > self.num_groups or self.top_k > self.topk_groups * group_size:
+            groups = f"{self.topk_groups} of {self.num_groups} groups of {group_size} (topk_group, n_group)"
             raise StartupError(f"config.json: a token cannot pick {self.top_k} experts from {groups}")
 
 
 class TopKOutput(NamedTuple):
-    """Both are [rows, count], best first."""
+    """The experts that each token is routed to, best first."""
 
-    expert_ids: Tensor
-    weights: Tensor
+    expert_ids: Tensor  # [tokens, top_k], int32
+    weights: Tensor  # [tokens, top_k]
 
 
 class ExpertWeights(NamedTuple):
-    """Stacks of one rank's experts."""
+    """The stacked weights of one rank's experts, whose ids count up from `first_expert`."""
 
     first_expert: int
     gate: LinearWeight
@@ -122,176 +133,213 @@ class ExpertWeights(NamedTuple):
 
 
 class Backend(ABC):
+    """One implementation of all the operations."""
+
     arithmetic_id: str
-    """Names the back end, its compiler, the kind of device and the dtypes. A node adds the numerics version."""
+    """Names the backend, its compiler, the kind of device and the dtypes. A node adds the numerics version."""
 
     exact: bool
-    """Whether results are independent of batch, chunk and thread count."""
+    """True if results are batch-invariant: independent of the batch, the chunk size and the thread count."""
 
     caches_weights = False
-    """Whether prepared matrices are kept between runs. Their names then end with SOURCE_MARK and a content hash."""
+    """True if prepared weights are kept between runs. Their names then end with a hash of their content."""
 
     @abstractmethod
     def progress(self) -> Hashable:
-        """A value that keeps changing while operations get on. Any thread may ask."""
+        """Returns a value that keeps changing while operations make progress. Any thread may call this."""
+
+    # Loading weights
 
     @abstractmethod
     def load_floats(self, read: Callable[[], Tensor | NDArray[np.float32]]) -> Tensor:
-        """A contiguous copy that the operations can read."""
+        """Returns a contiguous copy of a small float32 tensor, such as a norm's weight, for the operations to read."""
 
     @abstractmethod
     def load_stack(
         self,
         name: str,
         count: int,
-        outputs: int,
-        inputs: int,
+        out_features: int,
+        in_features: int,
         read: Callable[[int], Tensor],
         *,
         keep_fp32: bool = False,
     ) -> LinearWeight:
-        """Prepares the members that `read` returns, unless they are at hand under this name. `precise`: in float32."""
+        """Converts `count` matrices to the backend's layout, and to the served dtype unless `keep_fp32` is set.
+
+        `read` returns the matrix at an index. It is not called if the stack is cached under this name.
+        """
 
     def load_matrix(
-        self, name: str, outputs: int, inputs: int, read: Callable[[], Tensor], *, keep_fp32: bool = False
+        self, name: str, out_features: int, in_features: int, read: Callable[[], Tensor], *, keep_fp32: bool = False
     ) -> LinearWeight:
-        return self.load_stack(name, 1, outputs, inputs, lambda _: read(), keep_fp32=keep_fp32)
+        """Loads a stack of one matrix."""
+        return self.load_stack(name, 1, out_features, in_features, lambda _: read(), keep_fp32=keep_fp32)
 
     def load_fp8_stack(self, count: int, read: Callable[[int], Fp8Weight | None]) -> LinearWeight | None:
-        """A stack for `mix` that stays in 8 bits, if the back end can keep these members so."""
+        """Loads a stack for `fused_moe` that stays in FP8. Returns None if the backend cannot keep it so."""
         return None
+
+    # Graphs
 
     @abstractmethod
     def capture(self, function: Callable[[int], Tensor], max_rows: int) -> Callable[[int], Tensor]:
-        """A faster form of a function from a count of rows to those rows' results.
+        """Captures a function from a count of rows to those rows' results, and returns a faster one that replays it.
 
-        The function may do nothing but call these operations and take views, and must read its inputs from
-        tensors that stay in place. A result is valid until the next call.
+        The function may only call these operations and take views, and must read its inputs from tensors that stay
+        in place. A result is valid until the next call.
         """
 
     @abstractmethod
-    def host_callback(self, function: Callable[[Tensor, Tensor], None], source: Tensor, width: int) -> Tensor:
-        """Has a function of the source and the result fill the result. Even a recording calls it each time."""
+    def host_callback(self, function: Callable[[Tensor, Tensor], None], x: Tensor, width: int) -> Tensor:
+        """Calls `function(x, out)` to fill a new [tokens, width] tensor. A captured graph calls it at every replay."""
+
+    # Dense layers
 
     @abstractmethod
     def embed(self, tokens: Tensor, table: LinearWeight, first_token: int = 0) -> Tensor:
-        """Each token's row of a table that starts at token `first`, or zeros if it has none."""
+        """Looks tokens up in a shard of the embedding that starts at `first_token`. A token outside it gets zeros."""
 
     @abstractmethod
-    def rms_norm(self, source: Tensor, gain: Tensor, epsilon: float) -> Tensor:
-        """Of each head, which is as wide as the gain."""
+    def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+        """Applies RMSNorm to each head of a row. A head is as wide as the weight, and may be the whole row."""
 
     @abstractmethod
-    def layer_norm(self, source: Tensor, gain: Tensor, bias: Tensor, epsilon: float) -> Tensor: ...
+    def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, epsilon: float) -> Tensor:
+        """Applies LayerNorm to each row."""
 
     @abstractmethod
-    def sigmoid_gate(self, source: Tensor, gate: Tensor) -> Tensor:
-        """source * sigmoid(gate), where the gate may be one column."""
+    def sigmoid_gate(self, x: Tensor, gate: Tensor) -> Tensor:
+        """Returns `x * sigmoid(gate)`. A gate of one column is broadcast."""
 
     @abstractmethod
-    def silu_gate(self, source: Tensor, gate: Tensor) -> Tensor:
-        """source * silu(gate)"""
+    def silu_gate(self, x: Tensor, gate: Tensor) -> Tensor:
+        """Returns `x * silu(gate)`."""
 
     @abstractmethod
-    def linear(self, source: Tensor, matrix: LinearWeight, residual: Tensor | None = None) -> Tensor:
-        """residual + source @ matrix.T"""
+    def linear(self, x: Tensor, weight: LinearWeight, residual: Tensor | None = None) -> Tensor:
+        """Returns `residual + x @ weight.T`."""
 
     @abstractmethod
-    def swiglu_linear(self, source: Tensor, gate: LinearWeight, up: LinearWeight) -> Tensor:
-        """silu(source @ gate.T) * (source @ up.T)"""
+    def swiglu_linear(self, x: Tensor, gate: LinearWeight, up: LinearWeight) -> Tensor:
+        """Returns `silu(x @ gate.T) * (x @ up.T)`."""
 
     @abstractmethod
-    def batched_linear(self, source: Tensor, stack: LinearWeight) -> Tensor:
-        """Each head of a row times its own member of the stack."""
+    def batched_linear(self, x: Tensor, weight: LinearWeight) -> Tensor:
+        """Multiplies each head of a row by its own matrix of the stack."""
+
+    # Mixture of experts
 
     @abstractmethod
-    def moe_topk(self, logits: Tensor, routing: TopKConfig, bias: Tensor | None = None) -> TopKOutput:
-        """The bias counts for the choice and not for the weights. Ties go to the lower index."""
+    def moe_topk(self, logits: Tensor, config: TopKConfig, bias: Tensor | None = None) -> TopKOutput:
+        """Selects each token's experts, and their weights.
+
+        The bias affects the selection and not the weights. Ties go to the lower index.
+        """
 
     @abstractmethod
-    def fused_moe(
-        self, source: Tensor, choices: TopKOutput, experts: ExpertWeights, residual: Tensor | None = None
-    ) -> Tensor:
-        """The residual, plus the weighted results of those chosen experts that are here. No other is read."""
+    def fused_moe(self, x: Tensor, topk: TopKOutput, experts: ExpertWeights, residual: Tensor | None = None) -> Tensor:
+        """Returns the residual plus the weighted outputs of those selected experts that this rank holds.
+
+        The weights of an expert that no token selected are not read.
+        """
+
+    # RoPE and the KV cache
 
     @abstractmethod
-    def rope_cos_sin(self, positions: Tensor, frequencies: Tensor, amplitude: float = 1.0) -> Tensor:
-        """The cosines and then the sines of each position's angles."""
+    def rope_cos_sin(self, positions: Tensor, frequencies: Tensor, scale: float = 1.0) -> Tensor:
+        """Returns [tokens, 2 * frequencies]: each position's cosines and then its sines, all times the scale."""
 
     @abstractmethod
-    def apply_rope(self, heads: Tensor, rotation: Tensor, head_size: int) -> Tensor:
-        """RoPE on as much of each head as the rotation is wide, pairing that part's first half with its second."""
+    def apply_rope(self, x: Tensor, cos_sin: Tensor, head_size: int) -> Tensor:
+        """Applies RoPE to as much of each head as `cos_sin` is wide. That part's halves are paired, as in GPT-NeoX."""
 
     @abstractmethod
-    def store_kv(self, heads: Tensor, cache: Tensor, batch: Batch) -> None:
-        """Writes each row at its position. The cache is [pages, heads, page tokens, head size]. FP8 saturates."""
+    def store_kv(self, x: Tensor, cache: Tensor, batch: Batch) -> None:
+        """Writes each token's heads at its position in a cache of [pages, heads, page tokens, head size].
+
+        Conversion to FP8 saturates.
+        """
 
     @abstractmethod
     def copy_branch_kv(self, cache: Tensor, batch: Batch) -> None:
-        """After a store, gives each branch the bits that lie before its first row in that row's page.
+        """Fills each branch's first private page with the KV of the positions before the branch's first token.
 
-        Each position's come from the nearest ancestor that starts at or before it, or else from the trunk. So no copy
-        reads what another writes.
+        Call it after `store_kv`. A position is copied from the nearest ancestor that starts at or before it, or else
+        from the root chain, so no copy reads what another copy writes.
         """
 
     def rope_and_store_kv(
         self,
         queries: Tensor,
-        fresh: TensorPair,
+        new_kv: TensorPair,
         caches: TensorPair,
-        norms: QKNorm | None,
-        rotation: Tensor,
+        qk_norm: QKNorm | None,
+        cos_sin: Tensor,
         batch: Batch,
     ) -> Tensor:
-        """Norms and rotates the queries and the fresh keys, stores those keys and values, and returns the queries."""
-        (keys, values), head_size = fresh, caches[0].shape[3]
-        if norms:
-            queries = self.rms_norm(queries, norms.q_weight, norms.epsilon)
-            keys = self.rms_norm(keys, norms.k_weight, norms.epsilon)
-        self.store_kv(self.apply_rope(keys, rotation, head_size), caches[0], batch)
-        self.store_kv(values, caches[1], batch)
-        return self.apply_rope(queries, rotation, head_size)
+        """Applies the norms and RoPE to the queries and new keys, stores the new KV, and returns the queries."""
+        keys, values = new_kv
+        key_cache, value_cache = caches
+        head_size = key_cache.shape[3]
+        if qk_norm:
+            queries = self.rms_norm(queries, qk_norm.q_weight, qk_norm.epsilon)
+            keys = self.rms_norm(keys, qk_norm.k_weight, qk_norm.epsilon)
+        self.store_kv(self.apply_rope(keys, cos_sin, head_size), key_cache, batch)
+        self.store_kv(values, value_cache, batch)
+        return self.apply_rope(queries, cos_sin, head_size)
+
+    # Attention
 
     @abstractmethod
     def paged_attention(self, queries: Tensor, keys: Tensor, values: Tensor, batch: Batch) -> Tensor:
-        """Causal grouped-query attention over the cache, which holds this batch's rows already."""
+        """Computes causal grouped-query attention over the KV cache, which must already hold this batch's tokens."""
 
     @abstractmethod
     def mla_attention(
-        self, queries: TensorPair, caches: TensorPair, batch: Batch, scale: float, chosen: Tensor | None = None
+        self, queries: TensorPair, caches: TensorPair, batch: Batch, scale: float, topk_indices: Tensor | None = None
     ) -> Tensor:
-        """Causal attention with one KV head. Queries and keys have two parts, and a key's first is also its value.
+        """Computes causal multi-head latent attention in its absorbed form, which has one KV head.
 
-        With `chosen`, which comes from `choose`, a row sees those positions alone.
+        Queries and keys have a latent part and a RoPE part, and a key's latent part is also its value. With
+        `topk_indices`, which come from `indexer_topk`, a token attends to those positions alone.
         """
 
     @abstractmethod
-    def indexer_topk(self, queries: Tensor, weights: Tensor, keys: Tensor, batch: Batch, count: int) -> Tensor:
-        """[rows, count], int32: of the positions that a row may see, those with most weights @ relu(queries @ key).
+    def indexer_topk(self, queries: Tensor, weights: Tensor, keys: Tensor, batch: Batch, top_k: int) -> Tensor:
+        """Selects, for each token, the `top_k` visible positions with the highest `weights @ relu(queries @ key)`.
 
-        They are in rising order, and ties go to the earlier. If there are fewer, the rest of the row means nothing.
+        The result is [tokens, top_k] in int32, in ascending order. Ties go to the earlier position. If a token sees
+        fewer positions, the rest of its row is undefined.
+        """
+
+    # Gated DeltaNet
+
+    @abstractmethod
+    def causal_conv1d(self, x: Tensor, weight: Tensor, states: Tensor, batch: Batch) -> Tensor:
+        """Returns the SiLU of each channel's causal convolution. The weight is [window, channels], oldest tap first.
+
+        The states are [slots, heads, (window - 1) * channels of a head], and hold each head's latest inputs. Here and
+        in `gated_delta_rule`, a tree's sequences run in order, so a branch may read the slot that its parent writes.
         """
 
     @abstractmethod
-    def causal_conv1d(self, source: Tensor, taps: Tensor, states: Tensor, batch: Batch) -> Tensor:
-        """silu of each channel's causal convolution. The taps are [window, channels], oldest first.
+    def gated_delta_rule(self, qkv: Tensor, ab: Tensor, decay: Tensor, states: Tensor, batch: Batch) -> Tensor:
+        """Runs the gated delta rule on states of [slots, heads, key size, value size].
 
-        The states are [slots, heads, (window - 1) * a head's channels]: each head's latest inputs. Here and in `recur`,
-        a tree's sequences are taken in order, so a branch may read the slot that its parent writes.
+        A row of `qkv` has, for each key head, a query, a key and the values of that key head's value heads. Queries
+        and keys are normalized to length one. A row of `ab` is (a, b) and `decay` is (A_log, dt_bias), each with one
+        number for each head. A token multiplies the state by `exp(-exp(A_log) * softplus(a + dt_bias))`, and then
+        moves what the state holds for the key towards the value by the fraction `sigmoid(b)`.
         """
 
-    @abstractmethod
-    def gated_delta_rule(self, source: Tensor, controls: Tensor, decay: Tensor, states: Tensor, batch: Batch) -> Tensor:
-        """The gated delta rule, on states of [slots, heads, key size, value size].
-
-        A row has, for each key head, a query, a key and its heads' values. With the controls as (a, b) and the decay as
-        (rate, bias), each one number a head, a token multiplies the state by exp(-exp(rate) * softplus(a + bias)), and
-        moves what it holds for the key towards the value by sigmoid(b). Queries and keys are scaled to length one.
-        """
+    # Sampling
 
     @abstractmethod
-    def sample(self, logits: Tensor, draws: list[RowSampling], scores: Tensor | None = None) -> list[Token | None]:
-        """A token for each row, or None where the logits are not numbers.
+    def sample(
+        self, logits: Tensor, params: list[RowSampling], processed_logits: Tensor | None = None
+    ) -> list[Token | None]:
+        """Samples a token for each row, or returns None for a row whose logits are not numbers.
 
-        It is drawn from the scores, if there are any. Logprobs always come from the logits.
+        The token is sampled from the processed logits, if they are given. Logprobs always come from the raw logits.
         """

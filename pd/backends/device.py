@@ -1,4 +1,4 @@
-"""Where a back end's operations run: how inputs get there, how a pass is replayed, and how its tokens come back."""
+"""The device that a backend runs on: how inputs get there, how a forward pass is replayed, and how tokens return."""
 
 import copy
 import math
@@ -17,26 +17,34 @@ from wire.kv.memory import Memory, PoolMemory
 from wire.messages import Token
 
 Replay = Callable[[int], Tensor]
+"""A forward pass, as a function from a count of tokens to their results."""
 
 
 def upload(values: Tensor | NDArray[Any], device: torch.device) -> Tensor:
-    """Waits for nothing. torch keeps the pinned copy from other uses until the device has read it."""
+    """Starts a copy to the device, and does not wait for it. torch reuses the pinned copy only once it is read."""
     tensor = values if isinstance(values, Tensor) else torch.from_numpy(values)
     if device.type == "cpu":
         return tensor
-    return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
+    if device.type == "cuda":
+        tensor = tensor.pin_memory()
+    return tensor.to(device, non_blocking=True)
 
 
 class SamplerOutput(Protocol):
+    """A step's sampled tokens, which the device may still be computing."""
+
     @property
     def ids(self) -> Tensor:
-        """On the device, where a later pass may read them before the host does."""
+        """The token ids on the device, where the next forward pass may read them before the host does."""
 
-    def read(self) -> list[Token | None]: ...
+    def read(self) -> list[Token | None]:
+        """Waits for the tokens and returns them, with None for a row whose logits were not numbers."""
 
 
 @dataclass(frozen=True)
 class _HostSamplerOutput:
+    """Tokens that were sampled on the host, and so are ready at once."""
+
     tokens: list[Token | None]
 
     @property
@@ -48,48 +56,59 @@ class _HostSamplerOutput:
 
 
 class Device:
-    """The host's own cores, on which an operation has ended when it returns."""
+    """The host's CPU, on which an operation has finished when it returns. GPU devices derive from this class."""
 
     torch_device = torch.device("cpu")
     is_asynchronous = False
-    memory_budget = math.inf  # the bytes that this rank may take, if they are not the host's
+
+    memory_budget = math.inf
+    """The bytes of device memory that this rank may take. Host memory is budgeted elsewhere."""
+
     graph_batch_sizes: tuple[int, ...] = ()
-    """The counts of rows that a pass is filled up to, if one is large enough."""
+    """The token counts that graphs are captured for. A batch is padded to the next one, if there is one."""
 
     def __init__(self, ops: Backend) -> None:
         self.ops = ops
 
     def startup_errors(self) -> AbstractContextManager[None]:
-        """Turns the device's own errors into StartupError."""
+        """Returns a context that turns the device's own errors into StartupError."""
         return nullcontext()
 
     def activate(self) -> None:
-        """Makes it this thread's device."""
+        """Makes this the calling thread's current device."""
 
     def synchronize(self) -> None:
-        """Until all that was started has ended. Raises DeviceLost."""
+        """Waits until all work that was launched has finished. Raises DeviceLost if the device has failed."""
 
     def upload(self, array: NDArray[Any]) -> Tensor:
         return upload(array, self.torch_device)
 
     def capture(self, function: Replay, max_rows: int) -> Replay:
+        """Captures a forward pass for replay, under the rules of `Backend.capture`."""
         return self.ops.capture(function, max_rows)
 
-    def sample(self, logits: Tensor, draws: list[RowSampling], scores: Tensor) -> SamplerOutput:
-        return _HostSamplerOutput(self.ops.sample(logits, draws, scores))
+    def sample(self, logits: Tensor, params: list[RowSampling], processed_logits: Tensor) -> SamplerOutput:
+        """Starts to sample a token for each row, as `Backend.sample` does."""
+        return _HostSamplerOutput(self.ops.sample(logits, params, processed_logits))
 
-    def available_pool_bytes(self, largest_pass: Callable[[], None]) -> int | None:
-        """In bytes. None: the pool was sized before anything was loaded."""
+    def available_pool_bytes(self, largest_forward: Callable[[], None]) -> int | None:
+        """Measures how much memory the largest forward pass leaves for the KV pool.
+
+        Returns None if the pool was sized before anything was loaded, as it is on the CPU.
+        """
         return None
 
     def make_pool(self, size: int, *, shareable: bool) -> tuple[Memory, Tensor]:
+        """Allocates a KV pool of `size` bytes. Returns it as memory for transports, and as a tensor of bytes."""
         memory = PoolMemory(size, shareable=shareable)
         return memory, torch.from_numpy(memory.bytes)
 
     def without_graphs(self) -> Self:
+        """Returns a copy of this device that has no graph batch sizes, and so pads no batch."""
         other = copy.copy(self)
         other.graph_batch_sizes = ()
         return other
 
     def padded_batch_size(self, rows: int, max_rows: int) -> int:
-        return next((bucket for bucket in self.graph_batch_sizes if rows <= bucket <= max_rows), rows)
+        """Returns the smallest graph batch size from `rows` to `max_rows`, or `rows` if there is none."""
+        return next((size for size in self.graph_batch_sizes if rows <= size <= max_rows), rows)

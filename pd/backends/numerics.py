@@ -1,8 +1,8 @@
 """The version of pd's arithmetic, which is part of every node's arithmetic id."""
 
 NUMERICS_VERSION = 1
-"""Raise this with any change that can move a bit of a reply on any back end.
+"""Raise this with any change that can move a bit of a reply on any backend.
 
-That includes the kernels, the layers, RoPE, quantization, penalties, the seed's hash and the sum over ranks.
+That includes the kernels, the layers, RoPE, quantization, penalties, the seed's hash and the all-reduce.
 `tests/numerics` holds the bits of the portable cpu kernels, and `python -m tests.numerics` records them again.
 """

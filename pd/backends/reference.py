@@ -1,4 +1,4 @@
-"""The operations in plain torch: the definition that the other back ends are tested against."""
+"""The operations in plain torch: the definition that the other backends are tested against."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -25,16 +25,18 @@ from wire.messages import Token
 
 
 class ReferenceBackend(Backend):
+    """A slow backend that is written to be read. `Backend` documents each operation."""
+
     exact = False  # torch orders a matmul's sums by the batch's shape.
 
     def __init__(self, dtype: torch.dtype, *, int8: bool = False) -> None:
         self._dtype = dtype
         self._int8 = int8
-        self._products = 0
+        self._num_matmuls = 0
         self.arithmetic_id = f"reference-{torch.__version__}-{str(dtype).removeprefix('torch.')}{'-int8' * int8}"
 
     def progress(self) -> int:
-        return self._products
+        return self._num_matmuls
 
     def load_floats(self, read: Callable[[], Tensor | NDArray[np.float32]]) -> Tensor:
         return torch.as_tensor(read()).clone(memory_format=torch.contiguous_format)
@@ -43,219 +45,241 @@ class ReferenceBackend(Backend):
         self,
         name: str,
         count: int,
-        outputs: int,
-        inputs: int,
+        out_features: int,
+        in_features: int,
         read: Callable[[int], Tensor],
         *,
         keep_fp32: bool = False,
     ) -> LinearWeight:
-        def prepare(weights: Tensor) -> Tensor:
+        def convert(weight: Tensor) -> Tensor:
             if keep_fp32:
-                return weights.float()
-            return quantize(weights) * scales_of(weights)[:, None] if self._int8 else weights.to(self._dtype)
+                return weight.float()
+            if self._int8:
+                return quantize(weight) * scales_of(weight)[:, None]
+            return weight.to(self._dtype)
 
-        return LinearWeight(torch.stack([prepare(read(index)) for index in range(count)]), outputs, inputs)
+        return LinearWeight(torch.stack([convert(read(index)) for index in range(count)]), out_features, in_features)
 
     def capture(self, function: Callable[[int], Tensor], max_rows: int) -> Callable[[int], Tensor]:
         return function
 
-    def host_callback(self, function: Callable[[Tensor, Tensor], None], source: Tensor, width: int) -> Tensor:
-        function(source, target := source.new_empty(len(source), width))
-        return target
+    def host_callback(self, function: Callable[[Tensor, Tensor], None], x: Tensor, width: int) -> Tensor:
+        out = x.new_empty(len(x), width)
+        function(x, out)
+        return out
 
     def embed(self, tokens: Tensor, table: LinearWeight, first_token: int = 0) -> Tensor:
         rows = (tokens - first_token).clamp(0, table.out_features - 1)
-        return table.data[0, rows].float().masked_fill((rows != tokens - first_token)[:, None], 0)
+        is_outside_shard = rows != tokens - first_token
+        return table.data[0, rows].float().masked_fill(is_outside_shard[:, None], 0)
 
-    def rms_norm(self, source: Tensor, gain: Tensor, epsilon: float) -> Tensor:
-        heads = torch.unflatten(source, 1, (-1, len(gain)))
-        return (heads * torch.rsqrt(heads.square().mean(-1, keepdim=True) + epsilon) * gain).flatten(1)
+    def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+        heads = _split_heads(x, len(weight))
+        return (heads * torch.rsqrt(heads.square().mean(-1, keepdim=True) + epsilon) * weight).flatten(1)
 
-    def layer_norm(self, source: Tensor, gain: Tensor, bias: Tensor, epsilon: float) -> Tensor:
-        return layer_norm(source, gain.shape, gain, bias, epsilon)
+    def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, epsilon: float) -> Tensor:
+        return layer_norm(x, weight.shape, weight, bias, epsilon)
 
-    def sigmoid_gate(self, source: Tensor, gate: Tensor) -> Tensor:
-        return source * gate.sigmoid()
+    def sigmoid_gate(self, x: Tensor, gate: Tensor) -> Tensor:
+        return x * gate.sigmoid()
 
-    def silu_gate(self, source: Tensor, gate: Tensor) -> Tensor:
-        return source * silu(gate)
+    def silu_gate(self, x: Tensor, gate: Tensor) -> Tensor:
+        return x * silu(gate)
 
-    def linear(self, source: Tensor, matrix: LinearWeight, residual: Tensor | None = None) -> Tensor:
-        product = self._product(source, matrix)
+    def linear(self, x: Tensor, weight: LinearWeight, residual: Tensor | None = None) -> Tensor:
+        product = self._matmul(x, weight)
         return product if residual is None else residual + product
 
-    def swiglu_linear(self, source: Tensor, gate: LinearWeight, up: LinearWeight) -> Tensor:
-        return silu(self.linear(source, gate)) * self.linear(source, up)
+    def swiglu_linear(self, x: Tensor, gate: LinearWeight, up: LinearWeight) -> Tensor:
+        return silu(self.linear(x, gate)) * self.linear(x, up)
 
-    def batched_linear(self, source: Tensor, stack: LinearWeight) -> Tensor:
-        return torch.einsum(
-            "rhi,hoi->rho", torch.unflatten(source, 1, (-1, stack.in_features)), stack.data.float()
-        ).flatten(1)
+    def batched_linear(self, x: Tensor, weight: LinearWeight) -> Tensor:
+        return torch.einsum("rhi,hoi->rho", _split_heads(x, weight.in_features), weight.data.float()).flatten(1)
 
-    def moe_topk(self, logits: Tensor, routing: TopKConfig, bias: Tensor | None = None) -> TopKOutput:
-        scores = logits.softmax(-1) if routing.scoring_func == "softmax" else logits.sigmoid()
-        merits = torch.unflatten(scores if bias is None else scores + bias, 1, (routing.num_groups, -1))
-        dropped = _ranked(merits.sort(descending=True).values[..., :2].sum(-1))[:, routing.topk_groups :]
-        merits = merits.scatter(1, dropped[..., None].expand(-1, -1, merits.shape[2]), -math.inf)
+    def moe_topk(self, logits: Tensor, config: TopKConfig, bias: Tensor | None = None) -> TopKOutput:
+        scores = logits.softmax(-1) if config.scoring_func == "softmax" else logits.sigmoid()
+        biased = scores if bias is None else scores + bias
+        grouped = torch.unflatten(biased, 1, (config.num_groups, -1))  # [tokens, groups, experts of a group]
+        group_scores = grouped.sort(descending=True).values[..., :2].sum(-1)
+        dropped_groups = _argsort_descending(group_scores)[:, config.topk_groups :]
+        grouped = grouped.scatter(1, dropped_groups[..., None].expand(-1, -1, grouped.shape[2]), -math.inf)
 
-        experts = _ranked(merits.flatten(1))[:, : routing.top_k]
-        weights = scores.gather(1, experts)
-        if routing.renormalize:
+        expert_ids = _argsort_descending(grouped.flatten(1))[:, : config.top_k]
+        weights = scores.gather(1, expert_ids)
+        if config.renormalize:
             weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
-        return TopKOutput(experts.int(), weights * routing.scale)
+        return TopKOutput(expert_ids.int(), weights * config.scale)
 
-    def fused_moe(
-        self, source: Tensor, choices: TopKOutput, experts: ExpertWeights, residual: Tensor | None = None
-    ) -> Tensor:
-        total = torch.zeros_like(source) if residual is None else residual.clone()
-        for member in set((choices.expert_ids - experts.first_expert).flatten().tolist()) & set(
-            range(len(experts.up.data))
-        ):
-            rows, places = (choices.expert_ids == experts.first_expert + member).nonzero(as_tuple=True)
-            gate, up = (self._product(source[rows], stack, member) for stack in (experts.gate, experts.up))
-            total[rows] += choices.weights[rows, places, None] * self._product(silu(gate) * up, experts.down, member)
-        return total
+    def fused_moe(self, x: Tensor, topk: TopKOutput, experts: ExpertWeights, residual: Tensor | None = None) -> Tensor:
+        out = torch.zeros_like(x) if residual is None else residual.clone()
+        local_ids = topk.expert_ids - experts.first_expert
+        for expert in set(local_ids.flatten().tolist()) & set(range(len(experts.up.data))):
+            rows, choices = (local_ids == expert).nonzero(as_tuple=True)
+            gate = self._matmul(x[rows], experts.gate, expert)
+            up = self._matmul(x[rows], experts.up, expert)
+            out[rows] += topk.weights[rows, choices, None] * self._matmul(silu(gate) * up, experts.down, expert)
+        return out
 
-    def rope_cos_sin(self, positions: Tensor, frequencies: Tensor, amplitude: float = 1.0) -> Tensor:
+    def rope_cos_sin(self, positions: Tensor, frequencies: Tensor, scale: float = 1.0) -> Tensor:
         angles = positions[:, None].float() * frequencies
-        return torch.cat([angles.cos(), angles.sin()], dim=-1) * amplitude
+        return torch.cat([angles.cos(), angles.sin()], dim=-1) * scale
 
-    def apply_rope(self, heads: Tensor, rotation: Tensor, head_size: int) -> Tensor:
-        cosine, sine = rotation[:, None].chunk(2, dim=-1)
-        heads, turned = torch.unflatten(heads, 1, (-1, head_size)), rotation.shape[1]
-        first, second = heads[..., :turned].chunk(2, dim=-1)
-        parts = [first * cosine - second * sine, second * cosine + first * sine, heads[..., turned:]]
-        return torch.cat(parts, dim=-1).flatten(1)
+    def apply_rope(self, x: Tensor, cos_sin: Tensor, head_size: int) -> Tensor:
+        cos, sin = cos_sin[:, None].chunk(2, dim=-1)
+        heads = _split_heads(x, head_size)
+        rotary_size = cos_sin.shape[1]
+        x1, x2 = heads[..., :rotary_size].chunk(2, dim=-1)
+        return torch.cat([x1 * cos - x2 * sin, x2 * cos + x1 * sin, heads[..., rotary_size:]], dim=-1).flatten(1)
 
-    def store_kv(self, heads: Tensor, cache: Tensor, batch: Batch) -> None:
-        _, head_count, page_tokens, _ = cache.shape
+    def store_kv(self, x: Tensor, cache: Tensor, batch: Batch) -> None:
+        _, num_heads, page_tokens, _ = cache.shape
         pages = batch.page_table[batch.seq_ids, batch.positions // page_tokens]
-        rows = heads.reshape(len(heads), head_count, -1)
+        heads = x.reshape(len(x), num_heads, -1)
         if cache.dtype is torch.float8_e4m3fn:
-            rows = rows.clamp(torch.finfo(cache.dtype).min, torch.finfo(cache.dtype).max)
-        cache[pages, :, batch.positions % page_tokens] = rows.to(cache.dtype)
+            heads = heads.clamp(torch.finfo(cache.dtype).min, torch.finfo(cache.dtype).max)
+        cache[pages, :, batch.positions % page_tokens] = heads.to(cache.dtype)
 
     def copy_branch_kv(self, cache: Tensor, batch: Batch) -> None:
         if batch.parents is None:
             return
-        for owner, (rows, table) in enumerate(_sequences(batch)):
-            if (parent := int(batch.parents[owner])) >= 0:  # Parents come first, so its page is whole by now.
-                page, within = divmod(int(batch.positions[rows.start]), cache.shape[2])
-                cache[table[page], :, :within] = cache[batch.page_table[parent, page], :, :within]
+        for seq, (rows, pages) in enumerate(_sequences(batch)):
+            parent = int(batch.parents[seq])
+            if parent >= 0:  # Parents come first, so the parent's page is complete by now.
+                page_index, offset = divmod(int(batch.positions[rows.start]), cache.shape[2])
+                cache[pages[page_index], :, :offset] = cache[batch.page_table[parent, page_index], :, :offset]
 
     def paged_attention(self, queries: Tensor, keys: Tensor, values: Tensor, batch: Batch) -> Tensor:
-        _, kv_heads, _, head_size = keys.shape
-        results = []
-        for rows, table in _sequences(batch):
+        _, num_kv_heads, _, head_size = keys.shape
+        outputs = []
+        for rows, pages in _sequences(batch):
             positions = batch.positions[rows]
-            length = int(positions[-1]) + 1
-            grouped = queries[rows].reshape(len(positions), kv_heads, -1, head_size)
+            seq_len = int(positions[-1]) + 1
+            grouped = queries[rows].reshape(len(positions), num_kv_heads, -1, head_size)
 
-            scores = torch.einsum("qhgd,hkd->hgqk", grouped, _gather(keys, table, length))
-            future = torch.arange(length) > positions[:, None]
-            weights = (scores / math.sqrt(head_size)).masked_fill(future, -math.inf).softmax(-1)
-            results.append(torch.einsum("hgqk,hkd->qhgd", weights, _gather(values, table, length)).flatten(1))
-        return torch.cat(results)
+            scores = torch.einsum("qhgd,hkd->hgqk", grouped, _gather_kv(keys, pages, seq_len))
+            is_future = torch.arange(seq_len) > positions[:, None]
+            probs = (scores / math.sqrt(head_size)).masked_fill(is_future, -math.inf).softmax(-1)
+            outputs.append(torch.einsum("hgqk,hkd->qhgd", probs, _gather_kv(values, pages, seq_len)).flatten(1))
+        return torch.cat(outputs)
 
     def mla_attention(
-        self, queries: TensorPair, caches: TensorPair, batch: Batch, scale: float, chosen: Tensor | None = None
+        self, queries: TensorPair, caches: TensorPair, batch: Batch, scale: float, topk_indices: Tensor | None = None
     ) -> Tensor:
-        parts = (torch.unflatten(part, 1, (-1, cache.shape[3])) for part, cache in zip(queries, caches, strict=True))
-        whole, results = torch.cat(list(parts), dim=-1), []
-        for row, (position, owner) in enumerate(zip(batch.positions.tolist(), batch.seq_ids, strict=True)):
-            keys = torch.cat([_gather(cache, batch.page_table[owner], position + 1)[0] for cache in caches], dim=-1)
-            if chosen is not None:
-                keys = keys[chosen[row, : position + 1]]
-            results.append((whole[row] @ keys.T * scale).softmax(-1) @ keys[:, : caches[0].shape[3]])
-        return torch.stack(results).flatten(1)
+        parts = [_split_heads(part, cache.shape[3]) for part, cache in zip(queries, caches, strict=True)]
+        whole_queries = torch.cat(parts, dim=-1)  # [tokens, heads, latent size + rotary size]
+        latent_size = caches[0].shape[3]
+        outputs = []
+        for row, (position, seq) in enumerate(zip(batch.positions.tolist(), batch.seq_ids, strict=True)):
+            keys = torch.cat([_gather_kv(cache, batch.page_table[seq], position + 1)[0] for cache in caches], dim=-1)
+            if topk_indices is not None:
+                keys = keys[topk_indices[row, : position + 1]]
+            outputs.append((whole_queries[row] @ keys.T * scale).softmax(-1) @ keys[:, :latent_size])
+        return torch.stack(outputs).flatten(1)
 
-    def indexer_topk(self, queries: Tensor, weights: Tensor, keys: Tensor, batch: Batch, count: int) -> Tensor:
-        chosen = batch.positions.new_zeros(len(queries), count)
-        for row, (position, owner) in enumerate(zip(batch.positions.tolist(), batch.seq_ids, strict=True)):
-            products = queries[row].view(-1, keys.shape[3]) @ _gather(keys, batch.page_table[owner], position + 1)[0].T
-            chosen[row, : position + 1] = _ranked(weights[row] @ products.relu())[:count].sort().values
-        return chosen
+    def indexer_topk(self, queries: Tensor, weights: Tensor, keys: Tensor, batch: Batch, top_k: int) -> Tensor:
+        topk_indices = batch.positions.new_zeros(len(queries), top_k)
+        for row, (position, seq) in enumerate(zip(batch.positions.tolist(), batch.seq_ids, strict=True)):
+            visible_keys = _gather_kv(keys, batch.page_table[seq], position + 1)[0]
+            scores = weights[row] @ (queries[row].view(-1, keys.shape[3]) @ visible_keys.T).relu()
+            topk_indices[row, : position + 1] = _argsort_descending(scores)[:top_k].sort().values
+        return topk_indices
 
-    def causal_conv1d(self, source: Tensor, taps: Tensor, states: Tensor, batch: Batch) -> Tensor:
-        windows, results = torch.unflatten(states, 2, (len(taps) - 1, -1)).transpose(1, 2), []
-        for (rows, _), (old, new) in zip(_sequences(batch), batch.state_slots.tolist(), strict=False):
-            inputs = torch.cat([_state(windows, old).flatten(1), source[rows]])
-            windows[new] = inputs[1 - len(taps) :].view(windows[new].shape)
-            results.append(silu((inputs.unfold(0, len(taps), 1) * taps.T).sum(-1)))
-        return torch.cat(results)
+    def causal_conv1d(self, x: Tensor, weight: Tensor, states: Tensor, batch: Batch) -> Tensor:
+        window = len(weight)
+        history = torch.unflatten(states, 2, (window - 1, -1)).transpose(1, 2)  # [slots, window - 1, heads, channels]
+        outputs = []
+        for (rows, _), (read_slot, write_slot) in zip(_sequences(batch), batch.state_slots.tolist(), strict=False):
+            inputs = torch.cat([_initial_state(history, read_slot).flatten(1), x[rows]])
+            history[write_slot] = inputs[1 - window :].view(history[write_slot].shape)
+            outputs.append(silu((inputs.unfold(0, window, 1) * weight.T).sum(-1)))
+        return torch.cat(outputs)
 
-    def gated_delta_rule(self, source: Tensor, controls: Tensor, decay: Tensor, states: Tensor, batch: Batch) -> Tensor:
-        _, heads, key_size, value_size = states.shape
-        key_heads = (source.shape[1] - heads * value_size) // (2 * key_size)
-        by_head = torch.unflatten(source, 1, (key_heads, -1))
-        values = by_head[..., 2 * key_size :].reshape(len(source), heads, value_size)
+    def gated_delta_rule(self, qkv: Tensor, ab: Tensor, decay: Tensor, states: Tensor, batch: Batch) -> Tensor:
+        _, num_heads, key_size, value_size = states.shape
+        num_key_heads = (qkv.shape[1] - num_heads * value_size) // (2 * key_size)
+        by_key_head = torch.unflatten(qkv, 1, (num_key_heads, -1))
+        values = by_key_head[..., 2 * key_size :].reshape(len(qkv), num_heads, value_size)
         queries, keys = (
-            (part * torch.rsqrt(part.square().sum(-1, keepdim=True) + L2_NORM_EPSILON)).repeat_interleave(
-                heads // key_heads, 1
-            )
-            for part in by_head[..., : 2 * key_size].chunk(2, dim=-1)
+            _l2_normalize(part).repeat_interleave(num_heads // num_key_heads, 1)
+            for part in by_key_head[..., : 2 * key_size].chunk(2, dim=-1)
         )
-        (pace, strength), (rate, bias) = controls.chunk(2, dim=1), decay.chunk(2)
-        kept, moved = (-rate.exp() * softplus(pace + bias)).exp(), strength.sigmoid()
+        a, b = ab.chunk(2, dim=1)
+        a_log, dt_bias = decay.chunk(2)
+        alpha = (-a_log.exp() * softplus(a + dt_bias)).exp()
+        beta = b.sigmoid()
 
-        results = []
-        for (rows, _), (old, new) in zip(_sequences(batch), batch.state_slots.tolist(), strict=False):
-            state = _state(states, old)
+        outputs = []
+        for (rows, _), (read_slot, write_slot) in zip(_sequences(batch), batch.state_slots.tolist(), strict=False):
+            state = _initial_state(states, read_slot)
             for row in range(rows.start, rows.stop):
-                state = state * kept[row, :, None, None]
-                change = (values[row] - torch.einsum("hk,hkv->hv", keys[row], state)) * moved[row, :, None]
-                state = state + keys[row, :, :, None] * change[:, None]
-                results.append(torch.einsum("hk,hkv->hv", queries[row], state) / math.sqrt(key_size))
-            states[new] = state
-        return torch.stack(results).flatten(1)
+                state = state * alpha[row, :, None, None]
+                delta = (values[row] - torch.einsum("hk,hkv->hv", keys[row], state)) * beta[row, :, None]
+                state = state + keys[row, :, :, None] * delta[:, None]
+                outputs.append(torch.einsum("hk,hkv->hv", queries[row], state) / math.sqrt(key_size))
+            states[write_slot] = state
+        return torch.stack(outputs).flatten(1)
 
-    def sample(self, logits: Tensor, draws: list[RowSampling], scores: Tensor | None = None) -> list[Token | None]:
-        rows = zip(logits.double(), (logits if scores is None else scores).double(), draws, strict=True)
-        return [_sample(*row) for row in rows]
+    def sample(
+        self, logits: Tensor, params: list[RowSampling], processed_logits: Tensor | None = None
+    ) -> list[Token | None]:
+        if processed_logits is None:
+            processed_logits = logits
+        return [_sample_row(*row) for row in zip(logits.double(), processed_logits.double(), params, strict=True)]
 
-    def _product(self, source: Tensor, stack: LinearWeight, member: int = 0) -> Tensor:
-        self._products += 1
-        return source @ stack.data[member].float().T
+    def _matmul(self, x: Tensor, weight: LinearWeight, stack_index: int = 0) -> Tensor:
+        self._num_matmuls += 1
+        return x @ weight.data[stack_index].float().T
 
 
-def _ranked(values: Tensor) -> Tensor:
+def _split_heads(x: Tensor, head_size: int) -> Tensor:
+    return torch.unflatten(x, 1, (-1, head_size))
+
+
+def _l2_normalize(x: Tensor) -> Tensor:
+    return x * torch.rsqrt(x.square().sum(-1, keepdim=True) + L2_NORM_EPSILON)
+
+
+def _argsort_descending(values: Tensor) -> Tensor:
+    """Returns the indices from the highest value down. Ties go to the lower index."""
     return values.argsort(dim=-1, descending=True, stable=True)
 
 
-def _state(states: Tensor, slot: int) -> Tensor:
+def _initial_state(states: Tensor, slot: int) -> Tensor:
     return states[slot] if slot >= 0 else torch.zeros_like(states[0])
 
 
 def _sequences(batch: Batch) -> Iterator[tuple[slice, Tensor]]:
-    for owner in range(int(batch.seq_ids[-1]) + 1):
-        yield slice(int(batch.query_start_loc[owner]), int(batch.query_start_loc[owner + 1])), batch.page_table[owner]
+    """Yields each sequence's rows in the batch, and its pages."""
+    for seq in range(int(batch.seq_ids[-1]) + 1):
+        yield slice(int(batch.query_start_loc[seq]), int(batch.query_start_loc[seq + 1])), batch.page_table[seq]
 
 
-def _gather(cache: Tensor, table: Tensor, length: int) -> Tensor:
-    """[heads, length, head size]"""
-    pages = table[: math.ceil(length / cache.shape[2])]
-    return cache[pages].transpose(0, 1).flatten(1, 2)[:, :length].float()
+def _gather_kv(cache: Tensor, pages: Tensor, seq_len: int) -> Tensor:
+    """Returns a sequence's keys or values as float32, shaped [heads, seq_len, head size]."""
+    used_pages = pages[: math.ceil(seq_len / cache.shape[2])]
+    return cache[used_pages].transpose(0, 1).flatten(1, 2)[:, :seq_len].float()
 
 
-def _sample(logits: Tensor, scores: Tensor, draw: RowSampling) -> Token | None:
+def _sample_row(logits: Tensor, processed_logits: Tensor, params: RowSampling) -> Token | None:
     logprobs = logits.log_softmax(-1)
-    if logprobs.isnan().any() or not scores.max().isfinite():
+    if logprobs.isnan().any() or not processed_logits.max().isfinite():
         return None
 
-    token = _pick(scores, draw) if draw.target_token is None else draw.target_token
-    likeliest = _ranked(logits)[: draw.top_logprobs]
-    top = tuple((int(other), float(logprobs[other])) for other in likeliest)
+    token = _sample_id(processed_logits, params) if params.target_token is None else params.target_token
+    top_ids = _argsort_descending(logits)[: params.top_logprobs]
+    top = tuple((int(other), float(logprobs[other])) for other in top_ids)
     return Token(id=token, logprob=float(logprobs[token]), top=top)
 
 
-def _pick(scores: Tensor, draw: RowSampling) -> int:
-    kept = _ranked(scores)
-    if draw.temperature == 0:
+def _sample_id(logits: Tensor, params: RowSampling) -> int:
+    """Applies min-p, top-k and top-p in that order, and then inverts the CDF of what is left, in the order of ids."""
+    kept = _argsort_descending(logits)
+    if params.temperature == 0:
         return int(kept[0])
 
-    weights = ((scores - scores.max()) / draw.temperature).exp()
-    kept = kept[weights[kept] >= draw.min_p][: draw.top_k or None]
-    shares = weights[kept] / weights[kept].sum()
-    kept = kept[shares.cumsum(-1) - shares < draw.top_p].sort().values
-    mass = weights[kept].cumsum(-1)
-    return int(kept[(mass <= draw.uniform * mass[-1]).sum()])
+    weights = ((logits - logits.max()) / params.temperature).exp()
+    kept = kept[weights[kept] >= params.min_p][: params.top_k or None]
+    probs = weights[kept] / weights[kept].sum()
+    kept = kept[probs.cumsum(-1) - probs < params.top_p].sort().values
+    cdf = weights[kept].cumsum(-1)
+    return int(kept[(cdf <= params.uniform * cdf[-1]).sum()])

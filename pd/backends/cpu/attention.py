@@ -1,7 +1,8 @@
 """Paged causal attention, with one formula for prefill and decode.
 
-Keys are taken in blocks of 64 whose borders are absolute positions. A task is one KV head and a run of one sequence's
-tokens. All query heads of the group read each block once.
+Keys are taken in blocks of BLOCK_N whose boundaries are absolute positions, so chunking cannot change the order of a
+sum. A task is one KV head and a run of one sequence's tokens. A query is one head of one token, and all queries of the
+task share one read of each block.
 """
 
 import math
@@ -36,36 +37,36 @@ from pd.backends.cpu.tiles import (
 from pd.backends.cpu.vectors import LANES, load, prefetch, store
 
 KEYS_AT_ONCE = TRANSPOSED_ROWS  # They must lie in one page.
-_TASK_QUERIES = 192
+BLOCK_M = 192  # the queries of a task, rounded down to whole tokens
 
 
 class PagedAttentionArgs(NamedTuple):
-    queries: Floats
+    queries: Floats  # [tokens, heads * head_size]
     query_stride: int
-    keys: Floats
-    values: Floats
+    keys: Floats  # [pages, KV heads, page_tokens, head_size]
+    values: Floats  # likewise
     page_stride: int
     page_tokens: int
     head_size: int
     padded_size: int  # the head size, rounded up to whole tiles
-    line_size: int  # how many of the cache's numbers fill a cache line
-    group: int  # query heads for each KV head
+    line_size: int  # how many of the KV cache's elements fill a cache line
+    group_size: int  # query heads for each KV head
     task_tokens: int
     positions: Ints
-    owners: Ints
-    starts: Ints
-    tables: Ints
-    table_stride: int
-    target: Floats
-    target_stride: int
+    seq_ids: Ints
+    query_start_loc: Ints
+    page_table: Ints
+    page_table_stride: int
+    out: Floats  # [tokens, heads * head_size]
+    out_stride: int
 
 
 def paged_attention(ops: CpuKernelLauncher, queries: Tensor, keys: Tensor, values: Tensor, batch: Batch) -> Tensor:
-    _, kv_heads, page_tokens, head_size = keys.shape
+    _, num_kv_heads, page_tokens, head_size = keys.shape
     assert page_tokens % LANES == 0 and keys.stride() == values.stride()
-    group = queries.shape[1] // (kv_heads * head_size)
-    target = ops.empty(*queries.shape)
-    arguments = PagedAttentionArgs(
+    group_size = queries.shape[1] // (num_kv_heads * head_size)
+    out = ops.empty(*queries.shape)
+    args = PagedAttentionArgs(
         queries=pointer(queries),
         query_stride=queries.stride(0),
         keys=pointer(keys),
@@ -75,157 +76,184 @@ def paged_attention(ops: CpuKernelLauncher, queries: Tensor, keys: Tensor, value
         head_size=head_size,
         padded_size=padded(head_size),
         line_size=64 // keys.itemsize,
-        group=group,
-        task_tokens=max(1, _TASK_QUERIES // group),
+        group_size=group_size,
+        task_tokens=max(1, BLOCK_M // group_size),
         positions=pointer(batch.positions),
-        owners=pointer(batch.seq_ids),
-        starts=pointer(batch.query_start_loc),
-        tables=pointer(batch.page_table),
-        table_stride=batch.page_table.stride(0),
-        target=pointer(target),
-        target_stride=target.stride(0),
+        seq_ids=pointer(batch.seq_ids),
+        query_start_loc=pointer(batch.query_start_loc),
+        page_table=pointer(batch.page_table),
+        page_table_stride=batch.page_table.stride(0),
+        out=pointer(out),
+        out_stride=out.stride(0),
     )
-    # The block holds keys as [4 panels, head size, 16] and then values as [64, padded size]. L1 has no room for both.
-    scratch = state_floats(arguments.task_tokens * group, arguments.padded_size) + BLOCK_N * arguments.padded_size
-    ops.launch(KernelCall(_attend, arguments, 1, kv_heads, scratch), len(queries))
-    return target
+    # The KV buffer holds a block's keys as [4 panels, head size, 16], and then its values as [BLOCK_N, padded size].
+    # They take turns, since L1 has no room for both.
+    scratch = state_floats(args.task_tokens * group_size, args.padded_size) + BLOCK_N * args.padded_size
+    call = KernelCall(_paged_attention, args, task_rows=1, parts=num_kv_heads, scratch_floats=scratch)
+    ops.launch(call, len(queries))
+    return out
 
 
 @inline
-def _offset(call: PagedAttentionArgs, table: Ints, head: int, position: int) -> int:
-    page_index, within = divmod(position, call.page_tokens)
-    return table[page_index] * call.page_stride + (head * call.page_tokens + within) * call.head_size
+def _kv_offset(args: PagedAttentionArgs, pages: Ints, kv_head: int, position: int) -> int:
+    """Returns where a position's key or value starts in its cache."""
+    page_index, within_page = divmod(position, args.page_tokens)
+    return pages[page_index] * args.page_stride + (kv_head * args.page_tokens + within_page) * args.head_size
 
 
 @inline
-def _prefetch_rows(call: PagedAttentionArgs, rows: Floats) -> None:
-    for index in range(0, KEYS_AT_ONCE * call.head_size, call.line_size):
+def _prefetch_rows(args: PagedAttentionArgs, rows: Floats) -> None:
+    for index in range(0, KEYS_AT_ONCE * args.head_size, args.line_size):
         prefetch(rows + index)
 
 
 @inline
-def _read_keys(call: PagedAttentionArgs, work: SoftmaxState, table: Ints, head: int, start: int, length: int) -> None:
-    """Widens a block's keys into panels. What lies past the sequence's end comes along, and is masked."""
-    for key in range(0, min(BLOCK_N, length - start), KEYS_AT_ONCE):
-        offset = _offset(call, table, head, start + key)
-        _prefetch_rows(call, call.values + offset)
+def _load_keys(
+    args: PagedAttentionArgs, state: SoftmaxState, pages: Ints, kv_head: int, start: int, seq_len: int
+) -> None:
+    """Converts a block's keys to float32 panels. What lies past the sequence's end comes along, and is masked later."""
+    for key in range(0, min(BLOCK_N, seq_len - start), KEYS_AT_ONCE):
+        offset = _kv_offset(args, pages, kv_head, start + key)
+        _prefetch_rows(args, args.values + offset)
 
         panel, column = divmod(key, LANES)
-        for index in range(0, call.head_size, LANES):
-            lines = work.block + ((panel * call.head_size + index) * LANES + column)
-            transpose(call.keys + (offset + index), call.head_size, lines)
+        for index in range(0, args.head_size, LANES):
+            lines = state.kv_buffer + ((panel * args.head_size + index) * LANES + column)
+            transpose(args.keys + (offset + index), args.head_size, lines)
 
 
 @inline
-def _read_values(call: PagedAttentionArgs, work: SoftmaxState, table: Ints, head: int, start: int, length: int) -> None:
-    for key in range(0, min(BLOCK_N, length - start), KEYS_AT_ONCE):
-        offset = _offset(call, table, head, start + key)
-        if start + key + BLOCK_N < length:
-            _prefetch_rows(call, call.keys + _offset(call, table, head, start + key + BLOCK_N))
-
-        for index in range(0, call.head_size, LANES):
-            for row in range(KEYS_AT_ONCE):
-                value = load(call.values + (offset + row * call.head_size + index))
-                store(work.block + ((key + row) * call.padded_size + index), value)
-
-
-@inline
-def _weigh_keys(call: PagedAttentionArgs, work: SoftmaxState, queries: int, first_visible: int) -> None:
-    """`first_visible` is how many keys the first token sees, counted from this block's start."""
-    size = call.padded_size
-    keys = Panels(work.block, call.head_size, LANES, call.head_size * LANES)
-    blind = max(0, 1 - first_visible) * call.group
-
-    for first in range(blind, queries, TILE_ROWS):
-        count = min(TILE_ROWS, queries - first)
-        tile_matmul(count, work.queries + first * size, size, keys, work.scores + first * BLOCK_N, BLOCK_N, False)
-        for query in range(first, first + count):
-            visible = BLOCK_N if first_visible >= BLOCK_N else first_visible + query // call.group
-            update_softmax(work, query, visible)
-
-
-@inline
-def _add_values(call: PagedAttentionArgs, work: SoftmaxState, queries: int, first_visible: int) -> None:
-    size = call.padded_size
-    blind = max(0, 1 - first_visible) * call.group
-
-    for first in range(blind, queries, TILE_ROWS):
-        count = min(TILE_ROWS, queries - first)
-        visible = min(BLOCK_N, first_visible + (first + count - 1) // call.group)
-        weights = work.scores + first * BLOCK_N
-        for column in range(0, size, TILE_COLUMNS):
-            values = Panels(work.block + column, visible, size, LANES)
-            tile_matmul(count, weights, BLOCK_N, values, work.acc + (first * size + column), size, True)
-
-
-@inline
-def _attend_in_place(
-    call: PagedAttentionArgs, work: SoftmaxState, queries: int, table: Ints, head: int, start: int, length: int
+def _load_values(
+    args: PagedAttentionArgs, state: SoftmaxState, pages: Ints, kv_head: int, start: int, seq_len: int
 ) -> None:
-    """A block, for one token. So few queries would not repay widening it, so the tiles read it as it is stored.
+    """Converts a block's values to float32 rows, and prefetches the next block's keys."""
+    for key in range(0, min(BLOCK_N, seq_len - start), KEYS_AT_ONCE):
+        offset = _kv_offset(args, pages, kv_head, start + key)
+        if start + key + BLOCK_N < seq_len:
+            _prefetch_rows(args, args.keys + _kv_offset(args, pages, kv_head, start + key + BLOCK_N))
 
-    Memory is slower than this arithmetic, so the next block is asked for in small pieces all the way through.
+        for index in range(0, args.head_size, LANES):
+            for row in range(KEYS_AT_ONCE):
+                value = load(args.values + (offset + row * args.head_size + index))
+                store(state.kv_buffer + ((key + row) * args.padded_size + index), value)
+
+
+@inline
+def _score_keys(args: PagedAttentionArgs, state: SoftmaxState, num_queries: int, first_visible: int) -> None:
+    """Computes Q @ K.T for the loaded block, and updates the softmax.
+
+    `first_visible` is how many keys the task's first token sees, counted from the block's start.
     """
-    size, per_word, visible = call.head_size, call.line_size // LANES, min(BLOCK_N, length - start)
-    lines, last = size // per_word, (length - 1) // LANES * LANES
+    stride = args.padded_size
+    keys = Panels(state.kv_buffer, args.head_size, LANES, args.head_size * LANES)
+    num_masked = max(0, 1 - first_visible) * args.group_size  # queries that see nothing of this block
 
+    for first in range(num_masked, num_queries, TILE_ROWS):
+        rows = min(TILE_ROWS, num_queries - first)
+        tile_matmul(rows, state.queries + first * stride, stride, keys, state.scores + first * BLOCK_N, BLOCK_N, False)
+        for query in range(first, first + rows):
+            visible = BLOCK_N if first_visible >= BLOCK_N else first_visible + query // args.group_size
+            update_softmax(state, query, visible)
+
+
+@inline
+def _accumulate_values(args: PagedAttentionArgs, state: SoftmaxState, num_queries: int, first_visible: int) -> None:
+    """Adds P @ V for the loaded block to the accumulators."""
+    stride = args.padded_size
+    num_masked = max(0, 1 - first_visible) * args.group_size
+
+    for first in range(num_masked, num_queries, TILE_ROWS):
+        rows = min(TILE_ROWS, num_queries - first)
+        visible = min(BLOCK_N, first_visible + (first + rows - 1) // args.group_size)
+        probs = state.scores + first * BLOCK_N
+        for column in range(0, stride, TILE_COLUMNS):
+            values = Panels(state.kv_buffer + column, visible, stride, LANES)
+            tile_matmul(rows, probs, BLOCK_N, values, state.acc + (first * stride + column), stride, True)
+
+
+@inline
+def _decode_block(
+    args: PagedAttentionArgs, state: SoftmaxState, num_queries: int, pages: Ints, kv_head: int, start: int, seq_len: int
+) -> None:
+    """Attends to one block for a single token, with the same arithmetic as the general path.
+
+    So few queries would not repay converting the block to float32, so the tiles read it in its stored dtype. Memory is
+    slower than this arithmetic, so the next block is prefetched in small pieces all the way through.
+    """
+    head_size = args.head_size
+    per_word = args.line_size // LANES  # the cache's elements in four bytes
+    visible = min(BLOCK_N, seq_len - start)
+    lines = head_size // per_word  # of a panel of keys
+    prefetch_limit = (seq_len - 1) // LANES * LANES
+
+    # Transpose the keys into panels.
     for key in range(0, visible, KEYS_AT_ONCE):
         if key % LANES == 0:
-            _prefetch_rows(call, call.keys + _offset(call, table, head, min(last, start + BLOCK_N + key)))
-        rows, (panel, column) = call.keys + _offset(call, table, head, start + key), divmod(key, LANES)
+            upcoming = min(prefetch_limit, start + BLOCK_N + key)
+            _prefetch_rows(args, args.keys + _kv_offset(args, pages, kv_head, upcoming))
+        rows = args.keys + _kv_offset(args, pages, kv_head, start + key)
+        panel, column = divmod(key, LANES)
         for line in range(0, lines, 8):
-            transpose_words(rows + line * per_word, size, work.block + ((panel * lines + line) * LANES + column))
+            panel_lines = state.kv_buffer + ((panel * lines + line) * LANES + column)
+            transpose_words(rows + line * per_word, head_size, panel_lines)
 
+    # Q @ K.T, a quarter of the head at a time, with a prefetch before each.
     for quarter in range(4):
-        ahead = min(last, start + BLOCK_N + quarter * LANES) + KEYS_AT_ONCE
-        _prefetch_rows(call, call.keys + _offset(call, table, head, ahead))
+        upcoming = min(prefetch_limit, start + BLOCK_N + quarter * LANES) + KEYS_AT_ONCE
+        _prefetch_rows(args, args.keys + _kv_offset(args, pages, kv_head, upcoming))
         line = quarter * lines // 4
-        keys = Panels(retype(work.block + line * LANES, call.keys), lines // 4, call.line_size, lines * call.line_size)
-        for first in range(0, queries, TILE_ROWS):
-            source, scores = work.queries + (first * size + line * per_word), work.scores + first * BLOCK_N
-            tile_matmul(min(TILE_ROWS, queries - first), source, size, keys, scores, BLOCK_N, quarter > 0)
-    for query in range(queries):
-        update_softmax(work, query, visible)
+        first_line = retype(state.kv_buffer + line * LANES, args.keys)
+        keys = Panels(first_line, lines // 4, args.line_size, lines * args.line_size)
+        for first in range(0, num_queries, TILE_ROWS):
+            queries = state.queries + (first * head_size + line * per_word)
+            scores = state.scores + first * BLOCK_N
+            tile_matmul(min(TILE_ROWS, num_queries - first), queries, head_size, keys, scores, BLOCK_N, quarter > 0)
+    for query in range(num_queries):
+        update_softmax(state, query, visible)
 
+    # P @ V, straight from the cache.
     for key in range(0, visible, LANES):
-        offset = _offset(call, table, head, start + key)
-        ahead = _offset(call, table, head, min(last, start + BLOCK_N + key)) - offset
-        for column in range(0, size, TILE_COLUMNS):
-            values = PlainRows(call.values + (offset + column), min(LANES, visible - key), size, ahead)
-            for first in range(0, queries, TILE_ROWS):
-                weights, sums = work.scores + (first * BLOCK_N + key), work.acc + (first * size + column)
-                tile_matmul(min(TILE_ROWS, queries - first), weights, BLOCK_N, values, sums, size, True)
+        offset = _kv_offset(args, pages, kv_head, start + key)
+        prefetch_offset = _kv_offset(args, pages, kv_head, min(prefetch_limit, start + BLOCK_N + key)) - offset
+        for column in range(0, head_size, TILE_COLUMNS):
+            values = PlainRows(args.values + (offset + column), min(LANES, visible - key), head_size, prefetch_offset)
+            for first in range(0, num_queries, TILE_ROWS):
+                probs = state.scores + (first * BLOCK_N + key)
+                acc = state.acc + (first * head_size + column)
+                tile_matmul(min(TILE_ROWS, num_queries - first), probs, BLOCK_N, values, acc, head_size, True)
 
 
-def _attend(arguments: Pointer[PagedAttentionArgs], first: int, end: int, head: int, scratch: Floats) -> None:
-    """Called for each row. The row that opens a run does the whole run."""
-    call = arguments[0]
-    owner = call.owners[first]
-    if (first - call.starts[owner]) % call.task_tokens != 0:
+def _paged_attention(
+    args_ptr: Pointer[PagedAttentionArgs], row: int, row_end: int, kv_head: int, scratch: Floats
+) -> None:
+    """Attends for one KV head and a run of tokens. It is called for each row, and only a run's first row works."""
+    args = args_ptr[0]
+    seq = args.seq_ids[row]
+    if (row - args.query_start_loc[seq]) % args.task_tokens != 0:
         return
 
-    tokens = min(call.task_tokens, call.starts[owner + 1] - first)
-    queries = tokens * call.group
-    position = call.positions[first]
-    table = call.tables + owner * call.table_stride
-    work = init_state(scratch, queries, call.head_size, call.padded_size)
+    num_tokens = min(args.task_tokens, args.query_start_loc[seq + 1] - row)
+    num_queries = num_tokens * args.group_size
+    position = args.positions[row]
+    pages = args.page_table + seq * args.page_table_stride
+    state = init_state(scratch, num_queries, args.head_size, args.padded_size)
 
-    for query in range(queries):
-        token, member = divmod(query, call.group)
-        column = (head * call.group + member) * call.head_size
-        source = call.queries + ((first + token) * call.query_stride + column)
-        copy_scaled(source, call.head_size, 1 / math.sqrt(call.head_size), work.queries + query * work.stride)
+    for query in range(num_queries):
+        token, head_in_group = divmod(query, args.group_size)
+        column = (kv_head * args.group_size + head_in_group) * args.head_size
+        source = args.queries + ((row + token) * args.query_stride + column)
+        copy_scaled(source, args.head_size, 1 / math.sqrt(args.head_size), state.queries + query * state.stride)
 
-    for start in range(0, position + tokens, BLOCK_N):
-        if tokens == 1 and call.head_size == call.padded_size:
-            _attend_in_place(call, work, queries, table, head, start, position + 1)
+    for start in range(0, position + num_tokens, BLOCK_N):
+        if num_tokens == 1 and args.head_size == args.padded_size:
+            _decode_block(args, state, num_queries, pages, kv_head, start, position + 1)
             continue
-        _read_keys(call, work, table, head, start, position + tokens)
-        _weigh_keys(call, work, queries, position + 1 - start)
-        _read_values(call, work, table, head, start, position + tokens)
-        _add_values(call, work, queries, position + 1 - start)
+        _load_keys(args, state, pages, kv_head, start, position + num_tokens)
+        _score_keys(args, state, num_queries, position + 1 - start)
+        _load_values(args, state, pages, kv_head, start, position + num_tokens)
+        _accumulate_values(args, state, num_queries, position + 1 - start)
 
-    for query in range(queries):
-        token, member = divmod(query, call.group)
-        column = (head * call.group + member) * call.head_size
-        write_output(work, query, call.target + ((first + token) * call.target_stride + column))
+    for query in range(num_queries):
+        token, head_in_group = divmod(query, args.group_size)
+        column = (kv_head * args.group_size + head_in_group) * args.head_size
+        write_output(state, query, args.out + ((row + token) * args.out_stride + column))

@@ -1,4 +1,4 @@
-"""The cpu back end: a table of operations, each of which lies beside its kernels."""
+"""The cpu backend's class, which binds each operation to the function that stands beside its kernel."""
 
 import platform
 from collections.abc import Callable, Hashable
@@ -11,10 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from pd.backends.base import Backend, LinearWeight
-from pd.backends.cpu import attention, deltanet, linear, rowwise
-from pd.backends.cpu import embedding_kv as lookup
-from pd.backends.cpu import mla as latent
-from pd.backends.cpu import moe as experts
+from pd.backends.cpu import attention, deltanet, embedding_kv, linear, mla, moe, rowwise
 from pd.backends.cpu.isa import Isa, has_bfloat16_dot
 from pd.backends.cpu.launcher import CpuKernelLauncher, require_whole_vectors, with_stride
 from pd.backends.cpu.packing import load_packed
@@ -27,12 +24,18 @@ from wire.messages import Token
 
 
 class CpuBackend(CpuKernelLauncher, Backend):
+    """The batch-invariant backend for CPUs. `Backend` documents each operation.
+
+    Compiled kernels are kept under `cache`, and packed weights in `weights_directory`. `confirm_source` must raise
+    if the checkpoint has changed since it was hashed.
+    """
+
     exact = True
     caches_weights = True
 
-    embed = lookup.embed
-    store_kv = lookup.store_kv
-    copy_branch_kv = lookup.copy_branch_kv
+    embed = embedding_kv.embed
+    store_kv = embedding_kv.store_kv
+    copy_branch_kv = embedding_kv.copy_branch_kv
     rms_norm = rowwise.rms_norm
     layer_norm = rowwise.layer_norm
     sigmoid_gate = rowwise.sigmoid_gate
@@ -41,12 +44,12 @@ class CpuBackend(CpuKernelLauncher, Backend):
     apply_rope = rowwise.apply_rope
     swiglu_linear = linear.swiglu_linear
     batched_linear = linear.batched_linear
-    linear = linear.linear
-    moe_topk = experts.moe_topk
-    fused_moe = experts.fused_moe
+    linear = linear.linear  # This hides the module from the rest of the class's body.
+    moe_topk = moe.moe_topk
+    fused_moe = moe.fused_moe
     paged_attention = attention.paged_attention
-    mla_attention = latent.mla_attention
-    indexer_topk = latent.indexer_topk
+    mla_attention = mla.mla_attention
+    indexer_topk = mla.indexer_topk
     causal_conv1d = deltanet.causal_conv1d
     gated_delta_rule = deltanet.gated_delta_rule
 
@@ -56,24 +59,24 @@ class CpuBackend(CpuKernelLauncher, Backend):
         isa: Isa,
         cores: CoreAllocation,
         cache: Path,
-        weights_folder: Path,
+        weights_directory: Path,
         *,
         int8: bool = False,
         confirm_source: Callable[[], None] = lambda: None,
     ) -> None:
-        """`confirm_source` raises if the checkpoint has changed since it was hashed."""
         self._weights_dtype = torch.int8 if int8 else dtype
         uses_bfloat16_dot = isa is Isa.AVX512_BF16 and self._weights_dtype is torch.bfloat16
         super().__init__(KernelThreadPool(cores, cache), uses_bfloat16_dot=uses_bfloat16_dot)
-        self._shelf = PackedWeightCache(weights_folder, str(self._weights_dtype).removeprefix("torch."), confirm_source)
+        weights_name = str(self._weights_dtype).removeprefix("torch.")
+        self._weight_cache = PackedWeightCache(weights_directory, weights_name, confirm_source)
         self._sampler: CpuSampler | None = None
-        self._sampler_place: object = None
+        self._sampler_inputs: object = None  # the addresses and strides that the sampler was built for
 
-        unit = f"{platform.machine()}-{Isa.PORTABLE}"
+        instructions = f"{platform.machine()}-{Isa.PORTABLE}"
         if uses_bfloat16_dot:
-            unit = isa if has_bfloat16_dot() else f"{isa}-emulated"
+            instructions = isa if has_bfloat16_dot() else f"{isa}-emulated"
         dtypes = str(dtype).removeprefix("torch.") + "-int8" * int8
-        self.arithmetic_id = f"cpu-numba{numba.__version__}-{unit}-{dtypes}"
+        self.arithmetic_id = f"cpu-numba{numba.__version__}-{instructions}-{dtypes}"
 
     def progress(self) -> Hashable:
         return self.thread_pool.progress()
@@ -85,21 +88,23 @@ class CpuBackend(CpuKernelLauncher, Backend):
         self,
         name: str,
         count: int,
-        outputs: int,
-        inputs: int,
+        out_features: int,
+        in_features: int,
         read: Callable[[int], Tensor],
         *,
         keep_fp32: bool = False,
     ) -> LinearWeight:
-        require_whole_vectors(f"the input of {name.split()[0]}", inputs)
+        require_whole_vectors(f"the input of {name.split()[0]}", in_features)
         dtype = torch.float32 if keep_fp32 else self._weights_dtype
-        return load_packed(self._shelf, name, (count, outputs, inputs), dtype, read)
+        return load_packed(self._weight_cache, name, (count, out_features, in_features), dtype, read)
 
-    def sample(self, logits: Tensor, draws: list[RowSampling], scores: Tensor | None = None) -> list[Token | None]:
-        scores = logits if scores is None else scores
-        rows, vocabulary = logits.shape
-        place = logits.data_ptr(), logits.stride(), scores.data_ptr(), scores.stride(), vocabulary
-        if place != self._sampler_place or self._sampler is None or self._sampler.rows < rows:
-            self._sampler = CpuSampler(self.thread_pool, rows, vocabulary, with_stride(logits), with_stride(scores))
-            self._sampler_place = place
-        return self._sampler(draws)
+    def sample(
+        self, logits: Tensor, params: list[RowSampling], processed_logits: Tensor | None = None
+    ) -> list[Token | None]:
+        processed = logits if processed_logits is None else processed_logits
+        rows, vocab_size = logits.shape
+        inputs = logits.data_ptr(), logits.stride(), processed.data_ptr(), processed.stride(), vocab_size
+        if inputs != self._sampler_inputs or self._sampler is None or self._sampler.rows < rows:
+            self._sampler = CpuSampler(self.thread_pool, rows, vocab_size, with_stride(logits), with_stride(processed))
+            self._sampler_inputs = inputs
+        return self._sampler(params)

@@ -1,4 +1,4 @@
-"""Gated DeltaNet's convolution and recurrence. Both go token by token, so a chunk's borders leave no trace."""
+"""Gated DeltaNet's convolution and recurrence. Both go token by token, so chunking cannot change a result."""
 
 import math
 from typing import NamedTuple
@@ -18,182 +18,230 @@ from pd.backends.cpu.vectors import LANES, Vector, fma, load, silu, splat, store
 
 
 class CausalConvArgs(NamedTuple):
-    source: Floats
-    source_stride: int
-    target: Floats
-    width: int
-    states: Floats
+    x: Floats  # [tokens, channels]
+    x_stride: int
+    out: Floats  # [tokens, channels]
+    channels: int
+    states: Floats  # [slots, heads, window - 1, head_channels]
     slot_stride: int
-    owners: Ints
-    starts: Ints
-    slots: Ints
+    seq_ids: Ints
+    query_start_loc: Ints
+    state_slots: Ints  # [sequences, 2]: the slot to read, and the slot to write
     parents: Ints
     has_parents: int
-    taps: Floats
+    weight: Floats  # [window, channels]
     window: int
-    size: int  # a head's channels
+    head_channels: int
 
 
-def causal_conv1d(ops: CpuKernelLauncher, source: Tensor, taps: Tensor, states: Tensor, batch: Batch) -> Tensor:
-    target, heads = ops.empty(*source.shape), states.shape[1]
-    size = source.shape[1] // heads
-    require_whole_vectors("a linear-attention head", size)
-    operands = *with_stride(source), *with_stride(target), *with_stride(states)
-    arguments = CausalConvArgs(*operands, *_sequences(batch), pointer(taps), len(taps), size)
-    ops.launch(KernelCall(_convolve, arguments, TASK_ROWS, heads), len(source))
-    return target
-
-
-def _sequences(batch: Batch) -> tuple[Ints, Ints, Ints, Ints, int]:
-    parents = pointer(batch.parents, torch.int32), int(batch.parents is not None)
-    return pointer(batch.seq_ids), pointer(batch.query_start_loc), pointer(batch.state_slots), *parents
-
-
-@inline
-def _is_branch(call: "CausalConvArgs | DeltaRuleArgs", owner: int) -> bool:
-    return call.has_parents != 0 and call.parents[owner] >= 0
-
-
-@inline
-def _tree_end(call: "CausalConvArgs | DeltaRuleArgs", trunk: int) -> int:
-    """The row after those of a sequence and its branches."""
-    owner = trunk + 1
-    while _is_branch(call, owner):
-        owner += 1
-    return call.starts[owner]
+def causal_conv1d(ops: CpuKernelLauncher, x: Tensor, weight: Tensor, states: Tensor, batch: Batch) -> Tensor:
+    out = ops.empty(*x.shape)
+    num_heads = states.shape[1]
+    head_channels = x.shape[1] // num_heads
+    require_whole_vectors("a linear-attention head", head_channels)
+    args = CausalConvArgs(
+        *with_stride(x),
+        *with_stride(out),
+        *with_stride(states),
+        seq_ids=pointer(batch.seq_ids),
+        query_start_loc=pointer(batch.query_start_loc),
+        state_slots=pointer(batch.state_slots),
+        parents=pointer(batch.parents, torch.int32),
+        has_parents=int(batch.parents is not None),
+        weight=pointer(weight),
+        window=len(weight),
+        head_channels=head_channels,
+    )
+    ops.launch(KernelCall(_causal_conv1d, args, TASK_ROWS, parts=num_heads), len(x))
+    return out
 
 
 @inline
-def _window(call: CausalConvArgs, slot: int, head: int) -> Floats:
-    return call.states + (slot * call.slot_stride + head * (call.window - 1) * call.size)
+def _is_branch(args: "CausalConvArgs | DeltaRuleArgs", seq: int) -> bool:
+    return args.has_parents != 0 and args.parents[seq] >= 0
 
 
 @inline
-def _input(call: CausalConvArgs, owner: int, row: int, head: int, index: int) -> Vector:
-    """A row before the sequence's first comes from its state."""
-    before, slot = call.starts[owner] - row, call.slots[2 * owner]
-    if before <= 0:
-        return load(call.source + (row * call.source_stride + head * call.size + index))
-    if slot < 0:
+def _tree_end(args: "CausalConvArgs | DeltaRuleArgs", root_seq: int) -> int:
+    """Returns the row after those of a sequence and all its branches."""
+    seq = root_seq + 1
+    while _is_branch(args, seq):
+        seq += 1
+    return args.query_start_loc[seq]
+
+
+@inline
+def _conv_state(args: CausalConvArgs, slot: int, head: int) -> Floats:
+    return args.states + (slot * args.slot_stride + head * (args.window - 1) * args.head_channels)
+
+
+@inline
+def _load_input(args: CausalConvArgs, seq: int, row: int, head: int, index: int) -> Vector:
+    """Loads a vector of a row's channels. A row before the sequence's first comes from its state."""
+    rows_before = args.query_start_loc[seq] - row
+    read_slot = args.state_slots[2 * seq]
+    if rows_before <= 0:
+        return load(args.x + (row * args.x_stride + head * args.head_channels + index))
+    if read_slot < 0:
         return splat(0.0)
-    return load(_window(call, slot, head) + ((call.window - 1 - before) * call.size + index))
+    return load(_conv_state(args, read_slot, head) + ((args.window - 1 - rows_before) * args.head_channels + index))
 
 
 @inline
-def _convolve_row(call: CausalConvArgs, row: int, head: int) -> None:
-    owner, oldest = call.owners[row], row + 1 - call.window
-    for index in range(0, call.size, LANES):
-        channel, sums = head * call.size + index, splat(0.0)
-        for tap in range(call.window):
-            value = _input(call, owner, oldest + tap, head, index)
-            sums = fma(load(call.taps + (tap * call.width + channel)), value, sums)
-            if tap > 0 and row + 1 == call.starts[owner + 1]:
-                store(_window(call, call.slots[2 * owner + 1], head) + ((tap - 1) * call.size + index), value)
-        store(call.target + (row * call.width + channel), silu(sums))
+def _convolve_row(args: CausalConvArgs, row: int, head: int) -> None:
+    """Computes one head of one token. A sequence's last token also writes the new state."""
+    seq = args.seq_ids[row]
+    oldest_row = row + 1 - args.window
+    for index in range(0, args.head_channels, LANES):
+        channel = head * args.head_channels + index
+        acc = splat(0.0)
+        for tap in range(args.window):
+            value = _load_input(args, seq, oldest_row + tap, head, index)
+            acc = fma(load(args.weight + (tap * args.channels + channel)), value, acc)
+            if tap > 0 and row + 1 == args.query_start_loc[seq + 1]:
+                new_state = _conv_state(args, args.state_slots[2 * seq + 1], head)
+                store(new_state + ((tap - 1) * args.head_channels + index), value)
+        store(args.out + (row * args.channels + channel), silu(acc))
 
 
-def _convolve(arguments: Pointer[CausalConvArgs], first: int, end: int, head: int, scratch: Floats) -> None:
-    """A trunk's last row, which writes its state, goes on through its branches."""
-    call = arguments[0]
-    for row in range(first, end):
-        owner = call.owners[row]
-        if not _is_branch(call, owner):
-            for current in range(row, _tree_end(call, owner) if row + 1 == call.starts[owner + 1] else row + 1):
-                _convolve_row(call, current, head)
+def _causal_conv1d(args_ptr: Pointer[CausalConvArgs], row_start: int, row_end: int, head: int, scratch: Floats) -> None:
+    """Convolves one head of some rows. The task with a root chain's last row also does the branches that read its
+    state.
+    """
+    args = args_ptr[0]
+    for row in range(row_start, row_end):
+        seq = args.seq_ids[row]
+        if not _is_branch(args, seq):
+            is_last = row + 1 == args.query_start_loc[seq + 1]
+            end = _tree_end(args, seq) if is_last else row + 1
+            for current in range(row, end):
+                _convolve_row(args, current, head)
 
 
 class DeltaRuleArgs(NamedTuple):
-    source: Floats
-    source_stride: int
-    controls: Floats
-    control_stride: int
-    target: Floats
-    target_stride: int
-    states: Floats
+    qkv: Floats  # [tokens, key heads, 2 * key_size + group_size * value_size]
+    qkv_stride: int
+    ab: Floats  # [tokens, 2, num_heads]
+    ab_stride: int
+    out: Floats  # [tokens, num_heads * value_size]
+    out_stride: int
+    states: Floats  # [slots, num_heads, key_size, value_size]
     slot_stride: int
-    owners: Ints
-    starts: Ints
-    slots: Ints
+    seq_ids: Ints
+    query_start_loc: Ints
+    state_slots: Ints  # [sequences, 2]: the slot to read, and the slot to write
     parents: Ints
     has_parents: int
-    decay: Floats
-    heads: int
+    decay: Floats  # [2, num_heads]: A_log and dt_bias
+    num_heads: int
     key_size: int
     value_size: int
-    group: int  # heads for each key head
+    group_size: int  # value heads for each key head
 
 
 def gated_delta_rule(
-    ops: CpuKernelLauncher, source: Tensor, controls: Tensor, decay: Tensor, states: Tensor, batch: Batch
+    ops: CpuKernelLauncher, qkv: Tensor, ab: Tensor, decay: Tensor, states: Tensor, batch: Batch
 ) -> Tensor:
-    _, heads, key_size, value_size = states.shape
+    _, num_heads, key_size, value_size = states.shape
     require_whole_vectors("a linear-attention head", key_size, value_size)
-    group = heads * 2 * key_size // (source.shape[1] - heads * value_size)
-    target = ops.empty(len(source), heads * value_size)
-    operands = *with_stride(source), *with_stride(controls), *with_stride(target), *with_stride(states)
-    arguments = DeltaRuleArgs(*operands, *_sequences(batch), pointer(decay), heads, key_size, value_size, group)
-    ops.launch(KernelCall(_recur, arguments, 1, heads, 2 * key_size + value_size), len(source))
-    return target
+    out = ops.empty(len(qkv), num_heads * value_size)
+    args = DeltaRuleArgs(
+        *with_stride(qkv),
+        *with_stride(ab),
+        *with_stride(out),
+        *with_stride(states),
+        seq_ids=pointer(batch.seq_ids),
+        query_start_loc=pointer(batch.query_start_loc),
+        state_slots=pointer(batch.state_slots),
+        parents=pointer(batch.parents, torch.int32),
+        has_parents=int(batch.parents is not None),
+        decay=pointer(decay),
+        num_heads=num_heads,
+        key_size=key_size,
+        value_size=value_size,
+        group_size=num_heads * 2 * key_size // (qkv.shape[1] - num_heads * value_size),
+    )
+    scratch = 2 * key_size + value_size  # a query, a key and a delta
+    ops.launch(KernelCall(_gated_delta_rule, args, task_rows=1, parts=num_heads, scratch_floats=scratch), len(qkv))
+    return out
 
 
 @inline
-def _clear(target: Floats, size: int) -> None:
+def _fill_zeros(target: Floats, size: int) -> None:
     for index in range(0, size, LANES):
         store(target + index, splat(0.0))
 
 
 @inline
-def _kept_and_moved(call: DeltaRuleArgs, row: int, head: int) -> tuple[Vector, Vector]:
-    controls = call.controls + row * call.control_stride
-    pace = np.float64(controls[head]) + call.decay[call.heads + head]
-    softplus = max(pace, 0.0) + log1p(exp(-abs(pace)))
-    kept = exp(-exp(np.float64(call.decay[head])) * softplus)
-    return splat(kept), splat(1 / (1 + exp(-np.float64(controls[call.heads + head]))))
+def _gates(args: DeltaRuleArgs, row: int, head: int) -> tuple[Vector, Vector]:
+    """Returns alpha, by which the state decays, and beta, the strength of the update."""
+    ab = args.ab + row * args.ab_stride
+    dt = np.float64(ab[head]) + args.decay[args.num_heads + head]
+    softplus = max(dt, 0.0) + log1p(exp(-abs(dt)))
+    alpha = exp(-exp(np.float64(args.decay[head])) * softplus)
+    beta = 1 / (1 + exp(-np.float64(ab[args.num_heads + head])))
+    return splat(alpha), splat(beta)
 
 
 @inline
-def _take_token(call: DeltaRuleArgs, row: int, head: int, old: Floats, new: Floats, scratch: Floats) -> None:
-    key_head, member = divmod(head, call.group)
-    keys, size = call.key_size, call.value_size
-    source = call.source + (row * call.source_stride + key_head * (2 * keys + call.group * size))
-    query, key, change = scratch, scratch + keys, scratch + 2 * keys
-    copy_scaled(source, keys, 1 / math.sqrt((sum_of_squares(source, keys) + L2_NORM_EPSILON) * keys), query)
-    copy_scaled(source + keys, keys, 1 / math.sqrt(sum_of_squares(source + keys, keys) + L2_NORM_EPSILON), key)
-    kept, moved = _kept_and_moved(call, row, head)
+def _delta_rule_step(
+    args: DeltaRuleArgs, row: int, head: int, old_state: Floats, new_state: Floats, scratch: Floats
+) -> None:
+    """Advances one head's state by one token, and writes that token's output. The two states may be the same."""
+    key_head, head_in_group = divmod(head, args.group_size)
+    key_size = args.key_size
+    value_size = args.value_size
+    qkv = args.qkv + (row * args.qkv_stride + key_head * (2 * key_size + args.group_size * value_size))
+    query = scratch
+    key = scratch + key_size
+    delta = scratch + 2 * key_size
+    copy_scaled(qkv, key_size, 1 / math.sqrt((sum_of_squares(qkv, key_size) + L2_NORM_EPSILON) * key_size), query)
+    raw_key = qkv + key_size
+    copy_scaled(raw_key, key_size, 1 / math.sqrt(sum_of_squares(raw_key, key_size) + L2_NORM_EPSILON), key)
+    alpha, beta = _gates(args, row, head)
 
-    _clear(change, size)
-    for line in range(keys):
-        weight = splat(key[line])
-        for index in range(0, size, LANES):
-            store(change + index, fma(weight, load(old + (line * size + index)), load(change + index)))
-    for index in range(0, size, LANES):
-        value = load(source + (2 * keys + member * size + index))
-        store(change + index, (value - kept * load(change + index)) * moved)
+    # delta = (value - alpha * key @ old_state) * beta
+    _fill_zeros(delta, value_size)
+    for dim in range(key_size):
+        k = splat(key[dim])
+        for index in range(0, value_size, LANES):
+            store(delta + index, fma(k, load(old_state + (dim * value_size + index)), load(delta + index)))
+    for index in range(0, value_size, LANES):
+        value = load(qkv + (2 * key_size + head_in_group * value_size + index))
+        store(delta + index, (value - alpha * load(delta + index)) * beta)
 
-    target = call.target + (row * call.target_stride + head * size)
-    _clear(target, size)
-    for line in range(keys):
-        weight, asked = splat(key[line]), splat(query[line])
-        for index in range(0, size, LANES):
-            cell = fma(weight, load(change + index), kept * load(old + (line * size + index)))
-            store(new + (line * size + index), cell)
-            store(target + index, fma(asked, cell, load(target + index)))
+    # new_state = alpha * old_state + outer(key, delta), and out = query @ new_state
+    out = args.out + (row * args.out_stride + head * value_size)
+    _fill_zeros(out, value_size)
+    for dim in range(key_size):
+        k = splat(key[dim])
+        q = splat(query[dim])
+        for index in range(0, value_size, LANES):
+            updated = fma(k, load(delta + index), alpha * load(old_state + (dim * value_size + index)))
+            store(new_state + (dim * value_size + index), updated)
+            store(out + index, fma(q, updated, load(out + index)))
 
 
-def _recur(arguments: Pointer[DeltaRuleArgs], first: int, end: int, head: int, scratch: Floats) -> None:
-    """Called for each row. A trunk's first row does them all, and its branches'."""
-    call = arguments[0]
-    trunk = call.owners[first]
-    if first != call.starts[trunk] or _is_branch(call, trunk):
+def _gated_delta_rule(
+    args_ptr: Pointer[DeltaRuleArgs], row_start: int, row_end: int, head: int, scratch: Floats
+) -> None:
+    """Runs one head of one sequence and its branches. It is called for each row, and only a root chain's first row
+    works.
+    """
+    args = args_ptr[0]
+    root_seq = args.seq_ids[row_start]
+    if row_start != args.query_start_loc[root_seq] or _is_branch(args, root_seq):
         return
 
-    floats = call.key_size * call.value_size
-    for row in range(first, _tree_end(call, trunk)):
-        owner = call.owners[row]
-        old = new = call.states + (call.slots[2 * owner + 1] * call.slot_stride + head * floats)
-        if row == call.starts[owner]:
-            if call.slots[2 * owner] < 0:
-                _clear(new, floats)
+    state_size = args.key_size * args.value_size
+    for row in range(row_start, _tree_end(args, root_seq)):
+        seq = args.seq_ids[row]
+        new_state = args.states + (args.state_slots[2 * seq + 1] * args.slot_stride + head * state_size)
+        old_state = new_state
+        if row == args.query_start_loc[seq]:
+            read_slot = args.state_slots[2 * seq]
+            if read_slot < 0:
+                _fill_zeros(new_state, state_size)
             else:
-                old = call.states + (call.slots[2 * owner] * call.slot_stride + head * floats)
-        _take_token(call, row, head, old, new, scratch)
+                old_state = args.states + (read_slot * args.slot_stride + head * state_size)
+        _delta_rule_step(args, row, head, old_state, new_state, scratch)

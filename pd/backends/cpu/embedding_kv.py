@@ -1,4 +1,4 @@
-"""The operations that follow an index: reading the embedding, and writing the cache."""
+"""The operations that gather or scatter rows: the embedding lookup, and the writes to the KV cache."""
 
 from typing import NamedTuple
 
@@ -14,104 +14,116 @@ from pd.backends.cpu.vectors import LANES, load, splat, store
 
 
 class EmbedArgs(NamedTuple):
-    tokens: Ints
+    tokens: Ints  # [tokens]
     first_token: int
-    token_count: int
-    table: Floats  # packed in panels: a model with tied weights keeps one copy
+    shard_size: int  # how many tokens the table has
+    table: Floats  # packed in panels like a linear layer, so that a model with tied weights keeps one copy
     panel_stride: int
-    per_line: int  # of a column's numbers, how many each line holds
-    target: Floats
+    per_line: int  # how many of one token's elements each line of a panel holds
+    out: Floats  # [tokens, width]
     width: int
-    gathered: Floats  # [rows, width] in the table's dtype
+    gathered: Floats  # [tokens, width], in the table's dtype
     is_int8: int
-    scales: Floats
+    scales: Floats  # [shard_size]
 
 
 def embed(ops: CpuKernelLauncher, tokens: Tensor, table: LinearWeight, first_token: int = 0) -> Tensor:
-    rows, width = len(tokens), table.in_features
-    target, gathered = ops.empty(rows, width), ops.empty(rows, width, table.data.dtype)
-    arguments = EmbedArgs(
+    width = table.in_features
+    out = ops.empty(len(tokens), width)
+    gathered = ops.empty(len(tokens), width, table.data.dtype)
+    args = EmbedArgs(
         tokens=pointer(tokens),
         first_token=first_token,
-        token_count=table.out_features,
+        shard_size=table.out_features,
         table=pointer(table.data),
         panel_stride=table.data.stride(1),
         per_line=table.data.shape[-1],
-        target=pointer(target),
+        out=pointer(out),
         width=width,
         gathered=pointer(gathered),
         is_int8=int(table.scales is not None),
         scales=pointer(table.scales),
     )
-    ops.launch(KernelCall(_embed, arguments, TASK_ROWS), rows)
-    return target
+    ops.launch(KernelCall(_embed, args, TASK_ROWS), len(tokens))
+    return out
 
 
-def _embed(arguments: Pointer[EmbedArgs], first: int, end: int, part: int, scratch: Floats) -> None:
-    call = arguments[0]
-    for row in range(first, end):
-        token, target = call.tokens[row] - call.first_token, call.target + row * call.width
-        if not 0 <= token < call.token_count:
-            for index in range(call.width):
-                target[index] = 0.0
+def _embed(args_ptr: Pointer[EmbedArgs], row_start: int, row_end: int, part: int, scratch: Floats) -> None:
+    args = args_ptr[0]
+    for row in range(row_start, row_end):
+        token = args.tokens[row] - args.first_token
+        out = args.out + row * args.width
+        if not 0 <= token < args.shard_size:
+            for index in range(args.width):
+                out[index] = 0.0
             continue
 
+        # A token's embedding is one column of one panel.
         tile, within_tile = divmod(token, TILE_COLUMNS)
         panel, column = divmod(within_tile, LANES)
-        source = call.table + (panel * call.panel_stride + tile * LANES * call.width + column * call.per_line)
-        gathered = call.gathered + row * call.width
-        for index in range(0, call.width, call.per_line):
-            for within in range(call.per_line):
-                gathered[index + within] = source[index * LANES + within]
+        source = args.table + (panel * args.panel_stride + tile * LANES * args.width + column * args.per_line)
+        gathered = args.gathered + row * args.width
+        for index in range(0, args.width, args.per_line):
+            for within_line in range(args.per_line):
+                gathered[index + within_line] = source[index * LANES + within_line]
 
-        scale = splat(call.scales[token]) if call.is_int8 else splat(1.0)
-        for index in range(0, call.width, LANES):
-            store(target + index, load(gathered + index) * scale)
+        scale = splat(args.scales[token]) if args.is_int8 else splat(1.0)
+        for index in range(0, args.width, LANES):
+            store(out + index, load(gathered + index) * scale)
 
 
 class StoreKVArgs(NamedTuple):
-    source: Floats
-    source_stride: int
-    cache: Floats
+    x: Floats  # [tokens, num_heads * head_size]
+    x_stride: int
+    cache: Floats  # [pages, num_heads, page_tokens, head_size]
     page_stride: int
-    tables: Ints
-    table_stride: int
+    page_table: Ints
+    page_table_stride: int
     positions: Ints
-    owners: Ints
-    heads: int
+    seq_ids: Ints
+    num_heads: int
     page_tokens: int
     head_size: int
 
 
-def store_kv(ops: CpuKernelLauncher, heads: Tensor, cache: Tensor, batch: Batch) -> None:
-    require_whole_vectors("an attention head", cache.shape[3])
-    places = *with_stride(batch.page_table), pointer(batch.positions), pointer(batch.seq_ids)
-    arguments = StoreKVArgs._make([*with_stride(heads), *with_stride(cache), *places, *cache.shape[1:]])
-    ops.launch(KernelCall(_store, arguments, TASK_ROWS), len(heads))
+def store_kv(ops: CpuKernelLauncher, x: Tensor, cache: Tensor, batch: Batch) -> None:
+    _, num_heads, page_tokens, head_size = cache.shape
+    require_whole_vectors("an attention head", head_size)
+    args = StoreKVArgs(
+        *with_stride(x),
+        *with_stride(cache),
+        *with_stride(batch.page_table),
+        positions=pointer(batch.positions),
+        seq_ids=pointer(batch.seq_ids),
+        num_heads=num_heads,
+        page_tokens=page_tokens,
+        head_size=head_size,
+    )
+    ops.launch(KernelCall(_store_kv, args, TASK_ROWS), len(x))
 
 
-def _store(arguments: Pointer[StoreKVArgs], first: int, end: int, part: int, scratch: Floats) -> None:
-    call = arguments[0]
-    for row in range(first, end):
-        page_index, within = divmod(call.positions[row], call.page_tokens)
-        page = call.cache + call.tables[call.owners[row] * call.table_stride + page_index] * call.page_stride
-        for head in range(call.heads):
-            source = call.source + (row * call.source_stride + head * call.head_size)
-            target = page + (head * call.page_tokens + within) * call.head_size
-            for index in range(0, call.head_size, LANES):
+def _store_kv(args_ptr: Pointer[StoreKVArgs], row_start: int, row_end: int, part: int, scratch: Floats) -> None:
+    args = args_ptr[0]
+    for row in range(row_start, row_end):
+        page_index, within_page = divmod(args.positions[row], args.page_tokens)
+        page = args.cache + args.page_table[args.seq_ids[row] * args.page_table_stride + page_index] * args.page_stride
+        for head in range(args.num_heads):
+            source = args.x + (row * args.x_stride + head * args.head_size)
+            target = page + (head * args.page_tokens + within_page) * args.head_size
+            for index in range(0, args.head_size, LANES):
                 store(target + index, load(source + index))
 
 
 class CopyBranchKVArgs(NamedTuple):
-    cache: Floats
+    cache: Floats  # [pages, num_heads, page_tokens, head_size]
     page_stride: int
-    tables: Ints
-    table_stride: int
+    page_table: Ints
+    page_table_stride: int
     positions: Ints
-    owners: Ints
-    starts: Ints
+    seq_ids: Ints
+    query_start_loc: Ints
     parents: Ints
-    heads: int
+    num_heads: int
     page_tokens: int
     head_size: int
 
@@ -119,32 +131,48 @@ class CopyBranchKVArgs(NamedTuple):
 def copy_branch_kv(ops: CpuKernelLauncher, cache: Tensor, batch: Batch) -> None:
     if batch.parents is None:
         return
-    places = (pointer(each) for each in (batch.positions, batch.seq_ids, batch.query_start_loc, batch.parents))
-    arguments = CopyBranchKVArgs._make([*with_stride(cache), *with_stride(batch.page_table), *places, *cache.shape[1:]])
-    ops.launch(KernelCall(_inherit, arguments, TASK_ROWS), len(batch.positions))
+    _, num_heads, page_tokens, head_size = cache.shape
+    args = CopyBranchKVArgs(
+        *with_stride(cache),
+        *with_stride(batch.page_table),
+        positions=pointer(batch.positions),
+        seq_ids=pointer(batch.seq_ids),
+        query_start_loc=pointer(batch.query_start_loc),
+        parents=pointer(batch.parents),
+        num_heads=num_heads,
+        page_tokens=page_tokens,
+        head_size=head_size,
+    )
+    ops.launch(KernelCall(_copy_branch_kv, args, TASK_ROWS), len(batch.positions))
 
 
 @inline
-def _cells(call: CopyBranchKVArgs, owner: int, position: int) -> Floats:
-    """The first head's."""
-    page_index, within = divmod(position, call.page_tokens)
-    page = call.tables[owner * call.table_stride + page_index]
-    return call.cache + (page * call.page_stride + within * call.head_size)
+def _kv_at(args: CopyBranchKVArgs, seq: int, position: int) -> Floats:
+    """Returns where the first head of a sequence's position lies in the cache."""
+    page_index, within_page = divmod(position, args.page_tokens)
+    page = args.page_table[seq * args.page_table_stride + page_index]
+    return args.cache + (page * args.page_stride + within_page * args.head_size)
 
 
-def _inherit(arguments: Pointer[CopyBranchKVArgs], first: int, end: int, part: int, scratch: Floats) -> None:
-    call = arguments[0]
-    for row in range(first, end):
-        owner, own_first = call.owners[row], call.positions[row]
-        if call.parents[owner] < 0 or row != call.starts[owner]:
+def _copy_branch_kv(
+    args_ptr: Pointer[CopyBranchKVArgs], row_start: int, row_end: int, part: int, scratch: Floats
+) -> None:
+    """Copies, for each row that starts a branch, the positions before it, backwards to the start of its page."""
+    args = args_ptr[0]
+    for row in range(row_start, row_end):
+        seq = args.seq_ids[row]
+        branch_start = args.positions[row]
+        if args.parents[seq] < 0 or row != args.query_start_loc[seq]:
             continue
 
-        ancestor = owner
-        for position in range(own_first - 1, own_first - 1 - own_first % call.page_tokens, -1):
-            while call.parents[ancestor] >= 0 and call.positions[call.starts[ancestor]] > position:
-                ancestor = call.parents[ancestor]
-            source, target = _cells(call, ancestor, position), _cells(call, owner, position)
-            for head in range(call.heads):
-                offset = head * call.page_tokens * call.head_size
-                for index in range(offset, offset + call.head_size):
+        ancestor = seq
+        page_start = branch_start - branch_start % args.page_tokens
+        for position in range(branch_start - 1, page_start - 1, -1):
+            while args.parents[ancestor] >= 0 and args.positions[args.query_start_loc[ancestor]] > position:
+                ancestor = args.parents[ancestor]
+            source = _kv_at(args, ancestor, position)
+            target = _kv_at(args, seq, position)
+            for head in range(args.num_heads):
+                offset = head * args.page_tokens * args.head_size
+                for index in range(offset, offset + args.head_size):
                     target[index] = source[index]

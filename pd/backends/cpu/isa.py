@@ -1,4 +1,4 @@
-"""What this processor's vector unit offers."""
+"""Detects what this processor's vector unit offers."""
 
 import functools
 from enum import StrEnum
@@ -7,6 +7,8 @@ from numba.core.registry import cpu_target
 
 
 class Isa(StrEnum):
+    """The instruction set that matmuls use. The two give different bits, so it is part of the arithmetic id."""
+
     AVX512_BF16 = "avx512bf16"
     """Linear layers round their inputs to bfloat16 and multiply two pairs an instruction."""
 
@@ -16,7 +18,7 @@ class Isa(StrEnum):
 
 @functools.cache
 def _features() -> frozenset[str]:
-    """The features that numba compiles for. Its cache is keyed by the same values."""
+    """Returns the processor features that numba compiles for. The kernel cache is keyed by the same values."""
     _, _, features = cpu_target.target_context.codegen().magic_tuple()
     return frozenset(name[1:] for name in features.split(",") if name.startswith("+"))
 
@@ -26,15 +28,17 @@ def has_bfloat16_dot() -> bool:
 
 
 def has_integer_dot() -> bool:
+    """Returns whether the processor has AVX512-VNNI."""
     return "avx512vnni" in _features()
 
 
 def has_wide_vectors() -> bool:
+    """Returns whether the processor has AVX-512."""
     return "avx512f" in _features()
 
 
 def prefers_non_temporal_prefetch() -> bool:
-    """Whether data that is read once should bypass the caches. That gains a tenth on AMD's Zen 2."""
+    """Returns whether data that is read once should bypass the caches. That gains a tenth on AMD's Zen 2."""
     return "sse4a" in _features()  # Only AMD has it.
 
 
@@ -43,5 +47,5 @@ def best_isa() -> Isa:
 
 
 def vector_registers() -> int:
-    """How many vectors of 16 lanes fit in registers. AVX2 has 16 registers of 8 lanes, and NEON 32 of 4."""
+    """Returns how many vectors of 16 lanes fit in registers. AVX2 has 16 registers of 8 lanes, and NEON 32 of 4."""
     return 32 if has_wide_vectors() else 8

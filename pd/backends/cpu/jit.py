@@ -1,8 +1,9 @@
-"""How kernels are declared and compiled.
+"""Defines how kernels are declared and compiled.
 
-A kernel is a function `(arguments, first, end, part, scratch)` that does one task: rows `first` to `end`,
-and one `part` of each row's work. Its arguments are a named tuple of pointers, ints and floats. It is
-compiled once for each combination of pointer types, so one source serves every dtype.
+A kernel is a function `(args_ptr, row_start, row_end, part, scratch)` that runs one task: a range of rows, and one
+`part` of each row's work, such as a head or a tile of columns. `scratch` is the calling thread's own memory.
+`args_ptr[0]` is a named tuple of pointers, ints and floats. A kernel is compiled once for each combination of pointer
+types, so one source serves every dtype.
 """
 
 from __future__ import annotations
@@ -29,7 +30,7 @@ _OPTIONS = {"error_model": "numpy", "_nrt": False}  # Kernels neither raise nor 
 
 @dataclass(frozen=True)
 class Pointer(Generic[T]):
-    """An address, which kernels index and add to as in C. bfloat16 is spelled uint16, and FP8 uint8."""
+    """A typed address, which kernels index and add to as in C. bfloat16 is spelled uint16, and FP8 uint8."""
 
     address: int
     element: np.dtype[Any]
@@ -47,12 +48,12 @@ Kernel = Callable[[Pointer[Any], int, int, int, Floats], None]
 
 
 def inline(function: Function) -> Function:
-    """A helper that is compiled into each of its callers."""
+    """Declares a helper for kernels that is inlined into each of its callers."""
     return cast(Function, _helper(function, forceinline=True))
 
 
 def routine(function: Function) -> Function:
-    """A helper too large to repeat."""
+    """Declares a helper for kernels that is too large to inline everywhere."""
     return cast(Function, _helper(function, forceinline=False))
 
 
@@ -62,7 +63,10 @@ def _helper(function: Callable[..., Any], forceinline: bool) -> Any:
 
 
 def primitive(define: Callable[..., Any]) -> Callable[..., Any]:
-    """An operation in LLVM IR. From the arguments' types, `define` returns a signature and an emitter."""
+    """Declares an operation that is written in LLVM IR.
+
+    From the arguments' types, `define` returns a signature and an emitter.
+    """
     return cast(Callable[..., Any], intrinsic(define))
 
 
@@ -81,12 +85,12 @@ define_operator(operator.add, (types.CPointer, types.Integer), lambda builder, a
 
 @primitive
 def retype(typing: Any, pointer: Any, like: Any) -> Any:
-    """The first pointer, to the second one's kind of element."""
+    """Casts the first pointer to the second one's element type."""
     return like(pointer, like), lambda context, builder, signature, values: builder.bitcast(values[0], values[1].type)
 
 
 def encode(arguments: tuple[Any, ...]) -> np.ndarray[Any, np.dtype[np.int64]]:
-    """The arguments as a kernel reads them: eight bytes each."""
+    """Returns the arguments as a kernel reads them: eight bytes each."""
     words = np.empty(len(arguments), np.int64)
     for index, value in enumerate(arguments):
         if isinstance(value, float):
@@ -97,16 +101,17 @@ def encode(arguments: tuple[Any, ...]) -> np.ndarray[Any, np.dtype[np.int64]]:
 
 
 def compile_kernel(kernel: Kernel, arguments: tuple[Any, ...], cache: Path) -> Any:
+    """Compiles a kernel for the types of these arguments, or finds it in the cache."""
     kinds = tuple(value.element if isinstance(value, Pointer) else isinstance(value, float) for value in arguments)
     return _specialize(kernel, type(arguments), kinds, cache)
 
 
 @functools.cache
-def _specialize(kernel: Kernel, record: type, kinds: tuple[np.dtype[Any] | bool, ...], cache: Path) -> Any:
-    """Each of `kinds` is a pointer's element, or whether a number is a float."""
+def _specialize(kernel: Kernel, args_class: type, kinds: tuple[np.dtype[Any] | bool, ...], cache: Path) -> Any:
+    """Compiles a kernel for one signature. Each of `kinds` is a pointer's dtype, or whether a number is a float."""
     numbers = {True: types.float64, False: types.int64}
     members = [numbers[kind] if isinstance(kind, bool) else types.CPointer(numba.from_dtype(kind)) for kind in kinds]
-    fields = types.BaseTuple.from_types(members, record)
+    fields = types.BaseTuple.from_types(members, args_class)
     index = types.int64
     signature = types.void(types.CPointer(fields), index, index, index, types.CPointer(types.float32))
     return compile_function(kernel, signature, cache)
@@ -114,5 +119,5 @@ def _specialize(kernel: Kernel, record: type, kinds: tuple[np.dtype[Any] | bool,
 
 @functools.cache
 def compile_function(function: Callable[..., None], signature: Any, cache: Path) -> Any:
-    """A C function, with an `address` and a `ctypes` form."""
+    """Compiles a function to a C function, which has an `address` and a `ctypes` form."""
     return load_or_compile(function, signature, _OPTIONS, cache)

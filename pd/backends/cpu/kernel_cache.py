@@ -28,24 +28,24 @@ COMPILE_WAIT_S = 600
 
 
 def load_or_compile(function: Callable[..., None], signature: Any, options: dict[str, Any], cache: Path) -> Any:
-    """Returns what `numba.cfunc` would."""
+    """Returns what `numba.cfunc` would, from the cache directory if the function was compiled before."""
     key = _key(function, signature)
-    folder = cache / "kernels"
-    path = folder / f"{function.__name__}-{key[:32]}"
+    directory = cache / "kernels"
+    path = directory / f"{function.__name__}-{key[:32]}"
     compiled = CFunc(function, sigutils.normalize_signature(signature), locals={}, options=options)
     compiled._cache = _KernelCacheEntry(path, key)
     try:
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with FileLock(folder / "lock", timeout=COMPILE_WAIT_S):  # A second node need only wait for the first.
+        directory.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with FileLock(directory / "lock", timeout=COMPILE_WAIT_S):  # A second node need only wait for the first.
             compiled.compile()
     except OSError as error:
         cause = error.strerror or error
-        raise StartupError(f"cannot keep kernels in {folder}: {cause}; make room or set --cache-dir") from error
+        raise StartupError(f"cannot keep kernels in {directory}: {cause}; make room or set --cache-dir") from error
     return compiled
 
 
 class _KernelCacheEntry:
-    """The two methods that numba calls on a function's cache."""
+    """One compiled function's file, behind the two methods that numba calls on a function's cache."""
 
     def __init__(self, path: Path, key: str) -> None:
         self._path = path
@@ -62,6 +62,7 @@ class _KernelCacheEntry:
 
 
 def _key(function: Callable[..., None], signature: Any) -> str:
+    """Hashes all that decides a function's machine code: the compiler, the processor, the sources and the signature."""
     compiler = numba.__version__, llvmlite.__version__, sys.implementation.cache_tag
     processor = cpu_target.target_context.codegen().magic_tuple()
     sources = [_file_digest(path) for path in (*_backend_sources(), Path(inspect.getfile(function)))]

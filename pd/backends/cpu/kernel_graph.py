@@ -1,7 +1,8 @@
-"""A list of kernel calls that any number of threads can work through, without returning to Python.
+"""A list of kernel calls that any number of threads can work through without returning to Python.
 
-Threads claim each call's tasks from a counter, and go on to the next call when all of them are finished.
-Which thread does a task has no bearing on its result, so a thread may join late or leave early.
+It is the CPU's counterpart of a CUDA graph. Threads claim each call's tasks from a counter, and go on to the next call
+when all of those tasks are finished. Which thread runs a task has no bearing on its result, so a thread may join late
+or leave early.
 """
 
 from dataclasses import dataclass
@@ -13,30 +14,37 @@ import numpy as np
 from pd.backends.cpu.atomics import atomic_load, fetch_add, invoke
 from pd.backends.cpu.jit import Ints, Kernel, compile_kernel, encode, inline
 
+# The words of a call's entry in the table. The last two count tasks.
 _KERNEL, _ARGUMENTS, _TASK_ROWS, _PARTS, _FANOUT, _CLAIMED, _DONE = range(7)
 _ENTRY_WORDS = 8  # a cache line
 
+# What `run_tasks` returns: it ran some tasks, other threads are still running the last ones, or the call is complete.
 WORKED, WAITING, FINISHED = range(3)
 
 
 @dataclass(frozen=True)
 class KernelCall:
+    """One launch of a kernel, which is split into `parts` tasks for every `task_rows` rows."""
+
     kernel: Kernel
     arguments: tuple[Any, ...]
     task_rows: int
     parts: int = 1
-    scratch_floats: int = 0
-    fanout: int = 1  # its rows for each of the batch
+    scratch_floats: int = 0  # the scratch memory that each thread needs
+    fanout: int = 1  # the call's rows for each token of the batch, such as an MoE's top-k
 
 
 class KernelGraph:
-    def __init__(self, calls: list[KernelCall], cache: Path, keep: object = None) -> None:
-        self._keep = keep  # whatever owns the memory that the calls point to
+    """Compiles the calls' kernels, and lays the calls out as a table that compiled code can walk."""
+
+    def __init__(self, calls: list[KernelCall], cache: Path, keep_alive: object = None) -> None:
+        self._keep_alive = keep_alive  # whatever owns the memory that the calls point to
         self._arguments = [encode(call.arguments) for call in calls]
         self.scratch_floats = max(call.scratch_floats for call in calls)
 
         self.table = aligned_zeros(len(calls), 2 * _ENTRY_WORDS).view(np.int64)
-        self.address, self.calls = self.table.ctypes.data, len(calls)
+        self.address = self.table.ctypes.data
+        self.num_calls = len(calls)
         for entry, call, arguments in zip(self.table, calls, self._arguments, strict=True):
             entry[_KERNEL] = compile_kernel(call.kernel, call.arguments, cache).address
             entry[_ARGUMENTS] = arguments.ctypes.data
@@ -45,43 +53,46 @@ class KernelGraph:
             entry[_FANOUT] = call.fanout
 
     def progress(self) -> int:
+        """Returns how many tasks have been claimed in the latest run."""
         return int(self.table[:, _CLAIMED].sum())
 
 
 @inline
-def reset_counters(table: Ints, calls: int) -> None:
-    for index in range(calls):
-        table[index * _ENTRY_WORDS + _CLAIMED] = table[index * _ENTRY_WORDS + _DONE] = 0
+def reset_counters(table: Ints, num_calls: int) -> None:
+    for index in range(num_calls):
+        table[index * _ENTRY_WORDS + _CLAIMED] = 0
+        table[index * _ENTRY_WORDS + _DONE] = 0
 
 
 @inline
-def run_tasks(table: Ints, index: int, rows: int, threads: int, scratch: int) -> int:
-    """Does a run of one call's tasks, if any are left.
+def run_tasks(table: Ints, call_index: int, batch_rows: int, num_threads: int, scratch: int) -> int:
+    """Claims and runs a range of one call's tasks, if any are left. Returns WORKED, WAITING or FINISHED.
 
-    Runs are long at first, so that a thread streams through neighbouring weights, and short at the end.
+    The ranges are long at first, so that a thread streams through neighbouring weights, and short at the end.
     """
-    entry = table + index * _ENTRY_WORDS
-    rows, task_rows = rows * entry[_FANOUT], entry[_TASK_ROWS]
-    blocks = (rows + task_rows - 1) // task_rows
-    tasks = blocks * entry[_PARTS]
+    entry = table + call_index * _ENTRY_WORDS
+    rows = batch_rows * entry[_FANOUT]
+    task_rows = entry[_TASK_ROWS]
+    row_blocks = (rows + task_rows - 1) // task_rows
+    num_tasks = row_blocks * entry[_PARTS]
 
-    unclaimed = tasks - atomic_load(entry + _CLAIMED)
+    unclaimed = num_tasks - atomic_load(entry + _CLAIMED)
     if unclaimed <= 0:
-        return FINISHED if atomic_load(entry + _DONE) >= tasks else WAITING
+        return FINISHED if atomic_load(entry + _DONE) >= num_tasks else WAITING
 
-    count = max(1, unclaimed // (threads + 1))
-    begin = min(tasks, fetch_add(entry + _CLAIMED, count))
-    end = min(tasks, begin + count)
+    count = max(1, unclaimed // (num_threads + 1))
+    begin = min(num_tasks, fetch_add(entry + _CLAIMED, count))
+    end = min(num_tasks, begin + count)
     for task in range(begin, end):
-        part, block = divmod(task, blocks)
-        first = block * task_rows
-        invoke(entry[_KERNEL], entry[_ARGUMENTS], first, min(rows, first + task_rows), part, scratch)
+        part, row_block = divmod(task, row_blocks)
+        row_start = row_block * task_rows
+        invoke(entry[_KERNEL], entry[_ARGUMENTS], row_start, min(rows, row_start + task_rows), part, scratch)
     fetch_add(entry + _DONE, end - begin)
     return WORKED
 
 
 def aligned_zeros(rows: int, floats: int) -> np.ndarray[Any, np.dtype[np.float32]]:
-    """Rows of at least this many floats, each starting a cache line."""
+    """Returns rows of at least this many floats, each of which starts a cache line."""
     width = -(-floats // 16) * 16
     memory = np.zeros(rows * width + 16, np.float32)
     skip = -memory.ctypes.data % 64 // 4

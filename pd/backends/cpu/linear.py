@@ -1,4 +1,4 @@
-"""Linear layers. A task is 64 output columns of some rows, so its weights stay in cache."""
+"""Linear layers. A task is one tile of 64 output columns for up to BLOCK_M rows, so its weights stay in cache."""
 
 from typing import NamedTuple
 
@@ -14,178 +14,196 @@ from pd.backends.cpu.rowwise import quantize_rows, to_bfloat16
 from pd.backends.cpu.tiles import TILE_COLUMNS, TILE_PANELS, TILE_ROWS, Panels, tile_matmul
 from pd.backends.cpu.vectors import LANES, from_integers, load, silu, store
 
-TASK_ROWS = 22 * TILE_ROWS
+BLOCK_M = 22 * TILE_ROWS
 _SCRATCH_FLOATS = TILE_ROWS * TILE_COLUMNS
 
 
 class LinearArgs(NamedTuple):
-    """With int8 weights, a product is a whole number of its row's steps times its column's scale."""
+    """The arguments of all three kernels.
 
-    source: Floats
-    source_stride: int
-    target: Floats
-    target_stride: int
-    residual: Floats
+    With int8 weights the input is int16, and an output is their integer product times its row's and column's scales.
+    """
+
+    x: Floats  # [rows, in_features]
+    x_stride: int
+    out: Floats  # [rows, out_features]
+    out_stride: int
+    residual: Floats  # [rows, residual_width]
     residual_stride: int
-    residual_width: int  # 0: there is none
-    weights: Floats  # [members, 4 panels, tiles, lines, line size]
-    up_weights: Floats  # read by gated_linear alone, whose `weights` are the gate's
+    residual_width: int  # 0 means that there is no residual
+    weights: Floats  # [stack, 4 panels, num_tiles, lines, line_size]
+    up_weights: Floats  # read by swiglu_linear alone, whose `weights` are the gate's
     panel_stride: int
-    tiles: int
+    num_tiles: int
     lines: int
     line_size: int
-    outputs: int
-    inputs: int
+    out_features: int
+    in_features: int
     is_int8: int
-    steps: Floats  # [rows, 16]
-    scales: Floats
-    up_scales: Floats
+    x_scales: Floats  # [rows, 16], each row's scale in every lane
+    scales: Floats  # [stack, num_tiles * 64]
+    up_scales: Floats  # likewise
     has_runs: int
-    runs: Ints  # [rows, 2]: how many rows from this one on are its task, and their member of the stack
+    runs: Ints  # [rows, 2]: the length of the run that starts at this row, or 0, and that run's index in the stack
 
 
 def linear(
-    ops: CpuKernelLauncher,
-    source: Tensor,
-    matrix: LinearWeight,
-    residual: Tensor | None = None,
-    runs: Tensor | None = None,
+    ops: CpuKernelLauncher, x: Tensor, weight: LinearWeight, residual: Tensor | None = None, runs: Tensor | None = None
 ) -> Tensor:
+    """Launches `residual + x @ weight.T`.
+
+    With `runs` this is a grouped matmul: each run of rows is multiplied by its own matrix of the stack.
+    """
     if residual is not None:
-        require_whole_vectors("a layer", matrix.out_features)
-    target = ops.empty(len(source), padded(matrix.out_features))
-    _launch(ops, _linear, source, (matrix, matrix), target, residual, runs)
-    return target[:, : matrix.out_features]
+        require_whole_vectors("a layer", weight.out_features)
+    out = ops.empty(len(x), padded(weight.out_features))
+    _launch(ops, _linear, x, weight, out, residual=residual, runs=runs)
+    return out[:, : weight.out_features]
 
 
 def swiglu_linear(
-    ops: CpuKernelLauncher, source: Tensor, gate: LinearWeight, up: LinearWeight, runs: Tensor | None = None
+    ops: CpuKernelLauncher, x: Tensor, gate: LinearWeight, up: LinearWeight, runs: Tensor | None = None
 ) -> Tensor:
-    target = ops.empty(len(source), padded(gate.out_features))
-    _launch(ops, _gated_linear, source, (gate, up), target, None, runs)
-    return target[:, : gate.out_features]
+    out = ops.empty(len(x), padded(gate.out_features))
+    _launch(ops, _swiglu_linear, x, gate, out, up=up, runs=runs)
+    return out[:, : gate.out_features]
 
 
-def batched_linear(ops: CpuKernelLauncher, source: Tensor, stack: LinearWeight) -> Tensor:
-    require_whole_vectors("a head", stack.out_features)
-    target = ops.empty(len(source), len(stack.data) * stack.out_features)
-    _launch(ops, _head_linear, source, (stack, stack), target, None, None, heads=len(stack.data))
-    return target
+def batched_linear(ops: CpuKernelLauncher, x: Tensor, weight: LinearWeight) -> Tensor:
+    require_whole_vectors("a head", weight.out_features)
+    num_heads = len(weight.data)
+    out = ops.empty(len(x), num_heads * weight.out_features)
+    _launch(ops, _batched_linear, x, weight, out, num_heads=num_heads)
+    return out
 
 
 def _launch(
     ops: CpuKernelLauncher,
     kernel: Kernel,
-    source: Tensor,
-    matrices: tuple[LinearWeight, LinearWeight],
-    target: Tensor,
-    residual: Tensor | None,
-    runs: Tensor | None,
-    heads: int = 1,
+    x: Tensor,
+    weight: LinearWeight,
+    out: Tensor,
+    *,
+    up: LinearWeight | None = None,
+    residual: Tensor | None = None,
+    runs: Tensor | None = None,
+    num_heads: int = 1,
 ) -> None:
-    (matrix, up), steps = matrices, None
-    if matrix.scales is not None:
-        source, steps = quantize_rows(ops, source)
-    elif ops.uses_bfloat16_dot and matrix.data.dtype is torch.bfloat16:
-        source = to_bfloat16(ops, source)
+    """Converts the input to the dtype that the weights are multiplied with, and launches the kernel."""
+    up = up or weight  # An unused pointer still needs the right type.
+    x_scales = None
+    if weight.scales is not None:
+        x, x_scales = quantize_rows(ops, x)
+    elif ops.uses_bfloat16_dot and weight.data.dtype is torch.bfloat16:
+        x = to_bfloat16(ops, x)
 
-    _, _, tiles, lines, *_ = matrix.data.shape
-    arguments = LinearArgs(
-        *with_stride(source),
-        *with_stride(target),
+    _, _, num_tiles, lines, *_ = weight.data.shape
+    args = LinearArgs(
+        *with_stride(x),
+        *with_stride(out),
         *with_stride(residual),
-        residual_width=0 if residual is None else matrix.out_features,
-        weights=pointer(matrix.data),
+        residual_width=0 if residual is None else weight.out_features,
+        weights=pointer(weight.data),
         up_weights=pointer(up.data),
-        panel_stride=matrix.data.stride(1),
-        tiles=tiles,
+        panel_stride=weight.data.stride(1),
+        num_tiles=num_tiles,
         lines=lines,
-        line_size=matrix.data.stride(3),
-        outputs=matrix.out_features,
-        inputs=matrix.in_features,
-        is_int8=int(steps is not None),
-        steps=pointer(steps),
-        scales=pointer(matrix.scales),
+        line_size=weight.data.stride(3),
+        out_features=weight.out_features,
+        in_features=weight.in_features,
+        is_int8=int(x_scales is not None),
+        x_scales=pointer(x_scales),
+        scales=pointer(weight.scales),
         up_scales=pointer(up.scales),
         has_runs=int(runs is not None),
         runs=pointer(runs, torch.int32),
     )
-    ops.launch(
-        KernelCall(kernel, arguments, TASK_ROWS if runs is None else 1, heads * tiles, _SCRATCH_FLOATS), len(source)
-    )
+    task_rows = BLOCK_M if runs is None else 1  # A run may start at any row.
+    ops.launch(KernelCall(kernel, args, task_rows, parts=num_heads * num_tiles, scratch_floats=_SCRATCH_FLOATS), len(x))
 
 
 class _OutputTile(NamedTuple):
-    row: int
+    """Up to TILE_ROWS rows and 64 columns of the product with one matrix of the stack."""
+
+    first_row: int
     rows: int
-    member: int
-    number: int  # which 64 of the member's outputs
-    first_input: int
+    stack_index: int
+    column_tile: int  # which 64 of that matrix's outputs
+    first_input: int  # the column of `x` at which that matrix's inputs start
 
 
 @inline
-def _multiply(
-    call: LinearArgs, weights: Floats, scales: Floats, tile: _OutputTile, target: Floats, stride: int
+def _compute_tile(
+    args: LinearArgs, weights: Floats, scales: Floats, tile: _OutputTile, out: Floats, stride: int
 ) -> None:
-    start = tile.member * TILE_PANELS * call.panel_stride + tile.number * call.lines * call.line_size
-    panels = Panels(weights + start, call.lines, call.line_size, call.panel_stride)
-    source = call.source + (tile.row * call.source_stride + tile.first_input)
-    tile_matmul(tile.rows, source, call.source_stride, panels, target, stride, False)
+    """Writes one tile of `x @ weights.T` to `out`, and dequantizes it if the weights are int8."""
+    start = tile.stack_index * TILE_PANELS * args.panel_stride + tile.column_tile * args.lines * args.line_size
+    panels = Panels(weights + start, args.lines, args.line_size, args.panel_stride)
+    x = args.x + (tile.first_row * args.x_stride + tile.first_input)
+    tile_matmul(tile.rows, x, args.x_stride, panels, out, stride, False)
 
-    scales = scales + (tile.member * call.tiles + tile.number) * TILE_COLUMNS
-    for index in range(tile.rows if call.is_int8 else 0):
-        step = load(call.steps + (tile.row + index) * LANES)
-        for column in range(0, TILE_COLUMNS, LANES):
-            cell = target + (index * stride + column)
-            store(cell, from_integers(load(cell)) * step * load(scales + column))
+    if args.is_int8:
+        tile_scales = scales + (tile.stack_index * args.num_tiles + tile.column_tile) * TILE_COLUMNS
+        for index in range(tile.rows):
+            x_scale = load(args.x_scales + (tile.first_row + index) * LANES)
+            for column in range(0, TILE_COLUMNS, LANES):
+                cell = out + (index * stride + column)
+                store(cell, from_integers(load(cell)) * x_scale * load(tile_scales + column))
 
 
 @inline
-def _end_and_member(call: LinearArgs, first: int, end: int) -> tuple[int, int]:
-    if call.has_runs:
-        return first + call.runs[2 * first], 0 + call.runs[2 * first + 1]
-    return end, 0
+def _task_extent(args: LinearArgs, row_start: int, row_end: int) -> tuple[int, int]:
+    """Returns the row at which a task ends, and the index of its matrix in the stack."""
+    if args.has_runs:
+        # Adding 0 widens the int32, since numba needs both returns to have one type.
+        return row_start + args.runs[2 * row_start], 0 + args.runs[2 * row_start + 1]
+    return row_end, 0
 
 
-def _linear(arguments: Pointer[LinearArgs], first: int, end: int, part: int, scratch: Floats) -> None:
-    call = arguments[0]
-    end, member = _end_and_member(call, first, end)
-    for row in range(first, end, TILE_ROWS):
-        tile = _OutputTile(row, min(TILE_ROWS, end - row), member, part, 0)
-        target = call.target + (row * call.target_stride + part * TILE_COLUMNS)
-        _multiply(call, call.weights, call.scales, tile, target, call.target_stride)
+def _linear(args_ptr: Pointer[LinearArgs], row_start: int, row_end: int, column_tile: int, scratch: Floats) -> None:
+    args = args_ptr[0]
+    row_end, stack_index = _task_extent(args, row_start, row_end)
+    first_column = column_tile * TILE_COLUMNS
+    for row in range(row_start, row_end, TILE_ROWS):
+        tile = _OutputTile(row, min(TILE_ROWS, row_end - row), stack_index, column_tile, 0)
+        out = args.out + (row * args.out_stride + first_column)
+        _compute_tile(args, args.weights, args.scales, tile, out, args.out_stride)
 
         for index in range(tile.rows):
-            residual = call.residual + ((row + index) * call.residual_stride + part * TILE_COLUMNS)
-            for column in range(0, min(TILE_COLUMNS, call.residual_width - part * TILE_COLUMNS), LANES):
-                cell = target + (index * call.target_stride + column)
+            residual = args.residual + ((row + index) * args.residual_stride + first_column)
+            for column in range(0, min(TILE_COLUMNS, args.residual_width - first_column), LANES):
+                cell = out + (index * args.out_stride + column)
                 store(cell, load(cell) + load(residual + column))
 
 
-def _gated_linear(arguments: Pointer[LinearArgs], first: int, end: int, part: int, scratch: Floats) -> None:
-    call = arguments[0]
-    end, member = _end_and_member(call, first, end)
-    for row in range(first, end, TILE_ROWS):
-        tile = _OutputTile(row, min(TILE_ROWS, end - row), member, part, 0)
-        target = call.target + (row * call.target_stride + part * TILE_COLUMNS)
-        _multiply(call, call.weights, call.scales, tile, scratch, TILE_COLUMNS)
-        _multiply(call, call.up_weights, call.up_scales, tile, target, call.target_stride)
+def _swiglu_linear(
+    args_ptr: Pointer[LinearArgs], row_start: int, row_end: int, column_tile: int, scratch: Floats
+) -> None:
+    """Computes the gate's tile into scratch memory and the tile of `up` into the output, and then combines them."""
+    args = args_ptr[0]
+    row_end, stack_index = _task_extent(args, row_start, row_end)
+    for row in range(row_start, row_end, TILE_ROWS):
+        tile = _OutputTile(row, min(TILE_ROWS, row_end - row), stack_index, column_tile, 0)
+        out = args.out + (row * args.out_stride + column_tile * TILE_COLUMNS)
+        _compute_tile(args, args.weights, args.scales, tile, scratch, TILE_COLUMNS)
+        _compute_tile(args, args.up_weights, args.up_scales, tile, out, args.out_stride)
 
         for index in range(tile.rows):
             for column in range(0, TILE_COLUMNS, LANES):
-                cell = target + (index * call.target_stride + column)
+                cell = out + (index * args.out_stride + column)
                 store(cell, silu(load(scratch + (index * TILE_COLUMNS + column))) * load(cell))
 
 
-def _head_linear(arguments: Pointer[LinearArgs], first: int, end: int, part: int, scratch: Floats) -> None:
-    """Through scratch, since a head's last tile may reach into the next head."""
-    call = arguments[0]
-    head, within = divmod(part, call.tiles)
-    for row in range(first, end, TILE_ROWS):
-        tile = _OutputTile(row, min(TILE_ROWS, end - row), head, within, head * call.inputs)
-        _multiply(call, call.weights, call.scales, tile, scratch, TILE_COLUMNS)
+def _batched_linear(args_ptr: Pointer[LinearArgs], row_start: int, row_end: int, part: int, scratch: Floats) -> None:
+    """Computes one tile of one head. It goes through scratch memory, since a last tile may reach into the next head."""
+    args = args_ptr[0]
+    head, column_tile = divmod(part, args.num_tiles)
+    first_column = column_tile * TILE_COLUMNS
+    for row in range(row_start, row_end, TILE_ROWS):
+        tile = _OutputTile(row, min(TILE_ROWS, row_end - row), head, column_tile, head * args.in_features)
+        _compute_tile(args, args.weights, args.scales, tile, scratch, TILE_COLUMNS)
 
         for index in range(tile.rows):
-            target = call.target + ((row + index) * call.target_stride + head * call.outputs + within * TILE_COLUMNS)
-            for column in range(0, min(TILE_COLUMNS, call.outputs - within * TILE_COLUMNS), LANES):
-                store(target + column, load(scratch + (index * TILE_COLUMNS + column)))
+            out = args.out + ((row + index) * args.out_stride + head * args.out_features + first_column)
+            for column in range(0, min(TILE_COLUMNS, args.out_features - first_column), LANES):
+                store(out + column, load(scratch + (index * TILE_COLUMNS + column)))

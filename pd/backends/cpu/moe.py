@@ -1,7 +1,8 @@
-"""Mixtures of experts. A pair is a row and one expert that it chose.
+"""Mixture of experts: top-k routing, and the experts' MLPs as grouped matmuls.
 
-Pairs are sorted by expert, so each chosen expert's weights are read once and no other's at all. A row's results are
-added in the order of its choices, whatever else is in the batch.
+A pair is a token and one expert that it is routed to. `fused_moe` sorts the pairs by expert, copies each token to its
+pairs (permute), runs the MLPs, and adds the results back (unpermute). Each selected expert's weights are thus read
+once, and no other's at all. A token's results are added in the order of its top-k, whatever else is in the batch.
 """
 
 import math
@@ -20,50 +21,50 @@ from pd.backends.cpu.rowwise import TASK_ROWS
 from pd.backends.cpu.scalars import exp
 from pd.backends.cpu.vectors import LANES, fma, load, splat, store
 
-_ALL_ROWS = 2**40
-_ELSEWHERE = -1
-_RUN_PAIRS = linear.TASK_ROWS
+_ALL_ROWS = 2**40  # A task of this many rows is the only task of its call.
+_NOT_LOCAL = -1  # stands for the sorted index of a pair whose expert is on another rank
+_MAX_RUN_PAIRS = linear.BLOCK_M
 
 
 class MoETopKArgs(NamedTuple):
-    logits: Floats
+    logits: Floats  # [tokens, num_experts]
     logit_stride: int
     has_bias: int
-    bias: Floats
-    chosen: Ints
-    weights: Floats
-    experts: int
-    picks: int
+    bias: Floats  # [num_experts]
+    expert_ids: Ints  # [tokens, top_k], an output
+    weights: Floats  # [tokens, top_k], an output
+    num_experts: int
+    top_k: int
     is_softmax: int
-    normalized: int
+    renormalize: int
     scale: float
-    groups: int
-    kept_groups: int
+    num_groups: int
+    topk_groups: int
 
 
-def moe_topk(ops: CpuKernelLauncher, logits: Tensor, routing: TopKConfig, bias: Tensor | None = None) -> TopKOutput:
-    choices = TopKOutput(ops.empty(len(logits), routing.top_k, torch.int32), ops.empty(len(logits), routing.top_k))
-    arguments = MoETopKArgs(
+def moe_topk(ops: CpuKernelLauncher, logits: Tensor, config: TopKConfig, bias: Tensor | None = None) -> TopKOutput:
+    topk = TopKOutput(ops.empty(len(logits), config.top_k, torch.int32), ops.empty(len(logits), config.top_k))
+    args = MoETopKArgs(
         *with_stride(logits),
         has_bias=int(bias is not None),
         bias=pointer(bias),
-        chosen=pointer(choices.expert_ids),
-        weights=pointer(choices.weights),
-        experts=routing.num_experts,
-        picks=routing.top_k,
-        is_softmax=int(routing.scoring_func == "softmax"),
-        normalized=int(routing.renormalize),
-        scale=float(routing.scale),
-        groups=routing.num_groups,
-        kept_groups=routing.topk_groups,
+        expert_ids=pointer(topk.expert_ids),
+        weights=pointer(topk.weights),
+        num_experts=config.num_experts,
+        top_k=config.top_k,
+        is_softmax=int(config.scoring_func == "softmax"),
+        renormalize=int(config.renormalize),
+        scale=float(config.scale),
+        num_groups=config.num_groups,
+        topk_groups=config.topk_groups,
     )
-    ops.launch(KernelCall(_route, arguments, TASK_ROWS, 1, 4 * routing.num_experts), len(logits))
-    return choices
+    ops.launch(KernelCall(_moe_topk, args, TASK_ROWS, scratch_floats=4 * config.num_experts), len(logits))
+    return topk
 
 
 @inline
-def _best(values: Floats, count: int) -> int:
-    """A valid index, even among values that are not numbers."""
+def _argmax(values: Floats, count: int) -> int:
+    """Returns the index of the first highest value. The index is valid even if the values are not numbers."""
     best = 0
     for index in range(1, count):
         if values[index] > values[best]:
@@ -72,145 +73,176 @@ def _best(values: Floats, count: int) -> int:
 
 
 @inline
-def _score(call: MoETopKArgs, logits: Floats, scores: Floats) -> None:
-    peak, mass = np.float64(logits[_best(logits, call.experts)]), 0.0
-    for expert in range(call.experts):
+def _compute_scores(args: MoETopKArgs, logits: Floats, scores: Floats) -> None:
+    """Writes the softmax or the sigmoid of one token's logits."""
+    row_max = np.float64(logits[_argmax(logits, args.num_experts)])
+    row_sum = 0.0
+    for expert in range(args.num_experts):
         logit = np.float64(logits[expert])
-        scores[expert] = exp(logit - peak) if call.is_softmax else 1 / (1 + exp(-logit))
-        mass += scores[expert]
-    for expert in range(call.experts if call.is_softmax else 0):
-        scores[expert] = scores[expert] / mass
+        scores[expert] = exp(logit - row_max) if args.is_softmax else 1 / (1 + exp(-logit))
+        row_sum += scores[expert]
+    if args.is_softmax:
+        for expert in range(args.num_experts):
+            scores[expert] = scores[expert] / row_sum
 
 
 @inline
-def _keep_best_groups(call: MoETopKArgs, merits: Floats, spare: Floats) -> None:
-    size, sums = call.experts // call.groups, spare + call.experts
-    for expert in range(call.experts):
-        spare[expert], merits[expert] = merits[expert], -math.inf
+def _mask_worse_groups(args: MoETopKArgs, biased: Floats, scratch: Floats) -> None:
+    """Sets the biased scores to minus infinity, except in the `topk_groups` groups whose two best add up to most."""
+    group_size = args.num_experts // args.num_groups
+    saved = scratch
+    group_scores = scratch + args.num_experts
+    for expert in range(args.num_experts):
+        saved[expert] = biased[expert]
+        biased[expert] = -math.inf
 
-    for group in range(call.groups):
-        members = spare + group * size
-        best = _best(members, size)
-        highest, members[best] = members[best], -math.inf
-        sums[group] = highest + members[_best(members, size)]
+    for group in range(args.num_groups):
+        members = saved + group * group_size
+        best = _argmax(members, group_size)
+        highest = members[best]
+        members[best] = -math.inf
+        group_scores[group] = highest + members[_argmax(members, group_size)]
         members[best] = highest
 
-    for _ in range(call.kept_groups):
-        group = _best(sums, call.groups)
-        sums[group] = -math.inf
-        for expert in range(group * size, (group + 1) * size):
-            merits[expert] = spare[expert]
+    for _ in range(args.topk_groups):
+        group = _argmax(group_scores, args.num_groups)
+        group_scores[group] = -math.inf
+        for expert in range(group * group_size, (group + 1) * group_size):
+            biased[expert] = saved[expert]
 
 
-def _route(arguments: Pointer[MoETopKArgs], first: int, end: int, part: int, scratch: Floats) -> None:
-    call = arguments[0]
-    scores, merits = scratch, scratch + call.experts
-    for row in range(first, end):
-        _score(call, call.logits + row * call.logit_stride, scores)
-        for expert in range(call.experts):
-            merits[expert] = scores[expert] + call.bias[expert] if call.has_bias else scores[expert]
-        if call.kept_groups < call.groups:
-            _keep_best_groups(call, merits, merits + call.experts)
+def _moe_topk(args_ptr: Pointer[MoETopKArgs], row_start: int, row_end: int, part: int, scratch: Floats) -> None:
+    args = args_ptr[0]
+    scores = scratch
+    biased = scratch + args.num_experts
+    for row in range(row_start, row_end):
+        _compute_scores(args, args.logits + row * args.logit_stride, scores)
+        for expert in range(args.num_experts):
+            biased[expert] = scores[expert] + args.bias[expert] if args.has_bias else scores[expert]
+        if args.topk_groups < args.num_groups:
+            _mask_worse_groups(args, biased, biased + args.num_experts)
 
-        chosen, mass = call.chosen + row * call.picks, 1e-20
-        for pick in range(call.picks):
-            chosen[pick] = expert = _best(merits, call.experts)
-            merits[expert] = -math.inf
-            mass += scores[expert]
-        scale = call.scale / mass if call.normalized else call.scale
-        for pick in range(call.picks):
-            call.weights[row * call.picks + pick] = scores[chosen[pick]] * scale
+        expert_ids = args.expert_ids + row * args.top_k
+        score_sum = 1e-20
+        for k in range(args.top_k):
+            expert = _argmax(biased, args.num_experts)
+            expert_ids[k] = expert
+            biased[expert] = -math.inf
+            score_sum += scores[expert]
+        scale = args.scale / score_sum if args.renormalize else args.scale
+        for k in range(args.top_k):
+            args.weights[row * args.top_k + k] = scores[expert_ids[k]] * scale
 
 
 class MoESortArgs(NamedTuple):
-    chosen: Ints
+    expert_ids: Ints  # [pairs]
     first_expert: int
-    experts: int
-    places: Ints  # where each pair lies once they are sorted
-    runs: Ints  # as linear layers take them
+    num_local_experts: int
+    sorted_index: Ints  # [pairs], an output: where each pair lies once they are sorted
+    runs: Ints  # [pairs, 2], an output, as `LinearArgs.runs` describes it
 
 
 class MoEPermuteArgs(NamedTuple):
-    """Between rows and their sorted pairs."""
+    """The arguments of both kernels that move data between tokens and their sorted pairs."""
 
-    rows: Floats
-    row_stride: int
-    pairs: Floats
+    tokens: Floats  # [tokens, width]
+    token_stride: int
+    pairs: Floats  # [tokens * top_k, width]
     pair_stride: int
-    residual: Floats
+    residual: Floats  # [tokens, width]
     residual_stride: int
     has_residual: int
-    places: Ints
-    weights: Floats
-    picks: int
+    sorted_index: Ints  # [tokens, top_k]
+    weights: Floats  # [tokens, top_k]
+    top_k: int
     width: int
 
 
 def fused_moe(
-    ops: CpuKernelLauncher, source: Tensor, choices: TopKOutput, experts: ExpertWeights, residual: Tensor | None = None
+    ops: CpuKernelLauncher, x: Tensor, topk: TopKOutput, experts: ExpertWeights, residual: Tensor | None = None
 ) -> Tensor:
-    (rows, width), picks, count = source.shape, choices.expert_ids.shape[1], len(experts.up.data)
-    places, runs = ops.empty(rows, picks, torch.int32), ops.empty(rows * picks, 2, torch.int32)
-    sort = MoESortArgs(pointer(choices.expert_ids), experts.first_expert, count, pointer(places), pointer(runs))
-    ops.launch(KernelCall(_sort, sort, _ALL_ROWS, 1, count), rows * picks)
+    num_tokens, width = x.shape
+    top_k = topk.expert_ids.shape[1]
+    num_pairs = num_tokens * top_k
+    num_experts = len(experts.up.data)
+    sorted_index = ops.empty(num_tokens, top_k, torch.int32)
+    runs = ops.empty(num_pairs, 2, torch.int32)
+    sort = MoESortArgs(
+        pointer(topk.expert_ids), experts.first_expert, num_experts, pointer(sorted_index), pointer(runs)
+    )
+    ops.launch(KernelCall(_sort_pairs, sort, _ALL_ROWS, scratch_floats=num_experts), num_pairs)
 
-    def move(kernel: Kernel, whole: Tensor, pairs: Tensor) -> None:
-        operands = *with_stride(whole), *with_stride(pairs), *with_stride(residual), int(residual is not None)
-        ops.launch(
-            KernelCall(
-                kernel, MoEPermuteArgs(*operands, pointer(places), pointer(choices.weights), picks, width), TASK_ROWS
-            ),
-            rows,
+    def move(kernel: Kernel, tokens: Tensor, pairs: Tensor) -> None:
+        args = MoEPermuteArgs(
+            *with_stride(tokens),
+            *with_stride(pairs),
+            *with_stride(residual),
+            has_residual=int(residual is not None),
+            sorted_index=pointer(sorted_index),
+            weights=pointer(topk.weights),
+            top_k=top_k,
+            width=width,
         )
+        ops.launch(KernelCall(kernel, args, TASK_ROWS), num_tokens)
 
-    move(_spread, source, pairs := ops.empty(rows * picks, width))
-    inner = linear.swiglu_linear(ops, pairs, experts.gate, experts.up, runs)
-    move(_collect, target := ops.empty(rows, width), linear.linear(ops, inner, experts.down, None, runs))
-    return target
+    permuted = ops.empty(num_pairs, width)
+    move(_permute, x, permuted)
+    intermediate = linear.swiglu_linear(ops, permuted, experts.gate, experts.up, runs)
+    out = ops.empty(num_tokens, width)
+    move(_unpermute, out, linear.linear(ops, intermediate, experts.down, None, runs))
+    return out
 
 
-def _sort(arguments: Pointer[MoESortArgs], first: int, pairs: int, part: int, scratch: Floats) -> None:
-    call = arguments[0]
-    counts = retype(scratch, call.places)
-    for member in range(call.experts):
-        counts[member] = 0
-    for pair in range(pairs):
-        call.runs[2 * pair] = call.runs[2 * pair + 1] = 0
-        member = call.chosen[pair] - call.first_expert
-        if 0 <= member < call.experts:
-            counts[member] += 1
+def _sort_pairs(args_ptr: Pointer[MoESortArgs], row_start: int, num_pairs: int, part: int, scratch: Floats) -> None:
+    """Sorts all pairs by expert with a counting sort, and cuts each expert's pairs into runs for the matmuls."""
+    args = args_ptr[0]
+    counts = retype(scratch, args.sorted_index)
+    for expert in range(args.num_local_experts):
+        counts[expert] = 0
+    for pair in range(num_pairs):
+        args.runs[2 * pair] = 0
+        args.runs[2 * pair + 1] = 0
+        expert = args.expert_ids[pair] - args.first_expert
+        if 0 <= expert < args.num_local_experts:
+            counts[expert] += 1
 
+    next_index = counts  # Each count gives way to the expert's next free index.
     start = 0
-    for member in range(call.experts):
-        end = start + counts[member]
-        for place in range(start, end, _RUN_PAIRS):
-            call.runs[2 * place], call.runs[2 * place + 1] = min(_RUN_PAIRS, end - place), member
-        counts[member], start = start, end  # From here on it is the expert's next free place.
+    for expert in range(args.num_local_experts):
+        end = start + counts[expert]
+        for run_start in range(start, end, _MAX_RUN_PAIRS):
+            args.runs[2 * run_start] = min(_MAX_RUN_PAIRS, end - run_start)
+            args.runs[2 * run_start + 1] = expert
+        next_index[expert] = start
+        start = end
 
-    for pair in range(pairs):
-        call.places[pair], member = _ELSEWHERE, call.chosen[pair] - call.first_expert
-        if 0 <= member < call.experts:
-            call.places[pair] = counts[member]
-            counts[member] += 1
+    for pair in range(num_pairs):
+        args.sorted_index[pair] = _NOT_LOCAL
+        expert = args.expert_ids[pair] - args.first_expert
+        if 0 <= expert < args.num_local_experts:
+            args.sorted_index[pair] = next_index[expert]
+            next_index[expert] += 1
 
 
-def _spread(arguments: Pointer[MoEPermuteArgs], first: int, end: int, part: int, scratch: Floats) -> None:
-    call = arguments[0]
-    for pair in range(first * call.picks, end * call.picks):
-        if call.places[pair] != _ELSEWHERE:
-            source = call.rows + pair // call.picks * call.row_stride
-            target = call.pairs + call.places[pair] * call.pair_stride
-            for index in range(0, call.width, LANES):
+def _permute(args_ptr: Pointer[MoEPermuteArgs], row_start: int, row_end: int, part: int, scratch: Floats) -> None:
+    """Copies each token to the rows of its sorted pairs."""
+    args = args_ptr[0]
+    for pair in range(row_start * args.top_k, row_end * args.top_k):
+        if args.sorted_index[pair] != _NOT_LOCAL:
+            source = args.tokens + pair // args.top_k * args.token_stride
+            target = args.pairs + args.sorted_index[pair] * args.pair_stride
+            for index in range(0, args.width, LANES):
                 store(target + index, load(source + index))
 
 
-def _collect(arguments: Pointer[MoEPermuteArgs], first: int, end: int, part: int, scratch: Floats) -> None:
-    call = arguments[0]
-    for row in range(first, end):
-        for index in range(0, call.width, LANES):
-            sums = load(call.residual + (row * call.residual_stride + index)) if call.has_residual else splat(0.0)
-            for pair in range(row * call.picks, (row + 1) * call.picks):
-                if call.places[pair] != _ELSEWHERE:
-                    result = load(call.pairs + (call.places[pair] * call.pair_stride + index))
-                    sums = fma(splat(call.weights[pair]), result, sums)
-            store(call.rows + (row * call.row_stride + index), sums)
+def _unpermute(args_ptr: Pointer[MoEPermuteArgs], row_start: int, row_end: int, part: int, scratch: Floats) -> None:
+    """Writes each token's residual plus the weighted results of its pairs."""
+    args = args_ptr[0]
+    for row in range(row_start, row_end):
+        for index in range(0, args.width, LANES):
+            acc = load(args.residual + (row * args.residual_stride + index)) if args.has_residual else splat(0.0)
+            for pair in range(row * args.top_k, (row + 1) * args.top_k):
+                if args.sorted_index[pair] != _NOT_LOCAL:
+                    result = load(args.pairs + (args.sorted_index[pair] * args.pair_stride + index))
+                    acc = fma(splat(args.weights[pair]), result, acc)
+            store(args.tokens + (row * args.token_stride + index), acc)

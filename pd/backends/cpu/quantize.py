@@ -1,15 +1,16 @@
-"""Weights in 8 bits, with a scale for each output."""
+"""Symmetric int8 quantization of weights, with one scale for each output channel."""
 
 import torch
 from torch import Tensor
 
-LARGEST = 127
+INT8_MAX = 127
 
 
 def scales_of(weights: Tensor) -> Tensor:
-    return (weights.abs().amax(1).float() / LARGEST).clamp(min=torch.finfo(torch.float32).tiny)
+    """Returns the scale of each row of an [outputs, inputs] matrix."""
+    return (weights.abs().amax(1).float() / INT8_MAX).clamp(min=torch.finfo(torch.float32).tiny)
 
 
 def quantize(weights: Tensor) -> Tensor:
-    """To be multiplied by the scales."""
+    """Returns the int8 values that approximate the weights when they are multiplied by `scales_of(weights)`."""
     return (weights / scales_of(weights)[:, None]).round_().to(torch.int8)

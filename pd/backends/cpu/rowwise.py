@@ -1,4 +1,4 @@
-"""The operations that treat each row by itself: norms, gates, RoPE and rounding."""
+"""The operations that treat each token's row by itself: norms, gates, RoPE, and the conversion of matmul inputs."""
 
 import math
 from typing import NamedTuple
@@ -27,20 +27,20 @@ from pd.backends.cpu.vectors import (
 
 TASK_ROWS = 16
 
-_LARGEST_WHOLE = 32_766
-_LARGEST_SUM = 2**24  # of a row's sizes: times 127, it fits an int32
-_FINEST_STEP = 1e-30
+_MAX_INT16 = 32_766
+_MAX_ABS_SUM = 2**24  # of a quantized row: times 127, it still fits an int32
+_MIN_SCALE = 1e-30
 
 
 class RowwiseArgs(NamedTuple):
-    """The arguments of a kernel that maps one or two rows to a row of the same width."""
+    """The arguments of a kernel that maps each row of `x` to a row of the same width."""
 
-    source: Floats
-    source_stride: int
-    other: Floats
+    x: Floats  # [tokens, width]
+    x_stride: int
+    other: Floats  # the kernel's second operand: a norm's weight, a gate, RoPE's cos_sin, or the scales to write
     other_stride: int
-    target: Floats
-    target_stride: int
+    out: Floats  # [tokens, width]
+    out_stride: int
     width: int
     size: int  # of a head, or of a gate
     epsilon: float
@@ -50,172 +50,183 @@ class RowwiseArgs(NamedTuple):
 def _map_rows(
     ops: CpuKernelLauncher,
     kernel: Kernel,
-    source: Tensor,
+    x: Tensor,
     other: Tensor | None,
     dtype: torch.dtype = torch.float32,
     size: int = 0,
     epsilon: float = 0.0,
     bias: Tensor | None = None,
 ) -> Tensor:
-    rows, width = source.shape
+    """Launches a kernel that takes RowwiseArgs, and returns its output, which has this dtype."""
+    rows, width = x.shape
     require_whole_vectors("a layer", width)
-    target = ops.empty(rows, width, dtype)
-    operands = *with_stride(source), *with_stride(other), *with_stride(target)
-    ops.launch(KernelCall(kernel, RowwiseArgs(*operands, width, size, epsilon, pointer(bias)), TASK_ROWS), rows)
-    return target
+    out = ops.empty(rows, width, dtype)
+    args = RowwiseArgs(*with_stride(x), *with_stride(other), *with_stride(out), width, size, epsilon, pointer(bias))
+    ops.launch(KernelCall(kernel, args, TASK_ROWS), rows)
+    return out
 
 
-def to_bfloat16(ops: CpuKernelLauncher, source: Tensor) -> Tensor:
-    return _map_rows(ops, _convert, source, None, torch.bfloat16)
+def to_bfloat16(ops: CpuKernelLauncher, x: Tensor) -> Tensor:
+    return _map_rows(ops, _convert, x, None, torch.bfloat16)
 
 
-def _convert(arguments: Pointer[RowwiseArgs], first: int, end: int, part: int, scratch: Floats) -> None:
-    call = arguments[0]
-    for row in range(first, end):
-        for index in range(0, call.width, LANES):
-            value = load(call.source + (row * call.source_stride + index))
-            store(call.target + (row * call.target_stride + index), value)
+def _convert(args_ptr: Pointer[RowwiseArgs], row_start: int, row_end: int, part: int, scratch: Floats) -> None:
+    args = args_ptr[0]
+    for row in range(row_start, row_end):
+        for index in range(0, args.width, LANES):
+            value = load(args.x + (row * args.x_stride + index))
+            store(args.out + (row * args.out_stride + index), value)
 
 
-def quantize_rows(ops: CpuKernelLauncher, source: Tensor) -> tuple[Tensor, Tensor]:
-    """To int16, and each row's step. The steps are as fine as lets no sum with int8 weights overflow."""
-    steps = ops.empty(len(source), LANES)
-    return _map_rows(ops, _round, source, steps, torch.int16), steps
+def quantize_rows(ops: CpuKernelLauncher, x: Tensor) -> tuple[Tensor, Tensor]:
+    """Quantizes each row to int16. Returns the rows, and [tokens, 16] with each row's scale in every lane.
+
+    A scale is the smallest with which no dot product of the row with int8 weights can overflow an int32.
+    """
+    scales = ops.empty(len(x), LANES)
+    return _map_rows(ops, _quantize_rows, x, scales, torch.int16), scales
 
 
-def _round(arguments: Pointer[RowwiseArgs], first: int, end: int, part: int, scratch: Floats) -> None:
-    call = arguments[0]
-    for row in range(first, end):
-        source = call.source + row * call.source_stride
-        peaks = sums = splat(0.0)
-        for index in range(0, call.width, LANES):
-            sizes = maximum(load(source + index), splat(0.0) - load(source + index))
-            peaks, sums = maximum(peaks, sizes), sums + sizes
+def _quantize_rows(args_ptr: Pointer[RowwiseArgs], row_start: int, row_end: int, part: int, scratch: Floats) -> None:
+    args = args_ptr[0]
+    for row in range(row_start, row_end):
+        x = args.x + row * args.x_stride
+        abs_max = splat(0.0)
+        abs_sum = splat(0.0)
+        for index in range(0, args.width, LANES):
+            magnitudes = maximum(load(x + index), splat(0.0) - load(x + index))
+            abs_max = maximum(abs_max, magnitudes)
+            abs_sum = abs_sum + magnitudes
 
-        step = splat(reduce_sum(sums) / (_LARGEST_SUM - call.width))
-        step = maximum(splat(max(reduce_max(peaks) / _LARGEST_WHOLE, _FINEST_STEP)), step)  # It stays NaN if it is.
-        store(call.other + row * call.other_stride, step)
-        per_step = splat(1.0) / step
-        for index in range(0, call.width, LANES):
-            store_int16(call.target + (row * call.target_stride + index), load(source + index) * per_step)
+        scale = splat(reduce_sum(abs_sum) / (_MAX_ABS_SUM - args.width))
+        scale = maximum(splat(max(reduce_max(abs_max) / _MAX_INT16, _MIN_SCALE)), scale)  # A NaN stays NaN.
+        store(args.other + row * args.other_stride, scale)
+        inv_scale = splat(1.0) / scale
+        for index in range(0, args.width, LANES):
+            store_int16(args.out + (row * args.out_stride + index), load(x + index) * inv_scale)
 
 
 @inline
-def sum_of_squares(source: Floats, size: int) -> float:
-    squares = splat(0.0)
+def sum_of_squares(x: Floats, size: int) -> float:
+    acc = splat(0.0)
     for index in range(0, size, LANES):
-        value = load(source + index)
-        squares = fma(value, value, squares)
-    return float(reduce_sum(squares))
+        value = load(x + index)
+        acc = fma(value, value, acc)
+    return float(reduce_sum(acc))
 
 
-def rms_norm(ops: CpuKernelLauncher, source: Tensor, gain: Tensor, epsilon: float) -> Tensor:
-    require_whole_vectors("a norm", len(gain))
-    return _map_rows(ops, _rms_norm, source, gain, size=len(gain), epsilon=epsilon)
+def rms_norm(ops: CpuKernelLauncher, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+    require_whole_vectors("a norm", len(weight))
+    return _map_rows(ops, _rms_norm, x, weight, size=len(weight), epsilon=epsilon)
 
 
-def _rms_norm(arguments: Pointer[RowwiseArgs], first: int, end: int, part: int, scratch: Floats) -> None:
-    call = arguments[0]
-    for row in range(first, end):
-        for head in range(0, call.width, call.size):
-            source = call.source + (row * call.source_stride + head)
-            target = call.target + (row * call.target_stride + head)
-            scale = splat(1 / math.sqrt(sum_of_squares(source, call.size) / call.size + call.epsilon))
-            for index in range(0, call.size, LANES):
-                store(target + index, load(source + index) * scale * load(call.other + index))
+def _rms_norm(args_ptr: Pointer[RowwiseArgs], row_start: int, row_end: int, part: int, scratch: Floats) -> None:
+    args = args_ptr[0]
+    weight = args.other
+    for row in range(row_start, row_end):
+        for head_start in range(0, args.width, args.size):
+            x = args.x + (row * args.x_stride + head_start)
+            out = args.out + (row * args.out_stride + head_start)
+            inv_rms = splat(1 / math.sqrt(sum_of_squares(x, args.size) / args.size + args.epsilon))
+            for index in range(0, args.size, LANES):
+                store(out + index, load(x + index) * inv_rms * load(weight + index))
 
 
-def layer_norm(ops: CpuKernelLauncher, source: Tensor, gain: Tensor, bias: Tensor, epsilon: float) -> Tensor:
-    return _map_rows(ops, _layer_norm, source, gain, epsilon=epsilon, bias=bias)
+def layer_norm(ops: CpuKernelLauncher, x: Tensor, weight: Tensor, bias: Tensor, epsilon: float) -> Tensor:
+    return _map_rows(ops, _layer_norm, x, weight, epsilon=epsilon, bias=bias)
 
 
-def _layer_norm(arguments: Pointer[RowwiseArgs], first: int, end: int, part: int, scratch: Floats) -> None:
-    call = arguments[0]
-    for row in range(first, end):
-        source, target = call.source + row * call.source_stride, call.target + row * call.target_stride
-        sums = splat(0.0)
-        for index in range(0, call.width, LANES):
-            sums = sums + load(source + index)
-        mean = splat(reduce_sum(sums) / call.width)
-        for index in range(0, call.width, LANES):
-            store(target + index, load(source + index) - mean)
+def _layer_norm(args_ptr: Pointer[RowwiseArgs], row_start: int, row_end: int, part: int, scratch: Floats) -> None:
+    args = args_ptr[0]
+    weight = args.other
+    for row in range(row_start, row_end):
+        x = args.x + row * args.x_stride
+        out = args.out + row * args.out_stride
+        acc = splat(0.0)
+        for index in range(0, args.width, LANES):
+            acc = acc + load(x + index)
+        mean = splat(reduce_sum(acc) / args.width)
+        for index in range(0, args.width, LANES):
+            store(out + index, load(x + index) - mean)
 
-        scale = splat(1 / math.sqrt(sum_of_squares(target, call.width) / call.width + call.epsilon))
-        for index in range(0, call.width, LANES):
-            store(target + index, fma(load(target + index) * scale, load(call.other + index), load(call.bias + index)))
-
-
-def sigmoid_gate(ops: CpuKernelLauncher, source: Tensor, gate: Tensor) -> Tensor:
-    return _map_rows(ops, _sigmoid_gate, source, gate, size=gate.shape[1])
+        inv_std = splat(1 / math.sqrt(sum_of_squares(out, args.width) / args.width + args.epsilon))
+        for index in range(0, args.width, LANES):
+            store(out + index, fma(load(out + index) * inv_std, load(weight + index), load(args.bias + index)))
 
 
-def _sigmoid_gate(arguments: Pointer[RowwiseArgs], first: int, end: int, part: int, scratch: Floats) -> None:
-    call = arguments[0]
-    for row in range(first, end):
-        gates = call.other + row * call.other_stride
-        for index in range(0, call.width, LANES):
-            gate = splat(gates[0]) if call.size == 1 else load(gates + index)
-            value = load(call.source + (row * call.source_stride + index))
-            store(call.target + (row * call.target_stride + index), value * sigmoid(gate))
+def sigmoid_gate(ops: CpuKernelLauncher, x: Tensor, gate: Tensor) -> Tensor:
+    return _map_rows(ops, _sigmoid_gate, x, gate, size=gate.shape[1])
 
 
-def silu_gate(ops: CpuKernelLauncher, source: Tensor, gate: Tensor) -> Tensor:
-    return _map_rows(ops, _silu_gate, source, gate)
+def _sigmoid_gate(args_ptr: Pointer[RowwiseArgs], row_start: int, row_end: int, part: int, scratch: Floats) -> None:
+    args = args_ptr[0]
+    for row in range(row_start, row_end):
+        gates = args.other + row * args.other_stride
+        for index in range(0, args.width, LANES):
+            gate = splat(gates[0]) if args.size == 1 else load(gates + index)
+            value = load(args.x + (row * args.x_stride + index))
+            store(args.out + (row * args.out_stride + index), value * sigmoid(gate))
 
 
-def _silu_gate(arguments: Pointer[RowwiseArgs], first: int, end: int, part: int, scratch: Floats) -> None:
-    call = arguments[0]
-    for row in range(first, end):
-        for index in range(0, call.width, LANES):
-            gate = load(call.other + (row * call.other_stride + index))
-            value = load(call.source + (row * call.source_stride + index))
-            store(call.target + (row * call.target_stride + index), value * silu(gate))
+def silu_gate(ops: CpuKernelLauncher, x: Tensor, gate: Tensor) -> Tensor:
+    return _map_rows(ops, _silu_gate, x, gate)
 
 
-def apply_rope(ops: CpuKernelLauncher, heads: Tensor, rotation: Tensor, head_size: int) -> Tensor:
-    assert rotation.stride(0) == rotation.shape[1] <= head_size
-    return _map_rows(ops, _rotate, heads, rotation, size=head_size)
+def _silu_gate(args_ptr: Pointer[RowwiseArgs], row_start: int, row_end: int, part: int, scratch: Floats) -> None:
+    args = args_ptr[0]
+    for row in range(row_start, row_end):
+        for index in range(0, args.width, LANES):
+            gate = load(args.other + (row * args.other_stride + index))
+            value = load(args.x + (row * args.x_stride + index))
+            store(args.out + (row * args.out_stride + index), value * silu(gate))
 
 
-def _rotate(arguments: Pointer[RowwiseArgs], first: int, end: int, part: int, scratch: Floats) -> None:
-    call = arguments[0]
-    half = call.other_stride // 2
-    for row in range(first, end):
-        rotation = call.other + row * call.other_stride
-        for head in range(0, call.width, call.size):
-            source = call.source + (row * call.source_stride + head)
-            target = call.target + (row * call.target_stride + head)
+def apply_rope(ops: CpuKernelLauncher, x: Tensor, cos_sin: Tensor, head_size: int) -> Tensor:
+    assert cos_sin.stride(0) == cos_sin.shape[1] <= head_size  # The kernel takes the stride for the rotary size.
+    return _map_rows(ops, _apply_rope, x, cos_sin, size=head_size)
+
+
+def _apply_rope(args_ptr: Pointer[RowwiseArgs], row_start: int, row_end: int, part: int, scratch: Floats) -> None:
+    args = args_ptr[0]
+    half = args.other_stride // 2
+    for row in range(row_start, row_end):
+        cos_sin = args.other + row * args.other_stride
+        for head_start in range(0, args.width, args.size):
+            x = args.x + (row * args.x_stride + head_start)
+            out = args.out + (row * args.out_stride + head_start)
             for index in range(half):
-                cosine, sine = rotation[index], rotation[half + index]
-                low, high = source[index], source[half + index]
-                target[index] = low * cosine - high * sine
-                target[half + index] = high * cosine + low * sine
-            for index in range(2 * half, call.size):
-                target[index] = source[index]
+                cos = cos_sin[index]
+                sin = cos_sin[half + index]
+                x1 = x[index]
+                x2 = x[half + index]
+                out[index] = x1 * cos - x2 * sin
+                out[half + index] = x2 * cos + x1 * sin
+            for index in range(2 * half, args.size):
+                out[index] = x[index]
 
 
 class RopeCosSinArgs(NamedTuple):
-    positions: Ints
-    frequencies: Floats
-    half: int
-    amplitude: float
-    target: Floats
+    positions: Ints  # [tokens]
+    frequencies: Floats  # [half]
+    half: int  # of the rotary size
+    scale: float
+    out: Floats  # [tokens, 2 * half]
 
 
-def rope_cos_sin(ops: CpuKernelLauncher, positions: Tensor, frequencies: Tensor, amplitude: float = 1.0) -> Tensor:
-    target = ops.empty(len(positions), 2 * len(frequencies))
-    arguments = RopeCosSinArgs(pointer(positions), pointer(frequencies), len(frequencies), amplitude, pointer(target))
-    ops.launch(KernelCall(_rotation, arguments, TASK_ROWS), len(positions))
-    return target
+def rope_cos_sin(ops: CpuKernelLauncher, positions: Tensor, frequencies: Tensor, scale: float = 1.0) -> Tensor:
+    out = ops.empty(len(positions), 2 * len(frequencies))
+    args = RopeCosSinArgs(pointer(positions), pointer(frequencies), len(frequencies), scale, pointer(out))
+    ops.launch(KernelCall(_rope_cos_sin, args, TASK_ROWS), len(positions))
+    return out
 
 
-def _rotation(arguments: Pointer[RopeCosSinArgs], first: int, end: int, part: int, scratch: Floats) -> None:
-    call = arguments[0]
-    for row in range(first, end):
-        target = call.target + row * 2 * call.half
-        for index in range(call.half):
+def _rope_cos_sin(args_ptr: Pointer[RopeCosSinArgs], row_start: int, row_end: int, part: int, scratch: Floats) -> None:
+    args = args_ptr[0]
+    for row in range(row_start, row_end):
+        out = args.out + row * 2 * args.half
+        for index in range(args.half):
             # Models are trained with the angle rounded to float32.
-            angle = np.float64(np.float32(call.positions[row]) * call.frequencies[index])
+            angle = np.float64(np.float32(args.positions[row]) * args.frequencies[index])
             cos, sin = cos_and_sin(angle)
-            target[index] = call.amplitude * cos
-            target[call.half + index] = call.amplitude * sin
+            out[index] = args.scale * cos
+            out[args.half + index] = args.scale * sin

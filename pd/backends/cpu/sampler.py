@@ -1,4 +1,4 @@
-"""Runs the sampling kernel. Its program is made once, since Python is slow after a step has swept the caches."""
+"""Runs the sampling kernel. Its graph is built once, since Python is slow after a step has swept the CPU's caches."""
 
 from typing import Any
 
@@ -13,38 +13,50 @@ from wire.messages import Token
 
 
 class CpuSampler:
-    """For logits and scores that stay in place, each given with its stride."""
+    """Samples up to `rows` tokens from raw and processed logits that stay in place. Each is given with its stride."""
 
     def __init__(
-        self, team: KernelThreadPool, rows: int, vocabulary: int, logits: tuple[Floats, int], scores: tuple[Floats, int]
+        self,
+        thread_pool: KernelThreadPool,
+        rows: int,
+        vocab_size: int,
+        logits: tuple[Floats, int],
+        processed_logits: tuple[Floats, int],
     ) -> None:
         self.rows = rows
-        self._team = team
-        self._vocabulary = vocabulary
-        self._draws = np.empty((rows, sampling.PARAM_FIELDS), np.float64)
+        self._thread_pool = thread_pool
+        self._vocab_size = vocab_size
+        self._params = np.empty((rows, sampling.PARAM_FIELDS), np.float64)
         self._tokens = np.empty((rows, sampling.RESULTS), np.int32)
         self._logprobs = np.empty((rows, sampling.RESULTS), np.float32)
 
-        arrays = [Pointer[Any](array.ctypes.data, array.dtype) for array in (self._draws, self._tokens, self._logprobs)]
-        arguments = sampling.SampleArgs(*logits, *scores, int(scores != logits), vocabulary, *arrays)
-        call = KernelCall(sampling.sample, arguments, 1, 1, sampling.scratch_floats(vocabulary))
-        self._program = KernelGraph([call], team.cache)
-
-    def __call__(self, draws: list[RowSampling]) -> list[Token | None]:
-        rows, counts = len(draws), [min(draw.top_logprobs, self._vocabulary) for draw in draws]
-        self._draws[:rows] = [
-            (
-                *(draw.temperature, min(draw.top_k, self._vocabulary), draw.top_p, draw.uniform, draw.min_p),
-                *(count, sampling.NO_TOKEN if draw.target_token is None else draw.target_token),
-            )
-            for draw, count in zip(draws, counts, strict=True)
+        arrays = [
+            Pointer[Any](array.ctypes.data, array.dtype) for array in (self._params, self._tokens, self._logprobs)
         ]
-        self._team.run(self._program, rows)
+        args = sampling.SampleArgs(*logits, *processed_logits, int(processed_logits != logits), vocab_size, *arrays)
+        call = KernelCall(sampling.sample, args, task_rows=1, scratch_floats=sampling.scratch_floats(vocab_size))
+        self._graph = KernelGraph([call], thread_pool.cache)
+
+    def __call__(self, params: list[RowSampling]) -> list[Token | None]:
+        rows = len(params)
+        top_counts = [min(row.top_logprobs, self._vocab_size) for row in params]
+        self._params[:rows] = [
+            (
+                row.temperature,
+                min(row.top_k, self._vocab_size),
+                row.top_p,
+                row.uniform,
+                row.min_p,
+                num_top,
+                sampling.NO_TOKEN if row.target_token is None else row.target_token,
+            )
+            for row, num_top in zip(params, top_counts, strict=True)
+        ]
+        self._thread_pool.run(self._graph, rows)
 
         results: list[Token | None] = []
-        for ids, values, count in zip(
-            self._tokens[:rows].tolist(), self._logprobs[:rows].tolist(), counts, strict=True
-        ):
-            top = tuple(zip(ids[1 : 1 + count], values[1:], strict=False))
-            results.append(None if ids[0] == sampling.NO_TOKEN else Token(id=ids[0], logprob=values[0], top=top))
+        outputs = zip(self._tokens[:rows].tolist(), self._logprobs[:rows].tolist(), top_counts, strict=True)
+        for ids, logprobs, num_top in outputs:
+            top = tuple(zip(ids[1 : 1 + num_top], logprobs[1:], strict=False))
+            results.append(None if ids[0] == sampling.NO_TOKEN else Token(id=ids[0], logprob=logprobs[0], top=top))
         return results

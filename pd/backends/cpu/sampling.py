@@ -1,4 +1,8 @@
-"""Sampling without a sort: top-k and top-p find their lowest logit by bisection."""
+"""The sampling kernel. It needs no sort: top-k and top-p find the lowest logit that they keep by bisection.
+
+A token's weight is its unnormalized probability, `exp((logit - row_max) / temperature)`. A filter drops a token by
+setting its weight to zero.
+"""
 
 import math
 from typing import NamedTuple
@@ -12,78 +16,85 @@ from wire.messages import MAX_TOP_LOGPROBS
 
 RESULTS = 1 + MAX_TOP_LOGPROBS
 NO_TOKEN = -1
-PARAM_FIELDS = 7
 
-_RUN = 16 * LANES
+# The columns of a row of sampling parameters.
+PARAM_FIELDS = 7
+_TEMPERATURE, _TOP_K, _TOP_P, _UNIFORM, _MIN_P, _TOP_LOGPROBS, _TARGET_TOKEN = range(PARAM_FIELDS)
+
+_BLOCK = 16 * LANES
 """Weights are summed in float32 over this many tokens, and those sums in float64."""
 
 
 class SampleArgs(NamedTuple):
-    logits: Floats
+    logits: Floats  # [rows, vocab_size]
     logit_stride: int
-    scores: Floats
-    score_stride: int
-    has_scores: int  # else they are the logits
-    vocabulary: int
-    draws: Floats  # [rows, 7]: temperature, top-k, top-p, uniform, min-p, top logprobs, a given token
-    tokens: Ints  # [rows, RESULTS]: the pick, and then the likeliest tokens
-    logprobs: Floats  # [rows, RESULTS]
+    processed_logits: Floats  # [rows, vocab_size]
+    processed_stride: int
+    has_processed: int  # 0 means that they are the raw logits
+    vocab_size: int
+    params: Floats  # [rows, PARAM_FIELDS], in float64
+    tokens: Ints  # [rows, RESULTS], an output: the sampled token, and then the likeliest tokens
+    logprobs: Floats  # [rows, RESULTS], an output: those tokens' logprobs
 
 
-def scratch_floats(vocabulary: int) -> int:
-    return 3 * (vocabulary + _RUN)
+def scratch_floats(vocab_size: int) -> int:
+    """Returns room for three padded rows: the logits, the weights, and the ones that top-k counts."""
+    return 3 * (vocab_size + _BLOCK)
 
 
 @routine
-def _weigh(logits: Floats, size: int, peak: float, temperature: float, weights: Floats) -> None:
+def _compute_weights(logits: Floats, size: int, row_max: float, temperature: float, weights: Floats) -> None:
     for index in range(0, size, LANES):
-        store(weights + index, small_exp((load(logits + index) - splat(peak)) * splat(1 / temperature)))
+        store(weights + index, small_exp((load(logits + index) - splat(row_max)) * splat(1 / temperature)))
 
 
 @inline
-def _run_mass(weights: Floats, start: int) -> float:
-    lanes = splat(0.0)
-    for index in range(start, start + _RUN, LANES):
-        lanes = lanes + load(weights + index)
-    return np.float64(reduce_sum(lanes))
+def _block_sum(weights: Floats, start: int) -> float:
+    acc = splat(0.0)
+    for index in range(start, start + _BLOCK, LANES):
+        acc = acc + load(weights + index)
+    return np.float64(reduce_sum(acc))
 
 
 @routine
-def _mass(weights: Floats, size: int) -> float:
-    mass = 0.0
-    for start in range(0, size, _RUN):
-        mass += _run_mass(weights, start)
-    return mass
+def _row_sum(weights: Floats, size: int) -> float:
+    row_sum = 0.0
+    for start in range(0, size, _BLOCK):
+        row_sum += _block_sum(weights, start)
+    return row_sum
 
 
 @routine
-def _amount_from(logits: Floats, size: int, amounts: Floats, threshold: float) -> float:
-    """The sum of the amounts of the tokens whose logit is at least the threshold."""
-    lanes = splat(0.0)
+def _sum_at_least(logits: Floats, size: int, amounts: Floats, threshold: float) -> float:
+    """Returns the sum of the amounts of the tokens whose logit is at least the threshold."""
+    acc = splat(0.0)
     for index in range(0, size, LANES):
-        lanes = lanes + where_less(load(logits + index), splat(threshold), splat(0.0), load(amounts + index))
-    return float(reduce_sum(lanes))
+        acc = acc + where_less(load(logits + index), splat(threshold), splat(0.0), load(amounts + index))
+    return float(reduce_sum(acc))
 
 
 @routine
-def _keep_best(logits: Floats, size: int, peak: float, amounts: Floats, goal: float, weights: Floats) -> None:
-    """Keeps the fewest likeliest tokens whose amounts reach the goal, and zeroes the others' weights."""
-    low = np.float32(peak)
+def _keep_top(logits: Floats, size: int, row_max: float, amounts: Floats, goal: float, weights: Floats) -> None:
+    """Keeps the fewest likeliest tokens whose amounts reach the goal, and zeroes the others' weights.
+
+    The amounts are ones for top-k, and the weights themselves for top-p. Ties go to the lower id.
+    """
+    low = np.float32(row_max)
     for token in range(size):
         if weights[token] > 0 and logits[token] < low:
             low = np.float32(logits[token])
 
     # Tokens from `high` up fall short of the goal. When the two are neighbours, `low` is the last logit kept.
-    high = np.float32(peak + max(1.0, abs(peak)))
+    high = np.float32(row_max + max(1.0, abs(row_max)))
     middle = np.float32(low / 2 + high / 2)
     while low < middle < high:
-        if _amount_from(logits, size, amounts, float(middle)) >= goal:
+        if _sum_at_least(logits, size, amounts, float(middle)) >= goal:
             low = middle
         else:
             high = middle
         middle = np.float32(low / 2 + high / 2)
 
-    kept = _amount_from(logits, size, amounts, float(high))
+    kept = _sum_at_least(logits, size, amounts, float(high))
     for token in range(size):
         if logits[token] == low and kept < goal:
             kept += amounts[token]
@@ -92,41 +103,49 @@ def _keep_best(logits: Floats, size: int, peak: float, amounts: Floats, goal: fl
 
 
 @inline
-def _pick(weights: Floats, size: int, uniform: float) -> int:
-    goal, passed, start = uniform * _mass(weights, size), 0.0, 0
-    while start + _RUN < size and passed + _run_mass(weights, start) <= goal:
-        passed += _run_mass(weights, start)
-        start += _RUN
+def _invert_cdf(weights: Floats, size: int, uniform: float) -> int:
+    """Returns the token at which the cumulative weight passes the fraction `uniform` of the whole."""
+    goal = uniform * _row_sum(weights, size)
+    cumulative = 0.0
+    start = 0
+    while start + _BLOCK < size and cumulative + _block_sum(weights, start) <= goal:
+        cumulative += _block_sum(weights, start)
+        start += _BLOCK
 
-    picked = NO_TOKEN
-    for token in range(start, start + _RUN):
-        if weights[token] > 0 and passed <= goal:
-            picked = token
-            passed += weights[token]
-    return picked
+    sampled = NO_TOKEN
+    for token in range(start, start + _BLOCK):
+        if weights[token] > 0 and cumulative <= goal:
+            sampled = token
+            cumulative += weights[token]
+    return sampled
 
 
 @routine
-def _rank(logits: Floats, size: int, count: int, best: Ints) -> None:
-    """Writes the `count` likeliest tokens in order."""
+def _top_tokens(logits: Floats, size: int, count: int, best: Ints) -> None:
+    """Writes the `count` likeliest tokens in order, by insertion into `best`."""
+    if count == 0:
+        return
     found = 0
-    for start in range(0, size if count else 0, LANES):
+    for start in range(0, size, LANES):
         if found == count and reduce_max(load(logits + start)) <= logits[best[count - 1]]:
             continue
         for token in range(start, start + LANES):
-            place = found
-            while place > 0 and logits[token] > logits[best[place - 1]]:
-                if place < count:
-                    best[place] = best[place - 1]
-                place -= 1
-            if place < count:
-                best[place] = token
+            slot = found
+            while slot > 0 and logits[token] > logits[best[slot - 1]]:
+                if slot < count:
+                    best[slot] = best[slot - 1]
+                slot -= 1
+            if slot < count:
+                best[slot] = token
                 found = min(found + 1, count)
 
 
 @inline
-def _draw(logits: Floats, size: int, peak: float, draw: Floats, weights: Floats) -> int:
-    top_k, top_p, uniform, min_p = draw[1], draw[2], draw[3], draw[4]
+def _filter_and_sample(logits: Floats, size: int, row_max: float, params: Floats, weights: Floats) -> int:
+    """Applies min-p, top-k and top-p in that order, and samples from the tokens that are left."""
+    top_k = params[_TOP_K]
+    top_p = params[_TOP_P]
+    min_p = params[_MIN_P]
     if min_p > 0:
         for index in range(0, size, LANES):
             lanes = load(weights + index)
@@ -135,54 +154,61 @@ def _draw(logits: Floats, size: int, peak: float, draw: Floats, weights: Floats)
         ones = weights + size
         for index in range(0, size, LANES):
             store(ones + index, splat(1.0))
-        _keep_best(logits, size, peak, ones, top_k, weights)
+        _keep_top(logits, size, row_max, ones, top_k, weights)
     if top_p < 1:
-        goal = top_p * _amount_from(logits, size, weights, -math.inf)
-        _keep_best(logits, size, peak, weights, goal, weights)
-    return _pick(weights, size, uniform)
+        goal = top_p * _sum_at_least(logits, size, weights, -math.inf)
+        _keep_top(logits, size, row_max, weights, goal, weights)
+    return _invert_cdf(weights, size, params[_UNIFORM])
 
 
 @routine
-def _read_row(row: Floats, vocabulary: int, size: int, padded: Floats) -> float:
-    """Returns the highest value."""
-    for token in range(vocabulary):
+def _load_row(row: Floats, vocab_size: int, size: int, padded: Floats) -> float:
+    """Copies a row of logits, pads it to `size` with minus infinity, and returns its maximum."""
+    for token in range(vocab_size):
         padded[token] = row[token]
-    for token in range(vocabulary, size):
+    for token in range(vocab_size, size):
         padded[token] = -math.inf
 
-    peaks = splat(-math.inf)
+    lane_max = splat(-math.inf)
     for index in range(0, size, LANES):
-        peaks = maximum(load(padded + index), peaks)
-    return np.float64(reduce_max(peaks))
+        lane_max = maximum(load(padded + index), lane_max)
+    return np.float64(reduce_max(lane_max))
 
 
-def sample(arguments: Pointer[SampleArgs], row: int, end: int, part: int, scratch: Floats) -> None:
-    call = arguments[0]
-    size = (call.vocabulary + _RUN - 1) // _RUN * _RUN
-    logits, values, weights = call.logits + row * call.logit_stride, scratch, scratch + size
-    draw, tokens = call.draws + row * PARAM_FIELDS, call.tokens + row * RESULTS
+def sample(args_ptr: Pointer[SampleArgs], row: int, row_end: int, part: int, scratch: Floats) -> None:
+    """Samples one row's token, and writes its logprobs. The token is NO_TOKEN if the logits are not numbers."""
+    args = args_ptr[0]
+    size = (args.vocab_size + _BLOCK - 1) // _BLOCK * _BLOCK
+    raw_logits = args.logits + row * args.logit_stride
+    logits = scratch  # a padded copy: first of the raw logits, and then of the processed ones
+    weights = scratch + size
+    params = args.params + row * PARAM_FIELDS
+    tokens = args.tokens + row * RESULTS
     tokens[0] = NO_TOKEN
 
-    peak = top_score = _read_row(logits, call.vocabulary, size, values)
-    _weigh(values, size, peak, 1.0, weights)
-    log_mass = log(_mass(weights, size))
-    if math.isnan(log_mass):
+    raw_max = _load_row(raw_logits, args.vocab_size, size, logits)
+    _compute_weights(logits, size, raw_max, 1.0, weights)
+    log_row_sum = log(_row_sum(weights, size))
+    if math.isnan(log_row_sum):
         return
-    count = int(draw[5])
-    _rank(values, size, count, tokens + 1)
+    num_top = int(params[_TOP_LOGPROBS])
+    _top_tokens(logits, size, num_top, tokens + 1)
 
-    if call.has_scores:
-        top_score = _read_row(call.scores + row * call.score_stride, call.vocabulary, size, values)
-    if not math.isfinite(top_score):
+    row_max = raw_max
+    if args.has_processed:
+        row_max = _load_row(args.processed_logits + row * args.processed_stride, args.vocab_size, size, logits)
+    if not math.isfinite(row_max):
         return
-    if draw[6] != NO_TOKEN:
-        tokens[0] = int(draw[6])
-    elif draw[0] == 0:
-        _rank(values, size, 1, tokens)
+    temperature = params[_TEMPERATURE]
+    if params[_TARGET_TOKEN] != NO_TOKEN:
+        tokens[0] = int(params[_TARGET_TOKEN])
+    elif temperature == 0:
+        _top_tokens(logits, size, 1, tokens)
     else:
-        if call.has_scores or draw[0] != 1:
-            _weigh(values, size, top_score, draw[0], weights)
-        tokens[0] = _draw(values, size, top_score, draw, weights)
+        if args.has_processed or temperature != 1:
+            _compute_weights(logits, size, row_max, temperature, weights)
+        tokens[0] = _filter_and_sample(logits, size, row_max, params, weights)
 
-    for index in range(1 + count if tokens[0] != NO_TOKEN else 0):
-        call.logprobs[row * RESULTS + index] = logits[tokens[index]] - peak - log_mass
+    if tokens[0] != NO_TOKEN:
+        for index in range(1 + num_top):
+            args.logprobs[row * RESULTS + index] = raw_logits[tokens[index]] - raw_max - log_row_sum

@@ -29,6 +29,7 @@ _EXP_LIMIT = 708.0
 
 @inline
 def _polynomial(coefficients: tuple[float, ...], value: float) -> float:
+    """Evaluates a polynomial by Horner's rule."""
     result = 0.0
     for coefficient in coefficients:
         result = result * value + coefficient
@@ -42,14 +43,14 @@ def _power_of_two(exponent: int) -> float:
 
 @routine
 def exp(power: float) -> float:
-    """Returns 0 or infinity for a power beyond 708 either way."""
+    """Returns e to this power, or 0 or infinity for a power beyond 708 either way."""
     if power < -_EXP_LIMIT:
         return 0.0
     if not power <= _EXP_LIMIT:
         return power + math.inf  # NaN stays NaN.
-    twos = math.floor(power * LOG2_E + 0.5)
-    rest = power - twos * _LN_2[0] - twos * _LN_2[1]
-    return _polynomial(_EXP, rest) * _power_of_two(twos)
+    exponent = math.floor(power * LOG2_E + 0.5)
+    remainder = power - exponent * _LN_2[0] - exponent * _LN_2[1]
+    return _polynomial(_EXP, remainder) * _power_of_two(exponent)
 
 
 @routine
@@ -64,19 +65,19 @@ def log(value: float) -> float:
     """Returns the logarithm of a finite value of at least 1, and NaN for any other."""
     if not 1 <= value < math.inf:
         return math.nan
-    twos = int(np.float64(value).view(np.int64) >> _MANTISSA_BITS) - _EXPONENT_BIAS
-    return twos * _LN_2[0] + (log1p(value / _power_of_two(twos) - 1) + twos * _LN_2[1])
+    exponent = int(np.float64(value).view(np.int64) >> _MANTISSA_BITS) - _EXPONENT_BIAS
+    return exponent * _LN_2[0] + (log1p(value / _power_of_two(exponent) - 1) + exponent * _LN_2[1])
 
 
 @inline
 def cos_and_sin(angle: float) -> tuple[float, float]:
     """Returns the cosine and the sine of an angle of up to 2**26."""
-    quarters = math.floor(angle * (2 / math.pi) + 0.5)
-    rest = angle - quarters * _HALF_PI[0] - quarters * _HALF_PI[1] - quarters * _HALF_PI[2]
-    cos = _polynomial(_COS, rest * rest)
-    sin = _polynomial(_SIN, rest * rest) * rest
-    if quarters & 1:
+    quadrant = math.floor(angle * (2 / math.pi) + 0.5)
+    remainder = angle - quadrant * _HALF_PI[0] - quadrant * _HALF_PI[1] - quadrant * _HALF_PI[2]
+    cos = _polynomial(_COS, remainder * remainder)
+    sin = _polynomial(_SIN, remainder * remainder) * remainder
+    if quadrant & 1:
         cos, sin = -sin, cos
-    if quarters & 2:
+    if quadrant & 2:
         return -cos, -sin
     return cos, sin

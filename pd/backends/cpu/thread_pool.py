@@ -1,7 +1,8 @@
-"""The threads that run programs: the caller's, and helpers.
+"""The threads that run kernel graphs: the caller's thread, and the pool's own.
 
-A helper stays in compiled code from one step to the next, and sleeps when no step comes. One on a borrowed core looks
-at the board before each run of tasks, and leaves as soon as the lender has work.
+A pool thread stays in compiled code from one step to the next, and sleeps when no step comes. Nodes on one host lend
+each other their idle cores (see `pd.runtime.cpu_sharing`). A thread on a borrowed core reads the nodes' busy flags
+before each range of tasks, and leaves as soon as the lender has work.
 """
 
 import functools
@@ -18,121 +19,146 @@ from pd.backends.cpu.jit import Ints, compile_function, inline
 from pd.backends.cpu.kernel_graph import FINISHED, WAITING, KernelGraph, aligned_zeros, reset_counters, run_tasks
 from pd.runtime.cpu_sharing import CoreAllocation
 
-_TABLE, _CALLS, _ROWS, _SCRATCH, _SCRATCH_BYTES, _BOARD, _NODES, _OWN, _MOST = range(9)
-_RUN = 16  # counts up, and is odd while helpers may enter
-_INSIDE = 24  # how many have
+# The words of the state that the threads share. The two counters have a cache line each.
+_TABLE, _NUM_CALLS, _ROWS, _SCRATCH, _SCRATCH_BYTES, _BUSY_FLAGS, _NUM_NODES, _OWN_CORES, _MAX_CORES = range(9)
+_EPOCH = 16  # rises at the start and at the end of a run, so it is odd while pool threads may join
+_JOINED = 24  # how many pool threads are inside the run
 _STATE_WORDS = 32
 
 _SPINS_BEFORE_YIELDING = 2000
 _YIELDS_BEFORE_SLEEPING = 2000  # about a millisecond
-_NAP_MICROSECONDS = 4000
+_NO_CORE_SLEEP_US = 4000
 
 
 @inline
 def _usable_threads(state: Ints) -> int:
-    board, busy = words_at(state[_BOARD]), 0
-    for node in range(state[_NODES]):
-        busy += atomic_load(board + node)
-    return max(state[_OWN], state[_MOST] // max(1, busy))
+    """Returns this node's own cores, or an equal share of all the cores among the busy nodes if that is more."""
+    busy_flags = words_at(state[_BUSY_FLAGS])
+    num_busy = 0
+    for node in range(state[_NUM_NODES]):
+        num_busy += atomic_load(busy_flags + node)
+    return max(state[_OWN_CORES], state[_MAX_CORES] // max(1, num_busy))
 
 
 @inline
-def _work(state: Ints, thread: int) -> bool:
-    """False if the thread had to give its core back."""
-    table, scratch = words_at(state[_TABLE]), state[_SCRATCH] + thread * state[_SCRATCH_BYTES]
-    index = spins = 0
-    while index < state[_CALLS]:
-        threads = _usable_threads(state)
-        if thread >= threads:
+def _work_through_graph(state: Ints, thread: int) -> bool:
+    """Runs tasks until the graph is finished. Returns False if the thread had to give its core back first."""
+    table = words_at(state[_TABLE])
+    scratch = state[_SCRATCH] + thread * state[_SCRATCH_BYTES]
+    call_index = 0
+    spins = 0
+    while call_index < state[_NUM_CALLS]:
+        num_threads = _usable_threads(state)
+        if thread >= num_threads:
             return False
-        outcome = run_tasks(table, index, state[_ROWS], threads, scratch)
-        index += outcome == FINISHED
+        outcome = run_tasks(table, call_index, state[_ROWS], num_threads, scratch)
+        call_index += outcome == FINISHED
         spins = spins + 1 if outcome == WAITING else 0
         if spins > _SPINS_BEFORE_YIELDING:
             yield_core()
     return True
 
 
-def _lead(address: int, table: int, calls: int, rows: int) -> None:
-    state = words_at(address)
-    state[_TABLE], state[_CALLS], state[_ROWS] = table, calls, rows
-    reset_counters(words_at(table), calls)
-    fetch_add(state + _RUN, 1)
-    _work(state, 0)
-    fetch_add(state + _RUN, 1)
-    while atomic_load(state + _INSIDE):
+def _run_graph(state_address: int, table: int, num_calls: int, rows: int) -> None:
+    """Runs a graph on the caller's thread, lets pool threads join, and returns once all of them have left."""
+    state = words_at(state_address)
+    state[_TABLE] = table
+    state[_NUM_CALLS] = num_calls
+    state[_ROWS] = rows
+    reset_counters(words_at(table), num_calls)
+    fetch_add(state + _EPOCH, 1)
+    _work_through_graph(state, 0)
+    fetch_add(state + _EPOCH, 1)
+    while atomic_load(state + _JOINED):
         yield_core()
 
 
-def _help(address: int, thread: int) -> None:
-    state, finished, yields = words_at(address), 0, 0
+def _join_runs(state_address: int, thread: int) -> None:
+    """Joins each run as it starts, on a pool thread. Returns when no run has come for a while."""
+    state = words_at(state_address)
+    finished_epoch = 0
+    yields = 0
     while yields < _YIELDS_BEFORE_SLEEPING:
-        run = atomic_load(state + _RUN)
+        epoch = atomic_load(state + _EPOCH)
         if thread >= _usable_threads(state):
-            sleep_us(_NAP_MICROSECONDS)
-            yields = 0 if atomic_load(state + _RUN) % 2 else _YIELDS_BEFORE_SLEEPING
-        elif run % 2 == 0 or run == finished:
+            sleep_us(_NO_CORE_SLEEP_US)
+            yields = 0 if atomic_load(state + _EPOCH) % 2 else _YIELDS_BEFORE_SLEEPING
+        elif epoch % 2 == 0 or epoch == finished_epoch:
             yield_core()
             yields += 1
         else:
-            fetch_add(state + _INSIDE, 1)
-            if atomic_load(state + _RUN) == run and _work(state, thread):
-                finished = run
-            fetch_add(state + _INSIDE, -1)
+            fetch_add(state + _JOINED, 1)
+            # The run may have ended before this thread was counted, so the epoch is read again.
+            if atomic_load(state + _EPOCH) == epoch and _work_through_graph(state, thread):
+                finished_epoch = epoch
+            fetch_add(state + _JOINED, -1)
             yields = 0
 
 
 class _KernelThread(threading.Thread):
-    def __init__(self, work: Callable[[], None], keep: object) -> None:
+    """A pool thread, which calls `work` each time that it is woken."""
+
+    def __init__(self, work: Callable[[], None], keep_alive: object) -> None:
         super().__init__(name="kernels", daemon=True)
         self.wake = threading.Event()
-        self._is_dismissed = False
+        self._should_exit = False
         self._work = work
-        self._keep = keep
+        self._keep_alive = keep_alive  # whatever owns the memory that `work` reads
 
     def run(self) -> None:
         while self.wake.wait():
             self.wake.clear()
-            if self._is_dismissed:
+            if self._should_exit:
                 return
             self._work()
 
-    def dismiss(self) -> None:
-        self._is_dismissed = True
+    def request_exit(self) -> None:
+        self._should_exit = True
         self.wake.set()
 
 
 class KernelThreadPool:
-    def __init__(self, cores: CoreAllocation, cache: Path) -> None:
-        self.cache = cache
-        self._threads = max(cores.own, cores.limit)
-        self._scratch = aligned_zeros(self._threads, 0)
-        self._program: KernelGraph | None = None
-        self._state = aligned_zeros(1, 2 * _STATE_WORDS).view(np.int64)[0]
-        self._state[_BOARD : _MOST + 1] = cores.busy_flags.ctypes.data, len(cores.busy_flags), cores.own, cores.limit
-        self._cores = cores
+    """Runs one kernel graph at a time on all usable cores. Its threads exit when the pool is garbage-collected."""
 
-        self._lead = self._bind(_lead, 3)
-        work, keep = self._bind(_help, 1), (self._state, cores)
-        self._helpers = [_KernelThread(functools.partial(work, thread), keep) for thread in range(1, self._threads)]
-        for helper in self._helpers:
-            helper.start()
-            weakref.finalize(self, helper.dismiss)
+    def __init__(self, cores: CoreAllocation, cache: Path) -> None:
+        self.cache = cache  # the directory in which compiled code is kept
+        self._num_threads = max(cores.own, cores.limit)
+        self._scratch = aligned_zeros(self._num_threads, 0)
+        self._graph: KernelGraph | None = None
+        self._cores = cores
+        self._state = aligned_zeros(1, 2 * _STATE_WORDS).view(np.int64)[0]
+        self._state[_BUSY_FLAGS] = cores.busy_flags.ctypes.data
+        self._state[_NUM_NODES] = len(cores.busy_flags)
+        self._state[_OWN_CORES] = cores.own
+        self._state[_MAX_CORES] = cores.limit
+
+        self._run_graph = self._bind(_run_graph, 3)
+        join_runs = self._bind(_join_runs, 1)
+        self._threads = [
+            _KernelThread(functools.partial(join_runs, index), keep_alive=(self._state, cores))
+            for index in range(1, self._num_threads)
+        ]
+        for thread in self._threads:
+            thread.start()
+            weakref.finalize(self, thread.request_exit)
 
     def progress(self) -> tuple[int, int]:
-        return int(self._state[_RUN]), self._program.progress() if self._program else 0
+        """Returns a value that changes with every run and with every claimed task."""
+        return int(self._state[_EPOCH]), self._graph.progress() if self._graph else 0
 
-    def run(self, program: KernelGraph, rows: int) -> None:
-        if self._scratch.shape[1] < program.scratch_floats:
-            self._scratch = aligned_zeros(self._threads, program.scratch_floats)
-            self._state[_SCRATCH : _SCRATCH_BYTES + 1] = self._scratch.ctypes.data, self._scratch.strides[0]
-        self._program = program
-        for helper in self._helpers:
-            if not helper.wake.is_set():
-                helper.wake.set()
-        self._lead(program.address, program.calls, rows)
+    def run(self, graph: KernelGraph, rows: int) -> None:
+        """Runs the graph for a batch of this many rows, and returns when it has finished."""
+        if self._scratch.shape[1] < graph.scratch_floats:
+            self._scratch = aligned_zeros(self._num_threads, graph.scratch_floats)
+            self._state[_SCRATCH] = self._scratch.ctypes.data
+            self._state[_SCRATCH_BYTES] = self._scratch.strides[0]
+        self._graph = graph
+        for thread in self._threads:
+            if not thread.wake.is_set():
+                thread.wake.set()
+        self._run_graph(graph.address, graph.num_calls, rows)
 
     def _bind(self, function: Callable[..., None], more_arguments: int) -> Callable[..., None]:
-        """ctypes releases the GIL."""
+        """Compiles a function whose first argument is the state's address. Calling it by ctypes releases the GIL."""
         compiled = compile_function(function, types.void(*[types.int64] * (1 + more_arguments)), self.cache)
         return functools.partial(compiled.ctypes, self._state.ctypes.data)

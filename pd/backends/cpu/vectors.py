@@ -19,17 +19,19 @@ from pd.backends.cpu.scalars import LOG2_E
 LANES = 16
 
 Vector = Any
-"""For annotations: vectors exist only in compiled code."""
+"""Stands for a vector in annotations. Vectors exist only in compiled code."""
 
 WORD = ir.IntType(32)
 FLOATS = ir.VectorType(ir.FloatType(), LANES)
 WORDS = ir.VectorType(WORD, LANES)
 PAIRED_HALVES = ir.VectorType(ir.IntType(16), 2 * LANES)
 _HALVES = ir.VectorType(ir.IntType(16), LANES)
-_LARGEST_FLOAT8 = 0x43E00000  # 448, as float32
+_FLOAT8_MAX = 0x43E00000  # 448, as float32
 
 
 class _VectorType(types.Type):  # type: ignore[misc]
+    """numba's type for a vector."""
+
     pass
 
 
@@ -70,15 +72,17 @@ def emit_fma(builder: Any, left: Any, right: Any, addend: Any) -> Any:
     return emit_call(builder, "llvm.fma.v16f32", FLOATS, left, right, addend)
 
 
-def emit_prefetch(builder: Any, address: Any, last_use: bool = False) -> None:
-    """Asks for a line that will be read soon. A wild address does no harm."""
+def emit_prefetch(builder: Any, address: Any, non_temporal: bool = False) -> None:
+    """Emits a prefetch of a cache line. An invalid address does no harm."""
     line = builder.bitcast(address, cgutils.voidptr_t)
-    read, locality, data = WORD(0), WORD(0 if last_use else 2), WORD(1)
+    read = WORD(0)
+    locality = WORD(0 if non_temporal else 2)
+    data = WORD(1)
     emit_call(builder, "llvm.prefetch.p0", ir.VoidType(), line, read, locality, data)
 
 
 def emit_half(builder: Any, pairs: Any, half: int) -> Any:
-    """The first or second bfloat16 of each 32-bit word, as float32."""
+    """Widens the first or second bfloat16 of each 32-bit word to float32."""
     count = pairs.type.count
     if half == 0:
         bits = builder.shl(pairs, pairs.type([16] * count))
@@ -88,17 +92,18 @@ def emit_half(builder: Any, pairs: Any, half: int) -> Any:
 
 
 def emit_float8(builder: Any, words: Any) -> Any:
-    """The FP8 number in the low byte of each word. By way of float16, in which its subnormals cost nothing extra."""
-    halves, shift = builder.trunc(words, _HALVES), _HALVES([7] * LANES)
-    sign, size = (builder.and_(halves, _HALVES([mask] * LANES)) for mask in (0x80, 0x7F))
-    is_nan = builder.and_(builder.add(size, _HALVES([1] * LANES)), _HALVES([0x80] * LANES))
-    bits = builder.shl(builder.or_(builder.add(sign, sign), builder.or_(is_nan, size)), shift)
+    """Widens the FP8 in each word's low byte to float32, through float16, where subnormals cost nothing extra."""
+    halves = builder.trunc(words, _HALVES)
+    shift = _HALVES([7] * LANES)
+    sign, magnitude = (builder.and_(halves, _HALVES([mask] * LANES)) for mask in (0x80, 0x7F))
+    is_nan = builder.and_(builder.add(magnitude, _HALVES([1] * LANES)), _HALVES([0x80] * LANES))
+    bits = builder.shl(builder.or_(builder.add(sign, sign), builder.or_(is_nan, magnitude)), shift)
     small = builder.fpext(builder.bitcast(bits, ir.VectorType(ir.HalfType(), LANES)), FLOATS)
     return builder.fmul(small, FLOATS([256.0] * LANES))
 
 
-def emit_numbers(builder: Any, address: Any, dtype: Any) -> Any:
-    """16 numbers from float32, bfloat16, FP8 or int8 memory."""
+def emit_load_as_float32(builder: Any, address: Any, dtype: Any) -> Any:
+    """Loads 16 elements from float32, bfloat16, FP8 or int8 memory, as float32."""
     numbers = emit_load(builder, address, ir.VectorType(address.type.pointee, LANES))
     if dtype == types.uint16:
         return emit_half(builder, builder.zext(numbers, WORDS), 0)
@@ -111,7 +116,7 @@ def _words(value: int) -> Any:
     return WORDS([value] * LANES)
 
 
-def _emit_narrow(builder: Any, vector: Any) -> Any:
+def _emit_to_bfloat16(builder: Any, vector: Any) -> Any:
     """Rounds to the nearest bfloat16, ties to even."""
     bits = builder.bitcast(vector, WORDS)
     odd = builder.and_(builder.lshr(bits, _words(16)), _words(1))
@@ -120,18 +125,18 @@ def _emit_narrow(builder: Any, vector: Any) -> Any:
     return builder.trunc(builder.select(is_nan, _words(0x7FC0), rounded), _HALVES)
 
 
-def _emit_narrow_to_float8(builder: Any, vector: Any) -> Any:
-    """Rounds to the nearest E4M3, ties to even, and no further out than its largest."""
+def _emit_to_float8(builder: Any, vector: Any) -> Any:
+    """Rounds to the nearest E4M3, ties to even, and saturates at its largest value."""
     bits = builder.bitcast(vector, WORDS)
-    size = builder.and_(bits, _words(0x7FFFFFFF))
-    size = builder.select(builder.icmp_signed("<", size, _words(_LARGEST_FLOAT8)), size, _words(_LARGEST_FLOAT8))
-    odd = builder.and_(builder.lshr(size, _words(20)), _words(1))
+    magnitude = builder.and_(bits, _words(0x7FFFFFFF))
+    magnitude = builder.select(builder.icmp_signed("<", magnitude, _words(_FLOAT8_MAX)), magnitude, _words(_FLOAT8_MAX))
+    odd = builder.and_(builder.lshr(magnitude, _words(20)), _words(1))
     normal = builder.sub(
-        builder.lshr(builder.add(size, builder.add(odd, _words(0x7FFFF))), _words(20)), _words(120 << 3)
+        builder.lshr(builder.add(magnitude, builder.add(odd, _words(0x7FFFF))), _words(20)), _words(120 << 3)
     )
 
     # Below 2**-6 the numbers are 2**-9 apart, as are those of float32 just above 2**14.
-    small = builder.bitcast(size, FLOATS)
+    small = builder.bitcast(magnitude, FLOATS)
     subnormal = builder.bitcast(builder.fadd(small, FLOATS([2.0**14] * LANES)), WORDS)
     code = builder.select(builder.fcmp_ordered("<", small, FLOATS([2.0**-6] * LANES)), subnormal, normal)
     code = builder.select(builder.fcmp_unordered("uno", vector, vector), _words(0x7F), code)
@@ -139,11 +144,12 @@ def _emit_narrow_to_float8(builder: Any, vector: Any) -> Any:
     return builder.trunc(signed, ir.VectorType(ir.IntType(8), LANES))
 
 
-def _emit_larger(builder: Any, left: Any, right: Any) -> Any:
+def _emit_maximum(builder: Any, left: Any, right: Any) -> Any:
     return builder.select(builder.fcmp_ordered(">", left, right), left, right)
 
 
-def _emit_fold(builder: Any, vector: Any, combine: Callable[..., Any]) -> Any:
+def _emit_reduce(builder: Any, vector: Any, combine: Callable[..., Any]) -> Any:
+    """Combines a vector's lanes by halving it again and again, so the order is the same on every processor."""
     while (half := vector.type.count // 2) > 0:
         low = emit_shuffle(builder, vector, vector, list(range(half)))
         high = emit_shuffle(builder, vector, vector, list(range(half, 2 * half)))
@@ -152,7 +158,7 @@ def _emit_fold(builder: Any, vector: Any, combine: Callable[..., Any]) -> Any:
 
 
 def lowered(signature: Any, emit: Callable[..., Any]) -> tuple[Any, Callable[..., Any]]:
-    """A primitive's definition, from a function of the IR builder and the arguments' values."""
+    """Builds a primitive's definition from a signature, and a function of the IR builder and the arguments' values."""
 
     def generate(context: Any, builder: Any, _: Any, values: Any) -> Any:
         result = emit(builder, *values)
@@ -166,13 +172,14 @@ def lowered(signature: Any, emit: Callable[..., Any]) -> tuple[Any, Callable[...
 
 @primitive
 def load(typing: Any, source: Any) -> Any:
-    return lowered(_VECTOR(source), lambda builder, address: emit_numbers(builder, address, source.dtype))
+    """Loads a vector from float32, bfloat16, FP8 or int8 memory."""
+    return lowered(_VECTOR(source), lambda builder, address: emit_load_as_float32(builder, address, source.dtype))
 
 
 @primitive
 def store(typing: Any, target: Any, vector: Any) -> Any:
-    """16 numbers to float32, bfloat16 or FP8 memory."""
-    narrow = {types.uint16: _emit_narrow, types.uint8: _emit_narrow_to_float8}.get(target.dtype)
+    """Stores a vector to float32, bfloat16 or FP8 memory, and rounds it if need be."""
+    narrow = {types.uint16: _emit_to_bfloat16, types.uint8: _emit_to_float8}.get(target.dtype)
 
     def emit(builder: Any, address: Any, value: Any) -> None:
         emit_store(builder, address, narrow(builder, value) if narrow else value)
@@ -182,10 +189,13 @@ def store(typing: Any, target: Any, vector: Any) -> Any:
 
 @primitive
 def store_int16(typing: Any, target: Any, vector: Any) -> Any:
-    """16 numbers, rounded, to int16 memory. Each four lie as first, third, second, fourth, to meet int8 weights."""
+    """Rounds a vector to integers, and stores it as int16.
+
+    Each four elements lie as first, third, second, fourth, since the tiles take the even bytes of int8 weights first.
+    """
 
     def emit(builder: Any, address: Any, value: Any) -> None:
-        biased = builder.fadd(value, FLOATS([1.5 * 2**23] * LANES))  # This leaves the whole number in the low bits.
+        biased = builder.fadd(value, FLOATS([1.5 * 2**23] * LANES))  # This leaves the integer in the low bits.
         halves = builder.trunc(builder.bitcast(biased, WORDS), _HALVES)
         order = [first + within for first in range(0, LANES, 4) for within in (0, 2, 1, 3)]
         emit_store(builder, address, emit_shuffle(builder, halves, halves, order))
@@ -195,7 +205,7 @@ def store_int16(typing: Any, target: Any, vector: Any) -> Any:
 
 @primitive
 def from_integers(typing: Any, vector: Any) -> Any:
-    """For lanes that were loaded as floats and hold int32."""
+    """Converts lanes that were loaded as floats, but hold int32, to float32."""
     return lowered(_VECTOR(_VECTOR), lambda builder, lanes: builder.sitofp(builder.bitcast(lanes, WORDS), FLOATS))
 
 
@@ -206,27 +216,32 @@ def prefetch(typing: Any, source: Any) -> Any:
 
 @primitive
 def splat(typing: Any, scalar: Any) -> Any:
+    """Returns a vector with this value in every lane."""
     return lowered(_VECTOR(types.float32), emit_splat)
 
 
 @primitive
 def lane_indices(typing: Any) -> Any:
+    """Returns the vector 0, 1, ..., 15."""
     return lowered(_VECTOR(), lambda builder: FLOATS([float(lane) for lane in range(LANES)]))
 
 
 @primitive
 def fma(typing: Any, left: Any, right: Any, addend: Any) -> Any:
+    """Returns `left * right + addend`, rounded once."""
     return lowered(_VECTOR(_VECTOR, _VECTOR, _VECTOR), emit_fma)
 
 
 @primitive
 def maximum(typing: Any, left: Any, right: Any) -> Any:
-    """In each lane; `right` where either is not a number."""
-    return lowered(_VECTOR(_VECTOR, _VECTOR), _emit_larger)
+    """Returns the larger value in each lane, or `right` where either is not a number."""
+    return lowered(_VECTOR(_VECTOR, _VECTOR), _emit_maximum)
 
 
 @primitive
 def where_less(typing: Any, left: Any, right: Any, then: Any, otherwise: Any) -> Any:
+    """Returns `then` in the lanes where `left < right`, and `otherwise` in the others."""
+
     def emit(builder: Any, left: Any, right: Any, then: Any, otherwise: Any) -> Any:
         return builder.select(builder.fcmp_ordered("<", left, right), then, otherwise)
 
@@ -235,12 +250,12 @@ def where_less(typing: Any, left: Any, right: Any, then: Any, otherwise: Any) ->
 
 @primitive
 def reduce_sum(typing: Any, vector: Any) -> Any:
-    return lowered(types.float32(_VECTOR), lambda builder, lanes: _emit_fold(builder, lanes, ir.IRBuilder.fadd))
+    return lowered(types.float32(_VECTOR), lambda builder, lanes: _emit_reduce(builder, lanes, ir.IRBuilder.fadd))
 
 
 @primitive
 def reduce_max(typing: Any, vector: Any) -> Any:
-    return lowered(types.float32(_VECTOR), lambda builder, lanes: _emit_fold(builder, lanes, _emit_larger))
+    return lowered(types.float32(_VECTOR), lambda builder, lanes: _emit_reduce(builder, lanes, _emit_maximum))
 
 
 @primitive
@@ -268,18 +283,21 @@ def silu(value: Vector) -> Vector:
 
 @inline
 def small_exp(power: Vector) -> Vector:
-    """For powers up to 88, within 3e-7. Exactly 1 at 0, and 0 below -80, which keeps slow subnormals out of sums."""
+    """Returns e to a power of up to 88, within 3e-7.
+
+    The result is exactly 1 at 0. It is 0 below -80, which keeps slow subnormals out of sums.
+    """
     # Adding 2**23 rounds to a whole number and leaves it, with float32's bias, in the low bits.
     rounder = splat(2.0**23 + 127)
     biased = fma(power, splat(LOG2_E), rounder)
-    twos = biased - rounder
-    rest = fma(twos, splat(-0.693359375), power)  # ln 2 in two parts, the first with few bits
-    rest = fma(twos, splat(2.12194440e-4), rest)
+    exponent = biased - rounder
+    remainder = fma(exponent, splat(-0.693359375), power)  # ln 2 in two parts, the first with few bits
+    remainder = fma(exponent, splat(2.12194440e-4), remainder)
 
-    series = fma(splat(1 / 720), rest, splat(1 / 120))
-    series = fma(series, rest, splat(1 / 24))
-    series = fma(series, rest, splat(1 / 6))
-    series = fma(series, rest, splat(1 / 2))
-    series = fma(series, rest, splat(1.0))
-    series = fma(series, rest, splat(1.0))
+    series = fma(splat(1 / 720), remainder, splat(1 / 120))
+    series = fma(series, remainder, splat(1 / 24))
+    series = fma(series, remainder, splat(1 / 6))
+    series = fma(series, remainder, splat(1 / 2))
+    series = fma(series, remainder, splat(1.0))
+    series = fma(series, remainder, splat(1.0))
     return where_less(power, splat(-80.0), splat(0.0), series * _low_bits_as_exponent(biased))

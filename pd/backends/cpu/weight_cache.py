@@ -1,4 +1,4 @@
-"""A file of tensors that all of a host's nodes map. The first node to want a tensor appends it.
+"""Keeps packed weights in a file that all nodes of a host map. The first node to want a tensor appends it.
 
 It is one file so that Linux can map it in huge pages, which are larger than a small model's matrices.
 An index says where each tensor lies, what it was made from, and its checksum. A node checks both before it uses one.
@@ -26,8 +26,10 @@ from pd.files import read_checked, write_checked
 
 PACKING_WAIT_S = 600
 HUGE_PAGE = 2**21
-_LINE = 64
-_INDEX_FORMAT = "start end source checksum"
+_CACHE_LINE = 64
+_INDEX_FORMAT = "2: start end source checksum"
+"""Raise the number when the names of tensors change. Entries under the old names would otherwise stay for ever."""
+
 _BLOCK_BYTES = 2**22
 """A tensor's checksum is made from those of its blocks, so that threads can share the work."""
 
@@ -35,6 +37,8 @@ log = logging.getLogger(__name__)
 
 
 class _IndexEntry(NamedTuple):
+    """A tensor's byte range in the data file, the hash of what it was made from, and its checksum."""
+
     start: int
     end: int
     source: str
@@ -66,14 +70,18 @@ class _BlockChecksum:
 
 
 class PackedWeightCache:
-    def __init__(self, folder: Path, name: str, confirm_source: Callable[[], None] = lambda: None) -> None:
-        """`confirm_source` is called once a tensor is written. If it raises, the tensor is not kept."""
-        self._folder = folder
-        self._data = folder / f"{name}.bin"
-        self._index = folder / f"{name}.index"
+    """A cache of tensors in the files NAME.bin and NAME.index, which several processes may use at once.
+
+    `confirm_source` is called once a tensor is written. If it raises, the tensor is not kept.
+    """
+
+    def __init__(self, directory: Path, name: str, confirm_source: Callable[[], None] = lambda: None) -> None:
+        self._directory = directory
+        self._data_path = directory / f"{name}.bin"
+        self._index_path = directory / f"{name}.index"
         self._confirm_source = confirm_source
         self._mapped = torch.empty(0, dtype=torch.uint8)
-        self._mapped_file = 0
+        self._mapped_inode = 0
 
     def get(
         self, name: str, source: str, shape: tuple[int, ...], dtype: torch.dtype, make: Callable[[], Iterable[Tensor]]
@@ -84,24 +92,27 @@ class PackedWeightCache:
         """
         key = f"{name} {shape} {dtype}"
         try:
-            self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            self._directory.mkdir(mode=0o700, parents=True, exist_ok=True)
             with self._locked():
                 index = self._read_index()
                 if key in index and not self._is_valid(index[key], source):
-                    index = self._start_afresh()
+                    index = self._reset()
                 if key not in index:
                     self._append(index, key, source, make())
                 return self._map(index[key]).view(dtype).view(shape)
         except OSError as error:
             cause = error.strerror or error
             raise StartupError(
-                f"cannot keep packed weights in {self._folder}: {cause}; make room or set --cache-dir"
+                f"cannot keep packed weights in {self._directory}: {cause}; make room or set --cache-dir"
             ) from error
 
     @contextlib.contextmanager
     def _locked(self) -> Iterator[None]:
-        """Another node may pack for hours. The wait is bounded only while it writes nothing."""
-        lock = FileLock(self._folder / "lock")
+        """Holds the directory's lock.
+
+        Another node may pack for hours, so the wait times out only if that node writes nothing.
+        """
+        lock = FileLock(self._directory / "lock")
         while not lock.is_locked:
             before = self._written_at()
             try:
@@ -116,23 +127,24 @@ class PackedWeightCache:
             lock.release()
 
     def _written_at(self) -> int:
-        return max((path.stat().st_mtime_ns for path in self._folder.glob("*.bin")), default=0)
+        return max((path.stat().st_mtime_ns for path in self._directory.glob("*.bin")), default=0)
 
     def _read_index(self) -> Index:
-        """Starts afresh if the index is missing or damaged, or if the data is missing or was cut off."""
-        payload = read_checked(self._index, _INDEX_FORMAT)
-        if payload is None or not self._data.exists():
-            return self._start_afresh()
+        """Returns the index. Resets the cache first if either file is missing or damaged."""
+        payload = read_checked(self._index_path, _INDEX_FORMAT)
+        if payload is None or not self._data_path.exists():
+            return self._reset()
         index = {key: _IndexEntry(*fields) for key, fields in json.loads(payload).items()}
-        return index if self._data.stat().st_size >= _end(index) else self._start_afresh()
+        return index if self._data_path.stat().st_size >= _end(index) else self._reset()
 
-    def _start_afresh(self) -> Index:
-        """Deletes the files. They are never written over, since running nodes may have them mapped."""
-        self._index.unlink(missing_ok=True)
-        self._data.unlink(missing_ok=True)
+    def _reset(self) -> Index:
+        """Deletes the files, and returns an empty index. They are never overwritten, since nodes may map them."""
+        self._index_path.unlink(missing_ok=True)
+        self._data_path.unlink(missing_ok=True)
         return {}
 
     def _is_valid(self, entry: _IndexEntry, source: str) -> bool:
+        """Returns whether an entry was made from this source, and its bytes still match its checksum."""
         if entry.source != source:
             return False
         data = self._map(entry).numpy().data
@@ -141,26 +153,27 @@ class PackedWeightCache:
             digests = b"".join(threads.map(xxhash.xxh3_128_digest, blocks))
         if xxhash.xxh3_128_hexdigest(digests) == entry.checksum:
             return True
-        log.warning("%s is damaged, so the weights are packed again", self._data)
+        log.warning("%s is damaged, so the weights are packed again", self._data_path)
         return False
 
     def _append(self, index: Index, key: str, source: str, pieces: Iterable[Tensor]) -> None:
-        """The index names a tensor only once all of it is on disk."""
-        start = _round_up(_end(index), _LINE)
+        """Appends a tensor to the data file. The index names it only once all of it is on disk."""
+        start = _round_up(_end(index), _CACHE_LINE)
         checksum = _BlockChecksum()
-        self._data.touch(mode=0o600)
+        self._data_path.touch(mode=0o600)
         try:
             end = self._write(start, pieces, checksum)
         except OSError:
-            os.truncate(self._data, _end(index))
+            os.truncate(self._data_path, _end(index))
             raise
 
         self._confirm_source()
         index[key] = _IndexEntry(start, end, source, checksum.hexdigest())
-        write_checked(self._index, _INDEX_FORMAT, json.dumps(index).encode())
+        write_checked(self._index_path, _INDEX_FORMAT, json.dumps(index).encode())
 
     def _write(self, start: int, pieces: Iterable[Tensor], checksum: _BlockChecksum) -> int:
-        with self._data.open("r+b") as file:
+        """Writes the pieces from `start` on, syncs them to disk, and returns where they end."""
+        with self._data_path.open("r+b") as file:
             file.seek(start)
             for piece in pieces:
                 data = piece.flatten().view(torch.uint8).numpy().data
@@ -173,10 +186,11 @@ class PackedWeightCache:
             return file.tell()
 
     def _map(self, entry: _IndexEntry) -> Tensor:
-        file_number = self._data.stat().st_ino  # Another node may have started the file afresh.
-        if entry.end > len(self._mapped) or file_number != self._mapped_file:
-            self._mapped_file = file_number
-            with self._data.open("rb") as file:
+        """Returns an entry's bytes from a read-only mapping, which is renewed if the file grew or was replaced."""
+        inode = self._data_path.stat().st_ino  # Another node may have reset the cache.
+        if entry.end > len(self._mapped) or inode != self._mapped_inode:
+            self._mapped_inode = inode
+            with self._data_path.open("rb") as file:
                 mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
             with contextlib.suppress(AttributeError, OSError):
                 mapping.madvise(mmap.MADV_HUGEPAGE)

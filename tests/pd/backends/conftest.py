@@ -16,7 +16,7 @@ def variant(request):
 def ops(variant, cache, tmp_path):
     torch.manual_seed(0)
     if variant.isa:
-        return CpuBackend(variant.dtype, variant.isa, CoreAllocation(3), cache=cache, weights_folder=tmp_path)
+        return CpuBackend(variant.dtype, variant.isa, CoreAllocation(3), cache=cache, weights_directory=tmp_path)
     if not variant.device:
         return ReferenceBackend(variant.dtype)
 
