@@ -1,4 +1,4 @@
-"""Finds a model's files, in a folder or on the Hugging Face Hub. What is in the cache needs no network.
+"""Finds a model's files, in a local directory or on the Hugging Face Hub. What is in the cache needs no network.
 
 A file that the cache lacks is absent only if the Hub has said so: now, in a 404 that the cache has recorded, or in the
 list of files that `hf download` leaves. A cache may have no such record, and its model must still start offline. So
@@ -28,7 +28,7 @@ from pd.errors import StartupError
 from pd.files import is_writable, read_json
 
 HUB_WAIT_S = 3.0
-"""For the Hub's answer to whether a cached model has a file."""
+"""How long to wait for the Hub to say whether a cached model has a file."""
 
 TOKENIZER = "tokenizer.json"
 TOKENIZER_CONFIG = "tokenizer_config.json"
@@ -40,7 +40,7 @@ TEMPLATE_FILES = {
     "additional_chat_templates/default.jinja": "default",
     "additional_chat_templates/tool_use.jinja": "tool_use",
 }
-"""Each with its template's name; the later one wins. No request can choose a template with another name."""
+"""Maps each template file to its template's name. The later file wins. No request can choose any other name."""
 
 _WEIGHTS = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
@@ -50,31 +50,35 @@ log = logging.getLogger(__name__)
 
 
 class ModelFiles:
-    """Each method fetches only what it returns, so a router never holds weights."""
+    """The files of one model. Each method downloads only what it returns, so a router never holds weights.
+
+    Downloads go to Hugging Face's usual cache, or to `hub/` under pd's own cache if the usual one cannot be written.
+    """
 
     def __init__(self, model: str, cache: Path, revision: str | None = None) -> None:
         self.model = model
         self._revision = revision
         self._fallback_cache = cache / "hub"
-        self._hub_cache: Path | None = None
+        self._hub_cache: Path | None = None  # It stays None for a local directory.
         self._hub_has_answered = False
         self._is_offline = False
 
         path = os.path.expanduser(model)  # noqa: PTH111 (pathlib's forms raise on odd names)
         if os.path.isdir(path):  # noqa: PTH112
             if revision is not None:
-                raise StartupError(f"the model {model} is a folder, which has no revision {revision}")
+                raise StartupError(f"the model {model} is a directory, which has no revision {revision}")
             self.directory = Path(path).absolute()
         elif model.startswith((".", "/", "~")) or os.path.exists(path):  # noqa: PTH110
-            raise StartupError(f"the model {model} is not a folder")
+            raise StartupError(f"the model {model} is not a directory")
         else:
             self.directory = self._cached_snapshot() or self._fetch_snapshot()
 
     def config(self) -> dict[str, Any]:
+        """Returns the contents of config.json."""
         return read_json(self._require("config.json"))
 
     def tokenizer(self) -> Path:
-        """The path of tokenizer.json, which is fetched after the optional files that go with it.
+        """Returns the path of tokenizer.json, which is fetched after the optional files that go with it.
 
         `pd.checkpoint.tokenizer` makes the model's tokenizer from all of them.
         """
@@ -86,7 +90,7 @@ class ModelFiles:
         return self._require(TOKENIZER)
 
     def optional(self, name: str) -> Path | None:
-        """Like `find`, but a cached model can do without the file when there is no network."""
+        """Returns a file's path as `find` does, but takes the file for absent if a cached model has no network."""
         if self._is_unknown(name) and self._has_cached_tokenizer() and not self._ask_hub(name):
             return None
         path = self.find(name)
@@ -95,10 +99,12 @@ class ModelFiles:
         return path
 
     def optional_json(self, name: str) -> dict[str, Any]:
+        """Returns the contents of an optional JSON file, or an empty dict if it is absent."""
         path = self.optional(name)
         return {} if path is None else read_json(path)
 
     def weights(self) -> list[Path]:
+        """Returns the paths of the safetensors files, and downloads those that are missing."""
         if (self.directory / _WEIGHTS).exists():
             return [self.directory / _WEIGHTS]
         index = self.find(_INDEX)
@@ -115,10 +121,11 @@ class ModelFiles:
         return has_config and (self.directory / TOKENIZER).exists()
 
     def _is_unknown(self, name: str) -> bool:
+        """Returns whether a file of a Hub model is not cached, and the cache has no record of whether it exists."""
         return self._hub_cache is not None and not (self.directory / name).exists() and self._is_on_hub(name) is None
 
     def _is_on_hub(self, name: str) -> bool | None:
-        """What the cache has recorded about a file, or None if it has no record."""
+        """Returns whether the cache's records say that the Hub has a file, or None if there is no record."""
         if self._absence_marker(name).is_file():
             return False
         try:
@@ -128,7 +135,7 @@ class ModelFiles:
         return any(file.path == name for file in listed)
 
     def _absence_marker(self, name: str) -> Path:
-        """Where the Hub's client records a 404, beside `snapshots/COMMIT`."""
+        """Returns the path at which the Hub's client records a 404, beside `snapshots/COMMIT`."""
         return self.directory.parent.parent / ".no_exist" / self.directory.name / name
 
     def _record_absence(self, name: str) -> None:
@@ -170,7 +177,7 @@ class ModelFiles:
         return path
 
     def find(self, name: str) -> Path | None:
-        """Fetches the file if need be. Returns None only if the model is known not to have it."""
+        """Returns a file's path, and downloads it if need be. Returns None only if the model is known to lack it."""
         if (self.directory / name).exists():
             return self.directory / name
         if self._hub_cache is None or self._is_on_hub(name) is False:
@@ -180,6 +187,7 @@ class ModelFiles:
         return self._download(name, revision=self.directory.name)
 
     def _cached_snapshot(self) -> Path | None:
+        """Returns the model's snapshot directory if either cache has its config.json, and selects that cache."""
         for hub_cache in (Path(constants.HF_HUB_CACHE), self._fallback_cache):
             try:
                 found = try_to_load_from_cache(self.model, "config.json", cache_dir=hub_cache, revision=self._revision)
@@ -191,15 +199,17 @@ class ModelFiles:
         return None
 
     def _fetch_snapshot(self) -> Path:
+        """Selects a cache that can be written, downloads config.json into it, and returns the snapshot directory."""
         usual = Path(constants.HF_HUB_CACHE)
         self._hub_cache = usual if usual.is_absolute() and is_writable(usual) else self._fallback_cache
         config = self._download("config.json", revision=self._revision)
         if config is None:
-            raise _unknown(self.model if self._revision is None else f"{self.model} at {self._revision}")
+            raise _unknown_model_error(self.model if self._revision is None else f"{self.model} at {self._revision}")
         return config.parent
 
     def _download(self, name: str, revision: str | None) -> Path | None:
-        with _explained(self.model, name):
+        """Downloads a file. Returns None if the Hub says that it does not exist."""
+        with _explain_hub_errors(self.model, name):
             try:
                 path = Path(hf_hub_download(self.model, name, revision=revision, cache_dir=self._hub_cache))
             except errors.EntryNotFoundError as error:
@@ -212,7 +222,7 @@ class ModelFiles:
 
 
 def _is_missing_file(error: BaseException | None) -> bool:
-    """True for a 404 about the file. One about its repository or its revision says nothing of the file."""
+    """Returns whether an error is a 404 for the file. A 404 for its repository or revision says nothing of the file."""
     if isinstance(error, errors.RepositoryNotFoundError | errors.RevisionNotFoundError):
         return False
     return isinstance(error, errors.HfHubHTTPError) and error.response.status_code == HTTPStatus.NOT_FOUND
@@ -223,7 +233,8 @@ def _cause(error: BaseException) -> str:
 
 
 @contextmanager
-def _explained(model: str, name: str) -> Iterator[None]:
+def _explain_hub_errors(model: str, name: str) -> Iterator[None]:
+    """Turns the errors of a download into StartupErrors that say what to do."""
     try:
         yield
     except errors.GatedRepoError as error:
@@ -232,7 +243,7 @@ def _explained(model: str, name: str) -> Iterator[None]:
     except errors.RevisionNotFoundError as error:
         raise StartupError(f"the model {model} has no such revision") from error
     except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
-        raise _unknown(model) from error
+        raise _unknown_model_error(model) from error
     except Exception as error:  # The Hub's client lets its HTTP library's errors through.
         raise StartupError(
             f"{name} of the model {model} is not cached, and the Hugging Face Hub did not give it "
@@ -240,8 +251,8 @@ def _explained(model: str, name: str) -> Iterator[None]:
         ) from error
 
 
-def _unknown(model: str) -> StartupError:
-    where = "neither a folder nor on the Hugging Face Hub with a config.json"
+def _unknown_model_error(model: str) -> StartupError:
+    where = "neither a directory nor on the Hugging Face Hub with a config.json"
     return StartupError(f"the model {model} is {where}; if it is private, set HF_TOKEN")
 
 

@@ -1,11 +1,11 @@
-"""Hashes every byte of a checkpoint's tensors, on threads. This needs no torch.
+"""Hashes every byte of a checkpoint's tensors, on threads. This module needs no torch.
 
-Each tensor is cut into blocks at fixed offsets from its own start, so how tensors are dealt out to files has no bearing
-on a hash. Each block has an xxh3-128 digest, and the table of all digests is what the fingerprint is made from.
+Each tensor is split into blocks at fixed offsets from its own start, so how tensors are spread over files has no
+bearing on a hash. Each block has an xxh3-128 digest, and the table of all digests is what the fingerprint is made from.
 A block is hashed when it is first wanted, so a rank reads only the blocks that it loads. Each tensor's first block is
 small, and every rank hashes it: checkpoints that differ throughout a tensor then differ in `summary` on any rank.
 
-Digests are kept in the cache folder, under the stamp of their file.
+Digests are kept in the cache directory, under the stamp of their file.
 """
 
 import contextlib
@@ -33,21 +33,25 @@ from pd.files import read_checked, write_checked
 FIRST_BLOCK_BYTES = 4096
 BLOCK_BYTES = 2**21
 THREADS = 8
-"""Enough reads in flight to fill a fast disk's queue."""
+"""This many reads in flight fill a fast disk's queue."""
 
-_MEMO_WAIT_S = 10
+_CACHE_LOCK_WAIT_S = 10
 
 Digests = NDArray[np.int64]
-"""[blocks, 2]. A row of zeros is a block that has not been hashed."""
+"""A table of digests, shaped [blocks, 2]. A row of zeros is a block that has not been hashed."""
 
 
 class _TensorHeader(NamedTuple):
+    """A tensor's entry in a safetensors header."""
+
     dtype: str
     shape: tuple[int, ...]
-    place: range  # its bytes in the file
+    byte_range: range  # its bytes in the file
 
 
 class _TensorBlocks(NamedTuple):
+    """A tensor, and the blocks that it is split into."""
+
     dtype: str
     shape: tuple[int, ...]
     size: int
@@ -55,26 +59,30 @@ class _TensorBlocks(NamedTuple):
 
 
 class _HashBlock(NamedTuple):
+    """A range of bytes in a file that has one digest."""
+
     file: "_WeightFile"
     offset: int
     size: int
 
 
 class _WeightFile:
+    """One safetensors file, with its stamp and its digests in the cache directory."""
+
     def __init__(self, path: Path, cache: Path) -> None:
         self.path = path
         self.target = path.resolve()  # The Hub's cache holds links.
         self.names: list[str] = []  # of its tensors, less those that a later file also has
         self.blocks: list[int] = []  # its rows in the table of digests
-        self._memo = cache / "hashes" / hashlib.sha256(os.fsencode(self.target)).hexdigest()[:32]
+        self._digest_cache = cache / "hashes" / hashlib.sha256(os.fsencode(self.target)).hexdigest()[:32]
         with _reading(path):
             self.stamp = stamp_of(self.target)
-        self._may_remember = has_reliable_stamp(self.target)
+        self._can_cache = has_reliable_stamp(self.target)
 
     @property
     def was_hashed(self) -> bool:
-        """True if some of the file was hashed while it had this stamp, which was settled then."""
-        return self._may_remember and read_checked(self._memo, self._stamp_key) is not None
+        """True if some of the file was hashed while it had this stamp, which was made reliable then."""
+        return self._can_cache and read_checked(self._digest_cache, self._stamp_key) is not None
 
     def headers(self) -> Iterator[tuple[str, _TensorHeader]]:
         """Yields each tensor's name and header."""
@@ -90,24 +98,24 @@ class _WeightFile:
                 _TensorHeader(fields["dtype"], tuple(fields["shape"]), range(data_start + start, data_start + end)),
             )
 
-    def recall(self) -> Digests:
-        """Returns the digests that earlier starts have left."""
-        payload = read_checked(self._memo, self._stamp_key) if self._may_remember else None
+    def load_digests(self) -> Digests:
+        """Returns the digests that earlier starts have saved, with zeros for the blocks that they did not hash."""
+        payload = read_checked(self._digest_cache, self._stamp_key) if self._can_cache else None
         if payload is None or not payload.startswith(self._names_digest):
             return np.zeros((len(self.blocks), 2), np.int64)
         return np.frombuffer(payload.removeprefix(self._names_digest), np.int64).reshape(-1, 2)
 
-    def remember(self, digests: Digests) -> None:
-        """Adds to what other ranks have left. A failure costs only the next start's time."""
-        if not self._may_remember:
+    def save_digests(self, digests: Digests) -> None:
+        """Merges these digests into those that other ranks have saved. A failure only slows the next start."""
+        if not self._can_cache:
             return
         with contextlib.suppress(OSError):
-            self._memo.parent.mkdir(mode=0o700, exist_ok=True)
-            with FileLock(self._memo.parent / "lock", timeout=_MEMO_WAIT_S):
-                known = self.recall()
+            self._digest_cache.parent.mkdir(mode=0o700, exist_ok=True)
+            with FileLock(self._digest_cache.parent / "lock", timeout=_CACHE_LOCK_WAIT_S):
+                known = self.load_digests()
                 merged = np.where(_is_known(digests)[:, None], digests, known)
                 if not np.array_equal(merged, known):
-                    write_checked(self._memo, self._stamp_key, self._names_digest + merged.tobytes())
+                    write_checked(self._digest_cache, self._stamp_key, self._names_digest + merged.tobytes())
 
     def require_unchanged(self) -> None:
         with contextlib.suppress(OSError):
@@ -125,9 +133,10 @@ class _WeightFile:
 
 
 class WeightHasher:
-    """Make it before the files are opened for loading, and call `finish` once they are loaded.
+    """Hashes a checkpoint while it is loaded, and computes the model's fingerprint.
 
-    It has threads, and can hash, only inside a `with` block.
+    Create it before the files are opened for loading, and call `finish` once they are loaded. It has threads, and can
+    hash, only inside a `with` block.
     """
 
     def __init__(self, paths: Sequence[Path], cache: Path) -> None:
@@ -144,7 +153,7 @@ class WeightHasher:
         self._layout = hashlib.sha256(json.dumps(headers).encode()).hexdigest()
         self._digests: Digests = np.zeros((len(self._blocks), 2), np.int64)
         for file in self._files:
-            self._digests[file.blocks] = file.recall()
+            self._digests[file.blocks] = file.load_digests()
 
         self._table_lock = threading.Lock()
         self._started: list[Future[None]] = []
@@ -174,13 +183,13 @@ class WeightHasher:
         """Starts to hash the whole checkpoint in the background."""
         self._started += self._submit(self._background, range(len(self._blocks)))
 
-    def start(self, cuts: Iterable[WeightSlice]) -> None:
-        """Starts to hash these cuts and their scales in the background."""
-        self._started += self._submit(self._background, self._blocks_of(cuts))
+    def start(self, slices: Iterable[WeightSlice]) -> None:
+        """Starts to hash these slices and their scales in the background."""
+        self._started += self._submit(self._background, self._blocks_of_slices(slices))
 
-    def digest(self, cuts: Iterable[WeightSlice]) -> str:
-        """Returns a hash that covers every byte of these cuts and their scales."""
-        return self._digest_of_blocks(self._blocks_of(cuts))
+    def digest(self, slices: Iterable[WeightSlice]) -> str:
+        """Returns a hash that covers every byte of these slices and their scales."""
+        return self._digest_of_blocks(self._blocks_of_slices(slices))
 
     def require_unchanged(self) -> None:
         """Raises unless all that has been read from the files so far is what their digests describe."""
@@ -194,12 +203,12 @@ class WeightHasher:
         self._started = []
         self.require_unchanged()
         for file in self._files:
-            file.remember(self._digests[file.blocks])
+            file.save_digests(self._digests[file.blocks])
 
     def exchange(self, rank: int, gather: Callable[[Digests], Digests]) -> None:
         """Completes the table from the other ranks' tables. All ranks call this at once, after `finish`.
 
-        `gather` stacks one table from each rank. Blocks that no rank has loaded are dealt out among them.
+        `gather` stacks one table from each rank. Blocks that no rank has loaded are divided among the ranks.
         """
         tables = gather(self._digests)
         unhashed = np.flatnonzero(~_is_known(tables).any(axis=0))
@@ -218,7 +227,7 @@ class WeightHasher:
                 f"the ranks differ in weights: ranks {first_rank[block]} and {other} have other numbers in {name}; "
                 "give every host the same checkpoint"
             )
-        self._digests = merged  # It is never remembered, since other ranks may have other files.
+        self._digests = merged  # It is never saved, since other ranks may have other files.
 
     def fingerprint(self, config_digest: str, dtypes: str) -> str:
         """Returns a hash of every tensor's name, dtype, shape and bytes, the config and the served dtypes."""
@@ -228,30 +237,34 @@ class WeightHasher:
         return digest.hexdigest()[:16]
 
     def _add_tensor(self, name: str, file: _WeightFile, header: _TensorHeader) -> None:
-        dtype, shape, place = header
-        starts = [*place[:1], *place[FIRST_BLOCK_BYTES::BLOCK_BYTES]]
+        dtype, shape, byte_range = header
+        starts = [*byte_range[:1], *byte_range[FIRST_BLOCK_BYTES::BLOCK_BYTES]]
         blocks = range(len(self._blocks), len(self._blocks) + len(starts))
-        ends = [*starts[1:], place.stop]
+        ends = [*starts[1:], byte_range.stop]
         self._blocks += [_HashBlock(file, start, end - start) for start, end in zip(starts, ends, strict=False)]
-        self._tensors[name] = _TensorBlocks(dtype, shape, len(place), blocks)
+        self._tensors[name] = _TensorBlocks(dtype, shape, len(byte_range), blocks)
         file.names.append(name)
         file.blocks += blocks
 
-    def _blocks_of(self, cuts: Iterable[WeightSlice]) -> list[int]:
+    def _blocks_of_slices(self, slices: Iterable[WeightSlice]) -> list[int]:
+        """Returns the blocks that hold these slices' rows, and all their scales."""
         blocks: set[int] = set()
-        for cut in cuts:
-            tensor = self._tensors[cut.name]
-            row_bytes = tensor.size // math.prod(tensor.shape[: 1 if cut.stack_index is None else 2])
-            first_row = 0 if cut.stack_index is None else cut.stack_index * tensor.shape[1]
-            for run in _runs(cut.rows):
+        for part in slices:
+            tensor = self._tensors[part.name]
+            row_bytes = tensor.size // math.prod(tensor.shape[: 1 if part.stack_index is None else 2])
+            first_row = 0 if part.stack_index is None else part.stack_index * tensor.shape[1]
+            for run in _row_ranges(part.rows):
                 first = _block_at((first_row + run.start) * row_bytes)
                 last = _block_at((first_row + run.stop) * row_bytes - 1)
                 blocks.update(tensor.blocks[first : last + 1])
-            if scales := self._tensors.get(cut.name + SCALE_SUFFIX):
+            if scales := self._tensors.get(part.name + SCALE_SUFFIX):
                 blocks.update(scales.blocks)
         return sorted(blocks)
 
     def _digest_of_blocks(self, blocks: list[int]) -> str:
+        """Hashes those of these blocks that have no digest yet, waits for them, and returns a hash of all their
+        digests.
+        """
         for future in self._submit(self._urgent, blocks):
             future.result()
         with self._table_lock:
@@ -267,7 +280,11 @@ class WeightHasher:
         return [threads.submit(self._hash_blocks, queue) for _ in range(min(THREADS, len(wanted)))]
 
     def _hash_blocks(self, queue: Iterator[int]) -> None:
-        """Reading and hashing both release the GIL. A mapping would crash if the file were cut short meanwhile."""
+        """Hashes blocks from the queue until it is empty.
+
+        Reading and hashing both release the GIL. The file is not mapped, since a mapping would crash if it were
+        truncated.
+        """
         buffer = np.empty(BLOCK_BYTES, np.uint8).data
         for index in queue:
             if self._is_closed:
@@ -292,8 +309,8 @@ def _block_at(offset: int) -> int:
     return 0 if offset < FIRST_BLOCK_BYTES else 1 + (offset - FIRST_BLOCK_BYTES) // BLOCK_BYTES
 
 
-def _runs(rows: Sequence[int]) -> list[range]:
-    """Returns the stored rows among these, as runs of neighbours."""
+def _row_ranges(rows: Sequence[int]) -> list[range]:
+    """Returns the stored rows among these, as ranges of consecutive rows."""
     if isinstance(rows, range) and rows.step == 1:
         return [rows] if rows else []
     stored = set(rows) - {ZERO_ROW}
@@ -304,6 +321,7 @@ def _runs(rows: Sequence[int]) -> list[range]:
 
 @contextlib.contextmanager
 def _reading(path: Path) -> Iterator[None]:
+    """Turns an error in reading a file into a StartupError that names the file."""
     try:
         yield
     except (SafetensorError, OSError) as error:

@@ -1,4 +1,4 @@
-"""Names the part of a stored tensor that a rank needs, and how 8-bit weights are stored. This needs no torch."""
+"""Describes the part of a stored tensor that a rank needs, and how FP8 weights are stored. It needs no torch."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,23 +7,25 @@ from typing import Literal
 from pydantic import BaseModel, ConfigDict, PositiveInt
 
 ZERO_ROW = -1
-"""Among a cut's rows, one of zeros."""
+"""Among a slice's rows, this stands for a row of zeros, which pads the slice."""
 
 SCALE_SUFFIX = "_scale_inv"
-"""After an FP8 tensor's name, it names that tensor's scales."""
+"""An FP8 tensor's scales are stored under that tensor's name with this suffix."""
 
 
 @dataclass(frozen=True)
 class WeightSlice:
+    """Some rows and columns of a tensor in the checkpoint."""
+
     name: str
     shape: tuple[int, ...]  # of the whole tensor, as the config implies it
-    rows: Sequence[int]
-    columns: range | None = None
+    rows: Sequence[int]  # in the order in which they are loaded
+    columns: range | None = None  # None means all of them.
     stack_index: int | None = None  # If the tensor is a stack of matrices, the rows and columns are this one's.
 
 
 class Fp8BlockConfig(BaseModel):
-    """FP8 weights with a scale for each block, as DeepSeek, Qwen and Z.ai publish them."""
+    """The `quantization_config` of FP8 weights with a scale for each block, as DeepSeek, Qwen and Z.ai publish them."""
 
     model_config = ConfigDict(frozen=True)
 

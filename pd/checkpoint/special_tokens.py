@@ -16,10 +16,12 @@ from pd.errors import StartupError
 T = TypeVar("T")
 
 _STANDARD_NAMES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
-"""In the order in which transformers gives ids to those that the vocabulary lacks."""
+"""These stand in the order in which transformers gives ids to those that the vocabulary lacks."""
 
 
 class _StoredToken(BaseModel):
+    """An added token as the JSON files spell it."""
+
     content: str
     single_word: bool = False
     lstrip: bool = False
@@ -40,17 +42,20 @@ _LIST = TypeAdapter(list[Any])
 
 @dataclass
 class SpecialTokens:
+    """The tokens that a checkpoint's files add to its vocabulary, or mark as special."""
+
     named: dict[str, AddedToken | None]
-    """Such as `bos_token`. None where a file says that the model has no such token."""
+    """The tokens with a name, such as `bos_token`. None means that a file says that the model has no such token."""
 
     extra: list[AddedToken]
-    """Special tokens without a name."""
+    """The special tokens without a name."""
 
     added: dict[int, AddedToken]
-    """By their stated ids, which decide only the order in which they are added."""
+    """The added tokens by their stated ids, which decide only the order in which they are added."""
 
 
 def read_special_tokens(files: ModelFiles, in_tokenizer_json: dict[int, AddedToken]) -> SpecialTokens:
+    """Reads the tokens from the model's optional files. `in_tokenizer_json` has the added tokens of tokenizer.json."""
     config = files.optional_json(TOKENIZER_CONFIG)
     named = _named_tokens(config, TOKENIZER_CONFIG)
     extra = _token_list(config, "extra_special_tokens", TOKENIZER_CONFIG)
@@ -61,9 +66,9 @@ def read_special_tokens(files: ModelFiles, in_tokenizer_json: dict[int, AddedTok
 
     token_map = files.optional_json(SPECIAL_TOKENS_MAP)
     # The map wins, except over a name of the model's own that the config gives as a string.
-    own = (name for name, token in named.items() if token is not None and name not in _STANDARD_NAMES)
-    settled = {name for name in own if not isinstance(config.get(name), dict)}
-    named |= _named_tokens({key: token_map[key] for key in token_map if key not in settled}, SPECIAL_TOKENS_MAP)
+    custom_names = (name for name, token in named.items() if token is not None and name not in _STANDARD_NAMES)
+    fixed_by_config = {name for name in custom_names if not isinstance(config.get(name), dict)}
+    named |= _named_tokens({key: token_map[key] for key in token_map if key not in fixed_by_config}, SPECIAL_TOKENS_MAP)
     if isinstance(token_map.get("extra_special_tokens"), dict):
         extra = []  # The map's named tokens take the place of the config's list.
     extra += _token_list(token_map, "extra_special_tokens", SPECIAL_TOKENS_MAP)
@@ -78,7 +83,7 @@ def read_special_tokens(files: ModelFiles, in_tokenizer_json: dict[int, AddedTok
 
 
 def in_standard_order(named: dict[str, AddedToken | None]) -> dict[str, AddedToken]:
-    """The named tokens that exist: the standard ones first, and then the model's own."""
+    """Returns the named tokens that exist: the standard ones first, and then the model's own."""
     ordered = dict.fromkeys(_STANDARD_NAMES) | named
     return {name: token for name, token in ordered.items() if token is not None}
 
@@ -106,11 +111,12 @@ def _special_token(value: object, file: str, key: str) -> AddedToken:
     return _validate(_TOKEN, fields, f"{file}: {key}").build(special=True)
 
 
-def _validate(adapter: TypeAdapter[T], value: object, place: str) -> T:
+def _validate(adapter: TypeAdapter[T], value: object, location: str) -> T:
+    """Validates a value, and raises a StartupError that names its file and key if it is malformed."""
     try:
         return adapter.validate_python(value)
     except ValidationError as error:
         first = error.errors()[0]
-        name = ".".join(map(str, (place, *first["loc"])))
+        name = ".".join(map(str, (location, *first["loc"])))
         problem = "a token is a string, or an object with `content`" if first["type"] == "model_type" else first["msg"]
         raise StartupError(f"{name} is {first['input']!r:.80}: {problem}") from error

@@ -24,6 +24,8 @@ RELIABLE_FILE_SYSTEMS = frozenset(
 
 
 class FileStamp(NamedTuple):
+    """The parts of a file's status that change when it is written or replaced."""
+
     device: int
     inode: int
     size: int
@@ -32,7 +34,7 @@ class FileStamp(NamedTuple):
 
 
 def stamp_of(path: Path) -> FileStamp:
-    """Follows links. The file is opened, since only that makes NFS ask its server."""
+    """Returns a file's stamp, following links. The file is opened, since only that makes NFS ask its server."""
     with path.open("rb") as file:
         status = os.fstat(file.fileno())
     return FileStamp(status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
@@ -53,7 +55,7 @@ def wait_until_reliable(files: Sequence[tuple[Path, FileStamp]]) -> None:
 
 
 def has_reliable_stamp(path: Path) -> bool:
-    """Says whether an equal stamp at a later start proves equal content. The path must hold no links."""
+    """Returns whether an equal stamp at a later start proves equal content. The path must hold no links."""
     mounts = {Path(mount.mountpoint): mount.fstype for mount in psutil.disk_partitions(all=True)}
-    file_system = next((mounts[place] for place in (path, *path.parents) if place in mounts), None)
+    file_system = next((mounts[ancestor] for ancestor in (path, *path.parents) if ancestor in mounts), None)
     return file_system in RELIABLE_FILE_SYSTEMS

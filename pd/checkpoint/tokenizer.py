@@ -26,6 +26,8 @@ Options = dict[str, Any]
 
 @dataclass(frozen=True)
 class LoadedTokenizer:
+    """A model's complete tokenizer, with the special tokens that chat templates refer to."""
+
     tokenizer: Tokenizer
     special_tokens: dict[str, str]
     """Each named token's text, such as that of `eos_token`."""
@@ -33,6 +35,8 @@ class LoadedTokenizer:
 
 @dataclass(frozen=True)
 class _TokenizerClass:
+    """What one of transformers' tokenizer classes puts in place of the settings in tokenizer.json."""
+
     set_pipeline: Callable[[Tokenizer, Options], None]
     is_byte_level: bool
     default_tokens: dict[str, str | None]
@@ -56,7 +60,7 @@ def _set_gpt2_pipeline(tokenizer: Tokenizer, options: Options) -> None:
 
 
 def _set_qwen_pipeline(letters: str, tokenizer: Tokenizer, options: Options) -> None:
-    """`letters`: the Unicode classes that make up a word."""
+    """Sets Qwen's normalizer, pre-tokenizer and decoder. `letters` has the Unicode classes that make up a word."""
     pattern = (
         rf"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{{L}}\p{{N}}]?[{letters}]+|\p{{N}}"
         rf"| ?[^\s{letters}\p{{N}}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -90,7 +94,7 @@ _FORCED_CLASSES = {
     "qwen3_5_moe": "Qwen3_5Tokenizer",
     "qwen3_5_moe_text": "Qwen3_5Tokenizer",
 }
-"""By model type. transformers uses these whatever class the checkpoint declares."""
+"""Maps a model type to the class that transformers uses for it, whatever class the checkpoint declares."""
 
 _DEFAULT_CLASSES = _FORCED_CLASSES | {
     "qwen3": "Qwen2Tokenizer",
@@ -100,6 +104,7 @@ _DEFAULT_CLASSES = _FORCED_CLASSES | {
 
 
 def load_tokenizer(files: ModelFiles) -> LoadedTokenizer:
+    """Builds the model's tokenizer from tokenizer.json and the optional files beside it."""
     path = files.tokenizer()
     source = read_text(path)
     try:
@@ -109,17 +114,17 @@ def load_tokenizer(files: ModelFiles) -> LoadedTokenizer:
 
     options = files.optional_json(TOKENIZER_CONFIG)
     is_bpe = isinstance(tokenizer.model, models.BPE)
-    _refuse_unsupported(options, is_bpe=is_bpe)
+    _reject_unsupported(options, is_bpe=is_bpe)
     tokens = read_special_tokens(files, tokenizer.get_added_tokens_decoder())
     defaults = {"pad_token": tokenizer.padding["pad_token"]} if tokenizer.padding else {}
 
     # A class for another kind of vocabulary would turn text into nonsense, so there the file counts as it is.
-    kind = _choose_class(files.config(), options)
+    tokenizer_class = _choose_class(files.config(), options)
     resets_special_tokens = False
-    if kind is not None and is_bpe and kind.is_byte_level == ('"ByteLevel"' in source):
-        tokenizer = _rebuild(tokenizer, kind, options)
-        defaults |= kind.default_tokens
-        resets_special_tokens = kind.resets_special_tokens
+    if tokenizer_class is not None and is_bpe and tokenizer_class.is_byte_level == ('"ByteLevel"' in source):
+        tokenizer = _rebuild(tokenizer, tokenizer_class, options)
+        defaults |= tokenizer_class.default_tokens
+        resets_special_tokens = tokenizer_class.resets_special_tokens
 
     default_tokens = {name: AddedToken(text, special=True) for name, text in defaults.items() if text is not None}
     named = in_standard_order(default_tokens | tokens.named)
@@ -151,11 +156,11 @@ def export_tokenizer(files: ModelFiles, cache: Path) -> Path | None:
             written.write_bytes(data)
             written.replace(path)
     except OSError as error:
-        raise StartupError(f"cannot write {path}: {error.strerror}; set --cache-dir to another folder") from error
+        raise StartupError(f"cannot write {path}: {error.strerror}; set --cache-dir to another directory") from error
     return path
 
 
-def _refuse_unsupported(options: Options, *, is_bpe: bool) -> None:
+def _reject_unsupported(options: Options, *, is_bpe: bool) -> None:
     names = ["sanitize_control_tokens", "fast_tokenizer_files"]
     if not is_bpe or options.get("clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output"):
         names.append("clean_up_tokenization_spaces")
@@ -168,6 +173,7 @@ def _refuse_unsupported(options: Options, *, is_bpe: bool) -> None:
 
 
 def _choose_class(config: dict[str, Any], options: Options) -> _TokenizerClass | None:
+    """Returns the tokenizer class that transformers would choose, or None if that takes tokenizer.json as it is."""
     model_type = str(config.get("model_type"))
     declared = options.get("tokenizer_class") or config.get("tokenizer_class")
     if not declared or (model_type in _FORCED_CLASSES and not options.get("auto_map")):
@@ -182,10 +188,11 @@ def _choose_class(config: dict[str, Any], options: Options) -> _TokenizerClass |
     return _CLASSES[name]
 
 
-def _rebuild(stored: Tokenizer, kind: _TokenizerClass, options: Options) -> Tokenizer:
+def _rebuild(stored: Tokenizer, tokenizer_class: _TokenizerClass, options: Options) -> Tokenizer:
+    """Returns a tokenizer with the stored vocabulary, merges and post-processor, and all else from the class."""
     model: Any = stored.model
-    model.byte_fallback = not kind.is_byte_level
-    model.fuse_unk = not kind.is_byte_level
+    model.byte_fallback = not tokenizer_class.is_byte_level
+    model.fuse_unk = not tokenizer_class.is_byte_level
     model.ignore_merges = False
     model.unk_token = None
     model.dropout = None
@@ -195,12 +202,12 @@ def _rebuild(stored: Tokenizer, kind: _TokenizerClass, options: Options) -> Toke
     tokenizer = Tokenizer(model)
     if stored.post_processor is not None:
         tokenizer.post_processor = stored.post_processor
-    kind.set_pipeline(tokenizer, options)
+    tokenizer_class.set_pipeline(tokenizer, options)
     return tokenizer
 
 
 def _add_listed_tokens(tokenizer: Tokenizer, listed: dict[int, AddedToken], named: set[str]) -> None:
-    """A token that is there with other flags keeps its id, and gets the listed flags."""
+    """Adds tokens in the order of their ids. One that exists with other flags keeps its id and gets the new flags."""
     present = set(map(repr, tokenizer.get_added_tokens_decoder().values()))
     tokens = [listed[token_id] for token_id in sorted(listed) if repr(listed[token_id]) not in present]
     for token in tokens:

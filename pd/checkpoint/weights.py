@@ -1,4 +1,4 @@
-"""Reads tensors from safetensors files."""
+"""Reads slices of tensors from safetensors files."""
 
 import re
 from collections.abc import Sequence
@@ -19,7 +19,7 @@ _IN_A_LAYER = re.compile(r"model\.(?:language_model\.)?layers\.(\d{1,9})\.(?!.*r
 
 
 class CheckpointReader:
-    """The files are mapped, so only the parts that are asked for are read."""
+    """Checks and reads a checkpoint's tensors. The files are mapped, so only the parts that are asked for are read."""
 
     def __init__(self, paths: list[Path], fp8_config: Fp8BlockConfig | None = None) -> None:
         self.fp8_config = fp8_config
@@ -35,39 +35,52 @@ class CheckpointReader:
     def has(self, name: str) -> bool:
         return name in self._files
 
-    def check(self, *cuts: WeightSlice) -> None:
-        for cut in cuts:
-            if self._check(cut.name, cut.shape, (*_FLOAT_TYPES, _FP8) if len(cut.shape) > 1 else _FLOAT_TYPES) != _FP8:
+    def check(self, *slices: WeightSlice) -> None:
+        """Raises StartupError unless each slice's tensor, and its scales, exist with the right shape and dtype."""
+        for part in slices:
+            dtypes = (*_FLOAT_TYPES, _FP8) if len(part.shape) > 1 else _FLOAT_TYPES
+            if self._check_tensor(part.name, part.shape, dtypes) != _FP8:
                 continue
             if self.fp8_config is None:
-                raise StartupError(f"tensor {cut.name} is {_FP8}, and config.json has no quantization_config")
-            sizes = zip(cut.shape[-2:], self.fp8_config.weight_block_size, strict=True)
+                raise StartupError(f"tensor {part.name} is {_FP8}, and config.json has no quantization_config")
+            sizes = zip(part.shape[-2:], self.fp8_config.weight_block_size, strict=True)
             blocks = (-(-size // block) for size, block in sizes)
-            self._check(cut.name + SCALE_SUFFIX, (*cut.shape[:-2], *blocks), (*_FLOAT_TYPES, "F8_E8M0"))
+            self._check_tensor(part.name + SCALE_SUFFIX, (*part.shape[:-2], *blocks), (*_FLOAT_TYPES, "F8_E8M0"))
 
-    def reject_unused_tensors(self, layers: int, spare_layers: int) -> None:
-        """Once a model is built. Tensors for images, and layers that predict further tokens, are of no concern."""
+    def reject_unused_tensors(self, num_layers: int, num_mtp_layers: int) -> None:
+        """Raises StartupError if a decoder layer has a tensor that the model did not ask for while it was built.
+
+        Tensors outside the decoder layers, such as a vision encoder's, are ignored. So are the MTP layers after the
+        last one.
+        """
         for name in sorted(self._files.keys() - self._checked):
-            if (match := _IN_A_LAYER.match(name)) and not layers <= int(match[1]) < layers + spare_layers:
+            match = _IN_A_LAYER.match(name)
+            if match and not num_layers <= int(match[1]) < num_layers + num_mtp_layers:
                 raise StartupError(f"the checkpoint has the tensor {name}, for which config.json names no use")
 
-    def read(self, *cuts: WeightSlice) -> Tensor:
-        """One below the other. FP8 comes as float32, with its scales applied."""
-        tensors = list(map(self._read, cuts))
+    def read(self, *slices: WeightSlice) -> Tensor:
+        """Returns the slices, concatenated along their rows. FP8 is dequantized to float32."""
+        tensors = list(map(self._read_slice, slices))
         return torch.cat(tensors) if len(tensors) > 1 else tensors[0]
 
-    def read_fp8(self, cut: WeightSlice) -> Fp8Weight | None:
-        """If the tensor is FP8, and the cut is a run of whole rows that begins where a block does."""
-        numbers, rows = self._whole(cut.name, cut.stack_index), cut.rows
-        if self.fp8_config is None or numbers.dtype is not torch.float8_e4m3fn:
-            return None
-        height, _ = block = self.fp8_config.weight_block_size
-        if not isinstance(rows, range) or rows.start % height or cut.columns is not None:
-            return None
-        scales = self._whole(cut.name + SCALE_SUFFIX, cut.stack_index)[rows.start // height : -(-rows.stop // height)]
-        return Fp8Weight(numbers[rows.start : rows.stop], scales.float(), block)
+    def read_fp8(self, part: WeightSlice) -> Fp8Weight | None:
+        """Returns a slice in FP8 with its scales.
 
-    def _check(self, name: str, shape: tuple[int, ...], dtypes: Sequence[str]) -> str:
+        Returns None unless the tensor is FP8, and the slice is a range of whole rows that starts at a block's boundary.
+        """
+        data = self._whole_tensor(part.name, part.stack_index)
+        rows = part.rows
+        if self.fp8_config is None or data.dtype is not torch.float8_e4m3fn:
+            return None
+        block_rows, _ = self.fp8_config.weight_block_size
+        if not isinstance(rows, range) or rows.start % block_rows or part.columns is not None:
+            return None
+        all_scales = self._whole_tensor(part.name + SCALE_SUFFIX, part.stack_index)
+        scales = all_scales[rows.start // block_rows : -(-rows.stop // block_rows)]
+        return Fp8Weight(data[rows.start : rows.stop], scales.float(), self.fp8_config.weight_block_size)
+
+    def _check_tensor(self, name: str, shape: tuple[int, ...], dtypes: Sequence[str]) -> str:
+        """Checks one tensor's header, marks the tensor as used, and returns its dtype."""
         if name not in self._files:
             raise StartupError(f"the checkpoint has no tensor {name}")
         header = self._files[name].get_slice(name)
@@ -78,22 +91,23 @@ class CheckpointReader:
         self._checked.add(name)
         return str(header.get_dtype())
 
-    def _whole(self, name: str, member: int | None) -> Tensor:
+    def _whole_tensor(self, name: str, stack_index: int | None) -> Tensor:
         tensor: Tensor = self._files[name].get_tensor(name)
-        return tensor if member is None else tensor[member]
+        return tensor if stack_index is None else tensor[stack_index]
 
-    def _read(self, cut: WeightSlice) -> Tensor:
-        part, rows = self._whole(cut.name, cut.stack_index), torch.tensor(cut.rows)
-        if cut.columns is not None:
-            part = part[:, cut.columns.start : cut.columns.stop]
-        part = part[cut.rows.start : cut.rows.stop] if isinstance(cut.rows, range) else part[rows.clamp(min=0)]
+    def _read_slice(self, part: WeightSlice) -> Tensor:
+        values = self._whole_tensor(part.name, part.stack_index)
+        rows = torch.tensor(part.rows)
+        if part.columns is not None:
+            values = values[:, part.columns.start : part.columns.stop]
+        values = values[part.rows.start : part.rows.stop] if isinstance(part.rows, range) else values[rows.clamp(min=0)]
 
-        if part.dtype is torch.float8_e4m3fn:
+        if values.dtype is torch.float8_e4m3fn:
             assert self.fp8_config is not None
-            height, width = self.fp8_config.weight_block_size
-            columns = torch.tensor(cut.columns or range(cut.shape[-1]))
-            scales = self._whole(cut.name + SCALE_SUFFIX, cut.stack_index).float()
-            part = part.float() * scales[rows // height][:, columns // width]
-        if not isinstance(cut.rows, range):
-            part[rows == ZERO_ROW] = 0
-        return part
+            block_rows, block_columns = self.fp8_config.weight_block_size
+            columns = torch.tensor(part.columns or range(part.shape[-1]))
+            scales = self._whole_tensor(part.name + SCALE_SUFFIX, part.stack_index).float()
+            values = values.float() * scales[rows // block_rows][:, columns // block_columns]
+        if not isinstance(part.rows, range):
+            values[rows == ZERO_ROW] = 0
+        return values

@@ -6,6 +6,8 @@ from pd.models.deepseek import DeepseekV32Config
 
 
 class GlmConfig(DeepseekV32Config):
+    """GLM-5, which differs from DeepSeek-V3.2 only in these defaults."""
+
     max_position_embeddings: PositiveInt = 202_752
     rms_norm_eps: PositiveFloat = 1e-5
     n_group: PositiveInt = 1

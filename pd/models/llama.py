@@ -10,11 +10,13 @@ from pd.models.loader import WeightLoader
 
 
 class LlamaConfig(AttentionConfig):
+    """Llama, in which every layer has grouped-query attention and a SwiGLU MLP."""
+
     intermediate_size: PositiveInt
     layer_types: PlainLayerTypes | None = Field(default=None, exclude=True)
 
-    def mixer(self, loader: WeightLoader, block: str, index: int) -> Mixer:
-        return Attention(self, loader, block, index)
+    def mixer(self, loader: WeightLoader, prefix: str, index: int) -> Mixer:
+        return Attention(self, loader, prefix, index)
 
-    def feed_forward(self, loader: WeightLoader, block: str, index: int) -> FeedForward:
-        return MLP(loader, f"{block}.mlp", self.hidden_size, self.intermediate_size)
+    def feed_forward(self, loader: WeightLoader, prefix: str, index: int) -> FeedForward:
+        return MLP(loader, f"{prefix}.mlp", self.hidden_size, self.intermediate_size)

@@ -1,10 +1,13 @@
-"""Hands one rank's share of a checkpoint to a model, in the form that its back end wants. This needs no torch."""
+"""Loads one rank's slices of a checkpoint into the form that its backend wants. This module needs no torch."""
 
 from __future__ import annotations
 
+import functools
 import hashlib
+import inspect
 import math
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
@@ -23,133 +26,165 @@ if TYPE_CHECKING:
 
 
 def weight_slice(
-    module: str, outputs: int, inputs: int, rows: Sequence[int] | None = None, columns: range | None = None
+    module: str, out_features: int, in_features: int, rows: Sequence[int] | None = None, columns: range | None = None
 ) -> WeightSlice:
-    return WeightSlice(f"{module}.weight", (outputs, inputs), range(outputs) if rows is None else rows, columns)
+    """Names some rows and columns of a linear module's weight. The default is all of them."""
+    shape = out_features, in_features
+    return WeightSlice(f"{module}.weight", shape, range(out_features) if rows is None else rows, columns)
 
 
-def head_rows(heads: range, size: int, within: Sequence[int]) -> list[int]:
-    """These rows of each of these heads."""
-    return [row if row < 0 else head * size + row for head in heads for row in within]
+def head_rows(heads: range, head_size: int, rows_of_head: Sequence[int]) -> list[int]:
+    """Returns the rows of a weight that are these rows of each of these heads. A ZERO_ROW stays one."""
+    return [row if row < 0 else head * head_size + row for head in heads for row in rows_of_head]
 
 
-def head_range(heads: range, size: int) -> range:
-    return range(heads.start * size, heads.stop * size)
+def head_range(heads: range, head_size: int) -> range:
+    """Returns the rows or columns of a weight that these heads take up."""
+    return range(heads.start * head_size, heads.stop * head_size)
 
 
 class WeightLoader:
+    """Reads the slices that layers ask for, checks their shapes, and hands them to the backend.
+
+    If it has a hasher, every byte that is loaded is also hashed.
+    """
+
     def __init__(
-        self, weights: CheckpointReader, ops: Backend, tp: TPGroup, hasher: WeightHasher | None = None
+        self, checkpoint: CheckpointReader, ops: Backend, tp: TPGroup, hasher: WeightHasher | None = None
     ) -> None:
-        """With a hasher, every byte that is loaded is also hashed."""
         self.ops = ops
         self.tp = tp
-        self.has = weights.has
-        self.check = weights.check
-        self._weights = weights
+        self.has = checkpoint.has
+        self.check = checkpoint.check
+        self._checkpoint = checkpoint
         self._hasher = hasher
 
-    def matrix(self, *cuts: WeightSlice, keep_fp32: bool = False) -> LinearWeight:
-        """One matrix of these cuts, whose outputs stand side by side."""
-        self._use(*cuts)
-        shape = sum(len(cut.rows) for cut in cuts), _inputs(cuts[0])
-        return self.ops.load_matrix(self._name(cuts), *shape, lambda: self._weights.read(*cuts), keep_fp32=keep_fp32)
+    def matrix(self, *slices: WeightSlice, keep_fp32: bool = False) -> LinearWeight:
+        """Loads the slices as one fused matrix, concatenated along the outputs."""
+        self._check_and_hash(*slices)
+        shape = sum(len(part.rows) for part in slices), _in_features(slices[0])
+        name = self._cache_name(slices)
+        return self.ops.load_matrix(name, *shape, lambda: self._checkpoint.read(*slices), keep_fp32=keep_fp32)
 
-    def stack(self, cuts: Sequence[WeightSlice], *, transposed: bool = False) -> LinearWeight:
-        """A matrix for each cut."""
-        self._use(*cuts)
-        outputs, inputs = len(cuts[0].rows), _inputs(cuts[0])
-        name = self._name(cuts, transposed=transposed)
+    def stack(self, slices: Sequence[WeightSlice], *, transposed: bool = False) -> LinearWeight:
+        """Loads a stack that has one matrix for each slice."""
+        self._check_and_hash(*slices)
+        rows = len(slices[0].rows)
+        columns = _in_features(slices[0])
+        name = self._cache_name(slices, transposed=transposed)
+
+        def read(index: int) -> Tensor:
+            return self._checkpoint.read(slices[index])
+
         if transposed:
-            return self.ops.load_stack(
-                name, len(cuts), inputs, outputs, lambda index: self._weights.read(cuts[index]).T
-            )
-        return self.ops.load_stack(name, len(cuts), outputs, inputs, lambda index: self._weights.read(cuts[index]))
+            return self.ops.load_stack(name, len(slices), columns, rows, lambda index: read(index).T)
+        return self.ops.load_stack(name, len(slices), rows, columns, read)
 
-    def experts(self, cuts: Sequence[WeightSlice]) -> LinearWeight:
-        """A stack that stays FP8, if the checkpoint has it so and the back end can keep it so."""
-        self._use(*cuts)
-        scaled = self.ops.load_fp8_stack(len(cuts), lambda index: self._weights.read_fp8(cuts[index]))
-        return scaled or self.stack(cuts)
+    def experts(self, slices: Sequence[WeightSlice]) -> LinearWeight:
+        """Loads a stack of experts, which stays in FP8 if the checkpoint has it so and the backend can keep it so."""
+        self._check_and_hash(*slices)
+        fp8_stack = self.ops.load_fp8_stack(len(slices), lambda index: self._checkpoint.read_fp8(slices[index]))
+        return fp8_stack or self.stack(slices)
 
-    def floats(self, *cuts: WeightSlice, then: Callable[[Tensor], Tensor] = lambda values: values) -> Tensor:
-        self._use(*cuts)
-        return self.ops.load_floats(lambda: then(self._weights.read(*cuts).float()))
+    def floats(self, *slices: WeightSlice, transform: Callable[[Tensor], Tensor] = lambda values: values) -> Tensor:
+        """Loads the slices as one float32 tensor, after passing it through `transform`."""
+        self._check_and_hash(*slices)
+        return self.ops.load_floats(lambda: transform(self._checkpoint.read(*slices).float()))
 
     def vector(self, name: str, size: int, rows: Sequence[int] | None = None) -> Tensor:
+        """Loads some elements of a one-dimensional tensor as float32. The default is all of them."""
         return self.floats(WeightSlice(name, (size,), range(size) if rows is None else rows))
 
     def differ(self, first: WeightSlice, second: WeightSlice) -> bool:
-        self._use(first, second)
-        return not self._weights.read(first).equal(self._weights.read(second))
+        """Returns whether two slices hold different values."""
+        self._check_and_hash(first, second)
+        return not self._checkpoint.read(first).equal(self._checkpoint.read(second))
 
     def constant(self, values: NDArray[np.float32]) -> Tensor:
+        """Loads values that are computed from the config, and are not in the checkpoint."""
         return self.ops.load_floats(lambda: values)
 
-    def _use(self, *cuts: WeightSlice) -> None:
-        self.check(*cuts)
+    def _check_and_hash(self, *slices: WeightSlice) -> None:
+        self.check(*slices)
         if self._hasher is None:
             return
-        if self.ops.caches_weights:  # It needs the hash before it can load them.
-            self._hasher.digest(cuts)
+        if self.ops.caches_weights:  # Such a backend needs the hash before it can load the slices.
+            self._hasher.digest(slices)
         else:
-            self._hasher.start(cuts)
+            self._hasher.start(slices)
 
-    def _name(self, cuts: Sequence[WeightSlice], *, transposed: bool = False) -> str:
-        name = f"{cuts[0].name} {hashlib.sha256(repr((cuts, transposed)).encode()).hexdigest()[:12]}"
+    def _cache_name(self, slices: Sequence[WeightSlice], *, transposed: bool = False) -> str:
+        """Returns a name that says which weight this is and, if the backend caches it, what bytes it is made from."""
+        name = f"{slices[0].name} {hashlib.sha256(repr((slices, transposed)).encode()).hexdigest()[:12]}"
         if self._hasher is None or not self.ops.caches_weights:
             return name
-        scaling = self._weights.fp8_config
-        return f"{name}{CONTENT_HASH_SEPARATOR}{self._hasher.digest(cuts)} {scaling and scaling.weight_block_size}"
+        fp8_config = self._checkpoint.fp8_config
+        block_size = fp8_config.weight_block_size if fp8_config else None
+        code = _code_digest(inspect.getfile(type(self._checkpoint)))
+        return f"{name}{CONTENT_HASH_SEPARATOR}{self._hasher.digest(slices)} {block_size} {code}"
 
 
 class WeightCounter:
-    """Stands in for both a checkpoint and a back end, and counts what a model asks of them."""
+    """Counts the weights that a model loads, by standing in for both the checkpoint and the backend of a loader."""
 
-    def __init__(self, ranks: TPGroup) -> None:
-        self.shapes: dict[str, tuple[int, ...]] = {}
-        self.shard_parameters = 0  # how many numbers this rank's matrices hold
-        self._precise = 0  # how many of them are float32 whatever the dtype
-        self._experts: list[tuple[int, int, int]] = []  # the members, outputs and inputs of each stack of experts
-        self.loader = WeightLoader(cast("CheckpointReader", self), cast("Backend", self), ranks)
+    def __init__(self, tp: TPGroup) -> None:
+        self.shapes: dict[str, tuple[int, ...]] = {}  # of each tensor that the model asked for, before sharding
+        self.shard_parameters = 0  # in this rank's matrices
+        self._fp32_parameters = 0  # those of them that stay float32 whatever the dtype
+        self._expert_stacks: list[tuple[int, int, int]] = []  # the experts, outputs and inputs of each
+        self.loader = WeightLoader(cast("CheckpointReader", self), cast("Backend", self), tp)
 
     @property
     def parameters(self) -> int:
+        """The number of parameters in the whole model."""
         return sum(map(math.prod, self.shapes.values()))
 
-    def weight_bytes(self, number_bytes: int, kept: Fp8BlockConfig | None = None) -> int:
-        """Of this rank's matrices. `kept`: how the experts are stored, if the back end keeps them in 8 bits."""
-        total = (self.shard_parameters - self._precise) * number_bytes + 4 * self._precise
-        if kept is not None and kept.weight_block_size[1] % FP8_BLOCK_WIDTH_UNIT == 0:
-            height, width = kept.weight_block_size
-            for members, outputs, inputs in self._experts:
-                scales = math.ceil(outputs / height) * math.ceil(inputs / width)
-                total += members * (4 * scales - outputs * inputs * (number_bytes - 1))
+    def weight_bytes(self, element_bytes: int, fp8_experts: Fp8BlockConfig | None = None) -> int:
+        """Returns the size of this rank's matrices. Pass `fp8_experts` if the backend keeps experts in FP8."""
+        total = (self.shard_parameters - self._fp32_parameters) * element_bytes + 4 * self._fp32_parameters
+        if fp8_experts is not None and fp8_experts.weight_block_size[1] % FP8_BLOCK_WIDTH_UNIT == 0:
+            block_rows, block_columns = fp8_experts.weight_block_size
+            for num_experts, out_features, in_features in self._expert_stacks:
+                num_scales = math.ceil(out_features / block_rows) * math.ceil(in_features / block_columns)
+                total += num_experts * (4 * num_scales - out_features * in_features * (element_bytes - 1))
         return total
+
+    # In place of a CheckpointReader
 
     def has(self, name: str) -> bool:
         return False
 
-    def check(self, *cuts: WeightSlice) -> None:
-        self.shapes.update((cut.name, cut.shape) for cut in cuts)
+    def check(self, *slices: WeightSlice) -> None:
+        self.shapes.update((part.name, part.shape) for part in slices)
 
-    def load_matrix(self, name: str, outputs: int, inputs: int, read: Any, keep_fp32: bool) -> None:
-        self.shard_parameters += outputs * inputs
-        self._precise += outputs * inputs * keep_fp32
+    def read_fp8(self, part: WeightSlice) -> WeightSlice:
+        return part
 
-    def load_stack(self, name: str, count: int, outputs: int, inputs: int, read: Any) -> None:
-        self.shard_parameters += count * outputs * inputs
+    # In place of a Backend
+
+    def load_matrix(self, name: str, out_features: int, in_features: int, read: Any, keep_fp32: bool) -> None:
+        self.shard_parameters += out_features * in_features
+        if keep_fp32:
+            self._fp32_parameters += out_features * in_features
+
+    def load_stack(self, name: str, count: int, out_features: int, in_features: int, read: Any) -> None:
+        self.shard_parameters += count * out_features * in_features
 
     def load_fp8_stack(self, count: int, read: Callable[[int], WeightSlice]) -> None:
-        cut = read(0)
-        self._experts.append((count, len(cut.rows), _inputs(cut)))
-
-    def read_fp8(self, cut: WeightSlice) -> WeightSlice:
-        return cut
+        """Notes the stack's shape. It returns None, so the loader goes on to `load_stack`, which counts the stack."""
+        first = read(0)
+        self._expert_stacks.append((count, len(first.rows), _in_features(first)))
 
     def load_floats(self, read: Any) -> None:
-        """They are too few to count."""
+        """Counts nothing, since norms and biases are too small to matter."""
 
 
-def _inputs(cut: WeightSlice) -> int:
-    return cut.shape[-1] if cut.columns is None else len(cut.columns)
+def _in_features(part: WeightSlice) -> int:
+    return part.shape[-1] if part.columns is None else len(part.columns)
+
+
+@functools.cache
+def _code_digest(reader_file: str) -> str:
+    """Hashes the code that turns a checkpoint's bytes into what the backend is given: the reader's and this file."""
+    sources = [Path(file).read_bytes() for file in (reader_file, __file__)]
+    return hashlib.sha256(b"".join(sources)).hexdigest()[:16]

@@ -1,4 +1,4 @@
-"""The table of model families."""
+"""The table of model families, keyed by the `model_type` in config.json."""
 
 from typing import Any
 
@@ -28,12 +28,13 @@ MODELS: dict[str, type[ModelConfig]] = {
 
 
 def parse_config(fields: dict[str, Any]) -> ModelConfig:
+    """Parses the contents of config.json. Raises a StartupError that names the first field that pd cannot honour."""
     model_type = fields.get("model_type")
     if not isinstance(model_type, str) or model_type not in MODELS:
         raise StartupError(f"the architecture {model_type!r} is not supported; pd serves {', '.join(MODELS)}")
 
     try:
-        return MODELS[model_type].model_validate(_of_text(fields))
+        return MODELS[model_type].model_validate(_text_model_fields(fields))
     except ValidationError as error:
         first = error.errors()[0]
         name = ".".join(map(str, first["loc"]))
@@ -44,10 +45,10 @@ def parse_config(fields: dict[str, Any]) -> ModelConfig:
         raise StartupError(f"config.json: {name} = {first['input']!r:.80} is not supported: {first['msg']}") from error
 
 
-def _of_text(fields: dict[str, Any]) -> dict[str, Any]:
-    """A model that also sees images nests its text model's fields."""
-    text = fields.get("text_config")
-    if not isinstance(text, dict):
+def _text_model_fields(fields: dict[str, Any]) -> dict[str, Any]:
+    """Returns the fields of the text model, which a multimodal checkpoint nests under `text_config`."""
+    text_config = fields.get("text_config")
+    if not isinstance(text_config, dict):
         return fields
-    own = {name: fields[name] for name in ("model_type", "tie_word_embeddings") if fields.get(name)}
-    return fields | {name: value for name, value in text.items() if value is not None} | own
+    outer = {name: fields[name] for name in ("model_type", "tie_word_embeddings") if fields.get(name)}
+    return fields | {name: value for name, value in text_config.items() if value is not None} | outer

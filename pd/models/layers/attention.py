@@ -1,4 +1,4 @@
-"""Grouped-query attention over plain keys and values."""
+"""Grouped-query attention, sharded over ranks by heads."""
 
 from __future__ import annotations
 
@@ -18,10 +18,12 @@ from wire.kv.layout import Plane
 if TYPE_CHECKING:
     from torch import Tensor
 
-_COUNT = TypeAdapter(PositiveInt)
+_POSITIVE_INT = TypeAdapter(PositiveInt)
 
 
 class AttentionConfig(DecoderConfig):
+    """The config fields and cache planes of a model with grouped-query attention."""
+
     num_attention_heads: PositiveInt
     num_key_value_heads: PositiveInt
     head_dim: PositiveInt
@@ -31,16 +33,18 @@ class AttentionConfig(DecoderConfig):
 
     @model_validator(mode="before")
     @classmethod
-    def _imply_heads(cls, fields: dict[str, Any]) -> dict[str, Any]:
-        hidden, heads = fields.get("hidden_size"), fields.get("num_attention_heads")
-        implied = {"num_key_value_heads": heads}
+    def _fill_in_head_defaults(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        """Derives num_key_value_heads and head_dim from the other fields, where the config leaves them out."""
+        num_heads = fields.get("num_attention_heads")
+        defaults = {"num_key_value_heads": num_heads}
         if cls.model_fields["head_dim"].is_required():
-            with contextlib.suppress(ValidationError):  # The field's own check names it.
-                implied["head_dim"] = _COUNT.validate_python(hidden) // _COUNT.validate_python(heads)
-        return implied | {name: value for name, value in fields.items() if value is not None}
+            with contextlib.suppress(ValidationError):  # The bad field's own check reports it by name.
+                hidden_size = _POSITIVE_INT.validate_python(fields.get("hidden_size"))
+                defaults["head_dim"] = hidden_size // _POSITIVE_INT.validate_python(num_heads)
+        return defaults | {name: value for name, value in fields.items() if value is not None}
 
     @model_validator(mode="after")
-    def _heads_group(self) -> Self:
+    def _check_head_groups(self) -> Self:
         if self.num_attention_heads % self.num_key_value_heads != 0:
             raise ValueError("num_attention_heads is not a multiple of num_key_value_heads")
         return self
@@ -51,6 +55,7 @@ class AttentionConfig(DecoderConfig):
 
     @property
     def attention_layers(self) -> Sequence[int]:
+        """The indices of the layers that have attention, and so a KV cache."""
         return self.layers
 
     def planes(self, dtype: CacheDtype) -> tuple[Plane, ...]:
@@ -59,59 +64,78 @@ class AttentionConfig(DecoderConfig):
 
 
 class Attention:
+    """One rank's heads of a grouped-query attention layer.
+
+    `qkv_bias` adds biases to the projections, `qk_norm` applies RMSNorm to each query and key head, and `output_gate`
+    multiplies each head's output by a sigmoid gate that q_proj computes.
+    """
+
     def __init__(
         self,
         config: AttentionConfig,
         loader: WeightLoader,
-        block: str,
+        prefix: str,
         index: int,
         *,
         qkv_bias: bool = False,
         qk_norm: bool = False,
         output_gate: bool = False,
     ) -> None:
-        name, hidden, size = f"{block}.self_attn", config.hidden_size, config.head_dim
-        query_width, kv_width = config.num_attention_heads * size, config.num_key_value_heads * size
+        self.ops = loader.ops
+        self.index = index
+        prefix = f"{prefix}.self_attn"
+        hidden_size = config.hidden_size
+        head_dim = config.head_dim
+        q_size = config.num_attention_heads * head_dim
+        kv_size = config.num_key_value_heads * head_dim
         heads = loader.tp.shard_heads(config.num_attention_heads, "attention heads")
         kv_heads = loader.tp.shard_heads(config.num_key_value_heads, "KV heads", may_repeat=True)
-        self.ops, self.index = loader.ops, index
+        q_rows = head_range(heads, head_dim)
+        kv_rows = head_range(kv_heads, head_dim)
 
-        cuts = [weight_slice(f"{name}.{part}_proj", kv_width, hidden, head_range(kv_heads, size)) for part in "kv"]
-        if output_gate:  # Each head's query is followed by its gate.
-            halves = (head_rows(heads, 2 * size, range(start, start + size)) for start in (0, size))
-            cuts += [weight_slice(f"{name}.q_proj", 2 * query_width, hidden, rows) for rows in halves]
+        # The fused projection's outputs are the keys, the values, the queries and, if there are any, the gates.
+        slices = [weight_slice(f"{prefix}.{part}_proj", kv_size, hidden_size, kv_rows) for part in "kv"]
+        if output_gate:  # In the checkpoint, each head's query is followed by its gate.
+            for start in (0, head_dim):
+                rows = head_rows(heads, 2 * head_dim, range(start, start + head_dim))
+                slices.append(weight_slice(f"{prefix}.q_proj", 2 * q_size, hidden_size, rows))
         else:
-            cuts.append(weight_slice(f"{name}.q_proj", query_width, hidden, head_range(heads, size)))
-        self.widths = [len(cut.rows) for cut in cuts]
-        self.qkv_proj = loader.matrix(*cuts)
-        self.o_proj = loader.matrix(
-            weight_slice(f"{name}.o_proj", hidden, query_width, columns=head_range(heads, size))
-        )
+            slices.append(weight_slice(f"{prefix}.q_proj", q_size, hidden_size, q_rows))
+        self.split_sizes = [len(part.rows) for part in slices]
+        self.qkv_proj = loader.matrix(*slices)
+        self.o_proj = loader.matrix(weight_slice(f"{prefix}.o_proj", hidden_size, q_size, columns=q_rows))
+        self.qkv_bias = loader.floats(*map(_bias_of, slices)) if qkv_bias else None
 
-        biases = (WeightSlice(f"{cut.name.removesuffix('weight')}bias", cut.shape[:1], cut.rows) for cut in cuts)
-        self.bias = loader.floats(*biases) if qkv_bias else None
-        self.norms = None
+        self.qk_norm = None
         if qk_norm:
-            query_norm, key_norm = (config.norm(loader, f"{name}.{part}_norm", size) for part in "qk")
-            self.norms = QKNorm(query_norm.weight, key_norm.weight, key_norm.epsilon)
+            q_norm = config.norm(loader, f"{prefix}.q_norm", head_dim)
+            k_norm = config.norm(loader, f"{prefix}.k_norm", head_dim)
+            self.qk_norm = QKNorm(q_norm.weight, k_norm.weight, k_norm.epsilon)
 
-    def write_kv(self, source: Tensor, shared: ForwardContext) -> list[Tensor]:
-        """Returns the queries, ready for attention, and their gates if they have any."""
-        ops, caches = self.ops, self._caches(shared)
-        bias = None if self.bias is None else self.bias.expand(len(source), -1)
-        keys, values, queries, *gates = ops.linear(source, self.qkv_proj, bias).split_with_sizes(self.widths, dim=1)
-        queries = ops.rope_and_store_kv(queries, (keys, values), caches, self.norms, shared.cos_sin, shared.batch)
-        for cache in caches:
-            ops.copy_branch_kv(cache, shared.batch)
-        if shared.query_hook:
-            shared.query_hook(self.index, queries)
-        return [queries, *gates]
-
-    def __call__(self, source: Tensor, shared: ForwardContext, residual: Tensor | None) -> Tensor:
+    def write_kv(self, hidden_states: Tensor, context: ForwardContext) -> list[Tensor]:
+        """Writes the keys and values. Returns the queries after RoPE, followed by the output gate if there is one."""
         ops = self.ops
-        queries, *gates = self.write_kv(source, shared)
-        seen = ops.paged_attention(queries, *self._caches(shared), shared.batch)
-        return ops.linear(ops.sigmoid_gate(seen, *gates) if gates else seen, self.o_proj, residual)
+        caches = self._caches(context)
+        bias = None if self.qkv_bias is None else self.qkv_bias.expand(len(hidden_states), -1)
+        qkv = ops.linear(hidden_states, self.qkv_proj, bias)
+        keys, values, queries, *gate = qkv.split_with_sizes(self.split_sizes, dim=1)
+        queries = ops.rope_and_store_kv(queries, (keys, values), caches, self.qk_norm, context.cos_sin, context.batch)
+        for cache in caches:
+            ops.copy_branch_kv(cache, context.batch)
+        if context.query_hook:
+            context.query_hook(self.index, queries)
+        return [queries, *gate]
 
-    def _caches(self, shared: ForwardContext) -> TensorPair:
-        return shared.cache("keys", self.index), shared.cache("values", self.index)
+    def __call__(self, hidden_states: Tensor, context: ForwardContext, residual: Tensor | None) -> Tensor:
+        queries, *gate = self.write_kv(hidden_states, context)
+        output = self.ops.paged_attention(queries, *self._caches(context), context.batch)
+        if gate:
+            output = self.ops.sigmoid_gate(output, *gate)
+        return self.ops.linear(output, self.o_proj, residual)
+
+    def _caches(self, context: ForwardContext) -> TensorPair:
+        return context.cache("keys", self.index), context.cache("values", self.index)
+
+
+def _bias_of(weight: WeightSlice) -> WeightSlice:
+    return WeightSlice(f"{weight.name.removesuffix('weight')}bias", weight.shape[:1], weight.rows)

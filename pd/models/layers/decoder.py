@@ -1,4 +1,4 @@
-"""What all families share: an embedding, blocks of a mixer and a feed-forward layer, and the output layer."""
+"""The skeleton that all families share: an embedding, a stack of decoder layers, a final norm and the LM head."""
 
 from __future__ import annotations
 
@@ -21,45 +21,49 @@ if TYPE_CHECKING:
 
 @dataclass
 class ForwardContext:
-    """What the layers of one forward pass share."""
+    """The values that the layers of one forward pass share."""
 
     batch: Batch
     cache: CacheLookup
-    cos_sin: Tensor
+    cos_sin: Tensor  # [tokens, rotary size]
     query_hook: QueryHook | None = None
-    topk_indices: Tensor | None = None  # the positions that the latest indexer picked for each row
+    topk_indices: Tensor | None = None  # [tokens, index_topk], the positions that the latest indexer selected
 
 
 class Mixer(Protocol):
-    """A layer through which tokens see earlier ones."""
+    """The part of a decoder layer through which a token sees earlier tokens: attention or a recurrence."""
 
-    def write_kv(self, source: Tensor, shared: ForwardContext) -> object:
-        """Fills the layer's cache, and may stop there."""
+    def write_kv(self, hidden_states: Tensor, context: ForwardContext) -> object:
+        """Writes the layer's KV or recurrent state, and may skip the rest of the layer."""
 
-    def __call__(self, source: Tensor, shared: ForwardContext, residual: Tensor | None) -> Tensor:
-        """This rank's part of the result, plus the residual."""
+    def __call__(self, hidden_states: Tensor, context: ForwardContext, residual: Tensor | None) -> Tensor:
+        """Returns this rank's partial sum of the output, plus the residual."""
 
 
 class FeedForward(Protocol):
-    def __call__(self, source: Tensor, residual: Tensor | None) -> Tensor: ...
+    """The part of a decoder layer that treats each token by itself: an MLP or an MoE."""
+
+    def __call__(self, hidden_states: Tensor, residual: Tensor | None) -> Tensor:
+        """Returns this rank's partial sum of the output, plus the residual."""
 
 
 class RMSNorm:
-    """Over each run of `size` numbers in a row."""
+    """RMSNorm over each run of `size` elements in a row. `offset` is added to the stored weight."""
 
-    def __init__(self, loader: WeightLoader, module: str, size: int, epsilon: float, offset: float = 0.0) -> None:
+    def __init__(self, loader: WeightLoader, prefix: str, size: int, epsilon: float, offset: float = 0.0) -> None:
         self.ops = loader.ops
         self.epsilon = epsilon
-        self.weight = loader.floats(
-            WeightSlice(f"{module}.weight", (size,), range(size)), then=lambda gain: offset + gain
-        )
+        stored = WeightSlice(f"{prefix}.weight", (size,), range(size))
+        self.weight = loader.floats(stored, transform=lambda weight: offset + weight)
 
-    def __call__(self, source: Tensor) -> Tensor:
-        return self.ops.rms_norm(source, self.weight, self.epsilon)
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.ops.rms_norm(x, self.weight, self.epsilon)
 
 
 class DecoderConfig(ModelConfig):
-    norm_weight_offset: ClassVar[float] = 0.0  # what the family adds to a norm's stored gain
+    """The config of a decoder-only model. A family derives from it, and chooses each layer's modules."""
+
+    norm_weight_offset: ClassVar[float] = 0.0  # what the family adds to a norm's stored weight
 
     rms_norm_eps: PositiveFloat = 1e-6
     tie_word_embeddings: bool = False
@@ -68,25 +72,30 @@ class DecoderConfig(ModelConfig):
     mlp_bias: Literal[False] = False
 
     @model_validator(mode="after")
-    def _pairs_rotate(self) -> Self:
+    def _check_rotary_size(self) -> Self:
         if self.rotary_size % 2 or not self.rotary_size:
             raise ValueError(f"RoPE turns pairs, and this model's heads would give it {self.rotary_size} numbers")
         return self
 
     @property
     @abstractmethod
-    def rotary_size(self) -> int: ...
+    def rotary_size(self) -> int:
+        """The number of elements of a head that RoPE rotates."""
 
     @abstractmethod
-    def mixer(self, loader: WeightLoader, block: str, index: int) -> Mixer: ...
+    def mixer(self, loader: WeightLoader, prefix: str, index: int) -> Mixer:
+        """Loads the mixer of the layer with this index, whose tensors' names start with `prefix`."""
 
     @abstractmethod
-    def feed_forward(self, loader: WeightLoader, block: str, index: int) -> FeedForward: ...
+    def feed_forward(self, loader: WeightLoader, prefix: str, index: int) -> FeedForward:
+        """Loads the MLP or MoE of the layer with this index, whose tensors' names start with `prefix`."""
 
-    def norm(self, loader: WeightLoader, module: str, size: int | None = None) -> RMSNorm:
-        return RMSNorm(loader, module, size or self.hidden_size, self.rms_norm_eps, self.norm_weight_offset)
+    def norm(self, loader: WeightLoader, prefix: str, size: int | None = None) -> RMSNorm:
+        """Loads an RMSNorm with the family's epsilon and offset. The default size is the hidden size."""
+        return RMSNorm(loader, prefix, size or self.hidden_size, self.rms_norm_eps, self.norm_weight_offset)
 
     def require_one_per_layer(self, name: str, values: Sequence[object] | None) -> None:
+        """Raises ValueError if a field is given and does not have one entry for each layer."""
         if values is not None and len(values) != self.num_hidden_layers:
             raise ValueError(f"{name} has {len(values)} entries for {self.num_hidden_layers} layers")
 
@@ -95,88 +104,109 @@ class DecoderConfig(ModelConfig):
 
 
 class DecoderLayer:
-    def __init__(self, config: DecoderConfig, loader: WeightLoader, name: str, index: int) -> None:
-        self.ops, self.ranks = loader.ops, loader.tp
-        self.mixer_norm = config.norm(loader, f"{name}.input_layernorm")
-        self.mixer = config.mixer(loader, name, index)
-        self.feed_forward_norm = config.norm(loader, f"{name}.post_attention_layernorm")
-        self.feed_forward = config.feed_forward(loader, name, index)
+    """A pre-norm layer: a mixer and then a feed-forward layer, each followed by an all-reduce."""
 
-    def __call__(self, hidden: Tensor, shared: ForwardContext) -> Tensor:
-        ops, ranks = self.ops, self.ranks
-        hidden = ranks.all_reduce(ops, self.mixer(self.mixer_norm(hidden), shared, ranks.on_rank0(hidden)))
-        return ranks.all_reduce(ops, self.feed_forward(self.feed_forward_norm(hidden), ranks.on_rank0(hidden)))
+    def __init__(self, config: DecoderConfig, loader: WeightLoader, prefix: str, index: int) -> None:
+        self.ops = loader.ops
+        self.tp = loader.tp
+        self.input_layernorm = config.norm(loader, f"{prefix}.input_layernorm")
+        self.mixer = config.mixer(loader, prefix, index)
+        self.post_attention_layernorm = config.norm(loader, f"{prefix}.post_attention_layernorm")
+        self.feed_forward = config.feed_forward(loader, prefix, index)
 
-    def write_kv(self, hidden: Tensor, shared: ForwardContext) -> Tensor:
-        """Fills the cache alone. The result means nothing."""
-        self.mixer.write_kv(self.mixer_norm(hidden), shared)
-        return hidden
+    def __call__(self, hidden_states: Tensor, context: ForwardContext) -> Tensor:
+        # No local names a partial sum, so that its memory is free again as soon as it is reduced.
+        tp = self.tp
+        hidden_states = tp.all_reduce(
+            self.ops, self.mixer(self.input_layernorm(hidden_states), context, tp.on_rank0(hidden_states))
+        )
+        return tp.all_reduce(
+            self.ops, self.feed_forward(self.post_attention_layernorm(hidden_states), tp.on_rank0(hidden_states))
+        )
+
+    def write_kv(self, hidden_states: Tensor, context: ForwardContext) -> Tensor:
+        """Writes the layer's KV and skips the rest. The input is returned in place of an output."""
+        self.mixer.write_kv(self.input_layernorm(hidden_states), context)
+        return hidden_states
 
 
 class MTPLayer:
-    """The first of a checkpoint's multi-token-prediction layers. It has no embedding or output layer of its own."""
+    """The first of a checkpoint's multi-token-prediction layers. It uses the model's embedding and LM head."""
 
     def __init__(self, config: DecoderConfig, loader: WeightLoader) -> None:
-        names, size = config.mtp_module_names(), config.hidden_size
+        names = config.mtp_module_names()
+        size = config.hidden_size
         self.ops = loader.ops
         self.token_norm = config.norm(loader, names.token_norm)
         self.hidden_norm = config.norm(loader, names.hidden_norm)
-        halves = (
-            weight_slice(names.eh_proj, size, 2 * size, columns=range(first, first + size)) for first in (0, size)
-        )
-        self.of_token, self.of_hidden = map(loader.matrix, halves)
-        self.block = DecoderLayer(config, loader, names.layer, config.num_hidden_layers)
+        # eh_proj takes the embedding and the hidden state side by side. Its two halves need no concatenation.
+        self.token_proj = loader.matrix(weight_slice(names.eh_proj, size, 2 * size, columns=range(size)))
+        self.hidden_proj = loader.matrix(weight_slice(names.eh_proj, size, 2 * size, columns=range(size, 2 * size)))
+        self.layer = DecoderLayer(config, loader, names.layer, config.num_hidden_layers)
         self.norm = config.norm(loader, names.final_norm)
 
-    def __call__(self, embedded: Tensor, hidden: Tensor, shared: ForwardContext, *, kv_only: bool) -> Tensor:
-        joined = self.ops.linear(self.token_norm(embedded), self.of_token)
-        joined = self.ops.linear(self.hidden_norm(hidden), self.of_hidden, joined)
-        return self.block.write_kv(joined, shared) if kv_only else self.norm(self.block(joined, shared))
+    def __call__(self, embeddings: Tensor, hidden_states: Tensor, context: ForwardContext, *, kv_only: bool) -> Tensor:
+        x = self.ops.linear(self.token_norm(embeddings), self.token_proj)
+        x = self.ops.linear(self.hidden_norm(hidden_states), self.hidden_proj, x)
+        if kv_only:
+            return self.layer.write_kv(x, context)
+        return self.norm(self.layer(x, context))
 
 
 class DecoderModel:
+    """One rank's shard of a decoder-only model, which implements `CausalLM`.
+
+    The embedding and the LM head are sharded by vocabulary.
+    """
+
     def __init__(self, config: DecoderConfig, loader: WeightLoader, *, with_mtp: bool) -> None:
-        self.ops, self.ranks, self.config = loader.ops, loader.tp, config
-        root = "model.language_model" if loader.has("model.language_model.embed_tokens.weight") else "model"
-        self.frequencies = loader.constant(config.rope.frequencies(config.rotary_size))
+        self.ops = loader.ops
+        self.tp = loader.tp
+        self.config = config
+        prefix = "model.language_model" if loader.has("model.language_model.embed_tokens.weight") else "model"
+        self.rope_frequencies = loader.constant(config.rope.frequencies(config.rotary_size))
 
-        share = -(-config.vocab_size // self.ranks.size)
-        self.first_token = self.ranks.rank * share
-        tokens = range(self.first_token, self.first_token + share)
-        rows = (
-            tokens if tokens.stop <= config.vocab_size else [t if t < config.vocab_size else ZERO_ROW for t in tokens]
-        )
-        table = config.vocab_size, config.hidden_size, rows
+        # The all-gather of logits needs shards of equal size, so rows past the vocabulary's end are zeros.
+        shard_size = -(-config.vocab_size // self.tp.size)
+        self.first_token = self.tp.rank * shard_size
+        rows: Sequence[int] = range(self.first_token, self.first_token + shard_size)
+        if self.first_token + shard_size > config.vocab_size:
+            rows = [token if token < config.vocab_size else ZERO_ROW for token in rows]
+        embedding = weight_slice(f"{prefix}.embed_tokens", config.vocab_size, config.hidden_size, rows)
+        lm_head = weight_slice("lm_head", config.vocab_size, config.hidden_size, rows)
 
-        embedding, head = weight_slice(f"{root}.embed_tokens", *table), weight_slice("lm_head", *table)
         self.embed_tokens = loader.matrix(embedding)
-        self.layers = [DecoderLayer(config, loader, f"{root}.layers.{index}", index) for index in config.layers]
-        self.norm = config.norm(loader, f"{root}.norm")
+        self.layers = [DecoderLayer(config, loader, f"{prefix}.layers.{index}", index) for index in config.layers]
+        self.norm = config.norm(loader, f"{prefix}.norm")
         self.mtp_layer = MTPLayer(config, loader) if with_mtp else None
 
-        # As in transformers, a stored output layer that is no copy of the embedding is used whatever the config says.
-        is_tied = config.tie_word_embeddings and not (loader.has(head.name) and loader.differ(embedding, head))
-        self.lm_head = self.embed_tokens if is_tied else loader.matrix(head)
+        # As in transformers, a stored LM head that differs from the embedding is used whatever the config says.
+        is_tied = config.tie_word_embeddings and not (loader.has(lm_head.name) and loader.differ(embedding, lm_head))
+        self.lm_head = self.embed_tokens if is_tied else loader.matrix(lm_head)
 
     def forward(
         self, batch: Batch, cache: CacheLookup, *, kv_only: bool = False, query_hook: QueryHook | None = None
     ) -> Tensor:
-        hidden, shared = self._embed(batch), ForwardContext(batch, cache, self._rotation(batch), query_hook)
-        *blocks, last = self.layers
-        for block in blocks:
-            hidden = block(hidden, shared)
-        return last.write_kv(hidden, shared) if kv_only else self.norm(last(hidden, shared))
+        hidden_states = self._embed(batch)
+        context = ForwardContext(batch, cache, self._cos_sin(batch), query_hook)
+        *layers, last_layer = self.layers
+        for layer in layers:
+            hidden_states = layer(hidden_states, context)
+        if kv_only:
+            return last_layer.write_kv(hidden_states, context)
+        return self.norm(last_layer(hidden_states, context))
 
-    def forward_mtp(self, batch: Batch, cache: CacheLookup, hidden: Tensor, *, kv_only: bool = False) -> Tensor:
+    def forward_mtp(self, batch: Batch, cache: CacheLookup, hidden_states: Tensor, *, kv_only: bool = False) -> Tensor:
         assert self.mtp_layer is not None
-        shared = ForwardContext(batch, lambda name, layer: cache(MTP_PLANE.format(name), layer), self._rotation(batch))
-        return self.mtp_layer(self._embed(batch), hidden, shared, kv_only=kv_only)
+        context = ForwardContext(batch, lambda name, layer: cache(MTP_PLANE.format(name), layer), self._cos_sin(batch))
+        return self.mtp_layer(self._embed(batch), hidden_states, context, kv_only=kv_only)
 
-    def compute_logits(self, hidden: Tensor) -> Tensor:
-        return self.ranks.all_gather_cat(self.ops, self.ops.linear(hidden, self.lm_head))[:, : self.config.vocab_size]
+    def compute_logits(self, hidden_states: Tensor) -> Tensor:
+        padded_logits = self.tp.all_gather_cat(self.ops, self.ops.linear(hidden_states, self.lm_head))
+        return padded_logits[:, : self.config.vocab_size]
 
     def _embed(self, batch: Batch) -> Tensor:
-        return self.ranks.all_reduce(self.ops, self.ops.embed(batch.tokens, self.embed_tokens, self.first_token))
+        return self.tp.all_reduce(self.ops, self.ops.embed(batch.tokens, self.embed_tokens, self.first_token))
 
-    def _rotation(self, batch: Batch) -> Tensor:
-        return self.ops.rope_cos_sin(batch.rope_positions, self.frequencies, self.config.rope.cos_sin_scale)
+    def _cos_sin(self, batch: Batch) -> Tensor:
+        return self.ops.rope_cos_sin(batch.rope_positions, self.rope_frequencies, self.config.rope.cos_sin_scale)

@@ -1,4 +1,4 @@
-"""Feed-forward layers: a gated one, split over ranks by columns, and a mixture, whose experts are dealt out whole."""
+"""The SwiGLU feed-forward layer, sharded over ranks along its intermediate dimension."""
 
 from __future__ import annotations
 
@@ -11,19 +11,32 @@ if TYPE_CHECKING:
 
 
 class MLP:
-    def __init__(
-        self, loader: WeightLoader, name: str, hidden: int, inner: int, output_gate: str | None = None
-    ) -> None:
-        """`volume` names a module whose one output, through a sigmoid, scales the result."""
-        own = loader.tp.shard_columns(inner)
-        self.ops = loader.ops
-        self.gate = loader.matrix(weight_slice(f"{name}.gate_proj", inner, hidden, own))
-        self.up = loader.matrix(weight_slice(f"{name}.up_proj", inner, hidden, own))
-        self.down = loader.matrix(weight_slice(f"{name}.down_proj", hidden, inner, columns=own))
-        self.volume = loader.matrix(weight_slice(output_gate, 1, hidden), keep_fp32=True) if output_gate else None
+    """One rank's columns of a SwiGLU MLP.
 
-    def __call__(self, source: Tensor, residual: Tensor | None) -> Tensor:
-        inner = self.ops.swiglu_linear(source, self.gate, self.up)
-        if self.volume is not None:
-            inner = self.ops.sigmoid_gate(inner, self.ops.linear(source, self.volume))
-        return self.ops.linear(inner, self.down, residual)
+    `output_gate` names a module with one output, whose sigmoid scales the result. Qwen's shared expert has one.
+    """
+
+    def __init__(
+        self,
+        loader: WeightLoader,
+        prefix: str,
+        hidden_size: int,
+        intermediate_size: int,
+        output_gate: str | None = None,
+    ) -> None:
+        shard = loader.tp.shard_columns(intermediate_size)
+        self.ops = loader.ops
+        self.gate_proj = loader.matrix(weight_slice(f"{prefix}.gate_proj", intermediate_size, hidden_size, shard))
+        self.up_proj = loader.matrix(weight_slice(f"{prefix}.up_proj", intermediate_size, hidden_size, shard))
+        self.down_proj = loader.matrix(
+            weight_slice(f"{prefix}.down_proj", hidden_size, intermediate_size, columns=shard)
+        )
+        self.output_gate = None
+        if output_gate:
+            self.output_gate = loader.matrix(weight_slice(output_gate, 1, hidden_size), keep_fp32=True)
+
+    def __call__(self, hidden_states: Tensor, residual: Tensor | None) -> Tensor:
+        x = self.ops.swiglu_linear(hidden_states, self.gate_proj, self.up_proj)
+        if self.output_gate is not None:  # It is applied before down_proj, whose result includes the residual.
+            x = self.ops.sigmoid_gate(x, self.ops.linear(hidden_states, self.output_gate))
+        return self.ops.linear(x, self.down_proj, residual)

@@ -1,4 +1,4 @@
-"""TODO."""
+"""The mixture-of-experts layer. Each rank holds some whole experts, and sees every token."""
 
 from __future__ import annotations
 
@@ -15,42 +15,53 @@ if TYPE_CHECKING:
 
 
 class MoE:
+    """One rank's routed experts, a replica of the gate that selects them, and its shard of any shared experts."""
+
     def __init__(
         self,
         loader: WeightLoader,
-        name: str,
-        hidden: int,
-        inner: int,
-        routing: TopKConfig,
-        shared: FeedForward | None = None,
+        prefix: str,
+        hidden_size: int,
+        intermediate_size: int,
+        topk_config: TopKConfig,
+        shared_experts: FeedForward | None = None,
     ) -> None:
-        self.ops, self.routing, self.shared = loader.ops, routing, shared
-        self.router = loader.matrix(weight_slice(f"{name}.gate", routing.num_experts, hidden), keep_fp32=True)
-        self.bias = None
-        if routing.scoring_func == "sigmoid":
-            self.bias = loader.vector(f"{name}.gate.e_score_correction_bias", routing.num_experts)
+        num_experts = topk_config.num_experts
+        self.ops = loader.ops
+        self.topk_config = topk_config
+        self.shared_experts = shared_experts
+        self.gate = loader.matrix(weight_slice(f"{prefix}.gate", num_experts, hidden_size), keep_fp32=True)
+        self.correction_bias = None
+        if topk_config.scoring_func == "sigmoid":
+            self.correction_bias = loader.vector(f"{prefix}.gate.e_score_correction_bias", num_experts)
 
-        own = loader.tp.shard_range(routing.num_experts, "experts")
-        cut = _fused if loader.has(f"{name}.experts.gate_up_proj") else _separate
+        local_experts = loader.tp.shard_range(num_experts, "experts")
+        expert_slices = _fused_slices if loader.has(f"{prefix}.experts.gate_up_proj") else _separate_slices
         stacks = []
-        for cuts in cut(f"{name}.experts", routing.num_experts, hidden, inner):
-            loader.check(*cuts)
-            stacks.append(loader.experts(cuts[own.start : own.stop]))
-        self.experts = ExpertWeights(own.start, *stacks)
+        for slices in expert_slices(f"{prefix}.experts", num_experts, hidden_size, intermediate_size):
+            loader.check(*slices)  # The other ranks' experts would otherwise count as unused tensors.
+            stacks.append(loader.experts(slices[local_experts.start : local_experts.stop]))
+        self.experts = ExpertWeights(local_experts.start, *stacks)
 
-    def __call__(self, source: Tensor, residual: Tensor | None) -> Tensor:
-        choices = self.ops.moe_topk(self.ops.linear(source, self.router), self.routing, self.bias)
-        return self.ops.fused_moe(
-            source, choices, self.experts, self.shared(source, residual) if self.shared else residual
-        )
-
-
-def _separate(name: str, count: int, hidden: int, inner: int) -> Sequence[list[WeightSlice]]:
-    shapes = {"gate": (inner, hidden), "up": (inner, hidden), "down": (hidden, inner)}
-    return [[weight_slice(f"{name}.{index}.{part}_proj", *shapes[part]) for index in range(count)] for part in shapes]
+    def __call__(self, hidden_states: Tensor, residual: Tensor | None) -> Tensor:
+        topk = self.ops.moe_topk(self.ops.linear(hidden_states, self.gate), self.topk_config, self.correction_bias)
+        if self.shared_experts:
+            residual = self.shared_experts(hidden_states, residual)
+        return self.ops.fused_moe(hidden_states, topk, self.experts, residual)
 
 
-def _fused(name: str, count: int, hidden: int, inner: int) -> Sequence[list[WeightSlice]]:
-    both, down = (f"{name}.gate_up_proj", (count, 2 * inner, hidden)), (f"{name}.down_proj", (count, hidden, inner))
-    parts = ((*both, range(inner)), (*both, range(inner, 2 * inner)), (*down, range(hidden)))
-    return [[WeightSlice(*part, stack_index=index) for index in range(count)] for part in parts]
+def _separate_slices(prefix: str, num_experts: int, hidden: int, intermediate: int) -> Sequence[list[WeightSlice]]:
+    """Returns all experts' gate, up and down projections, for a checkpoint that has a tensor for each of them."""
+    shapes = {"gate": (intermediate, hidden), "up": (intermediate, hidden), "down": (hidden, intermediate)}
+    return [
+        [weight_slice(f"{prefix}.{expert}.{part}_proj", *shape) for expert in range(num_experts)]
+        for part, shape in shapes.items()
+    ]
+
+
+def _fused_slices(prefix: str, num_experts: int, hidden: int, intermediate: int) -> Sequence[list[WeightSlice]]:
+    """Returns all experts' gate, up and down projections, for a checkpoint that stacks them in two tensors."""
+    gate_up = f"{prefix}.gate_up_proj", (num_experts, 2 * intermediate, hidden)
+    down = f"{prefix}.down_proj", (num_experts, hidden, intermediate)
+    parts = (*gate_up, range(intermediate)), (*gate_up, range(intermediate, 2 * intermediate)), (*down, range(hidden))
+    return [[WeightSlice(*part, stack_index=expert) for expert in range(num_experts)] for part in parts]
