@@ -63,7 +63,7 @@ _HYBRID = {
     "linear_value_head_dim": 32,
     "rope_parameters": {"rope_theta": 500.0, "partial_rotary_factor": 0.25},
 }
-_LATENT = {
+_MLA = {
     "num_key_value_heads": 4,
     "head_dim": 16,
     "q_lora_rank": 48,
@@ -82,7 +82,7 @@ _LATENT = {
     "routed_scaling_factor": 2.5,
     "rope_parameters": _YARN | {"mscale": 0.7, "mscale_all_dim": 1.0},
 }
-_INDEXED = _LATENT | {"index_n_heads": 32, "index_head_dim": 32, "index_topk": 70}
+_SPARSE_MLA = _MLA | {"index_n_heads": 32, "index_head_dim": 32, "index_topk": 70}
 _FP8_WEIGHTS = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [FP8_BLOCK, FP8_BLOCK]}}
 
 CONFIGS = {
@@ -92,9 +92,9 @@ CONFIGS = {
     "qwen3_moe": _EXPERTS | {"norm_topk_prob": True, "mlp_only_layers": [0]},
     "qwen3_5_text": _HYBRID,
     "qwen3_5_moe_text": _HYBRID | _EXPERTS | {"shared_expert_intermediate_size": 48},
-    "deepseek_v3": _LATENT,
-    "deepseek_v32": _INDEXED,
-    "glm_moe_dsa": _INDEXED | {"num_hidden_layers": 3, "indexer_types": ["full", "shared", "full"]},
+    "deepseek_v3": _MLA,
+    "deepseek_v32": _SPARSE_MLA,
+    "glm_moe_dsa": _SPARSE_MLA | {"num_hidden_layers": 3, "indexer_types": ["full", "shared", "full"]},
 }
 
 
@@ -130,16 +130,16 @@ def random_words(label, count):
 
 
 def random_weights(name, shape):
-    """Multiples of a power of two, which bfloat16 holds exactly."""
+    """Returns multiples of a power of two, which bfloat16 holds exactly."""
     values = torch.from_numpy(random_words(name, math.prod(shape)) % 256 - 128).view(shape) / 512
     if name.endswith("A_log"):
         return values * 16 - 4  # Some heads then remember for hundreds of tokens.
     return values + 1 if "norm" in name and name.endswith("weight") else values
 
 
-def save_checkpoint(case, folder):
+def save_checkpoint(case, directory):
     fields = {"model_type": case.model_type} | _COMMON | CONFIGS[case.model_type] | case.config
-    (folder / "config.json").write_text(json.dumps(fields))
+    (directory / "config.json").write_text(json.dumps(fields))
     tensors = {}
     for name, shape in parse_config(fields).count_weights().shapes.items():
         tensors[name] = random_weights(name, shape).to(torch.bfloat16)
@@ -147,11 +147,11 @@ def save_checkpoint(case, folder):
             tensors[name] = tensors[name].to(torch.float8_e4m3fn)
             blocks = [math.ceil(size / FP8_BLOCK) for size in shape]
             tensors[f"{name}_scale_inv"] = random_weights(f"{name} scale", blocks) + 1
-    save_file(tensors, folder / "model.safetensors")
+    save_file(tensors, directory / "model.safetensors")
 
 
 class _AllRanks:
-    """Runs each pass on every rank, and hashes all the logits."""
+    """An executor that runs each forward pass on every rank, and hashes all the logits."""
 
     def __init__(self, passes, threads):
         self._passes = passes
@@ -168,11 +168,11 @@ class _AllRanks:
         return logits
 
 
-def compute(case, folder, cache):
+def compute(case, directory, cache):
     """Returns the sampled tokens, a hash of their logprobs and a hash of the logits."""
-    save_checkpoint(case, folder)
+    save_checkpoint(case, directory)
     usual = {"dtype": "bfloat16", "kernels": "portable", "device": "cpu", "threads": 1, "kv_tokens": 1024}
-    settings = NodeSettings(model=str(folder), chunk_tokens=128, **usual | case.settings)
+    settings = NodeSettings(model=str(directory), chunk_tokens=128, **usual | case.settings)
     files = ModelFiles(settings.model, cache)
     config = parse_config(files.config())
     size = plan_node(settings, config, 1, case.ranks, 2**40, RankCounts.on_one_host(case.ranks))
@@ -198,7 +198,7 @@ def compute(case, folder, cache):
 
 
 def _reply(engine, length, sampling):
-    """Requests run one at a time, so that the scheduler's choices have no bearing on the order of the logits."""
+    """Runs one request alone, so that the scheduler's choices have no bearing on the order of the logits."""
     prompt = (random_words(f"prompt {length}", length) % VOCABULARY).tolist()
     [tokens] = run(engine, [sequence(prompt, max_tokens=16, top_logprobs=5, **sampling)])
     return tokens

@@ -27,8 +27,8 @@ LLAMA3_ROPE = {
 }
 
 
-def save_tiny_llama(folder, seed=0, shard_size="300KB", **changes):
-    """Llama 3's shape in small. Its weights are large enough for a wrong mask or rotation to show."""
+def save_tiny_llama(directory, seed=0, shard_size="300KB", **changes):
+    """Saves a tiny model of Llama 3's shape. Its weights are large enough for a wrong mask or rotation to show."""
     fields = {
         "vocab_size": TINY_VOCABULARY,
         "hidden_size": 96,
@@ -49,11 +49,11 @@ def save_tiny_llama(folder, seed=0, shard_size="300KB", **changes):
     for name, parameter in model.named_parameters():
         if "norm" in name:
             torch.nn.init.uniform_(parameter, 0.5, 1.5)
-    model.to(torch.bfloat16).save_pretrained(folder, max_shard_size=shard_size)
-    return save_tokenizer(folder)
+    model.to(torch.bfloat16).save_pretrained(directory, max_shard_size=shard_size)
+    return save_tokenizer(directory)
 
 
-def save_tokenizer(folder):
+def save_tokenizer(directory):
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
@@ -61,8 +61,8 @@ def save_tokenizer(folder):
     trainer = trainers.BpeTrainer(vocab_size=380, special_tokens=["<end>"], initial_alphabet=alphabet)
     tokenizer.train_from_iterator([STORY], trainer)
     wrapped = PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<end>", chat_template=TEMPLATE)
-    wrapped.save_pretrained(folder)
-    return folder
+    wrapped.save_pretrained(directory)
+    return directory
 
 
 @functools.cache
@@ -71,7 +71,7 @@ def _oracle(model):
 
 
 def oracle_logprobs(model, prompt, generated):
-    """[generated tokens, vocabulary] in float32."""
+    """Returns transformers' logprobs in float32, shaped [generated tokens, vocabulary]."""
     torch.set_num_threads(2)
     with torch.no_grad():
         output = _oracle(str(model))(
@@ -81,7 +81,7 @@ def oracle_logprobs(model, prompt, generated):
 
 
 def logprob_errors(model, prompt, tokens):
-    """How far the logprob of each token, and of each of its alternatives, is from the oracle's."""
+    """Returns how far the logprob of each token, and of each of its alternatives, is from the oracle's."""
     expected = oracle_logprobs(model, prompt, [token.id for token in tokens])
     return [
         abs(float(row[other]) - logprob)
@@ -91,5 +91,5 @@ def logprob_errors(model, prompt, tokens):
 
 
 def random_prompt(length, seed=0):
-    """For the tiny model. No two share a page."""
+    """Returns a prompt for the tiny model. No two prompts share a page."""
     return random.Random(f"{length} {seed}").choices(range(TINY_VOCABULARY), k=length)

@@ -20,10 +20,10 @@ def _qwen(model_type, vocabulary, hidden, layers, heads, kv_heads, head_size, **
 
 
 _FP8 = {"quantization_config": {"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": [128, 128]}}
-_LATENT = _FP8 | {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "n_routed_experts": 256, "moe_intermediate_size": 2048}
-_DEEPSEEK = _shape("deepseek_v3", 129_280, 7168, 61, 128, **_LATENT, intermediate_size=18_432, q_lora_rank=1536)
+_MLA = _FP8 | {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "n_routed_experts": 256, "moe_intermediate_size": 2048}
+_DEEPSEEK = _shape("deepseek_v3", 129_280, 7168, 61, 128, **_MLA, intermediate_size=18_432, q_lora_rank=1536)
 _DEEPSEEK |= {"qk_nope_head_dim": 128, "v_head_dim": 128, "max_position_embeddings": 163_840}
-_GLM = _shape("glm_moe_dsa", 154_880, 6144, 78, 64, **_LATENT, intermediate_size=12_288, q_lora_rank=2048)
+_GLM = _shape("glm_moe_dsa", 154_880, 6144, 78, 64, **_MLA, intermediate_size=12_288, q_lora_rank=2048)
 _GLM |= {"qk_nope_head_dim": 192, "v_head_dim": 256, "index_n_heads": 32, "index_head_dim": 128}
 _QWEN3_MOE = {"intermediate_size": 6144, "num_experts": 128, "moe_intermediate_size": 768, "norm_topk_prob": True}
 _QWEN35_MOE = {"num_experts": 256, "moe_intermediate_size": 512, "shared_expert_intermediate_size": 512}
@@ -34,7 +34,7 @@ def _deltanet_bytes(layers, value_heads):
     return 4 * layers * (value_heads * 128 * 128 + 3 * (2 * 16 + value_heads) * 128)
 
 
-# DeepSeek's and GLM's counts are the Hub's totals, less the layer that predicts a further token and the FP8 scales.
+# DeepSeek's and GLM's counts are the Hub's totals, less the MTP layer and the FP8 scales.
 PUBLISHED = {
     "Llama-3-8B": Published(
         _qwen("llama", 128_256, 4096, 32, 32, 8, 128, intermediate_size=14_336), 8_030_261_248, 32 * 8 * 512, 0
@@ -78,18 +78,17 @@ PUBLISHED = {
 
 
 class MetaWeights:
-    """Has whatever a model asks for, on the meta device."""
+    """Stands in for a CheckpointReader that has whatever a model asks for, on the meta device."""
 
     def has(self, name):
         return False
 
-    def check(self, *cuts):
+    def check(self, *slices):
         pass
 
-    def read(self, *cuts):
-        rest = (
-            cuts[0].shape[1 if cuts[0].stack_index is None else 2 :]
-            if cuts[0].columns is None
-            else [len(cuts[0].columns)]
-        )
-        return torch.empty(sum(len(cut.rows) for cut in cuts), *rest, dtype=torch.bfloat16, device="meta")
+    def read(self, *slices):
+        first = slices[0]
+        rest = first.shape[1 if first.stack_index is None else 2 :]
+        if first.columns is not None:
+            rest = [len(first.columns)]
+        return torch.empty(sum(len(part.rows) for part in slices), *rest, dtype=torch.bfloat16, device="meta")

@@ -1,4 +1,4 @@
-"""Random trees of guesses, as the pieces of a pass."""
+"""Random trees of draft tokens, split into the chains that a forward pass takes."""
 
 import itertools
 import random
@@ -12,56 +12,69 @@ from tests.support.batches import PAGE
 
 
 class Forest(NamedTuple):
-    pieces: list[ScheduledSequence]
+    """Several trees in one batch."""
+
+    chains: list[ScheduledSequence]
     paths: list[list[int]]  # for each row, the rows from its tree's root down to itself
-    trunks: list[ScheduledSequence]  # for each row
+    root_chains: list[ScheduledSequence]  # for each row, the first chain of its tree
     pages: int
     slots: int
 
 
-def random_forest(roots, chains, longest, seed=0, vocabulary=1):
-    """A tree of `chains` pieces at each root's position. Each piece has pages and a slot of its own, as a branch must.
+def random_forest(roots, num_chains, longest, seed=0, vocabulary=1):
+    """Returns a tree at each root's position. Each chain has pages and a state slot of its own, as a branch must.
 
-    With chains longer than one, a branch may leave its parent at any row, and its slots mean nothing.
+    With chains longer than one token, a branch may leave its parent at any row, and its slots mean nothing.
     """
-    rng, pages, slots = random.Random(seed), itertools.count(), itertools.count()
-    pieces, paths, trunks, firsts = [], [], [], []
+    rng = random.Random(seed)
+    pages = itertools.count()
+    slots = itertools.count()
+    chains = []
+    paths = []
+    root_chains = []
+    first_rows = []
     for root in roots:
-        trunk = len(pieces)
-        for index in range(trunk, trunk + chains):
-            start, shared, state, parent, path = root, [], next(slots), -1, []
-            if index > trunk:
-                parent = max(rng.randrange(trunk, index), rng.randrange(trunk, index))
-                above = pieces[parent]
-                fork = rng.randrange(len(above.tokens))
-                start, state, path = above.start + fork + 1, above.states[1], paths[firsts[parent] + fork]
-                shared = above.pages[: start // PAGE]
+        root_index = len(chains)
+        for index in range(root_index, root_index + num_chains):
+            start = root
+            shared_pages = []
+            read_slot = next(slots)
+            parent = -1
+            path = []
+            if index > root_index:
+                parent = max(rng.randrange(root_index, index), rng.randrange(root_index, index))
+                parent_chain = chains[parent]
+                fork = rng.randrange(len(parent_chain.tokens))
+                start = parent_chain.start + fork + 1
+                read_slot = parent_chain.states[1]
+                path = paths[first_rows[parent] + fork]
+                shared_pages = parent_chain.pages[: start // PAGE]
 
             tokens = [rng.randrange(vocabulary) for _ in range(rng.randint(1, longest))]
-            own = itertools.islice(pages, (start + len(tokens) - 1) // PAGE + 1 - len(shared))
-            pieces.append(
-                ScheduledSequence(tokens, start, [*shared, *own], (state if start else -1, next(slots)), parent=parent)
-            )
-            firsts.append(len(paths))
+            own_pages = itertools.islice(pages, (start + len(tokens) - 1) // PAGE + 1 - len(shared_pages))
+            state_slots = read_slot if start else -1, next(slots)
+            chains.append(ScheduledSequence(tokens, start, [*shared_pages, *own_pages], state_slots, parent=parent))
+            first_rows.append(len(paths))
             for _ in tokens:
-                paths.append(path := [*path, len(paths)])
-                trunks.append(pieces[trunk])
-    return Forest(pieces, paths, trunks, next(pages), next(slots))
+                path = [*path, len(paths)]
+                paths.append(path)
+                root_chains.append(chains[root_index])
+    return Forest(chains, paths, root_chains, next(pages), next(slots))
 
 
-def batch_of(pieces):
-    """It has parents only if it has a branch."""
-    width = max(len(piece.pages) for piece in pieces)
-    positions = [piece.start + row for piece in pieces for row in range(len(piece.tokens))]
-    columns = [
-        [token for piece in pieces for token in piece.tokens],
-        positions,
-        [owner for owner, piece in enumerate(pieces) for _ in piece.tokens],
-        [0, *itertools.accumulate(len(piece.tokens) for piece in pieces)],
-        [piece.pages + [0] * (width - len(piece.pages)) for piece in pieces],
-        [piece.states for piece in pieces],
-        positions,
-    ]
-    if any(piece.parent >= 0 for piece in pieces):
-        columns.append([*(piece.parent for piece in pieces), -1])
-    return Batch(*(torch.tensor(column, dtype=torch.int32) for column in columns))
+def batch_of(chains):
+    """Returns the Batch of these chains. It has parents only if one of them is a branch."""
+    width = max(len(chain.pages) for chain in chains)
+    positions = [chain.start + row for chain in chains for row in range(len(chain.tokens))]
+    fields = {
+        "tokens": [token for chain in chains for token in chain.tokens],
+        "positions": positions,
+        "seq_ids": [seq for seq, chain in enumerate(chains) for _ in chain.tokens],
+        "query_start_loc": [0, *itertools.accumulate(len(chain.tokens) for chain in chains)],
+        "page_table": [chain.pages + [0] * (width - len(chain.pages)) for chain in chains],
+        "state_slots": [chain.states for chain in chains],
+        "rope_positions": positions,
+    }
+    if any(chain.parent >= 0 for chain in chains):
+        fields["parents"] = [*(chain.parent for chain in chains), -1]
+    return Batch(**{name: torch.tensor(values, dtype=torch.int32) for name, values in fields.items()})

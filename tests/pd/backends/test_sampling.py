@@ -10,26 +10,26 @@ from pd.core.sampling import RowSampling, sampling_at
 from tests.pd.backends.variants import CPU, GPU, INTERPRETER, ONE_OF_EACH, Variant, on
 from wire.messages import SamplingParams
 
-SHARES = [0.1, 0.4, 0.05, 0.25, 0.2]
+PROBS = [0.1, 0.4, 0.05, 0.25, 0.2]
 
 EVERY_SAMPLER = on([*ONE_OF_EACH, pytest.param(Variant(torch.float32, torch.float32), id="reference")])
 
 
 def frequencies(ops, logits, count, temperature=1.0, top_k=0, top_p=1.0):
-    """Over evenly spread noise, so that each share is exact to one draw."""
-    draws = [RowSampling(temperature, top_k, top_p, (index + 0.5) / count, 0) for index in range(count)]
-    picks = Counter(token.id for token in ops.sample(torch.tensor([logits]).repeat(count, 1), draws))
-    return [picks[token] / count for token in range(len(logits))]
+    """Returns how often each token is sampled. The noise is evenly spread, so each frequency is exact to one sample."""
+    params = [RowSampling(temperature, top_k, top_p, (index + 0.5) / count, 0) for index in range(count)]
+    counts = Counter(token.id for token in ops.sample(torch.tensor([logits]).repeat(count, 1), params))
+    return [counts[token] / count for token in range(len(logits))]
 
 
 @pytest.mark.parametrize(
     ("options", "weights"),
     [
-        ({}, SHARES),
-        ({"temperature": 0.5}, [share**2 for share in SHARES]),
+        ({}, PROBS),
+        ({"temperature": 0.5}, [prob**2 for prob in PROBS]),
         ({"temperature": 0.0}, [0, 1, 0, 0, 0]),
         ({"top_k": 2}, [0, 0.4, 0, 0.25, 0]),
-        ({"top_k": 99}, SHARES),
+        ({"top_k": 99}, PROBS),
         ({"top_p": 0.7}, [0, 0.4, 0, 0.25, 0.2]),
         ({"top_p": 1e-9}, [0, 1, 0, 0, 0]),
         ({"top_k": 3, "top_p": 0.7}, [0, 0.4, 0, 0.25, 0]),  # 0.65 of the 0.85 that top-k leaves
@@ -37,9 +37,9 @@ def frequencies(ops, logits, count, temperature=1.0, top_k=0, top_p=1.0):
     ],
 )
 @EVERY_SAMPLER
-def test_tokens_are_picked_in_proportion(ops, variant, options, weights):
+def test_tokens_are_sampled_in_proportion(ops, variant, options, weights):
     count = variant.afford(1000, interpreted=20)
-    observed = frequencies(ops, [math.log(share) + 7 for share in SHARES], count, **options)
+    observed = frequencies(ops, [math.log(prob) + 7 for prob in PROBS], count, **options)
     assert observed == pytest.approx([weight / sum(weights) for weight in weights], abs=1.1 / count)
 
 
@@ -58,9 +58,9 @@ def test_ties_go_to_the_lower_id(ops, variant, options, expected):
 
 @EVERY_SAMPLER
 def test_logprobs_are_the_models_own_and_the_best_come_first(ops):
-    [token] = ops.sample(torch.tensor([SHARES]).log(), [RowSampling(0.3, 2, 0.9, 0.0, 20)])
+    [token] = ops.sample(torch.tensor([PROBS]).log(), [RowSampling(0.3, 2, 0.9, 0.0, 20)])
     assert (token.id, token.logprob) == (1, pytest.approx(math.log(0.4)))
-    assert token.top == tuple((other, pytest.approx(math.log(SHARES[other]))) for other in (1, 3, 4, 0, 2))
+    assert token.top == tuple((other, pytest.approx(math.log(PROBS[other]))) for other in (1, 3, 4, 0, 2))
 
 
 @pytest.mark.parametrize("poison", [math.nan, math.inf])
@@ -73,10 +73,10 @@ def test_logits_that_are_not_numbers_fail_their_row_alone(ops, poison):
 @on([*CPU, INTERPRETER[0], GPU[0]])
 def test_the_kernel_follows_the_reference_on_a_large_vocabulary(ops, variant):
     cases = itertools.product((0.0, 0.7, 2.0), (0, 1, 50), (1.0, 0.9, 0.3), (0.01, 0.6))
-    draws = [RowSampling(*case, 20) for case in cases][:: variant.afford(1, interpreted=5)]
-    logits = torch.randn(len(draws), 5003) * 4
+    params = [RowSampling(*case, 20) for case in cases][:: variant.afford(1, interpreted=5)]
+    logits = torch.randn(len(params), 5003) * 4
     for ours, theirs in zip(
-        *(ops.sample(logits, draws) for ops in (ops, ReferenceBackend(torch.float32))), strict=True
+        *(ops.sample(logits, params) for ops in (ops, ReferenceBackend(torch.float32))), strict=True
     ):
         assert (ours.id, ours.logprob) == (theirs.id, pytest.approx(theirs.logprob, abs=1e-5))
         assert ours.top == tuple((token, pytest.approx(logprob, abs=1e-5)) for token, logprob in theirs.top)

@@ -12,7 +12,7 @@ PRINT_ASSEMBLY = """
 import sys
 from numba import types
 from pd.backends.cpu.isa import Isa, best_isa
-from pd.backends.cpu.tiles import Panels, multiply
+from pd.backends.cpu.tiles import Panels, tile_matmul
 
 weights = types.CPointer(types.uint16)
 source = weights if best_isa() is Isa.AVX512_BF16 else types.CPointer(types.float32)
@@ -20,8 +20,8 @@ if "vp" in sys.argv[1]:
     weights, source = types.CPointer(types.int8), types.CPointer(types.int16)
 panels = types.NamedTuple([weights, *3 * [types.int64]], Panels)
 index, target = types.int64, types.CPointer(types.float32)
-multiply.compile((index, source, index, panels, target, index, types.boolean))
-print(best_isa(), *multiply.inspect_asm().values())
+tile_matmul.compile((index, source, index, panels, target, index, types.boolean))
+print(best_isa(), *tile_matmul.inspect_asm().values())
 """
 AVX2 = "+avx,+avx2,+fma"
 AVX512 = f"{AVX2},+avx512f,+avx512vl,+avx512bw,+avx512dq"
@@ -50,4 +50,4 @@ def test_each_processor_gets_its_own_instruction_and_avx512_spills_nothing(
     blocks = re.split(r"\n\.LBB|\n\tj", assembly)
     full_tiles = [block for block in blocks if len(re.findall(instruction, block)) >= in_full_tile]
     assert full_tiles
-    assert not any(re.search(r"zmm.*%rsp|%rsp.*zmm", block) for block in full_tiles), "sums lie on the stack"
+    assert not any(re.search(r"zmm.*%rsp|%rsp.*zmm", block) for block in full_tiles), "accumulators are spilled"

@@ -60,11 +60,13 @@ def test_a_kernel_is_compiled_again_when_a_constant_from_another_module_changes(
 def test_a_comment_in_a_kernel_leaves_the_arithmetic_id(tmp_path):
     program = """if True:
         import pathlib, sys, torch
-        from pd.backends.cpu import backend, team
-        from pd.runtime.cpu_sharing import Cores
-        team.Team._bind = lambda *_: None  # This would compile.
-        folder = pathlib.Path(sys.argv[1])
-        print(backend.CpuBackend(torch.float32, backend.Isa.PORTABLE, Cores(1), folder, folder).arithmetic_id)
+        from pd.backends.cpu import backend, thread_pool
+        from pd.runtime.cpu_sharing import CoreAllocation
+        assert thread_pool.KernelThreadPool._bind
+        thread_pool.KernelThreadPool._bind = lambda *_: None  # This would compile.
+        directory = pathlib.Path(sys.argv[1])
+        ops = backend.CpuBackend(torch.float32, backend.Isa.PORTABLE, CoreAllocation(1), directory, directory)
+        print(ops.arithmetic_id)
         assert backend.__file__.startswith(sys.argv[1])
     """
     copy = shutil.copytree(Path(pd.__file__).parent, tmp_path / "pd")

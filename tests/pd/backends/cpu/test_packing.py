@@ -1,4 +1,4 @@
-"""Whatever happens to a checkpoint or to the cache folder, a node answers as the checkpoint says."""
+"""Whatever happens to a checkpoint or to the cache directory, a node answers as the checkpoint says."""
 
 import os
 import shutil

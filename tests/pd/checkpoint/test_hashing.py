@@ -225,7 +225,7 @@ def test_damaged_digests_are_computed_again(path, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("cut", "name", "index"),
+    ("part", "name", "index"),
     [
         (WeightSlice("matrix", (1100, 1000), range(1000, 1100)), "matrix", 1000 * 1000),
         (WeightSlice("matrix", (1100, 1000), range(1000, 1100)), "matrix", 1100 * 1000 - 1),
@@ -235,10 +235,10 @@ def test_damaged_digests_are_computed_again(path, tmp_path):
         (WeightSlice("stack", (3, 50, 40), range(5), stack_index=0), "stack_scale_inv", 0),
     ],
 )
-def test_a_cuts_digest_covers_its_rows_and_its_scales(path, tmp_path, cut, name, index):
+def test_a_slices_digest_covers_its_rows_and_its_scales(path, tmp_path, part, name, index):
     other = saved(tmp_path / "other", changed(random_tensors(), name, index))
     with WeightHasher([path], tmp_path) as first, WeightHasher([other], tmp_path) as second:
-        assert first.digest([cut]) != second.digest([cut])
+        assert first.digest([part]) != second.digest([part])
 
 
 def large_tensors():
@@ -259,10 +259,10 @@ def fingerprints_of_ranks(tmp_path, paths, rows_of=lambda rank: range(rank * ROW
         return list(threads.map(load, ThreadRanks.make(len(paths)), paths))
 
 
-def test_ranks_hash_their_shares_and_get_the_whole_checkpoints_fingerprint(tmp_path, hashed_bytes):
+def test_ranks_hash_their_shards_and_get_the_whole_checkpoints_fingerprint(tmp_path, hashed_bytes):
     path = saved(tmp_path / "weights", large_tensors())
     found = fingerprints_of_ranks(tmp_path, [path, path])
-    assert sum(hashed_bytes) == 2 * 2 * ROWS * COLUMNS + BLOCK_BYTES  # Both hash the block at their border.
+    assert sum(hashed_bytes) == 2 * 2 * ROWS * COLUMNS + BLOCK_BYTES  # Both hash the block at their boundary.
     assert found == 2 * [fingerprint(tmp_path, path)]
 
 
@@ -280,10 +280,10 @@ def test_a_node_of_two_ranks_has_the_fingerprint_of_a_node_of_one(tiny, cache):
     files = ModelFiles(settings.model, cache)
     config = parse_config(files.config())
     size = plan_node(settings, config, 1, 2, 2**40, RankCounts.on_one_host(2))
-    shares = [Worker("decode", settings, config, files, size, cache, each, print) for each in ThreadRanks.make(2)]
+    workers = [Worker("decode", settings, config, files, size, cache, each, print) for each in ThreadRanks.make(2)]
     with ThreadPoolExecutor(2) as threads:
-        list(threads.map(Worker.open_pool, shares))
-    assert [share.fingerprint for share in shares] == 2 * [load_model(tiny, backend="reference").fingerprint]
+        list(threads.map(Worker.open_pool, workers))
+    assert [worker.fingerprint for worker in workers] == 2 * [load_model(tiny, backend="reference").fingerprint]
 
 
 def test_a_tensor_in_two_files_counts_from_the_file_that_it_is_loaded_from(path, tmp_path):

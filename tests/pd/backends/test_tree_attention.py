@@ -1,4 +1,4 @@
-"""The tree mask on every back end: against a dense mask of ancestors, and against each path as a plain sequence."""
+"""Trees of draft tokens on every backend: against a dense mask of ancestors, and against each path as a sequence."""
 
 import math
 from functools import cached_property
@@ -15,7 +15,7 @@ from tests.support.trees import batch_of, random_forest
 
 NARROW_CPU = [pytest.param(*each.values, id=each.id, marks=pytest.mark.models) for each in CPU[1:]]  # slow to compile
 EVERY_VARIANT = [*REFERENCE, CPU[0], *NARROW_CPU, *INTERPRETER, *GPU]
-ROOTS = 0, 13, 61, 127  # Their trees cross a page's border, and that of a block of 64 keys.
+ROOTS = 0, 13, 61, 127  # Their trees cross a page's boundary, and that of a block of 64 keys.
 FEW_ROOTS = 13, 61
 
 pytestmark = pytest.mark.usefixtures("one_torch_thread")
@@ -42,43 +42,44 @@ def programs_backwards(variant, monkeypatch):
         monkeypatch.setattr(builder, "set_grid_idx", backwards)
 
 
-class Plane:
+class TreeCache:
     """A cache with each tree's past in it, and NaN elsewhere. The rows' own cells are still to be stored."""
 
     def __init__(self, forest, heads, size, dtype):
         self.forest = forest
-        self.fresh = torch.randn(len(forest.paths), heads, size).to(dtype).float()
+        self.new = torch.randn(len(forest.paths), heads, size).to(dtype).float()
         self.past = torch.randn(max(ROOTS), heads, size).to(dtype).float()
         self.empty = torch.full((forest.pages + max(ROOTS) // PAGE + 3, heads, PAGE, size), math.nan).to(dtype)
 
-    def filled(self, ops, pieces, rows):
-        cache, batch = self.empty.clone(), batch_of(pieces)
-        for trunk in (piece for piece in pieces if piece.parent < 0):
-            positions = torch.arange(trunk.start)
-            cells = torch.tensor(trunk.pages)[positions // PAGE], slice(None), positions % PAGE
-            cache[cells] = self.past[: trunk.start].to(cache.dtype)
-        ops.store_kv(self.fresh[rows].flatten(1), cache, batch)
+    def filled(self, ops, chains, rows):
+        cache = self.empty.clone()
+        batch = batch_of(chains)
+        for root_chain in (chain for chain in chains if chain.parent < 0):
+            positions = torch.arange(root_chain.start)
+            cells = torch.tensor(root_chain.pages)[positions // PAGE], slice(None), positions % PAGE
+            cache[cells] = self.past[: root_chain.start].to(cache.dtype)
+        ops.store_kv(self.new[rows].flatten(1), cache, batch)
         ops.copy_branch_kv(cache, batch)
         return cache
 
     @cached_property
     def dense(self):
         """[heads, the past and then all rows, size]"""
-        return torch.cat([self.past, self.fresh]).transpose(0, 1)
+        return torch.cat([self.past, self.new]).transpose(0, 1)
 
 
 def dense_mask(forest):
     mask = torch.zeros(len(forest.paths), max(ROOTS) + len(forest.paths), dtype=torch.bool)
-    for row, (path, trunk) in enumerate(zip(forest.paths, forest.trunks, strict=True)):
-        mask[row, : trunk.start] = True
+    for row, (path, root_chain) in enumerate(zip(forest.paths, forest.root_chains, strict=True)):
+        mask[row, : root_chain.start] = True
         mask[row, [max(ROOTS) + ancestor for ancestor in path]] = True
     return mask
 
 
 def to_leaves(forest):
-    """Each path that no other goes on from, and its trunk. Every row is on one."""
+    """Returns each path that ends in a leaf, with its root chain. Every row is on one."""
     inner = {row for path in forest.paths for row in path[:-1]}
-    return [(path, forest.trunks[path[0]]) for path in forest.paths if path[-1] not in inner]
+    return [(path, forest.root_chains[path[0]]) for path in forest.paths if path[-1] not in inner]
 
 
 def assert_same(ops, ours, theirs):
@@ -88,14 +89,16 @@ def assert_same(ops, ours, theirs):
 def run_tree_and_paths(ops, forest, planes, operation):
     """Returns the tree's results, which must be those of its paths."""
 
-    def run(pieces, rows):
-        return operation(rows, tuple(plane.filled(ops, pieces, rows) for plane in planes), batch_of(pieces))
+    def run(chains, rows):
+        return operation(rows, tuple(plane.filled(ops, chains, rows) for plane in planes), batch_of(chains))
 
-    results = run(forest.pieces, slice(None))
-    for path, trunk in to_leaves(forest):
-        pages = list(range((trunk.start + len(path) - 1) // PAGE + 1))
+    results = run(forest.chains, slice(None))
+    for path, root_chain in to_leaves(forest):
+        pages = list(range((root_chain.start + len(path) - 1) // PAGE + 1))
         assert_same(
-            ops, results[path], run([ScheduledSequence([0] * len(path), trunk.start, pages, trunk.states)], path)
+            ops,
+            results[path],
+            run([ScheduledSequence([0] * len(path), root_chain.start, pages, root_chain.states)], path),
         )
     return results
 
@@ -106,21 +109,21 @@ def forest(variant):
 
 
 @on(EVERY_VARIANT)
-def test_a_branch_inherits_its_ancestors_bits_and_nothing_else_is_written(ops, cache_dtype):
+def test_a_branch_gets_its_ancestors_kv_and_nothing_else_is_written(ops, cache_dtype):
     forest = random_forest(ROOTS, 12, 7, seed=1)
-    plane = Plane(forest, 2, 48, cache_dtype)
+    plane = TreeCache(forest, 2, 48, cache_dtype)
     expected = plane.empty.float()
-    for row, owner in enumerate(batch_of(forest.pieces).owners):
-        cells = torch.cat([plane.past[: forest.trunks[row].start], plane.fresh[forest.paths[row]]])
+    for row, seq in enumerate(batch_of(forest.chains).seq_ids):
+        cells = torch.cat([plane.past[: forest.root_chains[row].start], plane.new[forest.paths[row]]])
         positions = torch.arange(len(cells))
-        expected[torch.tensor(forest.pieces[owner].pages)[positions // PAGE], :, positions % PAGE] = cells
+        expected[torch.tensor(forest.chains[seq].pages)[positions // PAGE], :, positions % PAGE] = cells
 
-    assert_close(plane.filled(ops, forest.pieces, slice(None)).float(), expected, atol=0, rtol=0, equal_nan=True)
+    assert_close(plane.filled(ops, forest.chains, slice(None)).float(), expected, atol=0, rtol=0, equal_nan=True)
 
 
 @on(EVERY_VARIANT)
-def test_attention_sees_a_rows_ancestors_alone(ops, variant, cache_dtype, forest):
-    keys, values = planes = [Plane(forest, 2, 64, cache_dtype) for _ in range(2)]
+def test_attention_sees_a_tokens_ancestors_alone(ops, variant, cache_dtype, forest):
+    keys, values = planes = [TreeCache(forest, 2, 64, cache_dtype) for _ in range(2)]
     queries = torch.randn(len(forest.paths), 2, 3, 64)
     results = run_tree_and_paths(
         ops, forest, planes, lambda rows, caches, batch: ops.paged_attention(queries[rows].flatten(1), *caches, batch)
@@ -134,22 +137,25 @@ def test_attention_sees_a_rows_ancestors_alone(ops, variant, cache_dtype, forest
 
 @on(EVERY_VARIANT)
 @pytest.mark.parametrize("count", [None, 14])
-def test_latent_attention_and_the_indexer_see_a_rows_ancestors_alone(ops, variant, cache_dtype, forest, count):
-    latents, rotary_keys, index = planes = [Plane(forest, 1, size, cache_dtype) for size in (32, 32, 16)]
-    plain, rotary = torch.randn(2, len(forest.paths), 4, 32)
-    asked, weights = activations(len(plain), 16 * 16), torch.randn(len(plain), 16)
+def test_mla_and_the_indexer_see_a_tokens_ancestors_alone(ops, variant, cache_dtype, forest, count):
+    latents, rotary_keys, index = planes = [TreeCache(forest, 1, size, cache_dtype) for size in (32, 32, 16)]
+    q_latent, q_rope = torch.randn(2, len(forest.paths), 4, 32)
+    index_queries, weights = activations(len(q_latent), 16 * 16), torch.randn(len(q_latent), 16)
 
     def attend(rows, caches, batch):
-        chosen = count and ops.indexer_topk(asked[rows], weights[rows], caches[2], batch, count)
-        return ops.mla_attention((plain[rows].flatten(1), rotary[rows].flatten(1)), caches[:2], batch, 0.2, chosen)
+        topk_indices = count and ops.indexer_topk(index_queries[rows], weights[rows], caches[2], batch, count)
+        return ops.mla_attention(
+            (q_latent[rows].flatten(1), q_rope[rows].flatten(1)), caches[:2], batch, 0.2, topk_indices
+        )
 
-    results, mask = run_tree_and_paths(ops, forest, planes, attend), dense_mask(forest)
+    results = run_tree_and_paths(ops, forest, planes, attend)
+    mask = dense_mask(forest)
 
     if count:
-        merits = torch.einsum("rh,rhk->rk", weights, (asked.view(-1, 16, 16) @ index.dense[0].T).relu())
-        best = merits.masked_fill(~mask, -math.inf).topk(count).indices
+        index_scores = torch.einsum("rh,rhk->rk", weights, (index_queries.view(-1, 16, 16) @ index.dense[0].T).relu())
+        best = index_scores.masked_fill(~mask, -math.inf).topk(count).indices
         mask &= torch.zeros_like(mask).scatter(1, best, True)
-    scores = (plain @ latents.dense[0].T + rotary @ rotary_keys.dense[0].T) * 0.2
+    scores = (q_latent @ latents.dense[0].T + q_rope @ rotary_keys.dense[0].T) * 0.2
     expected = scores.masked_fill(~mask[:, None], -math.inf).softmax(-1) @ latents.dense[0]
     assert_close(results, expected.flatten(1), atol=2e-5 + variant.rounding, rtol=1e-4)
 
@@ -160,17 +166,18 @@ def test_each_branch_goes_on_from_its_parents_state(ops, reference, variant, mak
     shape, operation = make(*sizes)
     forest = random_forest(*variant.afford((ROOTS, 20, 1), interpreted=((0, 13), 4, 1)))
     before = torch.full((forest.slots, *shape), math.nan)
-    for old in {trunk.states[0] for trunk in forest.trunks} - {-1}:
+    for old in {root_chain.states[0] for root_chain in forest.root_chains} - {-1}:
         before[old] = torch.randn(shape)
     after = before.clone()
-    results = operation(ops, slice(len(forest.paths)), after, batch_of(forest.pieces))
+    results = operation(ops, slice(len(forest.paths)), after, batch_of(forest.chains))
 
-    for path, trunk in to_leaves(forest):
-        new, ours, theirs = forest.pieces[path[-1]].states[1], before.clone(), before.clone()
-        alone = batch_of([ScheduledSequence([0] * len(path), trunk.start, [0], (trunk.states[0], new))])
+    for path, root_chain in to_leaves(forest):
+        new = forest.chains[path[-1]].states[1]
+        ours, theirs = before.clone(), before.clone()
+        alone = batch_of([ScheduledSequence([0] * len(path), root_chain.start, [0], (root_chain.states[0], new))])
         assert_same(ops, results[path], operation(ops, path, ours, alone))
         assert_same(ops, after[new], ours[new])
         assert_close(results[path], operation(reference, path, theirs, alone))
 
-    unwritten = sorted(set(range(forest.slots)) - {piece.states[1] for piece in forest.pieces})
+    unwritten = sorted(set(range(forest.slots)) - {chain.states[1] for chain in forest.chains})
     assert_close(after[unwritten], before[unwritten], atol=0, rtol=0, equal_nan=True)

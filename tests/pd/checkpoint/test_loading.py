@@ -42,7 +42,7 @@ def test_a_missing_shard_is_named(copy):
         load_model(copy)
 
 
-def test_an_index_cannot_point_outside_its_folder(copy):
+def test_an_index_cannot_point_outside_its_directory(copy):
     (copy / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {"a": "../other.safetensors"}}))
     with pytest.raises(StartupError, match="names of files beside it"):
         load_model(copy)

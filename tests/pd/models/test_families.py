@@ -8,12 +8,12 @@ import torch
 from pd.errors import StartupError
 from tests.support.checkpoints import logprob_errors, random_prompt
 from tests.support.engines import load_model, run, sequence
-from tests.support.families import FAMILIES, INDEX_TOPK, edit_config, read_tensors, save_family, write_tensors
+from tests.support.families import FAMILIES, INDEX_TOPK, edit_config, read_tensors, save_family, to_fp8, write_tensors
 
 pytestmark = pytest.mark.models
 
 VARIANTS = {
-    "latent attention without a query rank": ("deepseek_v3", {"q_lora_rank": None, "n_shared_experts": 2}),
+    "MLA without a query rank": ("deepseek_v3", {"q_lora_rank": None, "n_shared_experts": 2}),
     "a narrow rotary key in halves": ("deepseek_v3", {"qk_rope_head_dim": 8, "rope_interleave": False}),
     "weights of experts as they are": ("qwen3_moe", {"norm_topk_prob": False, "decoder_sparse_step": 2}),
     "indexers by frequency": ("glm_moe_dsa", {"indexer_types": None, "index_topk_freq": 2}),
@@ -54,7 +54,8 @@ def test_a_variant_follows_transformers(tmp_path, model_type, changes):
     ids=str,
 )
 def test_a_wrong_mask_rotation_or_routing_would_show(family_model, tmp_path, family, changes):
-    edit_config(wrong := shutil.copytree(family_model(family), tmp_path / "wrong"), **changes)
+    wrong = shutil.copytree(family_model(family), tmp_path / "wrong")
+    edit_config(wrong, **changes)
     assert largest_error(wrong, [300], oracle=family_model(family)) > 1e-2
 
 
@@ -66,7 +67,7 @@ def test_a_wrong_mask_rotation_or_routing_would_show(family_model, tmp_path, fam
     ],
     ids=str,
 )
-def test_one_answer_whatever_the_batch_chunk_threads_cache_or_preemption(family_model, family, settings):
+def test_replies_are_invariant_to_batch_chunk_threads_cache_and_preemption(family_model, family, settings):
     lengths = (1, 2, 16, 17, 65, 130, 200)
 
     def requests():
@@ -93,26 +94,12 @@ def test_one_answer_whatever_the_batch_chunk_threads_cache_or_preemption(family_
     assert run(engine(), resumed) == [tokens[25:] for tokens in alone]
 
 
-def to_fp8(tensors, height, width):
-    """The checkpoint in blocks of FP8, and what those stand for."""
-    stored, meant = dict(tensors), {name: tensor.float() for name, tensor in tensors.items()}
-    for name, tensor in tensors.items():
-        if tensor.dim() == 1 or not any(word in name for word in ("_proj", "wq_b", "wk")):
-            continue
-        *stack, rows, columns = tensor.shape
-        scales = (torch.rand(*stack, -(-rows // height), -(-columns // width)) + 0.5).bfloat16() / 100
-        each = torch.kron(scales.float(), torch.ones(height, width))[..., :rows, :columns]
-        stored[name], stored[f"{name}_scale_inv"] = (tensor / each).to(torch.float8_e4m3fn), scales
-        meant[name] = stored[name].float() * each
-    return stored, meant
-
-
 @pytest.mark.parametrize(("family", "fused"), [("deepseek_v32", False), ("qwen3_5_moe_text", True)])
 def test_block_scaled_fp8_weights_mean_their_values_times_their_scales(tmp_path, family, fused):
     plain = save_family(family, tmp_path / "plain", fused=fused)
     scaled = shutil.copytree(plain, tmp_path / "scaled")
-    for folder, tensors in zip((scaled, plain), to_fp8(read_tensors(plain), 24, 40), strict=True):
-        write_tensors(folder, tensors)
+    for directory, tensors in zip((scaled, plain), to_fp8(read_tensors(plain), 24, 40), strict=True):
+        write_tensors(directory, tensors)
 
     with pytest.raises(StartupError, match=r"is F8_E4M3, and config.json has no quantization_config"):
         load_model(scaled)
@@ -123,19 +110,19 @@ def test_block_scaled_fp8_weights_mean_their_values_times_their_scales(tmp_path,
     assert largest_error(scaled, [100], oracle=plain) < 1e-3
 
 
-def test_an_output_layer_of_its_own_is_used_although_the_config_ties_it(family_model, tmp_path):
-    edit_config(model := shutil.copytree(family_model("qwen3"), tmp_path / "model"), tie_word_embeddings=True)
+def test_a_distinct_lm_head_is_used_although_the_config_ties_it(family_model, tmp_path):
+    model = shutil.copytree(family_model("qwen3"), tmp_path / "model")
+    edit_config(model, tie_word_embeddings=True)
     assert largest_error(model, [20]) < 1e-3
 
 
 def test_yarns_original_context_counts_outside_the_rope_parameters_too(family_model, tmp_path):
-    edit_config(
-        model := shutil.copytree(family_model("qwen2"), tmp_path / "model"), original_max_position_embeddings=64
-    )
+    model = shutil.copytree(family_model("qwen2"), tmp_path / "model")
+    edit_config(model, original_max_position_embeddings=64)
     assert largest_error(model, [100]) < 1e-3 < largest_error(model, [100], oracle=family_model("qwen2"))
 
 
-def test_layers_that_predict_further_tokens_are_passed_over_if_the_config_names_them(family_model, tmp_path):
+def test_mtp_layers_are_ignored_if_the_config_names_them(family_model, tmp_path):
     model = shutil.copytree(family_model("deepseek_v32"), tmp_path / "model")
     write_tensors(
         model, read_tensors(model) | {"model.layers.2.eh_proj.weight": torch.ones(4), "mtp.fc": torch.ones(4)}
@@ -177,6 +164,7 @@ def test_layers_that_predict_further_tokens_are_passed_over_if_the_config_names_
     ids=str,
 )
 def test_what_cannot_be_honoured_is_refused_by_name(family_model, tmp_path, family, changes, message):
-    edit_config(model := shutil.copytree(family_model(family), tmp_path / "model"), **changes)
+    model = shutil.copytree(family_model(family), tmp_path / "model")
+    edit_config(model, **changes)
     with pytest.raises(StartupError, match=message):
         load_model(model)

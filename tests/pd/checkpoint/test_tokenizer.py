@@ -14,12 +14,12 @@ from tests.support.layouts import VOCAB_SIZE, sentencepiece, write_layout
 
 def test_llguidance_reads_the_tokens_that_transformers_has(tmp_path):
     options = {"tokenizer_class": "LlamaTokenizer"}
-    folder = write_layout(tmp_path / "model", sentencepiece, options, {"added_tokens.json": {"[call]": 600}})
-    files = ModelFiles(str(folder), tmp_path)
+    directory = write_layout(tmp_path / "model", sentencepiece, options, {"added_tokens.json": {"[call]": 600}})
+    files = ModelFiles(str(directory), tmp_path)
     export_tokenizer(files, tmp_path).write_text("damaged")
 
     exported = LLTokenizer(export_tokenizer(files, tmp_path).read_text(encoding="utf-8"), n_vocab=VOCAB_SIZE)
-    token = AutoTokenizer.from_pretrained(folder).convert_tokens_to_ids("[call]")
+    token = AutoTokenizer.from_pretrained(directory).convert_tokens_to_ids("[call]")
     assert exported.decode_bytes([token]) == b"[call]"
 
 

@@ -18,30 +18,30 @@ from wire.kv.layout import Layout
 pytestmark = pytest.mark.models
 
 
-class Counting(ReferenceBackend):
-    data = 0
+class CountingBackend(ReferenceBackend):
+    num_parameters = 0
 
     def load_stack(self, name, count, outputs, inputs, read, **options):
         first = super().stack(name, 1, outputs, inputs, read, **options)
         assert first.data.is_meta and first.data.shape[1:] == read(count - 1).shape == (outputs, inputs)
-        self.data += count * first.data.numel()
+        self.num_parameters += count * first.data.numel()
         return first
 
     def load_floats(self, read):
         values = super().floats(read)
-        self.data += values.numel() * values.is_meta
+        self.num_parameters += values.numel() * values.is_meta
         return values
 
 
 @pytest.mark.parametrize("name", PUBLISHED)
 def test_a_model_builds_with_the_published_count_of_parameters(name):
     fields, parameters, *_ = PUBLISHED[name]
-    config, ops = parse_config(fields), Counting(torch.bfloat16)
+    config, ops = parse_config(fields), CountingBackend(torch.bfloat16)
     config.build(WeightLoader(MetaWeights(), ops, TPGroup()))
     with torch.device("meta"):
         theirs = AutoModelForCausalLM.from_config(AutoConfig.for_model(**fields))
     biases = sum(each.numel() for key, each in theirs.named_buffers() if "correction" in key)
-    assert ops.data == config.parameter_count() == theirs.num_parameters() + biases == parameters
+    assert ops.num_parameters == config.parameter_count() == theirs.num_parameters() + biases == parameters
 
 
 @pytest.mark.parametrize("name", PUBLISHED)
@@ -53,7 +53,7 @@ def test_the_cache_is_as_large_as_the_docs_say(name):
     assert (whole.page_bytes, 2 * small.page_bytes) == (token_bytes, token_bytes)
     assert whole.state_bytes == small.state_bytes == state_bytes
 
-    page = (Path(__file__).parents[2] / "docs/serving/models.md").read_text()
+    page = (Path(__file__).parents[3] / "docs/serving/models.md").read_text()
     state = f"{state_bytes / 2**20:.1f} MiB" if state_bytes else ""
     assert re.search(rf"^\| {re.escape(name)} \|.*\| {token_bytes:,} \| *{state} *\|$", page, re.MULTILINE)
 

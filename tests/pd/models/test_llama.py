@@ -1,4 +1,4 @@
-"""Whole models in one process: against transformers, and against themselves under every disturbance."""
+"""Llama models in one process: against transformers, and against themselves under every disturbance."""
 
 import json
 import statistics
@@ -67,7 +67,7 @@ def test_smollm2_in_bfloat16_stays_near_float32(kernels):
 
 
 @pytest.mark.parametrize("kernels", KERNELS.values(), ids=KERNELS)
-def test_one_answer_whatever_the_batch_chunk_threads_cache_or_preemption(tiny, kernels):
+def test_replies_are_invariant_to_batch_chunk_threads_cache_and_preemption(tiny, kernels):
     options = [{"temperature": 0}, {"top_p": 0.8}, {"temperature": 1.5, "top_k": 20}]
     lengths = (1, 2, 15, 16, 17, 63, 64, 65, 130, 259)
 
