@@ -8,18 +8,16 @@ import time
 from collections import defaultdict
 from dataclasses import dataclass, field
 from statistics import fmean
-from unittest.mock import patch
 
 from tokenizers import Tokenizer
 
-from benchmarks.engines import load_engine, model_files
+from benchmarks.engines import decode_spec, model_files
 from benchmarks.haystacks import Question, plant
 from benchmarks.report import LARGER_MODEL, MODEL, print_machine, print_result
 from pd.compression.selection import ChunkSelector
 from pd.core.sequence import Sequence
-from pd.node import loading
-from pd.node.builder import EngineBuilder
 from pd.node.features.compression import POOL_TOKENS, load_scorer
+from pd.node.loading import load_builder
 from pd.worker.memory_plan import PAGE_TOKENS, format_bytes
 from wire.kv.layout import Layout
 from wire.messages import AttemptId, SamplingParams
@@ -38,11 +36,10 @@ class Tally:
 
 class Trial:
     def __init__(self) -> None:
-        assemblies: list[EngineBuilder] = []
-        with patch.object(loading, "FEATURES", [assemblies.append]):
-            self._engine = load_engine(LARGER_MODEL)
-        self._scorer = load_scorer(assemblies[0], MODEL)
-        self._token_bytes = assemblies[0].worker.plan.layout.page_bytes / PAGE_TOKENS
+        builder = load_builder("decode", decode_spec(LARGER_MODEL), lambda text: None)
+        self._engine = builder.build((), None).engine
+        self._scorer = load_scorer(builder, MODEL)
+        self._token_bytes = builder.worker.plan.layout.page_bytes / PAGE_TOKENS
         self._tallies: defaultdict[str, Tally] = defaultdict(Tally)
         self.tokenizer = Tokenizer.from_file(str(model_files().tokenizer()))
 
@@ -77,7 +74,7 @@ class Trial:
         config = self._scorer.config
         pool = Layout(planes=config.planes("bfloat16"), page_tokens=POOL_TOKENS).page_bytes
         print_result(
-            "the scorer's memory", f"weights {format_bytes(2 * config.parameter_count())}, KV {format_bytes(pool)}"
+            "the scorer's memory", f"weights {format_bytes(2 * config.count_weights().parameters)}, KV {format_bytes(pool)}"
         )
         for name, tally in self._tallies.items():
             if name.startswith("compressed"):

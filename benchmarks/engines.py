@@ -7,11 +7,11 @@ from pd.checkpoint.files import ModelFiles
 from pd.config.settings import NodeSettings
 from pd.core.engine import Engine
 from pd.files import cache_directory
-from pd.models.registry import parse_config
 from pd.node.loading import build_engine
+from pd.node.planning import plan_worker
 from pd.node.role import LoadedEngine
 from pd.runtime.resources import available_bytes, usable_cores
-from pd.worker.memory_plan import plan_node
+from pd.worker.spec import WorkerSpec
 
 
 def model_files() -> ModelFiles:
@@ -23,9 +23,10 @@ def load_engine(model: str = MODEL, **changes: Any) -> Engine:
 
 
 def load_node(model: str = MODEL, **changes: Any) -> LoadedEngine:
-    """With a thread for each core that this process may use."""
+    return build_engine("decode", decode_spec(model, **changes), (), lambda text: None)
+
+
+def decode_spec(model: str = MODEL, **changes: Any) -> WorkerSpec:
+    """Returns the spec of a decode worker with a thread for each core that this process may use."""
     settings = NodeSettings(model=model, dtype="bfloat16", kv_tokens=8192, **changes)
-    files = ModelFiles(model, cache := cache_directory(settings.cache_dir))
-    config = parse_config(files.config())
-    size = plan_node(settings, config, 1, usable_cores(), available_bytes())
-    return build_engine("decode", settings, config, files, size, cache, (), lambda text: None)
+    return plan_worker("decode", settings, usable_cores(), available_bytes())

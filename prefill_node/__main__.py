@@ -1,4 +1,4 @@
-"""Runs a prefill node with the settings in its environment."""
+"""Runs a prefill node with the settings in its environment, on pd's own engine or on vLLM."""
 
 from pd.config.settings import NodeSettings
 from pd.node.startup import NodeKind, run_node
@@ -6,15 +6,23 @@ from pd.runtime.process import StartupReporter, run_service
 from prefill_node.role import PrefillRole
 from prefill_node.transfer import KVSender
 from prefill_node.vllm.startup import run_vllm_node
+from wire.kv.layout import Layout
+from wire.kv.memory import Memory
+from wire.transports.base import Binding, Transport
 
-NATIVE = NodeKind("prefill", PrefillRole, lambda pool: KVSender(pool.transports, lambda: pool.memory))
+
+def make_sender(
+    rank: int, memory: Memory, layout: Layout, transports: tuple[Transport, ...], binding: Binding
+) -> KVSender:
+    """A sender listens nowhere, and each command tells it the rest, so it needs only the pool and the transports."""
+    return KVSender(transports, lambda: memory)
 
 
 async def main(settings: NodeSettings, report: StartupReporter) -> None:
     if settings.engine == "vllm":
         await run_vllm_node(settings, report)
     else:
-        await run_node(NATIVE, settings, report)
+        await run_node(NodeKind("prefill", PrefillRole, make_sender), settings, report)
 
 
 if __name__ == "__main__":

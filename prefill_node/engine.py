@@ -1,4 +1,4 @@
-"""What a prefill node's logic needs of the engine that reads its prompts."""
+"""What the prefill role needs from its engine, so that either pd's own engine or vLLM can compute the prompts."""
 
 from collections.abc import Callable
 from typing import Protocol
@@ -10,6 +10,8 @@ from wire.messages import NodeStats, Reason
 
 
 class PrefillEngine(Protocol):
+    """Computes the KV of each submitted sequence, and holds its pages until the sequence is aborted."""
+
     @property
     def submit(self) -> Callable[[Sequence], None]: ...
     @property
@@ -19,7 +21,7 @@ class PrefillEngine(Protocol):
 
 
 class PrefillEngineInfo(Protocol):
-    """The Parts of pd's own engine are one."""
+    """An engine, with the facts needed to send its KV. LoadedEngine and VllmEngineInfo implement this."""
 
     @property
     def engine(self) -> PrefillEngine: ...
@@ -29,11 +31,17 @@ class PrefillEngineInfo(Protocol):
     def fingerprint(self) -> str: ...
     @property
     def max_requests(self) -> int: ...
-    @property
-    def span_tokens(self) -> int: ...
-    @property
-    def on_device(self) -> bool: ...
 
-    def page_table(self, sequence: Sequence, start: int, end: int) -> PageTable: ...
+    @property
+    def span_tokens(self) -> int:
+        """The most tokens in one KV copy."""
 
-    def rejection_reason(self, tokens: tuple[int, ...], length: int) -> tuple[Reason, str] | None: ...
+    @property
+    def on_device(self) -> bool:
+        """Whether the links read the KV from a GPU's memory."""
+
+    def page_table(self, sequence: Sequence, start: int, end: int) -> PageTable:
+        """Returns where a range of the sequence's tokens lies in the engine's cache."""
+
+    def rejection_reason(self, tokens: tuple[int, ...], length: int) -> tuple[Reason, str] | None:
+        """Returns why the engine cannot compute a prompt of this length that names these token ids."""

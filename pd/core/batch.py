@@ -1,17 +1,44 @@
-"""TODO."""
+"""The input of a forward pass: a list with one ScheduledSequence for each sequence in the batch."""
 
-from typing import NamedTuple
+from dataclasses import dataclass, field
 
-# A step.
-
-
-class ScheduledSequence(NamedTuple):
-    tokens: list[int]
-    start: int
-    pages: list[int]
-    states: tuple[int, int]
-    num_dropped_tokens: int = 0
-    parent: int = -1
-
+from pd.core.sampling import LogitsContext, RowSampling
+from pd.core.sequence import NO_STATE
 
 NO_PARENT = -1
+
+
+@dataclass(slots=True)
+class ScheduledSequence:
+    """The tokens that one sequence computes in a forward pass, where their KV goes, and what to sample from them.
+
+    Treat it as immutable. It is not frozen only because every step makes one for each sequence, and freezing is slow.
+    """
+
+    tokens: list[int]
+    """With overlap scheduling, ~n is a placeholder for the n-th token that the previous step samples."""
+
+    start: int
+    """The index of the first token in the page table."""
+
+    pages: list[int]
+
+    states: tuple[int, int] = (NO_STATE, NO_STATE)
+    """The slots that recurrent state is read from and written to."""
+
+    num_dropped_tokens: int = 0
+    """How many tokens sparse KV has left out of `pages`. The first token's position is `start` plus this."""
+
+    parent: int = NO_PARENT
+    """For a branch of a draft tree: the earlier entry of the batch that holds the token before this one's first."""
+
+    # Only rank 0 uses the remaining fields, so they are not sent to the other ranks.
+
+    samplings: dict[int, RowSampling] = field(default_factory=dict)
+    """How to sample from a token's logits, by that token's index in `tokens`, in rising order."""
+
+    logits_context: LogitsContext | None = None
+    """What the logits processors need for the last token's logits."""
+
+    next_token: int | None = None
+    """The token after the last one, if it is known. The MTP layer takes it as input."""

@@ -1,4 +1,4 @@
-"""Orders and their answers, within a process or between two ranks."""
+"""Carries commands and their replies, within a process or between two ranks."""
 
 import asyncio
 from collections.abc import Callable
@@ -11,87 +11,101 @@ from pd.distributed.envelope import AnyRankMessage, Envelope
 from pd.distributed.messages import Leave, RankHeartbeat
 from pd.errors import StartupError
 from wire.control import Delivery
+from wire.fault_points import fault_point
 
 RANK_HEARTBEAT_S = 0.25
 STARTUP_STALL_TIMEOUTS = 10
-"""In stall timeouts: how long ranks wait for each other, and for word from rank 0 or from one that loads."""
+"""How many stall timeouts ranks wait for each other at start-up. A follower always waits this long for rank 0."""
 
 OnReply = Callable[[Any], None]
 
 
 class RankLost(StartupError):
-    """The node cannot go on."""
+    """A rank has died, fallen silent or disagreed with the others, so the node cannot go on."""
 
 
-def no_reply(answer: object) -> None:
-    """For an order that has no answer."""
+def no_reply(reply: object) -> None:
+    """The OnReply for a command that has no reply."""
 
 
 class RankHandler(Protocol):
-    """Takes orders in the order given. Orders and answers pass on the event loop's thread."""
+    """Takes commands for one rank, in the order given. That rank may be this process or another one.
 
-    def submit(self, order: AnyRankMessage, answer: OnReply = no_reply) -> None: ...
+    Commands are submitted, and replies arrive, on the event loop's thread.
+    """
+
+    def submit(self, command: AnyRankMessage, on_reply: OnReply = no_reply) -> None: ...
 
 
 @dataclass(frozen=True)
 class ThreadSafeChannel:
-    """For other threads."""
+    """Lets other threads submit commands to a RankHandler."""
 
     loop: asyncio.AbstractEventLoop
-    io: RankHandler
+    handler: RankHandler
 
-    def submit(self, order: AnyRankMessage) -> Future[Any]:
-        answer: Future[Any] = Future()
-        self.loop.call_soon_threadsafe(self.io.submit, order, answer.set_result)
-        return answer
+    def submit(self, command: AnyRankMessage) -> Future[Any]:
+        reply: Future[Any] = Future()
+        self.loop.call_soon_threadsafe(self.handler.submit, command, reply.set_result)
+        return reply
 
 
 class RankChannel:
-    """One end of the way between rank 0 and another rank.
+    """One end of the connection between rank 0 and another rank. It is the RankHandler of the rank at the other end.
 
-    ZeroMQ may drop a letter, and a rank that missed one would have other pages or other grants. So that ends the node.
+    ZeroMQ may drop a message, and a rank that missed one would have other pages or other grants than the rest. So
+    messages are numbered, and a gap ends the node.
     """
 
     def __init__(
-        self, rank: int, send: Callable[[Envelope], Delivery], serve: Callable[[AnyRankMessage, OnReply], None]
+        self, rank: int, send: Callable[[Envelope], Delivery], on_command: Callable[[AnyRankMessage, OnReply], None]
     ) -> None:
         self.rank = rank  # at the other end
-        self.heard = 0
+        self.num_received = 0
         self._send = send
-        self._serve = serve
-        self._sent = 0
-        self._silent_pulses = 0
-        self._is_cut = False
-        self._waiting: dict[int, OnReply] = {}
+        self._on_command = on_command
+        self._num_sent = 0
+        self._silent_heartbeats = 0
+        self._is_broken = False
+        self._awaiting_reply: dict[int, OnReply] = {}  # by the command's number
 
-    def submit(self, order: AnyRankMessage, answer: OnReply = no_reply) -> None:
-        self._post(order)
-        if answer is not no_reply:
-            self._waiting[self._sent] = answer
+    def submit(self, command: AnyRankMessage, on_reply: OnReply = no_reply) -> None:
+        self._post(command)
+        if on_reply is not no_reply:
+            self._awaiting_reply[self._num_sent] = on_reply
 
     def leave(self, cause: str | None) -> None:
         self._send(Envelope(body=Leave(cause=cause)))
 
-    def on_envelope(self, letter: Envelope) -> None:
-        if letter.number != self.heard + 1:
+    def on_envelope(self, envelope: Envelope) -> None:
+        """Passes a reply to the callback of its command, and a command to `on_command`."""
+        fault_point("rank.message", envelope.body)
+        if envelope.number != self.num_received + 1:
             raise RankLost(f"a message from rank {self.rank} was lost")
-        self.heard, self._silent_pulses = letter.number, 0
+        self.num_received = envelope.number
+        self._silent_heartbeats = 0
 
-        if letter.answers:
-            find = self._waiting.pop if letter.body.is_last_answer else self._waiting.__getitem__
-            find(letter.answers)(letter.body)
-        elif not isinstance(letter.body, RankHeartbeat):
-            self._serve(letter.body, partial(self._post, answers=letter.number))
+        if envelope.reply_to:
+            on_reply = self._awaiting_reply[envelope.reply_to]
+            if envelope.body.is_last_reply:
+                del self._awaiting_reply[envelope.reply_to]
+            on_reply(envelope.body)
+        elif not isinstance(envelope.body, RankHeartbeat):
+            self._on_command(envelope.body, partial(self._post, reply_to=envelope.number))
 
-    def heartbeat(self, patience_s: float) -> None:
-        """Counts pulses and not seconds, so ranks that were stopped and continued together go on."""
+    def heartbeat(self, timeout_s: float) -> None:
+        """Sends a heartbeat, and raises RankLost if the other rank has gone or has been silent for too long.
+
+        It counts heartbeats and not seconds, so ranks that were stopped and continued together go on.
+        """
         self._post(RankHeartbeat())
-        self._silent_pulses += 1
-        if self._is_cut:
+        self._silent_heartbeats += 1
+        if self._is_broken:
             raise RankLost(f"rank {self.rank} has gone")
-        if self._silent_pulses * RANK_HEARTBEAT_S > patience_s:
-            raise RankLost(f"rank {self.rank} was silent for {patience_s:g} s")
+        if self._silent_heartbeats * RANK_HEARTBEAT_S > timeout_s:
+            raise RankLost(f"rank {self.rank} was silent for {timeout_s:g} s")
 
-    def _post(self, body: AnyRankMessage, answers: int = 0) -> None:
-        self._sent += 1
-        self._is_cut |= self._send(Envelope(number=self._sent, answers=answers, body=body)) is not Delivery.QUEUED
+    def _post(self, body: AnyRankMessage, reply_to: int = 0) -> None:
+        self._num_sent += 1
+        if self._send(Envelope(number=self._num_sent, reply_to=reply_to, body=body)) is not Delivery.QUEUED:
+            self._is_broken = True

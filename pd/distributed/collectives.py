@@ -1,4 +1,4 @@
-"""The ranks' collectives, and how they stay in step when one of them raises."""
+"""The ranks' all-gather over torch.distributed, and how they stay in step when one of them raises."""
 
 import contextlib
 import os
@@ -16,43 +16,51 @@ from pd.distributed.process import RankProcess
 from pd.models.parallel import TPGroup
 
 COLLECTIVES = {"cpu": "gloo", "cuda": "nccl"}
-"""By device. NCCL has never been run."""
+"""The backend of torch.distributed for each device type. NCCL has never been run."""
 
 
 class _RendezvousStore(distributed.Store):  # type: ignore[name-defined, misc]
-    """torch's own TCPStore would listen on every address, and take anyone's word."""
+    """Keeps torch's rendezvous keys on rank 0, and reaches them over the ranks' authenticated channel.
 
-    def __init__(self, bridge: ThreadSafeChannel) -> None:
+    torch's own TCPStore would listen on every address, and accept any client.
+    """
+
+    def __init__(self, channel: ThreadSafeChannel) -> None:
         super().__init__()
-        self._bridge = bridge
+        self._channel = channel
 
     def set(self, key: str, value: str | bytes) -> None:
-        self._bridge.submit(StorePut(key=key, value=value)).result()
+        self._channel.submit(StorePut(key=key, value=value)).result()
 
     def get(self, key: str) -> bytes:
-        stored: StorePut = self._bridge.submit(StoreGet(key=key)).result()
+        stored: StorePut = self._channel.submit(StoreGet(key=key)).result()
         return stored.value
 
     def wait(self, keys: list[str], timeout: timedelta | None = None) -> None:
-        """A rank that never sets its key has died or is silent, which ends the node."""
+        """Needs no timeout: a rank that never sets its key has died or is silent, which ends the node."""
         for key in keys:
             self.get(key)
 
 
 class TorchTPGroup(TPGroup):
-    def __init__(self, member: RankProcess) -> None:
-        super().__init__(member.place.rank, member.place.world_size)
-        self._member = member
-        self._store = _RendezvousStore(member.store)
-        self._can_mend = False
-        self._done: list[int] = []  # the width of each collective so far in this pass
-        self._rehearsed: dict[Hashable, list[int]] = {}
+    """A tensor-parallel group whose ranks are processes. A collective that fails ends the node."""
 
-    def meet(self, device: Device) -> None:
-        self._can_mend = not device.is_asynchronous
-        backend, timeout = COLLECTIVES[device.torch_device.type], timedelta(seconds=self._member.start_wait_s)
-        os.environ["GLOO_SOCKET_IFNAME"] = self._member.interface
-        os.environ["NCCL_SOCKET_IFNAME"] = f"={self._member.interface}"  # Without the sign it is a prefix.
+    def __init__(self, process: RankProcess) -> None:
+        super().__init__(process.info.rank, process.info.world_size)
+        self._process = process
+        self._store = _RendezvousStore(process.store)
+        self._can_recover = False
+        self._widths: list[int] = []  # of each collective so far in this pass
+        self._recorded_widths: dict[Hashable, list[int]] = {}  # of the last whole pass of each kind
+
+    def init_process_group(self, device: Device, shared_config: dict[str, str]) -> None:
+        """Waits until all ranks have loaded with the same `shared_config`, and forms the process group with them."""
+        self._process.wait_until_all_loaded(shared_config)
+        self._can_recover = not device.is_asynchronous
+        backend = COLLECTIVES[device.torch_device.type]
+        timeout = timedelta(seconds=self._process.startup_timeout_s)
+        os.environ["GLOO_SOCKET_IFNAME"] = self._process.interface
+        os.environ["NCCL_SOCKET_IFNAME"] = f"={self._process.interface}"  # Without the sign it is a prefix.
         os.environ["NCCL_RAS_ENABLE"] = "0"  # It would listen on a port of its own.
         os.environ["TORCH_NCCL_DUMP_ON_TIMEOUT"] = "0"  # It would poll the store for a key.
         try:
@@ -60,31 +68,32 @@ class TorchTPGroup(TPGroup):
                 backend, timeout=timeout, world_size=self.size, rank=self.rank, store=self._store
             )
         except RuntimeError as error:
-            self._member.give_up(f"rank {self.rank} cannot reach the other ranks over {backend}: {error}")
+            self._process.give_up(f"rank {self.rank} cannot reach the other ranks over {backend}: {error}")
 
     def all_gather(self, part: Tensor) -> Tensor:
         parts = part.new_empty(self.size, *part.shape)
         try:
             distributed.all_gather(list(parts), part.contiguous())
         except RuntimeError as error:
-            self._member.give_up(f"a collective failed on rank {self.rank}: {error}")
-        self._done.append(part.shape[1])
+            self._process.give_up(f"a collective failed on rank {self.rank}: {error}")
+        self._widths.append(part.shape[1])
         return parts
 
     @contextlib.contextmanager
     def in_step(self, kind: Hashable, rows: int) -> Iterator[None]:
-        """Passes of one kind have the same collectives. A rank that raises sends zeros to those that are left.
+        """Wraps one pass, so that an error on this rank does not leave the others waiting in a collective.
 
-        The others then finish, and learn of the error. What they have written is written again or never read. On a GPU
-        it is not known which collectives are left, so the node leaves.
+        All passes of one kind have the same collectives, which are recorded here. A rank that raises sends zeros to
+        those that remain. The other ranks then finish and learn of the error, and what they wrote is written again or
+        never read. On a GPU it is not known which collectives remain, so an error ends the node.
         """
-        self._done = []
+        self._widths = []
         try:
             yield
         except Exception as error:
-            if kind not in self._rehearsed or not self._can_mend:
-                self._member.give_up(f"a step failed on rank {self.rank}: {error!r}")
-            for width in self._rehearsed[kind][len(self._done) :]:
+            if kind not in self._recorded_widths or not self._can_recover:
+                self._process.give_up(f"a step failed on rank {self.rank}: {error!r}")
+            for width in self._recorded_widths[kind][len(self._widths) :]:
                 self.all_gather(torch.zeros(rows, width))
             raise
-        self._rehearsed[kind] = self._done
+        self._recorded_widths[kind] = self._widths

@@ -1,4 +1,4 @@
-"""TODO."""
+"""The frame around every message between two ranks, and the union of all those messages."""
 
 from typing import Annotated, Literal
 
@@ -17,59 +17,21 @@ from pd.distributed.messages import (
     StorePut,
     Terminate,
 )
-from pd.distributed.transfer_messages import (
-    ChecksumComputed,
-    CloseLink,
-    Compare,
-    Compared,
-    ComputeChecksum,
-    Connect,
-    Connected,
-    Copied,
-    Copy,
-    FenceLink,
-    Grant,
-    LinkChanged,
-    Listen,
-    Listening,
-    ProbeLink,
-    Revoke,
-)
+from pd.distributed.transfer_messages import LinkMessage, ListenerMessage
 from wire.kv.layout import Frozen
 from wire.messages import MessageRefused
 
-_OfLife = (
-    Join
-    | RankHeartbeat
-    | Leave
-    | Terminate
-    | LoadModel
-    | ModelLoaded
-    | InitProcessGroup
-    | StorePut
-    | StoreGet
-    | Finished
-)
-_OfLinks = Connect | Connected | Copy | Copied | ProbeLink | CloseLink
-_OfListeners = (
-    Listen
-    | Listening
-    | LinkChanged
-    | Grant
-    | Revoke
-    | FenceLink
-    | ComputeChecksum
-    | ChecksumComputed
-    | Compare
-    | Compared
-)
-AnyRankMessage = _OfLife | ModelCommand | _OfLinks | _OfListeners
+_Membership = Join | RankHeartbeat | Leave | Terminate
+_Startup = LoadModel | ModelLoaded | InitProcessGroup | StorePut | StoreGet
+AnyRankMessage = Finished | _Membership | _Startup | ModelCommand | LinkMessage | ListenerMessage
 
 
 class Envelope(Frozen):
-    type: Literal["letter"] = "letter"
-    number: int = 0  # Each side counts its letters from 1. Join and Leave have no number.
-    answers: int = 0  # the number of the order
+    """Numbers a message, so that its receiver can notice a lost one and match a reply to its command."""
+
+    type: Literal["envelope"] = "envelope"
+    number: int = 0  # Each side counts from 1. Join and Leave have no number.
+    reply_to: int = 0  # the number of the command, if this is a reply
     body: AnyRankMessage = Field(discriminator="type")
 
 

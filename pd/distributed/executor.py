@@ -1,4 +1,8 @@
-"""A pass of the model on all ranks at once."""
+"""Runs each pass of the model on all ranks at once.
+
+On rank 0, the ModelRunner calls a DistributedExecutor, which broadcasts the call as a command. Every rank, rank 0
+included, runs it through its RankExecutor, and so through its LocalExecutor.
+"""
 
 import logging
 from collections.abc import Callable, Sequence
@@ -6,14 +10,10 @@ from typing import TypeVar
 
 from torch import Tensor
 
-from pd.backends.device import Device
 from pd.core.batch import ScheduledSequence
-from pd.core.engine import Work
-from pd.distributed.channel import RankLost
 from pd.distributed.collectives import TorchTPGroup
 from pd.distributed.leader import LeaderRank
-from pd.distributed.messages import Finished, Forward, InitProcessGroup, Logits, ModelCommand, Predict
-from pd.distributed.rank_info import describe_mismatch
+from pd.distributed.messages import ComputeLogits, Finished, Forward, ForwardMTP, ModelCommand, PackedSequence
 from pd.worker.executor import Executor
 
 Result = TypeVar("Result")
@@ -26,80 +26,77 @@ class RankError(Exception):
 
 
 class RankExecutor:
-    """One rank's part."""
+    """Runs one rank's part of each pass, and keeps the ranks' collectives in step if that part raises."""
 
-    def __init__(self, own: Executor, lockstep: TorchTPGroup) -> None:
-        self._own = own
-        self._lockstep = lockstep
+    def __init__(self, local: Executor, tp: TorchTPGroup) -> None:
+        self._local = local
+        self._tp = tp
 
-    def forward(self, work: Sequence[Work | ScheduledSequence], *, kv_only: bool) -> None:
-        with self._lockstep.in_step(("forward", kv_only), sum(len(piece.tokens) for piece in work)):
-            self._own.forward(work, kv_only=kv_only)
+    def forward(self, batch: Sequence[ScheduledSequence], *, kv_only: bool) -> None:
+        with self._tp.in_step(("forward", kv_only), sum(len(sequence.tokens) for sequence in batch)):
+            self._local.forward(batch, kv_only=kv_only)
 
-    def predict(self, work: Sequence[Work | ScheduledSequence], sources: list[int] | None, *, kv_only: bool) -> None:
-        with self._lockstep.in_step(("predict", kv_only), sum(len(piece.tokens) for piece in work)):
-            self._own.predict(work, sources, kv_only=kv_only)
+    def predict(self, batch: Sequence[ScheduledSequence], sources: list[int] | None, *, kv_only: bool) -> None:
+        with self._tp.in_step(("forward_mtp", kv_only), sum(len(sequence.tokens) for sequence in batch)):
+            self._local.predict(batch, sources, kv_only=kv_only)
 
     def logits(self, rows: list[int]) -> Tensor:
-        with self._lockstep.in_step("logits", len(rows)):
-            return self._own.logits(rows)
+        with self._tp.in_step("logits", len(rows)):
+            return self._local.logits(rows)
 
-    def obey(self, order: ModelCommand) -> Finished:
+    def execute(self, command: ModelCommand) -> Finished:
+        """Runs a command of rank 0's on another rank, and returns the reply, which carries any error."""
         try:
-            if isinstance(order, Forward):
-                self.forward(order.pieces, kv_only=order.kv_only)
-            elif isinstance(order, Predict):
-                self.predict(order.pieces, order.sources, kv_only=order.kv_only)
+            if isinstance(command, Forward):
+                self.forward(_unpack(command.batch), kv_only=command.kv_only)
+            elif isinstance(command, ForwardMTP):
+                self.predict(_unpack(command.batch), command.sources, kv_only=command.kv_only)
             else:
-                self.logits(order.rows)
+                self.logits(command.rows)
         except Exception as error:
-            log.exception("a step failed on rank %d", self._lockstep.rank)
+            log.exception("a step failed on rank %d", self._tp.rank)
             return Finished(error=repr(error))
         return Finished()
 
 
 class DistributedExecutor:
-    """Rank 0's. It returns or raises only once every rank has finished, so no rank still touches the pages.
+    """Rank 0's Executor for the whole node.
 
-    On a GPU a rank answers once it has launched its kernels. They have ended when rank 0 has the joined logits, and a
-    pass without logits waits for them itself.
+    A call returns or raises only once every rank has finished, so that no rank still touches the pages. On a GPU a rank
+    replies as soon as it has launched its kernels. They have ended by the time that rank 0 has the gathered logits, and
+    a pass without logits waits for them itself.
     """
 
-    def __init__(self, own: Executor, leader: LeaderRank) -> None:
+    def __init__(self, own: RankExecutor, leader: LeaderRank) -> None:
         self._own = own
         self._leader = leader
 
-    def forward(self, work: Sequence[Work | ScheduledSequence], *, kv_only: bool) -> None:
-        order = Forward(pieces=_pieces(work), kv_only=kv_only)
-        self._everywhere(order, lambda: self._own.forward(work, kv_only=kv_only))
+    def forward(self, batch: Sequence[ScheduledSequence], *, kv_only: bool) -> None:
+        command = Forward(batch=_pack(batch), kv_only=kv_only)
+        self._on_all_ranks(command, lambda: self._own.forward(batch, kv_only=kv_only))
 
-    def predict(self, work: Sequence[Work | ScheduledSequence], sources: list[int] | None, *, kv_only: bool) -> None:
-        order = Predict(pieces=_pieces(work), sources=sources, kv_only=kv_only)
-        self._everywhere(order, lambda: self._own.predict(work, sources, kv_only=kv_only))
+    def predict(self, batch: Sequence[ScheduledSequence], sources: list[int] | None, *, kv_only: bool) -> None:
+        command = ForwardMTP(batch=_pack(batch), sources=sources, kv_only=kv_only)
+        self._on_all_ranks(command, lambda: self._own.predict(batch, sources, kv_only=kv_only))
 
     def logits(self, rows: list[int]) -> Tensor:
-        return self._everywhere(Logits(rows=rows), lambda: self._own.logits(rows))
+        return self._on_all_ranks(ComputeLogits(rows=rows), lambda: self._own.logits(rows))
 
-    def _everywhere(self, order: ModelCommand, own_part: Callable[[], Result]) -> Result:
-        answers = self._leader.broadcast(order)
+    def _on_all_ranks(self, command: ModelCommand, own_part: Callable[[], Result]) -> Result:
+        replies = self._leader.broadcast(command)
         try:
             result = own_part()
         finally:
-            errors = [answer.result().error for answer in answers]
+            errors = [reply.result().error for reply in replies]
         for rank, error in enumerate(errors, 1):
             if error is not None:
                 raise RankError(f"rank {rank} raised {error}")
         return result
 
 
-def _pieces(work: Sequence[Work | ScheduledSequence]) -> list[ScheduledSequence]:
-    return [ScheduledSequence._make(getattr(piece, name) for name in ScheduledSequence._fields) for piece in work]
+def _pack(batch: Sequence[ScheduledSequence]) -> list[PackedSequence]:
+    return [(each.tokens, each.start, each.pages, each.states, each.num_dropped_tokens, each.parent) for each in batch]
 
 
-def convene(leader: LeaderRank, lockstep: TorchTPGroup, terms: dict[str, str], device: Device) -> None:
-    """Waits until the other ranks have loaded, and forms the process group with them if they agree."""
-    for rank, prepared in enumerate(leader.prepared, 1):
-        if cause := describe_mismatch(terms, rank, prepared.result().shared_config):
-            raise RankLost(cause)
-    leader.broadcast(InitProcessGroup())
-    lockstep.meet(device)
+def _unpack(batch: list[PackedSequence]) -> list[ScheduledSequence]:
+    return [ScheduledSequence(*fields) for fields in batch]

@@ -1,4 +1,4 @@
-"""Rank 0's side: it lets the other ranks join, and has a line to each."""
+"""Rank 0's end of a node's membership: it admits the other ranks, and keeps a channel to each."""
 
 import asyncio
 import contextlib
@@ -11,7 +11,17 @@ from typing import Any
 
 from pd.distributed.channel import OnReply, RankChannel, RankLost, ThreadSafeChannel, no_reply
 from pd.distributed.envelope import ENVELOPES, AnyRankMessage, Envelope
-from pd.distributed.messages import Finished, Join, Leave, LoadModel, StoreGet, StorePut, Terminate
+from pd.distributed.messages import (
+    Finished,
+    InitProcessGroup,
+    Join,
+    Leave,
+    LoadModel,
+    ModelLoaded,
+    StoreGet,
+    StorePut,
+    Terminate,
+)
 from pd.distributed.process import FLUSH_S, RankProcess
 from pd.distributed.rank_info import RankInfo, describe_mismatch
 from pd.errors import StartupError
@@ -21,67 +31,82 @@ from wire.transports.sockets import split_address
 
 
 class LeaderRank(RankProcess):
-    def __init__(self, place: RankInfo, stall_timeout: float, secret: str) -> None:
-        super().__init__(place, stall_timeout)
-        self.joins: dict[int, Join] = {}
+    """Rank 0. It listens for the other ranks, sends them commands, and keeps the rendezvous store."""
+
+    def __init__(self, info: RankInfo, stall_timeout: float, secret: str) -> None:
+        super().__init__(info, stall_timeout)
+        self.joins: dict[int, Join] = {}  # by rank
         self.store = ThreadSafeChannel(asyncio.get_running_loop(), self)
-        self.prepared: list[Future[Any]] = []
-        self.patience_s = self.start_wait_s
+        self.silence_timeout_s = self.startup_timeout_s
+        """How long another rank may be silent. Start-up lowers it once all have loaded."""
+
         self._secret = secret
-        self._lines: dict[bytes, RankChannel] = {}
-        self._has_news = asyncio.Event()
+        self._channels: dict[bytes, RankChannel] = {}  # by ZeroMQ peer
+        self._rank_joined = asyncio.Event()
+        self._loaded: list[Future[ModelLoaded]] = []
         self._stored: defaultdict[str, Future[StorePut]] = defaultdict(Future)
 
     @property
     def channels(self) -> list[RankChannel]:
-        return sorted(self._lines.values(), key=lambda line: line.rank)
+        """The channels to the other ranks, in rank order."""
+        return sorted(self._channels.values(), key=lambda channel: channel.rank)
 
-    async def assemble(self, terms: dict[str, str], pages: int) -> int:
-        """Waits for all ranks, and has them load. Returns the size of pool that each has room for."""
-        missing = set(range(1, self.place.world_size))
+    async def admit_ranks(self, shared_config: dict[str, str], pages: int) -> int:
+        """Waits until all ranks have joined, and tells them to load. Returns the pages that every rank has room for."""
+        missing = set(range(1, self.info.world_size))
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(self.start_wait_s):
-                while missing := self._missing(terms):
-                    self._has_news.clear()
-                    await self._has_news.wait()
+            async with asyncio.timeout(self.startup_timeout_s):
+                while missing := self._missing_ranks(shared_config):
+                    self._rank_joined.clear()
+                    await self._rank_joined.wait()
         if missing:
             ranks = f"rank{'s' * (len(missing) > 1)} {', '.join(map(str, sorted(missing)))}"
-            raise RankLost(f"{ranks} did not join at {self._server.address} within {self.start_wait_s:g} s")
+            raise RankLost(f"{ranks} did not join at {self._server.address} within {self.startup_timeout_s:g} s")
 
         pages = min(pages, *(join.pages for join in self.joins.values()))
-        self.prepared = self.broadcast(LoadModel(pages=pages))
+        self._loaded = self.broadcast(LoadModel(pages=pages))
         return pages
 
-    def broadcast(self, order: AnyRankMessage) -> list[Future[Any]]:
-        """From any thread, once they have all joined. The answers are in rank order."""
-        answers: list[Future[Any]] = [Future() for _ in self._lines]
+    def wait_until_all_loaded(self, shared_config: dict[str, str]) -> None:
+        for rank, loaded in enumerate(self._loaded, 1):
+            if cause := describe_mismatch(shared_config, rank, loaded.result().shared_config):
+                raise RankLost(cause)
+        self.broadcast(InitProcessGroup())
 
-        def ask() -> None:
-            for line, answer in zip(self.channels, answers, strict=True):
-                line.submit(order, answer.set_result)
+    def broadcast(self, command: AnyRankMessage) -> list[Future[Any]]:
+        """Sends a command to all other ranks, and returns their replies in rank order.
 
-        self.store.loop.call_soon_threadsafe(ask)
-        return answers
+        Any thread may call it, once all ranks have joined.
+        """
+        replies: list[Future[Any]] = [Future() for _ in self._channels]
 
-    def submit(self, order: AnyRankMessage, answer: OnReply = no_reply) -> None:
-        """What any rank may want of this one."""
-        match order:
+        def submit_all() -> None:
+            for channel, reply in zip(self.channels, replies, strict=True):
+                channel.submit(command, reply.set_result)
+
+        self.store.loop.call_soon_threadsafe(submit_all)
+        return replies
+
+    def submit(self, command: AnyRankMessage, on_reply: OnReply = no_reply) -> None:
+        """Handles a command to rank 0, from any rank."""
+        match command:
             case StorePut():
-                self._stored[order.key].set_result(order)
-                answer(Finished())
+                self._stored[command.key].set_result(command)
+                on_reply(Finished())
             case StoreGet():
-                self._stored[order.key].add_done_callback(lambda stored: answer(stored.result()))
+                self._stored[command.key].add_done_callback(lambda stored: on_reply(stored.result()))
             case Terminate():
                 signal.raise_signal(signal.SIGTERM)
 
-    def _missing(self, terms: dict[str, str]) -> set[int]:
+    def _missing_ranks(self, shared_config: dict[str, str]) -> set[int]:
+        """Returns the ranks that have yet to join. It raises RankLost if one has joined with another config."""
         for rank, join in self.joins.items():
-            if cause := describe_mismatch(terms, rank, join.terms):
+            if cause := describe_mismatch(shared_config, rank, join.shared_config):
                 raise RankLost(cause)
-        return set(range(1, self.place.world_size)) - self.joins.keys()
+        return set(range(1, self.info.world_size)) - self.joins.keys()
 
     def _open(self) -> str:
-        host, port = split_address(self.place.leader)
+        host, port = split_address(self.info.leader)
         try:
             self._server = ControlServer(socket.gethostbyname(host), port, self._secret)
         except OSError as error:
@@ -91,29 +116,30 @@ class LeaderRank(RankProcess):
         return self._server.address
 
     async def _listen(self) -> None:
-        async for peer, letter in self._server.receive_as(ENVELOPES):
-            match letter, self._lines.get(peer):
+        async for peer, envelope in self._server.receive_as(ENVELOPES):
+            match envelope, self._channels.get(peer):
                 case Envelope(body=Join() as join), None:
-                    self._admit(peer, join)
+                    self._on_join(peer, join)
                 case Envelope(body=Leave(cause=cause)), RankChannel(rank=rank):
                     raise RankLost(cause or f"rank {rank} has left")
-                case Envelope(number=number) as letter, RankChannel() as line if number:
-                    line.on_envelope(letter)
+                case Envelope(number=number) as envelope, RankChannel() as channel if number:
+                    channel.on_envelope(envelope)
 
-    def _admit(self, peer: bytes, join: Join) -> None:
-        """A process that comes by mistake does not end a node that has its ranks."""
-        line = RankChannel(join.rank, partial(self._server.send, peer), self.submit)
-        if join.rank in self.joins or len(self.joins) == self.place.world_size - 1:
-            line.leave(f"the node at {self._server.address} has no place left for a rank {join.rank}")
+    def _on_join(self, peer: bytes, join: Join) -> None:
+        """A surplus process is turned away, so that a mistake does not end a node that has all its ranks."""
+        channel = RankChannel(join.rank, partial(self._server.send, peer), self.submit)
+        if join.rank in self.joins or len(self.joins) == self.info.world_size - 1:
+            channel.leave(f"the node at {self._server.address} has no place left for a rank {join.rank}")
         else:
-            self._lines[peer], self.joins[join.rank] = line, join
-            self._has_news.set()
+            self._channels[peer] = channel
+            self.joins[join.rank] = join
+            self._rank_joined.set()
 
-    def _pulse(self) -> None:
-        for line in self._lines.values():
-            line.heartbeat(self.patience_s)
+    def _heartbeat(self) -> None:
+        for channel in self._channels.values():
+            channel.heartbeat(self.silence_timeout_s)
 
     def _close(self, cause: str | None) -> None:
-        for line in self._lines.values():
-            line.leave(cause)
+        for channel in self._channels.values():
+            channel.leave(cause)
         self._server.close(FLUSH_S)

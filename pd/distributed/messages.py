@@ -1,94 +1,113 @@
-"""What rank 0 and the other ranks of a node say to each other. They all run the same version of pd."""
+"""The messages between a node's ranks, for membership and for forward passes.
+
+All ranks run the same version of pd, so these need no versioning. The vLLM plugin imports this module, so it must
+import nothing else from pd.
+"""
 
 from typing import ClassVar, Literal
 
-from pd.core.batch import ScheduledSequence
 from wire.kv.layout import Frozen
 
 
 class RankMessage(Frozen):
-    is_last_answer: ClassVar[bool] = True
+    """A command, or a reply to one."""
+
+    is_last_reply: ClassVar[bool] = True  # False if more replies to the same command may follow
 
 
-# A node's life.
+class Finished(RankMessage):
+    """The reply to a command that has no result."""
+
+    type: Literal["finished"] = "finished"
+    error: str | None = None
+
+
+# Membership and start-up.
 
 
 class Join(RankMessage):
+    """Asks rank 0 for a place in the node. A follower repeats it until it hears from rank 0."""
+
     type: Literal["join"] = "join"
     rank: int
     host: str
     pid: int
-    terms: dict[str, str]  # what every rank must have the same
+    shared_config: dict[str, str]  # what must be the same on every rank
     pages: int  # how many this rank has memory for
 
 
 class RankHeartbeat(RankMessage):
-    type: Literal["pulse"] = "pulse"
+    type: Literal["heartbeat"] = "heartbeat"
 
 
 class Leave(RankMessage):
+    """Says that the sender is exiting, which ends the node."""
+
     type: Literal["leave"] = "leave"
-    cause: str | None  # None: the node was drained
+    cause: str | None  # None if the node was drained
 
 
 class Terminate(RankMessage):
-    """To rank 0: another rank was sent SIGTERM."""
+    """Tells rank 0 that another rank was sent SIGTERM, so that it drains the node."""
 
     type: Literal["terminate"] = "terminate"
 
 
 class LoadModel(RankMessage):
-    type: Literal["prepare"] = "prepare"
+    """Tells a follower to load its shard, for a pool of this many pages. The reply is ModelLoaded."""
+
+    type: Literal["load_model"] = "load_model"
     pages: int
 
 
 class ModelLoaded(RankMessage):
-    type: Literal["prepared"] = "prepared"
-    terms: dict[str, str]
+    type: Literal["model_loaded"] = "model_loaded"
+    shared_config: dict[str, str]
 
 
 class InitProcessGroup(RankMessage):
-    """Form the process group."""
+    """Tells a follower that all ranks have loaded and agree, so it may enter torch's `init_process_group`."""
 
-    type: Literal["meet"] = "meet"
+    type: Literal["init_process_group"] = "init_process_group"
 
 
 class StorePut(RankMessage):
-    """To rank 0, which keeps the addresses that a process group is formed from."""
+    """Sets a key in the rendezvous store, in which rank 0 keeps the addresses that form the process group."""
 
-    type: Literal["put"] = "put"
+    type: Literal["store_put"] = "store_put"
     key: str
     value: bytes
 
 
 class StoreGet(RankMessage):
-    """It is answered with the Put of this key, once there is one."""
+    """Reads a key of the rendezvous store. The reply is the key's StorePut, once there is one."""
 
-    type: Literal["get"] = "get"
+    type: Literal["store_get"] = "store_get"
     key: str
 
 
-class Finished(RankMessage):
-    type: Literal["finished"] = "finished"
-    error: str | None = None
+# Forward passes. Each command stands for a method of pd.worker.executor.Executor, and its reply is Finished.
+
+PackedSequence = tuple[list[int], int, list[int], tuple[int, int], int, int]
+"""The first six fields of a ScheduledSequence, which are all that a forward pass reads."""
 
 
 class Forward(RankMessage):
     type: Literal["forward"] = "forward"
-    pieces: list[ScheduledSequence]
+    batch: list[PackedSequence]
     kv_only: bool
 
 
-class Predict(RankMessage):
-    type: Literal["predict"] = "predict"
-    pieces: list[ScheduledSequence]
+class ForwardMTP(RankMessage):
+    type: Literal["forward_mtp"] = "forward_mtp"
+    batch: list[PackedSequence]
     sources: list[int] | None
     kv_only: bool
 
 
-class Logits(RankMessage):
-    type: Literal["logits"] = "logits"
+class ComputeLogits(RankMessage):
+    type: Literal["compute_logits"] = "compute_logits"
     rows: list[int]
 
 
-ModelCommand = Forward | Predict | Logits
+ModelCommand = Forward | ForwardMTP | ComputeLogits

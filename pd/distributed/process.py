@@ -1,4 +1,4 @@
-"""What every rank of a node does about the others: it starts some, watches all, and ends when one is lost."""
+"""What every rank does about the others: it starts those of its host, exchanges heartbeats, and ends if one is lost."""
 
 import asyncio
 import contextlib
@@ -18,73 +18,89 @@ from wire.transports.sockets import local_address_towards, split_address
 from wire.transports.ucx.devices import interface_of
 
 FLUSH_S = 0.5
-BETTER_CAUSE_S = 1.0
-LAST_LETTER_S = 0.1
+BETTER_CAUSE_WAIT_S = 1.0
+LEAVE_WAIT_S = 0.1
 
 
 class RankProcess(ABC):
-    store: ThreadSafeChannel
-    """The way to the addresses that the process group is formed from."""
+    """This process's membership in a node of several ranks. LeaderRank and FollowerRank are its two kinds."""
 
-    def __init__(self, place: RankInfo, stall_timeout: float) -> None:
-        self.place = place
-        self.start_wait_s = STARTUP_STALL_TIMEOUTS * stall_timeout
+    store: ThreadSafeChannel
+    """Reaches rank 0's rendezvous store, from which the process group is formed."""
+
+    def __init__(self, info: RankInfo, stall_timeout: float) -> None:
+        self.info = info
+        self.startup_timeout_s = STARTUP_STALL_TIMEOUTS * stall_timeout
         self._fault: str | None = None
 
     @property
     def interface(self) -> str:
-        """The one that faces rank 0, for collectives. They prove no secret, so they listen on no other."""
-        host, port = split_address(self.place.leader)
+        """The network interface that faces rank 0. Collectives are not authenticated, so they listen on no other."""
+        host, port = split_address(self.info.leader)
         return interface_of(local_address_towards(f"{host}:{port or 1}") or socket.gethostbyname(host))
 
+    @abstractmethod
+    def wait_until_all_loaded(self, shared_config: dict[str, str]) -> None:
+        """Blocks the loading thread until every rank has loaded its shard. A differing config ends the node."""
+
     def give_up(self, cause: str) -> NoReturn:
-        """From the thread of a step that can never be finished. A collective fails before it is known who died."""
-        time.sleep(BETTER_CAUSE_S)
+        """Ends the node from the thread of a step that can never finish, and blocks that thread for ever.
+
+        A collective fails before it is known which rank died, so this first leaves time for a better cause to arrive.
+        """
+        time.sleep(BETTER_CAUSE_WAIT_S)
         self._fault = cause
         while True:
             threading.Event().wait()
 
     @contextlib.asynccontextmanager
-    async def together(self) -> AsyncIterator[None]:
-        """The body is cancelled if a rank is lost. Its own end is the other ranks' too."""
-        address, cause = self._open(), None
+    async def connected(self) -> AsyncIterator[None]:
+        """Starts this process's child ranks, and keeps in touch with the other ranks while the body runs.
+
+        The body is cancelled if a rank is lost. When the body ends, the other ranks are told to end too.
+        """
+        address = self._open()
+        cause = None
         try:
             async with asyncio.TaskGroup() as group:
-                children = [LocalRank(self.place, rank, address) for rank in self.place.to_start]
-                jobs = [self._listen(), self._keep_pulsing(), *(child.watch() for child in children)]
+                children = [LocalRank(self.info, rank, address) for rank in self.info.to_start]
+                jobs = [self._listen(), self._heartbeat_loop(), *(child.watch() for child in children)]
                 tasks = [group.create_task(job) for job in jobs]
                 yield
                 for task in tasks:
                     task.cancel()
         except ExceptionGroup as errors:
-            error = first_error(errors)
-            cause = self._blame(error if isinstance(error, StartupError) else StartupError(repr(error)))
+            cause = self._describe(first_error(errors))
             raise
         finally:
             self._close(cause)
 
-    async def _keep_pulsing(self) -> NoReturn:
+    async def _heartbeat_loop(self) -> NoReturn:
         while self._fault is None:
             try:
-                self._pulse()
+                self._heartbeat()
             except RankLost:
-                await asyncio.sleep(LAST_LETTER_S)  # A rank that has gone may have said why, in a letter not yet read.
+                await asyncio.sleep(LEAVE_WAIT_S)  # A rank that has gone may have said why, in a Leave not yet read.
                 raise
             await asyncio.sleep(RANK_HEARTBEAT_S)
         raise RankLost(self._fault)
 
-    def _blame(self, error: StartupError) -> str:
-        return str(error) if isinstance(error, RankLost) else f"rank {self.place.rank}: {error}"
+    def _describe(self, error: BaseException) -> str:
+        """Returns the cause that the other ranks are told. A RankLost already names its rank."""
+        if isinstance(error, RankLost):
+            return str(error)
+        detail = str(error) if isinstance(error, StartupError) else repr(error)
+        return f"rank {self.info.rank}: {detail}"
 
     @abstractmethod
     def _open(self) -> str:
-        """Returns rank 0's address."""
+        """Opens the socket, and returns rank 0's address."""
 
     @abstractmethod
     async def _listen(self) -> None: ...
 
     @abstractmethod
-    def _pulse(self) -> None: ...
+    def _heartbeat(self) -> None: ...
 
     @abstractmethod
     def _close(self, cause: str | None) -> None: ...

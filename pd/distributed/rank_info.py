@@ -1,9 +1,11 @@
-"""Which rank a process is, and what all of a node's ranks must agree on."""
+"""Works out which rank a process is, and what all of a node's ranks must agree on."""
 
 import os
 from dataclasses import dataclass
 from importlib.metadata import version
 
+from pd.config.compatibility import names_with
+from pd.config.rules import SameOnAllRanks
 from pd.config.settings import KV_PORTS, LAST_PORT, NodeSettings, flag
 from pd.errors import StartupError
 from pd.models.base import ModelConfig
@@ -12,32 +14,18 @@ from wire.messages import Role
 from wire.transports.sockets import is_loopback
 
 RANK_VARIABLE = "_PD_RANK"
-"""For a rank that another has started: its number, and where rank 0 listens."""
-
-_SHARED = (
-    "backend",
-    "chunk_tokens",
-    "device",
-    "draft_tokens",
-    "dtype",
-    "kv_cache_dtype",
-    "kv_tokens",
-    "max_sequences",
-    "prefill_queue",
-    "quantize",
-    "speculate",
-    "stall_timeout",
-    "transport",
-)
+"""The variable that gives a child rank its number and rank 0's address."""
 
 
 @dataclass(frozen=True)
 class RankInfo:
+    """This process's position among the tensor-parallel ranks of its node."""
+
     role: Role
     rank: int
     world_size: int
-    local: range  # the ranks of one command. The first starts the others.
-    leader: str
+    local: range  # the ranks on this host. The first of them starts the others.
+    leader: str  # rank 0's address
 
     @property
     def counts(self) -> RankCounts:
@@ -45,11 +33,14 @@ class RankInfo:
 
     @property
     def to_start(self) -> range:
+        """The ranks that this process starts as its children."""
         return self.local[1:] if self.rank == self.local.start else range(0)
 
 
 def find_rank_info(role: Role, settings: NodeSettings) -> RankInfo:
-    count, size_flag = settings.tp(role), flag(f"{role}_tp")
+    """Works out which rank this process is, and raises StartupError if the flags for ranks do not fit together."""
+    count = settings.tp(role)
+    size_flag = flag(f"{role}_tp")
     first, _, last = (settings.local_ranks or f"0-{count - 1}").partition("-")
     local = range(int(first), int(last or first) + 1)
     if not local or local.stop > count:
@@ -69,16 +60,20 @@ def find_rank_info(role: Role, settings: NodeSettings) -> RankInfo:
     return RankInfo(role, int(rank), count, local, leader)
 
 
-def shared_config_of(place: RankInfo, settings: NodeSettings, config: ModelConfig) -> dict[str, str]:
+def shared_config_of(info: RankInfo, settings: NodeSettings, config: ModelConfig) -> dict[str, str]:
+    """Returns the values that must be the same on every rank, by the name that an error gives them."""
     return {
         "pd version": version("pd-serve"),
-        "role": place.role,
-        flag(f"{place.role}_tp"): str(place.world_size),
+        "role": info.role,
+        flag(f"{info.role}_tp"): str(info.world_size),
         "model config": config.digest(),
-        **{flag(name): str(getattr(settings, name) or "unset") for name in _SHARED},
+        **{flag(name): str(getattr(settings, name) or "unset") for name in names_with(SameOnAllRanks)},
     }
 
 
 def describe_mismatch(own: dict[str, str], rank: int, theirs: dict[str, str]) -> str | None:
-    name = next((name for name in own if own[name] != theirs.get(name)), None)
-    return name and f"the ranks differ in {name}: rank 0 has {own[name]}, and rank {rank} has {theirs.get(name)}"
+    """Describes the first value in which another rank's shared config differs from rank 0's, if any does."""
+    for name, value in own.items():
+        if theirs.get(name) != value:
+            return f"the ranks differ in {name}: rank 0 has {value}, and rank {rank} has {theirs.get(name)}"
+    return None

@@ -4,9 +4,7 @@ from typing import Literal
 
 from pydantic import Field
 
-from pd.distributed.messages import (
-    RankMessage,
-)
+from pd.distributed.messages import RankMessage
 from wire.kv.plan import PageTable, RankRoute, Span
 from wire.messages import Endpoint, TenancyId
 
@@ -44,12 +42,12 @@ class Copied(RankMessage):
 
 
 class ProbeLink(RankMessage):
-    type: Literal["probe"] = "probe"
+    type: Literal["probe_link"] = "probe_link"
     link: str
 
 
 class CloseLink(RankMessage):
-    type: Literal["close"] = "close"
+    type: Literal["close_link"] = "close_link"
     link: str
 
 
@@ -64,13 +62,13 @@ class Listen(RankMessage):
 
 
 class Listening(RankMessage):
-    is_last_answer = False
+    is_last_reply = False
     type: Literal["listening"] = "listening"
     endpoints: tuple[Endpoint, ...]
 
 
 class LinkChanged(RankMessage):
-    is_last_answer = False
+    is_last_reply = False
     type: Literal["link_changed"] = "link_changed"
     link: str
     is_up: bool
@@ -89,12 +87,12 @@ class Revoke(RankMessage):
 
 
 class FenceLink(RankMessage):
-    type: Literal["cut"] = "cut"
+    type: Literal["fence_link"] = "fence_link"
     link: str
 
 
 class ComputeChecksum(RankMessage):
-    type: Literal["hash"] = "hash"
+    type: Literal["compute_checksum"] = "compute_checksum"
     route: RankRoute
     table: PageTable
     span: Span
@@ -102,7 +100,7 @@ class ComputeChecksum(RankMessage):
 
 
 class ChecksumComputed(RankMessage):
-    type: Literal["hashed"] = "hashed"
+    type: Literal["checksum_computed"] = "checksum_computed"
     checksum: int | None  # None: it could not be computed
     size: int
 
@@ -117,3 +115,18 @@ class Compare(RankMessage):
 class Compared(RankMessage):
     type: Literal["compared"] = "compared"
     mismatch: str | None
+
+
+LinkMessage = Connect | Connected | Copy | Copied | ProbeLink | CloseLink
+ListenerMessage = (
+    Listen
+    | Listening
+    | LinkChanged
+    | Grant
+    | Revoke
+    | FenceLink
+    | ComputeChecksum
+    | ChecksumComputed
+    | Compare
+    | Compared
+)

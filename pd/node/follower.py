@@ -1,107 +1,92 @@
-"""The life of a rank other than 0. It has no router, no scheduler and no status routes: it does as it is told."""
+"""The process of a rank other than 0. It has no router, scheduler or status routes, and only runs rank 0's commands."""
 
 import asyncio
 import os
 import socket
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 from typing import NoReturn
 
-from pd.config.settings import NodeSettings
-from pd.distributed.channel import STARTUP_STALL_TIMEOUTS, OnReply, RankHandler
+from pd.distributed.channel import STARTUP_STALL_TIMEOUTS, OnReply
 from pd.distributed.envelope import AnyRankMessage
 from pd.distributed.follower import FollowerRank
-from pd.distributed.messages import Finished, InitProcessGroup, Join, LoadModel, ModelCommand, ModelLoaded
+from pd.distributed.messages import Join, ModelCommand
 from pd.distributed.rank_info import RankInfo, shared_config_of
-from pd.node.role import RankPool
-from pd.node.survey import Survey
+from pd.node.planning import with_pages
+from pd.node.role import MakeTransferHandler
 from pd.runtime.process import StartupEvent, StartupReporter
 from pd.runtime.watchdog import ProgressCheck, start_watchdog
-from wire.transports.base import Binding
+from pd.worker.spec import WorkerSpec
+from wire.transports.base import Binding, Transport
 
 
 class WorkerProcess:
-    def __init__(
-        self, place: RankInfo, settings: NodeSettings, found: Survey, secrets: Sequence[str], report: StartupReporter
-    ) -> None:
-        self._place = place
-        self._settings = settings
-        self._found = found
+    """Joins rank 0 and loads a worker. Then it runs model commands on the step thread, and KV transfers on the loop."""
+
+    def __init__(self, info: RankInfo, spec: WorkerSpec, secrets: Sequence[str], report: StartupReporter) -> None:
+        self._info = info
+        self._spec = spec
         self._report = report
-        self._orders: asyncio.Queue[tuple[AnyRankMessage, OnReply]] = (
-            asyncio.Queue()
-        )  # Rank 0 bounds what it has in hand.
-        self._follower = FollowerRank(
-            place, settings.stall_timeout, secrets, lambda *order: self._orders.put_nowait(order)
-        )
-        self._worker = ThreadPoolExecutor(1, thread_name_prefix="step")
+        self._commands: asyncio.Queue[tuple[AnyRankMessage, OnReply]] = asyncio.Queue()  # Rank 0 bounds their number.
+        self._follower = FollowerRank(info, spec.settings.stall_timeout, secrets, self._enqueue)
+        self._step_thread = ThreadPoolExecutor(1, thread_name_prefix="step")
 
-    async def run(self, binding: Binding, make_io: Callable[[RankPool], RankHandler]) -> None:
-        """Returns once the node is drained."""
-        place, found = self._place, self._found
-        self._report(StartupEvent("progress", f"joining rank 0 at {place.leader}"))
-        terms = shared_config_of(place, self._settings, found.config)
-        join = Join(rank=place.rank, host=socket.gethostname(), pid=os.getpid(), terms=terms, pages=found.size.pages)
-        async with self._follower.together(), asyncio.TaskGroup() as group:
-            obeying = group.create_task(self._obey(binding, make_io))
+    async def run(self, transports: tuple[Transport, ...], binding: Binding, make_handler: MakeTransferHandler) -> None:
+        """Runs the rank, and returns once the node is drained."""
+        spec = self._spec
+        self._report_progress(f"joining rank 0 at {self._info.leader}")
+        join = Join(
+            rank=self._info.rank,
+            host=socket.gethostname(),
+            pid=os.getpid(),
+            shared_config=shared_config_of(self._info, spec.settings, spec.config),
+            pages=spec.plan.pages,
+        )
+        async with self._follower.connected(), asyncio.TaskGroup() as group:
+            serving = group.create_task(self._load_and_serve(transports, binding, make_handler))
             await self._follower.follow(join)
-            obeying.cancel()
+            serving.cancel()
 
-    async def _obey(self, binding: Binding, make_io: Callable[[RankPool], RankHandler]) -> NoReturn:
-        loop = asyncio.get_running_loop()
-        prepare, answer = await self._orders.get()
-        assert isinstance(prepare, LoadModel)
-        answer(await loop.run_in_executor(self._worker, self._load, prepare.pages))
+    async def _load_and_serve(
+        self, transports: tuple[Transport, ...], binding: Binding, make_handler: MakeTransferHandler
+    ) -> NoReturn:
+        spec = with_pages(self._spec, await self._follower.agreed_pages)
+        await asyncio.get_running_loop().run_in_executor(self._step_thread, self._load, spec)
+        self._follower.forward_sigterm()
+        self._start_watchdog()
+        self._report(StartupEvent("ready", f"rank {self._info.rank} of {self._info.world_size} is ready"))
 
-        meet, answer = await self._orders.get()
-        assert isinstance(meet, InitProcessGroup)
-        await loop.run_in_executor(self._worker, self._meet)
-        answer(Finished())
-        self._guard()
-        self._report(StartupEvent("ready", f"rank {self._place.rank} of {self._place.world_size} is ready"))
-
-        found = self._found
-        io = make_io(RankPool(self._place.rank, self._memory, found.size.layout, found.transports, binding))
+        transfers = make_handler(self._info.rank, self._worker.memory, spec.plan.layout, transports, binding)
         while True:
-            order, answer = await self._orders.get()
-            if isinstance(order, ModelCommand):
-                self._start_pass(order, answer)
+            command, on_reply = await self._commands.get()
+            if isinstance(command, ModelCommand):
+                self._start_pass(command, on_reply)
             else:
-                io.submit(order, answer)
+                transfers.submit(command, on_reply)
 
-    def _start_pass(self, order: ModelCommand, answer: OnReply) -> None:
-        running = asyncio.get_running_loop().run_in_executor(self._worker, self._passes.obey, order)
-        running.add_done_callback(lambda ran: answer(ran.result()))
+    def _load(self, spec: WorkerSpec) -> None:
+        spec.files.weights()
 
-    def _load(self, pages: int) -> ModelLoaded:
-        found, size = self._found, replace(self._found.size, pages=pages)
-        found.files.weights()
-
+        # torch takes seconds to import, so that waits until the cheap checks have passed.
         from pd.distributed.collectives import TorchTPGroup
-        from pd.worker.worker import Worker
-
-        role, self._lockstep = self._place.role, TorchTPGroup(self._follower)
-        self._share = Worker(
-            role, self._settings, found.config, found.files, size, found.cache, self._lockstep, self._progress
-        )
-        return ModelLoaded(terms=self._share.shared_config)
-
-    def _meet(self) -> None:
         from pd.distributed.executor import RankExecutor
-        from pd.node.self_test import check_rank
+        from pd.node.loading import load_rank
 
-        self._lockstep.meet(self._share.device)
-        self._memory, passes = self._share.open_pool()
-        if self._settings.device == "cuda":
-            check_rank(self._share, passes, self._lockstep, self._progress)
-        self._passes = RankExecutor(passes, self._lockstep)
+        tp = TorchTPGroup(self._follower)
+        self._worker = load_rank(spec, tp, self._report_progress)
+        self._executor = RankExecutor(self._worker.executor, tp)
 
-    def _progress(self, text: str) -> None:
+    def _enqueue(self, command: AnyRankMessage, on_reply: OnReply) -> None:
+        self._commands.put_nowait((command, on_reply))
+
+    def _start_pass(self, command: ModelCommand, on_reply: OnReply) -> None:
+        running = asyncio.get_running_loop().run_in_executor(self._step_thread, self._executor.execute, command)
+        running.add_done_callback(lambda done: on_reply(done.result()))
+
+    def _report_progress(self, text: str) -> None:
         self._report(StartupEvent("progress", text))
 
-    def _guard(self) -> None:
-        """Rank 0 notices what else can stand still here, and this rank follows it out."""
-        self._follower.pass_on_sigterm()
-        stalls = {"event loop": ProgressCheck(lambda: self._follower.pulses, STARTUP_STALL_TIMEOUTS)}
-        start_watchdog(stalls, self._settings.stall_timeout, lambda cause: None)
+    def _start_watchdog(self) -> None:
+        """Watches only the event loop. Rank 0 notices any other stall here, and this rank ends with it."""
+        checks = {"event loop": ProgressCheck(lambda: self._follower.num_heartbeats, STARTUP_STALL_TIMEOUTS)}
+        start_watchdog(checks, self._spec.settings.stall_timeout, lambda cause: None)

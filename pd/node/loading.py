@@ -1,19 +1,14 @@
-"""Builds a warm engine on rank 0's share of the model."""
+"""Loads a worker on any rank, and builds a warm engine around it on rank 0. Importing this module imports torch."""
 
 from collections.abc import Callable
-from pathlib import Path
 
-from pd.checkpoint.files import ModelFiles
 from pd.checkpoint.tokenizer import export_tokenizer
-from pd.config.settings import NodeSettings
-from pd.core.engine import Engine
 from pd.core.page_pool import PagePool
 from pd.core.recurrent_state import RecurrentStateCache
 from pd.core.scheduler import Scheduler, TokenBudget
 from pd.distributed.collectives import TorchTPGroup
-from pd.distributed.executor import DistributedExecutor, RankExecutor, convene
+from pd.distributed.executor import DistributedExecutor, RankExecutor
 from pd.distributed.leader import LeaderRank
-from pd.models.base import ModelConfig
 from pd.models.parallel import TPGroup
 from pd.node.builder import EngineBuilder
 from pd.node.features.compression import install_compression
@@ -23,75 +18,78 @@ from pd.node.features.spec_decode import install_spec_decode
 from pd.node.role import LoadedEngine
 from pd.node.self_test import check_model, check_rank
 from pd.spec_decode.drafters.mtp import MTPRunner
-from pd.worker.memory_plan import MemoryPlan
+from pd.worker.executor import Executor
 from pd.worker.model_runner import ModelRunner
-from pd.worker.worker import Worker, warm_up
+from pd.worker.spec import WorkerSpec
+from pd.worker.worker import Worker
 from wire.messages import Role
 from wire.transports.base import Transport
 
 FEATURES = (install_kv_offload, install_sparse_kv, install_spec_decode, install_compression)
 
 
+def load_rank(spec: WorkerSpec, tp: TorchTPGroup | None, report: Callable[[str], None]) -> Worker:
+    """Loads this rank's shard, forms the process group, allocates the KV cache, and self-tests a GPU.
+
+    Every rank of a node calls it at the same time. A node of one rank passes no `tp`.
+    """
+    worker = Worker(spec, tp or TPGroup(), report)
+    if tp is not None:
+        tp.init_process_group(worker.device, worker.shared_config)
+    worker.allocate_cache()
+    if spec.settings.device == "cuda":
+        worker.exact &= check_rank(worker, report)
+    return worker
+
+
 def build_engine(
     role: Role,
-    settings: NodeSettings,
-    config: ModelConfig,
-    files: ModelFiles,
-    size: MemoryPlan,
-    cache: Path,
+    spec: WorkerSpec,
     transports: tuple[Transport, ...],
     report: Callable[[str], None],
     leader: LeaderRank | None = None,
 ) -> LoadedEngine:
-    """For rank 0. With a leader, the other ranks are loading meanwhile."""
-    tokenizer = export_tokenizer(files, cache) if role == "decode" else None
-    lockstep = leader and TorchTPGroup(leader)
-    ranks = lockstep or TPGroup()
-    share = Worker(role, settings, config, files, size, cache, ranks, report)
-    if leader and lockstep:
-        convene(leader, lockstep, share.shared_config, share.device)
-    (memory, own), size, device = share.open_pool(), share.plan, share.device
-    passes = DistributedExecutor(RankExecutor(own, lockstep), leader) if leader and lockstep else own
-    if share.limits.with_mtp:
-        runner: ModelRunner = MTPRunner(passes, device, own.sampled_tokens, size.layout.page_tokens)
+    """Returns rank 0's warm engine, with every feature that the settings turn on."""
+    tokenizer = export_tokenizer(spec.files, spec.cache_dir) if role == "decode" else None
+    builder = load_builder(role, spec, report, leader)
+    with builder.worker.device.startup_errors():
+        for install in FEATURES:
+            install(builder)
+    return builder.build(transports, tokenizer)
+
+
+def load_builder(
+    role: Role, spec: WorkerSpec, report: Callable[[str], None], leader: LeaderRank | None = None
+) -> EngineBuilder:
+    """Loads rank 0 and warms up all ranks, but installs no feature. With a leader, the other ranks load meanwhile."""
+    executor: Executor
+    if leader is None:
+        worker = load_rank(spec, None, report)
+        executor = worker.executor
     else:
-        runner = ModelRunner(passes, device, own.sampled_tokens)
+        tp = TorchTPGroup(leader)
+        worker = load_rank(spec, tp, report)
+        executor = DistributedExecutor(RankExecutor(worker.executor, tp), leader)
 
-    exact = device.ops.exact
-    if settings.device == "cuda":
-        exact &= check_rank(share, own, ranks, report)
-    with device.startup_errors():
-        warm_up(runner, own, share)
-    if settings.device == "cuda" and device.ops.exact:
-        exact &= check_model(share, passes, config.vocab_size)
+    runner = _make_runner(worker, executor)
+    with worker.device.startup_errors():
+        worker.warm_up(runner)
+    if spec.settings.device == "cuda" and worker.device.ops.exact:
+        worker.exact &= check_model(worker, executor)
+    return EngineBuilder(role, worker, executor, runner, _make_scheduler(worker), report)
 
-    budget = TokenBudget(settings.chunk_tokens, settings.shared_chunk_tokens)
-    pool = PagePool(size.pages, size.layout.page_tokens)
-    states = RecurrentStateCache(size.state_slots, pool) if size.state_slots else None
-    scheduler = Scheduler(pool, budget, states)
-    assembly = EngineBuilder(
-        role, settings, config, files, cache, report, share, memory, own, passes, runner, scheduler
-    )
-    with device.startup_errors():
-        for fit in FEATURES:
-            fit(assembly)
 
-    overlap = runner.overlap if device.is_asynchronous else None
-    return LoadedEngine(
-        engine=Engine(scheduler, runner, overlap=overlap, hooks=assembly.hooks, events=assembly.events),
-        additions=assembly.additions,
-        progress=device.ops.progress,
-        memory=memory,
-        transports=transports,
-        layout=size.layout,
-        fingerprint=share.fingerprint,
-        arithmetic_id=share.arithmetic_id,
-        exact=exact,
-        vendor_matmul=settings.matmul == "vendor",
-        vocabulary=config.vocab_size,
-        max_length=share.limits.context,
-        max_requests=share.limits.requests,
-        max_writers=settings.max_writers,
-        tokenizer=tokenizer,
-        cores=share.cores,
-    )
+def _make_runner(worker: Worker, executor: Executor) -> ModelRunner:
+    """With MTP, both roles run that layer after each forward pass, since its KV is part of every page."""
+    sampled_tokens = worker.executor.sampled_tokens
+    if worker.limits.with_mtp:
+        return MTPRunner(executor, worker.device, sampled_tokens, worker.plan.layout.page_tokens)
+    return ModelRunner(executor, worker.device, sampled_tokens)
+
+
+def _make_scheduler(worker: Worker) -> Scheduler:
+    settings = worker.spec.settings
+    plan = worker.plan
+    pool = PagePool(plan.pages, plan.layout.page_tokens)
+    states = RecurrentStateCache(plan.state_slots, pool) if plan.state_slots else None
+    return Scheduler(pool, TokenBudget(settings.chunk_tokens, settings.shared_chunk_tokens), states)

@@ -1,11 +1,10 @@
-"""What every node does to join a cluster, whatever its engine: its status routes, its Hello, and its service."""
+"""What rank 0 shows the outside, whichever engine it runs: its HTTP status routes, and its Hello to the routers."""
 
 import os
 import secrets
 import socket
 import time
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Set
 
 from aiohttp import web
 from prometheus_client import Metric
@@ -15,16 +14,15 @@ from pd.config.settings import NodeSettings
 from pd.distributed.channel import RankHandler
 from pd.distributed.messages import Join
 from pd.models.base import ModelConfig
+from pd.node.addresses import advertised_host, router_addresses
 from pd.node.metrics import read_metrics
-from pd.node.role import Additions, NodeContext, NodeRole
+from pd.node.role import NodeContext, NodeRole
 from pd.node.routers import RouterConnections
 from pd.node.service import EngineDriver, NodeService
-from pd.node.survey import advertised
 from pd.runtime.http import HttpServer, require_key
 from pd.runtime.metrics import make_registry, metrics_response
 from pd.runtime.origins import reject_cross_site
 from pd.runtime.process import StartupEvent, StartupReporter
-from pd.runtime.secret import load_secrets
 from wire.kv.layout import LAYOUT_VERSION, Layout
 from wire.messages import Hello, Role
 from wire.transports.base import Binding
@@ -33,11 +31,11 @@ MAX_STATUS_CONNECTIONS = 256
 
 
 class StatusRoutes:
-    """They answer while the node loads, too."""
+    """Answers /health, /capabilities, /ranks, /metrics and the role's own routes, also while the node is loading."""
 
     def __init__(self, joins: Mapping[int, Join]) -> None:
+        self.service: NodeService | None = None  # None until the node has loaded
         self._joins = joins
-        self.service: NodeService | None = None
         self._registry = make_registry(self._read_metrics)
 
     async def handle(self, request: web.Request) -> web.Response:
@@ -46,7 +44,8 @@ class StatusRoutes:
         if self.service is None:
             return web.json_response({"status": "loading"}, status=503)
 
-        hello, name = self.service.hello, request.match_info["name"]
+        hello = self.service.hello
+        name = request.match_info["name"]
         if name == "health":
             state = self.service.membership.health
             return web.json_response({"status": state}, status=200 if state == "ok" else 503)
@@ -65,32 +64,12 @@ class StatusRoutes:
         return read_metrics(self.service.hello, self.service.role.load(), len(self.service.membership.joined))
 
 
-@dataclass(frozen=True, kw_only=True)
-class Traits:
-    """What Hello says of a node's engine."""
-
-    engine: str
-    config: ModelConfig
-    fingerprint: str
-    arithmetic_id: str
-    capabilities: set[str]
-    layout: Layout
-    max_requests: int
-    transports: tuple[str, ...]
-    additions: Additions
-    check_tokens: int = 0
-
-
-def router_addresses(settings: NodeSettings) -> list[str]:
-    return [address.strip() for address in settings.router.split(",")]
-
-
-def node_secrets(settings: NodeSettings, *other_addresses: str) -> tuple[str, ...]:
-    addresses = (*router_addresses(settings), *other_addresses)
-    return load_secrets(settings, [settings.cluster_host, *(address.rpartition(":")[0] for address in addresses)])
-
-
 class NodeServer:
+    """Owns a node's incarnation, its status server and its router connections.
+
+    Start-up calls `listen` first. Once the engine has loaded, it calls `make_context`, `make_hello` and `serve`.
+    """
+
     def __init__(
         self,
         role: Role,
@@ -99,6 +78,7 @@ class NodeServer:
         report: StartupReporter,
         joins: Mapping[int, Join],
     ) -> None:
+        """`joins` fills with the other ranks as they join, for /ranks."""
         self._role = role
         self._settings = settings
         self._report = report
@@ -109,56 +89,72 @@ class NodeServer:
         middlewares = [reject_cross_site(settings, allowed_origins=None), require_key(settings.api_key)]
         app = web.Application(middlewares=middlewares, handler_args={"auto_decompress": False})
         app.router.add_get("/{name:(?!live$).+}", self._status.handle)
-        self._server = HttpServer(app, MAX_STATUS_CONNECTIONS)
+        self._http = HttpServer(app, MAX_STATUS_CONNECTIONS)
 
     async def listen(self) -> None:
-        await self._server.listen(self._settings.host, self._settings.status_port, "--status-port")
+        await self._http.listen(self._settings.host, self._settings.status_port, "--status-port")
 
-    def progress(self, text: str) -> None:
+    def report_progress(self, text: str) -> None:
         self._report(StartupEvent("progress", text))
 
-    def shell(self, binding: Binding, ranks: list[RankHandler]) -> NodeContext:
-        return NodeContext(self._incarnation, binding, time.monotonic, self.routers.send, self._changed, ranks)
+    def make_context(self, binding: Binding, ranks: list[RankHandler]) -> NodeContext:
+        return NodeContext(self._incarnation, binding, time.monotonic, self.routers.send, self._on_load_change, ranks)
 
-    async def serve(self, role: NodeRole, driver: EngineDriver, shell: NodeContext, traits: Traits) -> None:
-        """Returns once the node is drained."""
-        url = self._server.url_at(await advertised(self._settings.host, self._settings, self.routers))
-        hello = self._hello(role, driver.pool.total, traits, url)
-        service = self._status.service = NodeService(self._settings, driver, shell, self.routers, role, hello)
-
-        kv_tokens = driver.pool.total * traits.layout.page_tokens
-        ready = StartupEvent("ready", f"ready, with {kv_tokens:,} tokens of KV ({traits.arithmetic_id})", url=url)
-        await service.run(on_joining=lambda: self._report(ready))
-
-    def give_up(self, cause: str) -> None:
-        if self._status.service is not None:
-            self._status.service.leave(cause, drained=False)
-
-    def _changed(self) -> None:
-        assert self._status.service is not None
-        self._status.service.changed()
-
-    def _hello(self, role: NodeRole, pages: int, traits: Traits, url: str) -> Hello:
+    async def make_hello(
+        self,
+        role: NodeRole,
+        config: ModelConfig,
+        *,
+        engine: str,
+        fingerprint: str,
+        arithmetic_id: str,
+        layout: Layout,
+        pages: int,
+        max_requests: int,
+        transports: tuple[str, ...],
+        engine_capabilities: Set[str] = frozenset(),
+        pages_offloaded: int = 0,
+        compress_above: int | None = None,
+        check_tokens: int = 0,
+    ) -> Hello:
+        """Returns the node's Hello: these facts about its engine, with the node's own name and addresses."""
+        url = self._http.url_at(await advertised_host(self._settings.host, self._settings, self.routers))
         return Hello(
             layout_version=LAYOUT_VERSION,
             role=self._role,
             node=self._settings.node_id or f"{self._role}-{os.getpid()}",
             incarnation=self._incarnation,
-            config_digest=traits.config.digest(),
-            fingerprint=traits.fingerprint,
-            arithmetic_id=traits.arithmetic_id,
-            profile=traits.config.model_type,
-            engine=traits.engine,
-            capabilities=dict.fromkeys(role.capabilities() | traits.capabilities, True),
-            layout=traits.layout,
+            config_digest=config.digest(),
+            fingerprint=fingerprint,
+            arithmetic_id=arithmetic_id,
+            profile=config.model_type,
+            engine=engine,
+            capabilities=dict.fromkeys(role.capabilities() | engine_capabilities, True),
+            layout=layout,
             pages_total=pages,
-            pages_offloaded=traits.additions.pages_offloaded,
-            compress_above=traits.additions.compress_above,
-            check_tokens=traits.check_tokens,
-            max_requests=traits.max_requests,
-            transports=traits.transports,
+            pages_offloaded=pages_offloaded,
+            compress_above=compress_above,
+            check_tokens=check_tokens,
+            max_requests=max_requests,
+            transports=transports,
             target=role.target,
             host=socket.gethostname(),
             pid=os.getpid(),
             url=url,
         )
+
+    async def serve(self, role: NodeRole, driver: EngineDriver, context: NodeContext, hello: Hello) -> None:
+        """Joins the routers and serves them, and returns once the node is drained."""
+        service = self._status.service = NodeService(self._settings, driver, context, self.routers, role, hello)
+        kv_tokens = hello.pages_total * hello.layout.page_tokens
+        ready = StartupEvent("ready", f"ready, with {kv_tokens:,} tokens of KV ({hello.arithmetic_id})", url=hello.url)
+        await service.run(on_joined=lambda: self._report(ready))
+
+    def give_up(self, cause: str) -> None:
+        """Tells the routers why the node is ending without a drain, if it had begun to serve."""
+        if self._status.service is not None:
+            self._status.service.leave(cause, drained=False)
+
+    def _on_load_change(self) -> None:
+        assert self._status.service is not None
+        self._status.service.notify_load_changed()

@@ -1,132 +1,143 @@
-"""Takes a node from its settings to serving. It says Hello only once its engine is loaded and warm."""
+"""Takes a node process from its settings to serving. The node says Hello only once its engine is loaded and warm."""
 
 import asyncio
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from pd.config import capabilities
 from pd.config.compatibility import check_compatibility
 from pd.config.settings import NodeSettings
-from pd.distributed.channel import RankHandler, RankLost
+from pd.distributed.channel import RankLost
 from pd.distributed.leader import LeaderRank
 from pd.distributed.rank_info import RankInfo, find_rank_info, shared_config_of
 from pd.errors import StartupError
-from pd.models.base import ModelConfig
+from pd.node.addresses import find_binding, node_secrets, router_addresses
 from pd.node.follower import WorkerProcess
+from pd.node.planning import find_transports, plan_worker, with_pages
 from pd.node.preflight import check_features
-from pd.node.role import LoadedEngine, NodeContext, NodeRole, RankPool
+from pd.node.role import LoadedEngine, MakeTransferHandler, NodeContext, NodeRole
 from pd.node.routers import RouterConnections
-from pd.node.server import NodeServer, Traits, node_secrets, router_addresses
+from pd.node.server import NodeServer
 from pd.node.service import EngineLoop
-from pd.node.survey import Survey, find_binding, survey
 from pd.runtime.gpus import resolve_device
 from pd.runtime.process import StartupReporter, first_error
+from pd.runtime.resources import available_bytes, usable_cores
+from pd.worker.spec import WorkerSpec
 from wire.messages import Role
 from wire.process import die_with_parent
+from wire.transports.base import Transport
 from wire.transports.sockets import is_loopback
 
 
 @dataclass(frozen=True)
 class NodeKind:
+    """What prefill_node and decode_node each bring to the start-up that they share."""
+
     role: Role
-    make_role: Callable[[LoadedEngine, NodeContext], NodeRole]
-    make_io: Callable[[RankPool], RankHandler]
+    make_role: Callable[[LoadedEngine, NodeContext], NodeRole]  # on rank 0
+    make_transfer_handler: MakeTransferHandler  # on every rank
 
 
 async def run_node(kind: NodeKind, settings: NodeSettings, report: StartupReporter) -> None:
+    """Runs this process as one rank of a node, and returns once the node is drained."""
     check_compatibility(settings, [kind.role])
     settings = resolve_device(settings)
-    place = find_rank_info(kind.role, settings)
-    if (
-        kind.role == "decode"
-        and is_loopback(settings.cluster_host)
-        and not is_loopback(settings.advertise_host or "localhost")
-    ):
+    info = find_rank_info(kind.role, settings)
+    advertises_other_host = not is_loopback(settings.advertise_host or "localhost")
+    if kind.role == "decode" and is_loopback(settings.cluster_host) and advertises_other_host:
         raise StartupError("--advertise-host needs a --cluster-host that others can reach, such as 0.0.0.0")
-    cluster_secrets = node_secrets(settings, place.leader)
-    if place.rank == 0:
-        await _LeaderStartup(kind, place, settings, cluster_secrets, report).run()
+    cluster_secrets = node_secrets(settings, info.leader)
+    if info.rank == 0:
+        await _LeaderStartup(kind, info, settings, cluster_secrets, report).run()
         return
 
-    if place.rank != place.local.start:
+    if info.rank != info.local.start:
         die_with_parent()
-    found = await asyncio.to_thread(survey, settings, place)
-    routers = RouterConnections([*router_addresses(settings), place.leader], "", cluster_secrets)
-    binding = await find_binding(settings, place, routers)
-    await WorkerProcess(place, settings, found, cluster_secrets, report).run(binding, kind.make_io)
+    spec, transports = await asyncio.to_thread(_plan_rank, info, settings)
+    routes = RouterConnections([*router_addresses(settings), info.leader], "", cluster_secrets)  # never dialled
+    binding = await find_binding(settings, info, routes)
+    await WorkerProcess(info, spec, cluster_secrets, report).run(transports, binding, kind.make_transfer_handler)
+
+
+def _plan_rank(info: RankInfo, settings: NodeSettings) -> tuple[WorkerSpec, tuple[Transport, ...]]:
+    spec = plan_worker(info.role, settings, usable_cores(), available_bytes(), info.counts)
+    return spec, find_transports(spec)
 
 
 class _LeaderStartup:
-    """Of rank 0, which may be the only one."""
+    """Starts rank 0, which may be the only rank."""
 
     def __init__(
         self,
         kind: NodeKind,
-        place: RankInfo,
+        info: RankInfo,
         settings: NodeSettings,
         cluster_secrets: tuple[str, ...],
         report: StartupReporter,
     ) -> None:
         self._kind = kind
-        self._place = place
+        self._info = info
         self._settings = settings
-        self._leader = LeaderRank(place, settings.stall_timeout, cluster_secrets[0]) if place.world_size > 1 else None
-        self._joining = NodeServer(
-            kind.role, settings, cluster_secrets, report, self._leader.joins if self._leader else {}
-        )
+        self._leader = LeaderRank(info, settings.stall_timeout, cluster_secrets[0]) if info.world_size > 1 else None
+        joins = self._leader.joins if self._leader else {}
+        self._server = NodeServer(kind.role, settings, cluster_secrets, report, joins)
 
     async def run(self) -> None:
-        await self._joining.listen()
-        found = await asyncio.to_thread(survey, self._settings, self._place)
-        model = (found.files, found.config, found.size.layout, found.cache)
-        await asyncio.to_thread(check_features, self._kind.role, self._settings, *model)
+        settings = self._settings
+        await self._server.listen()
+        spec, transports = await asyncio.to_thread(_plan_rank, self._info, settings)
+        await asyncio.to_thread(
+            check_features, self._kind.role, settings, spec.files, spec.config, spec.plan.layout, spec.cache_dir
+        )
         if self._leader is None:
-            await self._serve(found)
+            await self._load_and_serve(spec, transports)
             return
 
         try:
-            async with self._leader.together():
-                self._joining.progress(f"waiting for its {self._place.world_size} ranks")
-                terms = shared_config_of(self._place, self._settings, found.config)
-                pages = await self._leader.assemble(terms, found.size.pages)
-                await self._serve(replace(found, size=replace(found.size, pages=pages)))
+            async with self._leader.connected():
+                self._server.report_progress(f"waiting for its {self._info.world_size} ranks")
+                shared_config = shared_config_of(self._info, settings, spec.config)
+                pages = await self._leader.admit_ranks(shared_config, spec.plan.pages)
+                await self._load_and_serve(with_pages(spec, pages), transports)
         except* RankLost as lost:
-            self._joining.give_up(str(first_error(lost)))
+            self._server.give_up(str(first_error(lost)))
             raise
 
-    async def _serve(self, found: Survey) -> None:
-        settings, joining = self._settings, self._joining
-        parts = await asyncio.to_thread(self._load, found)
+    async def _load_and_serve(self, spec: WorkerSpec, transports: tuple[Transport, ...]) -> None:
+        server = self._server
+        loaded = await asyncio.to_thread(self._load, spec, transports)
 
-        joining.progress(f"joining the router at {settings.router}")
-        binding = await find_binding(settings, self._place, joining.routers)
-        own = self._kind.make_io(RankPool(0, parts.memory, parts.layout, parts.transports, binding))
-        shell = joining.shell(binding, [own, *(self._leader.channels if self._leader else ())])
-        role = parts.additions.around(self._kind.make_role(parts, shell), shell)
+        server.report_progress(f"joining the router at {self._settings.router}")
+        binding = await find_binding(self._settings, self._info, server.routers)
+        own_handler = self._kind.make_transfer_handler(0, loaded.memory, loaded.layout, transports, binding)
+        context = server.make_context(binding, [own_handler, *(self._leader.channels if self._leader else ())])
+        role = self._kind.make_role(loaded, context)
+        for wrap in loaded.role_wrappers:
+            role = wrap(role, context)
         await role.open()
         if self._leader is not None:
-            self._leader.patience_s = settings.stall_timeout
+            self._leader.silence_timeout_s = self._settings.stall_timeout
 
-        await joining.serve(role, EngineLoop(parts, shell.step_thread), shell, _traits(found.config, parts))
+        hello = await server.make_hello(
+            role,
+            spec.config,
+            engine=capabilities.ENGINE,
+            fingerprint=loaded.fingerprint,
+            arithmetic_id=loaded.arithmetic_id,
+            engine_capabilities=loaded.capabilities,
+            layout=loaded.layout,
+            pages=loaded.engine.pool.total,
+            max_requests=loaded.max_requests,
+            transports=tuple(transport.name for transport in transports),
+            pages_offloaded=loaded.pages_offloaded,
+            compress_above=loaded.compress_above,
+        )
+        await server.serve(role, EngineLoop(loaded, context.step_thread), context, hello)
 
-    def _load(self, found: Survey) -> LoadedEngine:
-        found.files.weights()
+    def _load(self, spec: WorkerSpec, transports: tuple[Transport, ...]) -> LoadedEngine:
+        spec.files.weights()
 
-        from pd.node.loading import build_engine  # torch takes seconds, so it waits until the cheap checks pass.
+        # torch takes seconds to import, so that waits until the cheap checks have passed.
+        from pd.node.loading import build_engine
 
-        model, progress = (found.config, found.files, found.size, found.cache), self._joining.progress
-        return build_engine(self._kind.role, self._settings, *model, found.transports, progress, self._leader)
-
-
-def _traits(config: ModelConfig, parts: LoadedEngine) -> Traits:
-    return Traits(
-        engine=capabilities.ENGINE,
-        config=config,
-        fingerprint=parts.fingerprint,
-        arithmetic_id=parts.arithmetic_id,
-        capabilities=parts.capabilities,
-        layout=parts.layout,
-        max_requests=parts.max_requests,
-        transports=tuple(transport.name for transport in parts.transports),
-        additions=parts.additions,
-    )
+        return build_engine(self._kind.role, spec, transports, self._server.report_progress, self._leader)

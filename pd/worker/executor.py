@@ -1,4 +1,9 @@
-"""Passes of this process's share of the model, over inputs that stay in place so that a pass can be replayed."""
+"""Runs forward passes of this process's shard of the model.
+
+The model reads its inputs from buffers that never move, so a pass can be captured once and then replayed: as a CUDA
+graph on a GPU, and as a list of kernel calls on the CPU. A forward pass pads the batch to a captured size, packs it
+into those buffers, and replays. A "row" is a token's index in the packed batch.
+"""
 
 import copy
 from collections.abc import Sequence
@@ -11,36 +16,43 @@ from torch import Tensor
 from pd.backends.base import Batch
 from pd.backends.device import Device, Replay
 from pd.core.batch import NO_PARENT, ScheduledSequence
-from pd.core.engine import Work
 from pd.core.page_pool import pages_for
 from pd.core.sequence import NO_STATE
 from pd.models.base import CausalLM, QueryHook
 from pd.models.parallel import TPGroup
-from pd.worker.memory_plan import MemoryPlan
+from pd.worker.memory_plan import MemoryPlan, state_area_offset
 
 
 class Executor(Protocol):
-    def forward(self, work: Sequence[Work | ScheduledSequence], *, kv_only: bool) -> None:
-        """With `kv_only` it has ended when it returns. Else it ends before the logits are drawn from."""
+    """Runs the model for a ModelRunner, on one rank or on all of them."""
 
-    def predict(self, work: Sequence[Work | ScheduledSequence], sources: list[int] | None, *, kv_only: bool) -> None:
-        """A pass of the multi-token-prediction layer, whose rows each take a hidden state beside their token.
+    def forward(self, batch: Sequence[ScheduledSequence], *, kv_only: bool) -> None:
+        """Runs a forward pass, which writes the batch's KV and keeps its hidden states for `logits`.
 
-        Without sources it follows a forward pass row by row, and has ended when it returns. Else a source is a row of
-        the last pass, or as ~n the n-th row of the last one that had no sources.
+        With `kv_only` no logits may be asked for, and the pass has ended when the call returns. Otherwise it may still
+        be running, and ends before its logits are sampled from.
+        """
+
+    def predict(self, batch: Sequence[ScheduledSequence], sources: list[int] | None, *, kv_only: bool) -> None:
+        """Runs the multi-token-prediction (MTP) layer, which takes a hidden state beside each token.
+
+        Without `sources`, each row takes the same row of the last forward pass, and the pass has ended when the call
+        returns. Otherwise a source n is row n of the last pass, and ~n is row n of the last MTP pass without sources.
         """
 
     def logits(self, rows: list[int]) -> Tensor:
-        """For these rows of the last pass."""
+        """Returns the logits of these rows of the last pass."""
 
 
 class BatchLimits(NamedTuple):
+    """The largest batch that an executor's buffers hold."""
+
     tokens: int
     sequences: int
-    context: int
+    context: int  # the most tokens in one sequence
     hidden_size: int
-    draft_tokens: int = 0  # of the rows and sequences, those for trees. With none, a pass can have no branch.
-    with_mtp: bool = False  # whether the model has its multi-token-prediction layer
+    draft_tokens: int = 0  # how many of the tokens and sequences are for draft trees. With 0, no batch has a branch.
+    with_mtp: bool = False  # whether the model has its MTP layer
 
     @property
     def requests(self) -> int:
@@ -48,144 +60,179 @@ class BatchLimits(NamedTuple):
 
 
 class LocalExecutor:
+    """The Executor of one rank. It owns the input buffers, the captured passes and the views of the KV cache."""
+
     def __init__(
-        self, model: CausalLM, device: Device, ranks: TPGroup, pool: Tensor, size: MemoryPlan, limits: BatchLimits
+        self, model: CausalLM, device: Device, tp: TPGroup, pool: Tensor, plan: MemoryPlan, limits: BatchLimits
     ) -> None:
+        self._model = model
         self._device = device
-        self._ranks = ranks
-        self._size = size
+        self._tp = tp
+        self._plan = plan
         self._limits = limits
-        layout, border = size.layout, (size.pages + 1) * size.layout.page_bytes
-        self._areas = {
-            "token": pool[:border].view(-1, layout.page_bytes),
-            "sequence": pool[border:].view(-1, layout.state_bytes or 1),
+
+        layout = plan.layout
+        states_start = state_area_offset(layout, plan.pages)
+        self._areas = {  # by Plane.per
+            "token": pool[:states_start].view(-1, layout.page_bytes),
+            "sequence": pool[states_start:].view(-1, layout.state_bytes or 1),
         }
 
-        # One more sequence fills a batch up to its bucket.
-        sequences, pages = limits.sequences + 1, pages_for(max(limits.context, limits.tokens), layout.page_tokens)
-        shapes = [*3 * [(limits.tokens,)], (sequences + 1,), (sequences, pages), (sequences, 2), (limits.tokens,)]
-        shapes += [(sequences + 1,)] * (limits.draft_tokens > 0)
-        self._staged = [np.zeros(shape, np.int32) for shape in shapes]
-        self._inputs = [device.upload(array) for array in self._staged]
-        self._model = model
-        batch = self._batch = Batch(*self._inputs)
+        self._host_inputs = [np.zeros(shape, np.int32) for shape in _input_shapes(limits, layout.page_tokens)]
+        self._device_inputs = [device.upload(array) for array in self._host_inputs]
+        inputs = self._batch = Batch(*self._device_inputs)
 
         self.sampled_tokens = device.upload(np.zeros(limits.sequences, np.int32))
-        """On rank 0, the latest step's tokens, for a step that starts ahead."""
+        """On rank 0, the tokens of the latest step, from which an overlapped step's placeholders are filled."""
 
-        self._hidden = torch.empty(0)
-        last_rows = self._last_rows = device.upload(np.zeros((limits.sequences, limits.hidden_size), np.float32))
-        self._forward = device.capture(lambda rows: model.forward(batch.first_rows(rows), self.cache), limits.tokens)
-        self._logits = device.capture(lambda rows: model.compute_logits(last_rows[:rows]), limits.sequences)
+        self._hidden = torch.empty(0)  # the result of the last pass
+        head_input = self._head_input = device.upload(np.zeros((limits.sequences, limits.hidden_size), np.float32))
+        self._forward = device.capture(lambda rows: model.forward(inputs.first_rows(rows), self.cache), limits.tokens)
+        self._logits = device.capture(lambda rows: model.compute_logits(head_input[:rows]), limits.sequences)
         if limits.with_mtp:
-            self._fill = self._forward  # That layer needs every row's hidden state.
-            self._followed = self._fed = device.upload(np.zeros((limits.tokens, limits.hidden_size), np.float32))
-            self._predict = {kv_only: self._record_prediction(kv_only) for kv_only in (False, True)}
+            self._forward_kv_only = self._forward  # The MTP layer needs the hidden state of every token.
+            self._mtp_input = device.upload(np.zeros((limits.tokens, limits.hidden_size), np.float32))
+            self._mtp_roots = self._mtp_input  # the result of the last MTP pass without sources, in reverse order
+            self._forward_mtp = {kv_only: self._capture_mtp(kv_only) for kv_only in (False, True)}
         else:
-            self._fill = device.capture(
-                lambda rows: model.forward(batch.first_rows(rows), self.cache, kv_only=True), limits.tokens
+            self._forward_kv_only = device.capture(
+                lambda rows: model.forward(inputs.first_rows(rows), self.cache, kv_only=True), limits.tokens
             )
 
-    def forward(self, work: Sequence[Work | ScheduledSequence], *, kv_only: bool) -> None:
+    def forward(self, batch: Sequence[ScheduledSequence], *, kv_only: bool) -> None:
         self._device.activate()
-        rows = self._pack(self._padded(work))
-        if any(piece.tokens[0] < 0 for piece in work):
-            tokens = self._inputs[0][:rows]
-            drawn = (
-                self._ranks.all_gather(self.sampled_tokens[None])[0, 0] if self._ranks.size > 1 else self.sampled_tokens
-            )
-            tokens.copy_(torch.where(tokens < 0, drawn[(~tokens).clamp(min=0)], tokens))
+        rows = self._pack(self._padded(batch))
+        if any(sequence.tokens[0] < 0 for sequence in batch):
+            self._fill_placeholders(rows)
 
-        self._hidden = self._fill(rows) if kv_only else self._forward(rows)
+        self._hidden = self._forward_kv_only(rows) if kv_only else self._forward(rows)
         if kv_only:
             self._device.synchronize()
 
-    def predict(self, work: Sequence[Work | ScheduledSequence], sources: list[int] | None, *, kv_only: bool) -> None:
-        rows = self._pack(self._padded(work))
+    def predict(self, batch: Sequence[ScheduledSequence], sources: list[int] | None, *, kv_only: bool) -> None:
+        rows = self._pack(self._padded(batch))
         if sources is None:
-            self._fed[:rows] = self._hidden
+            self._mtp_input[:rows] = self._hidden
         else:
-            self._fed[: len(sources)] = torch.cat([self._hidden, self._followed])[
-                self._device.upload(np.array(sources))
-            ]
+            candidates = torch.cat([self._hidden, self._mtp_roots])
+            self._mtp_input[: len(sources)] = candidates[self._device.upload(np.array(sources))]
 
-        self._hidden = self._predict[kv_only](rows)
+        self._hidden = self._forward_mtp[kv_only](rows)
         if sources is None:
-            self._followed = self._hidden.flip(0)  # A copy, whose row ~n is the pass's n-th.
+            self._mtp_roots = self._hidden.flip(0)  # A copy, whose row ~n is row n of this pass.
             self._device.synchronize()
 
     def logits(self, rows: list[int]) -> Tensor:
-        count, wanted = len(rows), self._device.upload(np.array(rows))
-        torch.index_select(self._hidden, 0, wanted, out=self._last_rows[:count])
+        count = len(rows)
+        torch.index_select(self._hidden, 0, self._device.upload(np.array(rows)), out=self._head_input[:count])
         return self._logits(self._device.padded_batch_size(count, self._limits.sequences))[:count]
 
     def run_eagerly(self) -> Tensor:
-        """Runs a row of padding through every layer without replaying anything, and returns its logits."""
+        """Runs one padding token through every layer without replaying anything, and returns its logits."""
         self._device.activate()
-        batch = self._batch.first_rows(self._pack([self.padding_sequence(1)]))
-        hidden = self._model.forward(batch, self.cache)
+        inputs = self._batch.first_rows(self._pack([self.padding_sequence(1)]))
+        hidden = self._model.forward(inputs, self.cache)
         if self._limits.with_mtp:
-            hidden = self._model.forward_mtp(batch, self.cache, hidden)
+            hidden = self._model.forward_mtp(inputs, self.cache, hidden)
         return self._model.compute_logits(hidden)
 
-    def with_query_hook(self, watch: QueryHook) -> Self:
-        """Passes over the same pool that show their queries. On the cpu, `watch` runs once, as they are recorded."""
+    def with_query_hook(self, hook: QueryHook) -> Self:
+        """Returns an executor over the same pool and buffers, whose forward passes show their queries to the hook.
+
+        On the CPU the hook runs only once, while the pass is captured.
+        """
         other = copy.copy(self)
         other._forward = self._device.capture(
-            lambda rows: self._model.forward(self._batch.first_rows(rows), self.cache, query_hook=watch),
+            lambda rows: self._model.forward(self._batch.first_rows(rows), self.cache, query_hook=hook),
             self._limits.tokens,
         )
         return other
 
-    def padding_sequence(self, rows: int) -> ScheduledSequence:
-        """Rows that write only to the page and the slot that no sequence ever gets."""
-        size = self._size
-        return ScheduledSequence(
-            [0] * rows, 0, [size.pages] * pages_for(rows, size.layout.page_tokens), (NO_STATE, size.state_slots)
-        )
+    def padding_sequence(self, num_tokens: int) -> ScheduledSequence:
+        """Returns a sequence that writes only to the spare page and the spare state slot, which no request gets."""
+        plan = self._plan
+        pages = [plan.pages] * pages_for(num_tokens, plan.layout.page_tokens)
+        return ScheduledSequence([0] * num_tokens, 0, pages, (NO_STATE, plan.state_slots))
 
-    def _record_prediction(self, kv_only: bool) -> Replay:
+    def cache(self, name: str, layer: int) -> Tensor:
+        """Returns a view of one layer of a plane: [pages, heads, page_tokens, width], or [slots, heads, width]."""
+        layout = self._plan.layout
+        plane = next(plane for plane in layout.planes if plane.name == name)
+        start = layout.plane_offset(plane) + plane.layers.index(layer) * layout.layer_stride(plane)
+        values = self._areas[plane.per][:, start : start + layout.layer_stride(plane)].view(getattr(torch, plane.dtype))
+        heads = len(plane.heads_on(0, layout.ranks))
+        return torch.unflatten(values, 1, (heads, layout.page_tokens, -1) if plane.per == "token" else (heads, -1))
+
+    def _capture_mtp(self, kv_only: bool) -> Replay:
         def run(rows: int) -> Tensor:
-            return self._model.forward_mtp(self._batch.first_rows(rows), self.cache, self._fed[:rows], kv_only=kv_only)
+            inputs = self._batch.first_rows(rows)
+            return self._model.forward_mtp(inputs, self.cache, self._mtp_input[:rows], kv_only=kv_only)
 
         return self._device.capture(run, self._limits.tokens)
 
-    def _padded(self, work: Sequence[Work | ScheduledSequence]) -> Sequence[Work | ScheduledSequence]:
-        rows = sum(len(piece.tokens) for piece in work)
+    def _fill_placeholders(self, rows: int) -> None:
+        """Replaces each input token ~n with the n-th token that rank 0 has just sampled, all on the device."""
+        tokens = self._device_inputs[0][:rows]
+        sampled = self.sampled_tokens
+        if self._tp.size > 1:
+            sampled = self._tp.all_gather(sampled[None])[0, 0]
+        tokens.copy_(torch.where(tokens < 0, sampled[(~tokens).clamp(min=0)], tokens))
+
+    def _padded(self, batch: Sequence[ScheduledSequence]) -> Sequence[ScheduledSequence]:
+        rows = sum(len(sequence.tokens) for sequence in batch)
         missing = self._device.padded_batch_size(rows, self._limits.tokens) - rows
-        return [*work, self.padding_sequence(missing)] if missing else work
+        return [*batch, self.padding_sequence(missing)] if missing else batch
 
-    def _pack(self, work: Sequence[Work | ScheduledSequence]) -> int:
-        """Fills the batch, and returns its count of rows."""
-        tokens, positions, owners, starts, tables, states, angles, *parents = self._staged
+    def _pack(self, batch: Sequence[ScheduledSequence]) -> int:
+        """Writes the batch into the input buffers, and returns its number of tokens."""
+        tokens, positions, seq_ids, query_start_loc, page_table, state_slots, rope_positions, *parents = (
+            self._host_inputs
+        )
         ends = [0]
-        for owner, piece in enumerate(work):
-            rows = slice(ends[-1], ends[-1] + len(piece.tokens))
-            tokens[rows] = piece.tokens
-            positions[rows] = range(piece.start, piece.start + len(piece.tokens))
-            angles[rows] = positions[rows] + piece.num_dropped_tokens if piece.num_dropped_tokens else positions[rows]
-            owners[rows] = owner
-            tables[owner, : len(piece.pages)] = piece.pages
-            states[owner] = piece.states
+        for seq_id, sequence in enumerate(batch):
+            rows = slice(ends[-1], ends[-1] + len(sequence.tokens))
+            dropped = sequence.num_dropped_tokens
+            tokens[rows] = sequence.tokens
+            positions[rows] = range(sequence.start, sequence.start + len(sequence.tokens))
+            rope_positions[rows] = positions[rows] + dropped if dropped else positions[rows]  # Adding 0 costs time.
+            seq_ids[rows] = seq_id
+            page_table[seq_id, : len(sequence.pages)] = sequence.pages
+            state_slots[seq_id] = sequence.states
             ends.append(rows.stop)
-        starts[: len(ends)] = ends
+        query_start_loc[: len(ends)] = ends
         if parents:
-            parents[0][: len(ends)] = [*(piece.parent for piece in work), NO_PARENT]
+            parents[0][: len(ends)] = [*(sequence.parent for sequence in batch), NO_PARENT]
         else:
-            assert all(piece.parent == NO_PARENT for piece in work)
+            assert all(sequence.parent == NO_PARENT for sequence in batch)
 
-        if self._device.is_asynchronous:  # Else the inputs are these very arrays.
-            table = np.s_[: len(work), : max(len(piece.pages) for piece in work)]
-            by_row, by_border = np.s_[: ends[-1]], np.s_[: len(ends)]
-            used: list[Any] = [*3 * [by_row], by_border, table, np.s_[: len(work)], by_row, by_border]
-            for array, tensor, part in zip(self._staged, self._inputs, used, strict=False):
-                tensor[part] = self._device.upload(np.ascontiguousarray(array[part]))
+        if self._device.is_asynchronous:  # Otherwise the device's inputs are the host's arrays themselves.
+            self._upload_inputs(ends[-1], len(batch), max(len(sequence.pages) for sequence in batch))
         return ends[-1]
 
-    def cache(self, name: str, layer: int) -> Tensor:
-        layout = self._size.layout
-        plane = next(plane for plane in layout.planes if plane.name == name)
-        start = layout.plane_offset(plane) + plane.layers.index(layer) * layout.layer_stride(plane)
-        area, heads = self._areas[plane.per], len(plane.heads_on(0, layout.ranks))
-        numbers = area[:, start : start + layout.layer_stride(plane)].view(getattr(torch, plane.dtype))
-        return torch.unflatten(numbers, 1, (heads, layout.page_tokens, -1) if plane.per == "token" else (heads, -1))
+    def _upload_inputs(self, num_tokens: int, num_sequences: int, num_pages: int) -> None:
+        """Copies the used part of each input to the device. The parts are in the order of `_input_shapes`."""
+        per_token = np.s_[:num_tokens]
+        per_sequence = np.s_[:num_sequences]
+        per_boundary = np.s_[: num_sequences + 1]
+        table = np.s_[:num_sequences, :num_pages]
+        used: list[Any] = [per_token, per_token, per_token, per_boundary, table, per_sequence, per_token, per_boundary]
+        for array, tensor, part in zip(self._host_inputs, self._device_inputs, used, strict=False):
+            tensor[part] = self._device.upload(np.ascontiguousarray(array[part]))
+
+
+def _input_shapes(limits: BatchLimits, page_tokens: int) -> list[tuple[int, ...]]:
+    """Returns the shape of each input buffer, in the order of Batch's fields."""
+    sequences = limits.sequences + 1  # One more sequence pads a batch to its captured size.
+    pages = pages_for(max(limits.context, limits.tokens), page_tokens)
+    shapes: list[tuple[int, ...]] = [
+        (limits.tokens,),  # tokens
+        (limits.tokens,),  # positions
+        (limits.tokens,),  # seq_ids
+        (sequences + 1,),  # query_start_loc
+        (sequences, pages),  # page_table
+        (sequences, 2),  # state_slots
+        (limits.tokens,),  # rope_positions
+    ]
+    if limits.draft_tokens > 0:
+        shapes.append((sequences + 1,))  # parents
+    return shapes

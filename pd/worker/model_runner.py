@@ -1,4 +1,15 @@
-"""Runs a step's work: a forward pass, and a draw for each row that wants one."""
+"""Runs the model's part of a step: from the scheduled sequences to their sampled tokens.
+
+1. One forward pass computes all tokens of the batch, prefill chunks and decodes alike, and writes their KV. If nothing
+   is sampled, as for a chunk in the middle of a prompt, the pass computes only what the KV needs, and the step ends.
+2. The LM head computes logits only for the tokens that are sampled from, in slices as large as its buffer.
+3. The logits processors change a copy of those logits, and the device samples. Logprobs come from the original.
+4. With overlap scheduling, the next step's forward pass is launched now. Its input tokens are placeholders, which the
+   device replaces with the ids of stage 3, so the host need not have read them.
+5. The host reads the sampled tokens back. On a GPU, this is where it waits.
+
+With speculative decoding, `verify` runs stages 1 and 2 for every token, and leaves the sampling to its caller.
+"""
 
 import contextlib
 from collections.abc import Iterator
@@ -8,7 +19,8 @@ import numpy as np
 from torch import Tensor
 
 from pd.backends.device import Device, SamplerOutput
-from pd.core.engine import SampleFn, Work
+from pd.core.batch import ScheduledSequence
+from pd.core.engine import SampleFn
 from pd.core.sampling import SampleRequest
 from pd.worker.executor import Executor
 from pd.worker.logits_processors import apply_logits_processors
@@ -16,70 +28,75 @@ from wire.messages import Token
 
 
 class ModelRunner:
-    def __init__(self, passes: Executor, device: Device, drawn: Tensor) -> None:
-        self._passes = passes
+    """Runs steps on rank 0. A result of None in place of a token means that the logits were NaN."""
+
+    def __init__(self, executor: Executor, device: Device, sampled_tokens: Tensor) -> None:
+        """`sampled_tokens` is the executor's buffer from which placeholders are filled."""
+        self._passes = executor
         self._device = device
-        self._drawn = drawn
-        self._has_begun = False  # whether the coming step's forward pass was started ahead
+        self._sampled_tokens = sampled_tokens
+        self._is_forward_launched = False  # True if the previous step has launched the coming step's forward pass
 
-    def __call__(self, work: list[Work]) -> list[Token | None]:
-        return self.overlap([], work)
+    def __call__(self, batch: list[ScheduledSequence]) -> list[Token | None]:
+        """Runs one step, and returns a token for each of the batch's samplings, in order."""
+        return self.overlap([], batch)
 
-    def overlap(self, ahead: list[Work], work: list[Work]) -> list[Token | None]:
+    def overlap(self, next_batch: list[ScheduledSequence], batch: list[ScheduledSequence]) -> list[Token | None]:
+        """Runs one step, and launches the next step's forward pass before it waits for this one's tokens."""
         with self._quiet_on_error():
-            batches = self._start(work)
-            if ahead:
-                self._start_ahead(ahead, batches[0].ids)
-            return [token for batch in batches for token in batch.read()]
+            outputs = self._launch(batch)
+            if next_batch:
+                self._launch_next_forward(next_batch, outputs[0].ids)
+            return [token for output in outputs for token in output.read()]
 
-    def verify(self, work: list[Work]) -> SampleFn:
-        """Computes every row's logits, to be drawn from until the next pass."""
+    def verify(self, batch: list[ScheduledSequence]) -> SampleFn:
+        """Computes the logits of every token, and returns a function that samples from them until the next pass."""
         with self._quiet_on_error():
-            self._passes.forward(work, kv_only=False)
-            logits = self._passes.logits(list(range(sum(len(piece.tokens) for piece in work))))
+            self._passes.forward(batch, kv_only=False)
+            logits = self._passes.logits(list(range(sum(len(sequence.tokens) for sequence in batch))))
 
-        def draw(wanted: list[SampleRequest]) -> list[Token | None]:
-            rows = [each.row for each in wanted]
+        def sample(requests: list[SampleRequest]) -> list[Token | None]:
+            rows = [request.row for request in requests]
             with self._quiet_on_error():
-                chosen = logits if len(rows) == len(logits) else logits[self._device.upload(np.array(rows))]
-                return self._draw(chosen, wanted).read()
+                selected = logits if len(rows) == len(logits) else logits[self._device.upload(np.array(rows))]
+                return self._draw(selected, requests).read()
 
-        return draw
+        return sample
 
     @contextlib.contextmanager
     def _quiet_on_error(self) -> Iterator[None]:
-        """After an error no kernel is left that could touch the work's pages."""
+        """Waits for the device after an error, so that no kernel is left that could touch the batch's pages."""
         try:
             yield
         except Exception:
-            self._has_begun = False
+            self._is_forward_launched = False
             self._device.synchronize()
             raise
 
-    def _start(self, work: list[Work]) -> list[SamplerOutput]:
-        starts = accumulate((len(piece.tokens) for piece in work), initial=0)
-        wanted = [
-            SampleRequest(start + index, draw, piece.logits_context if draw.target_token is None else None)
-            for piece, start in zip(work, starts, strict=False)
-            for index, draw in piece.samplings.items()
+    def _launch(self, batch: list[ScheduledSequence]) -> list[SamplerOutput]:
+        first_rows = accumulate((len(sequence.tokens) for sequence in batch), initial=0)
+        requests = [  # A prompt logprob has a target token, and no logits processors apply to it.
+            SampleRequest(first + index, sampling, sequence.logits_context if sampling.target_token is None else None)
+            for sequence, first in zip(batch, first_rows, strict=False)
+            for index, sampling in sequence.samplings.items()
         ]
-        if not self._has_begun:
-            self._passes.forward(work, kv_only=not wanted)
-        self._has_begun = False
+        if not self._is_forward_launched:
+            self._passes.forward(batch, kv_only=not requests)
+        self._is_forward_launched = False
 
-        at_once = len(self._drawn)
-        batches = (wanted[first : first + at_once] for first in range(0, len(wanted), at_once))
-        return [self._draw(self._passes.logits([each.row for each in batch]), batch) for batch in batches]
+        max_rows = len(self._sampled_tokens)
+        slices = (requests[first : first + max_rows] for first in range(0, len(requests), max_rows))
+        return [self._draw(self._passes.logits([request.row for request in part]), part) for part in slices]
 
-    def _start_ahead(self, work: list[Work], ids: Tensor) -> None:
-        with contextlib.suppress(Exception):  # It is that step's error, which then starts afresh and meets it again.
-            self._drawn[: len(ids)] = ids
-            self._passes.forward(work, kv_only=False)
-            self._has_begun = True
+    def _launch_next_forward(self, batch: list[ScheduledSequence], sampled_ids: Tensor) -> None:
+        with contextlib.suppress(Exception):  # The error belongs to the next step, which starts afresh and meets it.
+            self._sampled_tokens[: len(sampled_ids)] = sampled_ids
+            self._passes.forward(batch, kv_only=False)
+            self._is_forward_launched = True
 
-    def _draw(self, logits: Tensor, wanted: list[SampleRequest]) -> SamplerOutput:
-        scores = logits.clone() if any(each.context for each in wanted) else logits
-        for index, each in enumerate(wanted):
-            if each.context is not None:
-                apply_logits_processors(scores[index], each.context)
-        return self._device.sample(logits, [each.sampling for each in wanted], scores)
+    def _draw(self, logits: Tensor, requests: list[SampleRequest]) -> SamplerOutput:
+        processed = logits.clone() if any(request.context for request in requests) else logits
+        for index, request in enumerate(requests):
+            if request.context is not None:
+                apply_logits_processors(processed[index], request.context)
+        return self._device.sample(logits, [request.sampling for request in requests], processed)

@@ -1,13 +1,9 @@
-"""Loads one rank's share of the model, and gives it a pool. This is where a node first imports torch.
-
-Runs a model before any request does, so that no step pays for a first time, or is timed with it.
-"""
+"""Loads one rank's shard of the model, and allocates its KV cache. This is where a node first imports torch."""
 
 import logging
 from collections.abc import Callable
 from dataclasses import replace
 from importlib.util import find_spec
-from pathlib import Path
 
 import torch
 
@@ -17,153 +13,159 @@ from pd.backends.cpu.packing import packed_directory
 from pd.backends.device import Device
 from pd.backends.numerics import NUMERICS_VERSION
 from pd.backends.reference import ReferenceBackend
-from pd.checkpoint.files import ModelFiles
 from pd.checkpoint.hashing import Digests, WeightHasher
 from pd.checkpoint.weights import CheckpointReader
-from pd.config.settings import NodeSettings
-from pd.core.engine import Work
 from pd.core.sampling import sampling_at
 from pd.errors import StartupError
-from pd.models.base import NO_MTP_LAYER, ModelConfig
+from pd.models.base import NO_MTP_LAYER
 from pd.models.loader import WeightLoader
 from pd.models.parallel import TPGroup
-from pd.runtime.cpu_sharing import allocate_cores
+from pd.runtime.cpu_sharing import CoreAllocation, allocate_cores
 from pd.runtime.gpus import UNTESTED_CUDA_WARNING, assign_gpu
 from pd.runtime.resources import usable_cores
 from pd.worker.executor import BatchLimits, LocalExecutor
 from pd.worker.memory_plan import MemoryPlan, fit_kv_cache, format_bytes
 from pd.worker.model_runner import ModelRunner
+from pd.worker.spec import WorkerSpec
 from wire.kv.memory import DeviceError, Memory
-from wire.messages import Role, SamplingParams
+from wire.messages import SamplingParams
 
 log = logging.getLogger(__name__)
 
 
 class Worker:
+    """Owns one rank's model, its KV cache, and the executor that runs a step's forward passes over them.
+
+    It starts in two stages, because the ranks form their process group in between. The constructor loads the weights
+    and needs no other rank. `allocate_cache` uses collectives, so all ranks call it at once.
+    """
+
+    # `allocate_cache` sets these two.
+    memory: Memory
+    executor: LocalExecutor
+
+    fingerprint: str
+    """Identifies the weights and their dtypes. With several ranks, it is known only after `allocate_cache`."""
+
     def __init__(
-        self,
-        role: Role,
-        settings: NodeSettings,
-        config: ModelConfig,
-        files: ModelFiles,
-        plan: MemoryPlan,
-        cache: Path,
-        ranks: TPGroup,
-        report: Callable[[str], None],
+        self, spec: WorkerSpec, tp: TPGroup, report: Callable[[str], None], cores: CoreAllocation | None = None
     ) -> None:
-        self.plan = plan if role == "decode" else replace(plan, draft_tokens=0)
-        self._role = role
-        self._settings = settings
-        self._config = config
-        self._ranks = ranks
+        """`report` shows the progress of start-up. A second worker in a process takes the `cores` of the first."""
+        self.spec = spec
+        self.config = spec.config
+        self.tp = tp
+        self.plan = spec.plan if spec.verifies_drafts else replace(spec.plan, draft_tokens=0)
+        self._settings = spec.settings
         self._report = report
-        self._predicts = settings.speculate == "mtp"
+        self._with_mtp = spec.settings.speculate == "mtp"
 
         report("loading weights")
-        self._dtypes = f"{plan.dtype} {settings.quantize} {settings.kv_cache_dtype}"
-        self._hasher = WeightHasher(files.weights(), cache)
+        self._hasher = WeightHasher(spec.files.weights(), spec.cache_dir)
         with self._hasher:
-            self._load(files, cache)
-        if ranks.size == 1:
+            self._load_model(cores)
+        if tp.size == 1:
             self._set_fingerprint()
 
-        variant = "-fp8kv" * (settings.kv_cache_dtype == "fp8") + f"-tp{ranks.size}" * (ranks.size > 1)
+        variant = "-fp8kv" * (spec.settings.kv_cache_dtype == "fp8") + f"-tp{tp.size}" * (tp.size > 1)
         self.arithmetic_id = f"v{NUMERICS_VERSION}-{self.device.ops.arithmetic_id}{variant}"
-
-    def _load(self, files: ModelFiles, cache: Path) -> None:
-        settings, config, size, hasher = self._settings, self._config, self.plan, self._hasher
-        weights = CheckpointReader(hasher.targets, config.quantization_config)
-        if self._predicts and not weights.has(name := f"{config.mtp_module_names().eh_proj}.weight"):
-            raise StartupError(f"{NO_MTP_LAYER}, and this one has no tensor {name}; try --speculate ngram")
-        self._summary = hasher.summary()
-        if self._ranks.size == 1:
-            hasher.start_all()
-
-        self.cores = allocate_cores(
-            size.threads, settings.threads or usable_cores() // size.local_ranks, settings.host_nodes
-        )
-        torch.set_num_threads(size.threads)
-        self.device = self._open_gpu(cache) if settings.device == "cuda" else self._open_cpu(cache, files)
-        with self.device.startup_errors():
-            self._model = config.build(
-                WeightLoader(weights, self.device.ops, self._ranks, hasher), with_mtp=self._predicts
-            )
-        weights.reject_unused_tensors(config.num_hidden_layers, config.num_nextn_predict_layers or 0)
-        hasher.finish()
-
-    def _set_fingerprint(self) -> None:
-        """Sets `fingerprint`. With several ranks that needs the others' digests, so `open_pool` does it."""
-        if self._ranks.size > 1:
-            with self._hasher:
-                self._hasher.exchange(self._ranks.rank, self._gather_digests)
-        self.fingerprint = self._hasher.fingerprint(self._config.digest(), self._dtypes)
-
-    def _gather_digests(self, digests: Digests) -> Digests:
-        return self._ranks.all_gather(torch.from_numpy(digests).to(self.device.torch_device)).cpu().numpy()
+        self.exact = self.device.ops.exact
+        """Whether results are batch-invariant. The self-test clears it if it finds otherwise."""
 
     @property
     def shared_config(self) -> dict[str, str]:
-        """What the ranks must agree on before they meet."""
-        return {"weights": self._summary, "arithmetic": self.arithmetic_id}
+        """What the loaded ranks must agree on before they form a process group."""
+        return {"weights": self._weights_summary, "arithmetic": self.arithmetic_id}
 
     @property
     def limits(self) -> BatchLimits:
-        settings, config, size = self._settings, self._config, self.plan
-        sequences = size.draft_tokens + (size.sequences if self._role == "decode" else settings.prefill_queue)
-        context = min(config.context, size.kv_tokens)
-        rows = settings.chunk_tokens + sequences
-        return BatchLimits(rows, sequences, context, config.hidden_size, size.draft_tokens, self._predicts)
+        """The largest batch. On a GPU it may shrink in `allocate_cache`, along with the plan."""
+        plan = self.plan
+        requests = plan.sequences if self.spec.max_requests is None else self.spec.max_requests
+        sequences = requests + plan.draft_tokens
+        return BatchLimits(
+            tokens=self._settings.chunk_tokens + sequences,
+            sequences=sequences,
+            context=min(self.config.context, plan.kv_tokens),
+            hidden_size=self.config.hidden_size,
+            draft_tokens=plan.draft_tokens,
+            with_mtp=self._with_mtp,
+        )
 
-    def open_pool(self) -> tuple[Memory, LocalExecutor]:
-        """All ranks do this at once, after they have met."""
+    def allocate_cache(self) -> None:
+        """Allocates the pool and creates the executor. On GPUs, the rank with the least free memory sets the size."""
         self._report("loading kernels (they are compiled on the first start)")
         with self.device.startup_errors():
-            if self._ranks.size > 1:
+            if self.tp.size > 1:
                 self._set_fingerprint()
-            if (room := self.device.available_pool_bytes(self._largest_pass)) is not None:
-                rooms = torch.tensor([[room]], device=self.device.torch_device)
-                room = int((self._ranks.all_gather(rooms) if self._ranks.size > 1 else rooms).min())
-                self.plan = fit_kv_cache(self.plan, room, is_given=self._settings.kv_tokens is not None)
-            return self._passes(self.plan, self.device)
+            available = self.device.available_pool_bytes(self._run_largest_batch)
+            if available is not None:
+                is_given = self._settings.kv_tokens is not None
+                self.plan = fit_kv_cache(self.plan, self._min_over_ranks(available), is_given=is_given)
+            self.memory, self.executor = self._make_executor(self.plan, self.device)
 
-    def _passes(self, size: MemoryPlan, device: Device) -> tuple[Memory, LocalExecutor]:
-        try:
-            memory, pool = self.device.make_pool(size.pool_bytes, shareable=self._role == "decode")
-        except DeviceError as error:
-            advice = "if other programs use that GPU, lower --gpu-memory"
-            raise StartupError(f"the pool could not be made: {error}; {advice}") from error
-        except OSError as error:
-            raise StartupError(f"too little memory for the pool: {error.strerror}; lower --kv-tokens") from error
-        return memory, LocalExecutor(self._model, device, self._ranks, pool, size, self.limits)
+    def warm_up(self, runner: ModelRunner) -> None:
+        """Runs a step of each graph batch size, with and without sampling, so that no request pays for a first run.
 
-    def _largest_pass(self) -> None:
-        """Operations take memory by the shapes of their inputs, so a pool with no room for sequences will do."""
-        _, passes = self._passes(
-            replace(self.plan, pages=0, max_sequences=0, draft_tokens=0), self.device.without_graphs()
-        )
-        passes.forward([passes.padding_sequence(self.limits.tokens)], kv_only=False)
-        passes.logits(list(range(self.limits.sequences))).clone()  # Penalties take a copy.
+        First runs would also distort the measured step times. The largest batch goes first, so that the others can
+        reuse its memory.
+        """
+        sampling = sampling_at(SamplingParams(seed=0, max_tokens=1), 1)
+        limits = self.limits
+        sizes = {1, *(size for size in self.device.graph_batch_sizes if size <= limits.tokens)}
+        for num_tokens in sorted(sizes, reverse=True):
+            padding = self.executor.padding_sequence(num_tokens)
+            for samplings in ({}, dict.fromkeys(range(min(num_tokens, limits.sequences)), sampling)):
+                if None in runner([replace(padding, samplings=samplings)]):
+                    raise StartupError("the model's logits are not numbers; its weights are damaged")
 
-    def _open_gpu(self, cache: Path) -> Device:
+    def _load_model(self, cores: CoreAllocation | None) -> None:
+        settings = self._settings
+        config = self.config
+        hasher = self._hasher
+
+        reader = CheckpointReader(hasher.targets, config.quantization_config)
+        if self._with_mtp:
+            name = f"{config.mtp_module_names().eh_proj}.weight"
+            if not reader.has(name):
+                raise StartupError(f"{NO_MTP_LAYER}, and this one has no tensor {name}; try --speculate ngram")
+        self._weights_summary = hasher.summary()
+        if self.tp.size == 1:
+            hasher.start_all()
+
+        max_threads = settings.threads or usable_cores() // self.plan.local_ranks
+        self.cores = cores or allocate_cores(self.plan.threads, max_threads, settings.host_nodes)
+        torch.set_num_threads(self.plan.threads)
+        self.device = self._open_gpu() if settings.device == "cuda" else self._open_cpu()
+        with self.device.startup_errors():
+            self._model = config.build(WeightLoader(reader, self.device.ops, self.tp, hasher), with_mtp=self._with_mtp)
+        reader.reject_unused_tensors(config.num_hidden_layers, config.num_nextn_predict_layers or 0)
+        hasher.finish()
+
+    def _open_gpu(self) -> Device:
         if find_spec("triton") is None:
             raise StartupError("--device cuda needs Triton: pip install 'pd-serve[cuda]', or use --device cpu")
 
         from pd.backends.cuda.gpu import count_gpus, open_gpu
 
-        settings, dtype = self._settings, getattr(torch, self.plan.dtype)
-        seat = assign_gpu(count_gpus(), self._ranks.rank, self.plan.local_ranks, settings.host_nodes)
+        settings = self._settings
+        dtype = getattr(torch, self.plan.dtype)
+        assignment = assign_gpu(count_gpus(), self.tp.rank, self.plan.local_ranks, settings.host_nodes)
         log.warning(UNTESTED_CUDA_WARNING)
-        device = open_gpu(seat, settings.gpu_memory, dtype, cache, vendor_matmul=settings.matmul == "vendor")
+        vendor_matmul = settings.matmul == "vendor"
+        device = open_gpu(assignment, settings.gpu_memory, dtype, self.spec.cache_dir, vendor_matmul=vendor_matmul)
 
-        census = self._config.count_weights(self._ranks.size, with_mtp=self._predicts)
-        weights = census.weight_bytes(dtype.itemsize, self._config.quantization_config)
-        if weights > device.memory_budget:
-            sizes = f"a rank's weights take {format_bytes(weights)}, and it may have {format_bytes(int(device.memory_budget))}"
-            raise StartupError(f"too little GPU memory: {sizes}; use more ranks or fewer nodes, or raise --gpu-memory")
+        counter = self.config.count_weights(self.tp.size, with_mtp=self._with_mtp)
+        weight_bytes = counter.weight_bytes(dtype.itemsize, self.config.quantization_config)
+        if weight_bytes > device.memory_budget:
+            raise StartupError(
+                f"too little GPU memory: a rank's weights take {format_bytes(weight_bytes)}, and it may have "
+                f"{format_bytes(int(device.memory_budget))}; use more ranks or fewer nodes, or raise --gpu-memory"
+            )
         return device
 
-    def _open_cpu(self, cache: Path, files: ModelFiles) -> Device:
-        settings, dtype = self._settings, getattr(torch, self.plan.dtype)
+    def _open_cpu(self) -> Device:
+        settings = self._settings
+        dtype = getattr(torch, self.plan.dtype)
         int8 = settings.quantize == "int8"
         if settings.backend == "reference":
             return Device(ReferenceBackend(dtype, int8=int8))
@@ -171,18 +173,44 @@ class Worker:
         isa = best_isa() if settings.kernels == "auto" else Isa(settings.kernels)
         if isa not in (best_isa(), Isa.PORTABLE):
             raise StartupError(f"this processor lacks {isa}; use --kernels portable")
-        folder = packed_directory(cache, files.directory, self._summary)
+        cache_dir = self.spec.cache_dir
+        packed_dir = packed_directory(cache_dir, self.spec.files.directory, self._weights_summary)
         confirm = self._hasher.require_unchanged
-        return Device(CpuBackend(dtype, isa, self.cores, cache, folder, int8=int8, confirm_source=confirm))
+        return Device(CpuBackend(dtype, isa, self.cores, cache_dir, packed_dir, int8=int8, confirm_source=confirm))
 
+    def _set_fingerprint(self) -> None:
+        """Each rank has hashed only what it read, so several ranks first exchange their digests."""
+        if self.tp.size > 1:
+            with self._hasher:
+                self._hasher.exchange(self.tp.rank, self._all_gather_digests)
+        dtypes = f"{self.plan.dtype} {self._settings.quantize} {self._settings.kv_cache_dtype}"
+        self.fingerprint = self._hasher.fingerprint(self.config.digest(), dtypes)
 
-def warm_up(runner: ModelRunner, passes: LocalExecutor, share: Worker) -> None:
-    """Each kind of pass, at each bucket. The largest goes first, so that the others can use its memory."""
-    draw, limits = sampling_at(SamplingParams(seed=0, max_tokens=1), 1), share.limits
-    for rows in sorted(
-        {1, *(bucket for bucket in share.device.graph_batch_sizes if bucket <= limits.tokens)}, reverse=True
-    ):
-        tokens, start, pages, states, *_ = passes.padding_sequence(rows)
-        for draws in ({}, dict.fromkeys(range(min(rows, limits.sequences)), draw)):
-            if None in runner([Work(tokens, start, pages, draws, states=states)]):
-                raise StartupError("the model's logits are not numbers; its weights are damaged")
+    def _all_gather_digests(self, digests: Digests) -> Digests:
+        return self.tp.all_gather(torch.from_numpy(digests).to(self.device.torch_device)).cpu().numpy()
+
+    def _min_over_ranks(self, value: int) -> int:
+        values = torch.tensor([[value]], device=self.device.torch_device)
+        if self.tp.size > 1:
+            values = self.tp.all_gather(values)
+        return int(values.min())
+
+    def _make_executor(self, plan: MemoryPlan, device: Device) -> tuple[Memory, LocalExecutor]:
+        try:
+            memory, pool = self.device.make_pool(plan.pool_bytes, shareable=self.spec.shareable_pool)
+        except DeviceError as error:
+            advice = "if other programs use that GPU, lower --gpu-memory"
+            raise StartupError(f"the pool could not be made: {error}; {advice}") from error
+        except OSError as error:
+            raise StartupError(f"too little memory for the pool: {error.strerror}; lower --kv-tokens") from error
+        return memory, LocalExecutor(self._model, device, self.tp, pool, plan, self.limits)
+
+    def _run_largest_batch(self) -> None:
+        """Runs the largest batch once, so that the device can measure the peak memory of its activations.
+
+        That peak depends only on the shapes of the inputs, so a pool with no room for sequences will do.
+        """
+        empty_plan = replace(self.plan, pages=0, max_sequences=0, draft_tokens=0)
+        _, executor = self._make_executor(empty_plan, self.device.without_graphs())
+        executor.forward([executor.padding_sequence(self.limits.tokens)], kv_only=False)
+        executor.logits(list(range(self.limits.sequences))).clone()  # The logits processors work on a copy.

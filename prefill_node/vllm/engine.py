@@ -1,4 +1,8 @@
-"""vLLM in the place of pd's engine: a sequence that is submitted is computed, and holds its blocks until aborted."""
+"""Makes vLLM look like pd's engine: a submitted sequence is prefilled, and keeps its blocks until it is aborted.
+
+Each prompt goes to vLLM's HTTP server as a request of its own. The plugin in vLLM's scheduler reports when it starts
+(JobStarted) and which blocks hold its KV (BlocksHeld), and keeps those blocks until it is sent FreeBlocks.
+"""
 
 import asyncio
 import secrets
@@ -25,147 +29,159 @@ from prefill_node.vllm.process import VllmRejection
 from wire.messages import NodeStats, Reason, StepTimes
 
 HELD_WAIT_S = 10.0
-"""From vLLM's reply until its scheduler names the blocks, which it has done already unless something is amiss."""
+"""How long to wait for BlocksHeld after vLLM's reply. It comes before the reply, unless something is amiss."""
 
-STEP_PATIENCE = 10
-"""In stall timeouts. Nothing shows progress inside one of vLLM's steps."""
+STEP_STALL_TIMEOUTS = 10
+"""How many stall timeouts one of vLLM's steps may take. Nothing shows progress inside such a step."""
 
-ReadPrompt = Callable[[str, list[int], bytes], Awaitable[VllmRejection | None]]
+RequestPrefill = Callable[[str, list[int], bytes], Awaitable[VllmRejection | None]]
+"""Sends vLLM a job's name, tokens and cache salt, and returns once vLLM has replied."""
 
 
 @dataclass(eq=False)
 class VllmPrefill:
+    """One prompt that was given to vLLM."""
+
     sequence: Sequence
-    job: str = field(default_factory=lambda: secrets.token_hex(16))
+    job: str = field(default_factory=lambda: secrets.token_hex(16))  # its name in the plugin's messages
     task: asyncio.Task[None] | None = None
-    request: str | None = None  # vLLM's, once it holds the blocks
+    request: str | None = None  # vLLM's id for it, known once its blocks are held
 
 
 class VllmEngine:
+    """The PrefillEngine and the EngineDriver of a node that runs vLLM."""
+
     def __init__(
         self,
-        here: VllmSchedulerHello,
+        hello: VllmSchedulerHello,
         page_tokens: int,
-        read_prompt: ReadPrompt,
-        tell_scheduler: Callable[[ConnectorMessage], None],
+        request_prefill: RequestPrefill,
+        send_to_scheduler: Callable[[ConnectorMessage], None],
     ) -> None:
-        self.pool = PagePool(here.blocks * here.block_tokens // page_tokens, page_tokens)
-        """No KV lies in it. It mimics vLLM's prefix cache, for routers' hints."""
+        self.pool = PagePool(hello.blocks * hello.block_tokens // page_tokens, page_tokens)
+        """Holds no KV. It mimics vLLM's prefix cache, so that the node can send prefix hints to routers."""
 
-        self.stall = ProgressCheck(lambda: self._usage.steps if self._unread else None, STEP_PATIENCE)
-        self._here = here
-        self._read_prompt = read_prompt
-        self._tell_scheduler = tell_scheduler
-        self._readings: dict[str, VllmPrefill] = {}  # by job
-        self._unread: set[VllmPrefill] = set()
-        self._news = asyncio.Event()
-        self._refused: list[tuple[VllmPrefill, VllmRejection]] = []
+        self.progress_check = ProgressCheck(lambda: self._usage.steps if self._computing else None, STEP_STALL_TIMEOUTS)
+        self._hello = hello
+        self._request_prefill = request_prefill
+        self._send_to_scheduler = send_to_scheduler
+        self._prefills: dict[str, VllmPrefill] = {}  # by job
+        self._computing: set[VllmPrefill] = set()  # those whose blocks are not held yet
+        self._rejected: list[tuple[VllmPrefill, VllmRejection]] = []
+        self._has_updates = asyncio.Event()
 
         self._usage = BlockUsage()
-        self._meter = StepStats()
-        self._speed = StepTimeEstimator()
-        self._measured_at = 0.0
+        self._step_stats = StepStats()
+        self._step_times = StepTimeEstimator()
+        self._measured_at = 0.0  # Busy time is counted up to here.
         self._tokens_computed = 0
         self._tokens_cached = 0
 
     def submit(self, sequence: Sequence) -> None:
-        if not self._unread:
+        if not self._computing:
             self._measured_at = time.monotonic()
-        reading = VllmPrefill(sequence)
-        reading.task = asyncio.create_task(self._read(reading))
-        self._readings[reading.job] = reading
-        self._unread.add(reading)
+        prefill = VllmPrefill(sequence)
+        prefill.task = asyncio.create_task(self._run(prefill))
+        self._prefills[prefill.job] = prefill
+        self._computing.add(prefill)
 
     def abort(self, sequence: Sequence) -> None:
-        [reading] = (each for each in self._readings.values() if each.sequence is sequence)
-        del self._readings[reading.job]
-        if self._unread == {reading}:
-            self._meter.busy_s += time.monotonic() - self._measured_at
-        self._unread.discard(reading)
-        if reading.request is not None:
-            self._tell_scheduler(FreeBlocks(request=reading.request))
-        if reading.task is not None:
-            reading.task.cancel()
+        [prefill] = (each for each in self._prefills.values() if each.sequence is sequence)
+        del self._prefills[prefill.job]
+        if self._computing == {prefill}:
+            self._step_stats.busy_s += time.monotonic() - self._measured_at
+        self._computing.discard(prefill)
+        if prefill.request is not None:
+            self._send_to_scheduler(FreeBlocks(request=prefill.request))
+        if prefill.task is not None:
+            prefill.task.cancel()
 
-    def on_message(self, body: ConnectorMessage) -> None:
-        """From vLLM's scheduler."""
-        match body:
+    def on_message(self, message: ConnectorMessage) -> None:
+        """Handles a message from the plugin in vLLM's scheduler."""
+        match message:
             case BlockUsage():
-                self._usage = body
-            case BlocksHeld() if body.job not in self._readings:  # It was aborted as it ended.
-                self._tell_scheduler(FreeBlocks(request=body.request))
+                self._usage = message
+            case BlocksHeld() if message.job not in self._prefills:  # It was aborted just as it ended.
+                self._send_to_scheduler(FreeBlocks(request=message.request))
             case BlocksHeld():
-                self._computed(self._readings[body.job], body)
-            case JobStarted() if (
-                reading := self._readings.get(body.job)
-            ) and reading.sequence.num_cached_tokens is None:
-                reading.sequence.num_cached_tokens = body.cached_tokens
-        self._news.set()
+                self._on_computed(self._prefills[message.job], message)
+            case JobStarted() if message.job in self._prefills:
+                sequence = self._prefills[message.job].sequence
+                if sequence.num_cached_tokens is None:  # Only the first start counts, not one after a preemption.
+                    sequence.num_cached_tokens = message.cached_tokens
+        self._has_updates.set()
 
     def wake(self) -> None:
-        """vLLM schedules its own steps."""
+        """Does nothing, since vLLM schedules its own steps."""
 
-    async def drive(self, role: NodeRole, changed: Callable[[], None]) -> NoReturn:
+    async def drive(self, role: NodeRole, notify_load_changed: Callable[[], None]) -> NoReturn:
         assert isinstance(role, PrefillRole)
         while True:
-            await self._news.wait()
-            self._news.clear()
-            while self._refused:
-                reading, refusal = self._refused.pop()
-                if reading.job in self._readings:
-                    reason = Reason.INCOMPATIBLE if refusal.is_bad_request else None
-                    role.fail(reading.sequence.attempt, refusal.detail, retry=reason is None, reason=reason)
+            await self._has_updates.wait()
+            self._has_updates.clear()
+            while self._rejected:
+                prefill, rejection = self._rejected.pop()
+                if prefill.job in self._prefills:
+                    reason = Reason.INCOMPATIBLE if rejection.is_bad_request else None
+                    role.fail(prefill.sequence.attempt, rejection.detail, retry=reason is None, reason=reason)
             role.on_step([])
 
     def metrics(self) -> NodeStats:
-        held = self._usage.blocks_held * self._here.block_tokens // self.pool.page_tokens
-        backlog = sum(len(each.sequence.tokens) - (each.sequence.num_cached_tokens or 0) for each in self._unread)
+        held = self._usage.blocks_held * self._hello.block_tokens // self.pool.page_tokens
+        backlog = sum(len(each.sequence.tokens) - (each.sequence.num_cached_tokens or 0) for each in self._computing)
+        unmeasured_s = time.monotonic() - self._measured_at if self._computing else 0
         return NodeStats(
             pages_held=held,
             pages_cached=min(self.pool.evictable, self.pool.total - held),
             prompt_tokens_computed=self._tokens_computed,
             tokens_cached=self._tokens_cached,
             steps=self._usage.steps,
-            busy_s=self._meter.busy_s + (time.monotonic() - self._measured_at if self._unread else 0),
-            waited_s=self._meter.waited_s,
+            busy_s=self._step_stats.busy_s + unmeasured_s,
+            waited_s=self._step_stats.waited_s,
             step_times=StepTimes(
-                backlog_tokens=backlog, prefill_token_s=self._speed.token_s, prefill_step_s=self._speed.prefill_step_s
+                backlog_tokens=backlog,
+                prefill_token_s=self._step_times.token_s,
+                prefill_step_s=self._step_times.prefill_step_s,
             ),
         )
 
-    async def _read(self, reading: VllmPrefill) -> None:
-        refusal = await self._read_prompt(reading.job, reading.sequence.tokens, reading.sequence.salt)
-        if refusal is None:
+    async def _run(self, prefill: VllmPrefill) -> None:
+        """Sends the prompt to vLLM, and records a rejection if vLLM ends the request without holding its blocks."""
+        rejection = await self._request_prefill(prefill.job, prefill.sequence.tokens, prefill.sequence.salt)
+        if rejection is None:
             await asyncio.sleep(HELD_WAIT_S)
-        if reading.request is None:
-            self._refused.append(
-                (reading, refusal or VllmRejection("vLLM ended the request, and held no blocks for it"))
-            )
-            self._news.set()
+            rejection = VllmRejection("vLLM ended the request, and held no blocks for it")
+        if prefill.request is None:
+            self._rejected.append((prefill, rejection))
+            self._has_updates.set()
 
-    def _computed(self, reading: VllmPrefill, held: BlocksHeld) -> None:
-        sequence, cached = reading.sequence, reading.sequence.num_cached_tokens or 0
-        reading.request = held.request
-        sequence.pages, sequence.num_cached_tokens, sequence.num_computed_tokens = (
-            list(held.blocks),
-            cached,
-            len(sequence.tokens),
-        )
-        self._unread.remove(reading)
+    def _on_computed(self, prefill: VllmPrefill, held: BlocksHeld) -> None:
+        """Marks the whole prompt as computed. Its time since the last measurement counts as one step."""
+        sequence = prefill.sequence
+        cached = sequence.num_cached_tokens or 0
+        prefill.request = held.request
+        sequence.pages = list(held.blocks)
+        sequence.num_cached_tokens = cached
+        sequence.num_computed_tokens = len(sequence.tokens)
+        self._computing.remove(prefill)
 
-        seconds, self._measured_at = time.monotonic() - self._measured_at, time.monotonic()
-        self._meter.add_step(seconds, 1, len(self._unread))
-        self._speed.add_step(seconds, 0, sequence.num_computed_tokens - cached)
-        self._tokens_computed += sequence.num_computed_tokens - cached
+        now = time.monotonic()
+        seconds = now - self._measured_at
+        self._measured_at = now
+        computed = sequence.num_computed_tokens - cached
+        self._step_stats.add_step(seconds, 1, len(self._computing))
+        self._step_times.add_step(seconds, 0, computed)
+        self._tokens_computed += computed
         self._tokens_cached += cached
-        if self._here.caches_prefixes:
-            self._remember(sequence)
+        if self._hello.caches_prefixes:
+            self._mirror_prefix(sequence)
 
-    def _remember(self, sequence: Sequence) -> None:
-        """vLLM caches whole blocks alone."""
-        length = sequence.num_computed_tokens - sequence.num_computed_tokens % self._here.block_tokens
-        keys = hash_pages([], sequence.tokens, length, self.pool.page_tokens, sequence.salt)
-        if acquired := self.pool.acquire(keys, len(keys)):
-            for page, key in zip(acquired[0], keys, strict=True):
-                self.pool.cache_page(page, key)
-            self.pool.release(acquired[0])
+    def _mirror_prefix(self, sequence: Sequence) -> None:
+        """Enters the prompt's page hashes in the pool, as far as vLLM caches it, which is in whole blocks."""
+        length = sequence.num_computed_tokens - sequence.num_computed_tokens % self._hello.block_tokens
+        hashes = hash_pages([], sequence.tokens, length, self.pool.page_tokens, sequence.salt)
+        if acquired := self.pool.acquire(hashes, len(hashes)):
+            pages = acquired[0]
+            for page, page_hash in zip(pages, hashes, strict=True):
+                self.pool.cache_page(page, page_hash)
+            self.pool.release(pages)

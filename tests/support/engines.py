@@ -3,17 +3,15 @@
 import hashlib
 import itertools
 
-from pd.checkpoint.files import ModelFiles
 from pd.config.loading import load_settings
 from pd.config.settings import NodeSettings
 from pd.core.engine import Engine
 from pd.core.page_pool import PagePool
 from pd.core.scheduler import Scheduler, TokenBudget
 from pd.core.sequence import Sequence
-from pd.files import cache_directory
-from pd.models.registry import parse_config
-from pd.node.loading import build_engine
-from pd.worker.memory_plan import plan_node
+from pd.node.loading import build_engine, load_builder
+from pd.node.planning import plan_worker
+from pd.worker.memory_plan import ONE_RANK
 from wire.messages import AttemptId, SamplingParams, Token
 
 PAGE = 4
@@ -25,7 +23,7 @@ def _next_token(cells):
 
 
 def cheap_answer(prompt, count):
-    """What the cheap model should say, worked out with no cache."""
+    """Returns what the cheap model should generate, worked out with no cache."""
     tokens = list(prompt)
     for _ in range(count):
         tokens.append(_next_token(list(enumerate(tokens))))
@@ -33,35 +31,37 @@ def cheap_answer(prompt, count):
 
 
 class CheapRunner:
+    """A model whose KV is (position, token), and whose next token is a hash of all the KV in its pages."""
+
     def __init__(self):
         self.cells = {}
 
-    def __call__(self, work):
-        for piece in work:
-            for position, token in enumerate(piece.tokens, piece.start):
-                self.cells[piece.pages[position // PAGE], position % PAGE] = (position, token)
-        return [Token(id=_next_token(self._read(piece)), logprob=0.0) for piece in work if piece.samplings]
+    def __call__(self, batch):
+        for scheduled in batch:
+            for position, token in enumerate(scheduled.tokens, scheduled.start):
+                self.cells[scheduled.pages[position // PAGE], position % PAGE] = (position, token)
+        return [Token(id=_next_token(self._read(scheduled)), logprob=0.0) for scheduled in batch if scheduled.samplings]
 
-    def _read(self, piece):
-        positions = range(piece.start + len(piece.tokens))
-        return [self.cells[piece.pages[position // PAGE], position % PAGE] for position in positions]
+    def _read(self, scheduled):
+        positions = range(scheduled.start + len(scheduled.tokens))
+        return [self.cells[scheduled.pages[position // PAGE], position % PAGE] for position in positions]
 
 
 class RecurrentRunner(CheapRunner):
-    """Its state is all the tokens so far, and it checks that the pages tell the same story."""
+    """A cheap model whose recurrent state is all the tokens so far. It checks that the state agrees with the pages."""
 
     def __init__(self):
         super().__init__()
         self.slots = {}
 
-    def __call__(self, work):
-        written = [piece.states[1] for piece in work]
-        assert len(set(written) - {piece.states[0] for piece in work}) == len(work)
-        tokens = super().__call__(work)
-        for piece in work:
-            old, new = piece.states
-            self.slots[new] = (self.slots[old] if old >= 0 else []) + piece.tokens
-            assert list(enumerate(self.slots[new])) == self._read(piece)
+    def __call__(self, batch):
+        written = [scheduled.states[1] for scheduled in batch]
+        assert len(set(written) - {scheduled.states[0] for scheduled in batch}) == len(batch)
+        tokens = super().__call__(batch)
+        for scheduled in batch:
+            old, new = scheduled.states
+            self.slots[new] = (self.slots[old] if old >= 0 else []) + scheduled.tokens
+            assert list(enumerate(self.slots[new])) == self._read(scheduled)
         return tokens
 
 
@@ -69,13 +69,20 @@ def cheap_engine(pages, chunk=8, shared_chunk=8, runner=None):
     return Engine(Scheduler(PagePool(pages, PAGE), TokenBudget(chunk, shared_chunk)), runner or CheapRunner())
 
 
-def load_model(model, **changes):
+def worker_spec(model, role="decode", counts=ONE_RANK, **changes):
+    """Returns the spec of a small worker with one thread. `changes` are settings."""
     settings = load_settings(NodeSettings, {"model": str(model), "threads": 1, "kv_tokens": 4096} | changes)
-    cache = cache_directory(settings.cache_dir)
-    files = ModelFiles(settings.model, cache)
-    config = parse_config(files.config())
-    size = plan_node(settings, config, nodes=1, cores=1, memory=2**40)
-    return build_engine("decode", settings, config, files, size, cache, (), lambda text: None)
+    return plan_worker(role, settings, cores=1, memory=2**40, counts=counts)
+
+
+def load_model(model, **changes):
+    """Returns a decode node's LoadedEngine."""
+    return build_engine("decode", worker_spec(model, **changes), (), lambda text: None)
+
+
+def load_bare(model, role="decode", **changes):
+    """Returns an EngineBuilder with a warm worker, and no feature installed."""
+    return load_builder(role, worker_spec(model, role, **changes), lambda text: None)
 
 
 def sequence(prompt, max_tokens=8, seed=0, **sampling):
@@ -99,8 +106,8 @@ def run(engine, sequences, max_steps=20_000):
     for _ in range(max_steps):
         if all(each.finish for each in sequences):
             return list(tokens.values())
-        for progress in engine.step():
-            assert progress.error is None
-            if progress.sequence in tokens:
-                tokens[progress.sequence] += progress.tokens
+        for output in engine.step():
+            assert output.error is None
+            if output.sequence in tokens:
+                tokens[output.sequence] += output.tokens
     raise AssertionError("the sequences did not finish")

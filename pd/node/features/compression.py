@@ -1,6 +1,7 @@
-"""Answers routers' questions on a prefill node. The scorer's passes take turns with the engine's steps.
+"""Installs prompt compression (--compress-above) on a prefill node, and answers the routers' CompressPrompt.
 
-Fits compression to a node.
+A small model scores a long prompt one window at a time, and the reply names the runs of tokens to keep. The scorer's
+forward passes run on the step thread, and so take turns with the engine's steps.
 """
 
 import asyncio
@@ -17,24 +18,63 @@ from pd.core.engine import SequenceOutput
 from pd.errors import DeviceLost, StartupError
 from pd.models.layers.attention import AttentionConfig
 from pd.node.builder import EngineBuilder
+from pd.node.preflight import blamed_on
 from pd.node.role import NodeContext, NodeRole, RoleWrapper
 from pd.runtime.cpu_sharing import CoreAllocation
 from pd.worker.auxiliary_model import AuxiliaryModel
 from wire.handoff.tenancy import LEASE_TTL_S
 from wire.messages import CompressPrompt, NodeStats, PromptCompressed
 
+POOL_TOKENS = 16_384
+"""The size of the scorer's own pool, which is also its prefix cache."""
+
 log = logging.getLogger(__name__)
+
+
+def install_compression(builder: EngineBuilder) -> None:
+    """Does nothing on a decode node, which may well have been given the same settings as the prefill nodes."""
+    settings = builder.settings
+    if settings.compress_above is None or settings.compress_model is None or builder.role != "prefill":
+        return
+
+    scorer = load_scorer(builder, settings.compress_model)
+    config = CompressionConfig(
+        score=scorer.score,
+        vocab_size=scorer.config.vocab_size,
+        above=settings.compress_above,
+        keep=settings.compress_keep,
+        max_jobs=builder.worker.limits.requests,
+        cores=builder.worker.cores,
+        events=builder.events,
+    )
+    builder.role_wrappers.append(partial(CompressingRole, config))
+    builder.capabilities.add("prompt_compression")
+    builder.compress_above = settings.compress_above
+
+
+def load_scorer(builder: EngineBuilder, name: str) -> TokenImportanceScorer:
+    """Loads the named model beside the builder's worker, and returns a warm scorer."""
+    with blamed_on("--compress-model"):
+        # A batch holds a chunk and one more token for each sequence. So the observation window fits with any chunk.
+        model = AuxiliaryModel(builder.worker, name, POOL_TOKENS, OBSERVATION_WINDOW, builder.report)
+    assert isinstance(model.config, AttentionConfig)
+    scorer = TokenImportanceScorer(model, model.config, builder.settings.chunk_tokens)
+    try:
+        scorer.warm_up()
+    except FloatingPointError as error:
+        raise StartupError(f"--compress-model: {error}; its weights are damaged") from error
+    return scorer
 
 
 @dataclass(frozen=True)
 class CompressionConfig:
-    """What start-up made."""
+    """The loaded scorer and the settings that a CompressingRole works with."""
 
-    read: Callable[[list[int], bytes], ScoringRun]
-    vocabulary: int
-    above: int
-    keep: float
-    max_questions: int  # for each router
+    score: Callable[[list[int], bytes], ScoringRun]  # from a window of tokens and the prefix cache's salt
+    vocab_size: int  # the scorer's
+    above: int  # Only longer prompts are compressed.
+    keep: float  # the fraction of a prompt to keep
+    max_jobs: int  # for each router
     cores: CoreAllocation
     events: Counter[str]
 
@@ -46,167 +86,142 @@ class ScoringKey(NamedTuple):
 
 @dataclass(eq=False)
 class ScoringJob:
-    asker: ScoringKey
-    selection: ChunkSelector
+    """One prompt that is being scored."""
+
+    key: ScoringKey
+    selector: ChunkSelector
     salt: bytes
-    asked_at: float
-    due: int
-    """The count of windows read at which it would end if it were alone. So short prompts pass, but not for ever."""
+    renewed_at: float  # when the router last repeated its CompressPrompt
+    deadline: int
+    """The node's count of scored windows at which this job would end if it ran alone.
+
+    The earliest deadline runs first, so short prompts overtake a long one, but cannot starve it.
+    """
 
 
 class CompressingRole(RoleWrapper):
-    def __init__(self, compressor: CompressionConfig, role: NodeRole, shell: NodeContext) -> None:
+    """Adds the scoring of prompts to a prefill role."""
+
+    def __init__(self, config: CompressionConfig, role: NodeRole, context: NodeContext) -> None:
         super().__init__(role)
-        self._compressor = compressor
-        self._events = compressor.events
-        self._shell = shell
+        self._config = config
+        self._events = config.events
+        self._context = context
         self._jobs: dict[ScoringKey, ScoringJob] = {}
         self._has_jobs = asyncio.Event()
-        self._windows_read = 0
+        self._windows_scored = 0
         self._busy_s = 0.0
 
     async def serve(self) -> None:
-        await asyncio.gather(super().serve(), self._score())
+        await asyncio.gather(super().serve(), self._scoring_loop())
 
-    def on_select(self, router: str, order: CompressPrompt) -> None:
-        asker, now = ScoringKey(router, order.request), self._shell.now()
-        if not order.tokens:
-            self._drop(asker)
-        elif job := self._jobs.get(asker):
-            job.asked_at = now
-        elif objection := self._objection(router, order.tokens):
-            self._fail(asker, objection)
+    def on_select(self, router: str, command: CompressPrompt) -> None:
+        """Starts a job, or renews it if the command is a repeat. A command without tokens withdraws the job."""
+        key = ScoringKey(router, command.request)
+        now = self._context.now()
+        if not command.tokens:
+            self._withdraw(key)
+        elif job := self._jobs.get(key):
+            job.renewed_at = now
+        elif reason := self._rejection_reason(router, command.tokens):
+            self._fail(key, reason)
         else:
-            selection = ChunkSelector(order.tokens)
-            self._jobs[asker] = ScoringJob(
-                asker, selection, order.salt, now, self._windows_read + selection.windows_left
-            )
+            selector = ChunkSelector(command.tokens)
+            self._jobs[key] = ScoringJob(key, selector, command.salt, now, self._windows_scored + selector.windows_left)
             self._has_jobs.set()
 
-    def on_step(self, progress: list[SequenceOutput]) -> None:
-        super().on_step(progress)
-        if self._jobs:  # The node is about to lend its cores, if its engine has no step.
+    def on_step(self, outputs: list[SequenceOutput]) -> None:
+        super().on_step(outputs)
+        if self._jobs:  # If the engine has no step, the node is about to lend its cores to other nodes.
             asyncio.get_running_loop().call_soon(self._keep_cores)
 
     def tick(self) -> None:
         super().tick()
         for job in list(self._jobs.values()):
-            if self._shell.now() - job.asked_at >= LEASE_TTL_S:
-                self._drop(job.asker)
+            if self._context.now() - job.renewed_at >= LEASE_TTL_S:
+                self._withdraw(job.key)
 
     def load(self) -> NodeStats:
-        load = super().load()
-        return load.model_copy(update={"busy_s": load.busy_s + self._busy_s})
+        stats = super().load()
+        return stats.model_copy(update={"busy_s": stats.busy_s + self._busy_s})
 
-    def _objection(self, router: str, tokens: tuple[int, ...]) -> str | None:
-        compressor = self._compressor
-        if len(tokens) <= compressor.above:
-            return f"the prompt has {len(tokens):,} tokens, and this node compresses above {compressor.above:,}"
-        if (highest := max(tokens)) >= compressor.vocabulary:  # Kernels check no bounds.
-            return f"token id {highest} is outside the scorer's vocabulary of {compressor.vocabulary:,}"
-        if sum(asker.router == router for asker in self._jobs) >= compressor.max_questions:
+    def _rejection_reason(self, router: str, tokens: tuple[int, ...]) -> str | None:
+        config = self._config
+        if len(tokens) <= config.above:
+            return f"the prompt has {len(tokens):,} tokens, and this node compresses above {config.above:,}"
+        if (highest := max(tokens)) >= config.vocab_size:  # Kernels check no bounds.
+            return f"token id {highest} is outside the scorer's vocabulary of {config.vocab_size:,}"
+        if sum(key.router == router for key in self._jobs) >= config.max_jobs:
             return "the scorer's queue is full"
         return None
 
-    async def _score(self) -> NoReturn:
+    async def _scoring_loop(self) -> NoReturn:
         while True:
             await self._has_jobs.wait()
             self._keep_cores()
             while self._jobs:
-                await self._advance(min(self._jobs.values(), key=lambda job: job.due))
+                await self._advance(min(self._jobs.values(), key=lambda job: job.deadline))
             self._has_jobs.clear()
-            self._shell.notify_load_changed()
+            self._context.notify_load_changed()
 
     def _keep_cores(self) -> None:
         if self._jobs:
-            self._compressor.cores.set_busy(True)
+            self._config.cores.set_busy(True)
 
     async def _advance(self, job: ScoringJob) -> None:
-        """By one window."""
+        """Scores the job's next window, and replies to the router if that was its last."""
         try:
-            scores = await self._read(job)
+            scores = await self._score_window(job)
         except DeviceLost:
             raise
         except Exception as error:
-            log.exception("scoring %r failed", job.asker.request)
-            self._fail(job.asker, f"the scorer failed: {error!r}")
+            log.exception("scoring %r failed", job.key.request)
+            self._fail(job.key, f"the scorer failed: {error!r}")
             return
 
         if scores is not None and self._is_wanted(job):
-            self._windows_read += 1
-            job.selection.add_scores(scores)
-            if not job.selection.windows_left:
-                self._answer(job)
+            self._windows_scored += 1
+            job.selector.add_scores(scores)
+            if not job.selector.windows_left:
+                self._finish(job)
 
-    async def _read(self, job: ScoringJob) -> Scores | None:
-        reading, scores = self._compressor.read(job.selection.window(), job.salt), None
+    async def _score_window(self, job: ScoringJob) -> Scores | None:
+        """Returns the scores of the job's next window, or None if the job was withdrawn before they were ready."""
+        run = self._config.score(job.selector.window(), job.salt)
+        scores = None
         while scores is None and self._is_wanted(job):
-            scores = await self._pass(reading)
-        reading.close()  # Not if this task is cancelled: the worker may then be inside it.
+            scores = await self._run_pass(run)
+        run.close()  # Not in a `finally`: if this task is cancelled, the step thread may still be inside the run.
         return scores
 
-    async def _pass(self, reading: ScoringRun) -> Scores | None:
-        """A step that waits for the pass counts that time already."""
-        began_at, stepped_s = self._shell.now(), super().load().busy_s
-        scores = await asyncio.get_running_loop().run_in_executor(self._shell.step_thread, next, reading)
-        self._busy_s += max(0.0, self._shell.now() - began_at - (super().load().busy_s - stepped_s))
+    async def _run_pass(self, run: ScoringRun) -> Scores | None:
+        """Runs one of the scorer's forward passes, and adds its time to the node's busy time.
+
+        An engine step that waited for the pass has counted that time already, so the engine's time is subtracted.
+        """
+        began_at = self._context.now()
+        engine_busy_s = super().load().busy_s
+        scores = await asyncio.get_running_loop().run_in_executor(self._context.step_thread, next, run)
+        self._busy_s += max(0.0, self._context.now() - began_at - (super().load().busy_s - engine_busy_s))
         return scores
 
     def _is_wanted(self, job: ScoringJob) -> bool:
-        return self._jobs.get(job.asker) is job
+        return self._jobs.get(job.key) is job
 
-    def _answer(self, job: ScoringJob) -> None:
-        del self._jobs[job.asker]
-        runs = job.selection.runs(self._compressor.keep)
+    def _finish(self, job: ScoringJob) -> None:
+        del self._jobs[job.key]
+        runs = job.selector.runs(self._config.keep)
         kept = sum(end - start for start, end in runs)
         self._events["compression_prompts"] += 1
         self._events["compression_tokens_kept"] += kept
-        self._events["compression_tokens_dropped"] += len(job.selection.tokens) - kept
-        self._shell.to_router(job.asker.router, PromptCompressed(request=job.asker.request, kept=runs))
+        self._events["compression_tokens_dropped"] += len(job.selector.tokens) - kept
+        self._context.to_router(job.key.router, PromptCompressed(request=job.key.request, kept=runs))
 
-    def _fail(self, asker: ScoringKey, detail: str) -> None:
-        self._jobs.pop(asker, None)
+    def _fail(self, key: ScoringKey, detail: str) -> None:
+        self._jobs.pop(key, None)
         self._events["compression_failures"] += 1
-        self._shell.to_router(asker.router, PromptCompressed(request=asker.request, detail=detail))
+        self._context.to_router(key.router, PromptCompressed(request=key.request, detail=detail))
 
-    def _drop(self, asker: ScoringKey) -> None:
-        if self._jobs.pop(asker, None):
+    def _withdraw(self, key: ScoringKey) -> None:
+        if self._jobs.pop(key, None):
             self._events["compression_withdrawals"] += 1
-
-
-POOL_TOKENS = 16_384
-"""The scorer's prefix cache."""
-
-
-def install_compression(assembly: EngineBuilder) -> None:
-    """A decode node may share these settings with prefill nodes, and has no part in it."""
-    settings = assembly.settings
-    above, model = settings.compress_above, settings.compress_model
-    if above is None or model is None or assembly.role != "prefill":
-        return
-
-    scorer = load_scorer(assembly, model)
-    compressor = CompressionConfig(
-        read=scorer.score,
-        vocabulary=scorer.config.vocab_size,
-        above=above,
-        keep=settings.compress_keep,
-        max_questions=assembly.worker.limits.requests,
-        cores=assembly.worker.cores,
-        events=assembly.events,
-    )
-    assembly.additions.fronts.append(partial(CompressingRole, compressor))
-    assembly.additions.capabilities.add("prompt_compression")
-    assembly.additions.compress_above = above
-
-
-def load_scorer(assembly: EngineBuilder, model: str) -> TokenImportanceScorer:
-    # A pass has a row for each sequence beside its chunk, so the observers fit however small that is.
-    companion = AuxiliaryModel(assembly, "--compress-model", model, POOL_TOKENS, sequences=OBSERVATION_WINDOW)
-    assert isinstance(companion.config, AttentionConfig)
-    scorer = TokenImportanceScorer(companion, companion.config, assembly.settings.chunk_tokens)
-    try:
-        scorer.warm_up()
-    except FloatingPointError as error:
-        raise StartupError(f"--compress-model: {error}; its weights are damaged") from error
-    return scorer

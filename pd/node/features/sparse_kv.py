@@ -1,4 +1,4 @@
-"""Fits residency to a node. Prompts are read with all their pages, so a prefill node has no part in it."""
+"""Installs sparse KV (--resident-tokens). Prefill always attends to every page, so only a decode node has it."""
 
 from pd.models.layers.attention import AttentionConfig
 from pd.node.builder import EngineBuilder
@@ -6,31 +6,26 @@ from pd.sparse_kv.policy import SparseKVLimits, SparseKVPolicy
 from pd.sparse_kv.scoring import PageScorer
 
 SWAP_OUT_BYTES_PER_STEP = 32 * 2**20
-"""For each sequence. The copies hold up the node's event loop."""
+"""The most that one sequence swaps out in a step. The copies hold up the node's event loop."""
 
-FEWEST_PARKED_A_STEP = 8
+MIN_SWAP_OUT_PAGES_PER_STEP = 8
 
 EVENTS = ("scorings", "failures", "parked", "not_parked", "recalled", "lost")
 
 
-def install_sparse_kv(assembly: EngineBuilder) -> None:
-    tokens, config, share, parking = (
-        assembly.settings.resident_tokens,
-        assembly.config,
-        assembly.worker,
-        assembly.swap_space,
-    )
-    if tokens is None or assembly.role != "decode":
+def install_sparse_kv(builder: EngineBuilder) -> None:
+    resident_tokens = builder.settings.resident_tokens
+    if resident_tokens is None or builder.role != "decode":
         return
 
-    layout = share.plan.layout
-    assert isinstance(config, AttentionConfig)
-    assert parking is not None
+    worker = builder.worker
+    assert isinstance(worker.config, AttentionConfig)
+    assert builder.swap_space is not None
 
-    scorer = PageScorer(config, assembly.local_executor, share.device, share.limits.tokens)
-    bounds = SparseKVLimits(
-        tokens // layout.page_tokens, max(FEWEST_PARKED_A_STEP, SWAP_OUT_BYTES_PER_STEP // layout.page_bytes)
-    )
-    assembly.hooks.append(SparseKVPolicy(assembly.scheduler.pool, parking, scorer, bounds, assembly.events))
-    assembly.events.update({f"residency_{name}": 0 for name in EVENTS})
-    assembly.additions.capabilities.add("bounded_residency")
+    layout = worker.plan.layout
+    swap_out_pages = max(MIN_SWAP_OUT_PAGES_PER_STEP, SWAP_OUT_BYTES_PER_STEP // layout.page_bytes)
+    limits = SparseKVLimits(resident_tokens // layout.page_tokens, swap_out_pages)
+    scorer = PageScorer(worker.config, worker.executor, worker.device, worker.limits.tokens)
+    builder.hooks.append(SparseKVPolicy(builder.scheduler.pool, builder.swap_space, scorer, limits, builder.events))
+    builder.events.update({f"residency_{name}": 0 for name in EVENTS})
+    builder.capabilities.add("bounded_residency")

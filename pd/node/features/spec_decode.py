@@ -1,4 +1,4 @@
-"""Fits speculation to a node. The table of drafters is here."""
+"""Installs speculative decoding (--speculate) on a decode node. The table of drafters is here."""
 
 from collections.abc import Callable
 
@@ -10,39 +10,38 @@ from pd.spec_decode.drafters.draft_model import DraftModelDrafter
 from pd.spec_decode.drafters.mtp import MTPDrafter, MTPRunner
 from pd.spec_decode.drafters.ngram import NgramDrafter
 from pd.worker.auxiliary_model import AuxiliaryModel
-from pd.worker.worker import warm_up
 
 DRAFT_KV_TOKENS = 32_768
-"""The most in a draft model's pool. Trees pay for a few streams only."""
+"""The most tokens in a draft model's pool. Speculation pays off only while few sequences are decoding."""
 
 
-def _small_model(assembly: EngineBuilder) -> Drafter:
-    settings = assembly.settings
+def _draft_model_drafter(builder: EngineBuilder) -> Drafter:
+    settings = builder.settings
     assert settings.draft_model is not None
-    kv_tokens = min(DRAFT_KV_TOKENS, 2 * assembly.worker.plan.kv_tokens)
-    model = AuxiliaryModel(assembly, "--draft-model", settings.draft_model, kv_tokens, settings.draft_tokens)
+    kv_tokens = min(DRAFT_KV_TOKENS, 2 * builder.worker.plan.kv_tokens)
     with blamed_on("--draft-model"):
-        warm_up(model.runner, model.executor, model)
+        model = AuxiliaryModel(builder.worker, settings.draft_model, kv_tokens, settings.draft_tokens, builder.report)
+        model.warm_up(model.runner)
     return DraftModelDrafter(model)
 
 
-def _own_layer(assembly: EngineBuilder) -> Drafter:
-    assert isinstance(assembly.runner, MTPRunner)
-    return MTPDrafter(assembly.runner)
+def _mtp_drafter(builder: EngineBuilder) -> Drafter:
+    assert isinstance(builder.runner, MTPRunner)
+    return MTPDrafter(builder.runner)
 
 
 DRAFTERS: dict[str, Callable[[EngineBuilder], Drafter]] = {
     "ngram": lambda _: NgramDrafter(),
-    "draft": _small_model,
-    "mtp": _own_layer,
+    "draft": _draft_model_drafter,
+    "mtp": _mtp_drafter,
 }
 
 
-def install_spec_decode(assembly: EngineBuilder) -> None:
-    settings = assembly.settings
-    if settings.speculate == "none" or assembly.role != "decode":
+def install_spec_decode(builder: EngineBuilder) -> None:
+    settings = builder.settings
+    if settings.speculate == "none" or builder.role != "decode":
         return
-    drafter = DRAFTERS[settings.speculate](assembly)
-    verify, most = assembly.runner.verify, settings.draft_tokens
-    assembly.hooks.append(SpecDecoder(assembly.scheduler, verify, drafter, most, assembly.events))
-    assembly.additions.capabilities.add("speculation")
+    drafter = DRAFTERS[settings.speculate](builder)
+    decoder = SpecDecoder(builder.scheduler, builder.runner.verify, drafter, settings.draft_tokens, builder.events)
+    builder.hooks.append(decoder)
+    builder.capabilities.add("speculation")
