@@ -1,8 +1,10 @@
-"""Whether another engine's KV is this node's own, but for rounding.
+"""Validates an external engine's KV: the node prefills the same prompt itself, and compares the two up to rounding.
 
-Computes a prompt whose KV has come from another engine, and compares the two.
+A router asks for this once before it gives requests to a vLLM prefill node. Checksums show only that the bytes arrived;
+this shows that they are in the right order and from the right model.
 
-What has come cannot be preempted, so to wait for pages beside it could be to wait for ever. A check gives up instead.
+Validation needs a second copy of the prompt's KV. The received copy cannot be preempted, so waiting for more pages
+could deadlock. If the pool is full, the validation fails and the router retries.
 """
 
 import secrets
@@ -26,22 +28,23 @@ from wire.messages import AttemptId, Checked, Failed
 COMPARABLE_DTYPES = ("bfloat16", "float32")
 
 MAX_RELATIVE_ERROR = 0.25
-"""As a share of how far tokens lie from their mean. Misplaced numbers come to about 1.4."""
+"""The largest error that passes, relative to how far tokens lie from their mean. Misplaced values give about 1.4."""
 
-ROUNDING = 2**-6
-"""Of the numbers' own size, which a large bias can make far more than their spread."""
+ROUNDING_ERROR = 2**-6
+"""The error that always passes, relative to the values' own size. A large bias can make that exceed their spread."""
 
 Floats = NDArray[np.float32]
 
 
 def read_pages(memory: Memory, layout: Layout, pages: tuple[int, ...]) -> NDArray[np.uint8]:
-    """[pages, bytes]"""
+    """Returns a copy of these pages in host memory, as [pages, bytes]."""
     ranges = Ranges(np.array(pages) * layout.page_bytes, np.full(len(pages), layout.page_bytes))
     if isinstance(memory, DevicePool):
-        stage, pieces = memory.new_staging_buffer(), []
-        for part in ranges.split(stage.size):
-            stage.copy_from_pool(part)
-            pieces.append(stage.bytes[: part.size].copy())
+        staging = memory.new_staging_buffer()
+        pieces = []
+        for part in ranges.split(staging.size):
+            staging.copy_from_pool(part)
+            pieces.append(staging.bytes[: part.size].copy())
     else:
         assert isinstance(memory, HostBytes)
         pieces = [memory.bytes[piece] for piece in ranges.slices()]
@@ -49,18 +52,21 @@ def read_pages(memory: Memory, layout: Layout, pages: tuple[int, ...]) -> NDArra
 
 
 def compare_kv(layout: Layout, rank: int, tokens: int, theirs: NDArray[np.uint8], own: NDArray[np.uint8]) -> str | None:
-    """Of two sets of a rank's pages.
+    """Compares two copies of one rank's KV, and describes the first difference that rounding cannot explain, if any.
 
-    Rounding grows from layer to layer, and may send a token to other experts, so a head is judged over all tokens.
-    The first layer has no such past, and there each token is judged by itself.
+    Rounding errors grow from layer to layer, and may send a token to other experts, so each head is judged by its mean
+    error over all tokens. The first layer has no such history, so there each token is also judged alone.
     """
     for plane in layout.planes:
-        found, expected = (_numbers(layout, plane, pages)[:, :, :tokens] for pages in (theirs, own))
+        found = _plane_values(layout, plane, theirs)[:, :, :tokens]
+        expected = _plane_values(layout, plane, own)[:, :, :tokens]
         with np.errstate(all="ignore"):
-            errors = np.square(found - expected).sum(-1) / np.square(_scale(expected))
+            squared_errors = np.square(found - expected).sum(-1) / np.square(_error_scale(expected))
         heads = plane.heads_on(rank, layout.ranks)
 
-        by_head, by_token = np.sqrt(errors.mean(-1)), np.sqrt(errors[0])
+        by_head = np.sqrt(squared_errors.mean(-1))  # [layers, heads]
+        by_token = np.sqrt(squared_errors[0])  # [heads, tokens], of the first layer
+        # The comparisons are negated so that NaN fails too.
         for layer, head in np.argwhere(~(by_head <= MAX_RELATIVE_ERROR)):
             return _describe(plane, layer, f"head {heads[head]}", by_head[layer, head])
         for head, token in np.argwhere(~(by_token <= MAX_RELATIVE_ERROR)):
@@ -68,9 +74,10 @@ def compare_kv(layout: Layout, rank: int, tokens: int, theirs: NDArray[np.uint8]
     return None
 
 
-def _numbers(layout: Layout, plane: Plane, pages: NDArray[np.uint8]) -> Floats:
-    """[layers, heads, tokens, size]"""
-    start, layers = layout.plane_offset(plane), len(plane.layers)
+def _plane_values(layout: Layout, plane: Plane, pages: NDArray[np.uint8]) -> Floats:
+    """Returns one plane of the pages as float32, in the shape [layers, heads, tokens, head size]."""
+    start = layout.plane_offset(plane)
+    layers = len(plane.layers)
     stored = pages[:, start : start + layers * layout.layer_stride(plane)]
     words = stored.view("<u2").astype("<u4") << 16 if plane.dtype == "bfloat16" else stored
 
@@ -79,14 +86,19 @@ def _numbers(layout: Layout, plane: Plane, pages: NDArray[np.uint8]) -> Floats:
     return numbers.transpose(1, 2, 0, 3, 4).reshape(layers, heads, len(pages) * layout.page_tokens, -1)
 
 
-def _scale(expected: Floats) -> Floats:
-    """[layers, heads, 1]"""
+def _error_scale(expected: Floats) -> Floats:
+    """Returns the size that each head's errors are measured against, as [layers, heads, 1].
 
-    def length(vectors: Floats) -> Floats:
+    That is the spread of its tokens around their mean, but never so little that rounding alone would exceed the limit.
+    """
+
+    def rms_length(vectors: Floats) -> Floats:
         return np.asarray(np.sqrt(np.square(vectors).sum(-1).mean(-1, keepdims=True)), np.float32)
 
-    spread = length(expected - expected.mean(2, keepdims=True))
-    return np.maximum(np.maximum(spread, length(expected) * ROUNDING / MAX_RELATIVE_ERROR), 1e-12, dtype=np.float32)
+    spread = rms_length(expected - expected.mean(2, keepdims=True))
+    return np.maximum(
+        np.maximum(spread, rms_length(expected) * ROUNDING_ERROR / MAX_RELATIVE_ERROR), 1e-12, dtype=np.float32
+    )
 
 
 def _describe(plane: Plane, layer: int, where: str, error: float) -> str:
@@ -96,66 +108,77 @@ def _describe(plane: Plane, layer: int, where: str, error: float) -> str:
 
 @dataclass
 class PendingValidation:
+    """A validation in progress: the sequence whose KV was received, and the node's own copy of it."""
+
     received: Sequence  # It is never submitted, so its pages enter no cache.
     own: Sequence
     is_comparing: bool = False
-    mismatches: list[str | None] = field(default_factory=list)  # of the ranks that have answered
+    mismatches: list[str | None] = field(default_factory=list)  # one for each rank that has replied
 
 
 class KVValidator:
+    """Runs a decode node's validations."""
+
     def __init__(
-        self, parts: LoadedEngine, ranks: Collection[RankHandler], conclude: Callable[[Checked | Failed], None]
+        self, loaded: LoadedEngine, ranks: Collection[RankHandler], on_result: Callable[[Checked | Failed], None]
     ) -> None:
-        """Whoever is told a conclusion ends that examination."""
-        self._parts = parts
-        self._engine = parts.engine
+        """`on_result` gets each validation's result, and must then call `end` for it."""
+        self._loaded = loaded
+        self._engine = loaded.engine
         self._ranks = ranks
-        self._conclude = conclude
-        self._open: dict[AttemptId, PendingValidation] = {}
+        self._on_result = on_result
+        self._pending: dict[AttemptId, PendingValidation] = {}
 
     @property
-    def is_able(self) -> bool:
-        return all(plane.dtype in COMPARABLE_DTYPES and plane.per == "token" for plane in self._parts.layout.planes)
+    def is_supported(self) -> bool:
+        """True if this node's KV can be compared: it is in bfloat16 or float32, and has no recurrent state."""
+        return all(plane.dtype in COMPARABLE_DTYPES and plane.per == "token" for plane in self._loaded.layout.planes)
 
     def begin(self, received: Sequence) -> None:
+        """Starts to prefill the node's own copy of a sequence whose KV has been received."""
         tokens = received.tokens[:-1]
         own = Sequence(received.attempt, tokens, len(tokens), sampling=None, salt=secrets.token_bytes(16))
         if self._engine.allocate(own):
-            self._open[received.attempt] = PendingValidation(received, own)
+            self._pending[received.attempt] = PendingValidation(received, own)
             self._engine.submit(own)
         else:
-            self._give_up(received.attempt)
+            self._fail_for_lack_of_pages(received.attempt)
 
     def end(self, attempt: AttemptId) -> None:
-        if examination := self._open.pop(attempt, None):
-            self._engine.abort(examination.own)
+        """Frees the node's own copy, if the attempt is being validated."""
+        if validation := self._pending.pop(attempt, None):
+            self._engine.abort(validation.own)
 
-    def stepped(self) -> None:
-        for attempt, examination in list(self._open.items()):
-            if not examination.own.pages:
-                self._give_up(attempt)
-            elif not examination.own.num_uncomputed_tokens and not examination.is_comparing:
-                self._compare(examination)
+    def on_step(self) -> None:
+        """Compares each copy whose prefill has finished, and fails each one that was preempted."""
+        for attempt, validation in list(self._pending.items()):
+            if not validation.own.pages:
+                self._fail_for_lack_of_pages(attempt)
+            elif not validation.own.num_uncomputed_tokens and not validation.is_comparing:
+                self._compare(validation)
 
-    def _give_up(self, attempt: AttemptId) -> None:
-        self._conclude(Failed(attempt=attempt, detail="the pool is too full for a check", retry=True))
+    def _fail_for_lack_of_pages(self, attempt: AttemptId) -> None:
+        self._on_result(Failed(attempt=attempt, detail="the pool is too full for a check", retry=True))
 
-    def _compare(self, examination: PendingValidation) -> None:
-        tokens, examination.is_comparing = len(examination.own.tokens), True
-        theirs, own = (
-            self._parts.page_table(each, 0, tokens).pages for each in (examination.received, examination.own)
-        )
+    def _compare(self, validation: PendingValidation) -> None:
+        """Asks every rank to compare its heads of the two copies."""
+        validation.is_comparing = True
+        tokens = len(validation.own.tokens)
+        theirs = self._loaded.page_table(validation.received, 0, tokens).pages
+        own = self._loaded.page_table(validation.own, 0, tokens).pages
         for rank in self._ranks:
-            rank.submit(Compare(tokens=tokens, theirs=theirs, own=own), partial(self._hear, examination))
+            rank.submit(Compare(tokens=tokens, theirs=theirs, own=own), partial(self._on_compared, validation))
 
-    def _hear(self, examination: PendingValidation, answer: Compared | Finished) -> None:
-        """An answer counts for nothing if the pages have gone to others meanwhile."""
-        attempt, found = examination.own.attempt, examination.mismatches
-        if self._open.get(attempt) is not examination or not examination.own.pages:
+    def _on_compared(self, validation: PendingValidation, reply: Compared | Finished) -> None:
+        """Collects one rank's result. It is ignored if the pages have meanwhile gone to other sequences."""
+        attempt = validation.own.attempt
+        if self._pending.get(attempt) is not validation or not validation.own.pages:
             return
-        if isinstance(answer, Finished):
-            self._conclude(Failed(attempt=attempt, detail=f"the KV could not be compared: {answer.error}", retry=True))
+        if isinstance(reply, Finished):
+            self._on_result(Failed(attempt=attempt, detail=f"the KV could not be compared: {reply.error}", retry=True))
             return
-        found.append(answer.mismatch)
-        if len(found) == len(self._ranks):
-            self._conclude(Checked(attempt=attempt, mismatch=min(filter(None, found), default=None)))
+        validation.mismatches.append(reply.mismatch)
+        if len(validation.mismatches) == len(self._ranks):
+            # The minimum does not depend on the order in which the ranks reply.
+            mismatch = min(filter(None, validation.mismatches), default=None)
+            self._on_result(Checked(attempt=attempt, mismatch=mismatch))

@@ -1,4 +1,4 @@
-"""A decode node's logic: grants leases, runs each sequence once its KV is whole, and reports its tokens."""
+"""A decode node's logic: it grants leases, runs each sequence once its KV is complete, and reports its tokens."""
 
 import secrets
 from collections import defaultdict
@@ -34,104 +34,116 @@ from wire.messages import (
 )
 
 PREFILL_TOKENS_PER_STEP = 4
-"""Even the slowest prefill node reads about this many tokens in the time of one decode step."""
+"""Even the slowest prefill node computes about this many tokens in the time of one decode step."""
 
 
 @dataclass(frozen=True)
 class Lease:
+    """What a decode node holds for one attempt, from Reserve until its tenancy is freed."""
+
     router: str
     sequence: Sequence
-    reply: Reserved
-    is_check: bool
+    reply: Reserved  # sent again if the Reserve is repeated
+    is_validation: bool
     matcher: GrammarMatcher | None
 
 
 class DecodeRole(NodeRole):
+    """Serves routers' Reserve requests. It does no I/O itself, so the simulator runs it too."""
+
     def __init__(
-        self, parts: LoadedEngine, shell: NodeContext, make_receiver: type[TransferServer] = TransferServer
+        self, loaded: LoadedEngine, context: NodeContext, make_transfer_server: type[TransferServer] = TransferServer
     ) -> None:
-        self._parts = parts
-        self._engine = parts.engine
-        self._shell = shell
-        self._leases: dict[AttemptId, Lease] = {}
-        self._foreign_handoffs = 0
+        self.leases: dict[AttemptId, Lease] = {}
+
+        self._loaded = loaded
+        self._engine = loaded.engine
+        self._context = context
+        self._external_handoffs = 0
 
         self._tenancies = Tenancies(
-            shell.incarnation, parts.fingerprint, parts.layout, parts.max_requests, parts.max_writers
+            context.incarnation, loaded.fingerprint, loaded.layout, loaded.max_requests, loaded.max_writers
         )
-        self._receiver = make_receiver(parts, shell, self._tenancies, self._settle)
-        self._compiler = load_compiler(parts)
-        self._examiner = KVValidator(parts, shell.ranks, self._judge)
+        self._transfer_server = make_transfer_server(loaded, context, self._tenancies, self._apply_effects)
+        self._compiler = load_compiler(loaded)
+        self._validator = KVValidator(loaded, context.ranks, self._on_validated)
 
     def capabilities(self) -> set[str]:
-        optional = {"grammar": self._compiler is not None, CHECKS_KV: self._examiner.is_able}
-        return {*CACHE_CAPABILITIES, *SAMPLER_CAPABILITIES, *(name for name, has in optional.items() if has)}
+        capabilities = {*CACHE_CAPABILITIES, *SAMPLER_CAPABILITIES}
+        if self._compiler is not None:
+            capabilities.add("grammar")
+        if self._validator.is_supported:
+            capabilities.add(CHECKS_KV)
+        return capabilities
 
     async def open(self) -> None:
-        self.target = await self._receiver.open()
+        self.target = await self._transfer_server.open()
 
     async def serve(self) -> None:
-        await self._receiver.serve()
+        await self._transfer_server.serve()
 
-    def on_request(self, router: str, order: Reserve | Prefill) -> None:
-        if not isinstance(order, Reserve):
+    def on_request(self, router: str, request: Reserve | Prefill) -> None:
+        """Grants or declines a Reserve, once any grammar is compiled. A repeated request gets the same reply."""
+        if not isinstance(request, Reserve):
             return
-        if objection := self._objection(order):
-            self._shell.to_router(
-                router, RequestDeclined(attempt=order.attempt, reason=objection[0], detail=objection[1])
-            )
-        elif order.attempt in self._leases:
-            self._shell.to_router(router, self._leases[order.attempt].reply)
-        elif order.sampling.grammar is None:
-            self._answer(router, order, None)
+        if rejection := self._rejection_reason(request):
+            reason, detail = rejection
+            self._context.to_router(router, RequestDeclined(attempt=request.attempt, reason=reason, detail=detail))
+        elif request.attempt in self.leases:
+            self._context.to_router(router, self.leases[request.attempt].reply)
+        elif request.sampling.grammar is None:
+            self._reply_to_reserve(router, request, None)
         else:
             assert self._compiler is not None
-            self._compiler.start(router, order, partial(self._answer, router, order))
+            self._compiler.start(router, request, partial(self._reply_to_reserve, router, request))
 
     def renew(self, attempt: AttemptId) -> None:
-        self._tenancies.renew(attempt, self._shell.now())
+        self._tenancies.renew(attempt, self._context.now())
 
     def release(self, attempt: AttemptId) -> None:
         if self._compiler is not None:
             self._compiler.cancel(attempt)
-        self._tenancies.release(attempt, self._shell.now())
-        self._settle()
+        self._tenancies.release(attempt, self._context.now())
+        self._apply_effects()
 
-    def on_step(self, progress: list[SequenceOutput]) -> None:
-        outputs: defaultdict[str, list[TokenOutput]] = defaultdict(list)
-        for item in progress:
-            sequence = item.sequence
-            attempt, router = sequence.attempt, self._leases[sequence.attempt].router
-            if item.error is not None:
-                failure = Failed(attempt=attempt, detail=item.error.detail, retry=False, reason=item.error.reason)
-                self._shell.to_router(router, failure)
-            elif item.tokens:
-                outputs[router].append(_output(sequence, item.tokens))
-            if item.error is not None or (item.tokens and sequence.finish is not None):
-                self._tenancies.release(attempt, self._shell.now())
+    def on_step(self, outputs: list[SequenceOutput]) -> None:
+        """Sends the step's tokens, in one message for each router, and releases finished and failed sequences."""
+        by_router: defaultdict[str, list[TokenOutput]] = defaultdict(list)
+        for output in outputs:
+            sequence = output.sequence
+            attempt = sequence.attempt
+            router = self.leases[attempt].router
+            if output.error is not None:
+                failure = Failed(attempt=attempt, detail=output.error.detail, retry=False, reason=output.error.reason)
+                self._context.to_router(router, failure)
+            elif output.tokens:
+                by_router[router].append(_token_output(sequence, output.tokens))
+            if output.error is not None or (output.tokens and sequence.finish is not None):
+                self._tenancies.release(attempt, self._context.now())
 
-        for router, batch in outputs.items():
-            self._shell.to_router(router, Tokens(outputs=tuple(batch)))
-        self._examiner.stepped()
-        self._settle()
+        for router, batch in by_router.items():
+            self._context.to_router(router, Tokens(outputs=tuple(batch)))
+        self._validator.on_step()
+        self._apply_effects()
 
     def tick(self) -> None:
-        self._tenancies.tick(self._shell.now())
-        self._settle()
+        self._tenancies.tick(self._context.now())
+        self._apply_effects()
 
     def attempts(self, router: str) -> tuple[AttemptId, ...]:
-        leased = (
+        leased = [
             attempt
             for attempt, tenancy in self._tenancies.by_attempt.items()
-            if tenancy.state is not TenancyState.CANCELLING and self._leases[attempt].router == router
-        )
-        return (*leased, *(attempt for attempt, waiting in self._compiling.items() if waiting.router == router))
+            if tenancy.state is not TenancyState.CANCELLING and self.leases[attempt].router == router
+        ]
+        compiling = [attempt for attempt, pending in self._compiling.items() if pending.router == router]
+        return (*leased, *compiling)
 
     def load(self) -> NodeStats:
         own = {
-            "requests": len(self._leases) + len(self._compiling),
-            "kv_bytes_received": self._receiver.bytes_received,
-            "foreign_handoffs": self._foreign_handoffs,
+            "requests": len(self.leases) + len(self._compiling),
+            "kv_bytes_received": self._transfer_server.bytes_received,
+            "foreign_handoffs": self._external_handoffs,
             "bad_checksums": self._tenancies.bad_checksums,
             "fences": self._tenancies.fences,
             "rejections": dict(self._tenancies.rejections),
@@ -143,98 +155,128 @@ class DecodeRole(NodeRole):
 
     @property
     def _compiling(self) -> dict[AttemptId, PendingCompile]:
+        """The attempts that wait for their grammar to compile. They have no lease yet."""
         return self._compiler.waiting if self._compiler else {}
 
-    def _objection(self, order: Reserve) -> tuple[Reason, str] | None:
-        sampling = order.sampling
-        if order.attempt in self._tenancies.tombstones:
+    def _rejection_reason(self, request: Reserve) -> tuple[Reason, str] | None:
+        """Returns why this node can never serve the request, or None if it can."""
+        sampling = request.sampling
+        if request.attempt in self._tenancies.tombstones:
             return Reason.STALE, "the attempt has ended"
-        if len(order.generated) >= sampling.max_tokens:
+        if len(request.generated) >= sampling.max_tokens:
             return Reason.INCOMPATIBLE, "no token is left to generate"
         if sampling.grammar is not None and self._compiler is None:
             return Reason.INCOMPATIBLE, "this node cannot enforce grammars"
-        if order.check and not (self._examiner.is_able and len(order.prompt) > 1):
+        if request.check and not (self._validator.is_supported and len(request.prompt) > 1):
             return Reason.INCOMPATIBLE, "this node cannot check that KV"
-        named = order.prompt + order.generated + sampling.referenced_tokens
-        return self._parts.rejection_reason(named, len(order.prompt) + sampling.max_tokens)
+        token_ids = request.prompt + request.generated + sampling.referenced_tokens
+        return self._loaded.rejection_reason(token_ids, len(request.prompt) + sampling.max_tokens)
 
-    def _answer(self, router: str, order: Reserve, matcher: GrammarMatcher | Exception | None) -> None:
+    def _reply_to_reserve(self, router: str, request: Reserve, matcher: GrammarMatcher | Exception | None) -> None:
+        """Tries to reserve, and sends the reply.
+
+        `matcher` is the compiled grammar, the error from compiling it, or None if the request has no grammar.
+        """
         if isinstance(matcher, Exception):
             reason = Reason.BAD_GRAMMAR if isinstance(matcher, GrammarError) else Reason.INCOMPATIBLE
-            self._shell.to_router(router, RequestDeclined(attempt=order.attempt, reason=reason, detail=str(matcher)))
+            self._context.to_router(
+                router, RequestDeclined(attempt=request.attempt, reason=reason, detail=str(matcher))
+            )
             return
 
-        reply = self._reserve(router, order, matcher)
+        reply = self._reserve(router, request, matcher)
         if matcher is not None and isinstance(reply, RequestDeclined):
             matcher.close()
-        self._shell.to_router(router, reply)
-        self._settle()
+        self._context.to_router(router, reply)
+        self._apply_effects()
 
-    def _reserve(self, router: str, order: Reserve, matcher: GrammarMatcher | None) -> Reserved | RequestDeclined:
-        attempt, tokens = order.attempt, order.prompt + order.generated
-        salt = secrets.token_bytes(16) if order.check else order.salt  # Nothing may be cached of a check.
-        sequence = Sequence(attempt, list(tokens), len(order.prompt), order.sampling, salt, matcher)
-        missing = len(tokens) - 1 - self._engine.cached_tokens(sequence)
-        transferred = missing if missing >= order.local_below and not sequence.pending_prompt_logprobs else 0
-        if not self._make_room(sequence, transferred):
+    def _reserve(self, router: str, request: Reserve, matcher: GrammarMatcher | None) -> Reserved | RequestDeclined:
+        """Allocates the sequence's pages and opens its tenancy, or declines if there is no room.
+
+        The transfer covers the uncached tokens but the last, whose logits this node needs. It is skipped if there are
+        fewer than `local_below`, or if prompt logprobs are wanted.
+        """
+        attempt = request.attempt
+        tokens = request.prompt + request.generated
+        salt = secrets.token_bytes(16) if request.check else request.salt  # A validation must not hit the cache.
+        sequence = Sequence(attempt, list(tokens), len(request.prompt), request.sampling, salt, matcher)
+        num_uncached = len(tokens) - 1 - self._engine.cached_tokens(sequence)
+        prefills_locally = num_uncached < request.local_below or bool(sequence.pending_prompt_logprobs)
+        num_to_transfer = 0 if prefills_locally else num_uncached
+        if not self._allocate(sequence, num_to_transfer):
             return RequestDeclined(attempt=attempt, reason=Reason.BUSY, detail="the pool is full")
 
         cached = sequence.num_computed_tokens
-        end = len(tokens) - 1 if transferred else cached
-        tenancy = self._tenancies.reserve(
-            attempt, self._parts.page_table(sequence, cached, end), end, self._shell.now()
-        )
+        end = len(tokens) - 1 if num_to_transfer else cached
+        table = self._loaded.page_table(sequence, cached, end)
+        tenancy = self._tenancies.reserve(attempt, table, end, self._context.now())
 
         reply = Reserved(attempt=attempt, tenancy_id=tenancy.id, cached_tokens=cached, needs_transfer=end > cached)
-        self._leases[attempt] = Lease(router, sequence, reply, order.check, matcher)
-        self._shell.notify_load_changed()
+        self.leases[attempt] = Lease(router, sequence, reply, request.check, matcher)
+        self._context.notify_load_changed()
         return reply
 
-    def _make_room(self, sequence: Sequence, transferred: int) -> bool:
-        """Preempted sequences get their pages back before a newcomer gets any.
+    def _allocate(self, sequence: Sequence, num_to_transfer: int) -> bool:
+        """Allocates a new sequence's pages, and returns whether there was room.
 
-        A tenancy that waits for KV cannot be preempted, so it leaves running streams room to grow meanwhile.
+        Preempted sequences get their pages back before a new one gets any. A tenancy that waits for KV cannot be
+        preempted, so it must leave the pages that decoding sequences will need in the meantime.
         """
         if not self._tenancies.has_free_slot or self._engine.metrics().waiting:
             return False
-        spare_pages = self._engine.pages_needed_for(transferred // PREFILL_TOKENS_PER_STEP) if transferred else 0
-        return self._engine.allocate(sequence, spare_pages, for_transfer=transferred > 0)
+        spare_pages = (
+            self._engine.pages_needed_for(num_to_transfer // PREFILL_TOKENS_PER_STEP) if num_to_transfer else 0
+        )
+        return self._engine.allocate(sequence, spare_pages, for_transfer=num_to_transfer > 0)
 
-    def _settle(self) -> None:
+    def _apply_effects(self) -> None:
+        """Performs what the tenancies' state machine asks for. Every event must be followed by a call to this."""
         while self._tenancies.effects:
-            match effect := self._tenancies.effects.popleft():
-                case TenancyCompleted(tenancy) if self._leases[tenancy.attempt].is_check:
-                    self._receiver.revoke(tenancy.id)
-                    self._examiner.begin(self._leases[tenancy.attempt].sequence)
-                    self._shell.notify_load_changed()
+            effect = self._tenancies.effects.popleft()
+            match effect:
                 case TenancyCompleted(tenancy):
-                    self._receiver.revoke(tenancy.id)
-                    sequence = self._leases[tenancy.attempt].sequence
-                    sequence.num_computed_tokens = tenancy.end_token
-                    self._foreign_handoffs += tenancy.from_external_engine
-                    if tenancy.writers:  # A prefill node computes all that it lacks itself, whatever is cached here.
-                        sequence.num_cached_tokens = tenancy.writers_cached_tokens
-                    self._engine.submit(sequence)
-                    self._shell.notify_load_changed()
+                    self._on_completed(tenancy)
                 case TenancyFailed(tenancy, detail):
                     failure = Failed(attempt=tenancy.attempt, detail=f"the tenancy ended: {detail}", retry=True)
-                    self._shell.to_router(self._leases[tenancy.attempt].router, failure)
+                    self._context.to_router(self.leases[tenancy.attempt].router, failure)
                 case TenancyFreed(tenancy):
-                    self._receiver.revoke(tenancy.id)
-                    self._examiner.end(tenancy.attempt)
-                    lease = self._leases.pop(tenancy.attempt)
-                    self._engine.abort(lease.sequence)
-                    if lease.matcher is not None:
-                        lease.matcher.close()
-                    self._shell.notify_load_changed()
+                    self._on_freed(tenancy)
                 case _:
-                    self._receiver.perform(effect)
+                    self._transfer_server.perform(effect)
 
-    def _judge(self, verdict: Checked | Failed) -> None:
-        self._shell.to_router(self._leases[verdict.attempt].router, verdict)
-        self.release(verdict.attempt)
+    def _on_completed(self, tenancy: Tenancy) -> None:
+        """Closes the pages to writers, and submits the sequence to the engine, or else starts its validation."""
+        self._transfer_server.revoke(tenancy.id)
+        lease = self.leases[tenancy.attempt]
+        sequence = lease.sequence
+        if lease.is_validation:
+            self._validator.begin(sequence)
+        else:
+            sequence.num_computed_tokens = tenancy.end_token
+            if tenancy.from_external_engine:
+                self._external_handoffs += 1
+            if tenancy.writers:  # The prefill node computed all that its own cache lacked, whatever was cached here.
+                sequence.num_cached_tokens = tenancy.writers_cached_tokens
+            self._engine.submit(sequence)
+        self._context.notify_load_changed()
+
+    def _on_freed(self, tenancy: Tenancy) -> None:
+        """Releases everything that the attempt holds. Every lease ends here."""
+        self._transfer_server.revoke(tenancy.id)
+        self._validator.end(tenancy.attempt)
+        lease = self.leases.pop(tenancy.attempt)
+        self._engine.abort(lease.sequence)
+        if lease.matcher is not None:
+            lease.matcher.close()
+        self._context.notify_load_changed()
+
+    def _on_validated(self, result: Checked | Failed) -> None:
+        """Reports a KV validation's result to the router, and ends its attempt."""
+        self._context.to_router(self.leases[result.attempt].router, result)
+        self.release(result.attempt)
 
     def _describe(self, tenancy: Tenancy) -> dict[str, Any]:
+        """Returns a tenancy as `/tenancies` shows it."""
         return {
             "request": tenancy.attempt.request,
             "attempt": tenancy.attempt.number,
@@ -242,11 +284,12 @@ class DecodeRole(NodeRole):
             "slot": tenancy.id.slot,
             "generation": tenancy.id.generation,
             "live_writers": len(tenancy.live_writers),
-            "age_s": round(self._shell.now() - tenancy.opened_at, 3),
+            "age_s": round(self._context.now() - tenancy.opened_at, 3),
         }
 
 
-def _output(sequence: Sequence, tokens: tuple[Token, ...]) -> TokenOutput:
+def _token_output(sequence: Sequence, tokens: tuple[Token, ...]) -> TokenOutput:
+    """Returns the message for a sequence's new tokens. The first also has the prompt's cache hit and logprobs."""
     is_first = sequence.num_generated_tokens == len(tokens)
     return TokenOutput(
         attempt=sequence.attempt,

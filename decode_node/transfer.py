@@ -1,6 +1,7 @@
-"""One rank's listeners, and the checks of what came through them.
+"""Receives KV on a decode node: the I/O around the tenancies' state machine.
 
-The I/O around the tenancies: writers' control messages here, and orders to each rank's listeners.
+TransferServer runs on rank 0. It owns the control socket for writers, and turns the tenancies' effects into commands
+for the ranks. Each rank has a KVReceiver, which owns the listeners of its pool and computes checksums.
 """
 
 import asyncio
@@ -28,14 +29,16 @@ from pd.distributed.transfer_messages import (
     Revoke,
 )
 from pd.errors import StartupError
-from pd.node.role import LoadedEngine, NodeContext, RankPool
+from pd.node.role import LoadedEngine, NodeContext
 from pd.runtime.http import cannot_listen
 from wire.control import ControlServer
+from wire.fault_points import fault_point
 from wire.handoff.tenancy import AllowWrites, ReplyToWriter, StartFence, Tenancies, VerifySpan
-from wire.kv.memory import DeviceError
-from wire.kv.plan import Ranges, page_ranges, target_ranges
+from wire.kv.layout import Layout
+from wire.kv.memory import DeviceError, Memory
+from wire.kv.plan import page_ranges, target_ranges
 from wire.messages import Accepted, Endpoint, FromWriter, TenancyId, TransferTarget, WriterId
-from wire.transports.base import LinkEvents, LinkListener, TransportUnavailable
+from wire.transports.base import Binding, LinkEvents, LinkListener, Transport, TransportUnavailable
 from wire.transports.registry import start_listener
 from wire.transports.sockets import split_address
 
@@ -43,59 +46,80 @@ log = logging.getLogger(__name__)
 
 
 class KVReceiver:
-    """A Revoke holds before the next order is taken, so it comes before any other use of the pages on this rank."""
+    """Executes the TransferServer's commands for one rank: it listens for links, and verifies what they have written.
 
-    def __init__(self, pool: RankPool) -> None:
-        self._pool = pool
+    A Revoke takes effect before the next command is handled, so it precedes any other use of the pages on this rank.
+    """
+
+    def __init__(
+        self, rank: int, memory: Memory, layout: Layout, transports: tuple[Transport, ...], binding: Binding
+    ) -> None:
+        self._rank = rank
+        self._memory = memory
+        self._layout = layout
+        self._transports = transports
+        self._binding = binding
         self._listeners: list[LinkListener] = []
         self._loop = asyncio.get_running_loop()
-        self._checker = ThreadPoolExecutor(1, thread_name_prefix="checksum")
+        self._checksum_thread = ThreadPoolExecutor(1, thread_name_prefix="checksum")
 
-    def submit(self, order: AnyRankMessage, answer: OnReply = no_reply) -> None:
-        match order:
+    def submit(self, command: AnyRankMessage, on_reply: OnReply = no_reply) -> None:
+        """Starts a command. `on_reply` gets its reply on the event loop, but Revoke and FenceLink have none."""
+        match command:
             case Listen():
-                self._listen(order.key, answer)
+                self._listen(command.key, on_reply)
             case Grant():
-                ranges = page_ranges(self._pool.layout, order.table)
+                ranges = page_ranges(self._layout, command.table)
                 for listener in self._listeners:
-                    listener.allow(order.link, order.ticket, ranges)
-                answer(Finished())
+                    listener.allow(command.link, command.ticket, ranges)
+                on_reply(Finished())
             case Revoke():
                 for listener in self._listeners:
-                    listener.revoke(order.ticket)
+                    listener.revoke(command.ticket)
             case FenceLink():
                 for listener in self._listeners:
-                    listener.fence(order.link)
+                    listener.fence(command.link)
             case ComputeChecksum():
-                self._check(partial(self._hash, order), answer)
+                self._run_off_loop(partial(self._compute_checksum, command), on_reply)
             case Compare():
-                self._check(partial(self._compare, order), answer)
+                self._run_off_loop(partial(self._compare, command), on_reply)
 
-    def _check(self, work: Callable[[], AnyRankMessage], answer: OnReply) -> None:
-        """Runs the work off the event loop. The work must not raise, or the rank that asked would wait for ever."""
-        self._loop.run_in_executor(self._checker, work).add_done_callback(lambda done: answer(done.result()))
+    def _run_off_loop(self, work: Callable[[], AnyRankMessage], on_reply: OnReply) -> None:
+        """Runs the work on the checksum thread, and replies with its result.
 
-    def _listen(self, key: str, answer: OnReply) -> None:
-        def tell(link: str, is_up: bool) -> None:
-            self._loop.call_soon_threadsafe(answer, LinkChanged(link=link, is_up=is_up))
+        The work must not raise, or rank 0 would wait for the reply for ever.
+        """
+        self._loop.run_in_executor(self._checksum_thread, work).add_done_callback(lambda done: on_reply(done.result()))
 
-        pool, events = self._pool, LinkEvents(up=lambda link: tell(link, True), down=lambda link: tell(link, False))
-        for transport in pool.transports:
+    def _listen(self, key: str, on_reply: OnReply) -> None:
+        """Starts a listener for each transport, and replies with their endpoints.
+
+        It replies again whenever a link comes up or goes down.
+        """
+
+        def notify(link: str, is_up: bool) -> None:
+            self._loop.call_soon_threadsafe(on_reply, LinkChanged(link=link, is_up=is_up))
+
+        events = LinkEvents(up=partial(notify, is_up=True), down=partial(notify, is_up=False))
+        for transport in self._transports:
             try:
-                if listener := start_listener(transport, pool.memory, pool.binding, key, events):
+                if listener := start_listener(transport, self._memory, self._binding, key, events):
                     self._listeners.append(listener)
             except TransportUnavailable as error:
                 raise StartupError(str(error)) from error
             except OSError as error:
-                port = pool.binding.port(transport.port_offset)
-                raise cannot_listen(pool.binding.host, port, error, "--kv-port") from error
-        endpoints = (listener.endpoint.model_copy(update={"rank": pool.rank}) for listener in self._listeners)
-        answer(Listening(endpoints=tuple(endpoints)))
+                port = self._binding.port(transport.port_offset)
+                raise cannot_listen(self._binding.host, port, error, "--kv-port") from error
+        endpoints = (listener.endpoint.model_copy(update={"rank": self._rank}) for listener in self._listeners)
+        on_reply(Listening(endpoints=tuple(endpoints)))
 
-    def _hash(self, order: ComputeChecksum) -> ChecksumComputed:
+    def _compute_checksum(self, command: ComputeChecksum) -> ChecksumComputed:
+        """Returns the checksum of a span in this rank's pool. If the GPU has failed, the process exits."""
         try:
-            ranges = target_ranges(order.route, order.table, order.span)
-            return ChecksumComputed(checksum=self._checksum(ranges, order.from_device), size=ranges.size)
+            ranges = target_ranges(command.route, command.table, command.span)
+            fault_point("kv.checksum", (self._rank, self._memory, ranges))
+            checksum = self._memory.checksum(ranges, peer_on_device=command.from_device)
+            return ChecksumComputed(checksum=checksum, size=ranges.size)
         except DeviceError as error:  # No handoff could succeed, so no step would ever notice.
             log.error("exiting, as its device has failed: %s", error)
             os._exit(1)
@@ -103,99 +127,108 @@ class KVReceiver:
             log.exception("a checksum could not be computed")
             return ChecksumComputed(checksum=None, size=0)
 
-    def _compare(self, order: Compare) -> Compared | Finished:
-        pool = self._pool
+    def _compare(self, command: Compare) -> Compared | Finished:
+        """Compares received pages with the node's own, for a KV validation."""
         try:
-            theirs, own = (read_pages(pool.memory, pool.layout, pages) for pages in (order.theirs, order.own))
-            return Compared(mismatch=compare_kv(pool.layout, pool.rank, order.tokens, theirs, own))
+            theirs = read_pages(self._memory, self._layout, command.theirs)
+            own = read_pages(self._memory, self._layout, command.own)
+            return Compared(mismatch=compare_kv(self._layout, self._rank, command.tokens, theirs, own))
         except Exception as error:
-            log.exception("the KV of a check could not be compared")
+            log.exception("the KV of a validation could not be compared")
             return Finished(error=repr(error))
-
-    def _checksum(self, ranges: Ranges, from_device: bool) -> int:
-        return self._pool.memory.checksum(ranges, peer_on_device=from_device)
 
 
 class TransferServer:
-    """Feeds events to the tenancies on the node's own thread, and calls `settle` after each."""
+    """Feeds writers' messages and ranks' replies to the tenancies, and performs the effects that need I/O.
+
+    It runs on the node's event loop, and calls `apply_effects` after each event.
+    """
 
     def __init__(
-        self, parts: LoadedEngine, shell: NodeContext, tenancies: Tenancies, settle: Callable[[], None]
+        self, loaded: LoadedEngine, context: NodeContext, tenancies: Tenancies, apply_effects: Callable[[], None]
     ) -> None:
         self.bytes_received = 0
-        self._layout = parts.layout
-        self._on_device = parts.memory.on_device
-        self._shell = shell
-        self._inlets = shell.ranks
+        self._layout = loaded.layout
+        self._on_device = loaded.memory.on_device
+        self._context = context
+        self._receivers = context.ranks
         self._tenancies = tenancies
-        self._settle = settle
-        self._held: dict[
-            WriterId, list[ReplyToWriter]
-        ] = {}  # the Accepted of each writer that its rank has yet to allow
+        self._apply_effects = apply_effects
+        self._pending_accepts: dict[WriterId, ReplyToWriter | None] = {}
+        """The writers that their ranks have yet to allow, each with the Accepted that is held back meanwhile."""
 
-        self._key, binding = secrets.token_hex(16), shell.binding
+        self._key = secrets.token_hex(16)
+        binding = context.binding
         try:
             self._server = ControlServer(binding.host, binding.first_port, self._key)
         except OSError as error:
             raise cannot_listen(binding.host, binding.first_port, error, "--kv-port") from error
 
     async def open(self) -> TransferTarget:
-        endpoints = [endpoint for inlet in self._inlets for endpoint in await self._listen(inlet)]
-        control = self._shell.binding.address(split_address(self._server.address)[1])
+        """Has every rank start to listen, and returns what prefill nodes need to reach them."""
+        endpoints = [endpoint for receiver in self._receivers for endpoint in await self._listen(receiver)]
+        _, port = split_address(self._server.address)
+        control = self._context.binding.address(port)
         return TransferTarget(
             control=control, key=self._key, endpoints=tuple(endpoints), layout=self._layout, on_device=self._on_device
         )
 
     async def serve(self) -> None:
+        """Feeds writers' control messages to the tenancies, for as long as the node lives."""
         async for peer, message in self._server.receive():
             if isinstance(message, FromWriter):
-                self._tenancies.on_message(peer, message, self._shell.now())
-                self._settle()
+                self._tenancies.on_message(peer, message, self._context.now())
+                self._apply_effects()
 
     def perform(self, effect: ReplyToWriter | AllowWrites | VerifySpan | StartFence) -> None:
+        """Performs one effect. An Accepted is held back until the writer's rank has allowed its writes."""
         match effect:
-            case ReplyToWriter(message=Accepted(writer_id=claim)) if claim in self._held:
-                self._held[claim] = [effect]
+            case ReplyToWriter(message=Accepted(writer_id=writer_id)) if writer_id in self._pending_accepts:
+                self._pending_accepts[writer_id] = effect
             case ReplyToWriter():
                 self._server.send(effect.peer, effect.message)
-            case AllowWrites(tenancy, claim):
-                self._held[claim] = []
-                grant = Grant(link=claim.link, ticket=claim.tenancy_id, table=tenancy.table)
-                self._inlets[claim.ranks.target].submit(grant, lambda _: self._granted(claim))
+            case AllowWrites(tenancy, writer_id):
+                self._pending_accepts[writer_id] = None
+                grant = Grant(link=writer_id.link, ticket=writer_id.tenancy_id, table=tenancy.table)
+                self._receivers[writer_id.ranks.target].submit(grant, lambda _: self._on_granted(writer_id))
             case VerifySpan():
-                order = ComputeChecksum(
+                command = ComputeChecksum(
                     route=effect.route, table=effect.table, span=effect.span, from_device=effect.from_device
                 )
-                self._inlets[effect.rank].submit(order, partial(self._hashed, effect, self._shell.transfers.begin()))
+                transfer = self._context.transfers.begin()
+                self._receivers[effect.rank].submit(command, partial(self._on_checksum, effect, transfer))
             case StartFence():
-                for inlet in self._inlets:
-                    inlet.submit(FenceLink(link=effect.link))
+                for receiver in self._receivers:
+                    receiver.submit(FenceLink(link=effect.link))
 
-    def revoke(self, ticket: TenancyId) -> None:
-        for inlet in self._inlets:
-            inlet.submit(Revoke(ticket=ticket))
+    def revoke(self, tenancy_id: TenancyId) -> None:
+        """Withdraws the permission to write to a tenancy, on every rank."""
+        for receiver in self._receivers:
+            receiver.submit(Revoke(ticket=tenancy_id))
 
-    async def _listen(self, inlet: RankHandler) -> tuple[Endpoint, ...]:
+    async def _listen(self, receiver: RankHandler) -> tuple[Endpoint, ...]:
+        """Has one rank start to listen, and returns its endpoints. Its link events go to the tenancies from then on."""
         listening: asyncio.Future[Listening] = asyncio.Future()
 
-        def hear(answer: Listening | LinkChanged) -> None:
-            if isinstance(answer, Listening):
-                listening.set_result(answer)
-            elif answer.is_up:
-                self._tenancies.on_link_up(answer.link)
+        def on_reply(reply: Listening | LinkChanged) -> None:
+            if isinstance(reply, Listening):
+                listening.set_result(reply)
+            elif reply.is_up:
+                self._tenancies.on_link_up(reply.link)
             else:
-                self._tenancies.on_link_down(answer.link, self._shell.now())
-                self._settle()
+                self._tenancies.on_link_down(reply.link, self._context.now())
+                self._apply_effects()
 
-        inlet.submit(Listen(key=self._key), hear)
+        receiver.submit(Listen(key=self._key), on_reply)
         return (await listening).endpoints
 
-    def _granted(self, claim: WriterId) -> None:
-        for reply in self._held.pop(claim):
-            self.perform(reply)
+    def _on_granted(self, writer_id: WriterId) -> None:
+        """Sends the Accepted that was held back, now that the writer's rank allows its writes."""
+        if accepted := self._pending_accepts.pop(writer_id):
+            self.perform(accepted)
 
-    def _hashed(self, check: VerifySpan, transfer: int, hashed: ChecksumComputed) -> None:
-        self._shell.transfers.end(transfer)
-        self.bytes_received += hashed.size
-        self._tenancies.on_span_verified(check.tenancy_id, hashed.checksum == check.checksum, self._shell.now())
-        self._settle()
+    def _on_checksum(self, verify: VerifySpan, transfer: int, computed: ChecksumComputed) -> None:
+        self._context.transfers.end(transfer)
+        self.bytes_received += computed.size
+        self._tenancies.on_span_verified(verify.tenancy_id, computed.checksum == verify.checksum, self._context.now())
+        self._apply_effects()

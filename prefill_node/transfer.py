@@ -1,4 +1,4 @@
-"""One rank's links to decode ranks, each with a thread that copies over it."""
+"""Sends KV from one rank of a prefill node: it opens that rank's links, and copies over each on a thread of its own."""
 
 import asyncio
 import time
@@ -6,67 +6,76 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from pd.distributed.envelope import AnyRankMessage
-from pd.distributed.messages import Finished
+from pd.distributed.messages import Finished, RankMessage
 from pd.distributed.transfer_messages import CloseLink, Connect, Connected, Copied, Copy, ProbeLink
 from wire.kv.memory import Memory
 from wire.kv.plan import PageTable, plan_copies
 from wire.transports.base import Link, Transport
 from wire.transports.registry import open_link
 
-Answer = Callable[[Any], None]
+OnReply = Callable[[Any], None]
 
 
 class KVSender:
-    """A Connect or a Copy that fails is answered with Finished. A link is probed only while it has no other order."""
+    """Executes the role's commands for one rank's links.
+
+    A Connect or a Copy that fails is answered with Finished. A link must be probed only while it has no other command.
+    """
 
     def __init__(self, transports: tuple[Transport, ...], memory: Callable[[], Memory]) -> None:
-        """`memory` gives what a new link will read from."""
+        """`memory` returns the memory that a new link will read from."""
         self._transports = transports
         self._memory = memory
-        self._copiers: dict[str, ThreadPoolExecutor] = {}
+        self._copy_threads: dict[str, ThreadPoolExecutor] = {}
         self._links: dict[str, tuple[Link, Memory]] = {}
 
-    def submit(self, order: AnyRankMessage, answer: Answer = lambda answer: None) -> None:
-        match order:
+    def submit(self, command: RankMessage, on_reply: OnReply = lambda reply: None) -> None:
+        """Starts a command. `on_reply` gets its reply on the event loop, but CloseLink has none."""
+        match command:
             case Connect():
-                self._copiers[order.link] = ThreadPoolExecutor(1, thread_name_prefix="copy")
-                self._start(order.link, lambda: self._connect(order), answer)
+                self._copy_threads[command.link] = ThreadPoolExecutor(1, thread_name_prefix="copy")
+                self._run_on_link_thread(command.link, lambda: self._connect(command), on_reply)
             case Copy():
-                self._start(order.link, lambda: self._copy(order), answer)
+                self._run_on_link_thread(command.link, lambda: self._copy(command), on_reply)
             case ProbeLink():
-                link, _ = self._links[order.link]
-                answer(Finished(error=None if link.is_open() else "the decode node ended the link"))
+                link, _ = self._links[command.link]
+                on_reply(Finished(error=None if link.is_open() else "the decode node ended the link"))
             case CloseLink():
-                copier = self._copiers.pop(order.link)
-                copier.submit(self._close, order.link)  # Deregistering a pool takes a while.
-                copier.shutdown(wait=False)
+                copy_thread = self._copy_threads.pop(command.link)
+                copy_thread.submit(self._close, command.link)  # Deregistering a pool takes a while.
+                copy_thread.shutdown(wait=False)
 
-    def _start(self, link: str, job: Callable[[], AnyRankMessage], answer: Answer) -> None:
-        def finish(result: asyncio.Future[AnyRankMessage]) -> None:
+    def _run_on_link_thread(self, link: str, job: Callable[[], RankMessage], on_reply: OnReply) -> None:
+        """Runs a job on the link's thread, and replies on the event loop with its result or its error."""
+
+        def finish(result: asyncio.Future[RankMessage]) -> None:
             error = result.exception()
-            answer(result.result() if error is None else Finished(error=str(error) or repr(error)))
+            if error is None:
+                on_reply(result.result())
+            else:
+                on_reply(Finished(error=str(error) or repr(error)))
 
-        asyncio.get_running_loop().run_in_executor(self._copiers[link], job).add_done_callback(finish)
+        asyncio.get_running_loop().run_in_executor(self._copy_threads[link], job).add_done_callback(finish)
 
-    def _connect(self, order: Connect) -> Connected:
+    def _connect(self, command: Connect) -> Connected:
         memory = self._memory()
-        name, link = open_link(memory, self._transports, order.endpoints, order.key, order.link)
-        self._links[order.link] = link, memory
+        name, link = open_link(memory, self._transports, command.endpoints, command.key, command.link)
+        self._links[command.link] = link, memory
         return Connected(transport=name)
 
-    def _copy(self, order: Copy) -> Copied:
-        link, memory = self._links[order.link]
-        copies = plan_copies(order.route, self._source_table(order, memory), order.target, order.span)
+    def _copy(self, command: Copy) -> Copied:
+        """Writes one span to the decode node's pool, and returns the checksum of the bytes that were read."""
+        link, memory = self._links[command.link]
+        copies = plan_copies(command.route, self._source_table(command, memory), command.target, command.span)
         began_at = time.monotonic()
-        link.write(order.ticket, copies)
+        link.write(command.ticket, copies)
         seconds = time.monotonic() - began_at
-        checksum = memory.checksum(copies.source, peer_on_device=order.to_device)
+        checksum = memory.checksum(copies.source, peer_on_device=command.to_device)
         return Copied(checksum=checksum, size=copies.source.size, seconds=seconds)
 
-    def _source_table(self, order: Copy, memory: Memory) -> PageTable:
-        """Where the span lies in the link's memory."""
-        return order.source
+    def _source_table(self, command: Copy, memory: Memory) -> PageTable:
+        """Returns where the span lies in the link's memory. A subclass may first gather it there."""
+        return command.source
 
     def _close(self, name: str) -> None:
         if name in self._links:

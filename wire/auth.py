@@ -1,4 +1,4 @@
-"""How control connections prove a secret: ZeroMQ's CURVE, with both sides' keys derived from it."""
+"""Authenticates and encrypts control connections with ZeroMQ's CURVE. Both sides derive their keys from one secret."""
 
 import hmac
 
@@ -17,13 +17,17 @@ def _private_key(secret: str, side: bytes) -> bytes:
 
 
 def set_client_keys(socket: zmq.asyncio.Socket, secret: str) -> None:
+    """Gives a socket the CURVE keys with which it proves the secret on its next connection."""
     socket.curve_serverkey = zmq.curve_public(_private_key(secret, b"server"))
     socket.curve_secretkey = _private_key(secret, b"client")
     socket.curve_publickey = zmq.curve_public(_private_key(secret, b"client"))
 
 
 class CurveAuthenticator:
-    """Makes the socket a server that lets in one client key. It must be the only server of its context."""
+    """Makes a socket a CURVE server that accepts only the client key derived from the secret.
+
+    The socket must be the only server of its context, since ZeroMQ has one authenticator for each context.
+    """
 
     def __init__(self, socket: zmq.asyncio.Socket, secret: str) -> None:
         self._client_key = zmq.curve_public(_private_key(secret, b"client"))
@@ -34,6 +38,7 @@ class CurveAuthenticator:
         socket.curve_secretkey = _private_key(secret, b"server")
 
     def callback(self, domain: str, key: bytes) -> bool:
+        """Returns whether a client's public key is accepted. pyzmq calls it by this name."""
         return hmac.compare_digest(key, self._client_key)
 
     def close(self) -> None:
@@ -41,6 +46,7 @@ class CurveAuthenticator:
 
 
 def describe_handshake_failure(failure: zmq.Event, value: int) -> str:
+    """Returns the cause of a failed handshake, for the log, from a socket monitor's event and its value."""
     if failure is zmq.Event.HANDSHAKE_FAILED_NO_DETAIL:
         return "its handshake was cut off"
     if failure is zmq.Event.HANDSHAKE_FAILED_AUTH or value == zmq.PROTOCOL_ERROR_ZMTP_CRYPTOGRAPHIC:

@@ -1,4 +1,7 @@
-"""Every control message. docs/internals/protocol.md says when each is sent."""
+"""Defines every control message, grouped by sender and receiver. docs/internals/protocol.md says when each is sent.
+
+The fields of NodeStats and Hello, and the values of Reason, reach users through `/pool_status` and the metrics.
+"""
 
 from enum import StrEnum
 from typing import Annotated, Literal, NamedTuple
@@ -25,12 +28,14 @@ TokenIds = Annotated[tuple[NonNegativeInt, ...], Field(fail_fast=True)]
 
 
 class AttemptId(NamedTuple):
+    """Names one try at serving a request. A failover or retry starts a new attempt, with the next number."""
+
     request: str
     number: int
 
 
 class TenancyId(NamedTuple):
-    """Names one tenancy for all time."""
+    """Names one tenancy for all time: the decode node's incarnation, a slot, and the count of that slot's uses."""
 
     incarnation: str
     slot: int
@@ -46,7 +51,7 @@ class WriterId(NamedTuple):
 
 
 class Endpoint(Frozen):
-    """Where a transport listens."""
+    """The address at which one rank of a decode node listens for one transport."""
 
     transport: str
     rank: NonNegativeInt = 0
@@ -54,27 +59,31 @@ class Endpoint(Frozen):
 
 
 class TransferTarget(Frozen):
-    """All that a prefill node needs to reach a decode node."""
+    """Everything that a prefill node needs to send KV to a decode node."""
 
-    control: str
+    control: str  # the address of its control socket for writers
     key: str = Field(repr=False)  # Writers prove it on every connection. It is new at each start.
     endpoints: tuple[Endpoint, ...]
     layout: Layout
-    on_device: bool = False  # With the writer's own, this settles the kind of checksum.
+    on_device: bool = False  # If this pool or the writer's is on a GPU, the checksum is the weighted sum.
 
 
 class Grammar(Frozen):
+    """The constraint on a structured output."""
+
     source: str  # in any form that llguidance takes
     end_tokens: TokenIds  # allowed once the grammar is satisfied
     reasoning_tokens: tuple[NonNegativeInt, NonNegativeInt] | None = None
-    """The tokens that open and close a thought, which the reply may start with and the grammar does not bind."""
+    """The tokens that open and close reasoning. The reply may start with reasoning, which is not constrained."""
 
-    starts_in_reasoning: bool = False  # The prompt has opened that thought.
+    starts_in_reasoning: bool = False  # The prompt has opened the reasoning already.
 
 
 class SamplingParams(Frozen):
+    """How one sequence's tokens are sampled, and when it stops."""
+
     seed: Uint64
-    choice: Uint64 = 0
+    choice: Uint64 = 0  # which of a request's `n` replies this is
     temperature: float = Field(default=1.0, ge=0, allow_inf_nan=False)
     top_k: NonNegativeInt = 0
     top_p: float = Field(default=1.0, gt=0, le=1)
@@ -92,35 +101,43 @@ class SamplingParams(Frozen):
 
     @property
     def is_penalized(self) -> bool:
+        """True if a presence, frequency or repetition penalty is in effect."""
         return bool(self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1)
 
     @property
     def referenced_tokens(self) -> TokenIds:
-        of_grammar = (*self.grammar.end_tokens, *(self.grammar.reasoning_tokens or ())) if self.grammar else ()
-        return (*self.stop_tokens, *(token for token, _ in self.logit_bias), *of_grammar)
+        """Every token id that these parameters name, so that a node can check them against its vocabulary."""
+        tokens = self.stop_tokens + tuple(token for token, _ in self.logit_bias)
+        if self.grammar is not None:
+            tokens += self.grammar.end_tokens + (self.grammar.reasoning_tokens or ())
+        return tokens
 
 
 class Token(Frozen):
-    """Logprobs are the model's own, before anything that shapes the draw."""
+    """A token with its logprob and the top alternatives. Logprobs are the model's own, before any logits processor."""
 
     id: NonNegativeInt
     logprob: float
-    top: tuple[tuple[NonNegativeInt, float], ...] = ()
+    top: tuple[tuple[NonNegativeInt, float], ...] = ()  # (token id, logprob)
 
 
 class TokenOutput(Frozen):
+    """The tokens that one attempt generated in one step."""
+
     attempt: AttemptId
-    first_index: NonNegativeInt
+    first_index: NonNegativeInt  # counts generated tokens from 0, across attempts
     tokens: tuple[Token, ...] = Field(min_length=1)
     finish: FinishReason | None = None
-    used_sparse_kv: bool = False  # By now the sequence has attended to only some of its pages.
+    used_sparse_kv: bool = False  # True once a token was sampled while some KV pages were left out.
 
-    # With the first token:
-    cached_tokens: NonNegativeInt = 0  # of the prompt, those that no node had to compute
+    # These two come only with the first token.
+    cached_tokens: NonNegativeInt = 0  # the prompt tokens that no node had to compute
     prompt_logprobs: tuple[Token, ...] = ()  # each prompt token but the first, if asked for
 
 
 class Reason(StrEnum):
+    """Why a node declined or failed an attempt, or rejected a writer."""
+
     BUSY = "busy"
     CANCELLING = "cancelling"
     TOO_LONG = "too_long"
@@ -131,23 +148,26 @@ class Reason(StrEnum):
 
     @property
     def is_final(self) -> bool:
+        """True unless the cause is temporary, so that the same message may succeed later."""
         return self not in (Reason.BUSY, Reason.CANCELLING)
 
 
 class StepTimes(Frozen):
-    """What a router needs to foresee a node's delays. A time is 0 until it has been measured."""
+    """The backlog and step times from which a router predicts a node's delays. A time is 0 until it is measured."""
 
-    backlog_tokens: NonNegativeInt = 0  # of prompts, still to be read
-    num_decoding: NonNegativeInt = 0
+    backlog_tokens: NonNegativeInt = 0  # prompt tokens that are still to be prefilled
+    num_decoding: NonNegativeInt = 0  # sequences that are generating tokens
     prefill_token_s: Seconds = 0.0  # what a prompt token adds to a step
-    decode_step_s: Seconds = 0.0  # a step that reads no prompt
-    prefill_step_s: Seconds = 0.0  # one that does
+    decode_step_s: Seconds = 0.0  # a step that only decodes
+    prefill_step_s: Seconds = 0.0  # a step that prefills
 
 
 class NodeStats(Frozen):
+    """A node's gauges and counters, sent with every heartbeat."""
+
     requests: int = 0
     pages_held: int = 0
-    pages_cached: int = 0  # and not held
+    pages_cached: int = 0  # in the prefix cache, and held by no sequence
     waiting: int = 0  # sequences that wait for pages: on a decode node, the preempted
     preemptions: int = 0
     prompt_tokens_computed: int = 0
@@ -155,15 +175,15 @@ class NodeStats(Frozen):
     tokens_generated: int = 0
     steps: int = 0
     busy_s: Seconds = 0.0
-    waited_s: Seconds = 0.0  # what sequences lost to each other
+    waited_s: Seconds = 0.0  # the time that sequences were delayed by each other
     sent_bytes: dict[str, int] = Field(default_factory=dict)  # by transport
     sending_s: dict[str, Seconds] = Field(default_factory=dict)
     kv_bytes_received: int = 0
-    foreign_handoffs: int = 0  # from other engines than pd's
+    foreign_handoffs: int = 0  # from external engines, such as vLLM
     bad_checksums: int = 0
     fences: int = 0
     rejections: dict[Reason, int] = Field(default_factory=dict)  # of writers
-    events: dict[str, int] = Field(default_factory=dict)  # what the accelerations have done
+    events: dict[str, int] = Field(default_factory=dict)  # the counters of optional features
     step_times: StepTimes = StepTimes()
 
 
@@ -171,22 +191,24 @@ class NodeStats(Frozen):
 
 
 class Hello(Frozen):
+    """A node asks to join, and describes its model, its KV cache and its limits."""
+
     type: Literal["hello"] = "hello"
     layout_version: int
     role: Role
     node: str
-    incarnation: str
-    config_digest: str
-    fingerprint: str
-    arithmetic_id: str
+    incarnation: str  # new at each start of the node
+    config_digest: str  # a hash of the model's architecture
+    fingerprint: str  # a hash of the architecture, weights and dtypes, which nodes must share to exchange KV
+    arithmetic_id: str  # Nodes with the same one compute the same bits.
     profile: str
     engine: str
     capabilities: dict[str, bool]
     layout: Layout
     pages_total: PositiveInt
-    pages_offloaded: NonNegativeInt = 0  # the most that its tiers hold
-    compress_above: PositiveInt | None = None  # It answers Select, for longer prompts.
-    check_tokens: int = Field(default=0, ge=0, le=MAX_CHECK_TOKENS)  # It gets no work until their KV is checked.
+    pages_offloaded: NonNegativeInt = 0  # the most that KV offloading holds
+    compress_above: PositiveInt | None = None  # It answers CompressPrompt for longer prompts.
+    check_tokens: int = Field(default=0, ge=0, le=MAX_CHECK_TOKENS)  # It gets no work until this many are validated.
     max_requests: PositiveInt
     transports: tuple[str, ...]
     target: TransferTarget | None  # on a decode node
@@ -196,10 +218,12 @@ class Hello(Frozen):
 
 
 class Heartbeat(Frozen):
+    """A node reports its statistics, its live attempts for this router, and the changes to its prefix cache."""
+
     type: Literal["heartbeat"] = "heartbeat"
     stats: NodeStats
     attempts: tuple[AttemptId, ...]
-    hint_epoch: NonNegativeInt = 0  # rises each time that the node starts to list all its prefix keys
+    hint_epoch: NonNegativeInt = 0  # rises each time that the node starts to list all its page hashes
     hint_sequence: NonNegativeInt = 0  # counts the epoch's heartbeats from 0
     prefixes_added: tuple[bytes, ...] = ()
     prefixes_evicted: tuple[bytes, ...] = ()
@@ -215,6 +239,8 @@ class Goodbye(Frozen):
 
 
 class Reserved(Frozen):
+    """A decode node has granted a Reserve, and says whether it needs KV from a prefill node."""
+
     type: Literal["reserved"] = "reserved"
     attempt: AttemptId
     tenancy_id: TenancyId
@@ -223,6 +249,8 @@ class Reserved(Frozen):
 
 
 class RequestDeclined(Frozen):
+    """A node has not taken a Reserve or a Prefill."""
+
     type: Literal["declined"] = "declined"
     attempt: AttemptId
     reason: Reason
@@ -230,6 +258,8 @@ class RequestDeclined(Frozen):
 
 
 class Prefilled(Frozen):
+    """A prefill node has written all the KV of an attempt, and the decode node has acknowledged it."""
+
     type: Literal["prefilled"] = "prefilled"
     attempt: AttemptId
     waited_s: Seconds = 0.0  # before its first chunk
@@ -237,17 +267,23 @@ class Prefilled(Frozen):
 
 
 class Checked(Frozen):
+    """A decode node has compared an external engine's KV with its own. `mismatch` is None if they agree."""
+
     type: Literal["checked"] = "checked"
     attempt: AttemptId
     mismatch: str | None
 
 
 class Tokens(Frozen):
+    """A decode node delivers one step's tokens for this router's attempts."""
+
     type: Literal["tokens"] = "tokens"
     outputs: tuple[TokenOutput, ...]
 
 
 class Failed(Frozen):
+    """An attempt has ended on this node with an error."""
+
     type: Literal["failed"] = "failed"
     attempt: AttemptId
     detail: str
@@ -256,9 +292,11 @@ class Failed(Frozen):
 
 
 class PromptCompressed(Frozen):
-    type: Literal["selected"] = "selected"
+    """A prefill node answers CompressPrompt with the parts of the prompt to keep."""
+
+    type: Literal["prompt_compressed"] = "prompt_compressed"
     request: str
-    kept: tuple[tuple[NonNegativeInt, PositiveInt], ...] = ()  # runs of tokens, in order; none if it failed
+    kept: tuple[tuple[NonNegativeInt, PositiveInt], ...] = ()  # (start, end), in order; none if it failed
     detail: str = ""
 
 
@@ -266,64 +304,72 @@ class PromptCompressed(Frozen):
 
 
 class Welcome(Frozen):
+    """The router has accepted a Hello."""
+
     type: Literal["welcome"] = "welcome"
     incarnation: str = ""  # the router's
 
 
 class MessageRefused(Frozen):
-    """The one message that every protocol version reads."""
+    """The receiver refuses a Hello, a Drain or a bad frame. It is the one message that every protocol version reads."""
 
     type: Literal["refused"] = "refused"
     detail: str
 
 
 class UnknownNode(Frozen):
-    """The router does not know this node, which should say Hello again."""
+    """The router got a heartbeat from a node that is no member. That node should say Hello again."""
 
-    type: Literal["stranger"] = "stranger"
+    type: Literal["unknown_node"] = "unknown_node"
 
 
 class RouterHeartbeat(Frozen):
-    """The router's heartbeat."""
+    """The router renews the lease of each attempt that it lists."""
 
-    type: Literal["roster"] = "roster"
+    type: Literal["router_heartbeat"] = "router_heartbeat"
     attempts: tuple[AttemptId, ...]
     drain: bool = False
-    checking: bool = False
+    checking: bool = False  # The node's KV has yet to pass validation.
     resend_hints: NonNegativeInt | None = None  # an epoch of which the router lacks some prefix hints
 
 
 class Reserve(Frozen):
+    """The router asks a decode node to preallocate an attempt's KV, and to generate once that is filled."""
+
     type: Literal["reserve"] = "reserve"
     attempt: AttemptId
     prompt: TokenIds = Field(min_length=1)
-    generated: TokenIds = ()
+    generated: TokenIds = ()  # by earlier attempts
     sampling: SamplingParams
-    local_below: NonNegativeInt
-    salt: bytes = b""
+    local_below: NonNegativeInt  # With fewer uncached tokens than this, the decode node prefills them itself.
+    salt: bytes = b""  # enters the page hashes, so that prompts with different salts share no cached KV
     check: bool = False  # Compare the KV that comes with the node's own, and generate nothing.
 
 
 class Prefill(Frozen):
+    """The router asks a prefill node to compute these tokens' KV, and to write it to a decode node's tenancy."""
+
     type: Literal["prefill"] = "prefill"
     attempt: AttemptId
     tokens: TokenIds = Field(min_length=1)
     tenancy_id: TenancyId
     target: TransferTarget
     salt: bytes = b""
-    next_token: NonNegativeInt | None = None  # the last token, for a layer that predicts the one after it
+    next_token: NonNegativeInt | None = None  # the token after `tokens`, which the MTP layer's KV depends on
 
 
 class CompressPrompt(Frozen):
-    """Which parts of this prompt should be read? With no tokens, it withdraws the question."""
+    """The router asks a prefill node which parts of a long prompt to keep. With no tokens, it withdraws the request."""
 
-    type: Literal["select"] = "select"
+    type: Literal["compress_prompt"] = "compress_prompt"
     request: str
     tokens: TokenIds = ()
     salt: bytes = b""
 
 
 class Release(Frozen):
+    """The router ends an attempt. There is no reply."""
+
     type: Literal["release"] = "release"
     attempt: AttemptId
 
@@ -332,11 +378,15 @@ class Release(Frozen):
 
 
 class Drain(Frozen):
+    """An operator asks the router to drain a node."""
+
     type: Literal["drain"] = "drain"
     incarnation: str
 
 
 class Draining(Frozen):
+    """The router has accepted a Drain."""
+
     type: Literal["draining"] = "draining"
 
 
@@ -344,6 +394,8 @@ class Draining(Frozen):
 
 
 class Admit(Frozen):
+    """A writer asks for permission to write to a tenancy."""
+
     type: Literal["admit"] = "admit"
     writer_id: WriterId
     incarnation: str  # the writer's own
@@ -351,10 +403,12 @@ class Admit(Frozen):
     layout: Layout
     end_token: PositiveInt
     on_device: bool = False
-    from_external_engine: bool = False  # Another engine than pd's computed it.
+    from_external_engine: bool = False  # An engine other than pd's computed the KV.
 
 
 class Written(Frozen):
+    """The tokens from `start` up to `end` are in the decode node's pool."""
+
     type: Literal["written"] = "written"
     writer_id: WriterId
     start: NonNegativeInt
@@ -363,7 +417,7 @@ class Written(Frozen):
 
 
 class Done(Frozen):
-    """The last span has been written, and the writer will touch nothing more."""
+    """The last span is in the decode node's pool, and the writer will write nothing more."""
 
     type: Literal["done"] = "done"
     writer_id: WriterId
@@ -374,6 +428,8 @@ class Done(Frozen):
 
 
 class Stopped(Frozen):
+    """The writer has given up, has no copy in flight, and will write nothing more."""
+
     type: Literal["stopped"] = "stopped"
     writer_id: WriterId
 
@@ -382,6 +438,8 @@ class Stopped(Frozen):
 
 
 class Accepted(Frozen):
+    """The writer is admitted, and may write the tokens from `first_token` on into these pages."""
+
     type: Literal["accepted"] = "accepted"
     writer_id: WriterId
     first_token: NonNegativeInt
@@ -390,6 +448,8 @@ class Accepted(Frozen):
 
 
 class WriterRejected(Frozen):
+    """The decode node refuses a writer's Admit or Done. The writer may try again unless the reason is final."""
+
     type: Literal["rejected"] = "rejected"
     writer_id: WriterId
     reason: Reason
@@ -397,11 +457,15 @@ class WriterRejected(Frozen):
 
 
 class Received(Frozen):
+    """The decode node acknowledges Done, so the writer may free its own pages."""
+
     type: Literal["received"] = "received"
     writer_id: WriterId
 
 
 class Cancel(Frozen):
+    """The decode node asks the writer to stop, and holds the pages until it has."""
+
     type: Literal["cancel"] = "cancel"
     writer_id: WriterId
 

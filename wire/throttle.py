@@ -21,7 +21,7 @@ MAX_HANDSHAKES = 128
 MAX_ACCEPTS_PER_S = 256
 BACKLOG = 32
 SPARE_DESCRIPTORS = BACKLOG + 8
-"""Given up when the process has no others, so that libzmq can empty the backlog and stop spinning."""
+"""Descriptors that are closed when the process runs out, so that libzmq can empty the backlog and stop spinning."""
 
 RECHECK_S = 0.1
 
@@ -37,42 +37,50 @@ _DROP_SYN = (  # classic BPF over the TCP header: opcode, jump if true, jump if 
 
 
 class ThrottledListener:
-    """A listening socket for libzmq, whose owner reports what becomes of each connection."""
+    """A listening socket for libzmq that pauses while too many peers are unauthenticated, or descriptors have run out.
 
-    def __init__(self, host: str, port: int, handshake_wait_s: float) -> None:
+    Its owner reports what becomes of each connection.
+    """
+
+    def __init__(self, host: str, port: int, handshake_timeout_s: float) -> None:
         self._socket = socket.create_server((host, port), backlog=BACKLOG)
         self._socket.setblocking(False)
         self.address = "{}:{}".format(*self._socket.getsockname())
-        self._handshake_wait_s = handshake_wait_s
+        self._handshake_timeout_s = handshake_timeout_s
         self._handshakes: dict[int, float] = {}  # when each descriptor was accepted, oldest first
         self._accepted_at: deque[float] = deque(maxlen=MAX_ACCEPTS_PER_S)
         self._spares: list[int] = []
         self._recheck: asyncio.TimerHandle | None = None  # while it is paused
-        self._complaints = RateLimitedLog()
+        self._warnings = RateLimitedLog()
         self._take_spares()
 
     def duplicate(self) -> int:
         """Returns a descriptor of the socket that the caller must close."""
         return os.dup(self._socket.fileno())
 
-    def accepted(self, descriptor: int) -> None:
+    def on_accepted(self, descriptor: int) -> None:
+        """Counts a new connection as unauthenticated, and pauses the port if that reaches a limit."""
         self._handshakes[descriptor] = time.monotonic()
         self._accepted_at.append(time.monotonic())
         if self._is_full():
             self._pause("too many have not proved the secret")
 
-    def proved(self) -> None:
-        """libzmq does not say which connection it was. The count is right whichever is taken for it."""
+    def on_authenticated(self) -> None:
+        """Stops counting one connection against the limits.
+
+        libzmq does not say which connection it was, but the count is right whichever is removed.
+        """
         if self._handshakes:
             self._handshakes.popitem()
         if self._accepted_at:
             self._accepted_at.pop()
 
-    def disconnected(self, descriptor: int) -> bool:
-        """Returns whether the connection was taken to be in its handshake."""
+    def on_disconnected(self, descriptor: int) -> bool:
+        """Forgets a connection, and returns whether it was still counted as unauthenticated."""
         return self._handshakes.pop(descriptor, None) is not None
 
-    def accept_failed(self, error_number: int) -> None:
+    def on_accept_failed(self, error_number: int) -> None:
+        """Pauses the port and frees the spare descriptors, since the process has probably run out of them."""
         self._pause(os.strerror(error_number))
         self._release_spares()
 
@@ -87,11 +95,11 @@ class ThrottledListener:
         if len(self._accepted_at) == MAX_ACCEPTS_PER_S and now - self._accepted_at[0] < 1:
             return True
         # An entry that has outlived the deadline belongs to a peer whose proof was credited to another.
-        return sum(now - at < self._handshake_wait_s for at in self._handshakes.values()) >= MAX_HANDSHAKES
+        return sum(now - at < self._handshake_timeout_s for at in self._handshakes.values()) >= MAX_HANDSHAKES
 
     def _pause(self, cause: str) -> None:
         if self._recheck is None:
-            self._complaints.warn(f"the control port {self.address} takes no new connections for now: {cause}")
+            self._warnings.warn(f"the control port {self.address} takes no new connections for now: {cause}")
             _drop_new_connections(self._socket, True)
             self._recheck = asyncio.get_running_loop().call_later(RECHECK_S, self._resume_if_possible)
 
@@ -103,7 +111,7 @@ class ThrottledListener:
             _drop_new_connections(self._socket, False)
 
     def _take_spares(self) -> bool:
-        """Takes all of them or none, and returns which."""
+        """Opens all the spare descriptors or none, and returns whether it has them."""
         try:
             while len(self._spares) < SPARE_DESCRIPTORS:
                 self._spares.append(os.open(os.devnull, os.O_RDONLY))
@@ -117,7 +125,10 @@ class ThrottledListener:
 
 
 def _drop_new_connections(server: socket.socket, drop: bool) -> None:
-    """Only Linux has socket filters, and some of its sandboxes refuse them. There the port is never paused."""
+    """Attaches or detaches the filter that drops requests to connect.
+
+    Only Linux has socket filters, and some of its sandboxes refuse them. There the port is never paused.
+    """
     if sys.platform != "linux":
         return
     code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *instruction) for instruction in _DROP_SYN))

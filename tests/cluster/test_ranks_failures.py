@@ -47,7 +47,7 @@ def test_raising_on_one_rank_between_two_collectives_fails_that_request_alone(no
     bystander = ask(nodes)
     trap.wait()
 
-    options = {"echo": True} if name == "decode-0" else {}  # A decode node reads a prompt that it must score.
+    options = {"echo": True} if name == "decode-0" else {}  # A decode node prefills a prompt whose logprobs are wanted.
     doomed = nodes.in_background(lambda: nodes.cluster.complete(RAISES_ON_RANK_1 + PROMPT[:9], **options))
     wait_until(lambda: nodes.status_of(name)["requests"] == 2)
     trap.release()

@@ -4,7 +4,7 @@ from collections import Counter
 from unittest.mock import patch
 
 from pd.config.settings import RoutingSettings
-from router.cluster.control_plane import ControlPlane as RouterLogic
+from router.cluster.control_plane import ControlPlane
 from router.cluster.request import Generated, Request
 from router.errors import RequestError
 from tests.simulation import model
@@ -24,20 +24,20 @@ class Router(Process):
     def __init__(self, cluster, name, settings):
         super().__init__(cluster.world, name)
         self.cluster = cluster
-        self.logic = RouterLogic(settings, "config", self._to_node)
-        self.every(0.5, lambda: self.logic.tick(self.world.now))
+        self.control_plane = ControlPlane(settings, "config", self._to_node)
+        self.every(0.5, lambda: self.control_plane.tick(self.world.now))
 
     @property
     def is_free(self):
-        dispatcher = self.logic.dispatcher
+        dispatcher = self.control_plane.dispatcher
         return dispatcher.is_idle and dispatcher.admission.free_places == self.cluster.settings.max_queue
 
     def receive(self, node, message):
-        self.logic.receive(node.encode(), message, self.world.now)
+        self.control_plane.receive(node.encode(), message, self.world.now)
 
     def submit(self, clients):
         """Submits the clients' requests as one list."""
-        dispatcher = self.logic.dispatcher
+        dispatcher = self.control_plane.dispatcher
         limit = max(dispatcher.queued, self.cluster.settings.max_queue)
         dispatcher.submit_group([client.request for client in clients], self.world.now)
         assert dispatcher.queued <= limit, "an arrival took the queue past its limit"
@@ -52,6 +52,8 @@ class Router(Process):
 
 
 class Client:
+    """Sends one request, and checks every token against the reply that is worked out without a cache."""
+
     def __init__(self, router, prompt, max_tokens, reads_after_s=0, is_submitted=True):
         self.prompt = prompt
         self._reads_after_s = reads_after_s
@@ -71,7 +73,7 @@ class Client:
 
     def hang_up(self):
         self.ending = self.ending or "hung up"
-        self.router.logic.dispatcher.cancel(self.request)
+        self.router.control_plane.dispatcher.cancel(self.request)
 
     def _take(self, event):
         assert self.ending is None, "a request went on after its end"
@@ -89,7 +91,7 @@ class Client:
             self.router.after(self._reads_after_s, self._read, len(event.tokens))
 
     def _read(self, tokens):
-        self.router.logic.dispatcher.was_read(self.request, tokens, self.router.world.now)
+        self.router.control_plane.dispatcher.was_read(self.request, tokens, self.router.world.now)
 
 
 class Cluster:
@@ -120,11 +122,11 @@ class Cluster:
 
     @property
     def hints_agree(self):
-        """Whether every router has exactly the prefix keys of every living node."""
+        """Whether every router has exactly the page hashes of every living node."""
         for router in self.routers.values():
             for node in self.living:
-                member = router.logic.registry.nodes.get(node.name.encode())
-                if member is None or member.prefixes != set(node.parts.engine.pool.cached):
+                member = router.control_plane.registry.nodes.get(node.name.encode())
+                if member is None or member.prefixes != set(node.loaded.engine.pool.cached):
                     return False
         return True
 
@@ -146,7 +148,7 @@ class Cluster:
             self.world.at(self.world.now + 3 * self.world.rng.random(), revive)
 
     def on_stall(self, attempt):
-        """Half of the clients lose patience, which is what leads to a fence."""
+        """Makes half of the clients whose transfer stalls hang up, which is what leads to a fence."""
         client = self.clients[int(attempt.request.removeprefix("request-"))]
         if self.world.rng.random() < 0.5:
             client.router.after(self.world.rng.random(), client.hang_up)
@@ -154,8 +156,8 @@ class Cluster:
     def on_fence(self):
         self.world.at(self.world.now, _arrive, self)
 
-    def after_commit(self):
-        """Every request ends, and all is free."""
+    def settle(self):
+        """Runs until every request has ended and everything is free."""
         deadline = self.world.now + 120
         while not self.is_at_rest:
             assert self.world.now < deadline, "a request did not end, or something was not given back"
@@ -227,11 +229,11 @@ def simulate(seed):
             world.at(0.1 + STORM_S * shape.random(), action, cluster)
     world.run_for(STORM_S + 0.1)
     world.loss = world.duplication = world.straying = world.corruption = world.stalling = 0
-    cluster.after_commit()
+    cluster.settle()
 
     happened = Counter(client.outcome for client in cluster.clients)
     last = Client(cluster.routers["router-0"], shape.choices(range(model.RAISES), k=9), 2)
-    cluster.after_commit()
+    cluster.settle()
     assert last.outcome == "answered", "the cluster did not recover"
     deadline = world.now + 10
     while not cluster.hints_agree:

@@ -1,8 +1,8 @@
-"""Stand-ins for a node's I/O towards its peers. A copy takes two steps, so a pause can fall inside it."""
+"""Stand-ins for a node's I/O towards other nodes. A copy takes two steps, so a pause can fall inside it."""
 
 from functools import partial
 
-from pd.distributed.transfer_messages import Copied
+from pd.distributed.transfer_messages import Copied, Copy
 from wire.handoff.tenancy import ReplyToWriter, StartFence, VerifySpan
 from wire.kv.checksum import xxh3_checksum
 from wire.kv.plan import plan_copies, target_ranges
@@ -14,73 +14,77 @@ def sum_of(pool, ranges, is_weighted):
     return xxh3_checksum(pool, ranges) ^ is_weighted
 
 
-class Receiver:
-    def __init__(self, node, parts, shell, tenancies, settle):
+class SimulatedTransferServer:
+    """Takes the place of a decode node's TransferServer."""
+
+    def __init__(self, node, loaded, context, tenancies, apply_effects):
         self.node = node
         self.bytes_received = 0
         self.target = TransferTarget(
-            control=node.name, key="", endpoints=(), layout=parts.layout, on_device=node.on_device
+            control=node.name, key="", endpoints=(), layout=loaded.layout, on_device=node.on_device
         )
         self.links = {}
-        self._tenancies = tenancies
-        self._settle = settle
-        self._speaker = None
+        self.tenancies = tenancies
+        self._apply_effects = apply_effects
+        self._current_attempt = None
 
-    def tell(self, event, *arguments):
+    def _feed(self, event, *arguments):
         event(*arguments, self.node.world.now)
-        self._settle()
+        self._apply_effects()
 
     def on_message(self, link, message, attempt):
-        """The attempt is the writer's own idea of what it is working for."""
-        self._speaker = attempt
-        self.tell(self._tenancies.on_message, link.encode(), message)
+        """Handles a writer's message. `attempt` is what that writer believes it is working for."""
+        self._current_attempt = attempt
+        self._feed(self.tenancies.on_message, link.encode(), message)
 
-    def on_link_up(self, peer):
-        self.links[peer.link_name] = peer
-        self._tenancies.on_link_up(peer.link_name)
+    def on_link_up(self, connection):
+        self.links[connection.link_name] = connection
+        self.tenancies.on_link_up(connection.link_name)
 
     def on_link_down(self, link):
-        self.tell(self._tenancies.on_link_down, link)
+        self._feed(self.tenancies.on_link_down, link)
 
     def perform(self, effect):
         world = self.node.world
         match effect:
             case ReplyToWriter(link, message):
-                self.node.check_reply(message, self._speaker)
-                peer = self.links[link.decode()]
-                world.send(self.node, peer.node, peer.on_message, message)
+                self.node.check_reply(message, self._current_attempt)
+                connection = self.links[link.decode()]
+                world.send(self.node, connection.node, connection.on_message, message)
             case VerifySpan():
-                self.node.after(0.05 * world.rng.random(), self._check, effect)
+                self.node.after(0.05 * world.rng.random(), self._verify, effect)
             case StartFence(link):
                 self.links[link].fence()
 
-    def revoke(self, ticket):
-        """As with shm and ucx, only the protocol keeps a writer inside its tenancy."""
+    def revoke(self, tenancy_id):
+        """Does nothing. As with shm and ucx, only the protocol keeps a writer inside its tenancy."""
 
-    def _check(self, check):
-        ranges = target_ranges(check.route, check.table, check.span)
+    def _verify(self, verify):
+        ranges = target_ranges(verify.route, verify.table, verify.span)
         self.bytes_received += int(ranges.lengths.sum())
-        found = sum_of(self.node.registry[check.rank], ranges, self.node.on_device or check.from_device)
-        self.tell(self._tenancies.on_span_verified, check.tenancy_id, found == check.checksum)
+        found = sum_of(self.node.pools[verify.rank], ranges, self.node.on_device or verify.from_device)
+        self._feed(self.tenancies.on_span_verified, verify.tenancy_id, found == verify.checksum)
 
 
-class Peer:
+class SimulatedConnection:
+    """Takes the place of a prefill node's DecodeConnection. It copies straight between the two nodes' arrays."""
+
     transport = "tcp"
 
     def __init__(self, node, target, ranks, pool, on_link, on_message):
         self.node = node
-        self.link_name = f"{node.name}-link-{len(node.peers)}"
+        self.link_name = f"{node.name}-link-{len(node.connections)}"
         self.error = None
-        node.peers.append(self)
+        node.connections.append(self)
 
         self._world = node.world
         self._source = pool
-        self._target = node.cluster.nodes[target.control].registry[ranks.target]
+        self._target = node.cluster.nodes[target.control].pools[ranks.target]
         self._on_message = on_message
-        self._receiver = node.cluster.nodes[target.control].receiver
+        self._server = node.cluster.nodes[target.control].transfer_server
         self._can_be_cut = self._world.rng.random() < 0.5  # as tcp and ucx can, and shm cannot
         self._is_up = self._is_fenced = self._is_closed = False
-        self._writes = 0
+        self.writes_in_flight = 0
         self._free_at = 0.0
         node.after(0.05 * self._world.rng.random(), self._connect, on_link)
 
@@ -91,29 +95,29 @@ class Peer:
     def send(self, message):
         if self._is_up:
             attempt = self.node.attempt_of(message)
-            self._world.send(
-                self.node, self._receiver.node, self._receiver.on_message, self.link_name, message, attempt
-            )
+            self._world.send(self.node, self._server.node, self._server.on_message, self.link_name, message, attempt)
 
     def on_message(self, message):
         if not self._is_closed:
             self._on_message(self, message)
 
-    def write(self, order, done):
-        attempt = self.node.attempt_writing(order.link, order.ticket)
-        copies = plan_copies(order.route, order.source, order.target, order.span)
+    def write(self, command: Copy, on_done):
+        attempt = self.node.attempt_writing(command.link, command.ticket)
+        copies = plan_copies(command.route, command.source, command.target, command.span)
         pieces = list(zip(copies.source.slices(), copies.target.slices(), strict=True))
         begin = max(self._free_at, self._world.now) + 0.05 * self._world.rng.random()
         self._free_at = begin + 0.4 * self._world.rng.random()
         if self._world.rng.random() < self._world.stalling:
             self._stall(attempt, begin)
-        self._writes += 1
+        self.writes_in_flight += 1
         self.node.after(begin - self._world.now, self._copy, attempt, pieces[::2])
-        summing = partial(sum_of, self._source, copies.source, self.node.on_device or order.to_device)
-        self.node.after(self._free_at - self._world.now, self._finish, attempt, pieces[1::2] or pieces, summing, done)
+        summing = partial(sum_of, self._source, copies.source, self.node.on_device or command.to_device)
+        self.node.after(
+            self._free_at - self._world.now, self._finish, attempt, pieces[1::2] or pieces, summing, on_done
+        )
 
     def probe(self):
-        if self._is_up and not self._writes and (self._is_fenced or not self._receiver.node.is_alive):
+        if self._is_up and not self.writes_in_flight and (self._is_fenced or not self._server.node.is_alive):
             self.error = self.error or "the link has ended"
 
     def fence(self):
@@ -123,7 +127,7 @@ class Peer:
             self._go_down()
 
     def close(self):
-        assert not self._writes
+        assert not self.writes_in_flight
         self.end()
 
     def end(self):
@@ -140,28 +144,28 @@ class Peer:
             self._world.at((begin + self._free_at) / 2, self.node.pause, seconds)
 
     def _go_down(self):
-        self._receiver.node.after(self._world.rng.random() ** 3, self._receiver.on_link_down, self.link_name)
+        self._server.node.after(self._world.rng.random() ** 3, self._server.on_link_down, self.link_name)
 
     def _connect(self, on_link):
-        other = self._receiver.node
+        other = self._server.node
         if other.is_alive and not other.is_paused and not self._world.cut_off & {self.node, other}:
             self._is_up = True
-            self._receiver.on_link_up(self)
+            self._server.on_link_up(self)
         else:
             self.error = "no answer"
         on_link()
 
     def _copy(self, attempt, pieces):
-        if (self._is_fenced and self._can_be_cut) or not self._receiver.node.is_alive:
+        if (self._is_fenced and self._can_be_cut) or not self._server.node.is_alive:
             self.error = self.error or "the write failed"
             return
-        self._receiver.node.check_write(attempt, [target for _, target in pieces])
+        self._server.node.check_write(attempt, [target for _, target in pieces])
         for source, target in pieces:
             self._target[target] = self._source[source]
             if self._world.rng.random() < self._world.corruption:
                 self._target[target.start] ^= 1
 
-    def _finish(self, attempt, pieces, summing, done):
+    def _finish(self, attempt, pieces, summing, on_done):
         self._copy(attempt, pieces)
-        self._writes -= 1
-        done(None if self.error else Copied(checksum=summing(), size=1, seconds=0.1))
+        self.writes_in_flight -= 1
+        on_done(None if self.error else Copied(checksum=summing(), size=1, seconds=0.1))

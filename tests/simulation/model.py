@@ -24,7 +24,7 @@ def _next_token(cells):
 
 
 def answer(prompt, count):
-    """Worked out with no cache."""
+    """Returns the right reply, worked out without a cache."""
     tokens = list(prompt)
     for _ in range(count):
         tokens.append(_next_token(_cell(*pair, head) for head in range(HEADS) for pair in enumerate(tokens)))
@@ -32,28 +32,28 @@ def answer(prompt, count):
 
 
 class Runner:
-    """Of all a node's ranks, each of which has a pool."""
+    """Runs a step for all of a node's ranks, each of which has a pool."""
 
     def __init__(self, pools, page_tokens):
         self._pools = pools
         self._page_tokens = page_tokens
 
-    def __call__(self, work):
-        if any(RAISES in piece.tokens for piece in work):
+    def __call__(self, batch):
+        if any(RAISES in scheduled.tokens for scheduled in batch):
             raise ArithmeticError("planted")
-        for piece in work:
-            for position, token in enumerate(piece.tokens, piece.start):
+        for scheduled in batch:
+            for position, token in enumerate(scheduled.tokens, scheduled.start):
                 for head in range(HEADS):
-                    self._place(piece, position, head)[:] = _cell(position, token, head)
-        return [Token(id=_next_token(self._read(piece)), logprob=0.0) for piece in work if piece.samplings]
+                    self._bytes_of(scheduled, position, head)[:] = _cell(position, token, head)
+        return [Token(id=_next_token(self._read(scheduled)), logprob=0.0) for scheduled in batch if scheduled.samplings]
 
-    def _read(self, piece):
-        positions = range(piece.start + len(piece.tokens))
-        return [self._place(piece, position, head) for head in range(HEADS) for position in positions]
+    def _read(self, scheduled):
+        positions = range(scheduled.start + len(scheduled.tokens))
+        return [self._bytes_of(scheduled, position, head) for head in range(HEADS) for position in positions]
 
-    def _place(self, piece, position, head):
+    def _bytes_of(self, scheduled, position, head):
         held = HEADS // len(self._pools)
         rank, index = divmod(head, held)
         page, within = divmod(position, self._page_tokens)
-        start = ((piece.pages[page] * held + index) * self._page_tokens + within) * HEAD_BYTES
+        start = ((scheduled.pages[page] * held + index) * self._page_tokens + within) * HEAD_BYTES
         return self._pools[rank].data[start : start + HEAD_BYTES]

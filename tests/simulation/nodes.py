@@ -1,4 +1,4 @@
-"""Nodes with the real membership, roles, engine and scheduler, and the checks on what they do."""
+"""Simulated nodes, with the real membership, roles, engine and scheduler, and the invariants on what they do."""
 
 from collections import Counter
 from functools import partial
@@ -14,7 +14,7 @@ from pd.node.membership import Membership
 from pd.node.role import LoadedEngine, NodeContext
 from prefill_node.role import PrefillRole
 from tests.simulation import model
-from tests.simulation.links import Peer, Receiver
+from tests.simulation.links import SimulatedConnection, SimulatedTransferServer
 from tests.simulation.world import Process
 from tests.support.routers import hello
 from wire.messages import Accepted, Release, Reserved
@@ -23,12 +23,14 @@ POOL_TOKENS = 40
 
 
 class Node(Process):
+    """A prefill or decode node, by the start of its name. It steps its engine on the fake clock."""
+
     def __init__(self, cluster, name, ranks=1, page_tokens=4, slots=4, max_writers=8):
         super().__init__(cluster.world, f"{name}.{len(cluster.nodes)}")
         self.cluster = cluster
         self.id = name
         self.on_device = len(cluster.nodes) % 3 == 1
-        self.peers = []
+        self.connections = []
         self.step = None  # in flight
         self.lent_pages = 0  # to a test
         self._released = set()
@@ -36,19 +38,21 @@ class Node(Process):
         cluster.nodes[self.name] = self
 
         self._layout = model.layout(page_tokens, ranks)
-        self.registry = [np.zeros(POOL_TOKENS // page_tokens * self._layout.page_bytes, np.uint8) for _ in range(ranks)]
-        self.parts = self._make_parts(slots, max_writers)
-        shell = NodeContext(self.name, None, lambda: self.world.now, self._to_router, self._changed, self.registry)
+        self.pools = [np.zeros(POOL_TOKENS // page_tokens * self._layout.page_bytes, np.uint8) for _ in range(ranks)]
+        self.loaded = self._load_engine(slots, max_writers)
+        context = NodeContext(
+            self.name, None, lambda: self.world.now, self._to_router, self._on_load_changed, self.pools
+        )
         if name.startswith("decode"):
-            self.role = DecodeRole(self.parts, shell, self._make_receiver)
-            self.role.target = self.receiver.target
+            self.role = DecodeRole(self.loaded, context, self._make_transfer_server)
+            self.role.target = self.transfer_server.target
         else:
-            self.role = PrefillRole(self.parts, shell, partial(Peer, self))
+            self.role = PrefillRole(self.loaded, context, partial(SimulatedConnection, self))
 
-        pool = self.parts.engine.pool
+        pool = self.loaded.engine.pool
         own = {"layout": self._layout, "pages_total": pool.total, "max_requests": slots, "target": self.role.target}
-        greeting = hello(name, incarnation=self.name, **own)
-        self.membership = Membership(greeting, self.role, pool, self._to_router)
+        node_hello = hello(name, incarnation=self.name, **own)
+        self.membership = Membership(node_hello, self.role, pool, self._to_router)
         for router in cluster.routers:
             self.membership.add_router(router)
         self._change_is_due = False
@@ -64,52 +68,57 @@ class Node(Process):
             self._released.add(message.attempt)
         had = self.role.attempts(router)
         self.membership.receive(router, message)
-        assert not self._released & (set(self.role.attempts(router)) - set(had)), "an order was taken after its Release"
+        assert not self._released & (set(self.role.attempts(router)) - set(had)), "work was taken after its Release"
 
     def die(self):
         super().die()
-        for peer in self.peers:
-            peer.end()
+        for connection in self.connections:
+            connection.end()
 
     def attempt_of(self, message):
-        return next((attempt for attempt, sender in self._senders() if sender._admit is message), None)
+        """Returns the attempt for which a writer of this node sends an Admit, or None for any other message."""
+        return next((attempt for attempt, sender in self._senders() if sender.admit is message), None)
 
-    def attempt_writing(self, link, ticket):
-        return next(attempt for attempt, sender in self._senders() if sender.writer_id[::2] == (ticket, link))
+    def attempt_writing(self, link, tenancy_id):
+        return next(attempt for attempt, sender in self._senders() if sender.writer_id[::2] == (tenancy_id, link))
 
     def check_reply(self, message, attempt):
         if isinstance(message, Accepted):
             assert attempt not in self._released, "a writer was admitted after its Release"
 
     def check_write(self, attempt, ranges):
+        """Checks that a writer's bytes go only to pages that its attempt still holds."""
         pages = {offset // self._layout.page_bytes for piece in ranges for offset in (piece.start, piece.stop - 1)}
-        lease = self.role._leases.get(attempt)
+        lease = self.role.leases.get(attempt)
         assert lease and pages <= set(lease.sequence.pages), "a write landed outside its tenancy"
         self._check_owners(pages)
 
     def _senders(self):
-        return ((attempt, writer.sender) for attempt, job in self.role._jobs.items() for writer in job.writers)
+        return ((attempt, writer.sender) for attempt, job in self.role.jobs.items() for writer in job.writers)
 
     def _check_owners(self, written):
-        role, scheduler = self.role, self.parts.engine._scheduler
-        holders = role._leases if isinstance(role, DecodeRole) else role._jobs
-        sequences = {holder.sequence for holder in holders.values()} | set(scheduler._abandoned)
+        """Checks that each held page belongs to a live sequence, and each written page to exactly one."""
+        pool = self.loaded.engine.pool
+        holders = self.role.leases if isinstance(self.role, DecodeRole) else self.role.jobs
+        sequences = {holder.sequence for holder in holders.values()}
+        if self.step is not None:  # An aborted sequence keeps its pages until the step in flight has ended.
+            sequences |= {chunk.sequence for chunk in self.step.chunks}
         owners = Counter(page for sequence in sequences for page in sequence.pages)
-        assert len(owners) + self.lent_pages == scheduler.pool.held, "a page is held by nobody, or used and not held"
+        assert len(owners) + self.lent_pages == pool.held, "a page is held by nobody, or used and not held"
         assert all(owners[page] == 1 for page in written), "a page that is written has two owners, or none"
-        assert not written & set(scheduler.pool.cached.values()), "a cached page is written"
+        assert not written & set(pool.cached.values()), "a cached page is written"
 
-    def _make_parts(self, slots, max_writers):
+    def _load_engine(self, slots, max_writers):
         size = self._layout.page_tokens
         scheduler = Scheduler(PagePool(POOL_TOKENS // size, size), TokenBudget(8, 4))
-        engine = Engine(scheduler, model.Runner(self.registry, size), lambda: self.world.now)
+        engine = Engine(scheduler, model.Runner(self.pools, size), lambda: self.world.now)
         limits = {"vocabulary": 256, "max_length": POOL_TOKENS, "max_requests": slots, "max_writers": max_writers}
         memory = SimpleNamespace(on_device=self.on_device)
         return LoadedEngine(engine, None, memory, (), self._layout, "weights", "", exact=True, **limits)
 
-    def _make_receiver(self, *arguments):
-        self.receiver = Receiver(self, *arguments)
-        return self.receiver
+    def _make_transfer_server(self, *arguments):
+        self.transfer_server = SimulatedTransferServer(self, *arguments)
+        return self.transfer_server
 
     def _to_router(self, name, message):
         if isinstance(message, Reserved):
@@ -117,40 +126,42 @@ class Node(Process):
         router = self.cluster.routers[name]
         self.world.send(self, router, router.receive, self.name, message)
 
-    def _changed(self):
+    def _on_load_changed(self):
         if not self._change_is_due:
             self._change_is_due = True
-            self.after(0, self._look)
+            self.after(0, self._schedule_and_report)
 
-    def _look(self):
+    def _schedule_and_report(self):
         self._change_is_due = False
         self._schedule()
         self.membership.send_heartbeats()
 
     def _schedule(self):
         if self.step is None:
-            self.step = self.parts.engine.schedule()
+            self.step = self.loaded.engine.schedule()
             self.role.on_step([])
             if self.step is not None:
                 self.after(0.05 + 0.2 * self.world.rng.random(), self._commit, self.step)
 
     def _commit(self, step):
-        if any(model.CRASHES in work.tokens for work in step.batch):
+        if any(model.CRASHES in scheduled.tokens for scheduled in step.batch):
             self.cluster.restart(self)
             return
         size = self._layout.page_tokens
         positions = (
-            (work, position) for work in step.batch for position in (work.start, work.start + len(work.tokens) - 1)
+            (scheduled, position)
+            for scheduled in step.batch
+            for position in (scheduled.start, scheduled.start + len(scheduled.tokens) - 1)
         )
-        self._check_owners({work.pages[position // size] for work, position in positions})
+        self._check_owners({scheduled.pages[position // size] for scheduled, position in positions})
         step.launch()
         self.step = None
 
-        engine = self.parts.engine
+        engine = self.loaded.engine
         held = engine.pool.held
         self.role.on_step(engine.commit(step))
         if engine.pool.held < held:
-            self._changed()
+            self._on_load_changed()
         self._schedule()
 
     def _tick(self):

@@ -46,7 +46,7 @@ def test_every_invariant_holds_and_every_kind_of_trouble_happens():
 
 
 def test_without_generations_it_fails(monkeypatch):
-    monkeypatch.setattr(tenancy, "Ticket", lambda incarnation, slot, generation: TenancyId(incarnation, slot, 0))
+    monkeypatch.setattr(tenancy, "TenancyId", lambda incarnation, slot, generation: TenancyId(incarnation, slot, 0))
     with pytest.raises(AssertionError, match="a writer was admitted after its Release"):
         run_all()
 

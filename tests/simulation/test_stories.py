@@ -7,7 +7,7 @@ import pytest
 from tests.simulation.cluster import Client, Cluster
 from tests.simulation.nodes import POOL_TOKENS
 
-PROMPT = list(range(100, 122))  # The prefill node reads 21 tokens, in chunks of 8.
+PROMPT = list(range(100, 122))  # The prefill node computes 21 tokens, in chunks of 8.
 REPLY = 10
 
 
@@ -23,15 +23,17 @@ class Pair(Cluster):
 
 
 def computes(node, position):
-    return node.step and any(work.start <= position < work.start + len(work.tokens) for work in node.step.batch)
+    return node.step and any(
+        scheduled.start <= position < scheduled.start + len(scheduled.tokens) for scheduled in node.step.batch
+    )
 
 
 STAGES = {
     "first chunk": lambda pair: computes(pair.prefill, 0),
     "last chunk": lambda pair: computes(pair.prefill, 20),
-    "in a copy": lambda pair: any(peer._writes for peer in pair.prefill.peers),
+    "in a copy": lambda pair: any(connection.writes_in_flight for connection in pair.prefill.connections),
     "checksum pending": lambda pair: any(
-        each.unchecked_spans for each in pair.decode.role._tenancies.by_attempt.values()
+        each.unverified_spans for each in pair.decode.transfer_server.tenancies.by_attempt.values()
     ),
     "first decode step": lambda pair: computes(pair.decode, 21),
     "middle decode step": lambda pair: computes(pair.decode, 25),
@@ -45,7 +47,7 @@ def test_a_hang_up_at_any_stage_gives_every_page_back_on_both_nodes(stage, exhau
     client = Client(pair.router, PROMPT, REPLY)
     pair.run_until(lambda: STAGES[stage](pair))
 
-    pools = [node.parts.engine.pool for node in (pair.prefill, pair.decode)] if exhausted else []
+    pools = [node.loaded.engine.pool for node in (pair.prefill, pair.decode)] if exhausted else []
     taken = [[pool.allocate() for _ in range(pool.available)] for pool in pools]
     pair.prefill.lent_pages, pair.decode.lent_pages = map(len, taken or [[], []])
     client.hang_up()
@@ -56,17 +58,17 @@ def test_a_hang_up_at_any_stage_gives_every_page_back_on_both_nodes(stage, exhau
         pool.release(pages)
     pair.prefill.lent_pages = pair.decode.lent_pages = 0
     again = Client(pair.router, PROMPT, REPLY)
-    pair.after_commit()
+    pair.settle()
     assert again.outcome == "answered"
 
 
-def test_a_long_prompt_does_not_take_the_pages_that_a_running_stream_needs():
+def test_a_long_prompt_does_not_take_the_pages_that_a_decoding_sequence_needs():
     pair = Pair()
-    stream = Client(pair.router, [1], 12)
-    pair.run_until(lambda: stream.tokens)
+    decoding = Client(pair.router, [1], 12)
+    pair.run_until(lambda: decoding.tokens)
     long = Client(pair.router, list(range(POOL_TOKENS - 5)), 1)
     pair.run_until(lambda: long.outcome)
-    assert (stream.outcome, long.outcome, pair.decode.role.load().preemptions) == ("answered", "answered", 0)
+    assert (decoding.outcome, long.outcome, pair.decode.role.load().preemptions) == ("answered", "answered", 0)
 
 
 def test_a_dead_routers_leases_expire():

@@ -53,14 +53,14 @@ class PrefillEnd(Writer):
         self._control = control
         self._to_device = options.target != "host"
 
-    def hand_off(self, endpoint, ticket, seed, stop_midway):
-        """Returns the sender's error, if any."""
+    def hand_off(self, endpoint, tenancy_id, seed, stop_midway):
+        """Runs one writer to its end, and returns its error, if any."""
         fill(self.pool, pool_holding(seed, SOURCE_PAGES))
-        claim = WriterId(ticket, RankPair(0, 0), secrets.token_hex(16))
-        self.connect(endpoint, claim.link)
+        writer_id = WriterId(tenancy_id, RankPair(0, 0), secrets.token_hex(16))
+        self.connect(endpoint, writer_id.link)
 
         own = {"incarnation": "writer", "fingerprint": "print", "layout": LAYOUT, "on_device": self.pool.on_device}
-        sender = HandoffSender(Admit(writer_id=claim, end_token=TOKENS, **own), random.Random(), 0)
+        sender = HandoffSender(Admit(writer_id=writer_id, end_token=TOKENS, **own), random.Random(), 0)
         sender.on_link_ready(0)
         sender.on_computed(CHUNK_TOKENS)
         with midway(stop_this_process) if stop_midway else contextlib.nullcontext():
@@ -87,7 +87,7 @@ class PrefillEnd(Writer):
 
 
 class DecodeEnd(Receiver):
-    """Its clock stands still, unless a test ticks the tenancies."""
+    """A receiver with tenancies. Its clock stands still, unless a test ticks the tenancies."""
 
     def __init__(self, options):
         super().__init__(options)
@@ -119,7 +119,10 @@ class DecodeEnd(Receiver):
         messages = [(index, decode(pipe.recv_bytes())) for index, pipe in enumerate(self._controls) if pipe.poll(0.01)]
         while not self.events.empty():
             event, link = self.events.get()
-            self.tenancies.on_link_up(link) if event == "up" else self.tenancies.on_link_down(link, 0)
+            if event == "up":
+                self.tenancies.on_link_up(link)
+            else:
+                self.tenancies.on_link_down(link, 0)
         for index, message in messages:
             self.tenancies.on_message(bytes([index]), message, 0)
         while self.tenancies.effects:
@@ -129,8 +132,8 @@ class DecodeEnd(Receiver):
         match effect:
             case ReplyToWriter(peer, message):
                 self._controls[peer[0]].send_bytes(encode(message))
-            case AllowWrites(tenancy, claim):
-                self.listener.allow(claim.link, tenancy.id, page_ranges(LAYOUT, tenancy.table))
+            case AllowWrites(tenancy, writer_id):
+                self.listener.allow(writer_id.link, tenancy.id, page_ranges(LAYOUT, tenancy.table))
             case VerifySpan():
                 self.spans_checked += 1
                 ranges = target_ranges(effect.route, effect.table, effect.span)

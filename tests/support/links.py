@@ -18,12 +18,11 @@ import pytest
 from tests.support.devices import bytes_of, fill, make_pool
 from wire.kv.plan import Copies, Ranges
 from wire.messages import TenancyId
-from wire.transports import socket_links as sockets
+from wire.transports import socket_links
 from wire.transports.base import Binding, LinkEvents, TransportOptions, TransportUnavailable
 from wire.transports.registry import TRANSPORTS, usable_transports
-from wire.transports.ucx import bindings as libucp
-from wire.transports.ucx import setup as offer
-from wire.transports.ucx import transport as ucx
+from wire.transports.ucx import bindings, setup
+from wire.transports.ucx import transport as ucx_transport
 from wire.transports.ucx.devices import rdma_ports
 
 SIZE = 16 * 2**20
@@ -37,11 +36,11 @@ LIBUCP = os.environ.get("TEST_LIBUCP") or None
 REQUIRE_VERBS = bool(os.environ.get("TEST_VERBS"))
 
 # Each of the tests' processes imports this module.
-sockets.HANDSHAKE_TIMEOUT_S *= SLOWDOWN
-sockets.SET_UP_WAIT_S *= SLOWDOWN
-sockets.STALL_S *= SLOWDOWN
-ucx.STALL_S *= SLOWDOWN
-offer.TRIAL_WAIT_S *= SLOWDOWN
+socket_links.HANDSHAKE_TIMEOUT_S *= SLOWDOWN
+socket_links.SET_UP_WAIT_S *= SLOWDOWN
+socket_links.STALL_S *= SLOWDOWN
+ucx_transport.STALL_S *= SLOWDOWN
+setup.TRIAL_WAIT_S *= SLOWDOWN
 
 STAGED = "tcp from stand-in to stand-in"
 TLS = "tcp+tls"
@@ -51,7 +50,7 @@ OFF_LOOPBACK = Binding("127.0.0.1", advertised="localhost")
 
 
 def over(*names):
-    """See `options_for`."""
+    """Runs a test once for each of these link setups, in the notation of `options_for`."""
     return pytest.mark.parametrize("options", names, indirect=True)
 
 
@@ -79,28 +78,29 @@ def has_verbs():
 
 @dataclass(frozen=True)
 class LinkSetup(TransportOptions):
-    """With where each end's pool lies, as `make_pool` takes it, and where the receiver listens."""
+    """A transport's options, where each end's pool lies (as `make_pool` takes it), and where the receiver listens."""
 
     source: str = "host"
     target: str = "host"
     binding: Binding = field(default_factory=Binding)
 
 
-def options_for(way):
-    """Such as `tcp`, `tcp to stand-in` or `ipc from cuda:0 to cuda:1`.
+def options_for(spec):
+    """Returns the LinkSetup for a text such as `tcp`, `tcp to stand-in` or `ipc from cuda:0 to cuda:1`.
 
-    `ucx` is over whatever the host has, and `ucx-tcp` is over UCX's tcp lane on any host. `tcp+tls` is as
-    between two hosts.
+    `ucx` runs over whatever the host has, and `ucx-tcp` over UCX's tcp lane on any host. `tcp+tls` behaves as between
+    two hosts.
     """
-    name, *words = way.split()
-    places, usual = dict(zip(words[::2], words[1::2], strict=True)), "stand-in" if name == "ipc" else "host"
+    name, *words = spec.split()
+    places = dict(zip(words[::2], words[1::2], strict=True))
+    usual = "stand-in" if name == "ipc" else "host"
     ends = LinkSetup(name, source=places.get("from", usual), target=places.get("to", usual))
     if name == TLS:
         return replace(ends, setting="tcp", binding=OFF_LOOPBACK)
     if not name.startswith("ucx"):
         return ends
     try:
-        libucp.load(LIBUCP)
+        bindings.load(LIBUCP)
     except TransportUnavailable as error:
         (pytest.fail if REQUIRE_VERBS else pytest.skip)(str(error))
     assert has_verbs() or not REQUIRE_VERBS, "ucx has no RDMA device that it can use"
@@ -113,19 +113,19 @@ def ranges(*pieces):
 
 
 def in_place(count, length):
-    """Copies of the first pieces of a pool, each to the same offset."""
+    """Returns copies of a pool's first ranges, each to the same offset."""
     pieces = ranges(*((index * length, length) for index in range(count)))
     return Copies(pieces, pieces)
 
 
 def source_bytes(size=SIZE):
-    """Never 0, which a fresh pool holds, nor 255, which tests use as a mark."""
+    """Returns random bytes that are never 0, which a fresh pool holds, nor 255, which tests use as a mark."""
     return np.resize(np.random.default_rng(0).integers(1, 255, 100_003, np.uint8), size)
 
 
 @contextlib.contextmanager
 def midway(action):
-    """Acts once, when this process is half way through the pieces of a copy, or through its stagefuls."""
+    """Acts once, when this process is half way through the pieces of a copy, or of its staged parts."""
     pending = [action]
 
     def interrupted(original):
@@ -141,7 +141,7 @@ def midway(action):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Ranges, "slices", interrupted(Ranges.slices))
-        patch.setattr(Ranges, "parts", interrupted(Ranges.split))
+        patch.setattr(Ranges, "split", interrupted(Ranges.split))
         yield
 
 
@@ -150,6 +150,8 @@ def stop_this_process():
 
 
 class Receiver:
+    """A pool with a listener, whose link events go to a queue."""
+
     def __init__(self, options):
         self.pool = make_pool(options.target, SIZE, shareable=True)
         self.events = queue.Queue()
@@ -164,11 +166,11 @@ class Receiver:
     def endpoint(self):
         return self.listener.endpoint
 
-    def allocate_for_transfer(self, event, name=NAME):
+    def expect(self, event, name=NAME):
         assert self.events.get(timeout=WAIT_S) == (event, name)
 
     def admit(self, name=NAME, allowed=(0, SIZE)):
-        self.allocate_for_transfer("up", name)
+        self.expect("up", name)
         self.listener.allow(name, TENANCY_ID, ranges(allowed))
 
     def descriptor(self):
@@ -201,6 +203,8 @@ class LimitedNode:
 
 
 class Writer:
+    """A pool that holds `source_bytes`, and a link from it."""
+
     def __init__(self, options):
         self.pool = make_pool(options.source, SIZE, shareable=False)
         (self.transport,) = usable_transports(replace(options, on_device=self.pool.on_device))
@@ -221,7 +225,7 @@ class Writer:
         self.link.close()
 
     def lose_socket(self):
-        """As a killed process does, some time before its device has stopped."""
+        """Closes only the socket, as a killed process does some time before its GPU has stopped."""
         self.link._socket.close()
 
     def write_and_stop_midway(self, copies):
@@ -238,7 +242,7 @@ class RemoteObject:
 
     def __init__(self, kind, *arguments):
         self._pipe, theirs = PROCESSES.Pipe()
-        self.process = PROCESSES.Process(target=_obey, args=(theirs, kind, arguments), daemon=True)
+        self.process = PROCESSES.Process(target=_serve_calls, args=(theirs, kind, arguments), daemon=True)
         self.process.start()
         theirs.close()
 
@@ -272,19 +276,21 @@ class RemoteObject:
         self.wait_until_stopped()
 
     def wait_until_stopped(self):
-        wait_until(lambda: all(_is_stopped(thread.id) for process in self._family() for thread in process.threads()))
+        wait_until(
+            lambda: all(_is_stopped(thread.id) for process in self._process_tree() for thread in process.threads())
+        )
 
     def resume(self):
         self._signal(signal.SIGCONT)
 
-    def _family(self):
-        """With any deputies."""
+    def _process_tree(self):
+        """Returns the process and any UCX receiver processes that it has started."""
         process = psutil.Process(self.process.pid)
         return [process, *process.children()]
 
     def _signal(self, number):
-        for process in self._family():
-            with contextlib.suppress(psutil.NoSuchProcess):  # A receiver that wakes may end its deputy at once.
+        for process in self._process_tree():
+            with contextlib.suppress(psutil.NoSuchProcess):  # A receiver that wakes may end its child at once.
                 process.send_signal(number)
 
     def kill(self):
@@ -298,7 +304,7 @@ def _is_stopped(thread):
     return True
 
 
-def _obey(pipe, kind, arguments):
+def _serve_calls(pipe, kind, arguments):
     subject = kind(*arguments)
     with contextlib.suppress(EOFError):
         while True:

@@ -1,4 +1,7 @@
-"""A cluster of separate processes, whose threads can be held at chosen points."""
+"""Runs a cluster of separate processes, whose threads can be held at fault points.
+
+tests/support/hooks/sitecustomize.py is the other end, and lists the traps' names.
+"""
 
 import contextlib
 import itertools
@@ -17,20 +20,23 @@ PROMPT_TOKENS, CHUNK, REPLY = 100, 32, 20
 _seeds = itertools.count(1)
 
 
-def trap_environment(folder):
+def trap_environment(directory):
+    """Returns the environment in which a process installs the fault handlers, and looks for traps in this directory."""
     paths = Path(__file__).with_name("hooks"), Path(__file__).parents[2]
-    return os.environ | {"TRAPS": str(folder), "PYTHONPATH": os.pathsep.join(map(str, paths))}
+    return os.environ | {"TRAPS": str(directory), "PYTHONPATH": os.pathsep.join(map(str, paths))}
 
 
 class Trap:
-    def __init__(self, folder, name):
-        self._folder = folder
+    """Holds the first thread of any node that reaches it, until `release`."""
+
+    def __init__(self, directory, name):
+        self._directory = directory
         self._name = name
-        (folder / name).touch()
+        (directory / name).touch()
 
     def wait(self):
-        """The id of the process that sprang it."""
-        [self._held] = wait_until(lambda: list(self._folder.glob(f"{self._name}.*")))
+        """Waits until the trap holds a thread, and returns the id of that thread's process."""
+        [self._held] = wait_until(lambda: list(self._directory.glob(f"{self._name}.*")))
         return int(self._held.suffix[1:])
 
     def release(self):
@@ -54,23 +60,25 @@ class CheckedRequest:
 
 
 class Rig:
-    def __init__(self, stack, model, folder, router_settings, node_settings):
+    """A router, and nodes that a test starts, kills and traps by name."""
+
+    def __init__(self, stack, model, directory, router_settings, node_settings):
         self.cluster = stack.enter_context(router(model, **{"local_prefill_below": 0} | router_settings))
         self.processes = {}  # by name
         self._stack = stack
         self._model = model
-        self._folder = folder
+        self._directory = directory
         self._settings = {"chunk_tokens": CHUNK} | node_settings
         self._engine = load_model(model).engine
         self._clients = ThreadPoolExecutor(16)
 
     def start(self, *names, **settings):
-        """Each name starts with its role. A node that runs already is left alone."""
+        """Starts nodes, and waits until they join. Each name starts with its role. A running node is left alone."""
         for name in names:
             if name not in self.processes or self.processes[name].popen.poll() is not None:
                 own = {"node_id": name, "router": self.cluster.control} | self._settings | settings
                 process = node(
-                    name.partition("-")[0], self._model, own.pop("router"), trap_environment(self._folder), **own
+                    name.partition("-")[0], self._model, own.pop("router"), trap_environment(self._directory), **own
                 )
                 self.processes[name] = self._stack.enter_context(process)
         pids = {self.processes[name].popen.pid for name in names}
@@ -95,13 +103,13 @@ class Rig:
         return [rank["pid"] for rank in fetch(f"{self.status_of(name)['url']}/ranks")[2]["ranks"]]
 
     def trap(self, name):
-        return Trap(self._folder, name)
+        return Trap(self._directory, name)
 
     def question(self, **options):
         return CheckedRequest(self._engine, **options)
 
     def ask(self, **options):
-        """A future, which fails unless the answer is right."""
+        """Sends a new request in the background, and returns a future that fails unless the reply is right."""
         return self.in_background(self.question(**options).ask, self.cluster)
 
     def in_background(self, function, *arguments):
@@ -109,8 +117,8 @@ class Rig:
 
 
 @contextlib.contextmanager
-def rig(model, folder, *names, router_settings=None, **node_settings):
+def rig(model, directory, *names, router_settings=None, **node_settings):
     with contextlib.ExitStack() as stack:
-        made = Rig(stack, model, folder, router_settings or {}, node_settings)
+        made = Rig(stack, model, directory, router_settings or {}, node_settings)
         made.start(*names)
         yield made

@@ -150,7 +150,7 @@ async def test_a_bad_frame_is_refused_with_its_cause_and_the_server_reads_on(ser
 
 
 async def test_a_flood_of_messages_lets_other_tasks_run(server, monkeypatch):
-    monkeypatch.setattr("wire.control.TURN_S", 0)
+    monkeypatch.setattr("wire.control.READ_SLICE_S", 0)
     with dial(server, "right") as client:
         messages = server.receive()
         for _ in range(100):

@@ -48,9 +48,9 @@ class Observed:
 
 
 class KvPort(Observed, Receiver):
-    def __init__(self, way):
+    def __init__(self, spec):
         Observed.__init__(self)
-        Receiver.__init__(self, options_for(way))
+        Receiver.__init__(self, options_for(spec))
 
     def address(self):
         return self.endpoint().address.partition("#")[0]
@@ -106,10 +106,10 @@ def cpu_seconds_in_half_a_second(server):
     return sum(process.cpu_times()[:2]) - before
 
 
-@pytest.mark.parametrize("way", ["tcp", "tcp+tls"])
-def test_a_flood_on_a_kv_port_is_bounded_and_a_writer_links_in_the_middle_of_it(way):
-    writer = Writer(options_for(way))
-    with RemoteObject(KvPort, way) as server:
+@pytest.mark.parametrize("spec", ["tcp", "tcp+tls"])
+def test_a_flood_on_a_kv_port_is_bounded_and_a_writer_links_in_the_middle_of_it(spec):
+    writer = Writer(options_for(spec))
+    with RemoteObject(KvPort, spec) as server:
         address = server.address()
         process = psutil.Process(server.process.pid)
         with idle_connections(address, FLOOD):
@@ -117,7 +117,7 @@ def test_a_flood_on_a_kv_port_is_bounded_and_a_writer_links_in_the_middle_of_it(
             assert process.num_threads() < 160
             writer.link_to(server).write(TENANCY_ID, in_place(1, 8))
         writer.close()
-        server.allocate_for_transfer("down")
+        server.expect("down")
         assert 1 <= len(server.log_lines()) <= 6
 
 

@@ -1,6 +1,12 @@
-"""The writer's side of the handoff: get admitted, write each span as it is computed, and stop cleanly.
+"""The writer's side of the KV handoff: it gets admitted, writes each span as prefill computes it, and stops cleanly.
 
-This is a state machine without I/O or clock. Each event appends to `effects` what the node must then do.
+A writer waits for its link (LINKING) and sends Admit (ADMITTING). After a rejection that is not final, it waits and
+tries again (BACKING_OFF). Once accepted, it copies one span at a time and announces each (WRITING). It announces the
+last with Done, which it repeats until Received comes (FINISHING). On any failure it waits for the copy in flight
+(STOPPING), and then sends Stopped.
+
+The state machine has no I/O and no clock: its caller passes the time in, and performs whatever each call appends to
+`effects`.
 """
 
 import random
@@ -32,6 +38,8 @@ WINDOW_S = 10.0
 
 
 class WriterPhase(Enum):
+    """The stages of a writer's life."""
+
     LINKING = auto()
     ADMITTING = auto()
     BACKING_OFF = auto()
@@ -43,12 +51,14 @@ class WriterPhase(Enum):
 
 @dataclass(frozen=True)
 class SendMessage:
+    """Send this message to the decode node."""
+
     message: FromWriter
 
 
 @dataclass(frozen=True)
 class WriteSpan:
-    """Copy this span to these pages, and report through `written` or `write_failed`."""
+    """Copy this span to these pages, and report through `on_written` or `on_write_failed`."""
 
     target: PageTable
     span: Span
@@ -56,7 +66,7 @@ class WriteSpan:
 
 @dataclass(frozen=True)
 class WriterEnded:
-    """No copy reads the source pages any more."""
+    """The writer has finished or failed, and no copy of its own reads the source pages any more."""
 
     error: str | None
 
@@ -65,49 +75,54 @@ Effect = SendMessage | WriteSpan | WriterEnded
 
 
 class HandoffSender:
+    """The state machine of one writer: one pair of ranks, in one transfer."""
+
     def __init__(self, admit: Admit, jitter: random.Random, now: float, span_tokens: int | None = None) -> None:
+        """`span_tokens` is the most tokens that one copy takes. None sets no limit."""
         self.effects: deque[Effect] = deque()
         self.phase = WriterPhase.LINKING
-
-        self._admit = admit
+        self.admit = admit
         self._jitter = jitter
         self._span_tokens = span_tokens or admit.end_token
         self._tries = 0
         self._give_up_at = now + WINDOW_S
         self._repeat_at = now
         self._target = PageTable(())
-        self._computed = 0
-        self._cached = 0
-        self._sent = 0
+        self._computed_tokens = 0
+        self._cached_tokens = 0
+        self._sent_tokens = 0
         self._in_flight: Span | None = None
         self._done: Done | None = None
         self._error = ""
 
     @property
     def writer_id(self) -> WriterId:
-        return self._admit.writer_id
+        return self.admit.writer_id
 
     def relink(self, link: str) -> None:
-        """A writer that was turned away has no part in the tenancy yet, so it may come back on another link."""
+        """Moves a writer that is backing off to another link. It has no part in the tenancy yet, so that is safe."""
         assert self.phase is WriterPhase.BACKING_OFF
-        self._admit = self._admit.model_copy(update={"writer_id": self.writer_id._replace(link=link)})
+        self.admit = self.admit.model_copy(update={"writer_id": self.writer_id._replace(link=link)})
         self.phase = WriterPhase.LINKING
 
     def on_link_ready(self, now: float) -> None:
+        """Asks for admission, if the writer was waiting for its link."""
         if self.phase is WriterPhase.LINKING:
-            self._ask(now)
+            self._request_admission(now)
 
     def on_computed(self, tokens: int, cached: int = 0) -> None:
-        """The source pool now holds the sequence's first `tokens` tokens, of which it had `cached` already."""
-        self._computed, self._cached = tokens, cached
+        """Notes that the source pool holds the first `tokens` tokens, of which `cached` were prefix cache hits."""
+        self._computed_tokens = tokens
+        self._cached_tokens = cached
         self._write_next()
 
     def on_message(self, message: ToWriter, now: float) -> None:
+        """Handles a decode node's message. One that does not fit the phase is late or repeated, and is ignored."""
         match message:
             case Accepted() if self.phase in (WriterPhase.ADMITTING, WriterPhase.BACKING_OFF):
                 self.phase = WriterPhase.WRITING
                 self._target = PageTable(message.pages, message.first_token, message.state_offset)
-                self._sent = message.first_token
+                self._sent_tokens = message.first_token
                 self._write_next()
             case WriterRejected() if message.reason.is_final:
                 self.stop(f"the decode node said {message.reason}: {message.detail}")
@@ -119,14 +134,20 @@ class HandoffSender:
                 self.stop("the decode node cancelled the transfer")
 
     def on_written(self, checksum: int, now: float) -> None:
-        span, self._in_flight = self._in_flight, None
+        """Announces the span whose copy has just finished, and starts the next."""
+        span = self._in_flight
         assert span is not None
+        self._in_flight = None
         if self.phase is WriterPhase.STOPPING:
             self.stop(self._error)
         elif span.last:
             self.phase = WriterPhase.FINISHING
             self._done = Done(
-                writer_id=self.writer_id, start=span.start, end=span.end, checksum=checksum, cached_tokens=self._cached
+                writer_id=self.writer_id,
+                start=span.start,
+                end=span.end,
+                checksum=checksum,
+                cached_tokens=self._cached_tokens,
             )
             self._give_up_at = now + WINDOW_S
             self._send_awaiting_reply(self._done, now)
@@ -141,7 +162,7 @@ class HandoffSender:
         self.stop(error)
 
     def stop(self, error: str) -> None:
-        """Stopped is a promise to write no more, so it waits for the copy in flight."""
+        """Gives up the transfer. Stopped is a promise to write no more, so it is sent only after the copy in flight."""
         if self.phase is WriterPhase.ENDED:
             return
         self._error = self._error or error
@@ -152,6 +173,7 @@ class HandoffSender:
             self._end(self._error)
 
     def tick(self, now: float) -> None:
+        """Runs the timers: it repeats an unanswered Admit or Done, ends a back-off, or gives up."""
         if self.phase in (WriterPhase.WRITING, WriterPhase.STOPPING, WriterPhase.ENDED):
             return
         if now >= self._give_up_at:
@@ -160,11 +182,11 @@ class HandoffSender:
         elif now >= self._repeat_at and self._done is not None:
             self._send_awaiting_reply(self._done, now)
         elif now >= self._repeat_at and self.phase is not WriterPhase.LINKING:
-            self._ask(now)
+            self._request_admission(now)
 
-    def _ask(self, now: float) -> None:
+    def _request_admission(self, now: float) -> None:
         self.phase = WriterPhase.ADMITTING
-        self._send_awaiting_reply(self._admit, now)
+        self._send_awaiting_reply(self.admit, now)
 
     def _send_awaiting_reply(self, message: Admit | Done, now: float) -> None:
         self._repeat_at = now + REPLY_WAIT_S
@@ -180,10 +202,11 @@ class HandoffSender:
         self._repeat_at = now + wait_s * self._jitter.uniform(1 - JITTER, 1 + JITTER)
 
     def _write_next(self) -> None:
-        if self.phase is WriterPhase.WRITING and self._in_flight is None and self._sent < self._computed:
-            end = min(self._computed, self._sent + self._span_tokens)
-            self._in_flight = Span(self._sent, end, last=end == self._admit.end_token)
-            self._sent = end
+        """Starts to copy the tokens that are computed and not yet sent, unless a copy is in flight."""
+        if self.phase is WriterPhase.WRITING and self._in_flight is None and self._sent_tokens < self._computed_tokens:
+            end = min(self._computed_tokens, self._sent_tokens + self._span_tokens)
+            self._in_flight = Span(self._sent_tokens, end, last=end == self.admit.end_token)
+            self._sent_tokens = end
             self.effects.append(WriteSpan(self._target, self._in_flight))
 
     def _end(self, error: str | None) -> None:

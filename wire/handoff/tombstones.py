@@ -9,6 +9,8 @@ MAX_TOMBSTONES = 1_000_000
 
 
 class Tombstones:
+    """The attempts that ended within the last TOMBSTONE_TTL_S. Beyond MAX_TOMBSTONES, the oldest are dropped early."""
+
     def __init__(self) -> None:
         self._expiries: OrderedDict[AttemptId, float] = OrderedDict()
 

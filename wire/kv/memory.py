@@ -1,4 +1,4 @@
-"""The memory that a pool lives in: the host's, or a device's, whose copies and checksums a back end hands in."""
+"""The memory that holds a KV pool. Host memory is implemented here, and a GPU backend implements DevicePool."""
 
 import contextlib
 import mmap
@@ -17,10 +17,12 @@ MemoryKind = Literal["host", "cuda", "rocm"]
 
 
 class DeviceError(OSError):
-    """A device's runtime refused a call."""
+    """A call to a GPU's runtime failed."""
 
 
 class Memory(ABC):
+    """A contiguous region of bytes that transports copy from or to."""
+
     kind: MemoryKind
     address: int
     size: int
@@ -31,33 +33,41 @@ class Memory(ABC):
 
     @abstractmethod
     def checksum(self, ranges: Ranges, *, peer_on_device: bool) -> int:
-        """XXH3 between two host pools. It is too serial for a device, so any other pair takes the weighted sum."""
+        """Returns the checksum of the ranges' bytes, of the kind that the peer computes too.
+
+        Two host pools use XXH3. That hash is too serial for a GPU, so any other pair uses the weighted sum.
+        """
 
     @abstractmethod
     def attach_thread(self) -> None:
-        """Lets other libraries use the address on this thread."""
+        """Lets other libraries, such as UCX, use the address on the calling thread."""
 
 
 class HostBytes(Memory):
+    """Host memory, seen as a numpy array of bytes."""
+
     kind: MemoryKind = "host"
 
     def __init__(self, array: NDArray[np.uint8]) -> None:
         self.bytes = array
-        self.address, self.size = array.ctypes.data, array.size
+        self.address = array.ctypes.data
+        self.size = array.size
 
     def checksum(self, ranges: Ranges, *, peer_on_device: bool) -> int:
-        return (weighted_sum if peer_on_device else xxh3_checksum)(self.bytes, ranges)
+        if peer_on_device:
+            return weighted_sum(self.bytes, ranges)
+        return xxh3_checksum(self.bytes, ranges)
 
     def attach_thread(self) -> None:
-        """Every thread can use it."""
+        """Does nothing, since every thread can use host memory."""
 
 
 class PoolMemory(HostBytes):
-    """Zeroed bytes, which take no physical memory until they are touched.
+    """A KV pool in host memory. It starts as zeros, and takes no physical memory until it is touched.
 
-    Where Linux offers it this is a memfd: another process can map it, no size of /dev/shm limits it, and it
-    vanishes with the last process that holds it. The descriptor is closed with this object, and the mapping with
-    the last view of `bytes`.
+    A shareable pool is a memfd where Linux offers one: another process can map it, the size of /dev/shm does not limit
+    it, and it vanishes with the last process that holds it. The descriptor is closed with this object, and the mapping
+    with the last view of `bytes`.
     """
 
     def __init__(self, size: int, *, shareable: bool) -> None:
@@ -75,40 +85,46 @@ class PoolMemory(HostBytes):
 
 
 class StagingBuffer(HostBytes):
-    """A pinned buffer through which one link reaches a device pool. Ranges lie in it end to end, from its start."""
+    """Pinned host memory through which one link reads or writes a GPU's pool.
+
+    The ranges of a copy lie in it end to end, from its start.
+    """
 
     @abstractmethod
     def copy_from_pool(self, ranges: Ranges) -> None:
-        """From the pool."""
+        """Copies these ranges of the pool into the buffer."""
 
     @abstractmethod
     def copy_to_pool(self, ranges: Ranges) -> None:
-        """Into the pool."""
+        """Copies the buffer's bytes into these ranges of the pool."""
 
 
 class PeerPool(ABC):
-    """Another process's device pool, mapped into this one."""
+    """Another process's GPU pool, mapped into this process."""
 
     @abstractmethod
     def write(self, copies: Copies) -> None:
-        """From the pool that opened it."""
+        """Copies into this pool from the local pool that opened it."""
 
     @abstractmethod
     def close(self) -> None: ...
 
 
 class DevicePool(Memory):
-    """Bytes that the host cannot touch. Any thread may call a method.
+    """A KV pool in a GPU's memory, which the host cannot address. Any thread may call its methods.
 
-    Here, on a stage and on a peer pool, a call returns or raises only once the device has ended all its work.
+    Its methods, and those of its staging buffers and peer pools, are synchronous: they return or raise only once the
+    GPU has finished all their work.
     """
 
     @abstractmethod
-    def new_staging_buffer(self) -> StagingBuffer: ...
+    def new_staging_buffer(self) -> StagingBuffer:
+        """Returns a buffer through which the host can read and write this pool."""
 
     @abstractmethod
     def export(self) -> bytes:
-        """A handle that other processes of this host can open."""
+        """Returns a handle with which other processes of this host can open the pool."""
 
     @abstractmethod
-    def open(self, handle: bytes, size: int) -> PeerPool: ...
+    def open(self, handle: bytes, size: int) -> PeerPool:
+        """Maps the pool that another process has exported."""

@@ -1,4 +1,4 @@
-"""What every transport offers. A transport moves bytes between offsets of two pools, and knows no model."""
+"""The interface of a transport, which copies bytes between offsets of two pools and knows nothing of models."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -11,24 +11,29 @@ from wire.messages import Endpoint, TenancyId
 
 
 class LinkError(Exception):
-    """The link is of no more use."""
+    """A link could not be opened, or has failed and cannot be used again."""
 
 
 class LinkNameUsed(LinkError):
-    """The receiver may have seen the link come up. Its `down` would be taken for that of a new link of the name."""
+    """A link failed after the receiver may have seen it come up, so its name must not be tried on another transport.
+
+    The receiver would take the old link's `down` event for the end of the new one.
+    """
 
 
 class TransportUnavailable(Exception):
-    """This host cannot offer a transport, or not for this pool. The text says what would mend that."""
+    """This host cannot offer a transport, or not for this pool. The text says how to mend that."""
 
 
 @dataclass(frozen=True)
 class TransportOptions:
-    setting: str = "auto"  # or a transport's name
+    """The settings and facts from which a node decides which transports it can offer."""
+
+    setting: str = "auto"  # the value of --transport
     pool_bytes: int = 0
     libucp: str | None = None
     nic: str | None = None
-    on_device: bool = False  # whether the pool will be
+    on_device: bool = False  # whether the pool will be on a GPU
     cluster_host: str = "127.0.0.1"  # the address that the node binds for KV
 
 
@@ -41,30 +46,35 @@ class Binding:
     advertised: str | None = None
 
     def port(self, offset: int) -> int:
+        """Returns the port at this offset from the first, or 0 if any free port will do."""
         return self.first_port and self.first_port + offset
 
     def address(self, port: int) -> str:
+        """Returns the address at which writers reach this port."""
         return f"{self.advertised or self.host}:{port}"
 
 
 @dataclass(frozen=True)
 class LinkEvents:
-    """Both are called on a transport's thread, once for each link. After `down` the link writes no byte."""
+    """The callbacks by which a listener reports, by name, that a link has come up or gone down.
+
+    Each is called on a transport's thread, once for each link. After `down` the link writes no byte.
+    """
 
     up: Callable[[str], None]
     down: Callable[[str], None]
 
 
 class Link(ABC):
-    """A writer's way into one receiver's pool. One thread at a time may use it."""
+    """A writer's connection to one receiver's pool. One thread at a time may use it."""
 
     @abstractmethod
-    def write(self, ticket: TenancyId, copies: Copies) -> None:
-        """Returns once the bytes are in the receiver's pool. A write that fails closes the link."""
+    def write(self, tenancy_id: TenancyId, copies: Copies) -> None:
+        """Copies the ranges, and returns once the bytes are in the receiver's pool. A failed write closes the link."""
 
     @abstractmethod
     def is_open(self) -> bool:
-        """False once the receiver has died or fenced the link."""
+        """Returns False once the receiver has died or has fenced the link."""
 
     @abstractmethod
     def close(self) -> None:
@@ -72,27 +82,28 @@ class Link(ABC):
 
 
 class LinkListener(ABC):
-    """A receiver's end of all its links. A method that names another listener's link does nothing."""
+    """A receiver's end of all its links over one transport. A call that names another listener's link does nothing."""
 
     endpoint: Endpoint
 
     @abstractmethod
-    def allow(self, link: str, ticket: TenancyId, extent: Ranges) -> None:
-        """Lets the link write inside these ranges, where the transport can tell."""
+    def allow(self, link: str, tenancy_id: TenancyId, allowed: Ranges) -> None:
+        """Lets the link write inside these ranges for the tenancy. Not every transport can enforce the limit."""
 
     @abstractmethod
-    def revoke(self, ticket: TenancyId) -> None: ...
+    def revoke(self, tenancy_id: TenancyId) -> None:
+        """Withdraws what `allow` granted for the tenancy."""
 
     @abstractmethod
     def fence(self, link: str) -> None:
-        """Starts to end the link. Its `down` event says when that holds."""
+        """Starts to end the link. Its `down` event says when it can write no more."""
 
     @abstractmethod
     def close(self) -> None: ...
 
 
 class Transport(ABC):
-    """Making one raises Unavailable if this host cannot offer it."""
+    """One way to move KV. Its constructor raises TransportUnavailable if this host cannot offer it."""
 
     name: ClassVar[str]
     port_offset: ClassVar[int] = 0  # from the control port, if it listens on TCP
@@ -102,8 +113,11 @@ class Transport(ABC):
 
     @abstractmethod
     def listen(self, pool: Memory, binding: Binding, key: str, events: LinkEvents) -> LinkListener:
-        """Gives links to writers that prove the key. Raises Unavailable if they could not write to this pool."""
+        """Starts to accept links from writers that prove the key.
+
+        It raises TransportUnavailable if they could not write to this pool.
+        """
 
     @abstractmethod
     def connect(self, source: Memory, endpoint: Endpoint, key: str, name: str) -> Link:
-        """The new link's name is 32 characters long."""
+        """Opens a link that reads from `source`, or raises LinkError. The link's name must be 32 characters long."""

@@ -1,6 +1,8 @@
-"""How the two ends of a new connection prove to each other that they hold the key, without sending it.
+"""The handshake that opens every KV link, and the limit on how many may be in progress.
 
-Bounds the threads, descriptors and time that a KV port spends on peers that have not proved the key.
+The two ends prove to each other that they hold the decode node's key, without sending it. Each sends a nonce, and then
+an HMAC of both nonces and the link's name. HandshakeSlots bounds the threads, descriptors and time that a KV port
+spends on peers that have not proved the key.
 """
 
 import hmac
@@ -19,7 +21,9 @@ FIELD_BYTES = 32
 
 
 def handshake_as_writer(connection: socket.socket, transport: str, key: str, link: str, deadline: float) -> None:
-    name, nonce = link.encode("ascii"), secrets.token_bytes(FIELD_BYTES)
+    """Proves the key and sends the link's name. It raises LinkError unless the receiver proves the key too."""
+    name = link.encode("ascii")
+    nonce = secrets.token_bytes(FIELD_BYTES)
     assert len(name) == FIELD_BYTES
     transcript = read_exactly(connection, FIELD_BYTES, deadline) + nonce + name
     connection.sendall(nonce + name + _proof(key, transport, "writer", transcript))
@@ -27,23 +31,27 @@ def handshake_as_writer(connection: socket.socket, transport: str, key: str, lin
     try:
         proof = read_exactly(connection, FIELD_BYTES, deadline)
     except ConnectionError as error:
-        raise LinkError("the receiver refused the greeting; its log says why") from error
+        raise LinkError("the receiver refused the handshake; its log says why") from error
     if not hmac.compare_digest(proof, _proof(key, transport, "receiver", transcript)):
         raise LinkError("the receiver did not prove the key")
 
 
 def handshake_as_receiver(connection: socket.socket, transport: str, key: str, deadline: float) -> str:
-    """Returns the link's name. The writer proves first, so a stranger gets nothing that depends on the key."""
+    """Checks the writer's proof, proves the key in return, and returns the link's name.
+
+    The writer proves first, so an unauthenticated peer gets nothing that depends on the key.
+    """
     nonce = secrets.token_bytes(FIELD_BYTES)
     try:
         connection.sendall(nonce)
-        answer = read_exactly(connection, 3 * FIELD_BYTES, deadline)
+        reply = read_exactly(connection, 3 * FIELD_BYTES, deadline)
     except TimeoutError as error:
-        raise LinkError(f"its greeting took more than {HANDSHAKE_TIMEOUT_S:g} s") from error
+        raise LinkError(f"its handshake took more than {HANDSHAKE_TIMEOUT_S:g} s") from error
     except ConnectionError as error:
-        raise LinkError(f"its greeting was cut off: {error}") from error
+        raise LinkError(f"its handshake was cut off: {error}") from error
 
-    transcript, proof = nonce + answer[:-FIELD_BYTES], answer[-FIELD_BYTES:]
+    transcript = nonce + reply[:-FIELD_BYTES]
+    proof = reply[-FIELD_BYTES:]
     if not hmac.compare_digest(proof, _proof(key, transport, "writer", transcript)):
         raise LinkError("it did not prove the key")
     connection.sendall(_proof(key, transport, "receiver", transcript))
@@ -51,7 +59,7 @@ def handshake_as_receiver(connection: socket.socket, transport: str, key: str, d
 
 
 def _proof(key: str, transport: str, role: str, transcript: bytes) -> bytes:
-    """With the role in it, neither end's proof can be played back as the other's."""
+    """Returns one end's HMAC. It covers the role, so neither end's proof can be replayed as the other's."""
     return hmac.digest(key.encode(), f"pd {transport} {role}".encode() + transcript, "sha256")
 
 
@@ -62,14 +70,17 @@ MIN_SLOT_S = 0.25
 
 @dataclass(eq=False)
 class HandshakeSlot:
+    """One unauthenticated connection's place among MAX_HANDSHAKES."""
+
     connection: socket.socket | None  # None once the handshake has failed
     taken_at: float
 
 
 class HandshakeSlots:
-    """One thread takes slots, and any thread may report on one.
+    """Limits how many connections to one port may be unauthenticated at once.
 
-    When all are taken, the oldest handshake is cut off. Idle connections thus cannot keep a real writer out.
+    When all slots are taken, the oldest handshake is cut off, so idle connections cannot keep a real writer out. One
+    thread takes slots, and any thread may report on one.
     """
 
     def __init__(self) -> None:
@@ -77,7 +88,7 @@ class HandshakeSlots:
         self._changed = threading.Condition()
 
     def take(self, connection: socket.socket) -> HandshakeSlot:
-        """Waits for at most MIN_SLOT_S."""
+        """Returns a slot for a new connection, after waiting for at most MIN_SLOT_S."""
         with self._changed:
             while len(self._slots) >= MAX_HANDSHAKES:
                 oldest = self._slots[0]
@@ -94,12 +105,16 @@ class HandshakeSlots:
             return slot
 
     def succeeded(self, slot: HandshakeSlot) -> None:
+        """Frees the slot of a connection that has proved the key."""
         with self._changed:
             if slot in self._slots:
                 self._slots.remove(slot)
             self._changed.notify()
 
     def failed(self, slot: HandshakeSlot) -> None:
-        """Must come before the connection is closed, since its descriptor may then be reused."""
+        """Detaches a failed connection from its slot, which stays taken.
+
+        Call it before closing the connection, since its descriptor may then be reused.
+        """
         with self._changed:
             slot.connection = None

@@ -1,7 +1,7 @@
-"""Between device pools of one Linux host: the writer maps the receiver's pool, and its device copies into it.
+"""The `ipc` transport, between GPU pools of one Linux host: the writer maps the receiver's pool and copies into it.
 
-The socket and the fence are those of shm. But a killed writer's socket may close while its kernel still runs, so a
-link ends only once the writer has said that it has unmapped the pool, or its process has exited altogether.
+The socket and the fence are those of `shm`. But a killed writer's socket may close while its copy kernel still runs.
+So a link ends only once the writer has said that it has unmapped the pool, or its process has exited altogether.
 """
 
 import contextlib
@@ -34,22 +34,25 @@ _OFFER = struct.Struct("<QH")  # the pool's size, and the length of the handle t
 
 
 class IpcLink(SocketLink):
+    """A writer's mapping of the receiver's GPU pool."""
+
     def __init__(self, source: DevicePool, endpoint: Endpoint, key: str, name: str) -> None:
         self._source = source
-        self._held = contextlib.ExitStack()
+        self._cleanup = contextlib.ExitStack()
         super().__init__("ipc", socket.AF_UNIX, f"\0{endpoint.address}", key, name)
 
     def _set_up(self, name: str, deadline: float) -> None:
+        """Maps the pool, and passes a pidfd with which the receiver can wait for this process to exit."""
         read_ok(self._socket, deadline)
         self._target_bytes, length = _OFFER.unpack(read_exactly(self._socket, _OFFER.size, deadline))
         self._target = self._open(read_exactly(self._socket, length, deadline))
-        self._held.callback(self._unmap)
+        self._cleanup.callback(self._unmap)
 
-        process = os.pidfd_open(os.getpid())
+        pidfd = os.pidfd_open(os.getpid())
         try:
-            socket.send_fds(self._socket, [OK], [process])
+            socket.send_fds(self._socket, [OK], [pidfd])
         finally:
-            os.close(process)
+            os.close(pidfd)
 
     def _open(self, handle: bytes) -> PeerPool:
         try:
@@ -58,7 +61,7 @@ class IpcLink(SocketLink):
             refuse(self._socket, str(error))
             raise
 
-    def _write(self, ticket: TenancyId, copies: Copies) -> None:
+    def _write(self, tenancy_id: TenancyId, copies: Copies) -> None:
         require_inside(copies, self._source.size, self._target_bytes)
         self._target.write(copies)
         self._require_open()  # A copy into a dead receiver's memory may succeed.
@@ -70,30 +73,33 @@ class IpcLink(SocketLink):
             self._socket.sendall(UNMAPPED)
 
     def close(self) -> None:
-        self._held.close()
+        self._cleanup.close()
         super().close()
 
 
 class IpcListener(LocalListener):
+    """Passes the pool's IPC handle to each writer, and watches the writer's process."""
+
     def __init__(self, pool: DevicePool, key: str, events: LinkEvents) -> None:
         self._pool = pool  # It must outlive every mapping.
         self._handle = pool.export()
         super().__init__("ipc", key, events)
 
-    def _share(self, connection: socket.socket, deadline: float, confirm: Callable[[], None]) -> None:
+    def _share_pool(self, connection: socket.socket, deadline: float, confirm: Callable[[], None]) -> None:
         connection.sendall(OK + _OFFER.pack(self._pool.size, len(self._handle)) + self._handle)
-        process = _take_process(connection, deadline)
+        pidfd = _receive_pidfd(connection, deadline)
         try:
             confirm()
             if not _has_unmapped(connection):
                 exited = select.poll()
-                exited.register(process, select.POLLIN)
+                exited.register(pidfd, select.POLLIN)
                 exited.poll()
         finally:
-            os.close(process)
+            os.close(pidfd)
 
 
-def _take_process(connection: socket.socket, deadline: float) -> int:
+def _receive_pidfd(connection: socket.socket, deadline: float) -> int:
+    """Returns the pidfd that the writer passes, or raises LinkError with the cause of its refusal."""
     connection.settimeout(seconds_until(deadline))
     if connection.recv(1, socket.MSG_PEEK) != OK:
         read_ok(connection, deadline, "the writer")
@@ -104,12 +110,15 @@ def _take_process(connection: socket.socket, deadline: float) -> int:
 
 
 def _has_unmapped(connection: socket.socket) -> bool:
+    """Waits for the link's end, and returns whether the writer said that it has unmapped the pool."""
     with contextlib.suppress(OSError):
         return connection.recv(1) == UNMAPPED
     return False
 
 
 class IpcTransport(Transport):
+    """Copies between GPU pools through CUDA or HIP IPC."""
+
     name = "ipc"
 
     def __init__(self, options: TransportOptions) -> None:

@@ -1,4 +1,4 @@
-"""The table of transports, and how two nodes settle on one."""
+"""The table of transports, and how two nodes choose one."""
 
 import errno
 import logging
@@ -26,15 +26,18 @@ from wire.transports.ucx.transport import UcxTransport
 TRANSPORTS: dict[str, type[Transport]] = {
     kind.name: kind for kind in (IpcTransport, ShmTransport, UcxTransport, TcpTransport)
 }
-"""Best first."""
+"""Every transport by name, best first."""
 
-_NO_LISTENER = os.strerror(errno.ECONNREFUSED)  # as for every peer on another host
+_NO_LISTENER = os.strerror(errno.ECONNREFUSED)  # how ipc fails for every peer on another host
 
 log = logging.getLogger(__name__)
 
 
 def usable_transports(options: TransportOptions) -> tuple[Transport, ...]:
-    """The transports that this host has, of those that the setting allows. Raises Unavailable for none."""
+    """Returns the transports that this host has and the setting allows, best first.
+
+    If the setting names one that this host lacks, it raises TransportUnavailable.
+    """
     if options.setting != "auto":
         return (TRANSPORTS[options.setting](options),)
 
@@ -53,7 +56,10 @@ def usable_transports(options: TransportOptions) -> tuple[Transport, ...]:
 def start_listener(
     transport: Transport, pool: Memory, binding: Binding, key: str, events: LinkEvents
 ) -> LinkListener | None:
-    """Under `auto`, a transport that cannot serve this pool is left out. One that was named raises Unavailable."""
+    """Starts a transport's listener.
+
+    If the transport cannot serve this pool, it returns None under `auto`, and otherwise raises TransportUnavailable.
+    """
     try:
         return transport.listen(pool, binding, key, events)
     except TransportUnavailable as error:
@@ -66,10 +72,12 @@ def start_listener(
 def open_link(
     source: Memory, ours: tuple[Transport, ...], theirs: tuple[Endpoint, ...], key: str, name: str
 ) -> tuple[str, Link]:
-    """The first transport that connects, and its link."""
+    """Opens a link over the first of our transports that connects, and returns the transport's name and the link."""
     endpoints = {endpoint.transport: endpoint for endpoint in theirs}
-    errors = {}
-    for transport in (transport for transport in ours if transport.name in endpoints):
+    errors: dict[str, str] = {}
+    for transport in ours:
+        if transport.name not in endpoints:
+            continue
         try:
             link = transport.connect(source, endpoints[transport.name], key, name)
         except LinkNameUsed:
@@ -78,15 +86,19 @@ def open_link(
             errors[transport.name] = str(error)
             continue
 
-        if IpcTransport.name in errors and _NO_LISTENER not in errors[IpcTransport.name]:
-            log.warning("KV goes to a GPU of this host over %s: %s", transport.name, errors[IpcTransport.name])
-        if isinstance(transport, TcpTransport) and transport.options.setting == "auto" and rdma_ports():
-            cause = errors.get(
-                UcxTransport.name, f"{'this node' if UcxTransport.name in endpoints else 'the peer'} offers no ucx"
-            )
-            address, _, _ = endpoints[TcpTransport.name].address.partition("#")
-            log.warning("this host has RDMA devices, but KV goes to %s over tcp: %s", address, cause)
+        _warn_of_fallback(transport, endpoints, errors)
         return transport.name, link
 
     names = ", ".join(transport.name for transport in ours)
     raise LinkError("; ".join(errors.values()) or f"this node has {names}, and its peer {', '.join(endpoints)}")
+
+
+def _warn_of_fallback(chosen: Transport, endpoints: dict[str, Endpoint], errors: dict[str, str]) -> None:
+    """Warns if a link uses a slower transport than the hardware offers. `errors` says why the better ones failed."""
+    if IpcTransport.name in errors and _NO_LISTENER not in errors[IpcTransport.name]:
+        log.warning("KV goes to a GPU of this host over %s: %s", chosen.name, errors[IpcTransport.name])
+    if isinstance(chosen, TcpTransport) and chosen.options.setting == "auto" and rdma_ports():
+        side_without_ucx = "this node" if UcxTransport.name in endpoints else "the peer"
+        cause = errors.get(UcxTransport.name, f"{side_without_ucx} offers no ucx")
+        address, _, _ = endpoints[TcpTransport.name].address.partition("#")
+        log.warning("this host has RDMA devices, but KV goes to %s over tcp: %s", address, cause)

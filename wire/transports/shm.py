@@ -1,8 +1,8 @@
-"""Between processes of one Linux host: the writer maps the receiver's pool and copies straight into it.
+"""The `shm` transport, between processes of one Linux host: the writer maps the receiver's pool and copies into it.
 
-The pool's descriptor is passed over a Unix socket in the abstract namespace, so there is no file to leave
-behind. Nothing can stop a writer from outside. The socket's end of file says that it has unmapped the pool
-or died, and only that ends a link.
+The pool's descriptor is passed over a Unix socket in the abstract namespace, so there is no file to leave behind.
+Nothing can stop a writer from outside. The socket's end of file says that it has unmapped the pool or died, and only
+that ends a link.
 """
 
 import mmap
@@ -36,6 +36,8 @@ _CREDENTIALS = struct.Struct("iII")  # process, user, group
 
 
 class ShmLink(SocketLink):
+    """A writer's mapping of the receiver's pool."""
+
     def __init__(self, source: PoolMemory, endpoint: Endpoint, key: str, name: str) -> None:
         self._source = source.bytes
         super().__init__("shm", socket.AF_UNIX, f"\0{endpoint.address}", key, name)
@@ -50,18 +52,19 @@ class ShmLink(SocketLink):
         finally:
             os.close(descriptors[0])
 
-    def _write(self, ticket: TenancyId, copies: Copies) -> None:
-        for source, target in zip(copies.source.slices(), copies.target.slices(), strict=True):
+    def _write(self, tenancy_id: TenancyId, copies: Copies) -> None:
+        for source, target in zip(copies.source.slices_to_write(), copies.target.slices_to_write(), strict=True):
             self._target[target] = self._source[source]  # numpy releases the GIL.
         self._require_open()  # A copy into a dead receiver's memory succeeds.
 
     def close(self) -> None:
+        """Unmaps the pool, and only then closes the socket, whose end tells the receiver that the pages are safe."""
         self._target = np.empty(0, np.uint8)
         super().close()
 
 
 class LocalListener(SocketListener):
-    """For writers of this host and user, who map the pool."""
+    """A listener for writers that map the pool, which must run on this host and as this user."""
 
     def __init__(self, transport: str, key: str, events: LinkEvents) -> None:
         address = f"pd-{secrets.token_hex(16)}"
@@ -71,21 +74,21 @@ class LocalListener(SocketListener):
         super().__init__(server, transport, address, key, events)
 
     @abstractmethod
-    def _share(self, connection: socket.socket, deadline: float, confirm: Callable[[], None]) -> None:
-        """The rest of `_serve`."""
+    def _share_pool(self, connection: socket.socket, deadline: float, confirm: Callable[[], None]) -> None:
+        """Does the work of `_serve` for a writer whose user has been checked."""
 
     def _serve(self, connection: socket.socket, link: str, deadline: float, confirm: Callable[[], None]) -> None:
         credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
         _, user, _ = _CREDENTIALS.unpack(credentials)
         if user != os.geteuid():
             raise LinkError(f"the writer runs as user {user}, and this node as {os.geteuid()}")
-        self._share(connection, deadline, confirm)
+        self._share_pool(connection, deadline, confirm)
 
-    def allow(self, link: str, ticket: TenancyId, extent: Ranges) -> None:
-        """A writer that has the mapping can write anywhere."""
+    def allow(self, link: str, tenancy_id: TenancyId, allowed: Ranges) -> None:
+        """Does nothing, since a writer that has the mapping can write anywhere."""
 
-    def revoke(self, ticket: TenancyId) -> None:
-        """Likewise."""
+    def revoke(self, tenancy_id: TenancyId) -> None:
+        """Does nothing, since a mapping cannot be taken back."""
 
     def fence(self, link: str) -> None:
         """Asks the writer to close the link."""
@@ -93,11 +96,13 @@ class LocalListener(SocketListener):
 
 
 class ShmListener(LocalListener):
+    """Passes the pool's memfd to each writer."""
+
     def __init__(self, pool: PoolMemory, key: str, events: LinkEvents) -> None:
         self._pool = pool
         super().__init__("shm", key, events)
 
-    def _share(self, connection: socket.socket, deadline: float, confirm: Callable[[], None]) -> None:
+    def _share_pool(self, connection: socket.socket, deadline: float, confirm: Callable[[], None]) -> None:
         assert self._pool.descriptor is not None
         connection.sendall(OK)
         socket.send_fds(connection, [OK], [self._pool.descriptor])
@@ -107,6 +112,8 @@ class ShmListener(LocalListener):
 
 
 class ShmTransport(Transport):
+    """Copies between host pools through shared memory."""
+
     name = "shm"
 
     def __init__(self, options: TransportOptions) -> None:

@@ -1,4 +1,4 @@
-"""Reading and opening stream sockets."""
+"""Helpers for stream sockets: reads with a deadline, listening, addresses and TCP options."""
 
 import contextlib
 import ipaddress
@@ -8,14 +8,17 @@ import time
 from wire.transports.base import Binding
 
 BACKLOG = 1024
-"""A flooded port works through this many connections well within a writer's wait for its greeting."""
+"""A flooded port works through this many connections well within a writer's wait for its handshake."""
 
 KEEPALIVE = {"TCP_KEEPIDLE": 30, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 3}
 """An idle link to a host that has vanished ends after a minute, and gives back its thread and registration."""
 
 
 def read_exactly(connection: socket.socket, size: int, deadline: float | None = None) -> bytes:
-    """A deadline is a time of `time.monotonic`. It holds for all the bytes, however slowly they trickle in."""
+    """Reads `size` bytes, or raises ConnectionError or TimeoutError.
+
+    The deadline is a time of `time.monotonic`. It holds for all the bytes together, however slowly they arrive.
+    """
     received = bytearray()
     while len(received) < size:
         if deadline is not None:
@@ -28,19 +31,21 @@ def read_exactly(connection: socket.socket, size: int, deadline: float | None = 
 
 
 def seconds_until(deadline: float) -> float:
-    if (left := deadline - time.monotonic()) <= 0:
+    """Returns the time that is left, or raises TimeoutError if there is none."""
+    left_s = deadline - time.monotonic()
+    if left_s <= 0:
         raise TimeoutError("timed out")
-    return left
+    return left_s
 
 
 def listen_on(binding: Binding, port_offset: int) -> tuple[socket.socket, str]:
-    """A TCP server, and the address to dial it at."""
+    """Opens a listening TCP socket, and returns it with the address that writers should dial."""
     server = socket.create_server((binding.host, binding.port(port_offset)), backlog=BACKLOG)
     return server, binding.address(server.getsockname()[1])
 
 
 def is_loopback(host: str) -> bool:
-    """Names are not looked up."""
+    """Returns whether the host is a loopback address or `localhost`. Names are not resolved."""
     try:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:
@@ -48,9 +53,9 @@ def is_loopback(host: str) -> bool:
 
 
 def shut_down(connection: socket.socket, how: int) -> None:
-    """Wakes whoever uses the connection. Another thread may call it, since it leaves any TLS state alone.
+    """Shuts a connection down, which wakes any thread that is blocked on it. Any thread may call it.
 
-    SSLSocket.shutdown would drop that state, and the reader would go on to take ciphertext for data.
+    It bypasses SSLSocket.shutdown, which drops the TLS state, so that a reader would take ciphertext for data.
     """
     with contextlib.suppress(OSError):
         socket.socket.shutdown(connection, how)
@@ -62,7 +67,7 @@ def split_address(address: str) -> tuple[str, int]:
 
 
 def local_address_towards(address: str) -> str | None:
-    """This host's own address on the way there."""
+    """Returns this host's own IP address on the route to an address, or None if there is no route."""
     with contextlib.suppress(OSError), socket.socket(type=socket.SOCK_DGRAM) as probe:
         probe.connect(split_address(address))  # This picks a route, and sends nothing.
         return str(probe.getsockname()[0])
@@ -70,6 +75,7 @@ def local_address_towards(address: str) -> str | None:
 
 
 def set_tcp_options(connection: socket.socket) -> None:
+    """Turns Nagle's algorithm off and keepalive on. It leaves Unix sockets alone."""
     if connection.family != socket.AF_INET:
         return
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)

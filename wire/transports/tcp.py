@@ -1,7 +1,8 @@
-"""Between any two hosts: the writer sends from its pool, and a thread of the receiver reads into its own.
+"""The `tcp` transport, between any two hosts: the writer sends from its pool, and the receiver reads into its own.
 
-At either end, a device pool's bytes pass through a stage. Unless the receiver is on loopback alone, links run inside
-TLS, and its address ends in `#` and its certificate's fingerprint. Only a link's own thread reads or writes its socket.
+A frame is a header, the target ranges and their bytes, and the receiver acknowledges each. At either end, a GPU
+pool's bytes pass through a staging buffer. Unless the receiver is on loopback alone, links run inside TLS, and its
+address ends in `#` and its certificate's fingerprint. Only a link's own thread reads or writes its socket.
 """
 
 import select
@@ -30,47 +31,50 @@ _HEADER = struct.Struct("<QQQ")  # slot, generation, count of ranges
 _WORD = np.dtype("<i8")
 
 
-def _within_reach(pool: Memory) -> HostBytes:
-    reached = pool.new_staging_buffer() if isinstance(pool, DevicePool) else pool
-    assert isinstance(reached, HostBytes)
-    return reached
+def _host_side(pool: Memory) -> HostBytes:
+    """Returns the host memory that a socket reads or writes: the pool itself, or a new staging buffer for a GPU's."""
+    memory = pool.new_staging_buffer() if isinstance(pool, DevicePool) else pool
+    assert isinstance(memory, HostBytes)
+    return memory
 
 
 def _views(source: HostBytes, ranges: Ranges) -> Iterator[memoryview]:
-    """The ranges' bytes in order. Each view holds until the next is asked for."""
+    """Yields the ranges' bytes in order. Each view is valid only until the next is asked for."""
     whole = source.bytes.data
     if isinstance(source, StagingBuffer):
         for part in ranges.split(source.size):
             source.copy_from_pool(part)
             yield whole[: part.size]
     else:
-        for piece in ranges.slices():
+        for piece in ranges.slices_to_write():
             yield whole[piece]
 
 
 class TcpLink(SocketLink):
+    """A writer's TCP connection."""
+
     def __init__(self, source: Memory, endpoint: Endpoint, key: str, name: str) -> None:
-        self._source = _within_reach(source)
+        self._source = _host_side(source)
         address, _, self._fingerprint = endpoint.address.partition("#")
         super().__init__("tcp", socket.AF_INET, split_address(address), key, name)
 
-    def _secure(self, deadline: float) -> None:
+    def _start_tls(self, deadline: float) -> None:
         if self._fingerprint:
             self._socket = connect_tls(self._socket, self._fingerprint, deadline)
         elif not is_loopback(self._socket.getpeername()[0]):
             raise LinkError("the receiver is not on loopback, and its endpoint names no certificate")
 
     def _set_up(self, name: str, deadline: float) -> None:
-        """The socket is all that this link needs."""
+        """Does nothing, since the socket is all that this link needs."""
 
-    def _write(self, ticket: TenancyId, copies: Copies) -> None:
+    def _write(self, tenancy_id: TenancyId, copies: Copies) -> None:
         for first in range(0, len(copies.target.offsets), MAX_FRAME_RANGES):
             part = slice(first, first + MAX_FRAME_RANGES)
             source, target = (Ranges(side.offsets[part], side.lengths[part]) for side in copies)
-            self._write_frame(ticket, source, target)
+            self._write_frame(tenancy_id, source, target)
 
-    def _write_frame(self, ticket: TenancyId, source: Ranges, target: Ranges) -> None:
-        header = _HEADER.pack(ticket.slot, ticket.generation, len(target.offsets))
+    def _write_frame(self, tenancy_id: TenancyId, source: Ranges, target: Ranges) -> None:
+        header = _HEADER.pack(tenancy_id.slot, tenancy_id.generation, len(target.offsets))
         self._socket.sendall(header + np.concatenate(target).astype(_WORD).tobytes())
         for rest in _views(self._source, source):
             while rest:
@@ -79,10 +83,13 @@ class TcpLink(SocketLink):
 
 
 @dataclass
-class _Grant:
-    """The lock is held for each write to the pool, so no byte lands once `revoke` has returned."""
+class _WriteGrant:
+    """The ranges that some links may write for one tenancy.
 
-    extent: Ranges
+    The lock is held for each write to the pool, so no byte arrives once `revoke` has returned.
+    """
+
+    allowed: Ranges
     links: set[str] = field(default_factory=set)
     lock: threading.Lock = field(default_factory=threading.Lock)
     revoked: bool = False
@@ -92,15 +99,18 @@ class _Grant:
             raise LinkError("its tenancy ended in the middle of a write")
 
     def covers(self, ranges: Ranges) -> bool:
-        homes = np.searchsorted(self.extent.offsets, ranges.offsets, side="right") - 1
-        room = self.extent.offsets[homes] + self.extent.lengths[homes] - ranges.offsets
-        return bool(np.all((homes >= 0) & (ranges.lengths > 0) & (ranges.lengths <= room)))
+        """Returns whether each range is non-empty and lies within one of the allowed ranges."""
+        containing = np.searchsorted(self.allowed.offsets, ranges.offsets, side="right") - 1
+        room = self.allowed.offsets[containing] + self.allowed.lengths[containing] - ranges.offsets
+        return bool(np.all((containing >= 0) & (ranges.lengths > 0) & (ranges.lengths <= room)))
 
 
 class TcpListener(SocketListener):
+    """Receives frames into the pool, and ends any link that writes outside its tenancy's pages."""
+
     def __init__(self, pool: Memory, binding: Binding, key: str, events: LinkEvents) -> None:
         self._pool = pool
-        self._grants: dict[tuple[int, int], _Grant] = {}
+        self._grants: dict[tuple[int, int], _WriteGrant] = {}
         server, address = listen_on(binding, TcpTransport.port_offset)
         is_local = is_loopback(server.getsockname()[0]) and binding.advertised in (None, binding.host)
         self._tls = None if is_local else TlsServer()
@@ -111,16 +121,16 @@ class TcpListener(SocketListener):
     def _wrap(self, connection: socket.socket) -> socket.socket:
         return connection if self._tls is None else self._tls.wrap(connection)
 
-    def _secure(self, connection: socket.socket, deadline: float) -> None:
+    def _start_tls(self, connection: socket.socket, deadline: float) -> None:
         if isinstance(connection, ssl.SSLSocket):
             accept_tls(connection, deadline)
 
-    def allow(self, link: str, ticket: TenancyId, extent: Ranges) -> None:
+    def allow(self, link: str, tenancy_id: TenancyId, allowed: Ranges) -> None:
         if link in self._links:
-            self._grants.setdefault((ticket.slot, ticket.generation), _Grant(extent)).links.add(link)
+            self._grants.setdefault((tenancy_id.slot, tenancy_id.generation), _WriteGrant(allowed)).links.add(link)
 
-    def revoke(self, ticket: TenancyId) -> None:
-        if grant := self._grants.pop((ticket.slot, ticket.generation), None):
+    def revoke(self, tenancy_id: TenancyId) -> None:
+        if grant := self._grants.pop((tenancy_id.slot, tenancy_id.generation), None):
             grant.revoked = True  # Set first, or a reader that never runs dry could keep taking the lock.
             with grant.lock:
                 pass
@@ -129,7 +139,8 @@ class TcpListener(SocketListener):
         self._shut_down(link, socket.SHUT_RDWR)
 
     def _serve(self, connection: socket.socket, link: str, deadline: float, confirm: Callable[[], None]) -> None:
-        target = _within_reach(self._pool)
+        """Reads frames into the pool and acknowledges each, until the connection ends."""
+        target = _host_side(self._pool)
         confirm()
         # Closing then resets the connection. A mere end of file would leave a writer that is sending blocked.
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
@@ -148,7 +159,8 @@ class TcpListener(SocketListener):
         except ssl.SSLError as error:
             raise LinkError(f"TLS failed: {error}") from error
 
-    def _read_header(self, connection: socket.socket, link: str, start: bytes) -> tuple[_Grant, Ranges]:
+    def _read_header(self, connection: socket.socket, link: str, start: bytes) -> tuple[_WriteGrant, Ranges]:
+        """Reads the rest of a frame's header and its ranges, and raises LinkError unless the link may write them."""
         slot, generation, count = _HEADER.unpack(start + read_exactly(connection, _HEADER.size - len(start)))
         if count > MAX_FRAME_RANGES:
             raise LinkError(f"a frame has {count:,} ranges; the limit is {MAX_FRAME_RANGES:,}")
@@ -164,8 +176,9 @@ class TcpListener(SocketListener):
 
 
 def _read_ranges(
-    connection: socket.socket, readable: "select.poll", target: HostBytes, ranges: Ranges, grant: _Grant
+    connection: socket.socket, readable: "select.poll", target: HostBytes, ranges: Ranges, grant: _WriteGrant
 ) -> None:
+    """Reads a frame's bytes into the pool, through the staging buffer if the pool is on a GPU."""
     whole = target.bytes.data
     if isinstance(target, StagingBuffer):
         for part in ranges.split(target.size):
@@ -178,7 +191,8 @@ def _read_ranges(
             _read_into(connection, readable, whole[piece], grant)
 
 
-def _read_into(connection: socket.socket, readable: "select.poll", rest: memoryview, grant: _Grant) -> None:
+def _read_into(connection: socket.socket, readable: "select.poll", rest: memoryview, grant: _WriteGrant) -> None:
+    """Fills a buffer from a non-blocking socket. The grant's lock is held for each read, but never while waiting."""
     while rest:
         try:
             with grant.lock:
@@ -193,6 +207,8 @@ def _read_into(connection: socket.socket, readable: "select.poll", rest: memoryv
 
 
 class TcpTransport(Transport):
+    """Sends KV over TCP. Every host has it."""
+
     name = "tcp"
     port_offset = 1
 

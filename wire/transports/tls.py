@@ -2,7 +2,7 @@
 
 A receiver makes a self-signed certificate when it starts to listen. The certificate's SHA-256 fingerprint reaches
 writers in the endpoint, through the authenticated control channel, and they accept no other certificate. A writer
-has none of its own: it proves the decode node's key in the greeting, which runs inside TLS.
+has none of its own: it proves the decode node's key in the link's handshake, which runs inside TLS.
 """
 
 import contextlib
@@ -18,23 +18,23 @@ from wire.transports.sockets import seconds_until
 
 
 class TlsServer:
-    """A receiver's certificate. The private key lives only in this process's memory."""
+    """A receiver's certificate and TLS context. The private key lives only in this process's memory."""
 
     def __init__(self) -> None:
         certificate, private_key = _self_signed()
         self.fingerprint = _fingerprint(ssl.PEM_cert_to_DER_cert(certificate.decode("ascii")))
         self._context = _context(ssl.PROTOCOL_TLS_SERVER)
-        self._context.num_tickets = 0  # A writer takes any bytes that come unasked for the link's end.
+        self._context.num_tickets = 0  # A writer would mistake a session tenancy_id's bytes for the link's end.
         with _as_file(certificate) as certificate_file, _as_file(private_key) as key_file:
             self._context.load_cert_chain(certificate_file, key_file)
 
     def wrap(self, connection: socket.socket) -> ssl.SSLSocket:
-        """Takes over the connection's descriptor. The handshake is left to the connection's own thread."""
+        """Returns a TLS socket that takes over the descriptor. The connection's own thread runs the handshake."""
         return self._context.wrap_socket(connection, server_side=True, do_handshake_on_connect=False)
 
 
 def accept_tls(connection: ssl.SSLSocket, deadline: float) -> None:
-    """Runs the receiver's side of the handshake."""
+    """Runs the receiver's side of the TLS handshake."""
     try:
         connection.settimeout(seconds_until(deadline))
         connection.do_handshake()
@@ -43,7 +43,10 @@ def accept_tls(connection: ssl.SSLSocket, deadline: float) -> None:
 
 
 def connect_tls(connection: socket.socket, fingerprint: str, deadline: float) -> ssl.SSLSocket:
-    """Runs the writer's side of the handshake, and takes over the connection's descriptor."""
+    """Runs the writer's side of the TLS handshake, and returns a socket that takes over the descriptor.
+
+    It raises LinkError unless the receiver's certificate has this fingerprint.
+    """
     context = _context(ssl.PROTOCOL_TLS_CLIENT)
     # The fingerprint takes the place of an authority, a name and a date. OpenSSL still checks that the peer
     # holds the certificate's private key.

@@ -25,7 +25,7 @@ from tests.support.links import (
 )
 from wire.kv.plan import Copies
 from wire.messages import Endpoint
-from wire.transports import socket_links as sockets
+from wire.transports import socket_links
 from wire.transports.base import LinkError
 from wire.transports.registry import open_link
 
@@ -54,10 +54,10 @@ def proof(label, challenge, nonce=NONCE, name=NAME):
 
 def greet(peer, transport):
     challenge = read(peer, 32)
-    greeting = NONCE + NAME.encode() + proof(f"pd {transport} writer", challenge)
-    peer.sendall(greeting)
+    handshake = NONCE + NAME.encode() + proof(f"pd {transport} writer", challenge)
+    peer.sendall(handshake)
     assert read(peer, 32) == proof(f"pd {transport} receiver", challenge)
-    return greeting
+    return handshake
 
 
 @contextlib.contextmanager
@@ -100,10 +100,10 @@ def logs_and_serves_on(writer, receiver, caplog):
 @every_transport
 @pytest.mark.parametrize(
     ("sent", "cause"),
-    [(bytes(range(256)), "did not prove the key"), (b"x" * 40, "greeting was cut off")],
+    [(bytes(range(256)), "did not prove the key"), (b"x" * 40, "handshake was cut off")],
     ids=["garbage", "cut off"],
 )
-def test_a_bad_greeting_is_refused(receiver, logs_and_serves_on, sent, cause):
+def test_a_bad_handshake_is_refused(receiver, logs_and_serves_on, sent, cause):
     with dial(receiver.endpoint()) as peer:
         read(peer, 32)
         peer.sendall(sent)
@@ -112,13 +112,13 @@ def test_a_bad_greeting_is_refused(receiver, logs_and_serves_on, sent, cause):
 
 @every_transport
 def test_a_wrong_key_is_refused(writer, receiver, logs_and_serves_on):
-    with pytest.raises(LinkError, match="refused the greeting"):
+    with pytest.raises(LinkError, match="refused the handshake"):
         writer.connect(receiver.endpoint(), key="x" * 32)
     logs_and_serves_on("did not prove the key")
 
 
 @tcp_only
-def test_a_recorded_greeting_is_of_no_use_again(receiver, logs_and_serves_on):
+def test_a_recorded_handshake_is_of_no_use_again(receiver, logs_and_serves_on):
     with dial(receiver.endpoint()) as first, dial(receiver.endpoint()) as second:
         second.sendall(greet(first, "tcp"))
         logs_and_serves_on("did not prove the key")
@@ -132,23 +132,23 @@ def test_a_proof_holds_for_one_name_only(receiver, logs_and_serves_on):
 
 
 @tcp_only
-def test_a_greeting_that_trickles_in_meets_one_deadline(receiver, logs_and_serves_on, monkeypatch):
-    monkeypatch.setattr(sockets, "GREETING_WAIT_S", 0.3)
+def test_a_handshake_that_trickles_in_meets_one_deadline(receiver, logs_and_serves_on, monkeypatch):
+    monkeypatch.setattr(socket_links, "HANDSHAKE_TIMEOUT_S", 0.3)
     with dial(receiver.endpoint()) as peer, pytest.raises(ConnectionError):
         for _ in range(95):
             peer.sendall(b"x")
             time.sleep(0.05)  # Each byte is well in time for a timeout on each read.
     monkeypatch.undo()
-    logs_and_serves_on("greeting took more than")
+    logs_and_serves_on("handshake took more than")
 
 
 @tcp_only
 def test_a_writer_neither_sends_the_key_nor_trusts_its_own_proof_played_back(writer):
     def play(peer):
         peer.sendall(NONCE)
-        greeting = read(peer, 96)
-        peer.sendall(greeting[64:])
-        assert KEY.encode() not in greeting
+        handshake = read(peer, 96)
+        peer.sendall(handshake[64:])
+        assert KEY.encode() not in handshake
         assert peer.recv(1) == b""
 
     with false_receiver(play) as endpoint, pytest.raises(LinkError, match="did not prove the key"):
@@ -219,14 +219,14 @@ def test_a_trial_write_that_is_claimed_but_never_lands_gets_no_link(receiver, lo
 def test_a_bad_tcp_frame_ends_its_link(receiver, logs_and_serves_on, frame, cause):
     with tcp_peer(receiver) as peer:
         peer.sendall(frame)
-    receiver.allocate_for_transfer("down")
+    receiver.expect("down")
     receiver.listener.revoke(TENANCY_ID)
     logs_and_serves_on(cause)
 
 
 @tcp_only
 @pytest.mark.parametrize(
-    ("ticket", "target"),
+    ("tenancy_id", "target"),
     [
         (TENANCY_ID, (99, 8)),
         (TENANCY_ID, (193, 8)),
@@ -234,11 +234,11 @@ def test_a_bad_tcp_frame_ends_its_link(receiver, logs_and_serves_on, frame, caus
         (TENANCY_ID._replace(generation=4), (100, 8)),
     ],
 )
-def test_tcp_refuses_a_write_outside_the_tenancy(writer, receiver, ticket, target):
+def test_tcp_refuses_a_write_outside_the_tenancy(writer, receiver, tenancy_id, target):
     link = writer.link_to(receiver, allowed=(100, 100))
     with pytest.raises(LinkError):
-        link.write(ticket, Copies(ranges((0, 8)), ranges(target)))
-    receiver.allocate_for_transfer("down")
+        link.write(tenancy_id, Copies(ranges((0, 8)), ranges(target)))
+    receiver.expect("down")
     assert not receiver.bytes.any()
 
 
@@ -250,5 +250,5 @@ def test_no_byte_lands_after_a_revoke_in_the_middle_of_a_range(receiver):
 
         receiver.listener.revoke(TENANCY_ID)
         peer.sendall(b"5678")
-        receiver.allocate_for_transfer("down")
+        receiver.expect("down")
     assert bytes(receiver.bytes[:8]) == b"1234\0\0\0\0"

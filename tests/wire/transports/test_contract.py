@@ -1,4 +1,4 @@
-"""What every transport promises. `make test-rdma` runs this folder over verbs, without the conftest.py above it."""
+"""What every transport promises. `make test-rdma` runs this directory over verbs, without the conftest.py above it."""
 
 import queue
 import time
@@ -31,9 +31,8 @@ from tests.support.links import (
     wait_until,
 )
 from wire.kv.plan import Copies, Ranges
-from wire.transports import socket_links as sockets
+from wire.transports import socket_links
 from wire.transports.base import LinkError
-from wire.transports.ucx import transport as ucx
 
 PIECE = 4096
 SMALL = in_place(16, PIECE)
@@ -81,7 +80,7 @@ def test_bytes_land_where_they_should_and_nowhere_else(writer, receiver, pieces)
     assert np.array_equal(receiver.bytes, expected)
     assert link.is_open()
     link.close()
-    receiver.allocate_for_transfer("down")
+    receiver.expect("down")
 
 
 @every_link_setup
@@ -89,7 +88,7 @@ def test_a_write_past_the_end_of_the_pool_fails(writer, receiver):
     link = writer.link_to(receiver)
     with pytest.raises(LinkError):
         link.write(TENANCY_ID, Copies(ranges((0, 8)), ranges((SIZE - 4, 8))))
-    receiver.allocate_for_transfer("down")
+    receiver.expect("down")
     assert not receiver.bytes.any()
 
 
@@ -100,7 +99,7 @@ def test_a_fenced_link_writes_nothing_and_its_writer_can_link_again(writer, rece
     wait_until(lambda: not link.is_open())
     with pytest.raises(LinkError):
         link.write(TENANCY_ID, SMALL)
-    receiver.allocate_for_transfer("down")
+    receiver.expect("down")
     assert not receiver.bytes.any()
 
     writer.link_to(receiver, "m" * 32).write(TENANCY_ID, WHOLE)
@@ -117,7 +116,7 @@ def test_links_work_side_by_side_and_a_fence_ends_only_one(writer, receiver):
             receiver.listener.allow(name, TENANCY_ID, ranges((0, SIZE)))
         receiver.listener.fence(names[0])
         links[0].close()
-        receiver.allocate_for_transfer("down", names[0])
+        receiver.expect("down", names[0])
 
         shares = [Copies(*[ranges((index * share, share))] * 2) for index in (1, 2, 3)]
         list(threads.map(lambda link, copies: link.write(TENANCY_ID, copies), links[1:], shares))
@@ -133,7 +132,7 @@ def test_closing_a_listener_ends_its_links(writer, receiver):
     receiver.listener.close()
     wait_until(lambda: not link.is_open())
     link.close()
-    receiver.allocate_for_transfer("down")
+    receiver.expect("down")
     with pytest.raises(LinkError):
         writer.connect(receiver.endpoint())
 
@@ -143,7 +142,7 @@ def test_a_stopped_writer_is_fenced_and_lands_no_byte_when_it_resumes(options, r
     with RemoteObject(Writer, options) as writer:
         stop_in_mid_copy(writer, receiver)
         receiver.listener.fence(NAME)
-        receiver.allocate_for_transfer("down")
+        receiver.expect("down")
         receiver.bytes[:] = 0
         resume_and_fail(writer)
     assert not receiver.bytes.any()
@@ -159,7 +158,7 @@ def test_a_stopped_writer_with_a_mapping_holds_its_link_until_it_has_finished_it
             receiver.events.get(timeout=0.5)
 
         writer.resume()
-        receiver.allocate_for_transfer("down")
+        receiver.expect("down")
         assert np.array_equal(receiver.bytes[: 16 * PIECE], source_bytes(16 * PIECE))
         assert pools_mapped(writer) == own
 
@@ -173,12 +172,12 @@ def test_a_fence_holds_against_a_writer_at_full_speed(options, receiver):
         wait_until(lambda: receiver.bytes[SIZE // 2])
 
         receiver.listener.fence(NAME)
-        receiver.allocate_for_transfer("down")
+        receiver.expect("down")
         receiver.bytes[:] = 0
         start = time.monotonic()
         with pytest.raises(LinkError):
             writer.result()
-    assert time.monotonic() - start < sockets.STALL_S / 3
+    assert time.monotonic() - start < socket_links.STALL_S / 3
     assert not receiver.bytes.any()
 
 
@@ -189,7 +188,7 @@ def test_no_byte_lands_once_a_tenancy_is_revoked_in_mid_copy(options, receiver):
         receiver.listener.revoke(TENANCY_ID)
         receiver.bytes[:] = 0
         resume_and_fail(writer)
-        receiver.allocate_for_transfer("down")
+        receiver.expect("down")
     assert not receiver.bytes.any()
 
 
@@ -215,7 +214,7 @@ def test_a_killed_writer_ends_its_link_and_the_receiver_serves_on(options, write
                 receiver.clear()
                 victim.start("write_for_ever", WHOLE)
                 receiver.wait_for_byte(SIZE // 2)
-            receiver.allocate_for_transfer("down")
+            receiver.expect("down")
 
         receiver.clear()
         writer.link_to(receiver).write(TENANCY_ID, WHOLE)
@@ -229,14 +228,14 @@ def test_a_write_fails_promptly_when_its_receiver_dies(options, writer):
         start = time.monotonic()
         with midway(receiver.kill), pytest.raises(LinkError):
             link.write(TENANCY_ID, WHOLE)
-    assert time.monotonic() - start < sockets.STALL_S / 3
+    assert time.monotonic() - start < socket_links.STALL_S / 3
     assert not link.is_open()
 
 
 @through_sockets
 def test_a_stalled_write_fails_and_then_reads_its_source_no_more(options, writer, monkeypatch):
-    monkeypatch.setattr(sockets, "STALL_S", 1.0)
-    monkeypatch.setattr(ucx, "STALL_S", 1.0)
+    monkeypatch.setattr(socket_links, "STALL_S", 1.0)
+    monkeypatch.setattr("wire.transports.ucx.transport.STALL_S", 1.0)
     with RemoteObject(Receiver, options) as receiver:
         link = writer.link_to(receiver)
         with midway(receiver.stop), pytest.raises(LinkError, match="timed out"):
@@ -246,7 +245,7 @@ def test_a_stalled_write_fails_and_then_reads_its_source_no_more(options, writer
         receiver.resume()
         with pytest.raises(LinkError):
             link.write(TENANCY_ID, SMALL)
-        receiver.allocate_for_transfer("down")
+        receiver.expect("down")
         assert 255 not in receiver.contents()
 
 
@@ -270,7 +269,7 @@ def test_many_links_leave_no_descriptor_thread_or_mapping_behind(options):
             if number % 2:
                 receiver.fence(name)
             writer.close()
-            receiver.allocate_for_transfer("down", name)
+            receiver.expect("down", name)
 
         def held():
             ends = [psutil.Process(end.process.pid) for end in (receiver, writer)]

@@ -29,10 +29,9 @@ from wire.kv.memory import PoolMemory
 from wire.messages import Endpoint
 from wire.transports.base import Binding, LinkError, LinkEvents, TransportOptions, TransportUnavailable
 from wire.transports.registry import open_link, start_listener, usable_transports
-from wire.transports.ucx import bindings as libucp
-from wire.transports.ucx import devices as rdma
-from wire.transports.ucx import worker as ucp
+from wire.transports.ucx import bindings
 from wire.transports.ucx.devices import UcxLane
+from wire.transports.ucx.worker import UcpWorker
 
 AUTO = TransportOptions(on_device=True)
 UNHEARD = LinkEvents(print, print)
@@ -40,7 +39,7 @@ UNHEARD = LinkEvents(print, print)
 
 @pytest.fixture
 def no_rdma(tmp_path, monkeypatch):
-    monkeypatch.setattr(rdma, "DEVICES", tmp_path)
+    monkeypatch.setattr("wire.transports.ucx.devices.DEVICES", tmp_path)
 
 
 @pytest.fixture
@@ -121,22 +120,22 @@ def test_a_source_that_ucx_cannot_register_says_that_it_is_staged(writer, receiv
 def test_a_remote_key_tells_whether_a_nic_has_registered_the_memory(writer):
     with contextlib.closing(writer.transport.start_worker("127.0.0.1", 0)) as worker:
         key = worker.remote_key(worker.register(PoolMemory(4096, shareable=False)))
-    assert libucp.names_a_nic(key) == (worker.lane is UcxLane.VERBS)
+    assert bindings.names_a_nic(key) == (worker.lane is UcxLane.VERBS)
 
 
 @pytest.mark.parametrize(("keys", "expected"), [([0], False), ([16], False), ([0, 8], True), ([16, 8, 8], True)])
 def test_the_keys_of_ucxs_own_copying_modules_name_no_nic(keys, expected):
     domains = sum(1 << 5 * index for index in range(len(keys))).to_bytes(8, "little")
     packed = domains + b"\x01" + b"".join(bytes([size]) + b"\x08" * size for size in keys) + b"\x08"
-    assert libucp.names_a_nic(packed) == expected
+    assert bindings.names_a_nic(packed) == expected
 
 
 @over("ucx")
 def test_ucx_is_asked_which_kinds_of_memory_it_knows(writer):
     with contextlib.closing(writer.transport.start_worker("127.0.0.1", 0)) as worker:
-        ucp.UcpWorker._require_support(worker, "host")
+        UcpWorker._require_support(worker, "host")
         with pytest.raises(LinkError, match="has no cuda module"):
-            ucp.UcpWorker._require_support(worker, "cuda")
+            UcpWorker._require_support(worker, "cuda")
 
 
 @over("ipc")
@@ -147,7 +146,7 @@ def test_a_writer_whose_socket_ends_without_a_word_holds_its_link_until_it_has_e
         writer.lose_socket()
         with pytest.raises(queue.Empty):
             receiver.events.get(timeout=0.2)
-    receiver.allocate_for_transfer("down")
+    receiver.expect("down")
 
 
 @over("tcp to stand-in")
@@ -159,7 +158,7 @@ def test_a_revoke_waits_for_the_copy_that_the_device_has_begun(writer, receiver,
         may_end.wait(WAIT_S)
         land(stage, ranges)
 
-    monkeypatch.setattr(StandInStage, "land", land_late)
+    monkeypatch.setattr(StandInStage, "copy_to_pool", land_late)
     writer.link_to(receiver)
     with ThreadPoolExecutor(2) as threads:
         writing = threads.submit(writer.write, in_place(1, 8))
@@ -173,12 +172,16 @@ def test_a_revoke_waits_for_the_copy_that_the_device_has_begun(writer, receiver,
 
 @pytest.mark.parametrize(
     ("options", "failing"),
-    [("tcp from stand-in", "fetch"), ("ucx from stand-in", "fetch"), ("tcp to stand-in", "land")],
+    [
+        ("tcp from stand-in", "copy_from_pool"),
+        ("ucx from stand-in", "copy_from_pool"),
+        ("tcp to stand-in", "copy_to_pool"),
+    ],
     indirect=["options"],
 )
 def test_a_copy_that_a_device_fails_ends_the_link_with_its_cause(writer, receiver, failing, monkeypatch, caplog):
     monkeypatch.setattr(StandInStage, failing, fail)
     with pytest.raises(LinkError) as raised:
         writer.link_to(receiver).write(TENANCY_ID, in_place(1, 8))
-    receiver.allocate_for_transfer("down")
+    receiver.expect("down")
     assert "the device said no" in str(raised.value) + caplog.text

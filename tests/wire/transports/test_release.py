@@ -49,7 +49,7 @@ def test_both_ends_of_a_closed_link_release_their_pools(options):
     receiver, writer = Receiver(options), Writer(options)
     writer.link_to(receiver).write(TENANCY_ID, in_place(1, 8))
     writer.close()
-    receiver.allocate_for_transfer("down")
+    receiver.expect("down")
     receiver.listener.close()
     assert held_pools() - before
 

@@ -85,7 +85,7 @@ def test_kv_on_loopback_is_not_encrypted(writer, receiver):
 def test_a_flipped_bit_ends_the_link_and_never_lands(writer, receiver, caplog):
     with pytest.raises(LinkError):
         write_through(Relay(receiver.endpoint(), flip_at=WRITTEN // 2), writer, receiver)
-    receiver.allocate_for_transfer("down")
+    receiver.expect("down")
 
     landed = np.flatnonzero(receiver.bytes)
     assert 0 < landed.size <= WRITTEN // 2
@@ -94,7 +94,7 @@ def test_a_flipped_bit_ends_the_link_and_never_lands(writer, receiver, caplog):
 
 
 @over("tcp+tls")
-def test_a_receiver_with_the_key_but_another_certificate_gets_no_greeting(options, writer, receiver):
+def test_a_receiver_with_the_key_but_another_certificate_gets_no_handshake(options, writer, receiver):
     other = Receiver(options)
     address = other.endpoint().address.partition("#")[0] + "#" + receiver.endpoint().address.partition("#")[2]
     with contextlib.closing(other.listener), pytest.raises(LinkError, match="certificate is not the one"):
@@ -121,7 +121,7 @@ def test_a_receiver_does_not_fall_back_to_a_writer_without_tls(receiver, caplog)
 
 @over("tcp+tls")
 def test_tls_alone_does_not_admit_a_writer(writer, receiver, caplog):
-    with pytest.raises(LinkError, match="refused the greeting"):
+    with pytest.raises(LinkError, match="refused the handshake"):
         writer.connect(receiver.endpoint(), key="x" * len(KEY))
     wait_until(lambda: "did not prove the key" in caplog.text)
 
@@ -165,8 +165,9 @@ import sys
 sys.modules["cryptography"] = None
 from wire.kv.memory import PoolMemory
 from wire.messages import Endpoint
-from wire.transports.registry import Options, open_link, usable
-open_link(PoolMemory({SIZE}, shareable=False), usable(Options("tcp")), ({receiver.endpoint()!r},), {KEY!r}, "n" * 32)
+from wire.transports.registry import TransportOptions, open_link, usable_transports
+transports = usable_transports(TransportOptions("tcp"))
+open_link(PoolMemory({SIZE}, shareable=False), transports, ({receiver.endpoint()!r},), {KEY!r}, "n" * 32)
 """
     subprocess.run([sys.executable, "-c", script], check=True, timeout=WAIT_S)
-    receiver.allocate_for_transfer("up")
+    receiver.expect("up")

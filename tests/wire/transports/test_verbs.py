@@ -29,8 +29,7 @@ from wire.kv.memory import PoolMemory
 from wire.messages import Endpoint
 from wire.transports.base import LinkError, TransportUnavailable
 from wire.transports.registry import open_link, usable_transports
-from wire.transports.ucx import bindings as libucp
-from wire.transports.ucx import worker as ucp
+from wire.transports.ucx import bindings, worker
 from wire.transports.ucx.devices import UCX_LOCKED_BYTES, UcxLane
 from wire.transports.ucx.worker import UcpEndpoint
 
@@ -85,7 +84,7 @@ def test_each_pool_is_registered_once_for_a_link_and_nothing_for_a_write(writer,
     assert [region["mrlen"] for region in registrations()].count(SIZE) == 2
 
     writer.close()
-    receiver.allocate_for_transfer("down")
+    receiver.expect("down")
     assert SIZE not in [region["mrlen"] for region in registrations()]
 
 
@@ -107,13 +106,13 @@ def test_auto_falls_back_with_a_warning_when_the_trial_write_is_lost(
     assert receiver.events.empty()
 
 
-def test_a_device_pool_that_the_nic_can_register_needs_no_stage(options, monkeypatch):
+def test_a_device_pool_that_the_nic_can_register_needs_no_staging_buffer(options, monkeypatch):
     """UCX is told that the stand-in is host memory, which it is."""
-    monkeypatch.setitem(libucp.MEMORY_TYPES, "cuda", libucp.MEMORY_TYPES["host"])
-    monkeypatch.setitem(ucp._HELPERS, "cuda", "")
-    monkeypatch.setattr(ucp, "_PUTS_TAKE_DEVICE_MEMORY", libucp.API_VERSION)
+    monkeypatch.setitem(bindings.MEMORY_TYPES, "cuda", bindings.MEMORY_TYPES["host"])
+    monkeypatch.setitem(worker._GPU_MODULES, "cuda", "")
+    monkeypatch.setattr("wire.transports.ucx.worker._PUTS_TAKE_DEVICE_MEMORY", bindings.API_VERSION)
     monkeypatch.setattr(StandIn, "has_address", True)
-    monkeypatch.setattr(StandIn, "stage", lambda _: pytest.fail("a stage was used"))
+    monkeypatch.setattr(StandIn, "new_staging_buffer", lambda _: pytest.fail("a staging buffer was used"))
 
     ends = replace(options, source="stand-in", target="stand-in")
     receiver = Receiver(ends)

@@ -1,7 +1,7 @@
-"""The part of UCX's C interface that one-sided writes need. Names and layouts follow ucp/api/ucp.h.
+"""ctypes bindings for the part of UCX's C interface that one-sided writes need. Names and layouts follow ucp/api/ucp.h.
 
-Each struct opens with a mask of the fields that are set, and libucp reads no others. So the layouts of 1.13
-serve later versions too.
+Each struct opens with a mask of the fields that are set, and libucp reads no others. So the layouts of 1.13 serve
+later versions too.
 """
 
 import ctypes
@@ -42,21 +42,29 @@ _SPARE = ("spare", c_uint64 * 32)  # room for the fields that follow, in any ver
 
 
 class UcpContextParams(ctypes.Structure):
+    """Mirrors ucp_params_t."""
+
     MASK = 0b1
     _fields_ = (("field_mask", c_uint64), ("features", c_uint64), _SPARE)
 
 
 class UcpContextAttributes(ctypes.Structure):
+    """Mirrors ucp_context_attr_t."""
+
     MASK = 0b100
     _fields_ = (("field_mask", c_uint64), ("unset", c_uint64 * 2), ("memory_types", c_uint64), _SPARE)
 
 
 class UcpWorkerParams(ctypes.Structure):
+    """Mirrors ucp_worker_params_t."""
+
     MASK = 0b1
     _fields_ = (("field_mask", c_uint64), ("thread_mode", c_int), _SPARE)
 
 
 class UcpMemoryParams(ctypes.Structure):
+    """Mirrors ucp_mem_map_params_t."""
+
     MASK = 0b10011
     _fields_ = (
         ("field_mask", c_uint64),
@@ -69,6 +77,8 @@ class UcpMemoryParams(ctypes.Structure):
 
 
 class UcpEndpointParams(ctypes.Structure):
+    """Mirrors ucp_ep_params_t."""
+
     MASK = 0b111
     _fields_ = (
         ("field_mask", c_uint64),
@@ -81,6 +91,8 @@ class UcpEndpointParams(ctypes.Structure):
 
 
 class UcpRequestParams(ctypes.Structure):
+    """Mirrors ucp_request_param_t."""
+
     _fields_ = (("op_attr_mask", c_uint32), ("flags", c_uint32), ("unset", c_uint64 * 7), ("memh", c_void_p), _SPARE)
 
 
@@ -120,6 +132,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {  # the result, then the arguments
 
 
 def load(path: str | None) -> ctypes.CDLL:
+    """Loads libucp and declares its functions. It raises TransportUnavailable if the library is missing or too old."""
     try:
         library = _open(path or SYSTEM_LIBRARY)
         for name, (result, *arguments) in _SIGNATURES.items():
@@ -131,7 +144,8 @@ def load(path: str | None) -> ctypes.CDLL:
             "conda-forge's ucx, and name a libucp.so.0 outside the loader's path with --libucp"
         ) from error
 
-    if (found := version(library)) < API_VERSION:
+    found = version(library)
+    if found < API_VERSION:
         raise TransportUnavailable(
             f"libucp is version {found[0]}.{found[1]}, and the ucx transport needs "
             f"{API_VERSION[0]}.{API_VERSION[1]} or newer; install conda-forge's ucx, and name it with --libucp"
@@ -146,25 +160,27 @@ def version(library: ctypes.CDLL) -> tuple[int, int]:
 
 
 def check(library: ctypes.CDLL, status: int, doing: str) -> None:
+    """Raises LinkError if a UCX status is an error."""
     if status < 0:
         raise LinkError(f"UCX could not {doing}: {library.ucs_status_string(status).decode()}")
 
 
 def names_a_nic(remote_key: bytes) -> bool:
-    """Whether a NIC has registered the memory. Mapping a GPU's succeeds without that, and no call tells.
+    """Returns whether a packed remote key shows that a NIC has registered the memory.
 
-    A packed key has a 64-bit map of memory domains and the memory's type, and then each domain's key after its length.
+    Mapping a GPU's memory succeeds even if no NIC can, and no UCX call tells. A packed key has a 64-bit map of memory
+    domains, a byte for the memory's type, and then each domain's key after its length.
     """
-    at = 9
+    offset = 9
     for _ in range(int.from_bytes(remote_key[:8], "little").bit_count()):
-        if remote_key[at] == _NIC_KEY_BYTES:
+        if remote_key[offset] == _NIC_KEY_BYTES:
             return True
-        at += 1 + remote_key[at]
+        offset += 1 + remote_key[offset]
     return False
 
 
 def _open(path: str) -> ctypes.CDLL:
-    """Leaves the environment as it was, for the sake of child processes."""
+    """Opens the library under LOAD_SETTINGS, and then restores the environment, which child processes inherit."""
     before = {name: os.environ[name] for name in LOAD_SETTINGS if name in os.environ}
     os.environ.update(LOAD_SETTINGS)
     try:

@@ -1,4 +1,4 @@
-"""What a host has for RDMA: its devices, and the memory that it may lock. None of this needs libucp."""
+"""Finds the host's RDMA devices, and checks how much memory it may lock. None of this needs libucp."""
 
 import resource
 import socket
@@ -14,7 +14,7 @@ from wire.transports.sockets import is_loopback
 DEVICES = Path("/sys/class/infiniband")
 PROCESS = Path("/proc/self")
 UCX_LOCKED_BYTES = 128 * 2**20
-"""Allowed for the queues and buffers that UCX locks for each link, beside the pool."""
+"""An allowance for the queues and buffers that UCX locks for each link, beside the pool."""
 
 TCP_LANE_IS_LOCAL = (
     "UCX's tcp lane runs only on loopback, since it is neither encrypted nor authenticated; use --transport tcp"
@@ -25,7 +25,7 @@ _ALL_USERS = ["0", "0", str(2**32 - 1)]  # the map of the first user namespace
 
 
 class UcxLane(IntEnum):
-    """What carries UCX's bytes."""
+    """What carries UCX's bytes: RDMA verbs, or TCP on loopback."""
 
     VERBS = 1
     TCP = 2
@@ -33,18 +33,25 @@ class UcxLane(IntEnum):
 
 @dataclass(frozen=True)
 class UcxDevices:
+    """The lane that a node uses, and the RDMA ports or network interfaces on it."""
+
     lane: UcxLane
     names: tuple[str, ...]
 
 
 def rdma_ports() -> list[str]:
-    """As UCX names them, such as mlx5_0:1."""
+    """Returns the host's RDMA ports as UCX names them, such as mlx5_0:1."""
     return sorted(f"{port.parent.parent.name}:{port.name}" for port in DEVICES.glob("*/ports/*"))
 
 
 def choose_devices(options: TransportOptions) -> UcxDevices:
+    """Returns the RDMA ports that --nic selects, or else the tcp lane if ucx was asked for by name and is on loopback.
+
+    In any other case it raises TransportUnavailable.
+    """
     ports = rdma_ports()
-    if chosen := tuple(port for port in ports if options.nic in (None, port, port.partition(":")[0])):
+    chosen = tuple(port for port in ports if options.nic in (None, port, port.partition(":")[0]))
+    if chosen:
         return UcxDevices(UcxLane.VERBS, chosen)
 
     interfaces = sorted(psutil.net_if_addrs())
@@ -67,7 +74,7 @@ def choose_devices(options: TransportOptions) -> UcxDevices:
 
 
 def interface_of(host: str) -> str:
-    """The network interface that has this IPv4 address."""
+    """Returns the network interface that has this IPv4 address."""
     wanted = "127.0.0.1" if is_loopback(host) else host
     for name, addresses in psutil.net_if_addrs().items():
         if any(address.family == socket.AF_INET and address.address == wanted for address in addresses):
@@ -76,14 +83,18 @@ def interface_of(host: str) -> str:
 
 
 def memlock_shortage(pool_bytes: int) -> str | None:
-    """Why one more link could not register the pool, if so. Linux counts a page once for each registration."""
+    """Returns why the memlock limit would keep one more link from registering the pool, or None if it would not.
+
+    Linux counts a page once for each registration.
+    """
     limit, _ = resource.getrlimit(resource.RLIMIT_MEMLOCK)
     if limit == resource.RLIM_INFINITY:
         return None
 
     lines = (PROCESS / "status").read_text().splitlines()
     status = {name: value.split() for name, _, value in (line.partition(":") for line in lines)}
-    pinned, needed = int(status["VmPin"][0]) * 1024, pool_bytes + UCX_LOCKED_BYTES
+    pinned = int(status["VmPin"][0]) * 1024
+    needed = pool_bytes + UCX_LOCKED_BYTES
     if pinned + needed <= limit or _is_exempt(int(status["CapEff"][0], 16)):
         return None
     return (
@@ -94,6 +105,6 @@ def memlock_shortage(pool_bytes: int) -> str | None:
 
 
 def _is_exempt(capabilities: int) -> bool:
-    """The capability is void inside a user namespace, as in a rootless container."""
+    """Returns whether CAP_IPC_LOCK lifts the limit. It does not inside a user namespace, as in a rootless container."""
     users = PROCESS / "uid_map"
     return bool(capabilities >> _CAP_IPC_LOCK & 1) and (not users.exists() or users.read_text().split() == _ALL_USERS)

@@ -1,4 +1,4 @@
-"""How a ucx link is set up: the receiver offers its pool, and the writer proves the way with a trial write."""
+"""Sets a ucx link up: the receiver offers its pool, and the writer tests the path with a trial write."""
 
 import socket
 import struct
@@ -24,6 +24,8 @@ _OFFER = struct.Struct("<BQQQHHH")
 
 @dataclass(frozen=True)
 class RemotePool:
+    """What a writer needs to put bytes into the receiver's pool."""
+
     endpoint: UcpEndpoint
     address: int
     size: int
@@ -31,22 +33,27 @@ class RemotePool:
 
 
 def offer_pool(worker: UcpWorker, memory: Memory, connection: socket.socket, link: str, deadline: float) -> None:
-    """Registers the pool, and returns once the writer's trial has landed in an area apart from it."""
-    area = HostBytes(np.zeros(TRIAL_BYTES, np.uint8))
-    pool, trial = worker.register(memory), worker.register(area)
+    """Runs the receiver's side: it registers the pool, sends its remote key, and waits for the writer's trial write.
+
+    The trial goes to a separate buffer, so it cannot damage any KV.
+    """
+    trial_area = HostBytes(np.zeros(TRIAL_BYTES, np.uint8))
+    pool = worker.register(memory)
+    trial = worker.register(trial_area)
     blobs = worker.address(), worker.remote_key(pool), worker.remote_key(trial)
-    offer = _OFFER.pack(worker.lane, memory.address, memory.size, area.address, *map(len, blobs))
+    offer = _OFFER.pack(worker.lane, memory.address, memory.size, trial_area.address, *map(len, blobs))
     connection.sendall(OK + offer + b"".join(blobs))
 
     while not worker.wait(connection, seconds_until(deadline)):
         pass
     with as_link_error("the writer gave up on its trial write"):
         read_ok(connection, deadline)
-    if area.bytes.tobytes() != _trial_pattern(link):
+    if trial_area.bytes.tobytes() != _trial_pattern(link):
         raise LinkError("the trial write did not arrive")
 
 
 def accept_pool(worker: UcpWorker, connection: socket.socket, link: str, deadline: float) -> RemotePool:
+    """Runs the writer's side: it connects to the receiver's worker, makes the trial write, and returns the pool."""
     read_ok(connection, deadline)
     lane, pool_address, size, trial_address, *lengths = _OFFER.unpack(read_exactly(connection, _OFFER.size, deadline))
     address, pool_key, trial_key = (read_exactly(connection, length, deadline) for length in lengths)
@@ -55,13 +62,13 @@ def accept_pool(worker: UcpWorker, connection: socket.socket, link: str, deadlin
             f"this node has UCX's {worker.lane.name.lower()} lane, and its peer {UcxLane(lane).name.lower()}"
         )
 
-    remote = worker.connect(address)
+    endpoint = worker.connect(address)
     trial = worker.register(HostBytes(np.frombuffer(bytearray(_trial_pattern(link)), np.uint8)))
     with as_link_error("the trial write failed"):
-        remote.put(trial, slice(0, TRIAL_BYTES), trial_address, remote.unpack(trial_key))
-        remote.flush(connection, time.monotonic() + TRIAL_WAIT_S)
+        endpoint.put(trial, slice(0, TRIAL_BYTES), trial_address, endpoint.unpack(trial_key))
+        endpoint.flush(connection, time.monotonic() + TRIAL_WAIT_S)
     connection.sendall(OK)
-    return RemotePool(remote, pool_address, size, remote.unpack(pool_key))
+    return RemotePool(endpoint, pool_address, size, endpoint.unpack(pool_key))
 
 
 def _trial_pattern(link: str) -> bytes:

@@ -1,4 +1,4 @@
-"""libucp's objects, with their lifetimes. One thread at a time may use a worker and what was made from it."""
+"""Wraps libucp's objects, and owns their lifetimes. One thread at a time may use a worker and what was made from it."""
 
 import contextlib
 import ctypes
@@ -12,34 +12,39 @@ from dataclasses import dataclass
 from wire.kv.memory import Memory, MemoryKind
 from wire.transports.base import LinkError
 from wire.transports.sockets import seconds_until
-from wire.transports.ucx import bindings as libucp
+from wire.transports.ucx import bindings
 from wire.transports.ucx.devices import UcxDevices, UcxLane
 
 CLOSE_WAIT_S = 1.0
 
 _LANES = {UcxLane.VERBS: "rc", UcxLane.TCP: "tcp"}
-"""Never shared memory: a peer's mapping would outlive the fence."""
+"""UCX_TLS for each lane. It never includes shared memory, since a peer's mapping would outlive the fence."""
 _PUTS_TAKE_REGISTRATIONS = (1, 16)
 """An older put may ignore the registration that it is given, and must find it in the registration cache."""
 _PUTS_TAKE_DEVICE_MEMORY = (1, 16)
 """An older put has the CPU copy a short piece, wherever that lies."""
-_HELPERS: dict[MemoryKind, str] = {"host": "", "cuda": ",cuda_copy", "rocm": ",rocm_copy"}
-"""UCX knows a device's memory only through these. Never their ipc kin, for the same reason as shared memory."""
+_GPU_MODULES: dict[MemoryKind, str] = {"host": "", "cuda": ",cuda_copy", "rocm": ",rocm_copy"}
+"""UCX can use GPU memory only through these. cuda_ipc and rocm_ipc are left out, like shared memory."""
 
 
 @dataclass(frozen=True)
 class MemoryRegistration:
+    """Memory that is registered with a UCP context."""
+
     memory: Memory  # kept alive for as long as UCX may touch it
     handle: c_void_p
 
 
 class UcpWorker:
-    """A UCP context with one worker. They share nothing with another, so closing ends every way into the memory."""
+    """A UCP context with one worker.
+
+    It shares nothing with any other, so closing it ends every remote access to the memory that it registered.
+    """
 
     def __init__(self, library: ctypes.CDLL, devices: UcxDevices, kind: MemoryKind = "host") -> None:
         if kind != "host" and devices.lane is not UcxLane.VERBS:
             raise LinkError("UCX's tcp lane cannot reach a GPU's memory")
-        if kind != "host" and libucp.version(library) < _PUTS_TAKE_DEVICE_MEMORY:
+        if kind != "host" and bindings.version(library) < _PUTS_TAKE_DEVICE_MEMORY:
             raise LinkError("a GPU's memory needs libucp {}.{} or newer".format(*_PUTS_TAKE_DEVICE_MEMORY))
 
         self.library = library
@@ -47,8 +52,8 @@ class UcpWorker:
         self.handle = c_void_p()
         self._context = c_void_p()
         self._registrations: list[MemoryRegistration] = []
-        self._remotes: list[UcpEndpoint] = []
-        self._events = c_int()
+        self._endpoints: list[UcpEndpoint] = []
+        self._event_fd = c_int()
         try:
             self._start(devices, kind)
             if kind != "host":
@@ -58,12 +63,15 @@ class UcpWorker:
             raise
 
     def _start(self, devices: UcxDevices, kind: MemoryKind) -> None:
+        """Creates the context and the worker, limited to these devices, and gets the descriptor that signals its
+        events.
+        """
         settings = {
-            "TLS": _LANES[devices.lane] + _HELPERS[kind],
+            "TLS": _LANES[devices.lane] + _GPU_MODULES[kind],
             "NET_DEVICES": ",".join(devices.names),
             "KEEPALIVE_INTERVAL": "inf",  # The link's socket tells of a death, and an idle writer cannot answer.
         }
-        if libucp.version(self.library) >= _PUTS_TAKE_REGISTRATIONS:
+        if bindings.version(self.library) >= _PUTS_TAKE_REGISTRATIONS:
             settings["RCACHE_ENABLE"] = "n"  # The cache would watch every munmap of the process, for nothing.
 
         config = c_void_p()
@@ -71,27 +79,31 @@ class UcpWorker:
         try:
             for name, value in settings.items():
                 self.check(self.library.ucp_config_modify(config, name.encode(), value.encode()), f"set {name}")
-            features = libucp.UcpContextParams(libucp.UcpContextParams.MASK, libucp.FEATURE_RMA | libucp.FEATURE_WAKEUP)
-            status = self.library.ucp_init_version(*libucp.API_VERSION, byref(features), config, byref(self._context))
+            features = bindings.UcpContextParams(
+                bindings.UcpContextParams.MASK, bindings.FEATURE_RMA | bindings.FEATURE_WAKEUP
+            )
+            status = self.library.ucp_init_version(*bindings.API_VERSION, byref(features), config, byref(self._context))
             self.check(status, f"open {settings['NET_DEVICES']}")
         finally:
             self.library.ucp_config_release(config)
 
-        mode = libucp.UcpWorkerParams(libucp.UcpWorkerParams.MASK, libucp.THREAD_MODE_SERIALIZED)
+        mode = bindings.UcpWorkerParams(bindings.UcpWorkerParams.MASK, bindings.THREAD_MODE_SERIALIZED)
         status = self.library.ucp_worker_create(self._context, byref(mode), byref(self.handle))
         self.check(status, f"start a worker on {settings['NET_DEVICES']}")
-        self.check(self.library.ucp_worker_get_efd(self.handle, byref(self._events)), "watch a worker")
+        self.check(self.library.ucp_worker_get_efd(self.handle, byref(self._event_fd)), "watch a worker")
 
     def _require_support(self, kind: MemoryKind) -> None:
-        found = libucp.UcpContextAttributes(libucp.UcpContextAttributes.MASK)
+        """Raises LinkError unless this libucp has the module for that kind of GPU memory."""
+        found = bindings.UcpContextAttributes(bindings.UcpContextAttributes.MASK)
         self.check(self.library.ucp_context_query(self._context, byref(found)), "list its kinds of memory")
-        if not found.memory_types >> libucp.MEMORY_TYPES[kind] & 1:
+        if not found.memory_types >> bindings.MEMORY_TYPES[kind] & 1:
             raise LinkError(f"this libucp has no {kind} module; name one that has with --libucp")
 
     def check(self, status: int, doing: str) -> None:
-        libucp.check(self.library, status, doing)
+        bindings.check(self.library, status, doing)
 
     def address(self) -> bytes:
+        """Returns the packed address at which another worker can connect to this one."""
         packed, size = c_void_p(), c_size_t()
         self.check(self.library.ucp_worker_get_address(self.handle, byref(packed), byref(size)), "pack an address")
         address = ctypes.string_at(packed, size.value)
@@ -99,16 +111,20 @@ class UcpWorker:
         return address
 
     def register(self, memory: Memory) -> MemoryRegistration:
-        params, handle = libucp.UcpMemoryParams(libucp.UcpMemoryParams.MASK, memory.address, memory.size), c_void_p()
-        params.memory_type = libucp.MEMORY_TYPES[memory.kind]
+        """Registers memory until the worker closes. It raises LinkError for GPU memory that no NIC can reach."""
+        handle = c_void_p()
+        params = bindings.UcpMemoryParams(bindings.UcpMemoryParams.MASK, memory.address, memory.size)
+        params.memory_type = bindings.MEMORY_TYPES[memory.kind]
         status = self.library.ucp_mem_map(self._context, byref(params), byref(handle))
         self.check(status, f"register {memory.size:,} bytes")
-        self._registrations.append(MemoryRegistration(memory, handle))
-        if memory.on_device and not libucp.names_a_nic(self.remote_key(self._registrations[-1])):
+        registration = MemoryRegistration(memory, handle)
+        self._registrations.append(registration)
+        if memory.on_device and not bindings.names_a_nic(self.remote_key(registration)):
             raise LinkError("no NIC can register the GPU's memory; that takes a peer memory driver or dmabuf")
-        return self._registrations[-1]
+        return registration
 
     def remote_key(self, registration: MemoryRegistration) -> bytes:
+        """Returns the packed key with which a peer can write to the registered memory."""
         packed, size = c_void_p(), c_size_t()
         status = self.library.ucp_rkey_pack(self._context, registration.handle, byref(packed), byref(size))
         self.check(status, "pack a remote key")
@@ -117,8 +133,9 @@ class UcpWorker:
         return key
 
     def connect(self, address: bytes) -> "UcpEndpoint":
-        self._remotes.append(UcpEndpoint(self, address))
-        return self._remotes[-1]
+        """Returns an endpoint to the worker at this address. It is closed with this worker."""
+        self._endpoints.append(UcpEndpoint(self, address))
+        return self._endpoints[-1]
 
     def progress(self) -> bool:
         """Does the work that is due, and returns whether there was any."""
@@ -126,32 +143,34 @@ class UcpWorker:
 
     def wait(self, connection: socket.socket, timeout_s: float | None) -> bool:
         """Does the work that is due, or else sleeps until there is some. Returns whether the socket is readable."""
-        status = libucp.BUSY if self.progress() else self.library.ucp_worker_arm(self.handle)
-        if status == libucp.BUSY:
+        status = bindings.BUSY if self.progress() else self.library.ucp_worker_arm(self.handle)
+        if status == bindings.BUSY:
             timeout_s = 0
         else:
             self.check(status, "arm a worker")
 
         watched = select.poll()
         watched.register(connection, select.POLLIN)
-        watched.register(self._events.value, select.POLLIN)
+        watched.register(self._event_fd.value, select.POLLIN)
         ready = watched.poll(None if timeout_s is None else timeout_s * 1000)
         return any(descriptor == connection.fileno() for descriptor, _ in ready)
 
     def close(self) -> None:
-        while self._remotes:
-            self._remotes.pop().close()
+        while self._endpoints:
+            self._endpoints.pop().close()
         if self.handle:
             self.library.ucp_worker_destroy(self.handle)  # and with it the queue pairs or sockets
         for registration in self._registrations:
             self.library.ucp_mem_unmap(self._context, registration.handle)
         if self._context:
             self.library.ucp_cleanup(self._context)
-        self.handle, self._context, self._registrations = c_void_p(), c_void_p(), []
+        self.handle = c_void_p()
+        self._context = c_void_p()
+        self._registrations = []
 
 
 class UcpEndpoint:
-    """An endpoint: a worker's way to a worker elsewhere."""
+    """A worker's connection to a remote worker."""
 
     def __init__(self, worker: UcpWorker, address: bytes) -> None:
         self._worker = worker
@@ -163,12 +182,15 @@ class UcpEndpoint:
         # Without a handler, UCX may abort the process when its peer fails.
         failures: list[int] = []
         self._failures = failures
-        self._handler = libucp.ErrorHandler(lambda _, endpoint, status: failures.append(status))
-        params = libucp.UcpEndpointParams(libucp.UcpEndpointParams.MASK, address, libucp.ERROR_MODE_PEER, self._handler)
+        self._handler = bindings.ErrorHandler(lambda _, endpoint, status: failures.append(status))
+        params = bindings.UcpEndpointParams(
+            bindings.UcpEndpointParams.MASK, address, bindings.ERROR_MODE_PEER, self._handler
+        )
         status = self._library.ucp_ep_create(worker.handle, byref(params), byref(self._handle))
         worker.check(status, "reach the receiver")
 
     def unpack(self, remote_key: bytes) -> c_void_p:
+        """Returns a remote key in the form that `put` takes. It is valid until the endpoint closes."""
         key = c_void_p()
         self._worker.check(self._library.ucp_ep_rkey_unpack(self._handle, remote_key, byref(key)), "use a remote key")
         self._keys.append(key)
@@ -176,18 +198,19 @@ class UcpEndpoint:
 
     def put(self, source: MemoryRegistration, piece: slice, address: int, key: c_void_p) -> None:
         """Starts a write, which may read the source until `flush` or `close` has returned."""
-        params = libucp.UcpRequestParams(libucp.REQUEST_MEMORY, memh=source.handle)  # Else UCX registers each piece.
-        start, length = source.memory.address + piece.start, piece.stop - piece.start
+        params = bindings.UcpRequestParams(
+            bindings.REQUEST_MEMORY, memh=source.handle
+        )  # Else UCX registers each piece.
+        start = source.memory.address + piece.start
+        length = piece.stop - piece.start
         self._track(self._library.ucp_put_nbx(self._handle, start, length, address, key, byref(params)))
 
     def flush(self, connection: socket.socket, deadline: float) -> None:
-        """Returns once every write has landed. Fails at the deadline, or as soon as the socket is readable."""
-        self._track(self._library.ucp_ep_flush_nbx(self._handle, byref(libucp.UcpRequestParams())))
+        """Waits until every write has arrived. It fails at the deadline, or as soon as the socket is readable."""
+        self._track(self._library.ucp_ep_flush_nbx(self._handle, byref(bindings.UcpRequestParams())))
         ended = False
         while True:
-            while self._requests and (status := self._status(self._requests[0])) != libucp.IN_PROGRESS:
-                self._library.ucp_request_free(self._requests.popleft())
-                self._worker.check(status, "write")
+            self._reap_finished_requests()
             if self._failures:
                 self._worker.check(self._failures[0], "write")
             if not self._requests:
@@ -197,24 +220,34 @@ class UcpEndpoint:
             ended = self._worker.wait(connection, seconds_until(deadline))
 
     def close(self) -> None:
-        """Cancels what is in flight, without a word to the peer, which may be dead."""
-        params = libucp.UcpRequestParams(libucp.REQUEST_FLAGS, libucp.CLOSE_FORCE)
+        """Cancels the writes in flight and closes the endpoint, without notifying the peer, which may be dead."""
+        params = bindings.UcpRequestParams(bindings.REQUEST_FLAGS, bindings.CLOSE_FORCE)
         with contextlib.suppress(LinkError):
             self._track(self._library.ucp_ep_close_nbx(self._handle, byref(params)))
 
         deadline = time.monotonic() + CLOSE_WAIT_S
         for request in self._requests:
-            while self._status(request) == libucp.IN_PROGRESS and time.monotonic() < deadline:
+            while self._status(request) == bindings.IN_PROGRESS and time.monotonic() < deadline:
                 self._worker.progress()
             self._library.ucp_request_free(request)
         for key in self._keys:  # only now, since the cancelled writes pointed to them
             self._library.ucp_rkey_destroy(key)
 
+    def _reap_finished_requests(self) -> None:
+        """Frees the oldest requests that have finished, and raises LinkError for one that failed."""
+        while self._requests:
+            status = self._status(self._requests[0])
+            if status == bindings.IN_PROGRESS:
+                return
+            self._library.ucp_request_free(self._requests.popleft())
+            self._worker.check(status, "write")
+
     def _status(self, request: int) -> int:
         return int(self._library.ucp_request_check_status(request))
 
     def _track(self, request: int) -> None:
-        if libucp.LAST_ERROR <= request <= 0:
+        """Takes a non-blocking call's result: a status to check if it has ended, and otherwise a request to wait for."""
+        if bindings.LAST_ERROR <= request <= 0:
             self._worker.check(request, "write")
         else:
             self._requests.append(request)

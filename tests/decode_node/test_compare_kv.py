@@ -1,4 +1,4 @@
-"""The check of another engine's KV lets rounding pass, and no misplaced numbers."""
+"""Comparing another engine's KV lets rounding errors pass, and finds misplaced numbers."""
 
 import pytest
 import torch
@@ -11,7 +11,7 @@ LAYERS, HEADS, SIZE, PAGE, TOKENS = 4, 2, 32, 16, 69
 KEYS, VALUES = 0, 1
 
 
-def judge(change, dtype="bfloat16", bias=0.0):
+def compare(change, dtype="bfloat16", bias=0.0):
     """`change` is given [planes, layers, heads, tokens, size]. This is the second of two ranks."""
     planes = tuple(plane_of(name, range(LAYERS), dtype, 2 * HEADS, SIZE) for name in ("keys", "values"))
     torch.manual_seed(0)
@@ -28,9 +28,9 @@ def judge(change, dtype="bfloat16", bias=0.0):
 
 
 def test_rounding_passes_and_so_does_a_token_that_went_to_other_experts():
-    assert judge(lambda kv: None, "float32") is None
-    assert judge(lambda kv: None, bias=300.0) is None
-    assert judge(lambda kv: kv[:, 2:, :, 40].normal_()) is None
+    assert compare(lambda kv: None, "float32") is None
+    assert compare(lambda kv: None, bias=300.0) is None
+    assert compare(lambda kv: kv[:, 2:, :, 40].normal_()) is None
 
 
 def swap(kv, dimension):
@@ -51,4 +51,4 @@ def swap(kv, dimension):
     ],
 )
 def test_misplaced_numbers_are_found_and_named(change, place, bias):
-    assert place in judge(change, bias=bias)
+    assert place in compare(change, bias=bias)

@@ -15,8 +15,7 @@ from tests.support.links import KEY, NAME, Receiver, RemoteObject, in_place, ove
 from wire.messages import Endpoint
 from wire.transports.base import LinkError, TransportOptions, TransportUnavailable
 from wire.transports.registry import open_link, usable_transports
-from wire.transports.ucx import bindings as libucp
-from wire.transports.ucx import devices as rdma
+from wire.transports.ucx import bindings
 from wire.transports.ucx.devices import UcxDevices, UcxLane, choose_devices, memlock_shortage
 
 MIB = 2**20
@@ -28,14 +27,14 @@ ucx_only = over("ucx")
 
 @pytest.fixture
 def no_devices(tmp_path, monkeypatch):
-    monkeypatch.setattr(rdma, "DEVICES", tmp_path / "infiniband")
+    monkeypatch.setattr("wire.transports.ucx.devices.DEVICES", tmp_path / "infiniband")
 
 
 @pytest.fixture
-def devices(no_devices):
+def devices(no_devices, tmp_path):
     """Listed as Linux lists them, with nothing behind them."""
     for port in ("fake_0/ports/1", "fake_0/ports/2", "fake_1/ports/1"):
-        (rdma.DEVICES / port).mkdir(parents=True)
+        (tmp_path / "infiniband" / port).mkdir(parents=True)
 
 
 @pytest.fixture
@@ -43,7 +42,7 @@ def limit(tmp_path, monkeypatch):
     def set_limit(mib, pinned_mib=0, capabilities=0, users="0 0 4294967295"):
         (tmp_path / "status").write_text(f"VmPin:\t{pinned_mib * 1024} kB\nCapEff:\t{capabilities:016x}\n")
         (tmp_path / "uid_map").write_text(users)
-        monkeypatch.setattr(rdma, "PROCESS", tmp_path)
+        monkeypatch.setattr("wire.transports.ucx.devices.PROCESS", tmp_path)
         monkeypatch.setattr(resource, "getrlimit", lambda _: (mib * MIB if mib else resource.RLIM_INFINITY, 0))
 
     return set_limit
@@ -54,7 +53,7 @@ def names(options):
 
 
 def test_auto_does_not_load_libucp_on_a_host_without_rdma(no_devices, monkeypatch, caplog):
-    monkeypatch.setattr(libucp, "load", lambda _: pytest.fail("libucp was loaded"))
+    monkeypatch.setattr(bindings, "load", lambda _: pytest.fail("libucp was loaded"))
     assert names(TransportOptions()) == ["shm", "tcp"]
     assert not caplog.text
 
@@ -167,7 +166,7 @@ def state():
 
 before = state()
 writer, receiver = Writer({options!r}), Receiver({options!r})
-writer.link_to(receiver).write(TICKET, in_place(1, 8))
+writer.link_to(receiver).write(TENANCY_ID, in_place(1, 8))
 assert state() == before
 """
     environment = os.environ | {"UCX_HANDLE_ERRORS": "bt"}

@@ -66,16 +66,16 @@ def test_each_byte_that_a_rank_needs_reaches_it_once(data):
     source = data.draw(shapes)
     target = data.draw(st.just(source) | shapes)
     first = target.page_tokens * data.draw(st.integers(0, 1))
-    borders = sorted({first, *data.draw(st.sets(st.integers(first + 1, 20), min_size=1, max_size=3))})
+    boundaries = sorted({first, *data.draw(st.sets(st.integers(first + 1, 20), min_size=1, max_size=3))})
     source_table = PageTable(tuple(data.draw(st.permutations(range(10)))), 0, 50_000)
     target_table = PageTable(tuple(data.draw(st.permutations(range(10)))), first, 60_000)
-    tokens = range(first, borders[-1])
+    tokens = range(first, boundaries[-1])
 
     landed = [{} for _ in range(target.ranks)]
     for pair in writer_pairs(source, target):
         route, held = RankRoute(source, target, pair), lay_out(source, pair.source, source_table, tokens)
-        for start, end in itertools.pairwise(borders):
-            span = Span(start, end, last=end == borders[-1])
+        for start, end in itertools.pairwise(boundaries):
+            span = Span(start, end, last=end == boundaries[-1])
             copies = plan_copies(route, source_table, target_table, span)
             assert offsets(target_ranges(route, target_table, span)) == offsets(copies.target)
             for read, written in zip(offsets(copies.source), offsets(copies.target), strict=True):
@@ -103,7 +103,7 @@ def test_ranks_that_hold_the_same_head_share_the_sending():
 
 
 @pytest.mark.parametrize(("sources", "targets"), list(itertools.product(SIZES, SIZES)))
-def test_what_every_rank_has_is_sent_once_to_each_and_the_state_is_dealt_out(sources, targets):
+def test_what_every_rank_has_is_sent_once_to_each_and_the_state_is_sharded(sources, targets):
     planes = (*LATENT_WITH_INDEXER, RECURRENT[0])
     source, target = (Layout(planes=planes, page_tokens=4, ranks=ranks) for ranks in (sources, targets))
     received = [0] * targets
