@@ -21,7 +21,7 @@ MAX_CRASHES = 2
 
 
 class GrammarMatcher:
-    """One request's grammar. One thread at a time may ask for masks, and any thread may close it."""
+    """Computes one request's token masks. One thread at a time may ask for them, and any thread may close it."""
 
     def __init__(self, pool: GrammarPool, grammar: Grammar) -> None:
         self._pool = pool
@@ -30,13 +30,16 @@ class GrammarMatcher:
         self._is_closed = False
         self._lock = threading.Lock()  # keeps a worker from being replaced while the matcher is closed
         self._consumed: list[int] = []
-        self._answer: tuple[MaskStatus, bytes] | None = None  # the mask after the consumed tokens, once it has compiled
+        self._last_mask: tuple[MaskStatus, bytes] | None = None  # after the consumed tokens; None until compiled
 
     def allowed(self, generated: Sequence[int]) -> NDArray[np.bool_] | None:
-        """Compiles the grammar if need be, catches up with the reply, and returns the mask for its next token."""
-        bound = self._bound_tokens(list(generated))
-        status, bits = self._catch_up(bound or [])
-        if bound is None:
+        """Returns the mask for the reply's next token, or None while its reasoning is unconstrained.
+
+        It first compiles the grammar if need be, and catches up with the reply, so it may block for long.
+        """
+        constrained = self._constrained_tokens(list(generated))
+        status, bits = self._catch_up(constrained or [])
+        if constrained is None:
             return None
 
         allowed = np.unpackbits(np.frombuffer(bits, np.uint8), count=self._pool.vocabulary, bitorder="little")
@@ -47,13 +50,13 @@ class GrammarMatcher:
         return allowed.view(np.bool_)
 
     def close(self) -> None:
-        """Ends the worker at once. A call in progress raises WorkerLost."""
+        """Ends the worker at once. A call in progress raises GrammarWorkerLost."""
         with self._lock:
             self._is_closed = True
             self._worker.close()
 
-    def _bound_tokens(self, generated: list[int]) -> list[int] | None:
-        """Returns the tokens that follow the reply's thought, or None while the thought goes on."""
+    def _constrained_tokens(self, generated: list[int]) -> list[int] | None:
+        """Returns the tokens that follow the reply's reasoning, or None while the reasoning goes on."""
         if self._grammar.reasoning_tokens is None:
             return generated
         opening, closing = self._grammar.reasoning_tokens
@@ -62,17 +65,21 @@ class GrammarMatcher:
         return generated[generated.index(closing) + 1 :] if closing in generated else None
 
     def _catch_up(self, tokens: list[int]) -> tuple[MaskStatus, bytes]:
-        if tokens[: len(self._consumed)] != self._consumed:  # A step that drew several tokens failed, and runs again.
+        """Feeds the worker the tokens that it has not consumed, and returns the mask after them.
+
+        A worker that dies is replaced, and the new one replays all the tokens.
+        """
+        if tokens[: len(self._consumed)] != self._consumed:  # A step failed after sampling, and now runs again.
             self._replace_worker()
 
         for _ in range(MAX_CRASHES):
             try:
-                if self._answer is None:
-                    self._answer = self._worker.compile(self._grammar.source)
+                if self._last_mask is None:
+                    self._last_mask = self._worker.compile(self._grammar.source)
                 for token in tokens[len(self._consumed) :]:
-                    self._answer = self._worker.advance(token)
+                    self._last_mask = self._worker.advance(token)
                     self._consumed.append(token)
-                return self._answer
+                return self._last_mask
             except GrammarWorkerLost:
                 self._replace_worker()
             except GrammarError:
@@ -88,4 +95,4 @@ class GrammarMatcher:
                 raise GrammarWorkerLost("the matcher was closed")
             self._worker = GrammarWorker(self._pool)
         self._consumed = []
-        self._answer = None
+        self._last_mask = None

@@ -43,7 +43,7 @@ class GrammarWorkerUnavailable(Exception):
 
 
 class GrammarWorkerLost(Exception):
-    """A worker ended without an answer: it crashed, or was killed."""
+    """A worker ended without a reply: it crashed, or was killed."""
 
 
 class CpuLane:
@@ -56,6 +56,7 @@ class CpuLane:
 
     @contextlib.contextmanager
     def joined(self, turn: threading.Event) -> Iterator[None]:
+        """Queues a member for the length of the context. Its event is set once it may run."""
         with self._lock:
             self._members.append(turn)
             self._admit()
@@ -73,15 +74,20 @@ class CpuLane:
 
 @dataclass(frozen=True)
 class CpuLanes:
+    """The lane that a call starts in, and the one that it moves to if it takes too long."""
+
     fast: CpuLane
     slow: CpuLane
 
 
 class GrammarPool:
-    """What a node's grammar workers share. The fork server is started for the first, and again if it has ended."""
+    """Holds the fork server and the lanes that a node's grammar workers share.
+
+    The fork server is started for the first worker, and again if it has ended.
+    """
 
     def __init__(self, tokenizer: Path, vocabulary: int, cores: int) -> None:
-        """Raises ValueError for a tokenizer that llguidance cannot read."""
+        """Sizes the lanes for this many cores. Raises ValueError for a tokenizer that llguidance cannot read."""
         grammar_worker.load_tokenizer(tokenizer, vocabulary)
         self.vocabulary = vocabulary
         slow_slots = min(max(1, cores // 4), 4)
@@ -95,7 +101,7 @@ class GrammarPool:
         self._lock = threading.Lock()
 
     def fork(self) -> tuple[Connection, psutil.Process]:
-        """Starts a worker. Raises WorkerUnavailable if that fails."""
+        """Starts a worker. Raises GrammarWorkerUnavailable if that fails."""
         ours, theirs = socket.socketpair()
         connection = Connection(ours.detach())
         try:
@@ -129,7 +135,7 @@ class GrammarPool:
 
 
 class GrammarWorker:
-    """The node's end of one worker process. One thread at a time calls it, and any thread may close it."""
+    """The node's handle on one worker process. One thread at a time calls it, and any thread may close it."""
 
     _connection: Connection
 
@@ -139,11 +145,11 @@ class GrammarWorker:
         self._turn = threading.Event()
         self._in_use = threading.Lock()  # held while a call uses the connection
         self._is_closed = False
-        self._cpu_s = 0.0  # that it had used at its latest answer
+        self._cpu_s = 0.0  # the CPU time that the process had used at its latest reply
         self._credit_s = FAST_MASK_S  # It grows with each cheap mask, and shrinks with each costly one.
 
     def compile(self, source: str) -> tuple[MaskStatus, bytes]:
-        """Starts the process, and returns the grammar's first mask."""
+        """Starts the process, and returns the grammar's first mask. Raises GrammarError for a bad or slow grammar."""
         lanes = self._pool.compile_lanes
         with self._slot(lanes.fast):
             self._connection, self._process = self._pool.fork()
@@ -161,13 +167,13 @@ class GrammarWorker:
     def advance(self, token: int) -> tuple[MaskStatus, bytes]:
         """Consumes a token, and returns the mask that follows it."""
         cpu_before_s = self._cpu_s
-        answer = self._advance(NUMBER.pack(token), is_cheap=self._credit_s > 0)
+        reply = self._advance(NUMBER.pack(token), is_cheap=self._credit_s > 0)
         credit_s = self._credit_s + FAST_MEAN_MASK_S - (self._cpu_s - cpu_before_s)
         self._credit_s = min(max(credit_s, -FAST_MASK_S), FAST_MASK_S)
-        return answer
+        return reply
 
     def close(self) -> None:
-        """Kills the process. A call that is running or waiting for a slot raises WorkerLost."""
+        """Kills the process. A call that is running or waiting for a slot raises GrammarWorkerLost."""
         self._is_closed = True
         self._turn.set()
         if self._process is None:
@@ -179,6 +185,8 @@ class GrammarWorker:
             self._in_use.release()
 
     def _advance(self, message: bytes, *, is_cheap: bool) -> tuple[MaskStatus, bytes]:
+        """Sends a token, in the lane that this grammar has earned, and moves to the slow lane if the mask takes long.
+        """
         lanes = self._pool.mask_lanes
         with self._slot(lanes.fast if is_cheap else self._pool.middle_mask_lane):
             if not is_cheap:
@@ -193,7 +201,7 @@ class GrammarWorker:
 
     @contextlib.contextmanager
     def _slot(self, lane: CpuLane) -> Iterator[None]:
-        """Holds a slot in the lane, and turns each sign of the process's end into WorkerLost."""
+        """Holds a slot in the lane, and turns each sign of the process's end into GrammarWorkerLost."""
         self._turn = threading.Event()
         with lane.joined(self._turn):
             self._check_open()
@@ -210,7 +218,7 @@ class GrammarWorker:
             raise GrammarWorkerLost("the grammar worker was closed")
 
     def _wait_or_stop(self, limit_s: float) -> bool:
-        """Waits for an answer. Returns False, with the process stopped, once the call has used this much CPU time."""
+        """Waits for a reply. Returns False, with the process stopped, once the call has used this much CPU time."""
         assert self._process is not None
         poller = select.poll()  # Connection.poll builds a selector, which costs more than a cheap mask.
         poller.register(self._connection, select.POLLIN)
@@ -228,9 +236,10 @@ class GrammarWorker:
         self._process.resume()
 
     def _receive(self) -> tuple[MaskStatus, bytes]:
-        answer = self._connection.recv_bytes()
-        status, self._cpu_s = HEADER.unpack_from(answer)
-        body = answer[HEADER.size :]
+        """Waits for the worker's reply, and returns its mask. Raises GrammarError if the reply is an error."""
+        reply = self._connection.recv_bytes()
+        status, self._cpu_s = HEADER.unpack_from(reply)
+        body = reply[HEADER.size :]
         if status == MaskStatus.FAILED:
             raise GrammarError(body.decode())
         return MaskStatus(status), body

@@ -1,12 +1,14 @@
-"""The processes in which llguidance runs: a fork server, and one worker for each request that has a grammar.
+"""Runs llguidance in processes of its own: a fork server, and one worker for each request that has a grammar.
 
 A short grammar can overflow llguidance's stack, take all memory or compute for seconds, at compile time or at any later
 token. A thread could not be stopped, and llguidance keeps the GIL while it consumes a token. A process can be paused or
 killed, and its crash costs only its own request.
 
-The fork server loads the tokenizer once, and forks a worker for each socket that it is sent on its standard input. A
-worker first sends its process id. It then receives a grammar, and after that one token at a time. It answers each
-with a HEADER and the next mask, in which bit i stands for token i, or with a HEADER and an error's text.
+The fork server is the node's child. It loads the tokenizer once, and forks a worker for each socket that the node sends
+it. A worker first sends its process id. It then receives a grammar, and after that one token at a time. It replies to
+each with a HEADER and the next mask, in which bit i stands for token i, or with a HEADER and an error's text.
+
+Those messages are binary, and no `wire.channel`: a mask is tens of kilobytes, and a step waits for one at every token.
 """
 
 import contextlib
@@ -35,23 +37,26 @@ STACK_BYTES = 2**20
 
 NUMBER = struct.Struct("<I")
 HEADER = struct.Struct("<Bd")
-"""The worker's Status, and the CPU seconds that it has used so far."""
+"""The worker's MaskStatus, and the CPU seconds that it has used so far."""
 
 _DIAGNOSTICS = re.compile(r"\n +\d+ \||<state>|<backtrace>|<grammar>")
 
 
 class MaskStatus(enum.IntEnum):
+    """The grammar's state after the tokens so far."""
+
     OPEN = 0
     ACCEPTING = 1  # The grammar is satisfied, so the reply may end here.
     FAILED = 2
 
 
 def load_tokenizer(path: Path, vocabulary: int) -> LLTokenizer:
-    """Raises ValueError for a tokenizer that llguidance cannot read."""
+    """Loads a tokenizer.json for llguidance. Raises ValueError for one that it cannot read."""
     return LLTokenizer(read_text(path), n_vocab=vocabulary)
 
 
-def _match(tokenizer: LLTokenizer, node: Connection) -> None:
+def _serve_masks(tokenizer: LLTokenizer, node: Connection) -> None:
+    """Compiles the grammar that the node sends, and then replies to each token with the next mask."""
     node.send_bytes(NUMBER.pack(os.getpid()))
     matcher = LLMatcher(tokenizer, node.recv_bytes().decode(), log_level=0)
     while True:
@@ -61,12 +66,13 @@ def _match(tokenizer: LLTokenizer, node: Connection) -> None:
 
 
 def _next_mask(tokenizer: LLTokenizer, matcher: LLMatcher) -> tuple[MaskStatus, bytes]:
+    """Returns the status and the mask for the next token, or FAILED and the error's text without its diagnostics."""
     mask = bytearray(matcher.compute_bitmask())
     if matcher.is_error():
         return MaskStatus.FAILED, " ".join(_DIAGNOSTICS.split(matcher.get_error())[0].split())[:300].encode()
     if not matcher.is_accepting():
         return MaskStatus.OPEN, bytes(mask)
-    for token in tokenizer.eos_tokens:  # llguidance only guesses at these. The request names the true ones.
+    for token in tokenizer.eos_tokens:  # llguidance's own idea of them may be wrong. The request names them.
         mask[token // 8] &= ~(1 << token % 8)
     return MaskStatus.ACCEPTING, bytes(mask)
 
@@ -77,12 +83,12 @@ def _run_worker(tokenizer: LLTokenizer, descriptor: int, server_socket: socket.s
         server_socket.close()
         with contextlib.suppress(OSError):  # If the host runs out of memory, Linux kills workers before the node.
             Path("/proc/self/oom_score_adj").write_text("1000")
-        _match(tokenizer, Connection(descriptor))
+        _serve_masks(tokenizer, Connection(descriptor))
     finally:
         os._exit(0)
 
 
-def _serve(tokenizer: LLTokenizer, node: socket.socket) -> None:
+def _fork_workers(tokenizer: LLTokenizer, node: socket.socket) -> None:
     """Forks workers until the node closes the socket."""
     while descriptors := socket.recv_fds(node, 1, 1)[1]:
         with contextlib.suppress(OSError):  # The node sees the worker's socket close.
@@ -92,6 +98,7 @@ def _serve(tokenizer: LLTokenizer, node: socket.socket) -> None:
 
 
 def _main() -> None:
+    """Runs the fork server. Its limits on stack and memory are inherited by each worker."""
     tokenizer = load_tokenizer(Path(sys.argv[1]), int(sys.argv[2]))
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # Workers that end leave no zombies.
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
@@ -99,7 +106,7 @@ def _main() -> None:
         resource.setrlimit(resource.RLIMIT_STACK, (STACK_BYTES,) * 2)
         resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + MAX_MEMORY_BYTES,) * 2)
     try:
-        _serve(tokenizer, take_parent_socket())
+        _fork_workers(tokenizer, take_parent_socket())
     finally:
         os.killpg(os.getpid(), signal.SIGKILL)  # Workers that are paused or busy would not notice the node's end.
 

@@ -1,9 +1,4 @@
-"""Talks to a router over HTTP.
-
-`pd status`: a router's view of its nodes.
-
-`pd drain`: asks a router to drain a node, and waits until it has left.
-"""
+"""`pd status` and `pd drain`, and the HTTP client through which they and `pd probe` reach a router."""
 
 import asyncio
 import contextlib
@@ -32,9 +27,16 @@ WAIT_S = 5.0
 GENERATION_WAIT_S = 300.0
 MAX_REPLY_BYTES = 16 * 2**20
 
+POLL_S = 0.2
+CONTROL_WAIT_S = 10.0
+LEAVE_GRACE_S = 10.0
+"""The time that a drained node gets to leave, beyond the drain timeout."""
+
 
 @dataclass(frozen=True)
 class PoolStatus:
+    """The parts of a router's /pool_status that the commands use."""
+
     url: str
     model: str
     control: str
@@ -48,6 +50,8 @@ class RouterErrorResponse(StartupError):
 
 
 class RouterHttpClient:
+    """Calls a router's JSON routes, and turns every failure into a StartupError."""
+
     def __init__(self, settings: StatusSettings) -> None:
         url = settings.url if "://" in settings.url else f"http://{settings.url}"
         self.url = url.rstrip("/").removesuffix("/v1")
@@ -56,7 +60,9 @@ class RouterHttpClient:
         self._headers = {"Authorization": f"Bearer {settings.api_key[0]}"} if settings.api_key else {}
 
     def request(self, path: str, body: dict[str, Any] | None = None) -> Any:
-        data, wait_s = (None, WAIT_S) if body is None else (json.dumps(body).encode(), GENERATION_WAIT_S)
+        """Returns the JSON of a GET, or of a POST if there is a body."""
+        data = None if body is None else json.dumps(body).encode()
+        wait_s = WAIT_S if body is None else GENERATION_WAIT_S
         direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))  # A web proxy cannot see into a cluster.
         try:
             with direct.open(urllib.request.Request(self.url + path, data, self._headers), timeout=wait_s) as response:
@@ -99,10 +105,11 @@ _COLUMNS = (
 
 
 def show_status(settings: StatusSettings) -> None:
+    """Runs `pd status`: prints the router's view of its nodes."""
     status = RouterHttpClient(settings).pool_status()
     table = Table(*_COLUMNS, box=None, pad_edge=False)
     for node in status.nodes:
-        table.add_row(*map(Text, _row(node)))
+        table.add_row(*map(Text, _table_row(node)))
 
     console = Console(width=1000)  # A narrow terminal wraps the lines, and no figure is cut short.
     console.print(Text(f"{status.model} at {status.url}: {status.queued} queued"))
@@ -110,7 +117,7 @@ def show_status(settings: StatusSettings) -> None:
     console.print(Text(status.bottleneck))
 
 
-def _row(node: dict[str, Any]) -> list[str]:
+def _table_row(node: dict[str, Any]) -> list[str]:
     earlier = f"back after a loss: {node['earlier_loss']}" if node["earlier_loss"] else ""
     return [
         node["id"],
@@ -128,66 +135,67 @@ def _row(node: dict[str, Any]) -> list[str]:
     ]
 
 
-ASK_S = 0.2
-ANSWER_WAIT_S = 10.0
-LEAVING_S = 10.0
-"""Beyond the drain timeout."""
-
-
 def drain(settings: DrainSettings) -> None:
+    """Runs `pd drain`: asks the router to drain a node, and waits until the node has left."""
     status = RouterHttpClient(settings).pool_status()
-    node = _find(status, settings.node_id)
+    node = _find_node(status, settings.node_id)
     host, _, port = status.control.rpartition(":")
-    host = (urlsplit(status.url).hostname or host) if host == "0.0.0.0" else host
-    asyncio.run(_order(f"{host}:{port}", load_secrets(settings, [host]), node["incarnation"]))
+    if host == "0.0.0.0":
+        host = urlsplit(status.url).hostname or host
+    asyncio.run(_send_drain(f"{host}:{port}", load_secrets(settings, [host]), node["incarnation"]))
     print(f"{node['id']} is draining", flush=True)
 
-    deadline = time.monotonic() + settings.drain_timeout + LEAVING_S
-    while (fate := _fate(RouterHttpClient(settings).pool_status(), node)) is None:
+    deadline = time.monotonic() + settings.drain_timeout + LEAVE_GRACE_S
+    while (reason := _loss_reason(RouterHttpClient(settings).pool_status(), node)) is None:
         if time.monotonic() >= deadline:
             raise StartupError(f"{node['id']} is still draining after {settings.drain_timeout:g} s")
-        time.sleep(ASK_S)
-    if fate != DRAINED:
-        raise StartupError(f"{node['id']} was lost before it had drained: {fate}")
+        time.sleep(POLL_S)
+    if reason != DRAINED:
+        raise StartupError(f"{node['id']} was lost before it had drained: {reason}")
     print(f"{node['id']} has left")
 
 
-def _fate(status: PoolStatus, node: dict[str, Any]) -> str | None:
-    """Why it is no member any more. Its successor may have taken its place in the list."""
+def _loss_reason(status: PoolStatus, node: dict[str, Any]) -> str | None:
+    """Returns why the node has left the cluster, or None if it has not.
+
+    A successor with its name may have replaced it in the list, and then carries the reason as `earlier_loss`.
+    """
     listed = {other["incarnation"]: other["lost_because"] for other in status.nodes}
     earlier = (other["earlier_loss"] for other in status.nodes if other["id"] == node["id"])
-    fate: str | None = listed.get(node["incarnation"], next(earlier, "the router has forgotten it"))
-    return fate
+    reason: str | None = listed.get(node["incarnation"], next(earlier, "the router has forgotten it"))
+    return reason
 
 
-def _members(status: PoolStatus) -> list[dict[str, Any]]:
+def _live_nodes(status: PoolStatus) -> list[dict[str, Any]]:
     return [node for node in status.nodes if node["state"] != "lost"]
 
 
-def _find(status: PoolStatus, name: str | None) -> dict[str, Any]:
-    named = [node for node in _members(status) if node["id"] == name]
+def _find_node(status: PoolStatus, name: str | None) -> dict[str, Any]:
+    named = [node for node in _live_nodes(status) if node["id"] == name]
     if len(named) > 1:
         raise StartupError(f"{len(named)} nodes are named {name}; send SIGTERM to the one that you mean")
     if not named:
-        names = ", ".join(node["id"] for node in _members(status)) or "none"
-        raise StartupError(f"{f'no node is named {name}' if name else 'name a node'}; the router has {names}")
+        names = ", ".join(node["id"] for node in _live_nodes(status)) or "none"
+        problem = f"no node is named {name}" if name else "name a node"
+        raise StartupError(f"{problem}; the router has {names}")
     return named[0]
 
 
-async def _order(address: str, cluster_secrets: tuple[str, ...], incarnation: str) -> None:
+async def _send_drain(address: str, cluster_secrets: tuple[str, ...], incarnation: str) -> None:
+    """Sends the Drain command over the router's control channel, again and again until the router replies."""
     name = f"operator-{secrets.token_hex(8)}"
     with contextlib.closing(ControlClient(address, name, cluster_secrets, queue_while_down=False)) as router:
-        answer = asyncio.ensure_future(anext(router.receive()))
-        deadline = time.monotonic() + ANSWER_WAIT_S
-        while not answer.done():
+        reply = asyncio.ensure_future(anext(router.receive()))
+        deadline = time.monotonic() + CONTROL_WAIT_S
+        while not reply.done():
             if router.failed_handshakes >= len(cluster_secrets):
-                raise StartupError(
-                    f"the router at {address} refused the secret; give its --secret-file, {SECRET_VARIABLE} or --cache-dir"
-                )
+                advice = f"give its --secret-file, {SECRET_VARIABLE} or --cache-dir"
+                raise StartupError(f"the router at {address} refused the secret; {advice}")
             if time.monotonic() >= deadline:
                 raise StartupError(f"the router's control address, {address}, does not answer")
             router.send(Drain(incarnation=incarnation))
-            await asyncio.wait([answer], timeout=ASK_S)
+            await asyncio.wait([reply], timeout=POLL_S)
 
-    if isinstance(refusal := answer.result(), MessageRefused):
-        raise StartupError(f"the router refused: {refusal.detail}")
+    message = reply.result()
+    if isinstance(message, MessageRefused):
+        raise StartupError(f"the router refused: {message.detail}")

@@ -1,4 +1,4 @@
-"""Where the `pd` command starts. Importing the rest takes long enough for a Ctrl-C to land in it."""
+"""Starts the `pd` command. It imports the rest late, since that takes long enough for a Ctrl-C to land in it."""
 
 import io
 import os

@@ -1,4 +1,4 @@
-"""Parses the command line. Flags are made from the settings' own declarations."""
+"""Parses the command line, and runs the subcommand. The flags are made from the settings' own declarations."""
 
 import argparse
 import importlib
@@ -15,8 +15,9 @@ from typing import Any, Literal, NoReturn, get_args, get_origin
 from pd.cli.admin import drain, show_status
 from pd.cli.probe import probe
 from pd.cli.serve import serve
-from pd.config.compatibility import OF_OWN_ENGINE
+from pd.config.compatibility import names_with
 from pd.config.loading import as_variables, load_settings
+from pd.config.rules import IgnoredByVllm
 from pd.config.settings import (
     DrainSettings,
     NodeSettings,
@@ -35,38 +36,48 @@ from wire.process import module_command
 
 @dataclass(frozen=True)
 class Subcommand:
+    """A subcommand whose flags are the fields of a settings class."""
+
     summary: str
     settings: type[Settings]
-    positional: str
+    positional: str  # the setting that can also be given without its flag
     run: Callable[[Any], None]
 
 
-def become(package: str, settings: Settings) -> NoReturn:
-    """The service takes over this process, so signals and the process id are its own."""
+def exec_service(package: str, settings: Settings) -> NoReturn:
+    """Replaces this process with a service, so that signals and the process id are the service's own."""
     environment = os.environ | as_variables(type(settings), settings.model_dump(exclude_unset=True))
     os.execve(sys.executable, module_command(package), environment)
 
 
 COMMANDS = {
-    "serve": Subcommand("Run a whole cluster on this host.", ServeSettings, "model", serve),
-    "router": Subcommand("Run a router.", RouterSettings, "model", partial(become, "router")),
-    "prefill": Subcommand("Run a prefill node.", NodeSettings, "model", partial(become, "prefill_node")),
-    "decode": Subcommand("Run a decode node.", NodeSettings, "model", partial(become, "decode_node")),
-    "status": Subcommand("Show a cluster's nodes.", StatusSettings, "url", show_status),
-    "probe": Subcommand("Try each capability that a router claims.", StatusSettings, "url", probe),
-    "drain": Subcommand("Move a node's requests away, and let it exit.", DrainSettings, "node_id", drain),
+    "serve": Subcommand("Run a router with its prefill and decode nodes on this host.", ServeSettings, "model", serve),
+    "router": Subcommand(
+        "Run a router, which serves the OpenAI-compatible API.",
+        RouterSettings,
+        "model",
+        partial(exec_service, "router"),
+    ),
+    "prefill": Subcommand("Run a prefill node.", NodeSettings, "model", partial(exec_service, "prefill_node")),
+    "decode": Subcommand("Run a decode node.", NodeSettings, "model", partial(exec_service, "decode_node")),
+    "status": Subcommand("Show a cluster's nodes and their load.", StatusSettings, "url", show_status),
+    "probe": Subcommand(
+        "Test each capability that a router reports, with real requests.", StatusSettings, "url", probe
+    ),
+    "drain": Subcommand("Migrate a node's requests to other nodes, and let it exit.", DrainSettings, "node_id", drain),
 }
 
 
 TOOLS = {
-    "launch": ("Start, stop or restart a cluster on many hosts.", "pd.launch.command"),
-    "bench": ("Measure any OpenAI-compatible server.", "pd.bench.command"),
+    "launch": ("Start, stop or restart a cluster on many hosts, over ssh.", "pd.launch.command"),
+    "bench": ("Benchmark the latency and throughput of any OpenAI-compatible server.", "pd.bench.command"),
 }
 """Commands that are no part of a cluster. Each module's `main` parses its own arguments."""
 
 
 def build_parser() -> CommandParser:
-    parser = CommandParser(prog="pd", description="Serve a language model from a prefill pool and a decode pool.")
+    """Builds the parser, with one flag for each setting of each subcommand."""
+    parser = CommandParser(prog="pd", description="Serve a language model with disaggregated prefill and decode.")
     parser.add_argument("--version", action="version", version=f"pd {version('pd-serve')}")
     subparsers = parser.add_subparsers(dest="command", metavar="COMMAND")
 
@@ -78,25 +89,29 @@ def build_parser() -> CommandParser:
         for setting, field in command.settings.model_fields.items():
             default = "" if field.default in (None, ()) else f"default: {field.default}; "
             explanation = f"{field.description} [{default}{variable(setting)}]"
-            sub.add_argument(flag(setting), help=explanation, **_form(setting, field.annotation))
+            sub.add_argument(flag(setting), help=explanation, **_argument_options(setting, field.annotation))
     for name, (summary, _) in TOOLS.items():
         subparsers.add_parser(name, help=summary)
     return parser
 
 
-def _form(setting: str, annotation: Any) -> dict[str, Any]:
+def _argument_options(setting: str, annotation: Any) -> dict[str, Any]:
+    """Returns the options of `add_argument` for a setting of this type."""
     if annotation is bool:
         return {"action": argparse.BooleanOptionalAction}
     choices = get_args(annotation) if get_origin(annotation) is Literal else ()
-    form: dict[str, Any] = {"metavar": "|".join(choices) or setting.rpartition("_")[2].upper()}
-    return form | {"action": "extend", "nargs": "+"} if get_origin(annotation) is tuple else form
+    options: dict[str, Any] = {"metavar": "|".join(choices) or setting.rpartition("_")[2].upper()}
+    if get_origin(annotation) is tuple:
+        options |= {"action": "extend", "nargs": "+"}
+    return options
 
 
 def parse_command(arguments: list[str]) -> tuple[Subcommand, Settings]:
+    """Returns the subcommand and its settings, from the flags, the environment and any settings file."""
     parser = build_parser()
     if arguments[:1] == ["prefill"] and "--" in arguments:
-        border = arguments.index("--")
-        arguments = [*arguments[:border], f"--vllm-flags={shlex.join(arguments[border + 1 :])}"]
+        separator = arguments.index("--")
+        arguments = [*arguments[:separator], f"--vllm-flags={shlex.join(arguments[separator + 1 :])}"]
     known, unknown = parser.parse_known_args(arguments)
     given = {name: value for name, value in vars(known).items() if value is not None}
     if given.get("command") not in COMMANDS:
@@ -109,7 +124,7 @@ def parse_command(arguments: list[str]) -> tuple[Subcommand, Settings]:
     if given["command"] == "decode" and given.get("engine") == "vllm":
         parser.error("only a prefill node can have --engine vllm")
     if given.get("engine") == "vllm":
-        for name in sorted(given.keys() & OF_OWN_ENGINE):
+        for name in sorted(given.keys() & names_with(IgnoredByVllm)):
             parser.error(f"{flag(name)} has no effect with --engine vllm; give vLLM its own flags, after --")
     command = COMMANDS[given.pop("command")]
     if "positional" in given:
@@ -121,6 +136,7 @@ def parse_command(arguments: list[str]) -> tuple[Subcommand, Settings]:
 
 
 def main() -> None:
+    """Runs the `pd` command. A StartupError becomes one line on standard error, and exit status 1."""
     arguments = sys.argv[1:]
     try:
         if arguments and arguments[0] in TOOLS:

@@ -1,4 +1,4 @@
-"""The command line of `pd launch`."""
+"""Parses the command line of `pd launch`, and runs the action that it names."""
 
 import argparse
 import asyncio
@@ -26,13 +26,14 @@ def build_parser() -> CommandParser:
     action.add_argument("--dry-run", action="store_true", help="Print the commands and the ports, and start nothing.")
     action.add_argument("--detach", action="store_true", help="Return once the cluster is ready, and leave it running.")
     action.add_argument("--logs", action="store_true", help="Show what runs where, and follow its logs.")
-    action.add_argument("--stop", action="store_true", help="Stop it, once the routers have finished their requests.")
-    restart_help = "Restart these processes one at a time. With no name: all that clients will not miss."
+    action.add_argument("--stop", action="store_true", help="Stop the cluster, once its requests have finished.")
+    restart_help = "Do a rolling restart of these processes. With no name: of all that can restart without downtime."
     action.add_argument("--restart", nargs="*", metavar="NAME", help=restart_help)
     return parser
 
 
 def main(arguments: list[str]) -> None:
+    """Runs `pd launch`, or a host's agent. Each host that fails gets an error line of its own."""
     if arguments == [AGENT_FLAG]:
         run_agent()
 
@@ -52,18 +53,18 @@ def _run(flags: argparse.Namespace) -> None:
     if flags.dry_run:
         dry_run(cluster)
     elif flags.stop or flags.logs:
-        asyncio.run(_act(cluster, flags))
+        asyncio.run(_run_action(cluster, flags))
     else:
-        asyncio.run(_act(with_credentials(cluster), flags))
+        asyncio.run(_run_action(with_credentials(cluster), flags))
 
 
-async def _act(cluster: ClusterPlan, flags: argparse.Namespace) -> None:
-    async with HostGroup(cluster) as fleet:
+async def _run_action(cluster: ClusterPlan, flags: argparse.Namespace) -> None:
+    async with HostGroup(cluster) as hosts:
         if flags.stop:
-            await stop(fleet)
+            await stop(hosts)
         elif flags.logs:
-            await show_logs(fleet)
+            await show_logs(hosts)
         elif flags.restart is not None:
-            await restart(fleet, flags.restart)
+            await restart(hosts, flags.restart)
         else:
-            await start(fleet, detach=flags.detach)
+            await start(hosts, detach=flags.detach)

@@ -1,4 +1,4 @@
-"""The sessions with all of a cluster's hosts, and steps that they take together."""
+"""Holds the sessions with all of a cluster's hosts, and runs a step on all of them concurrently."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Iterable
@@ -18,11 +18,11 @@ START_WAIT_S = 3600.0
 
 HEALTH_WAIT_S = 30.0
 
-Step = Callable[[AgentSession], Awaitable[object]]
+HostStep = Callable[[AgentSession], Awaitable[object]]
 
 
 class HostGroup:
-    """Leaving the context ends every session."""
+    """One session for each host of a cluster. Leaving the context closes them all."""
 
     def __init__(self, cluster: ClusterPlan) -> None:
         self.cluster = cluster
@@ -36,6 +36,7 @@ class HostGroup:
         await asyncio.gather(*(session.close() for session in self.sessions))
 
     def session_of(self, name: str) -> AgentSession:
+        """Returns the session with the host of this member."""
         return next(session for session in self.sessions if name in session.host.names())
 
     async def open(self, session: AgentSession) -> None:
@@ -43,45 +44,49 @@ class HostGroup:
             await session.open(self.cluster.name)
 
     async def open_reachable(self) -> tuple[list[AgentSession], list[StartupError]]:
+        """Opens every session that it can. Returns those, and the errors of the rest."""
         failures = await collect_failures(self.open, self.sessions)
         return [session for session in self.sessions if session not in failures], list(failures.values())
 
     async def check(self, session: AgentSession, purpose: Purpose) -> None:
+        """Checks that the host has this version of pd and can run its members, and prints its summary."""
         if session.version != own_version():
             raise session.failure(f"has {session.version}, and this machine has {own_version()}; install the same")
-        answer = await session.ask(
+        reply = await session.request(
             CheckHost(purpose=purpose, members=session.host.members, has_other_hosts=len(self.cluster.hosts) > 1)
         )
-        say(f"{session.host.name}: {answer.text}")
+        say(f"{session.host.name}: {reply.text}")
 
-    async def each(self, step: Step) -> None:
-        """Goes on to the end, so that every host that fails is named."""
+    async def run_on_all(self, step: HostStep) -> None:
+        """Runs a step to its end on every host, and then raises the errors of all that failed."""
         raise_all((await collect_failures(step, self.sessions)).values())
 
-    async def together(self, step: Step) -> None:
-        """Ends at the first failure."""
+    async def run_until_failure(self, step: HostStep) -> None:
+        """Runs a step on every host, and cancels the rest at the first failure."""
 
-        async def take(session: AgentSession) -> None:
+        async def run(session: AgentSession) -> None:
             await step(session)
 
         async with asyncio.TaskGroup() as group:
             for session in self.sessions:
-                group.create_task(take(session))
+                group.create_task(run(session))
 
 
-async def collect_failures(step: Step, sessions: list[AgentSession]) -> dict[AgentSession, StartupError]:
+async def collect_failures(step: HostStep, sessions: list[AgentSession]) -> dict[AgentSession, StartupError]:
+    """Runs a step on these sessions, and returns the errors of those that failed, in the sessions' order."""
     failures = {}
 
-    async def take(session: AgentSession) -> None:
+    async def run(session: AgentSession) -> None:
         try:
             await step(session)
         except StartupError as error:
             failures[session] = error
 
-    await asyncio.gather(*map(take, sessions))
+    await asyncio.gather(*map(run, sessions))
     return {session: failures[session] for session in sessions if session in failures}
 
 
 def raise_all(failures: Iterable[StartupError]) -> None:
+    """Raises the errors as one ExceptionGroup, if there are any."""
     if errors := list(failures):
         raise ExceptionGroup("hosts failed", errors)

@@ -1,4 +1,4 @@
-"""The tables of a cluster file: which keys each may have, and errors that say where the mistake is."""
+"""Reads the tables of a cluster file, and checks which keys each may have. An error says where the mistake is."""
 
 import difflib
 import tomllib
@@ -16,7 +16,7 @@ from pd.launch.messages import Role
 
 MAX_HOSTS = 256
 
-Model = TypeVar("Model", bound=BaseModel)
+ModelT = TypeVar("ModelT", bound=BaseModel)
 
 
 def _check_printable(text: str) -> str:
@@ -25,25 +25,29 @@ def _check_printable(text: str) -> str:
     return text
 
 
-Line = Annotated[str, AfterValidator(_check_printable)]
+PrintableLine = Annotated[str, AfterValidator(_check_printable)]
 
 
 class ClusterKeys(BaseModel):
+    """The keys at the top of the file that are not settings of a router or a node."""
+
     name: str = Field(default="cluster", pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,63}$")
     secret_file: UserPath | None = None
 
 
 class HostKeys(BaseModel):
-    ssh: Line
+    """The keys of a [[hosts]] table that are not settings of a router or a node."""
+
+    ssh: PrintableLine
     roles: list[Role] = Field(min_length=1, max_length=256)
-    pd: Line | None = None
-    ssh_options: list[Line] = []
+    pd: PrintableLine | None = None
+    ssh_options: list[PrintableLine] = []
 
 
 _FIELDS = RouterSettings.model_fields | NodeSettings.model_fields | ClusterKeys.model_fields | HostKeys.model_fields
 _ONLY_AT_THE_TOP = {"name", "secret_file", "api_key", "hosts"}
 _ONLY_IN_A_HOST = {"ssh", "roles", "advertise_host"}
-_NOT_HERE = {
+_FORBIDDEN_KEYS = {
     "secret": "put the secret in a file that secret_file names",
     **dict.fromkeys(("router", "node_id", "prefill", "decode"), "it follows from the hosts' roles"),
     **dict.fromkeys(("leader", "local_ranks"), "pd launch starts all of a node's ranks on one host"),
@@ -52,22 +56,25 @@ _NOT_HERE = {
 
 @dataclass(frozen=True)
 class TomlTable:
-    """The top of the file, or a host's table together with what it takes from the top."""
+    """One table of a cluster file: the top of the file, or a host's table, which inherits the keys of the top."""
 
     file: Path
     own: dict[str, Any]
     top: "TomlTable | None" = None
-    number: int = 0
+    number: int = 0  # a host's place in the file, from 1
 
     @property
     def values(self) -> dict[str, Any]:
+        """The table's own keys, over those that it inherits."""
         return (self.top.own if self.top else {}) | self.own
 
     def error(self, key: str, text: str, *, inherited: bool = False) -> StartupError:
+        """Returns an error that names the file, the key, and the host unless the key is inherited."""
         place = f" of host {self.number}" if self.top and not inherited else ""
         return StartupError(f"{self.file}: {key}{place} {text}")
 
-    def validate(self, kind: type[Model], defaults: dict[str, Any] | None = None) -> Model:
+    def validate(self, kind: type[ModelT], defaults: dict[str, Any] | None = None) -> ModelT:
+        """Builds a model from those of the table's keys that it has. Raises StartupError for the first bad one."""
         given = {name: value for name, value in self.values.items() if name in kind.model_fields}
         try:
             return kind(**(defaults or {}) | given)
@@ -86,10 +93,12 @@ class TomlTable:
 
 
 def nearest(word: str, choices: Collection[str]) -> str:
+    """Returns the choice that a misspelt word most resembles."""
     return difflib.get_close_matches(word.lower(), choices, n=1, cutoff=0)[0]
 
 
 def read_tables(file: Path) -> tuple[TomlTable, list[TomlTable]]:
+    """Returns the top of the file and each host's table, with all their keys known and in their places."""
     try:
         document = tomllib.loads(read_text(file))
     except (tomllib.TOMLDecodeError, RecursionError) as error:
@@ -97,30 +106,34 @@ def read_tables(file: Path) -> tuple[TomlTable, list[TomlTable]]:
 
     if isinstance(document.get("host"), list | dict):  # `host` is a setting too, so it is not an unknown key.
         raise StartupError(f"{file}: host is the address that HTTP listens on; the nearest table is [[hosts]]")
-    top = _tidy(TomlTable(file, document))
+    top = _normalize_keys(TomlTable(file, document))
     hosts = top.own.get("hosts")
     if not isinstance(hosts, list) or not hosts or not all(isinstance(host, dict) for host in hosts):
         raise top.error("hosts", "should be one or more [[hosts]] tables, each with ssh and roles")
     if len(hosts) > MAX_HOSTS:
         raise top.error("hosts", f"has {len(hosts):,} tables, and the most is {MAX_HOSTS}")
-    return top, [_tidy(TomlTable(file, host, top, number)) for number, host in enumerate(hosts, 1)]
+    return top, [_normalize_keys(TomlTable(file, host, top, number)) for number, host in enumerate(hosts, 1)]
 
 
-def _tidy(table: TomlTable) -> TomlTable:
+def _normalize_keys(table: TomlTable) -> TomlTable:
+    """Returns the table with underscores for dashes in its keys. Raises StartupError for a key that it may not have."""
     values: dict[str, Any] = {}
     for key, value in table.own.items():
         name = key.replace("-", "_")
-        if objection := "is set twice" if name in values else _objection(name, value, in_host=table.top is not None):
-            raise table.error(key, objection)
+        if name in values:
+            raise table.error(key, "is set twice")
+        if reason := _rejection_reason(name, value, in_host=table.top is not None):
+            raise table.error(key, reason)
         values[name] = value
     return TomlTable(table.file, values, table.top, table.number)
 
 
-def _objection(name: str, value: Any, *, in_host: bool) -> str | None:
+def _rejection_reason(name: str, value: Any, *, in_host: bool) -> str | None:
+    """Returns why a table may not have this key or value, or None if it may."""
     misplaced = _ONLY_AT_THE_TOP if in_host else _ONLY_IN_A_HOST
-    valid = {*_FIELDS, "hosts"} - misplaced - _NOT_HERE.keys()
-    if name in _NOT_HERE:
-        return f"cannot be set: {_NOT_HERE[name]}"
+    valid = {*_FIELDS, "hosts"} - misplaced - _FORBIDDEN_KEYS.keys()
+    if name in _FORBIDDEN_KEYS:
+        return f"cannot be set: {_FORBIDDEN_KEYS[name]}"
     if name in misplaced:
         return "belongs above the first [[hosts]]" if in_host else "belongs in a [[hosts]] table"
     if name not in valid:

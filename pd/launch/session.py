@@ -1,4 +1,4 @@
-"""The launcher's end of the ssh connection to one host's agent."""
+"""Holds the launcher's end of the ssh connection to one host's agent."""
 
 import asyncio
 import contextlib
@@ -13,9 +13,9 @@ from pd.launch.ssh import cannot_run_ssh
 from wire.channel import AsyncChannel
 
 SILENCE_S = 60.0
-"""An agent that owes an answer and sends no pulse for this long is given up."""
+"""An agent that owes a reply and sends no heartbeat for this long is given up."""
 
-ANSWER_WAIT_S = 300.0
+REPLY_WAIT_S = 300.0
 LEAVE_WAIT_S = 20.0
 MAX_LINE_BYTES = 2**20
 _NOT_RUNNABLE = (126, 127)  # a shell's statuses
@@ -23,7 +23,11 @@ _SSH_FAILED = 255
 
 
 class AgentSession:
-    """The agent ends what it still owns when its input ends, which the kernel sees to if the launcher is killed."""
+    """Runs ssh to one host, and sends commands to the agent at its far end, one at a time.
+
+    The agent stops what it still owns when its input ends, which the kernel sees to if the launcher is killed. ssh runs
+    on three pipes and not as a `ChildProcess`, since it relays the agent's output and writes errors of its own.
+    """
 
     def __init__(self, host: HostPlan) -> None:
         self.host = host
@@ -31,18 +35,19 @@ class AgentSession:
         self.running: tuple[str, ...] = ()
         self.was_stopped = False
         self._ssh: asyncio.subprocess.Process | None = None
-        self._answers: asyncio.Queue[AgentEvent] = asyncio.Queue(maxsize=1)
-        self._heard_at = 0.0
-        self._last_words = ""
+        self._replies: asyncio.Queue[AgentEvent] = asyncio.Queue(maxsize=1)
+        self._last_event_at = 0.0
+        self._last_stderr_line = ""
         self._channel: AsyncChannel[AgentEvent, AgentCommand]
         self._reader: asyncio.Task[str]
 
     async def open(self, cluster: str) -> None:
+        """Logs in, and learns the agent's version and which members are running."""
         login = self.host.login
         try:
             self._ssh = await asyncio.create_subprocess_exec(
                 *login.command(),
-                cwd=login.folder,
+                cwd=login.directory,
                 stdin=PIPE,
                 stdout=PIPE,
                 stderr=PIPE,
@@ -54,19 +59,21 @@ class AgentSession:
         assert self._ssh.stdout is not None and self._ssh.stdin is not None
         self._channel = AsyncChannel(AGENT_EVENTS, AGENT_COMMANDS, self._ssh.stdout, self._ssh.stdin)
         self._reader = asyncio.create_task(self._read(self._ssh))
-        self.version = (await self._answer(SILENCE_S)).text
-        self.running = (await self.ask(OpenSession(cluster=cluster, host=self.host.name))).names
+        self.version = (await self._wait_for_reply(SILENCE_S)).text
+        self.running = (await self.request(OpenSession(cluster=cluster, host=self.host.name))).names
 
-    async def ask(self, order: AgentCommand, wait_s: float = ANSWER_WAIT_S) -> AgentEvent:
+    async def request(self, command: AgentCommand, wait_s: float = REPLY_WAIT_S) -> AgentEvent:
+        """Sends a command, and returns its reply. Raises StartupError for a failure, a timeout or a lost connection."""
         if not self._reader.done():
-            self._channel.send(order)
-        return await self._answer(wait_s)
+            self._channel.send(command)
+        return await self._wait_for_reply(wait_s)
 
-    async def ended(self) -> str:
-        """Why the connection ended, once it has."""
+    async def wait_for_end(self) -> str:
+        """Waits until the connection has ended, and returns why."""
         return await asyncio.shield(self._reader)
 
     async def close(self) -> None:
+        """Ends the agent's input, waits for it to clean up, and then ends ssh."""
         if self._ssh is None or self._ssh.stdin is None:
             return
         self._ssh.stdin.close()
@@ -79,32 +86,35 @@ class AgentSession:
         await asyncio.wait([self._reader], timeout=1)
 
     def failure(self, cause: str) -> StartupError:
+        """Returns an error that names this host."""
         return StartupError(f"{self.host.name}: {cause}")
 
-    async def _answer(self, wait_s: float) -> AgentEvent:
-        asked_at = self._heard_at = time.monotonic()
-        answer = asyncio.ensure_future(self._answers.get())
+    async def _wait_for_reply(self, wait_s: float) -> AgentEvent:
+        """Waits up to `wait_s` for the next reply, but only for as long as the agent's heartbeats keep coming."""
+        sent_at = self._last_event_at = time.monotonic()
+        reply = asyncio.ensure_future(self._replies.get())
         try:
-            while not answer.done():
-                if self._reader.done() and self._answers.empty():
+            while not reply.done():
+                if self._reader.done() and self._replies.empty():
                     raise self.failure(self._reader.result())
-                if time.monotonic() > min(self._heard_at + SILENCE_S, asked_at + wait_s):
-                    raise self.failure(f"gave no answer in {time.monotonic() - asked_at:.0f} s")
-                await asyncio.wait([answer, self._reader], timeout=1, return_when=asyncio.FIRST_COMPLETED)
+                if time.monotonic() > min(self._last_event_at + SILENCE_S, sent_at + wait_s):
+                    raise self.failure(f"gave no answer in {time.monotonic() - sent_at:.0f} s")
+                await asyncio.wait([reply, self._reader], timeout=1, return_when=asyncio.FIRST_COMPLETED)
         finally:
-            answer.cancel()
+            reply.cancel()
 
-        if answer.result().kind == "failed":
-            raise self.failure(answer.result().text)
-        return answer.result()
+        if reply.result().kind == "failed":
+            raise self.failure(reply.result().text)
+        return reply.result()
 
     async def _read(self, ssh: asyncio.subprocess.Process) -> str:
+        """Reads ssh's output until it exits, and returns why it did, with a remedy if the login failed."""
         assert ssh.stderr is not None
-        await asyncio.gather(self._read_events(), self._read_complaints(ssh.stderr))
+        await asyncio.gather(self._read_events(), self._read_stderr(ssh.stderr))
         status = await ssh.wait()
         if self.was_stopped:
             return "was stopped from elsewhere"
-        cause = self._last_words or f"ssh ended with status {status}"
+        cause = self._last_stderr_line or f"ssh ended with status {status}"
         if status in _NOT_RUNNABLE and not self.version:
             return f"{cause}; install pd there, and give its path with the key `pd`"
         if status == _SSH_FAILED and not self.version:
@@ -113,21 +123,21 @@ class AgentSession:
 
     async def _read_events(self) -> None:
         async for event in self._channel.messages():
-            self._heard_at = time.monotonic()
+            self._last_event_at = time.monotonic()
             if event.kind == "log":
                 say(f"{event.names[0]} | {event.text}")
             elif event.kind == "stopped":
                 self.was_stopped = True
-            elif event.kind != "pulse" and self._answers.empty():
-                self._last_words = ""
-                self._answers.put_nowait(event)
+            elif event.kind != "pulse" and self._replies.empty():
+                self._last_stderr_line = ""
+                self._replies.put_nowait(event)
 
-    async def _read_complaints(self, stream: asyncio.StreamReader) -> None:
+    async def _read_stderr(self, stream: asyncio.StreamReader) -> None:
         while not stream.at_eof():
             try:
                 line = await stream.readline()
             except ValueError:  # A line over the limit is dropped.
                 continue
             if text := line.decode(errors="replace").strip():
-                self._last_words = text
+                self._last_stderr_line = text
                 say(f"{self.host.name} | {text}")

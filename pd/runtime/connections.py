@@ -2,7 +2,7 @@
 
 A connection is either busy, while the server owes it a reply, or waiting on its client: for a TLS handshake, for a
 request's headers or body, or to read what was sent. Every wait has a deadline. At the cap, the connections that have
-waited longest are closed to make room for new ones. Some places are never given to long requests, so that health
+waited longest are closed to make room for new ones. Some slots are never given to long requests, so that health
 checks and refusals always find one.
 """
 
@@ -21,36 +21,36 @@ from collections.abc import Callable
 from aiohttp import StreamReader
 
 HEADERS_TIMEOUT_S = 20.0
-"""For a request's headers, from its first byte. On a new connection it covers the TLS handshake too."""
+"""The time for a request's headers, from their first byte. On a new connection it covers the TLS handshake too."""
 
 KEEP_ALIVE_TIMEOUT_S = 75.0
-"""Between requests. It is longer than the minute for which most proxies keep a connection."""
+"""The time between requests. It is longer than the minute for which most proxies keep a connection."""
 
 UNREAD_TIMEOUT_S = 600.0
-"""For a client that takes none of its reply."""
+"""The time for which a client may read none of its reply."""
 
 MAX_HEADERS_BYTES = 64 * 2**10
 """Unfinished headers that are larger than this do not get their whole time."""
 
 GRACE_S = 0.5
-"""A connection must have waited this long before it gives up its place, so that a new one can send its request."""
+"""A connection must have waited this long before it can be evicted, so that a new one can send its request."""
 
 SWEEP_INTERVAL_S = 1.0
 WARNING_INTERVAL_S = 600.0
 
-_ACCEPT_BATCH = 64  # Streams get a turn between the batches of a burst.
+_ACCEPT_BATCH = 64  # Streaming replies make progress between the batches of a burst.
 _EVICT_BATCH = 16
 _ACCEPT_PAUSE_S = 0.02
-_MOST_RESERVED_FILES = 1024
+_MAX_RESERVED_FILES = 1024
 _OUT_OF_RESOURCES = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
 
 log = logging.getLogger(__name__)
 
 
 def connection_cap(wanted: int) -> int:
-    """The cap leaves a quarter of the process's file descriptors, or 1,024 of them, for its other work."""
+    """Lowers the wanted cap so that it leaves a quarter of the process's file descriptors, or 1,024, for other work."""
     files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
-    return min(wanted, files - min(files // 4, _MOST_RESERVED_FILES))
+    return min(wanted, files - min(files // 4, _MAX_RESERVED_FILES))
 
 
 class HttpConnection(asyncio.Protocol):
@@ -80,9 +80,11 @@ class HttpConnection(asyncio.Protocol):
         self._update()
 
     def is_overdue(self, now: float, waited_s: float) -> bool:
+        """True if the connection should be closed, having waited `waited_s` on its client."""
         return now >= self._deadline or (self._header_bytes > MAX_HEADERS_BYTES and waited_s >= SWEEP_INTERVAL_S)
 
     def abort(self) -> None:
+        """Closes the connection at once, even in the middle of its TLS handshake."""
         self.listener.forget(self)
         if self._transport is not None:
             self._transport.abort()
@@ -118,6 +120,7 @@ class HttpConnection(asyncio.Protocol):
         self._http.resume_writing()
 
     def _update(self) -> None:
+        """Marks the connection as busy, or as waiting on its client until the deadline for that kind of wait."""
         if self._is_write_paused:
             timeout_s = UNREAD_TIMEOUT_S
         elif not self._requests:
@@ -132,13 +135,16 @@ class HttpConnection(asyncio.Protocol):
 
 
 class HttpListener:
-    """Takes the place of asyncio's server, which accepts without a bound and spins when it runs out of files."""
+    """Accepts connections up to a cap, and closes those that are overdue.
+
+    It replaces asyncio's server, which accepts without a bound and spins when it runs out of files.
+    """
 
     def __init__(
         self, server: socket.socket, make_protocol: Callable[[], asyncio.Protocol], tls: ssl.SSLContext | None, cap: int
     ) -> None:
         self.cap = cap
-        self._most_busy = cap - max(1, cap // 8)
+        self._max_busy = cap - max(1, cap // 8)
         self._server = server
         self._make_protocol = make_protocol
         self._tls = tls
@@ -154,12 +160,12 @@ class HttpListener:
     @property
     def is_crowded(self) -> bool:
         """True when a connection should not be kept for a next request."""
-        return len(self._open) > self._most_busy
+        return len(self._open) > self._max_busy
 
     @property
     def is_overloaded(self) -> bool:
-        """True when busy connections have taken some of the places that are kept for short requests."""
-        return len(self._open) - len(self._waiting_since) > self._most_busy
+        """True when busy connections have taken some of the slots that are kept for short requests."""
+        return len(self._open) - len(self._waiting_since) > self._max_busy
 
     def close(self) -> None:
         """Accepts no more connections. Those that are open stay so."""
@@ -183,6 +189,7 @@ class HttpListener:
         return self._server.fileno() < 0
 
     def _accept(self) -> None:
+        """Accepts a batch of connections, as far as the cap allows."""
         room = self.cap - len(self._open)
         if room <= 0:
             self._make_room(f"{self.cap:,} HTTP connections are open, which is the cap")
@@ -207,13 +214,14 @@ class HttpListener:
             connection.opening = None
 
     def _make_room(self, cause: str) -> None:
+        """Closes the connections that have waited longest, or pauses accepting if none has waited GRACE_S."""
         now = time.monotonic()
         if now - self._warned_at >= WARNING_INTERVAL_S:
             self._warned_at = now
             files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
             log.warning("%s, so idle ones are closed to make room; the limit on open files is %d", cause, files)
 
-        longest = itertools.islice(self._waiting_since.items(), min(_EVICT_BATCH, self.cap - self._most_busy))
+        longest = itertools.islice(self._waiting_since.items(), min(_EVICT_BATCH, self.cap - self._max_busy))
         evicted = [connection for connection, since in longest if now - since >= GRACE_S]
         for connection in evicted:
             connection.abort()
@@ -226,6 +234,7 @@ class HttpListener:
             self._loop.add_reader(self._server, self._accept)
 
     def _sweep(self) -> None:
+        """Closes overdue connections, and schedules itself again."""
         now = time.monotonic()
         overdue = [each for each, since in self._waiting_since.items() if each.is_overdue(now, now - since)]
         for connection in overdue:

@@ -1,4 +1,4 @@
-"""Whether to run on GPUs, and which of a host's GPUs each rank takes. This needs no torch."""
+"""Decides whether to run on GPUs, and which of a host's GPUs each rank takes. It imports no torch."""
 
 import logging
 import os
@@ -9,61 +9,67 @@ from itertools import accumulate
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
-from pd.config.compatibility import Condition
+from pd.config.compatibility import conditions_of, gpu_defaults
+from pd.config.rules import CpuOnly, GpuOnly
 from pd.config.settings import EngineSettings
 from pd.errors import StartupError
 
-HOST_RANKS_VARIABLE = "_PD_SEATS"
+HOST_RANKS_VARIABLE = "_PD_HOST_RANKS"
 """How many of the host's ranks belong to the nodes before this one, and how many it has in all."""
 
-GPU_DEFAULTS = {"chunk_tokens": 2048, "shared_chunk_tokens": 128, "max_sequences": 256, "draft_tokens": 128}
-UNTESTED_CUDA_WARNING = "the cuda back end has never run on a GPU; `make test-gpu` checks it on yours"
+UNTESTED_CUDA_WARNING = "the cuda backend has never run on a GPU; `make test-gpu` checks it on yours"
 PROBE_WAIT_S = 120
 
-_FOR_GPUS = (Condition("matmul", ("vendor",)), Condition("gpu_memory"), Condition("transport", ("ipc",)))
-_FOR_THE_CPU = (Condition("backend", ("reference",)), Condition("quantize", ("int8",)), Condition("kernels"))
 _DRIVERS = (Path("/dev/nvidiactl"), Path("/dev/kfd"), Path("/dev/dxg"))
 
-Kind = TypeVar("Kind", bound=EngineSettings)
+SettingsT = TypeVar("SettingsT", bound=EngineSettings)
 
 log = logging.getLogger(__name__)
 
 
 class GpuAssignment(NamedTuple):
+    """The GPU that a rank runs on."""
+
     gpu: int
-    ranks_on_gpu: int  # the ranks on that GPU
+    ranks_on_gpu: int  # including this one
 
 
-def resolve_device(settings: Kind) -> Kind:
-    """The settings with a device chosen, and with that device's defaults. Another device's settings are refused."""
+def resolve_device(settings: SettingsT) -> SettingsT:
+    """Returns the settings with `--device auto` decided, and with that device's defaults.
+
+    Raises StartupError for a setting that only the other device has.
+    """
     device = settings.device
     if device == "auto":
         device = "cuda" if _has_gpus() else "cpu"
     if device == "cpu":
-        for setting in _FOR_GPUS:
-            if setting.holds(settings):
-                raise StartupError(f"{setting.as_flag} is for GPUs, and this runs on the cpu")
+        for condition in conditions_of(GpuOnly):
+            if condition.holds(settings):
+                raise StartupError(f"{condition.as_flag} is for GPUs, and this runs on the cpu")
         return settings.model_copy(update={"device": "cpu"})
 
-    for setting in _FOR_THE_CPU:
-        if setting.holds(settings) and settings.device == "auto":
+    for condition in conditions_of(CpuOnly):
+        if condition.holds(settings) and settings.device == "auto":
             advice = "leave it out, or add --device cpu to leave them unused"
-            raise StartupError(f"{setting.as_flag} is for the cpu, and this host has GPUs; {advice}")
-        if setting.holds(settings):
-            raise StartupError(f"{setting.as_flag} is not built for --device cuda")
-    unset = {name: value for name, value in GPU_DEFAULTS.items() if name not in settings.model_fields_set}
+            raise StartupError(f"{condition.as_flag} is for the cpu, and this host has GPUs; {advice}")
+        if condition.holds(settings):
+            raise StartupError(f"{condition.as_flag} is not built for --device cuda")
+    defaults = {name: value for name, value in gpu_defaults().items() if name not in settings.model_fields_set}
     if settings.speculate == "none":
-        unset.pop("draft_tokens", None)  # `pd serve` passes these to its nodes, which refuse it without --speculate.
-    return settings.model_copy(update={"device": "cuda"} | unset)
+        defaults.pop("draft_tokens", None)  # `pd serve` passes these to its nodes, which refuse it without --speculate.
+    return settings.model_copy(update={"device": "cuda"} | defaults)
 
 
 def gpu_assignment_variables(ranks: Sequence[int]) -> list[dict[str, str]]:
-    """For a host's nodes, which have this many ranks each, the variable that tells each its place."""
+    """Returns the variables from which each of a host's nodes finds its GPUs, given each node's number of ranks."""
     return [{HOST_RANKS_VARIABLE: f"{before} {sum(ranks)}"} for before in accumulate(ranks[:-1], initial=0)]
 
 
 def assign_gpu(gpus: int, rank: int, local_ranks: int, host_nodes: int) -> GpuAssignment:
-    """The host's ranks go round its GPUs. Nodes that were started by hand all begin at the first."""
+    """Picks a rank's GPU, round-robin over all of the host's ranks.
+
+    Nodes that were started by hand know nothing of each other, so each begins at GPU 0.
+    """
     if local_ranks > gpus:
         raise StartupError(
             f"a node has {local_ranks} ranks on this host, each needs a GPU of its own, and it sees {gpus}"
@@ -76,15 +82,19 @@ def assign_gpu(gpus: int, rank: int, local_ranks: int, host_nodes: int) -> GpuAs
 
 
 def _has_gpus() -> bool:
-    """torch takes seconds to import, so it is asked only where there is a driver, and in another process."""
+    """True if torch sees a GPU.
+
+    torch takes seconds to import, so it is asked only where there is a driver, and in another process.
+    """
     if not any(driver.exists() for driver in _DRIVERS):
         return False
     command = [sys.executable, "-P", "-c", "import torch; print(torch.cuda.device_count())"]
     try:
-        answer = subprocess.run(command, capture_output=True, text=True, timeout=PROBE_WAIT_S, check=True)
+        result = subprocess.run(command, capture_output=True, text=True, timeout=PROBE_WAIT_S, check=True)
     except subprocess.SubprocessError as error:
-        raise StartupError("torch could not count this host's GPUs; mend that, or use --device cpu") from error
+        raise StartupError("torch could not count this host's GPUs; fix that, or use --device cpu") from error
 
-    if (count := answer.stdout.split()[-1]) == "0":
+    count = result.stdout.split()[-1]
+    if count == "0":
         log.warning("this host has a GPU driver, but torch sees no GPU, so pd runs on the cpu")
     return count != "0"

@@ -1,4 +1,4 @@
-"""Starts a service's HTTP server."""
+"""Runs a service's HTTP server, and checks API keys."""
 
 import asyncio
 import contextlib
@@ -19,37 +19,43 @@ from pd.errors import StartupError
 from pd.runtime.connections import HttpConnection, HttpListener, connection_cap
 
 OPEN_ROUTES = ("/", "/health", "/live", "/metrics")
+"""These routes need no API key."""
 
 LISTEN_BACKLOG = 65_535
 """The kernel lowers it to net.core.somaxconn. A client that finds the backlog full tries again only a second later."""
 
-_CLIENT = web.RequestKey("client", bytes)
+_CLIENT_ID = web.RequestKey("client", bytes)
 
 
-def _is_our_fault(record: logging.LogRecord) -> bool:
-    """A client that sends malformed HTTP gets a 400, and must not be able to fill the log with tracebacks."""
+def _is_server_error(record: logging.LogRecord) -> bool:
+    """False for a log record about malformed HTTP. Its client gets a 400, and must not fill the log with tracebacks."""
     return not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError | web.RequestPayloadError))
 
 
 log = logging.getLogger(__name__)
-log.addFilter(_is_our_fault)
+log.addFilter(_is_server_error)
 
 
 class HttpServer:
-    """Serves an application within the bounds of `pd.runtime.connections`. A handler is cancelled when its client hangs up."""
+    """Serves an aiohttp application within the cap and the deadlines of `pd.runtime.connections`, and adds /live to it.
+
+    A handler is cancelled when its client hangs up.
+    """
 
     def __init__(self, app: web.Application, max_connections: int) -> None:
         self._max_connections = max_connections
         self._listener: HttpListener | None = None
         self.url = ""
-        self._scheme, self._port = "http", 0
+        self._scheme = "http"
+        self._port = 0
         self._is_stopping = False
         self._handlers: set[asyncio.Task[Any]] = set()
         app.router.add_get("/live", _live)
-        app.middlewares.insert(0, self._keep_count)
+        app.middlewares.insert(0, self._track_request)
         self._runner = web.AppRunner(app, access_log=None, logger=log, handler_cancellation=True)
 
     async def listen(self, host: str, port: int, port_flag: str, tls: ssl.SSLContext | None = None) -> None:
+        """Starts serving, and sets `url`. If the port is taken, the StartupError names `port_flag`."""
         await self._runner.setup()
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         try:
@@ -59,14 +65,19 @@ class HttpServer:
         assert self._runner.server is not None
         self._listener = HttpListener(server, self._runner.server, tls, connection_cap(self._max_connections))
 
-        self._scheme, self._port = "https" if tls else "http", server.getsockname()[1]
+        self._scheme = "https" if tls else "http"
+        self._port = server.getsockname()[1]
         self.url = self.url_at({"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host))
 
     def url_at(self, host: str) -> str:
+        """Returns this server's URL for clients that know it by another address."""
         return f"{self._scheme}://{f'[{host}]' if ':' in host else host}:{self._port}"
 
     async def stop(self, wait_s: float) -> None:
-        """Takes no more connections, and waits for the requests in hand. aiohttp alone would stop reading bodies."""
+        """Stops accepting connections, and waits up to `wait_s` for the requests in progress.
+
+        aiohttp's own shutdown would stop reading their bodies.
+        """
         self._is_stopping = True
         if self._listener is not None:
             self._listener.close()
@@ -76,7 +87,8 @@ class HttpServer:
                     await asyncio.wait(self._handlers)
 
     @web.middleware
-    async def _keep_count(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+    async def _track_request(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        """Marks the request's connection as busy until its reply is written. It ends keep-alive if slots are scarce."""
         task = asyncio.current_task()  # It goes on to write the reply.
         assert task is not None
         self._handlers.add(task)
@@ -99,6 +111,7 @@ def is_overloaded(request: web.Request) -> bool:
 
 
 def require_key(keys: tuple[str, ...]) -> Middleware:
+    """Returns middleware that demands one of these bearer keys, if there are any, on all but OPEN_ROUTES."""
     wanted = [_key_digest(key) for key in keys]
 
     @web.middleware
@@ -108,19 +121,20 @@ def require_key(keys: tuple[str, ...]) -> Middleware:
             given = _key_digest(key.strip() if scheme.lower() == "bearer" else "")
             if not any(hmac.compare_digest(given, each) for each in wanted):
                 raise web.HTTPUnauthorized(headers={"WWW-Authenticate": "Bearer"})
-            request[_CLIENT] = given
+            request[_CLIENT_ID] = given
         return await handler(request)
 
     return check
 
 
 def client_id_of(request: web.Request) -> bytes:
-    """A digest of the request's API key, which is the same on every router. It is empty if no key is required."""
-    client: bytes = request.get(_CLIENT, b"")
+    """Returns a digest of the request's API key, the same on every router. It is empty if no key is required."""
+    client: bytes = request.get(_CLIENT_ID, b"")
     return client
 
 
 def cannot_listen(host: str, port: int, error: OSError, flag: str) -> StartupError:
+    """Turns a failure to bind into an error for the user. `flag` is the one that sets the port."""
     if error.errno == errno.EADDRINUSE:
         return StartupError(f"port {port} on {host} is already in use; choose another with {flag}")
     cause = os.strerror(error.errno) if error.errno and error.errno > 0 else "no such address"

@@ -1,4 +1,4 @@
-"""Serves Prometheus metrics."""
+"""Builds and serves Prometheus metrics whose values are read at each scrape."""
 
 from collections.abc import Callable, Iterable
 
@@ -9,6 +9,8 @@ from prometheus_client.registry import Collector
 
 
 class _CallbackCollector(Collector):
+    """A collector that gets its metrics from a function."""
+
     def __init__(self, read: Callable[[], Iterable[Metric]]) -> None:
         self._read = read
 
@@ -17,7 +19,7 @@ class _CallbackCollector(Collector):
 
 
 def make_registry(read: Callable[[], Iterable[Metric]]) -> CollectorRegistry:
-    """`read` is called at each scrape, on the event loop."""
+    """Returns a registry of the process's metrics and those of `read`, which each scrape calls on the event loop."""
     prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
     registry = CollectorRegistry()
     registry.register(_CallbackCollector(read))
@@ -26,13 +28,14 @@ def make_registry(read: Callable[[], Iterable[Metric]]) -> CollectorRegistry:
 
 
 def metrics_response(registry: CollectorRegistry) -> web.Response:
+    """Answers a scrape of /metrics."""
     headers = {"Content-Type": "text/plain; version=0.0.4; charset=utf-8"}
     return web.Response(body=prometheus_client.generate_latest(registry), headers=headers)
 
 
-def metric_family(name: str, meaning: str, *samples: tuple[dict[str, str], float]) -> Metric:
-    """A name that ends in _total is a counter's, and any other a gauge's."""
-    metric = Metric(name.removesuffix("_total"), meaning, "counter" if name.endswith("_total") else "gauge")
+def metric_family(name: str, description: str, *samples: tuple[dict[str, str], float]) -> Metric:
+    """Builds a metric from (labels, value) samples: a counter if its name ends in _total, and otherwise a gauge."""
+    metric = Metric(name.removesuffix("_total"), description, "counter" if name.endswith("_total") else "gauge")
     for labels, value in samples:
         metric.add_sample(name, labels, value)
     return metric

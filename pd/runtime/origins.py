@@ -14,11 +14,14 @@ from wire.transports.sockets import is_loopback
 
 
 class CrossSiteRequest(web.HTTPForbidden):
-    """A refusal whose text says what was wrong, and which setting would allow it."""
+    """A 403 whose text says what was wrong, and which setting would allow it."""
 
 
 def reject_cross_site(settings: ProcessSettings, allowed_origins: tuple[str, ...] | None) -> Middleware:
-    """Makes the middleware. `allowed_origins` is None for a server that has no such setting."""
+    """Returns middleware that checks `Host` and `Origin`.
+
+    `allowed_origins` is None for a server that has no such setting, whose errors then do not suggest it.
+    """
     allowed_hosts = {host.lower() for host in settings.allowed_hosts}
     allowed_names = {_without_port(host) for host in allowed_hosts} | {settings.host.lower()}
 

@@ -13,12 +13,16 @@ from pd.files import cache_directory, other_writers, read_text
 from wire.transports.sockets import is_loopback
 
 SECRET_VARIABLE = "PD_SECRET"
-SHORTEST = 16
-"""A recorded handshake lets guesses be tried offline."""
+MIN_SECRET_CHARS = 16
+"""A shorter secret could be found by brute force from a recorded handshake."""
 
 
 def load_secrets(settings: ClusterSettings, hosts: Iterable[str]) -> tuple[str, ...]:
-    """One secret, or two during a rotation, for a process that listens on or dials these hosts."""
+    """Returns the secret, or two during a rotation, for a process that listens on or dials these hosts.
+
+    It comes from --secret-file, or else from the environment. With neither, all the hosts must be loopback addresses,
+    and a secret is generated in the cache directory.
+    """
     if settings.secret_file is not None:
         return _parse(read_text(settings.secret_file), str(settings.secret_file))
     if os.environ.get(SECRET_VARIABLE):
@@ -30,32 +34,38 @@ def load_secrets(settings: ClusterSettings, hosts: Iterable[str]) -> tuple[str, 
                 f"{host} is not a loopback address, so the cluster needs a secret: make one with "
                 f"`openssl rand -hex 32`, and give it to every process with --secret-file or {SECRET_VARIABLE}"
             )
-    path = _own_secret(cache_directory(settings.cache_dir))
+    path = _local_secret_file(cache_directory(settings.cache_dir))
     return _parse(read_text(path), str(path))
 
 
 def _parse(text: str, source: str) -> tuple[str, ...]:
+    """Splits text into one or two secrets, and checks them. An error names the source, and quotes no secret."""
     found = tuple(text.split())
     if len(found) not in (1, 2):
         raise StartupError(f"{source} should hold one secret, or two during a rotation, and has {len(found)} words")
     if not all(secret.isprintable() for secret in found):
         raise StartupError(f"a secret in {source} is not text; try `openssl rand -hex 32`")
-    if min(map(len, found)) < SHORTEST:
-        raise StartupError(f"a secret in {source} is shorter than {SHORTEST} characters; try `openssl rand -hex 32`")
+    if min(map(len, found)) < MIN_SECRET_CHARS:
+        raise StartupError(
+            f"a secret in {source} is shorter than {MIN_SECRET_CHARS} characters; try `openssl rand -hex 32`"
+        )
     return found
 
 
-def _own_secret(cache: Path) -> Path:
-    """Shared by this user's processes on this host. Of several that start at once, the first makes it."""
+def _local_secret_file(cache: Path) -> Path:
+    """Returns the file of the secret that this user's processes on this host share, and creates it if need be.
+
+    Of several processes that start at once, the first one's secret wins.
+    """
     path = cache / "secret"
     try:
         if not path.exists():
-            with tempfile.NamedTemporaryFile("w", dir=cache) as draft:  # readable by this user alone
-                draft.write(secrets.token_hex(32))
-                draft.flush()
-                os.fsync(draft.fileno())
+            with tempfile.NamedTemporaryFile("w", dir=cache) as temporary:  # readable by this user alone
+                temporary.write(secrets.token_hex(32))
+                temporary.flush()
+                os.fsync(temporary.fileno())
                 with contextlib.suppress(FileExistsError):
-                    path.hardlink_to(draft.name)
+                    path.hardlink_to(temporary.name)
         if cause := other_writers(path.stat()):
             raise StartupError(f"the secret {path} is not private: {cause}; delete it, or set {SECRET_VARIABLE}")
     except OSError as error:

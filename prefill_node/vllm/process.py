@@ -1,4 +1,4 @@
-"""vLLM's processes, and its HTTP server, which only this node can reach."""
+"""Starts and watches vLLM's processes, and calls its HTTP server, which only this node can reach."""
 
 import asyncio
 import json
@@ -18,12 +18,12 @@ from prefill_node.vllm.environment import VllmEnvironment
 from prefill_node.vllm.plugin.messages import JOB_KEY, ConnectorConfig
 from wire.process import ChildProcess, describe_exit
 
-LOOK_S = 0.2
-ANSWER_WAIT_S = 5.0
+POLL_S = 0.2
+REPLY_WAIT_S = 5.0
 STOP_WAIT_S = 10.0
-MAX_DETAIL = 1000
+MAX_DETAIL_CHARS = 1000
 
-_KEEP = """
+_GUARD_SCRIPT = """
 trap '' TERM
 read -r _
 rm -rf -- "$1"
@@ -35,22 +35,28 @@ kill -KILL 0
 
 
 class VllmLost(StartupError):
-    """The node cannot go on."""
+    """vLLM has died or cannot be used, so the node cannot go on."""
 
 
 @dataclass(frozen=True)
 class VllmRejection:
+    """Why vLLM did not prefill a prompt. A bad request would fail on any attempt."""
+
     detail: str
     is_bad_request: bool = False
 
 
 class VllmProcess:
-    """It, all that it starts, and its private folder end with this process."""
+    """Runs vLLM's server. It, all that it starts, and its private directory end with this process.
+
+    A stock vLLM does not watch its parent, so a small shell script does that for it. That guard leads the process group
+    that vLLM runs in.
+    """
 
     def __init__(self) -> None:
         self.folder = Path(tempfile.mkdtemp(prefix="pd-vllm-"))
-        self._keeper = ChildProcess(
-            ["/bin/sh", "-c", _KEEP, "pd-guard", self.folder],
+        self._guard = ChildProcess(
+            ["/bin/sh", "-c", _GUARD_SCRIPT, "pd-guard", self.folder],
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
             process_group=0,
@@ -64,54 +70,60 @@ class VllmProcess:
             timeout=aiohttp.ClientTimeout(),  # A prompt may take minutes. The node's watchdog bounds a stall.
         )
 
-    def start(self, environment: VllmEnvironment, terms: ConnectorConfig, flags: list[str]) -> None:
+    def start(self, environment: VllmEnvironment, config: ConnectorConfig, flags: list[str]) -> None:
+        """Starts vLLM with pd's connector. The user's flags can override the dtype, but not the connector or socket."""
         transfer = {
             "kv_connector": "PdConnector",
             "kv_connector_module_path": "prefill_node.vllm.plugin.connector",
             "kv_role": "kv_producer",
-            "kv_connector_extra_config": terms.model_dump(mode="json"),
+            "kv_connector_extra_config": config.model_dump(mode="json"),
         }
-        serve = [environment.python, "-P", "-m", "vllm.entrypoints.cli.main", "serve", terms.model]
-        usual = ["--dtype", terms.planes[0].dtype, "--disable-uvicorn-access-log"]
+        serve = [environment.python, "-P", "-m", "vllm.entrypoints.cli.main", "serve", config.model]
+        defaults = ["--dtype", config.planes[0].dtype, "--disable-uvicorn-access-log"]
         fixed = ["--uds", self._socket, "--kv-transfer-config", json.dumps(transfer)]
         self._process = ChildProcess(
-            [*map(str, serve), *usual, *flags, *fixed],
+            [*map(str, serve), *defaults, *flags, *fixed],
             env=environment.variables | {"VLLM_API_KEY": self._key},
             stdout=sys.stderr,
-            process_group=self._keeper.pid,
+            process_group=self._guard.pid,
         )
         self._process.disconnect()  # vLLM makes no use of the socket, and so finds its standard input empty.
 
     async def watch(self) -> NoReturn:
+        """Raises VllmLost when vLLM exits."""
         while (status := self._process.poll()) is None:  # noqa: ASYNC110
-            await asyncio.sleep(LOOK_S)
+            await asyncio.sleep(POLL_S)
         hint = "; its own log says why" if status > 0 else ""
         raise VllmLost(f"vLLM {describe_exit(status)}{hint}")
 
     async def stop(self) -> None:
-        """Lets vLLM end its processes in its own order."""
+        """Sends vLLM SIGTERM, so that it can end its processes in its own order, and waits a while for that."""
         await asyncio.to_thread(self._process.terminate, STOP_WAIT_S)
 
     async def wait_until_serving(self) -> None:
         while not await self._is_serving():  # noqa: ASYNC110
-            await asyncio.sleep(LOOK_S)
+            await asyncio.sleep(POLL_S)
 
     async def prefill(self, job: str, tokens: list[int], salt: bytes) -> VllmRejection | None:
-        """Cancelling this closes the connection, at which vLLM aborts the request."""
+        """Has vLLM compute a prompt's KV, as a completion of one token. Returns None if that succeeds.
+
+        Cancelling this closes the connection, at which vLLM aborts the request.
+        """
         body = {"prompt": tokens, "max_tokens": 1, "temperature": 0, "kv_transfer_params": {JOB_KEY: job}}
         salted = {"cache_salt": salt.hex()} if salt else {}
         try:
             async with self._session.post("/v1/completions", json=body | salted) as response:
-                status, text = response.status, await response.text(errors="replace")
+                status = response.status
+                text = await response.text(errors="replace")
         except aiohttp.ClientError as error:
             return VllmRejection(f"vLLM did not answer: {type(error).__name__}")
         if status == HTTPStatus.OK:
             return None
-        return VllmRejection(f"vLLM answered {status}: {_message(text)}", status == HTTPStatus.BAD_REQUEST)
+        return VllmRejection(f"vLLM answered {status}: {_error_message(text)}", status == HTTPStatus.BAD_REQUEST)
 
     async def _is_serving(self) -> bool:
         try:
-            async with asyncio.timeout(ANSWER_WAIT_S), self._session.get("/v1/models") as response:
+            async with asyncio.timeout(REPLY_WAIT_S), self._session.get("/v1/models") as response:
                 if response.status == HTTPStatus.UNAUTHORIZED:
                     raise VllmLost("vLLM refuses this node's key; give it no --api-key of its own")
                 return response.ok
@@ -119,8 +131,8 @@ class VllmProcess:
             return False
 
 
-def _message(text: str) -> str:
+def _error_message(text: str) -> str:
     try:
-        return str(json.loads(text)["error"]["message"])[:MAX_DETAIL]
+        return str(json.loads(text)["error"]["message"])[:MAX_DETAIL_CHARS]
     except (ValueError, LookupError, TypeError):
-        return text[:MAX_DETAIL]
+        return text[:MAX_DETAIL_CHARS]

@@ -41,7 +41,7 @@ PRIVATE = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET
 
 
 @dataclass
-class Kind:
+class VllmSetup:
     model: str
     dtype: str
     token_bytes: int  # layers, K and V, heads, head size, the dtype's bytes
@@ -56,19 +56,19 @@ class Kind:
 def stand_in(tiny, tmp_path_factory):
     variables = standin.install(tmp_path_factory.mktemp("standin"))
     flags = "--tensor-parallel-size", 2
-    return Kind(str(tiny), "float32", 2 * 2 * 2 * 32 * 4, 32, (1e-3, 1e-4), sys.executable, variables, flags)
+    return VllmSetup(str(tiny), "float32", 2 * 2 * 2 * 32 * 4, 32, (1e-3, 1e-4), sys.executable, variables, flags)
 
 
 @pytest.fixture(scope="module")
 def real():
     python, variables = f"{os.environ['TESTED_VLLM']}/bin/python", CPU_VLLM | os.environ | PRIVATE
-    return Kind(SMOL, "bfloat16", 30 * 2 * 3 * 64 * 2, 128, (0.25, 0.025), python, variables, ("--enforce-eager",))
+    return VllmSetup(SMOL, "bfloat16", 30 * 2 * 3 * 64 * 2, 128, (0.25, 0.025), python, variables, ("--enforce-eager",))
 
 
-def vllm_node(kind, control, *flags):
-    own = "--engine", "vllm", "--vllm-python", kind.python, "--dtype", kind.dtype, "--router", control
-    theirs = "--max-model-len", CONTEXT, "--block-size", kind.block, *kind.flags, *flags
-    process = Process([PD, "prefill", kind.model, *own, "--", *theirs], env=kind.variables)
+def vllm_node(setup, control, *flags):
+    own = "--engine", "vllm", "--vllm-python", setup.python, "--dtype", setup.dtype, "--router", control
+    theirs = "--max-model-len", CONTEXT, "--block-size", setup.block, *setup.flags, *flags
+    process = Process([PD, "prefill", setup.model, *own, "--", *theirs], env=setup.variables)
     process.may_show_tracebacks = True  # vLLM shows some as it ends.
     return process
 
@@ -78,9 +78,9 @@ def family_of(process):
 
 
 class Scene:
-    def __init__(self, kind, cluster, process):
-        self.kind, self.cluster, self.process = kind, cluster, process
-        self.story = AutoTokenizer.from_pretrained(kind.model).encode(STORY)
+    def __init__(self, setup, cluster, process):
+        self.setup, self.cluster, self.process = setup, cluster, process
+        self.story = AutoTokenizer.from_pretrained(setup.model).encode(STORY)
         self._starts = itertools.count()
 
         wait_until(lambda: cluster.status()["nodes"] or process.popen.poll() is not None, 600)
@@ -91,22 +91,22 @@ class Scene:
         self.socket = Path(self.server.cmdline()[self.server.cmdline().index("--uds") + 1])
 
     def prompt(self, length):
-        """It shares no page with another."""
+        """Returns a prompt that shares no page with any other."""
         start = next(self._starts)
         assert start + length <= len(self.story)
         return self.story[start : start + length]
 
     @contextlib.contextmanager
     def decode_node(self, name, **settings):
-        settings = {"dtype": self.kind.dtype, "kv_tokens": POOL, "node_id": name} | settings
-        with node("decode", self.kind.model, self.cluster.control, **settings) as process:
+        settings = {"dtype": self.setup.dtype, "kv_tokens": POOL, "node_id": name} | settings
+        with node("decode", self.setup.model, self.cluster.control, **settings) as process:
             process.allocate_for_transfer("ready, with")
             self.process.allocate_for_transfer("ready, with")
             self.cluster.wait_until_idle()
             yield process
         wait_until(lambda: name not in [each["id"] for each in self.cluster.nodes()])
 
-    def ask_vllm(self, method, path):
+    def call_vllm(self, method, path):
         with contextlib.closing(http.client.HTTPConnection("vllm")) as connection:
             connection.sock = socket.socket(socket.AF_UNIX)
             connection.sock.connect(str(self.socket))
@@ -114,18 +114,18 @@ class Scene:
             response = connection.getresponse()
             return response.status, response.read().decode()
 
-    def share_of_blocks_held(self):
-        """By vLLM's own count."""
-        families = text_string_to_metric_families(self.ask_vllm("GET", "/metrics")[1])
+    def fraction_of_blocks_held(self):
+        """Returns the usage of the KV cache by vLLM's own count."""
+        families = text_string_to_metric_families(self.call_vllm("GET", "/metrics")[1])
         [usage] = (family for family in families if family.name == "vllm:kv_cache_usage_perc")
         return usage.samples[0].value
 
     def counts(self):
-        """Of the only two nodes, from themselves."""
+        """Returns the tokens that vLLM had cached, that were transferred, and that the decode node prefilled."""
         prefill, decode = (scrape(each["url"]) for each in self.cluster.nodes())
         return (
             prefill["pd_node_tokens_total", "cached", "prefill"],
-            decode["pd_received_bytes_total", "decode"] / self.kind.token_bytes,
+            decode["pd_received_bytes_total", "decode"] / self.setup.token_bytes,
             decode["pd_node_tokens_total", "prefilled", "decode"],
         )
 
@@ -134,23 +134,23 @@ class Scene:
         tokens = self.cluster.complete(prompt, 4)
         hit, received, computed = (now - then for now, then in zip(self.counts(), before, strict=True))
         assert (hit, received, computed) == (cached_there, len(prompt) - 1 - cached_here, 1)
-        return logprob_errors(self.kind.model, prompt, tokens)
+        return logprob_errors(self.setup.model, prompt, tokens)
 
     def empty_the_decode_cache(self):
-        """A decode node reads a prompt itself to score it."""
+        """Fills the decode node's cache with one prompt, which it prefills itself because prompt logprobs are wanted."""
         body = {"prompt": [7] * (POOL - 1), "max_tokens": 1, "echo": True, "logprobs": 0}
         assert fetch(f"{self.cluster.url}/v1/completions", body)[0] == 200
 
 
-KINDS = [pytest.param("stand_in", marks=pytest.mark.features), pytest.param("real", marks=pytest.mark.vllm)]
+SETUPS = [pytest.param("stand_in", marks=pytest.mark.features), pytest.param("real", marks=pytest.mark.vllm)]
 
 
-@pytest.fixture(scope="module", params=KINDS)
+@pytest.fixture(scope="module", params=SETUPS)
 def scene(request):
-    kind = request.getfixturevalue(request.param)
-    with router(kind.model, local_prefill_below=0, queue_timeout=300) as cluster:
-        with vllm_node(kind, cluster.control) as process:
-            yield (scene := Scene(kind, cluster, process))
+    setup = request.getfixturevalue(request.param)
+    with router(setup.model, local_prefill_below=0, queue_timeout=300) as cluster:
+        with vllm_node(setup, cluster.control) as process:
+            yield (scene := Scene(setup, cluster, process))
         wait_until(lambda: all(has_ended(each.pid) for each in scene.family))
 
 
@@ -161,7 +161,7 @@ def test_it_waits_to_be_checked_while_there_is_no_decode_node(scene):
 
 
 def test_its_server_takes_no_request_without_the_key(scene):
-    assert scene.ask_vllm("POST", "/v1/completions")[0] == 401
+    assert scene.call_vllm("POST", "/v1/completions")[0] == 401
     assert scene.socket.parent.stat().st_mode & 0o077 == 0
 
 
@@ -170,10 +170,10 @@ def test_answers_follow_transformers_and_only_what_is_lacking_is_sent(scene, tra
     def whole(tokens, unit):
         return tokens // unit * unit
 
-    block, found = scene.kind.block, []
+    block, found = scene.setup.block, []
     with scene.decode_node(f"decode-{transport}", transport=transport):
         # vLLM is given one token less than the prompt has, and computes at least one.
-        lengths = [2, *(border + step for border in (PAGE, block) for step in (0, 1, 2)), 2 * block + 2]
+        lengths = [2, *(boundary + step for boundary in (PAGE, block) for step in (0, 1, 2)), 2 * block + 2]
         longer_prompts = [scene.prompt(length + 21) for length in lengths]
         prompts = [longer[:-21] for longer in longer_prompts]
         for prompt, longer in zip(prompts, longer_prompts, strict=True):
@@ -189,8 +189,8 @@ def test_answers_follow_transformers_and_only_what_is_lacking_is_sent(scene, tra
         assert scrape(scene.alone["url"])["pd_transfer_bytes_total", "prefill", transport] > 0
 
     print(f"logprobs are off by at most {max(found):.4f}, and {statistics.mean(found):.4f} on average")
-    assert max(found) < scene.kind.tolerance[0]
-    assert statistics.mean(found) < scene.kind.tolerance[1]
+    assert max(found) < scene.setup.tolerance[0]
+    assert statistics.mean(found) < scene.setup.tolerance[1]
 
 
 def test_its_400_reaches_the_client_and_blocks_are_held_for_as_long_as_a_transfer_lasts(scene):
@@ -207,15 +207,15 @@ def test_its_400_reaches_the_client_and_blocks_are_held_for_as_long_as_a_transfe
                 stack.enter_context(open_request(cluster, prompt=scene.prompt(40)))
                 wait_until(lambda: cluster.total("requests", "prefill"))
                 stack.enter_context(paused(decode.popen.pid))
-            wait_until(lambda: scene.share_of_blocks_held() and cluster.total("pages_held", "prefill"))
-            wait_until(lambda: not scene.share_of_blocks_held())  # The decode node's silence times it out.
+            wait_until(lambda: scene.fraction_of_blocks_held() and cluster.total("pages_held", "prefill"))
+            wait_until(lambda: not scene.fraction_of_blocks_held())  # The decode node's silence times it out.
         cluster.wait_until_idle()
 
 
 def test_no_block_is_held_after_cancels_rejections_and_a_killed_decode_node(scene):
     cluster, prompts = scene.cluster, [scene.prompt(3 + number % 30) for number in range(200)]
 
-    def ask(number):
+    def send(number):
         if number == 120:
             wait_until(lambda: scrape(doomed_url)["pd_node_requests", "decode"])
             doomed.popen.kill()
@@ -229,10 +229,10 @@ def test_no_block_is_held_after_cancels_rejections_and_a_killed_decode_node(scen
         busy_url, doomed_url = (each["url"] for each in cluster.nodes("decode"))
         computed = cluster.total("prompt_tokens_computed", "prefill")
         with ThreadPoolExecutor(6) as clients:
-            assert list(clients.map(ask, range(200))) == [2] * 200
+            assert list(clients.map(send, range(200))) == [2] * 200
 
         cluster.wait_until_idle()
-        wait_until(lambda: not scene.share_of_blocks_held())
+        wait_until(lambda: not scene.fraction_of_blocks_held())
         assert scrape(busy_url)["pd_writer_rejections_total", "busy", "decode"] > 0
         assert cluster.total("prompt_tokens_computed", "prefill") - computed > sum(map(len, prompts)) / 2
 
@@ -242,7 +242,7 @@ def test_no_block_is_held_after_cancels_rejections_and_a_killed_decode_node(scen
     ("flags", "cause"),
     [
         (("--order", "heads"), r"refused this node: its KV is not that of decode\S+: the keys of layer 0, head 0"),
-        (("--attention-backend", "ROCM_ATTN"), "cannot be a prefill node: its attention back end is ROCM_ATTN"),
+        (("--attention-backend", "ROCM_ATTN"), "cannot be a prefill node: its attention backend is ROCM_ATTN"),
         (("--api-k", "abbreviated"), "vLLM refuses this node's key"),
     ],
 )
@@ -276,7 +276,7 @@ def test_killing_vllm_loses_no_request_and_leaves_nothing_behind(scene):
             wait_until(lambda: cluster.total("requests", "prefill") == len(prompts))
             scene.server.kill()
         for prompt, reply in zip(prompts, replies, strict=True):
-            assert max(logprob_errors(scene.kind.model, prompt, reply.result())) < scene.kind.tolerance[0]
+            assert max(logprob_errors(scene.setup.model, prompt, reply.result())) < scene.setup.tolerance[0]
 
     assert scene.process.popen.wait(30) == 1
     assert "pd: error: vLLM was killed" in scene.process.log

@@ -84,7 +84,7 @@ def test_masks_are_llguidances_own_with_the_requests_end_tokens(tokenizer, match
     assert ids(matcher(source).allowed(generated)) == {END}
 
 
-def test_a_thought_is_free_and_the_grammar_binds_after_it(tokenizer, matcher):
+def test_reasoning_is_unconstrained_and_the_grammar_applies_after_it(tokenizer, matcher):
     [a, b], ours = spelled(tokenizer, "70"), matcher('start: "70"', reasoning_tokens=(THINK, END_THINK))
     assert ids(ours.allowed([])) == {a, THINK}
     assert ours.allowed([THINK, b, b]) is None
@@ -195,7 +195,7 @@ def test_a_lane_admits_in_order_and_skips_those_that_left():
     assert [turn.is_set() for turn in turns] == [True, False, True]
 
 
-def order(number, source):
+def reserve(number, source):
     sampling = SamplingParams(seed=0, max_tokens=1, grammar=Grammar(source=source, end_tokens=(END,)))
     return Reserve(attempt=AttemptId("test", number), prompt=(1,), local_below=0, sampling=sampling)
 
@@ -206,17 +206,17 @@ def test_a_worker_lives_as_long_as_its_lease(pool, monkeypatch):
     parts = LoadedEngine(cheap_engine(2), None, None, (), layout(PAGE, 1), "weights", "", exact=True, **limits)
 
     async def story():
-        answers = asyncio.Queue()
+        replies = asyncio.Queue()
         shell = NodeContext(
-            "node", None, lambda: 0.0, lambda router, answer: answers.put_nowait(answer), lambda: None, []
+            "node", None, lambda: 0.0, lambda router, message: replies.put_nowait(message), lambda: None, []
         )
         role = DecodeRole(parts, shell, lambda *_: SimpleNamespace(revoke=lambda ticket: None))
-        role.on_request("router", leased := order(0, 'start: "1"'))
-        assert isinstance(await answers.get(), Reserved)
+        role.on_request("router", leased := reserve(0, 'start: "1"'))
+        assert isinstance(await replies.get(), Reserved)
         kept = workers(pool)
 
-        role.on_request("router", order(1, 'start: "1"'))
-        assert (await answers.get()).reason is Reason.BUSY
+        role.on_request("router", reserve(1, 'start: "1"'))
+        assert (await replies.get()).reason is Reason.BUSY
         await asyncio.to_thread(wait_until, lambda: len(kept) == 1 and workers(pool) == kept)
 
         matcher = role._leases[leased.attempt].matcher  # The worker must end though something still refers to it.
@@ -228,17 +228,17 @@ def test_a_worker_lives_as_long_as_its_lease(pool, monkeypatch):
     asyncio.run(story())
 
 
-def test_a_cancelled_order_gets_no_answer_and_its_worker_ends(pool):
+def test_a_cancelled_command_gets_no_reply_and_its_worker_ends(pool):
     async def story():
-        compiler, answers = AsyncGrammarCompiler(pool), asyncio.Queue()
-        compiler.start("router", slow := order(0, NEVER_COMPILES), answers.put_nowait)
+        compiler, replies = AsyncGrammarCompiler(pool), asyncio.Queue()
+        compiler.start("router", slow := reserve(0, NEVER_COMPILES), replies.put_nowait)
         await asyncio.to_thread(wait_until, lambda: pool.compile_lanes.slow._members)
         compiler.cancel(slow.attempt)
         await asyncio.to_thread(wait_until, lambda: not workers(pool))
 
-        compiler.start("router", order(1, "start: missing"), answers.put_nowait)
-        assert "missing" in str(await answers.get())
-        assert answers.empty() and not compiler.waiting
+        compiler.start("router", reserve(1, "start: missing"), replies.put_nowait)
+        assert "missing" in str(await replies.get())
+        assert replies.empty() and not compiler.waiting
 
     asyncio.run(story())
 

@@ -15,7 +15,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.checkpoints import random_prompt
-from tests.support.hosts import network, why_not
+from tests.support.hosts import network, skip_reason
 from tests.support.processes import PD, Cluster, Process, paused, serve, tokens_of, wait_until
 from wire.messages import DRAINED
 
@@ -31,7 +31,7 @@ SEEDS = range(4)
 
 @dataclass
 class Site:
-    folder: Path
+    directory: Path
     hosts: list
     settings: dict
 
@@ -40,10 +40,10 @@ class Site:
             return "".join(f"{key} = {json.dumps(value)}\n" for key, value in values.items())
 
         hosts = "".join(f"[[hosts]]\n{table({'ssh': name, 'roles': its})}" for name, its in roles.items())
-        (self.folder / "cluster.toml").write_text(table(self.settings | settings) + hosts + table(last_host or {}))
+        (self.directory / "cluster.toml").write_text(table(self.settings | settings) + hosts + table(last_host or {}))
 
     def command(self, *flags):
-        return [PD, "launch", str(self.folder / "cluster.toml"), *flags]
+        return [PD, "launch", str(self.directory / "cluster.toml"), *flags]
 
     def launch(self, *flags, status=0, **variables):
         result = subprocess.run(
@@ -63,10 +63,10 @@ class Site:
 
 @pytest.fixture(scope="module")
 def site(tiny, cache, tmp_path_factory):
-    if reason := why_not():
+    if reason := skip_reason():
         pytest.skip(reason)
-    folder = tmp_path_factory.mktemp("site")
-    odd = folder / ODD_NAME
+    directory = tmp_path_factory.mktemp("site")
+    odd = directory / ODD_NAME
     odd.mkdir()
     (odd / "pd").symlink_to(PD)
     (odd / "model").symlink_to(tiny)
@@ -75,14 +75,14 @@ def site(tiny, cache, tmp_path_factory):
     settings |= {"device": "cpu", "cache_dir": str(cache), "ssh_options": ["-F", "ssh_config"]}
     with (
         pytest.MonkeyPatch.context() as patch,
-        network(folder, list(ROLES), {"PD_DTYPE": "float32", "PD_SECRET_FILE": "/missing"}) as hosts,
+        network(directory, list(ROLES), {"PD_DTYPE": "float32", "PD_SECRET_FILE": "/missing"}) as hosts,
     ):
         patch.delenv("PD_DEVICE")  # The launcher takes its settings from the file alone.
-        (folder / "home/.bashrc").write_text("printf 'a login script that talks'\n")
-        yield Site(folder, hosts, settings)
+        (directory / "home/.bashrc").write_text("printf 'a login script that talks'\n")
+        yield Site(directory, hosts, settings)
 
 
-def ask(cluster, seed, max_tokens=REPLY):
+def stream_reply(cluster, seed, max_tokens=REPLY):
     return cluster.stream(random_prompt(PROMPT_TOKENS, seed), max_tokens, temperature=1, seed=seed)
 
 
@@ -90,12 +90,12 @@ def ask(cluster, seed, max_tokens=REPLY):
 def expected(site, tiny):
     """The replies of `pd serve` on one host."""
     with serve(tiny, kv_tokens=8192, threads=1, prefill=0) as alone:
-        return {seed: tokens_of(ask(alone, seed)) for seed in SEEDS} | {"long": tokens_of(ask(alone, 9, LONG_REPLY))}
+        return {seed: tokens_of(stream_reply(alone, seed)) for seed in SEEDS} | {"long": tokens_of(stream_reply(alone, 9, LONG_REPLY))}
 
 
 @pytest.fixture(scope="class")
 def cluster(site, expected):
-    site.write(last_host={"pd": str(site.folder / ODD_NAME / "pd")}, host="0.0.0.0")
+    site.write(last_host={"pd": str(site.directory / ODD_NAME / "pd")}, host="0.0.0.0")
     shown = site.launch("--detach", PD_PORT="9999")
     assert "ignoring PD_PORT" in shown
     made = Cluster(re.search(r"ready at (\S+)/v1", shown)[1], "tiny")
@@ -113,15 +113,15 @@ def load(cluster, expected):
     """Two clients that never retry, so that a request is always in flight."""
     enough = threading.Event()
 
-    def keep_asking():
+    def keep_requesting():
         rounds = 0
         while not enough.is_set():
-            assert all(tokens_of(ask(cluster, seed)) == expected[seed] for seed in SEEDS)
+            assert all(tokens_of(stream_reply(cluster, seed)) == expected[seed] for seed in SEEDS)
             rounds += 1
         return rounds
 
     with ThreadPoolExecutor() as pool:
-        clients = [pool.submit(keep_asking) for _ in range(2)]
+        clients = [pool.submit(keep_requesting) for _ in range(2)]
         try:
             yield
         finally:
@@ -134,7 +134,7 @@ class TestADetachedCluster:
 
     def test_it_gives_the_replies_of_one_host_with_kv_crossing_the_links(self, site, cluster, expected):
         before = site.hosts[0].bytes_sent()
-        assert {seed: tokens_of(ask(cluster, seed)) for seed in SEEDS} == {seed: expected[seed] for seed in SEEDS}
+        assert {seed: tokens_of(stream_reply(cluster, seed)) for seed in SEEDS} == {seed: expected[seed] for seed in SEEDS}
 
         kv_bytes = len(SEEDS) * (PROMPT_TOKENS - 1) * KV_BYTES_A_TOKEN
         wait_until(lambda: cluster.total("kv_bytes_received", "decode") >= kv_bytes)
@@ -157,7 +157,7 @@ class TestADetachedCluster:
         assert site.service(1, "decode_node").environ()["PD_SECRET"] == secret
 
         assert not any(secret in " ".join(process.cmdline()) for process in site.processes())
-        files = [path for path in (site.folder / "home").rglob("*") if path.is_file()]
+        files = [path for path in (site.directory / "home").rglob("*") if path.is_file()]
         assert "decode-1.log" in [path.name for path in files]
         assert not any(secret.encode() in path.read_bytes() for path in files)
 
@@ -169,7 +169,7 @@ class TestADetachedCluster:
     def test_cutting_a_link_in_mid_stream_changes_no_reply_and_the_node_rejoins(self, site, cluster, expected):
         first, second = (site.service(host, "decode_node").pid for host in (1, 2))
         cluster.wait_until_idle()
-        stream = ask(cluster, 9, LONG_REPLY)
+        stream = stream_reply(cluster, 9, LONG_REPLY)
         beginning = [next(stream)]
 
         with contextlib.ExitStack() as cut:
@@ -212,8 +212,8 @@ class TestADetachedCluster:
         with Process(site.command("--logs")) as logs:
             logs.allocate_for_transfer(r"decode-0 \| .* was killed.*starting it again")
 
-    def test_stopping_finishes_the_stream_in_hand_and_leaves_nothing(self, site, cluster, expected):
-        stream = ask(cluster, 9, LONG_REPLY)
+    def test_stopping_finishes_the_request_in_flight_and_leaves_nothing(self, site, cluster, expected):
+        stream = stream_reply(cluster, 9, LONG_REPLY)
         beginning = [next(stream)]
         with ThreadPoolExecutor() as pool:
             rest = pool.submit(list, stream)
@@ -250,8 +250,8 @@ def test_killing_the_launcher_in_mid_start_leaves_nothing(site):
 
 def test_every_host_that_fails_its_check_is_named_with_its_cause(site):
     site.write(ROLES | {"10.77.0.99": ["prefill"]}, kv_tokens=2**40)
-    text = (site.folder / "cluster.toml").read_text().replace('ssh = "three"', 'ssh = "three"\npd = "/no such/pd"')
-    (site.folder / "cluster.toml").write_text(text)
+    text = (site.directory / "cluster.toml").read_text().replace('ssh = "three"', 'ssh = "three"\npd = "/no such/pd"')
+    (site.directory / "cluster.toml").write_text(text)
     squat = "import socket, sys; server = socket.create_server(('0.0.0.0', 8201)); sys.stdin.read()"
     with Process(site.hosts[1].command(sys.executable, "-c", squat), stdin=subprocess.PIPE):
         wait_until(lambda: 8201 in site.hosts[1].listening())
@@ -265,7 +265,7 @@ def test_every_host_that_fails_its_check_is_named_with_its_cause(site):
 
 
 def test_another_version_and_a_missing_rdma_device_fail_the_check(site):
-    other = site.folder / "other/pd_serve-0.0.1.dist-info"
+    other = site.directory / "other/pd_serve-0.0.1.dist-info"
     other.mkdir(parents=True)
     (other / "METADATA").write_text("Name: pd-serve\nVersion: 0.0.1\n")
     (other.parent / "pd").write_text(f'#!/bin/sh\nPYTHONPATH={other.parent} exec {PD} "$@"\n')
@@ -280,7 +280,7 @@ def test_another_version_and_a_missing_rdma_device_fail_the_check(site):
 def test_a_newcomers_mistakes_each_get_their_remedy(site):
     site.write(SMALL | {"nobody@three": ["prefill"]}, host=site.hosts[0].address, model="./model")
     one, two, three = site.launch(status=1).splitlines()
-    assert re.match("pd: error: one: the model ./model is not a folder; on this host that path starts at /", one)
+    assert re.match("pd: error: one: the model ./model is not a directory; on this host that path starts at /", one)
     assert re.match("pd: error: two: decode-0 cannot listen on host 10.77.0.1, .*; use 0.0.0.0", two)
     assert re.match("pd: error: nobody@three: .*Permission denied.*; ssh must log in there without asking", three)
 
@@ -297,7 +297,7 @@ def test_a_firewall_in_the_way_of_kv_is_found_before_anything_starts(site):
 
 
 def test_a_node_that_fails_to_start_takes_the_rest_down(site, tiny):
-    broken = site.folder / "broken"
+    broken = site.directory / "broken"
     broken.mkdir()
     (broken / "config.json").symlink_to(tiny / "config.json")
     site.write(SMALL, {"model": str(broken)})

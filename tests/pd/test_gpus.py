@@ -1,4 +1,4 @@
-"""Choosing the device, dealing GPUs out, and sizing a pool on one."""
+"""Choosing the device, assigning GPUs to ranks, and sizing a pool on one."""
 
 import subprocess
 import sys

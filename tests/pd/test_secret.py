@@ -30,7 +30,13 @@ def test_any_other_address_needs_a_given_secret(host, monkeypatch):
     assert load_secrets(RouterSettings(), [host]) == (FIRST,)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_file_in_utf_16_is_refused_with_the_remedy(file):
+    file.write_text(FIRST, "utf-16")
+    with pytest.raises(StartupError, match=r"is not UTF-8.*save it as UTF-8"):
+        load_secrets(RouterSettings(secret_file=file), [])
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_a_file_beats_the_variable_and_reads_the_same_however_it_was_saved(file, encoding, monkeypatch):
     monkeypatch.setenv("PD_SECRET", "c" * 32)
     file.write_text(f" {FIRST}\r\n\r\n{SECOND}", encoding)
@@ -53,7 +59,7 @@ def test_a_settings_file_cannot_hold_the_secret(file):
         load_settings(RouterSettings, {}, file)
 
 
-def test_a_path_may_start_at_the_home_folder(tmp_path, monkeypatch):
+def test_a_path_may_start_at_the_home_directory(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     settings = RouterSettings(secret_file="~/a", cache_dir="~/b")
     assert (settings.secret_file, settings.cache_dir) == (tmp_path / "a", tmp_path / "b")

@@ -81,8 +81,8 @@ def test_a_latent_cache_is_split_and_its_rotary_pairs_become_halves(rotary, padd
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        ({"backend": "CPU_ATTN/amx"}, "back end is CPU_ATTN/amx; for this model pd reads CPU_ATTN/vec"),
-        ({"backend": "FLASHMLA"}, "back end is FLASHMLA"),
+        ({"backend": "CPU_ATTN/amx"}, "backend is CPU_ATTN/amx; for this model pd reads CPU_ATTN/vec"),
+        ({"backend": "FLASHMLA"}, "backend is FLASHMLA"),
         ({"dtype": torch.float16}, "its cache is torch.float16, and this node's --dtype makes it torch.bfloat16"),
         ({"dtype": torch.uint8}, "its cache is torch.uint8"),
         ({"count": LAYERS + 1}, "it caches 4 layers, and the model has 3"),

@@ -25,7 +25,7 @@ _libc = ctypes.CDLL(None, use_errno=True)
 _BOOT = 'mount -t tmpfs none /run && mkdir /run/sshd && { "$0" -D -e -f "$1" & echo up; cat; true; }'
 
 
-def why_not():
+def skip_reason():
     if os.geteuid() != 0:
         return "needs root"
     if missing := [program for program in NEEDED if shutil.which(program) is None]:
@@ -39,6 +39,8 @@ def _run(*command, text=None):
 
 
 class Host:
+    """One host: a network and a process namespace, with an sshd in it."""
+
     def __init__(self, name, number, sshd_config):
         self.name = name
         self.address = f"{NETWORK}.{number}"
@@ -66,13 +68,13 @@ class Host:
         return _run(*self.command(*command), text=text)
 
     def listening(self, address=None):
-        """The ports that are bound to this address, or else to whichever."""
+        """Returns the ports that are bound to this address, or to any."""
         rows = self.run("ss", "--no-header", "--numeric", "--listening", "--tcp", "--ipv4").splitlines()
         bound = (row.split()[3].partition(":") for row in rows)
         return {int(port) for host, _, port in bound if address in (None, host)}
 
     def processes(self):
-        """Whatever runs there, but for the system itself."""
+        """Returns the processes that run on the host, but for its own system."""
         found = []
         for process in psutil.Process(self._boot.pid).children(recursive=True):
             with contextlib.suppress(psutil.NoSuchProcess):
@@ -111,30 +113,30 @@ def _own_network():
             assert _libc.setns(original.fileno(), _CLONE_NEWNET) == 0
 
 
-def _configure(folder, names, variables):
+def _configure(directory, names, variables):
     for key in ("host_key", "user_key"):
-        _run("ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", folder / key)
-    (folder / "known_hosts").write_text(f"{NETWORK}.* {(folder / 'host_key.pub').read_text()}")
-    (folder / "home").mkdir()
+        _run("ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", directory / key)
+    (directory / "known_hosts").write_text(f"{NETWORK}.* {(directory / 'host_key.pub').read_text()}")
+    (directory / "home").mkdir()
 
-    environment = " ".join(f"{name}={value}" for name, value in ({"HOME": folder / "home"} | variables).items())
-    server = [f"HostKey {folder}/host_key", f"AuthorizedKeysFile {folder}/user_key.pub", f"SetEnv {environment}"]
+    environment = " ".join(f"{name}={value}" for name, value in ({"HOME": directory / "home"} | variables).items())
+    server = [f"HostKey {directory}/host_key", f"AuthorizedKeysFile {directory}/user_key.pub", f"SetEnv {environment}"]
     server += ["StrictModes no", "PermitUserRC no", "PidFile none", "AddressFamily inet", "LogLevel ERROR"]
-    (folder / "sshd_config").write_text("\n".join(server) + "\n")
+    (directory / "sshd_config").write_text("\n".join(server) + "\n")
 
-    client = [f"IdentityFile {folder}/user_key", "IdentityAgent none", f"UserKnownHostsFile {folder}/known_hosts"]
+    client = [f"IdentityFile {directory}/user_key", "IdentityAgent none", f"UserKnownHostsFile {directory}/known_hosts"]
     client += [f"Host {name}\n  HostName {NETWORK}.{number}" for number, name in enumerate(names, 1)]
-    (folder / "ssh_config").write_text("\n".join(client) + "\n")
+    (directory / "ssh_config").write_text("\n".join(client) + "\n")
 
 
 @contextlib.contextmanager
-def network(folder, names, variables):
-    """`ssh -F folder/ssh_config NAME` logs in, to a session with these variables and `folder/home` for a home."""
-    _configure(folder, names, variables)
+def network(directory, names, variables):
+    """Yields the hosts. `ssh -F directory/ssh_config NAME` logs in, with these variables and `directory/home`."""
+    _configure(directory, names, variables)
     with _own_network(), contextlib.ExitStack() as stack:
         hosts = []
         for number, name in enumerate(names, 1):
-            hosts.append(Host(name, number, folder / "sshd_config"))
+            hosts.append(Host(name, number, directory / "sshd_config"))
             stack.callback(hosts[-1].switch_off)
             hosts[-1].plug_in()
         yield hosts

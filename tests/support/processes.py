@@ -1,4 +1,4 @@
-"""Real processes, started through the `pd` command."""
+"""Starts real processes through the `pd` command, and talks to them as a client."""
 
 import contextlib
 import http.client
@@ -45,7 +45,7 @@ def free_port():
 
 
 def fetch(url, body=None):
-    """The status, headers and JSON of a GET, or of a POST if there is a body."""
+    """Returns the status, headers and JSON of a GET, or of a POST if there is a body."""
     data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
     try:
         response = urllib.request.urlopen(url, data, timeout=120)
@@ -56,7 +56,7 @@ def fetch(url, body=None):
 
 
 def scrape(url):
-    """Each sample's value, by its name and its labels' values."""
+    """Returns each metric sample's value, by its name and its labels' values."""
     with urllib.request.urlopen(f"{url}/metrics", timeout=120) as response:
         families = text_string_to_metric_families(response.read().decode())
     return {(each.name, *each.labels.values()): each.value for family in families for each in family.samples}
@@ -67,6 +67,9 @@ def flags(settings):
 
 
 class Process:
+    """A process whose output goes to a log. Leaving the context kills it, and fails the test if it logged a traceback.
+    """
+
     may_show_tracebacks = False
 
     def __init__(self, command, **options):
@@ -89,6 +92,7 @@ class Process:
         return Path(self._log.name).read_text()
 
     def allocate_for_transfer(self, pattern):
+        """Waits until the log matches a pattern, and returns the match."""
         def found():
             ended = self.popen.poll() is not None
             match = re.search(pattern, self.log)
@@ -99,6 +103,7 @@ class Process:
 
 
 def error_line(*arguments, **options):
+    """Runs a `pd` command that must fail, and returns its one line of error."""
     result = subprocess.run([PD, *map(str, arguments)], capture_output=True, text=True, timeout=240, **options)
     assert result.returncode != 0
     [line] = result.stderr.splitlines()
@@ -107,6 +112,8 @@ def error_line(*arguments, **options):
 
 
 class Cluster:
+    """A client of a running router."""
+
     def __init__(self, url, model, process=None):
         self.url = url
         self.model = str(model)
@@ -185,7 +192,7 @@ def paused(pid):
 
 @contextlib.contextmanager
 def open_request(cluster, path="/v1/completions", **body):
-    """A completion whose client hangs up when the context ends."""
+    """Sends a completion request whose client hangs up when the context ends."""
     with contextlib.closing(http.client.HTTPConnection(cluster.url.removeprefix("http://"), timeout=120)) as connection:
         connection.request("POST", path, json.dumps({"ignore_eos": True} | body))
         yield connection

@@ -23,18 +23,18 @@ _MODULES = {
 }
 
 
-def install(folder, version="0.32.0"):
+def install(directory, version="0.32.0"):
     """Returns the environment in which this Python has it."""
     files = {name: f"from tests.support.standin import {names}" for name, names in _MODULES.items()}
     files[f"vllm-{version}.dist-info/METADATA"] = f"Name: vllm\nVersion: {version}\n"
     for name, text in files.items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_text(text)
-    return os.environ | {"PYTHONPATH": f"{folder}:{Path(__file__).parents[2]}"}
+        (directory / name).parent.mkdir(parents=True, exist_ok=True)
+        (directory / name).write_text(text)
+    return os.environ | {"PYTHONPATH": f"{directory}:{Path(__file__).parents[2]}"}
 
 
 def make_layer(order, blocks, heads, tokens, content, dtype):
-    """[blocks, heads, tokens, content], with heads or tokens outermost in a block."""
+    """Returns a cache tensor of [blocks, heads, tokens, content], with heads or tokens outermost in a block."""
     import torch
 
     if order == "tokens":
@@ -43,15 +43,15 @@ def make_layer(order, blocks, heads, tokens, content, dtype):
 
 
 def store(order, layer, slot, key, value):
-    """One token's [heads, size] of each, where vLLM's kernels put them."""
+    """Writes one token's key and value, each [heads, size], where vLLM's kernels put them."""
     tokens, size = layer.shape[2], key.shape[-1]
-    block, place = divmod(slot, tokens)
+    block, offset = divmod(slot, tokens)
     if order != "columns":
-        layer[block, :, place, :size], layer[block, :, place, size:] = key, value
+        layer[block, :, offset, :size], layer[block, :, offset, size:] = key, value
         return
     flat = layer[block].view(len(key), -1)
-    flat[:, place : size * tokens : tokens] = key
-    flat[:, (tokens + place) * size : (tokens + place + 1) * size] = value
+    flat[:, offset : size * tokens : tokens] = key
+    flat[:, (tokens + offset) * size : (tokens + offset + 1) * size] = value
 
 
 KVConnectorRole = enum.Enum("KVConnectorRole", ["SCHEDULER", "WORKER"])
@@ -77,12 +77,12 @@ def get_tensor_model_parallel_rank():
 
 
 class Blocks:
-    """The block that has been free the longest is used again first."""
+    """vLLM's block pool and prefix cache. The block that has been free the longest is reused first."""
 
     def __init__(self, tokens):
         self.tokens = tokens
         self.free = list(range(1, BLOCKS))
-        self.holders = Counter()
+        self.ref_counts = Counter()
         self.cached = {}
 
     def get_num_free_blocks(self):
@@ -98,12 +98,12 @@ class Blocks:
         new = [self.free.pop(0) for _ in range(-(-len(request.prompt) // self.tokens) - len(hits))]
         self.cached = {key: block for key, block in self.cached.items() if block not in new}
         request.blocks = hits + new
-        self.holders.update(request.blocks)
+        self.ref_counts.update(request.blocks)
         return len(hits) * self.tokens
 
-    def give_back(self, request):
-        self.holders.subtract(request.blocks)
-        self.free += [block for block in reversed(request.blocks) if not self.holders[block]]
+    def release(self, request):
+        self.ref_counts.subtract(request.blocks)
+        self.free += [block for block in reversed(request.blocks) if not self.ref_counts[block]]
 
 
 class Engine:
@@ -162,7 +162,7 @@ class Engine:
             await (asyncio.to_thread(self._compute, request, cached) if request else asyncio.sleep(0.001))
 
             for name in set.intersection(*(rank.get_finished(set())[0] for rank in self.ranks)):
-                self.blocks.give_back(self.held.pop(name))
+                self.blocks.release(self.held.pop(name))
             if request:
                 self.blocks.cached |= zip(self.blocks.keys(request, len(request.prompt)), request.blocks, strict=False)
                 request.num_output_tokens = int(not request.is_aborted)
@@ -172,7 +172,7 @@ class Engine:
         if self.scheduler.request_finished(request, request.blocks)[0]:
             self.held[request.request_id] = request
         else:
-            self.blocks.give_back(request)
+            self.blocks.release(request)
         request.ended.set()
 
     def _compute(self, request, cached):

@@ -1,4 +1,4 @@
-"""What an agent finds out about its host before anything starts."""
+"""Checks a host before anything starts on it, and a member's health afterwards. A failed check raises StartupError."""
 
 import contextlib
 import errno
@@ -16,7 +16,7 @@ from pd.checkpoint.files import ModelFiles
 from pd.config.settings import ANY_ADDRESS, NodeSettings, ProcessSettings, variable
 from pd.errors import StartupError
 from pd.files import cache_directory
-from pd.launch.cluster_file import API_KEY
+from pd.launch.cluster_file import API_KEY_VARIABLE
 from pd.launch.messages import DialTarget, MemberSpec, PortSpec
 from pd.models.base import ModelConfig
 from pd.models.registry import parse_config
@@ -34,10 +34,12 @@ DIALS_AT_ONCE = 64
 
 
 def check_host(members: tuple[MemberSpec, ...], *, is_idle: bool) -> str:
-    """Returns a summary."""
+    """Checks that the host has the model, the device, the memory and a transport for its members. Returns a summary."""
     settings = members[0].settings(ProcessSettings)
     if settings.model.startswith(".") and not Path(settings.model).is_dir():
-        raise StartupError(f"the model {settings.model} is not a folder; on this host that path starts at {Path.cwd()}")
+        raise StartupError(
+            f"the model {settings.model} is not a directory; on this host that path starts at {Path.cwd()}"
+        )
 
     files = ModelFiles(settings.model, cache_directory(settings.cache_dir), settings.revision)
     config = parse_config(files.config())
@@ -47,21 +49,21 @@ def check_host(members: tuple[MemberSpec, ...], *, is_idle: bool) -> str:
     nodes = [(member.role, member.settings(NodeSettings)) for member in members if member.role != "router"]
     if not nodes:
         return "has the model"
-    return _check_nodes(
-        resolve_device(nodes[0][1]),
-        [RankCounts.on_one_host(own.tp(role)) for role, own in nodes],
-        config,
-        is_idle=is_idle,
-    )
+    rank_counts = [RankCounts.on_one_host(own.tp(role)) for role, own in nodes]
+    _, first_node = nodes[0]
+    return _check_nodes(resolve_device(first_node), rank_counts, config, is_idle=is_idle)
 
 
-def _check_nodes(settings: NodeSettings, shapes: list[RankCounts], config: ModelConfig, *, is_idle: bool) -> str:
-    device, cores, free = _check_device(settings), usable_cores(), available_bytes()
+def _check_nodes(settings: NodeSettings, rank_counts: list[RankCounts], config: ModelConfig, *, is_idle: bool) -> str:
+    """Checks that the host's nodes fit into its memory and have a transport. Returns a summary."""
+    device = _check_device(settings)
+    cores = usable_cores()
+    free = available_bytes()
     memory = free if is_idle else psutil.virtual_memory().total  # Running nodes are about to give theirs back.
-    others = [max(shapes)] * (settings.host_nodes - len(shapes))
-    size = max(plan_nodes(settings, config, shapes + others, cores, memory), key=lambda size: size.pool_bytes)
+    others = [max(rank_counts)] * (settings.host_nodes - len(rank_counts))
+    plan = max(plan_nodes(settings, config, rank_counts + others, cores, memory), key=lambda plan: plan.pool_bytes)
     try:
-        transports = usable_transports(transport_options(settings, size))
+        transports = usable_transports(transport_options(settings, plan))
     except TransportUnavailable as error:
         raise StartupError(str(error)) from error
 
@@ -71,24 +73,27 @@ def _check_nodes(settings: NodeSettings, shapes: list[RankCounts], config: Model
 
 
 def _check_device(settings: NodeSettings) -> str:
-    for package in ("torch", "numba", *["triton"] * (settings.device == "cuda")):
+    packages = ("torch", "numba", "triton") if settings.device == "cuda" else ("torch", "numba")
+    for package in packages:
         if find_spec(package) is None:
             raise StartupError(f"a node needs {package}, which is not installed beside this pd")
     return settings.device
 
 
-def check_credentials(keeper: psutil.Process, successor: MemberSpec) -> None:
-    """A restart from another shell or machine must not lock a node out, or open the API to all."""
+def check_credentials(supervisor: psutil.Process, successor: MemberSpec) -> None:
+    """Checks that a running member's successor shares a secret with it, and does not drop its API key.
+
+    A restart from another shell or machine must not lock a node out, or open the API to all.
+    """
+    name = successor.name
+    new_secrets = set(successor.variables[SECRET_VARIABLE].split())
     with contextlib.suppress(psutil.Error):
-        for before in (child.environ() for child in keeper.children()):
-            if SECRET_VARIABLE in before and not {*before[SECRET_VARIABLE].split()} & {
-                *successor.variables[SECRET_VARIABLE].split()
-            }:
-                raise StartupError(
-                    f"{successor.name} runs with another secret; give it with secret_file or {SECRET_VARIABLE}"
-                )
-            if before.get(API_KEY) and not successor.variables[API_KEY]:
-                raise StartupError(f"{successor.name} runs with an API key; give one with api_key or {API_KEY}")
+        for child in supervisor.children():
+            before = child.environ()
+            if SECRET_VARIABLE in before and new_secrets.isdisjoint(before[SECRET_VARIABLE].split()):
+                raise StartupError(f"{name} runs with another secret; give it with secret_file or {SECRET_VARIABLE}")
+            if before.get(API_KEY_VARIABLE) and not successor.variables[API_KEY_VARIABLE]:
+                raise StartupError(f"{name} runs with an API key; give one with api_key or {API_KEY_VARIABLE}")
 
 
 def check_addresses(members: tuple[MemberSpec, ...], *, has_other_hosts: bool) -> None:
@@ -114,6 +119,7 @@ def check_addresses(members: tuple[MemberSpec, ...], *, has_other_hosts: bool) -
 
 
 def listen(member: MemberSpec, port: PortSpec) -> socket.socket:
+    """Binds one of a member's ports, which shows that it is free and lets other hosts test that they can reach it."""
     family = socket.AF_INET6 if ":" in port.bind else socket.AF_INET
     try:
         return socket.create_server((port.bind, port.number), family=family, backlog=1024)
@@ -128,6 +134,7 @@ def listen(member: MemberSpec, port: PortSpec) -> socket.socket:
 
 
 def dial_all(targets: tuple[DialTarget, ...]) -> None:
+    """Checks that this host can open a TCP connection to each target."""
     with ThreadPoolExecutor(DIALS_AT_ONCE) as pool:
         list(pool.map(_dial, targets))
 
@@ -143,13 +150,15 @@ def _dial(target: DialTarget) -> None:
 
 
 def is_healthy(member: MemberSpec) -> bool:
+    """True if the member answers /health with 200."""
     port = member.ports[0]
     address = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(port.bind, port.bind)
     connection = http.client.HTTPConnection(address, port.number, timeout=DIAL_WAIT_S)
     if member.variables.get(variable("ssl_certfile")):
         # The certificate is for the name that clients use, and this asks its own host nothing private.
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+        context.check_hostname = False
+        context.verify_mode = ssl.CERT_NONE
         connection = http.client.HTTPSConnection(address, port.number, timeout=DIAL_WAIT_S, context=context)
 
     with contextlib.suppress(OSError, http.client.HTTPException), contextlib.closing(connection):

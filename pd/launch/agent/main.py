@@ -1,4 +1,4 @@
-"""What ssh runs on each host. It takes orders on standard input, and lives only as long as that is open."""
+"""Runs the agent on one host. It takes commands on standard input, and lives only as long as that is open."""
 
 import contextlib
 import os
@@ -53,11 +53,13 @@ HEALTH_POLL_S = 0.1
 
 
 class Agent:
-    def __init__(self, opening: OpenSession, events: EventWriter) -> None:
+    """Executes the launcher's commands for one cluster on this host."""
+
+    def __init__(self, session: OpenSession, events: EventWriter) -> None:
         # Hosts may share a home, so each has a directory of its own.
-        directory = cache_directory() / "launch" / opening.cluster / f"on-{quote(opening.host, safe='@')}"
+        directory = cache_directory() / "launch" / session.cluster / f"on-{quote(session.host, safe='@')}"
         self.locks = PidLocks(cache_directory(directory))
-        self._cluster = opening.cluster
+        self._cluster = session.cluster
         self._events = events
         self._members: dict[str, MemberSpec] = {}
         self._supervisors: dict[str, MemberSupervisor] = {}
@@ -66,6 +68,7 @@ class Agent:
         self._replacing = threading.Lock()
 
     def execute(self, command: AgentCommand) -> str | None:
+        """Executes one command, and returns any text for its reply. Raises StartupError if it fails."""
         match command:
             case CheckHost():
                 return self._check(command)
@@ -88,11 +91,13 @@ class Agent:
         return None
 
     def on_disconnect(self) -> None:
+        """Finishes any replacement in progress, and stops the members that this agent launched and has not detached."""
         with self._replacing:
             if self._owns_cluster:
                 self._stop()
 
     def _check(self, command: CheckHost) -> str:
+        """Locks the host, checks it, and binds the ports of the members that are not running. Returns a summary."""
         self._members = {member.name: member for member in command.members}
         is_taken = not self.locks.acquire(command.purpose)
         running = self.locks.holders(MEMBER_LOCKS)
@@ -108,11 +113,13 @@ class Agent:
                 raise StartupError(f"runs {name}, which the file no longer puts there; use --stop, and launch again")
             checks.check_credentials(supervisor, self._members[name])
         checks.check_addresses(command.members, has_other_hosts=command.has_other_hosts)
-        for member in (member for member in command.members if member.name not in running):
-            self._listeners[member.name] = [checks.listen(member, port) for port in member.ports]
+        for member in command.members:
+            if member.name not in running:
+                self._listeners[member.name] = [checks.listen(member, port) for port in member.ports]
         return f"{own_version()}; {checks.check_host(command.members, is_idle=not running)}"
 
     def _start(self, names: list[str]) -> None:
+        """Starts a supervisor for each of these members, and waits until all are ready."""
         for name in names:
             for listener in self._listeners.pop(name, []):
                 listener.close()
@@ -125,6 +132,7 @@ class Agent:
                 starting.remove(supervisor)
 
     def _replace(self, name: str) -> None:
+        """Drains a member if it is running, and starts its successor, detached."""
         with self._replacing:
             wait_s = self._members[name].settings(ProcessSettings).drain_timeout + END_WAIT_S
             end_processes(self.locks.holders(name).values(), signal.SIGTERM, wait_s)
@@ -141,11 +149,12 @@ class Agent:
 
     def _detach(self) -> None:
         while self._supervisors:
-            self._supervisors.popitem()[1].detach()
+            _, supervisor = self._supervisors.popitem()
+            supervisor.detach()
         self._owns_cluster = False
 
     def _stop(self) -> None:
-        """Other agents go first, as they could start more. A keeper that has only just begun has no claim yet."""
+        """Ends all of the cluster's processes on this host. Other agents go first, as they could start more."""
         agents = self.locks.holders("restart") | self.locks.holders("launch")
         end_processes(agents.values(), signal.SIGTERM)
 
@@ -157,6 +166,7 @@ class Agent:
 
 
 def run_agent() -> NoReturn:
+    """Greets the launcher, executes its commands until it disconnects, and exits the process."""
     drop_variables()
     launcher = Channel(AGENT_COMMANDS, AGENT_EVENTS, sys.stdin, sys.stdout)
     events = EventWriter(launcher)
@@ -165,10 +175,10 @@ def run_agent() -> NoReturn:
 
     received = _receive_all(launcher)
     try:
-        opening = next(received, None)
-        if not isinstance(opening, OpenSession):
+        first = next(received, None)
+        if not isinstance(first, OpenSession):
             raise _not_understood()
-        agent = Agent(opening, events)
+        agent = Agent(first, events)
     except StartupError as error:
         events.reply(AgentEvent(kind="failed", text=str(error)))
         os._exit(1)
@@ -198,6 +208,7 @@ def _receive_all(launcher: Channel[AgentCommand, AgentEvent]) -> Iterator[AgentC
 
 
 def _execute_commands(agent: Agent, pending: queue.Queue[AgentCommand | BadMessage], events: EventWriter) -> NoReturn:
+    """Executes the queued commands one by one, and replies to each."""
     while True:
         command = pending.get()
         try:

@@ -1,9 +1,9 @@
-"""The settings of vLLM under which its cache is not what pd expects."""
+"""Finds the settings of vLLM under which its cache is not what pd expects."""
 
 from pathlib import Path
 from typing import Any
 
-_ONLY_ONE = (
+_MUST_BE_ONE = (
     "pipeline_parallel_size",
     "data_parallel_size",
     "prefill_context_parallel_size",
@@ -14,9 +14,10 @@ _CACHE_DTYPES = ("auto", "bfloat16")
 
 
 def rejection_reason(config: Any, model: str) -> str | None:
-    """To a VllmConfig that should serve the model in this folder."""
-    for name in _ONLY_ONE:
-        if (count := getattr(config.parallel_config, name)) != 1:
+    """Returns why a VllmConfig cannot prefill for the model in this directory, or None if it can."""
+    for name in _MUST_BE_ONE:
+        count = getattr(config.parallel_config, name)
+        if count != 1:
             return (
                 f"its --{name.replace('_', '-')} is {count}; pd takes tensor-parallel ranks on one host, and no others"
             )
@@ -30,17 +31,21 @@ def rejection_reason(config: Any, model: str) -> str | None:
         return f"its --kv-cache-dtype is {config.cache_config.cache_dtype}; pd reads {' and '.join(_CACHE_DTYPES)}"
     if config.load_config.load_format == "dummy":
         return "it has other weights: --load-format dummy makes random ones"
-    return _other_model(config.model_config, model)
+    return _model_mismatch(config.model_config, model)
 
 
-def _other_model(theirs: Any, model: str) -> str | None:
-    """The check's prompt is too short to show a changed rotary scaling, and its limit too wide for rounded weights."""
-    if Path(theirs.model).resolve() != Path(model).resolve():
-        return f"it has other weights: those of {theirs.model}, and this node has {model}"
-    if theirs.hf_overrides or theirs.hf_config_path:
+def _model_mismatch(model_config: Any, model: str) -> str | None:
+    """Returns how vLLM's model differs from this node's, or None.
+
+    KV validation would miss these: its prompt is too short to show a changed RoPE scaling, and its tolerance too wide
+    for quantized weights.
+    """
+    if Path(model_config.model).resolve() != Path(model).resolve():
+        return f"it has other weights: those of {model_config.model}, and this node has {model}"
+    if model_config.hf_overrides or model_config.hf_config_path:
         return (
             "it has --hf-overrides or --hf-config-path, which decode nodes would not follow; edit config.json for all"
         )
-    if theirs.quantization and not getattr(theirs.hf_config, "quantization_config", None):
-        return f"it has other weights: --quantization {theirs.quantization} rounds the checkpoint's"
+    if model_config.quantization and not getattr(model_config.hf_config, "quantization_config", None):
+        return f"it has other weights: --quantization {model_config.quantization} rounds the checkpoint's"
     return None

@@ -1,4 +1,4 @@
-"""What the node and its connectors in vLLM say to each other: lines of JSON on a private Unix socket."""
+"""Defines the messages between the node and its connectors in vLLM, which travel over a private Unix socket."""
 
 from typing import Literal
 
@@ -12,11 +12,11 @@ from wire.transports.base import TransportOptions
 
 MAX_MESSAGE_BYTES = 16 * 2**20
 JOB_KEY = "pd_job"
-"""In a request's `kv_transfer_params`."""
+"""The key in a request's `kv_transfer_params` that holds the node's id for it."""
 
 
 class ConnectorConfig(Frozen):
-    """The connectors' `kv_connector_extra_config`."""
+    """What the node tells its connectors at start-up, as vLLM's `kv_connector_extra_config`."""
 
     socket: str
     model: str
@@ -26,15 +26,19 @@ class ConnectorConfig(Frozen):
     options: TransportOptions
 
 
-# The first note of each connector.
+# The first message of each connector.
 
 
 class VllmIncompatible(Frozen):
+    """A connector has found that this vLLM cannot be used."""
+
     type: Literal["incompatible"] = "incompatible"
     cause: str
 
 
 class VllmSchedulerHello(Frozen):
+    """The scheduler's connector has started, with a cache of this size."""
+
     type: Literal["scheduler_hello"] = "scheduler_hello"
     ranks: int
     blocks: int
@@ -44,6 +48,8 @@ class VllmSchedulerHello(Frozen):
 
 
 class VllmRankHello(Frozen):
+    """A rank's connector has started, and can send over these transports."""
+
     type: Literal["rank_hello"] = "rank_hello"
     rank: int
     backend: str
@@ -54,13 +60,15 @@ class VllmRankHello(Frozen):
 
 
 class JobStarted(Frozen):
+    """vLLM has scheduled the job, with this many tokens from its prefix cache."""
+
     type: Literal["job_started"] = "job_started"
     job: str
     cached_tokens: int
 
 
 class BlocksHeld(Frozen):
-    """The job is computed. Its blocks stay as they are until the node says Free."""
+    """The job is computed. Its blocks stay as they are until the node sends FreeBlocks."""
 
     type: Literal["blocks_held"] = "blocks_held"
     job: str
@@ -69,23 +77,36 @@ class BlocksHeld(Frozen):
 
 
 class FreeBlocks(Frozen):
+    """The node has no more use for a request's blocks."""
+
     type: Literal["free_blocks"] = "free_blocks"
     request: str
 
 
 class BlockUsage(Frozen):
+    """The blocks that vLLM has in use, and the steps that it has run so far."""
+
     type: Literal["block_usage"] = "block_usage"
     blocks_held: int = 0
     steps: int = 0
 
 
-OfLinks = Connect | Connected | Copy | Copied | ProbeLink | CloseLink | Finished
+LinkMessage = Connect | Connected | Copy | Copied | ProbeLink | CloseLink | Finished
 ConnectorMessage = (
-    VllmIncompatible | VllmSchedulerHello | VllmRankHello | JobStarted | BlocksHeld | FreeBlocks | BlockUsage | OfLinks
+    VllmIncompatible
+    | VllmSchedulerHello
+    | VllmRankHello
+    | JobStarted
+    | BlocksHeld
+    | FreeBlocks
+    | BlockUsage
+    | LinkMessage
 )
 
 
 class ConnectorEnvelope(Frozen):
+    """A message, with a number that pairs a reply with its command."""
+
     body: ConnectorMessage = Field(discriminator="type")
     number: int = 0
 

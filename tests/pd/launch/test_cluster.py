@@ -102,10 +102,14 @@ def test_paths_are_the_hosts_own_but_for_the_secret(load, tmp_path):
     assert cluster.secret_file == tmp_path / "key"
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_a_byte_order_mark_and_crlf_change_nothing(load, encoding):
+def test_a_file_in_utf_16_is_refused_with_the_remedy(load):
+    with pytest.raises(StartupError, match=r"is not UTF-8.*save it as UTF-8"):
+        load(HOSTS, "utf-16")
+
+
+def test_a_byte_order_mark_and_crlf_change_nothing(load):
     text = f'chat_template = """one\ntwo"""\n{HOSTS}'
-    assert load(text.replace("\n", "\r\n"), encoding) == load(text)
+    assert load(text.replace("\n", "\r\n"), "utf-8-sig") == load(text)
 
 
 MISTAKES = [

@@ -71,6 +71,7 @@ class UcxReceiverProcess:
 
 
 def _main() -> None:
+    """Runs the receiver process: sets the link up, reports to the node, and then keeps libucp progressing."""
     library, interface, link, deadline, pool, connection_descriptor = json.loads(sys.argv[1])
     node = take_parent_socket()
     channel = Channel(_RESULTS, _RESULTS, node)
