@@ -20,7 +20,7 @@ from pathlib import Path
 
 import psutil
 
-from decode_node.grammar import worker as grammar_worker
+from decode_node.grammar import worker
 from decode_node.grammar.worker import HEADER, NUMBER, MaskStatus
 from pd.errors import GrammarError
 from wire.process import ChildProcess, module_command
@@ -88,7 +88,7 @@ class GrammarPool:
 
     def __init__(self, tokenizer: Path, vocabulary: int, cores: int) -> None:
         """Sizes the lanes for this many cores. Raises ValueError for a tokenizer that llguidance cannot read."""
-        grammar_worker.load_tokenizer(tokenizer, vocabulary)
+        worker.load_tokenizer(tokenizer, vocabulary)
         self.vocabulary = vocabulary
         slow_slots = min(max(1, cores // 4), 4)
         self.compile_lanes = CpuLanes(CpuLane(max(2, cores)), CpuLane(slow_slots))
@@ -96,7 +96,7 @@ class GrammarPool:
         self.mask_lanes = CpuLanes(CpuLane(max(8, cores)), CpuLane(slow_slots))
         self.middle_mask_lane = CpuLane(slow_slots)
 
-        self._command = [*module_command(grammar_worker.__name__), str(tokenizer), str(vocabulary)]
+        self._command = [*module_command(worker.__name__), str(tokenizer), str(vocabulary)]
         self._server: ChildProcess | None = None
         self._lock = threading.Lock()
 
@@ -185,8 +185,7 @@ class GrammarWorker:
             self._in_use.release()
 
     def _advance(self, message: bytes, *, is_cheap: bool) -> tuple[MaskStatus, bytes]:
-        """Sends a token, in the lane that this grammar has earned, and moves to the slow lane if the mask takes long.
-        """
+        """Computes the next mask in the fast or the middle lane, and moves to the slow lane if it takes long."""
         lanes = self._pool.mask_lanes
         with self._slot(lanes.fast if is_cheap else self._pool.middle_mask_lane):
             if not is_cheap:

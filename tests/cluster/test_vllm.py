@@ -137,7 +137,7 @@ class Scene:
         return logprob_errors(self.setup.model, prompt, tokens)
 
     def empty_the_decode_cache(self):
-        """Fills the decode node's cache with one prompt, which it prefills itself because prompt logprobs are wanted."""
+        """Fills the decode node's cache with one prompt, which it prefills itself to return prompt logprobs."""
         body = {"prompt": [7] * (POOL - 1), "max_tokens": 1, "echo": True, "logprobs": 0}
         assert fetch(f"{self.cluster.url}/v1/completions", body)[0] == 200
 

@@ -90,7 +90,9 @@ def stream_reply(cluster, seed, max_tokens=REPLY):
 def expected(site, tiny):
     """The replies of `pd serve` on one host."""
     with serve(tiny, kv_tokens=8192, threads=1, prefill=0) as alone:
-        return {seed: tokens_of(stream_reply(alone, seed)) for seed in SEEDS} | {"long": tokens_of(stream_reply(alone, 9, LONG_REPLY))}
+        return {seed: tokens_of(stream_reply(alone, seed)) for seed in SEEDS} | {
+            "long": tokens_of(stream_reply(alone, 9, LONG_REPLY))
+        }
 
 
 @pytest.fixture(scope="class")
@@ -134,7 +136,9 @@ class TestADetachedCluster:
 
     def test_it_gives_the_replies_of_one_host_with_kv_crossing_the_links(self, site, cluster, expected):
         before = site.hosts[0].bytes_sent()
-        assert {seed: tokens_of(stream_reply(cluster, seed)) for seed in SEEDS} == {seed: expected[seed] for seed in SEEDS}
+        assert {seed: tokens_of(stream_reply(cluster, seed)) for seed in SEEDS} == {
+            seed: expected[seed] for seed in SEEDS
+        }
 
         kv_bytes = len(SEEDS) * (PROMPT_TOKENS - 1) * KV_BYTES_A_TOKEN
         wait_until(lambda: cluster.total("kv_bytes_received", "decode") >= kv_bytes)

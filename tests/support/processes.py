@@ -67,8 +67,7 @@ def flags(settings):
 
 
 class Process:
-    """A process whose output goes to a log. Leaving the context kills it, and fails the test if it logged a traceback.
-    """
+    """A process whose output goes to a log. Leaving the context kills it, and asserts that it logged no traceback."""
 
     may_show_tracebacks = False
 
@@ -93,6 +92,7 @@ class Process:
 
     def allocate_for_transfer(self, pattern):
         """Waits until the log matches a pattern, and returns the match."""
+
         def found():
             ended = self.popen.poll() is not None
             match = re.search(pattern, self.log)

@@ -87,14 +87,21 @@ class VllmKVCache:
         page_tokens = self._layout.page_tokens
         first_page = span.start // page_tokens
         end_page = -(-span.end // page_tokens)
-        pages = staging[: (end_page - first_page) * self._layout.page_bytes].view(self._dtype).view(end_page - first_page, -1)
+        pages = (
+            staging[: (end_page - first_page) * self._layout.page_bytes]
+            .view(self._dtype)
+            .view(end_page - first_page, -1)
+        )
         widths = [len(self._layers) * self._heads * page_tokens * each for each in self._sizes]
         planes = [
-            plane.view(len(pages), len(self._layers), self._heads, page_tokens, -1) for plane in torch.split(pages, widths, 1)
+            plane.view(len(pages), len(self._layers), self._heads, page_tokens, -1)
+            for plane in torch.split(pages, widths, 1)
         ]
 
         with self._side_stream():
-            tokens = self._locate(blocks, torch.arange(first_page * page_tokens, end_page * page_tokens).clamp(max=span.end - 1))
+            tokens = self._locate(
+                blocks, torch.arange(first_page * page_tokens, end_page * page_tokens).clamp(max=span.end - 1)
+            )
             gathered = zip(*(self._gather(layer, *tokens) for layer in self._layers), strict=True)
             for plane, layers in zip(planes, gathered, strict=True):
                 # From [tokens, layers, heads, size] to [pages, layers, heads, page tokens, size].
@@ -113,8 +120,7 @@ class VllmKVCache:
         return contextlib.nullcontext() if self._stream is None else torch.cuda.stream(self._stream)
 
     def _check_layers(self) -> None:
-        """Raises IncompatibleCache unless the layers have the count, the dtype and the shape that the layout implies.
-        """
+        """Raises IncompatibleCache unless the layers have the count, dtype and shape that the layout implies."""
         count = len(self._layout.planes[0].layers)
         if len(self._layers) != count:
             raise IncompatibleCache(f"it caches {len(self._layers)} layers, and the model has {count}")

@@ -19,7 +19,7 @@ from wire.kv.memory import HostBytes
 from wire.process import ChildProcess, module_command, take_parent_socket
 from wire.transports.base import LinkError, TransportUnavailable
 from wire.transports.sockets import seconds_until
-from wire.transports.ucx import bindings as libucp
+from wire.transports.ucx import bindings
 from wire.transports.ucx.devices import UcxDevices, UcxLane
 from wire.transports.ucx.setup import offer_pool
 from wire.transports.ucx.worker import UcpWorker
@@ -78,7 +78,7 @@ def _main() -> None:
     try:
         with socket.socket(fileno=connection_descriptor) as connection:
             connection.settimeout(seconds_until(deadline))
-            worker = UcpWorker(libucp.load(library), UcxDevices(UcxLane.TCP, (interface,)))
+            worker = UcpWorker(bindings.load(library), UcxDevices(UcxLane.TCP, (interface,)))
             offer_pool(worker, HostBytes(np.frombuffer(mmap.mmap(pool, 0), np.uint8)), connection, link, deadline)
         channel.send(_SetupResult())
     except (OSError, LinkError, TransportUnavailable) as error:

@@ -131,9 +131,9 @@ async def test_a_device_that_fails_in_a_checksum_ends_its_rank(monkeypatch, capl
 
     layout, exits = Layout(planes=parse_config(PUBLISHED["Qwen3-0.6B"].fields).planes("float32"), page_tokens=4), []
     monkeypatch.setattr("os._exit", exits.append)
-    order = SimpleNamespace(
+    command = SimpleNamespace(
         route=RankRoute(layout, layout, RankPair(0, 0)), table=PageTable((0,)), span=Span(0, 4, True)
     )
-    order.from_device = True
-    KVReceiver(SimpleNamespace(memory=SimpleNamespace(checksum=fail)))._hash(order)
+    command.from_device = True
+    KVReceiver(SimpleNamespace(memory=SimpleNamespace(checksum=fail)))._hash(command)
     assert exits == [1] and "its device has failed: planted" in caplog.text

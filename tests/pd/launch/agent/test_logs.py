@@ -3,8 +3,8 @@ import io
 from pd.launch.agent.logs import LogFollower, copy_to_log
 
 
-def write(folder, numbers):
-    copy_to_log(io.BytesIO(b"".join(b"line %04d\n" % number for number in numbers)), folder / "decode-0.log", 1000)
+def write(directory, numbers):
+    copy_to_log(io.BytesIO(b"".join(b"line %04d\n" % number for number in numbers)), directory / "decode-0.log", 1000)
 
 
 def lines(numbers):

@@ -7,9 +7,9 @@ from pd.cli.main import parse_command
 from pd.config.settings import NodeSettings
 from pd.errors import StartupError
 from pd.models.registry import parse_config
-from prefill_node.vllm import compatibility as refusals
+from prefill_node.vllm.compatibility import check_vllm_model, check_vllm_settings
 from prefill_node.vllm.environment import VllmEnvironment
-from prefill_node.vllm.plugin import compatibility as fit
+from prefill_node.vllm.plugin.compatibility import rejection_reason
 from tests.support import standin
 from tests.support.families import _COMMON, FAMILIES
 
@@ -42,17 +42,17 @@ def test_a_decode_node_cannot_be_vllm(capsys):
     ],
 )
 def test_a_setting_that_cannot_be_honoured_is_refused_by_name(settings, flags, cause):
-    refusals.check_vllm_settings(NodeSettings(speculate="ngram"), ["--enforce-eager"])
+    check_vllm_settings(NodeSettings(speculate="ngram"), ["--enforce-eager"])
     with pytest.raises(StartupError, match=cause):
-        refusals.check_vllm_settings(NodeSettings(**settings), flags)
+        check_vllm_settings(NodeSettings(**settings), flags)
 
 
 def test_vllms_own_file_of_flags_is_held_to_the_same(tmp_path):
     (file := tmp_path / "team.yaml").write_text("block-size: 32\ncompilation-config:\n  port: 1\n")
-    refusals.check_vllm_settings(NodeSettings(), ["--config", str(file)])
+    check_vllm_settings(NodeSettings(), ["--config", str(file)])
     file.write_text("block-size: 32\nssl_keyfile: key.pem\n")
     with pytest.raises(StartupError, match="cannot be given '--ssl-keyfile'"):
-        refusals.check_vllm_settings(NodeSettings(), [f"--config={file}"])
+        check_vllm_settings(NodeSettings(), [f"--config={file}"])
 
 
 @pytest.mark.parametrize(
@@ -65,7 +65,7 @@ def test_vllms_own_file_of_flags_is_held_to_the_same(tmp_path):
 )
 def test_a_cache_that_is_not_converted_is_refused_by_name(family, change, cause):
     with pytest.raises(StartupError, match=cause):
-        refusals.check_vllm_model(parse_config(_COMMON | FAMILIES[family] | {"model_type": family} | change))
+        check_vllm_model(parse_config(_COMMON | FAMILIES[family] | {"model_type": family} | change))
 
 
 @pytest.mark.parametrize(
@@ -86,9 +86,9 @@ def test_a_cache_that_is_not_converted_is_refused_by_name(family, change, cause)
 )
 def test_the_connector_names_a_setting_of_vllm_that_does_not_fit(part, name, value, cause):
     config = standin.vllm_config("/model")
-    assert fit.rejection_reason(config, "/model") is None
+    assert rejection_reason(config, "/model") is None
     setattr(getattr(config, part) if part else config, name, value)
-    assert cause in fit.rejection_reason(config, "/model")
+    assert cause in rejection_reason(config, "/model")
 
 
 @pytest.mark.parametrize(("version", "cause"), [("0.33.1", "has vLLM '0.33.1', and pd knows 0.32"), (None, "no vLLM")])
