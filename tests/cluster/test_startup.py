@@ -73,7 +73,7 @@ def test_an_optional_file_may_be_missing_and_a_model_may_not(mock_hub, copy, is_
     mock_hub.folder, mock_hub.is_mirror = copy, is_mirror
     with Process([PD, "router", "test/tiny", "--port", 0, "--control-port", 0], env=mock_hub.variables) as process:
         process.allocate_for_transfer("listening on")
-    assert "test/unknown is neither a folder nor on" in error_line("serve", "test/unknown", env=mock_hub.variables)
+    assert "test/unknown is neither a directory nor on" in error_line("serve", "test/unknown", env=mock_hub.variables)
 
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL], ids=["Ctrl-C", "kill -9"])
@@ -110,8 +110,8 @@ def test_parts_start_in_any_order_and_a_node_with_other_weights_is_refused(tiny,
     ("model", "words"),
     [
         ("test/gated", "is gated"),
-        ("./nowhere", "not a folder"),
-        ("~nobody-at-all/x", "not a folder"),
+        ("./nowhere", "not a directory"),
+        ("~nobody-at-all/x", "not a directory"),
         ("x" * 300, "neither"),
     ],
 )

@@ -17,8 +17,8 @@ from tests.support.processes import error_line
 @pytest.fixture
 def without_weights(tmp_path_factory):
     def copy(model):
-        folder = tmp_path_factory.mktemp("bare") / "model"
-        return shutil.copytree(model, folder, ignore=shutil.ignore_patterns("*.safetensors*"))
+        directory = tmp_path_factory.mktemp("bare") / "model"
+        return shutil.copytree(model, directory, ignore=shutil.ignore_patterns("*.safetensors*"))
 
     return copy
 
@@ -35,7 +35,7 @@ def check(cache, without_weights):
 
 
 @pytest.mark.parametrize(("role", "setting"), [("decode", "draft_model"), ("prefill", "compress_model")])
-def test_a_second_model_needs_the_same_vocabulary_and_no_recurrent_state(
+def test_an_auxiliary_model_needs_the_same_vocabulary_and_no_recurrent_state(
     check, without_weights, tiny, family_model, role, setting
 ):
     flag = f"--{setting.replace('_', '-')}"
@@ -63,7 +63,7 @@ def test_a_scorer_needs_plain_keys_and_a_context_for_its_window(check, without_w
         check("prefill", tiny, compress_model=str(without_weights(family_model("deepseek_v3"))))
 
 
-def test_residency_needs_plain_keys(check, family_model):
+def test_sparse_kv_needs_plain_keys(check, family_model):
     with pytest.raises(StartupError, match="deepseek_v3 has latent attention"):
         check("decode", family_model("deepseek_v3"), offload=True, resident_tokens=128)
 

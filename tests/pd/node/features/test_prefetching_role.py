@@ -1,14 +1,14 @@
-"""The real decode role behind the front, with the cheap engine."""
+"""The real decode role behind a PrefetchingRole, with the cheap engine."""
 
 from types import SimpleNamespace
 
 import pytest
+from tests.support.offload import Rig
 
 from decode_node.role import DecodeRole
 from pd.node.features.kv_offload import PrefetchingRole
 from pd.node.role import LoadedEngine, NodeContext
 from tests.support.engines import PAGE
-from tests.support.tiers import Rig
 from wire.kv.layout import Layout, Plane
 from wire.messages import AttemptId, Reason, RequestDeclined, Reserve, Reserved, SamplingParams
 from wire.transports.base import Binding
@@ -22,16 +22,16 @@ def node(tmp_path):
     with Rig(tmp_path, files=40) as rig:
         for chat in CHATS:
             rig.computed_for(chat)
-        rig.after_commit()
+        rig.finish_disk_jobs()
 
         sent = []
-        parts = LoadedEngine(rig.engine, lambda: 0, rig.memory, (), LAYOUT, "model", "cheap", True, 256, 48, 2, 1)
-        shell = NodeContext(
+        loaded = LoadedEngine(rig.engine, lambda: 0, rig.memory, (), LAYOUT, "model", "cheap", True, 256, 48, 2, 1)
+        context = NodeContext(
             "one", Binding("127.0.0.1"), rig.clock, lambda _, reply: sent.append(reply), lambda: None, []
         )
-        receiver = SimpleNamespace(bytes_received=0, revoke=lambda ticket: None)
-        role = DecodeRole(parts, shell, lambda *_: receiver)
-        yield SimpleNamespace(rig=rig, sent=sent, front=PrefetchingRole(rig.gate, 2, 256, role, shell))
+        receiver = SimpleNamespace(bytes_received=0, revoke=lambda tenancy_id: None)
+        role = DecodeRole(loaded, context, lambda *_: receiver)
+        yield SimpleNamespace(rig=rig, sent=sent, role=PrefetchingRole(rig.prefetcher, 2, 256, role, context))
 
 
 def reserve(prompt, number=1):
@@ -40,45 +40,42 @@ def reserve(prompt, number=1):
 
 
 def test_a_held_reserve_counts_as_a_request_and_a_repeat_changes_nothing(node):
-    order = reserve(CHATS[0])
+    command = reserve(CHATS[0])
     for _ in range(2):
-        node.front.take("router", order)
-    assert (node.sent, node.front.load().requests) == ([], 1)
-    assert (node.front.attempts("router"), node.front.attempts("other")) == ((order.attempt,), ())
+        node.role.on_request("router", command)
+    assert (node.sent, node.role.load().requests) == ([], 1)
+    assert (node.role.attempts("router"), node.role.attempts("other")) == ((command.attempt,), ())
 
-    node.rig.after_commit()
-    node.front.take("router", order)
+    node.rig.finish_disk_jobs()
+    node.role.on_request("router", command)
     first, repeat = node.sent
-    assert (
-        first
-        == repeat
-        == Reserved(attempt=order.attempt, tenancy_id=first.ticket, cached_tokens=40, needs_transfer=False)
-    )
-    assert (node.front.attempts("router"), node.front.load().pages_held) == ((order.attempt,), 11)
+    expected = Reserved(attempt=command.attempt, tenancy_id=first.tenancy_id, cached_tokens=40, needs_transfer=False)
+    assert first == repeat == expected
+    assert (node.role.attempts("router"), node.role.load().pages_held) == ((command.attempt,), 11)
 
 
 def test_a_released_reserve_gives_back_its_pages_and_cannot_come_back(node):
-    order = reserve(CHATS[0])
-    node.front.take("router", order)
+    command = reserve(CHATS[0])
+    node.role.on_request("router", command)
     node.rig.until(lambda: node.rig.pool.held)
-    node.front.release(order.attempt)
-    node.rig.after_commit()
-    assert (node.sent, node.front.load().requests, node.rig.pool.held) == ([], 0, 0)
+    node.role.release(command.attempt)
+    node.rig.finish_disk_jobs()
+    assert (node.sent, node.role.load().requests, node.rig.pool.held) == ([], 0, 0)
 
-    node.front.take("router", order)
+    node.role.on_request("router", command)
     node.rig.until(lambda: node.sent)
     assert (node.sent[0].reason, node.rig.pool.held) == (Reason.STALE, 0)
 
 
 def test_of_two_that_do_not_fit_together_the_first_gets_its_whole_prefix(node):
     for number, chat in enumerate(CHATS[:2]):
-        node.front.take("router", reserve(chat, number))
-    node.rig.after_commit()
-    node.rig.turn()
+        node.role.on_request("router", reserve(chat, number))
+    node.rig.finish_disk_jobs()
+    node.rig.tick()
     replies = {reply.attempt.number: reply for reply in node.sent}
     assert (replies[0].cached_tokens, replies[1].reason, node.rig.pool.held) == (40, Reason.BUSY, 11)
 
 
-def test_a_token_too_large_for_a_key_is_declined(node):
-    node.front.take("router", reserve((2**40, *CHATS[0])))
+def test_a_token_too_large_for_a_page_hash_is_declined(node):
+    node.role.on_request("router", reserve((2**40, *CHATS[0])))
     assert [type(reply) for reply in node.sent] == [RequestDeclined]

@@ -1,4 +1,4 @@
-"""Tiers as start-up fits them to real models."""
+"""KV offloading as start-up installs it, on real models."""
 
 import time
 from types import SimpleNamespace
@@ -13,32 +13,35 @@ from tests.support.engines import load_model, run, sequence
 from tests.support.prices import make_restoring_free
 
 
-def reply(parts, prompt):
-    """The tokens with their logprobs, and how many of the prompt's were computed."""
-    engine, request, tokens = parts.engine, sequence(prompt, 4), []
-    before, deadline = engine.metrics().prompt_tokens_computed, time.monotonic() + 60
+def reply(loaded, prompt):
+    """Returns the reply's tokens with their logprobs, and how many of the prompt's were computed."""
+    engine = loaded.engine
+    request = sequence(prompt, 4)
+    tokens = []
+    before = engine.metrics().prompt_tokens_computed
+    deadline = time.monotonic() + 60
     engine.submit(request)
     while not request.finish:
         assert time.monotonic() < deadline
         engine._scheduler.kv_loader.poll()
-        tokens += [token for progress in engine.step() for token in progress.tokens]
+        tokens += [token for output in engine.step() for token in output.tokens]
     return tokens, engine.metrics().prompt_tokens_computed - before
 
 
 @pytest.mark.features
 @pytest.mark.parametrize("family", [None, "qwen3_5"])
-def test_a_real_model_gives_the_same_bits_from_restored_pages_and_checkpoints(tiny, family_model, monkeypatch, family):
+def test_a_real_model_gives_the_same_bits_from_restored_pages_and_snapshots(tiny, family_model, monkeypatch, family):
     make_restoring_free(monkeypatch.setattr)
     model = family_model(family) if family else tiny
     prompts = [[number, *random_prompt(100)] for number in range(20)]
     plain = load_model(model)
     expected = [run(plain.engine, [sequence(prompt, 4)])[0] for prompt in prompts]
 
-    parts = load_model(model, kv_tokens=256, offload=True, offload_host_gib=0.1, offload_disk_gib=0)
+    loaded = load_model(model, kv_tokens=256, offload=True, offload_host_gib=0.1, offload_disk_gib=0)
     for computed in (101, 101 - 96):
-        assert [reply(parts, prompt) for prompt in prompts] == [(tokens, computed) for tokens in expected]
-    assert parts.engine.metrics().events["offload_restored_host"] == 20 * (6 + bool(family))
-    assert "offload" in parts.capabilities
+        assert [reply(loaded, prompt) for prompt in prompts] == [(tokens, computed) for tokens in expected]
+    assert loaded.engine.metrics().events["offload_restored_host"] == 20 * (6 + bool(family))
+    assert "offload" in loaded.capabilities
 
 
 @pytest.mark.parametrize(
@@ -50,13 +53,12 @@ def test_a_real_model_gives_the_same_bits_from_restored_pages_and_checkpoints(ti
 )
 def test_what_cannot_work_stops_start_up(changes, words):
     layout = SimpleNamespace(page_bytes=8192, state_bytes=0)
-    assembly = SimpleNamespace(
+    builder = SimpleNamespace(
         role="decode",
         settings=NodeSettings(offload=True, **changes),
-        share=SimpleNamespace(size=SimpleNamespace(layout=layout)),
-        memory=SimpleNamespace(on_device=False, size=0),
+        worker=SimpleNamespace(plan=SimpleNamespace(layout=layout), memory=SimpleNamespace(on_device=False, size=0)),
         scheduler=None,
         events=None,
     )
     with pytest.raises(StartupError, match=words):
-        install_kv_offload(assembly)
+        install_kv_offload(builder)

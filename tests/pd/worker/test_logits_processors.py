@@ -19,11 +19,11 @@ from wire.messages import SamplingParams
 PROMPT, GENERATED = [1, 2, 2, 3], [3, 4, 4, 4, 5]
 
 
-def shaped(logits, allowed=None, **fields):
-    scores, mask = logits.clone(), allowed and SimpleNamespace(wait=lambda: True, allowed=np.isin(range(8), allowed))
-    apply_logits_processors(
-        scores, LogitsContext(SamplingParams(seed=0, max_tokens=99, **fields), PROMPT + GENERATED, len(PROMPT), mask)
-    )
+def processed(logits, allowed=None, **fields):
+    scores = logits.clone()
+    mask = allowed and SimpleNamespace(wait=lambda: True, allowed=np.isin(range(8), allowed))
+    sampling = SamplingParams(seed=0, max_tokens=99, **fields)
+    apply_logits_processors(scores, LogitsContext(sampling, PROMPT + GENERATED, len(PROMPT), mask))
     return scores
 
 
@@ -41,22 +41,22 @@ def logits():
         ({"min_tokens": 5, "stop_tokens": (7,)}, transformers.MinNewTokensLengthLogitsProcessor(len(PROMPT), 5, 7)),
     ],
 )
-def test_scores_match_transformers(logits, fields, processor):
-    assert torch.equal(shaped(logits, **fields), processor(torch.tensor([PROMPT + GENERATED]), logits[None])[0])
+def test_processed_logits_match_transformers(logits, fields, processor):
+    assert torch.equal(processed(logits, **fields), processor(torch.tensor([PROMPT + GENERATED]), logits[None])[0])
 
 
 def test_frequency_and_presence_count_generated_tokens_only(logits):
     costs = torch.tensor([0, 0, 0, 0.5 + 0.25, 3 * 0.5 + 0.25, 0.5 + 0.25, 0, 0])
-    assert torch.equal(shaped(logits, frequency_penalty=0.5, presence_penalty=0.25), logits - costs)
+    assert torch.equal(processed(logits, frequency_penalty=0.5, presence_penalty=0.25), logits - costs)
 
 
 @pytest.mark.parametrize(("allowed", "left"), [([2, 6], [2]), ([6], [6]), ([6, 7], [6, 7])])
 def test_an_early_stop_is_banned_unless_the_grammar_leaves_nothing_else(logits, allowed, left):
     expected = [logit if token in left else -math.inf for token, logit in enumerate(logits.tolist())]
-    assert shaped(logits, allowed, min_tokens=6, stop_tokens=(6, 7, 6)).tolist() == expected
+    assert processed(logits, allowed, min_tokens=6, stop_tokens=(6, 7, 6)).tolist() == expected
 
 
-def test_shaping_reads_nothing_back_from_the_device_and_sends_without_waiting(logits):
+def test_the_processors_read_nothing_back_from_the_device_and_upload_without_waiting(logits):
     """The meta device holds no values, so any read from it raises."""
     penalties = {"repetition_penalty": 2, "presence_penalty": 1, "logit_bias": ((6, 1.0),)}
     scores, waits = logits.to("meta"), []
@@ -70,13 +70,13 @@ def test_shaping_reads_nothing_back_from_the_device_and_sends_without_waiting(lo
             return function(*arguments, **(named or {}))
 
     with Watch():
-        shaped(scores, [2, 6], min_tokens=6, stop_tokens=(7,), **penalties)
+        processed(scores, [2, 6], min_tokens=6, stop_tokens=(7,), **penalties)
     assert waits and not any(waits)
 
 
 @pytest.mark.parametrize("backend", ["cpu", "reference"])
 def test_sampled_frequencies_fit_the_distribution_that_transformers_gives(tiny, backend):
-    prompt, draws = random_prompt(12), 2000
+    prompt, num_samples = random_prompt(12), 2000
     fields = {"temperature": 0.8, "min_p": 0.08, "top_k": 14, "top_p": 0.9, "logit_bias": ((5, 4.0),)}
     processors = [
         transformers.SequenceBiasLogitsProcessor([[[5], 4.0]]),
@@ -86,10 +86,10 @@ def test_sampled_frequencies_fit_the_distribution_that_transformers_gives(tiny, 
         transformers.TopPLogitsWarper(0.9),
     ]
     scores = transformers.LogitsProcessorList(processors)(torch.tensor([prompt]), oracle_logprobs(tiny, prompt, [0]))
-    expected = {token: draws * share for token, share in enumerate(scores[0].softmax(-1).tolist()) if share}
+    expected = {token: num_samples * share for token, share in enumerate(scores[0].softmax(-1).tolist()) if share}
 
     engine, seen = load_model(tiny, dtype="float32", backend=backend).engine, Counter()
-    for first in range(0, draws, 50):
+    for first in range(0, num_samples, 50):
         replies = run(engine, [sequence(prompt, 1, seed, **fields) for seed in range(first, first + 50)])
         seen.update(token.id for [token] in replies)
 
@@ -120,8 +120,8 @@ def test_draft_tokens_count_as_generated_ones_and_are_not_remembered(logits):
     request.tokens += GENERATED[:2]
     for drafts in ((6, 0), tuple(GENERATED[2:])):
         scores = logits.clone()
-        apply_logits_processors(scores, replace(request.history(None), draft_tokens=drafts))
-    assert torch.equal(scores, shaped(logits, **fields))
+        apply_logits_processors(scores, replace(request.logits_context(None), draft_tokens=drafts))
+    assert torch.equal(scores, processed(logits, **fields))
 
 
 def test_a_step_converts_only_the_new_tokens_and_not_the_biases(logits):
@@ -141,9 +141,9 @@ def test_a_step_converts_only_the_new_tokens_and_not_the_biases(logits):
 
     request = sequence([Token()] * 1000, 99, repetition_penalty=2, presence_penalty=1)
     request.sampling = request.sampling.model_copy(update={"logit_bias": ((Counted(6), 1.0),)})
-    apply_logits_processors(logits.clone(), request.history(None))
+    apply_logits_processors(logits.clone(), request.logits_context(None))
     assert reads.pop("tokens") >= 1000 and reads.pop("biases")
 
     request.tokens.append(2)
-    apply_logits_processors(logits.clone(), request.history(None))
+    apply_logits_processors(logits.clone(), request.logits_context(None))
     assert not reads

@@ -1,3 +1,5 @@
+"""How the flags for tensor parallelism give a process its rank."""
+
 import pytest
 
 from pd.config.loading import load_settings
@@ -8,9 +10,9 @@ from pd.errors import StartupError
 LEADER = {"leader": "127.0.0.1:8300", "decode_tp": 4}
 
 
-def test_a_commands_first_rank_starts_its_others():
-    place = find_rank_info("decode", load_settings(NodeSettings, LEADER | {"local_ranks": "1-3"}))
-    assert (place.rank, place.world_size, list(place.to_start), place.counts) == (1, 4, [2, 3], (4, 3))
+def test_a_hosts_first_rank_starts_its_others():
+    info = find_rank_info("decode", load_settings(NodeSettings, LEADER | {"local_ranks": "1-3"}))
+    assert (info.rank, info.world_size, list(info.to_start), info.counts) == (1, 4, [2, 3], (4, 3))
 
 
 MISTAKES = [

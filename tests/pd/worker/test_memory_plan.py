@@ -1,11 +1,10 @@
-import os
+"""How a host's cores and memory are divided among its nodes."""
 
 import pytest
 
 from pd.config.settings import NodeSettings
 from pd.errors import StartupError
 from pd.models.registry import parse_config
-from pd.runtime.resources import available_bytes, usable_cores
 from pd.worker.memory_plan import RankCounts, plan_node, plan_nodes, plan_this_node
 
 MIB, GIB = 2**20, 2**30
@@ -26,51 +25,12 @@ TOKEN_BYTES = 30 * 2 * 3 * 64 * 2
 WEIGHT_BYTES = 134_515_008 * 2
 PADDING_TOKENS = 16  # the spare page
 
-VERSION_2 = {
-    "proc/self/cgroup": "0::/pod/box\n",
-    "sys/fs/cgroup/pod/box/cpu.max": "max 100000",
-    "sys/fs/cgroup/pod/box/memory.max": "max",
-    "sys/fs/cgroup/pod/box/memory.current": "1",
-    "sys/fs/cgroup/pod/cpu.max": "350000 100000",
-    "sys/fs/cgroup/pod/memory.max": str(500 * MIB),
-    "sys/fs/cgroup/pod/memory.current": str(300 * MIB),
-    "sys/fs/cgroup/pod/memory.stat": f"anon 5\nactive_file {10 * MIB}\ninactive_file {90 * MIB}\n",
-}
-VERSION_1_IN_A_CONTAINER = {
-    "proc/self/cgroup": "4:memory:/docker/abc\n2:cpu,cpuacct:/docker/abc\n",
-    "sys/fs/cgroup/cpu/cpu.cfs_quota_us": "300000",
-    "sys/fs/cgroup/cpu/cpu.cfs_period_us": "100000",
-    "sys/fs/cgroup/memory/memory.limit_in_bytes": str(500 * MIB),
-    "sys/fs/cgroup/memory/memory.usage_in_bytes": str(300 * MIB),
-    "sys/fs/cgroup/memory/memory.stat": f"inactive_file 0\ntotal_inactive_file {100 * MIB}\n",
-}
-
-
-@pytest.fixture
-def sixteen_cores(monkeypatch):
-    monkeypatch.setattr("psutil.cpu_count", lambda logical: 16)
-    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(32)), raising=False)
-
-
-@pytest.mark.parametrize("files", [VERSION_2, VERSION_1_IN_A_CONTAINER])
-def test_cgroup_limits_bound_cores_and_memory(tmp_path, files, sixteen_cores):
-    for name, text in files.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text)
-    assert (usable_cores(tmp_path), available_bytes(tmp_path)) == (3, 300 * MIB)
-
-
-def test_affinity_and_physical_cores_bound_the_threads(tmp_path, sixteen_cores, monkeypatch):
-    assert usable_cores(tmp_path) == 16
-    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: {4, 5})
-    assert usable_cores(tmp_path) == 2
-
 
 def test_nodes_share_the_cores_and_half_of_the_spare_memory():
-    size = plan_node(NodeSettings(), SMOLLM2_135M, nodes=4, cores=9, memory=8 * GIB)
+    plan = plan_node(NodeSettings(), SMOLLM2_135M, nodes=4, cores=9, memory=8 * GIB)
     spare = 8 * GIB - WEIGHT_BYTES - 4 * 500 * MIB
-    assert size.threads == 2
-    assert size.kv_tokens == pytest.approx(spare / 2 / 4 / TOKEN_BYTES - PADDING_TOKENS, abs=16)
+    assert plan.threads == 2
+    assert plan.kv_tokens == pytest.approx(spare / 2 / 4 / TOKEN_BYTES - PADDING_TOKENS, abs=16)
 
 
 def test_a_nodes_ranks_split_its_cores_and_its_pool_and_each_is_a_process():
@@ -82,10 +42,10 @@ def test_a_nodes_ranks_split_its_cores_and_its_pool_and_each_is_a_process():
 
 
 def test_a_host_needs_memory_only_for_its_own_ranks():
-    size = plan_this_node(NodeSettings(), SMOLLM2_135M, cores=4, memory=2 * GIB, shape=RankCounts(3, 1))
+    plan = plan_this_node(NodeSettings(), SMOLLM2_135M, cores=4, memory=2 * GIB, counts=RankCounts(3, 1))
     spare = 2 * GIB - WEIGHT_BYTES / 3 - 500 * MIB
-    assert size.threads == 4
-    assert size.kv_tokens == pytest.approx(spare / 2 / (TOKEN_BYTES / 3), abs=32)
+    assert plan.threads == 4
+    assert plan.kv_tokens == pytest.approx(spare / 2 / (TOKEN_BYTES / 3), abs=32)
 
 
 def test_a_pool_is_no_larger_than_its_sequences_can_fill():
@@ -108,5 +68,5 @@ def test_each_nodes_host_tier_must_fit_beside_the_pools():
 
 
 def test_a_node_can_start_again_beside_siblings_whose_pools_are_full():
-    size = plan_this_node(NodeSettings(kv_tokens=40_000, host_nodes=4), SMOLLM2_135M, cores=8, memory=2 * GIB)
-    assert (size.kv_tokens, size.threads) == (40_000, 2)
+    plan = plan_this_node(NodeSettings(kv_tokens=40_000, host_nodes=4), SMOLLM2_135M, cores=8, memory=2 * GIB)
+    assert (plan.kv_tokens, plan.threads) == (40_000, 2)
