@@ -1,11 +1,18 @@
-"""The engine that both roles run. A step is schedule, launch, commit.
+"""The engine that both roles run. Each step has three parts:
 
-One thread calls everything here. Only a step's `launch` may run on another. It changes neither the pool nor the
-scheduler, but it does use the step's live sequences: penalties read their tokens and fill their shaping caches, and
-speculation reads their tokens and pages. That is safe because only `schedule` and `commit` change the tokens and pages
-of a sequence in flight. One that is aborted keeps its pages until the commit.
+1. `Engine.schedule` asks the scheduler for chunks, and describes them as a batch of `ScheduledSequence`s.
+2. `Step.launch` gives the batch to the runner, which does one forward pass and samples. If that raises, the batch is
+   bisected and run again, so only the request at fault fails.
+3. `Engine.commit` appends the sampled tokens, caches the pages that were filled, and frees the sequences that ended.
 
-On a device, a step of streams also starts the next, so the device computes while the host commits and schedules.
+Overlap scheduling: on a GPU, a step in which every sequence decodes also schedules the next one, with placeholders for
+its input tokens. The runner starts that next step before it waits for this one's tokens, so the device computes while
+the host commits and schedules. If a sequence turns out to have ended, its row in the next step is discarded.
+
+Threads: one thread calls everything here, except that `launch` may run on another. `launch` changes neither the pool
+nor the scheduler, but it does use the step's live sequences: the logits processors read their tokens and fill their
+`LogitsCache`, and speculative decoding reads their tokens and pages. That is safe because only `schedule` and `commit`
+change the tokens and pages of a sequence in flight. One that is aborted keeps its pages until the commit.
 """
 
 import logging
@@ -16,11 +23,11 @@ from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice
 
-from pd.core.batch import NO_PARENT
+from pd.core.batch import ScheduledSequence
 from pd.core.grammar_masks import GrammarMasks
-from pd.core.sampling import GrammarMask, LogitsContext, RowSampling, SampleRequest, prompt_logprob_of, sampling_at
+from pd.core.sampling import GrammarMask, SampleRequest, prompt_logprob_of, sampling_at
 from pd.core.scheduler import Chunk, Scheduler
-from pd.core.sequence import NO_STATE, Sequence
+from pd.core.sequence import Sequence
 from pd.core.stats import StepStats, StepTimeEstimator
 from pd.errors import DeviceLost, GrammarError
 from wire.fault_points import fault_point
@@ -28,48 +35,37 @@ from wire.messages import NodeStats, Reason, StepTimes, Token
 
 log = logging.getLogger(__name__)
 
-
-@dataclass(frozen=True)
-class Work:
-    """One sequence's part of a step."""
-
-    tokens: list[int]  # ~n stands for what the n-th draw of the step before gives
-    start: int
-    pages: list[int]
-    samplings: dict[int, RowSampling]  # by the index of the token whose logits each is for, in rising order
-    logits_context: LogitsContext | None = None  # shapes the last token's draw
-    states: tuple[int, int] = (NO_STATE, NO_STATE)  # the slots that recurrent state is read from and written to
-    num_dropped_tokens: int = 0  # `start` counts in `pages`, and the first token's position is this much more
-    parent: int = NO_PARENT  # for a branch of a tree: the earlier piece of the pass that has the token before its first
-    next_token: int | None = None  # the token after its last, if that is known
-
-
-Runner = Callable[[list[Work]], list[Token | None]]
-"""Fills the cache for each piece of work. Returns a token for each draw, or None if the logits were NaN."""
+Runner = Callable[[list[ScheduledSequence]], list[Token | None]]
+"""Computes a batch's KV, and returns a token for each of its samplings, or None where the logits were NaN."""
 
 SampleFn = Callable[[list[SampleRequest]], list[Token | None]]
-"""Draws from rows of a pass, given in rising order."""
+"""Samples from the logits of a forward pass that has run. The requests' rows must be in rising order."""
 
-OverlapFn = Callable[[list[Work], list[Work]], list[Token | None]]
-"""From the next step's work and this step's. It starts the former before it waits for the latter's tokens."""
+OverlapFn = Callable[[list[ScheduledSequence], list[ScheduledSequence]], list[Token | None]]
+"""A runner that takes the next step's batch and this step's. It starts the former before it waits for the latter."""
 
 
 @dataclass(frozen=True)
 class SequenceError:
+    """Says why a sequence has failed. It is a result, and is never raised."""
+
     detail: str
-    reason: Reason | None = None  # if the request itself is at fault
+    reason: Reason | None = None  # set if the request itself is at fault
 
 
 @dataclass(frozen=True)
 class Discarded:
-    """The chunk counts for nothing: its mask was late, or it was started ahead of a token that never came."""
+    """The result of a chunk that does not count: its grammar mask was late, or its placeholder token never came."""
 
 
 SampleResult = list[Token] | SequenceError | Discarded
+"""What a step made of one chunk. The list has any prompt logprobs, and then the sampled token if there is one."""
 
 
 @dataclass(frozen=True)
 class SequenceOutput:
+    """What a committed step gives one sequence: new tokens, an error, or neither, as after a prefill chunk."""
+
     sequence: Sequence
     tokens: tuple[Token, ...] = ()
     error: SequenceError | None = None
@@ -77,83 +73,74 @@ class SequenceOutput:
 
 @dataclass
 class Step:
+    """One scheduled forward pass. `chunks`, `batch` and `results` have one entry for each sequence, in one order."""
+
     chunks: list[Chunk]
-    batch: list[Work]
+    batch: list[ScheduledSequence]
     runner: Runner
     began_at: float
-    num_waiting: int  # how many sequences wait for a later step
-    runner_override: Runner | None = None  # in place of the runner
-    results: list[SampleResult] | None = None
+    num_waiting: int  # the runnable sequences that are not in this step
+    runner_override: Runner | None = None  # runs in place of `runner`, which takes over if it raises
+    results: list[SampleResult] | None = None  # set by `launch`
     errors: list[Exception] = field(default_factory=list)
 
     def launch(self) -> None:
+        """Runs the model, and sets `results`. An error becomes a sequence's result, unless the device is lost."""
         fault_point("step.launch", self)
-        outcomes = self._run(self.batch)
+        results = self._run(self.batch)
         if self.errors:
             ids = ", ".join(chunk.sequence.attempt.request for chunk in self.chunks)
             log.error("a step of %s failed", ids, exc_info=self.errors[0])
-            failures = [outcome for outcome in outcomes if isinstance(outcome, SequenceError)]
-            if len(failures) == 1:  # Its later errors may be mere consequences.
-                outcomes[outcomes.index(failures[0])] = _failure(self.errors[0])
+            failures = [result for result in results if isinstance(result, SequenceError)]
+            if len(failures) == 1:  # It gets the first error, since the later ones may be mere consequences.
+                results[results.index(failures[0])] = _model_error(self.errors[0])
 
-        for index, piece in enumerate(self.batch):
-            mask = piece.logits_context.mask if piece.logits_context else None
+        for index, entry in enumerate(self.batch):
+            mask = entry.logits_context.mask if entry.logits_context else None
             if self.chunks[index].has_placeholder_token:
-                outcomes[index] = Discarded()
+                results[index] = Discarded()
             elif mask is not None and not mask.wait():
-                outcomes[index] = Discarded() if mask.error is None else _mask_failure(mask.error)
-        self.results = outcomes
+                results[index] = Discarded() if mask.error is None else _mask_error(mask.error)
+        self.results = results
 
-    def _run(self, work: list[Work]) -> list[SampleResult]:
-        """After an error the halves run again, which rewrites the same KV and state, until the cause stands alone."""
-        first_try = None if self.errors else self.runner_override
+    def _run(self, batch: list[ScheduledSequence]) -> list[SampleResult]:
+        """Runs the batch. After an error it runs each half, until the sequence at fault stands alone.
+
+        Running a sequence again is harmless, since it writes the same KV and the same state.
+        """
+        override = None if self.errors else self.runner_override
         try:
-            tokens = iter((first_try or self.runner)(work))
+            tokens = iter((override or self.runner)(batch))
         except DeviceLost:
             raise
         except Exception as error:
             self.errors.append(error)
-            if first_try:
-                return self._run(work)
-            half = len(work) // 2
-            return self._run(work[:half]) + self._run(work[half:]) if half else [_failure(error)]
-        return [_outcome(list(islice(tokens, len(piece.samplings)))) for piece in work]
-
-
-def is_decode(chunk: Chunk) -> bool:
-    return chunk.samples and chunk.end - chunk.start == 1
-
-
-def _failure(error: Exception) -> SequenceError:
-    return SequenceError(f"the model failed: {error!r}")
-
-
-def _mask_failure(error: BaseException) -> SequenceError:
-    if isinstance(error, GrammarError):
-        return SequenceError(str(error), Reason.BAD_GRAMMAR)
-    return SequenceError(f"the grammar's mask could not be computed: {error!r}")
-
-
-def _outcome(tokens: list[Token | None]) -> SampleResult:
-    found = [token for token in tokens if token is not None]
-    return found if len(found) == len(tokens) else SequenceError("the model's logits are not numbers")
+            if override:
+                return self._run(batch)
+            half = len(batch) // 2
+            if not half:
+                return [_model_error(error)]
+            return self._run(batch[:half]) + self._run(batch[half:])
+        return [_result_of(list(islice(tokens, len(entry.samplings)))) for entry in batch]
 
 
 class StepHook:
-    """A part that works beside the scheduler. An engine that has one starts no step ahead."""
+    """The base of features that act around each step. An engine with a hook does no overlap scheduling."""
 
     def before_schedule(self) -> None:
-        """Before a step is scheduled. None is in flight."""
+        """Runs before the scheduler, while no step is in flight, so it may move pages."""
 
     def after_schedule(self, step: Step) -> None:
-        """It may give the step a first try, if no earlier aid has."""
+        """Runs before the launch. It may set the step's `runner_override`, if no earlier hook has."""
 
-    def after_commit(self, step: Step, progress: list[SequenceOutput]) -> list[SequenceOutput]:
-        """After the step's commit."""
-        return progress
+    def after_commit(self, step: Step, outputs: list[SequenceOutput]) -> list[SequenceOutput]:
+        """Runs after the commit, and returns the step's outputs, which it may change."""
+        return outputs
 
 
 class Engine:
+    """Runs steps over a scheduler and a runner. It knows neither the model nor the node's role."""
+
     def __init__(
         self,
         scheduler: Scheduler,
@@ -172,21 +159,23 @@ class Engine:
 
         self._scheduler = scheduler
         self._runner = runner
-        self._aids = list(hooks)
-        self._overlap = None if self._aids else overlap
+        self._hooks = list(hooks)
+        self._overlap = None if self._hooks else overlap
         self._events = Counter[str]() if events is None else events
-        self._ahead: list[Chunk] = []
+        self._scheduled_ahead: list[Chunk] = []
         self._now = now
-        self._meter = StepStats()
-        self._speed = StepTimeEstimator()
+        self._stats = StepStats()
+        self._step_times = StepTimeEstimator()
         self._prompt_tokens_computed = 0
         self._tokens_generated = 0
 
     def submit(self, sequence: Sequence) -> None:
+        """Queues a sequence, and starts its first grammar mask."""
         self._scheduler.submit(sequence)
         self.masks.start(sequence)
 
     def abort(self, sequence: Sequence) -> None:
+        """Removes a sequence. Its pages are freed as soon as no step can touch them."""
         self._scheduler.abort(sequence)
         self.masks.drop(sequence)
 
@@ -200,53 +189,55 @@ class Engine:
         return self.commit(step)
 
     def schedule(self) -> Step | None:
-        for aid in self._aids:
-            aid.before_schedule()
+        """Returns the next step, or None if nothing can run now."""
+        for hook in self._hooks:
+            hook.before_schedule()
         self.masks.begin_step()
-        began_at, chunks, self._ahead = self._now(), self._ahead or self._scheduler.schedule(), []
+        began_at = self._now()
+        chunks = self._scheduled_ahead or self._scheduler.schedule()
+        self._scheduled_ahead = []
         if not chunks:
             return None
-        left_out = max(0, self._scheduler.num_runnable - len(chunks))
-        work = [_work(chunk, self.masks.pending(chunk.sequence)) for chunk in chunks]
-        step = Step(chunks, work, self._runner, began_at, left_out)
 
+        num_waiting = max(0, self._scheduler.num_runnable - len(chunks))
+        batch = [_batch_entry(chunk, self.masks.pending(chunk.sequence)) for chunk in chunks]
+        step = Step(chunks, batch, self._runner, began_at, num_waiting)
         if self._overlap and all(is_decode(chunk) for chunk in chunks):
-            for chunk in chunks:
-                chunk.sequence.is_paused |= (
-                    chunk.has_placeholder_token
-                )  # This chunk will be discarded, so none can build on it.
-            self._ahead = self._scheduler.schedule_ahead()
-            coming = {chunk.sequence: ~index for index, chunk in enumerate(chunks)}
-            if ahead := [_work(chunk, None, coming.get(chunk.sequence, 0)) for chunk in self._ahead]:
-                step.runner_override = partial(self._overlap, ahead)
-        for aid in self._aids:
-            aid.after_schedule(step)
+            next_batch = self._schedule_ahead(chunks)
+            if next_batch:
+                step.runner_override = partial(self._overlap, next_batch)
+        for hook in self._hooks:
+            hook.after_schedule(step)
         return step
 
     def commit(self, step: Step) -> list[SequenceOutput]:
-        """A sequence that finishes or fails is aborted here, so its pages go back at once."""
+        """Applies a launched step's results, and returns an output for each sequence that was not aborted meanwhile.
+
+        A sequence that finishes or fails is aborted here, so its pages are freed at once.
+        """
         assert step.results is not None
         self._measure(step)
-        outcomes = list(zip(step.chunks, step.results, strict=True))
-        computed = [chunk for chunk, outcome in outcomes if isinstance(outcome, list)]
+        results = list(zip(step.chunks, step.results, strict=True))
+        computed = [chunk for chunk, result in results if isinstance(result, list)]
         for chunk in computed:
             self._prompt_tokens_computed += max(0, min(chunk.end, chunk.sequence.prompt_length) - chunk.start)
 
-        abandoned = self._scheduler.commit(computed)
-        progress = [self._apply(chunk, outcome) for chunk, outcome in outcomes if chunk.sequence not in abandoned]
-        for aid in self._aids:
-            progress = aid.after_commit(step, progress)
-        for item in progress:
-            self._tokens_generated += len(item.tokens)
-            if item.sequence.constraint is None or not item.tokens:
+        aborted = self._scheduler.commit(computed)
+        outputs = [self._apply(chunk, result) for chunk, result in results if chunk.sequence not in aborted]
+        for hook in self._hooks:
+            outputs = hook.after_commit(step, outputs)
+        for output in outputs:
+            self._tokens_generated += len(output.tokens)
+            if output.sequence.constraint is None or not output.tokens:
                 continue
-            if item.sequence.finish is None:
-                self.masks.start(item.sequence)
+            if output.sequence.finish is None:
+                self.masks.start(output.sequence)
             else:
-                self.masks.drop(item.sequence)
-        return progress
+                self.masks.drop(output.sequence)
+        return outputs
 
     def metrics(self) -> NodeStats:
+        """Returns the engine's part of the statistics that the node sends with its heartbeats."""
         return NodeStats(
             pages_held=self.pool.held,
             pages_cached=self.pool.evictable,
@@ -255,55 +246,99 @@ class Engine:
             prompt_tokens_computed=self._prompt_tokens_computed,
             tokens_cached=self._scheduler.tokens_cached,
             tokens_generated=self._tokens_generated,
-            steps=self._meter.steps,
-            busy_s=self._meter.busy_s,
-            waited_s=self._meter.waited_s,
+            steps=self._stats.steps,
+            busy_s=self._stats.busy_s,
+            waited_s=self._stats.waited_s,
             events=dict(self._events),
             step_times=StepTimes(
                 backlog_tokens=self._scheduler.num_backlog_tokens,
                 num_decoding=self._scheduler.num_decoding,
-                prefill_token_s=self._speed.token_s,
-                decode_step_s=self._speed.decode_step_s,
-                prefill_step_s=self._speed.prefill_step_s,
+                prefill_token_s=self._step_times.token_s,
+                decode_step_s=self._step_times.decode_step_s,
+                prefill_step_s=self._step_times.prefill_step_s,
             ),
         )
 
+    def _schedule_ahead(self, chunks: list[Chunk]) -> list[ScheduledSequence]:
+        """Schedules the step that follows these decode chunks, and returns its batch, which may be empty."""
+        for chunk in chunks:
+            # A chunk whose token has still not come will be discarded, so no further chunk can build on it.
+            chunk.sequence.is_paused |= chunk.has_placeholder_token
+        self._scheduled_ahead = self._scheduler.schedule_ahead()
+
+        # The token id ~n stands for the n-th token that the current step samples.
+        placeholders = {chunk.sequence: ~index for index, chunk in enumerate(chunks)}
+        return [_batch_entry(chunk, None, placeholders.get(chunk.sequence, 0)) for chunk in self._scheduled_ahead]
+
     def _measure(self, step: Step) -> None:
         seconds = self._now() - step.began_at
-        streams = sum(is_decode(chunk) for chunk in step.chunks)
-        self._meter.add_step(seconds, len(step.chunks), step.num_waiting)
-        self._speed.add_step(seconds, streams, sum(len(work.tokens) for work in step.batch) - streams)
+        num_decodes = sum(is_decode(chunk) for chunk in step.chunks)
+        num_tokens = sum(len(entry.tokens) for entry in step.batch)
+        self._stats.add_step(seconds, len(step.chunks), step.num_waiting)
+        self._step_times.add_step(seconds, num_decodes, num_tokens - num_decodes)
 
-    def _apply(self, chunk: Chunk, outcome: SampleResult) -> SequenceOutput:
+    def _apply(self, chunk: Chunk, result: SampleResult) -> SequenceOutput:
+        """Adds a chunk's result to its sequence, and aborts the sequence if that ends it."""
         sequence = chunk.sequence
-        if isinstance(outcome, SequenceError):
+        if isinstance(result, SequenceError):
             self.abort(sequence)
-            return SequenceOutput(sequence, error=outcome)
-        if isinstance(outcome, Discarded):
+            return SequenceOutput(sequence, error=result)
+        if isinstance(result, Discarded):
             return SequenceOutput(sequence)
 
-        tokens = (outcome.pop(),) if chunk.samples else ()
-        sequence.prompt_logprobs += outcome
+        tokens = (result.pop(),) if chunk.samples else ()
+        sequence.prompt_logprobs += result
         sequence.tokens += [token.id for token in tokens]
         if tokens and sequence.finish is not None:
             self.abort(sequence)
         return SequenceOutput(sequence, tokens)
 
 
-def _work(chunk: Chunk, mask: GrammarMask | None, stand_in: int = 0) -> Work:
-    """A sequence that has ended still has its row in a step that was started ahead."""
-    sequence, sampling = chunk.sequence, chunk.sequence.sampling
-    draws, history = {}, None
+def is_decode(chunk: Chunk) -> bool:
+    """Returns whether the chunk computes one token and samples the next."""
+    return chunk.samples and chunk.end - chunk.start == 1
+
+
+def _batch_entry(chunk: Chunk, mask: GrammarMask | None, placeholder: int = 0) -> ScheduledSequence:
+    """Describes a chunk for the runner. `placeholder` is the input if the chunk's token has not been sampled.
+
+    A sequence that has ended keeps its row in a step that was scheduled ahead, but gets no logits processors.
+    """
+    sequence = chunk.sequence
+    sampling = sequence.sampling
+    samplings = {}
+    context = None
     if sampling is not None:
-        for position in range(
-            max(chunk.start, sequence.pending_prompt_logprobs.start),
-            min(chunk.end, sequence.pending_prompt_logprobs.stop),
-        ):
-            draws[position - chunk.start] = prompt_logprob_of(sampling, sequence.tokens[position + 1])
+        pending = sequence.pending_prompt_logprobs
+        for position in range(max(chunk.start, pending.start), min(chunk.end, pending.stop)):
+            samplings[position - chunk.start] = prompt_logprob_of(sampling, sequence.tokens[position + 1])
         if chunk.samples:
-            draws[chunk.end - 1 - chunk.start] = sampling_at(sampling, chunk.end)
-            history = None if chunk.has_placeholder_token or sequence.finish else sequence.logits_context(mask)
-    tokens = sequence.tokens[chunk.start : chunk.end] or [stand_in]
-    following = sequence.tokens[chunk.end] if chunk.end < len(sequence.tokens) else sequence.next_token
-    start, skipped = chunk.start - sequence.num_dropped_tokens, sequence.num_dropped_tokens
-    return Work(tokens, start, list(sequence.pages), draws, history, chunk.state_slots, skipped, next_token=following)
+            samplings[chunk.end - 1 - chunk.start] = sampling_at(sampling, chunk.end)
+            if not chunk.has_placeholder_token and not sequence.finish:
+                context = sequence.logits_context(mask)
+
+    return ScheduledSequence(
+        tokens=sequence.tokens[chunk.start : chunk.end] or [placeholder],
+        start=chunk.start - sequence.num_dropped_tokens,
+        pages=list(sequence.pages),
+        states=chunk.state_slots,
+        num_dropped_tokens=sequence.num_dropped_tokens,
+        samplings=samplings,
+        logits_context=context,
+        next_token=sequence.tokens[chunk.end] if chunk.end < len(sequence.tokens) else sequence.next_token,
+    )
+
+
+def _result_of(tokens: list[Token | None]) -> SampleResult:
+    valid = [token for token in tokens if token is not None]
+    return valid if len(valid) == len(tokens) else SequenceError("the model's logits are not numbers")
+
+
+def _model_error(error: Exception) -> SequenceError:
+    return SequenceError(f"the model failed: {error!r}")
+
+
+def _mask_error(error: BaseException) -> SequenceError:
+    if isinstance(error, GrammarError):
+        return SequenceError(str(error), Reason.BAD_GRAMMAR)
+    return SequenceError(f"the grammar's mask could not be computed: {error!r}")

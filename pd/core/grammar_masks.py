@@ -24,7 +24,7 @@ MaskFuture = futures.Future[NDArray[np.bool_] | None]
 
 @dataclass
 class WaitBudget:
-    """The time that one step may still wait for masks."""
+    """The time that one step may still wait for masks, over all its sequences."""
 
     left_s: float
 
@@ -76,7 +76,7 @@ class _MaskThread:
 
 
 class PendingMask:
-    """The mask for one draw. Only the step's thread uses it."""
+    """The mask for one sampled token, which implements `GrammarMask`. Only the step's thread uses it."""
 
     def __init__(self, thread: _MaskThread, budget: WaitBudget) -> None:
         self.allowed: NDArray[np.bool_] | None = None
@@ -99,13 +99,16 @@ class PendingMask:
         return self._is_usable
 
     def after(self, tokens: Iterable[int]) -> "PendingMask":
-        """Starts the mask for a later draw of the same step, which follows these accepted draft tokens."""
+        """Starts the mask for a later token of the same step, which follows these accepted draft tokens."""
         self._thread.start([*self._generated, *tokens])
         return PendingMask(self._thread, self._budget)
 
 
 class GrammarMasks:
-    """The masks of an engine's constrained sequences. It has one thread for each, so the node's limit bounds them."""
+    """Computes the masks of an engine's constrained sequences.
+
+    Each such sequence has one thread, so the node's limit on sequences also bounds the threads.
+    """
 
     def __init__(self) -> None:
         self.on_ready: Callable[[], object] = lambda: None
@@ -143,7 +146,7 @@ class GrammarMasks:
                 self._late.append(thread.future)
 
     def pending(self, sequence: Sequence) -> PendingMask | None:
-        """Returns the mask for the sequence's draw in this step."""
+        """Returns the mask for the token that the sequence samples in this step, or None if it has no constraint."""
         thread = self._threads.get(sequence)
         return None if thread is None else PendingMask(thread, self._budget)
 

@@ -1,6 +1,9 @@
-"""Keys for prefixes. A page's key chains to its parent's, so it stands for every token up to its end.
+"""The page allocator and the prefix cache.
 
-Reference-counted pages. One that nobody holds stays in the prefix cache until its memory is needed.
+Pages are reference-counted. A page is in one of three states: held by at least one sequence, evictable (cached, with no
+reference), or free. An evictable page keeps its KV until its memory is needed, and the least recently used goes first.
+
+A full page is cached under a hash that chains to the previous page's hash, so it stands for all tokens up to its end.
 """
 
 import hashlib
@@ -13,40 +16,50 @@ HASH_BYTES = 16
 
 
 def hash_pages(
-    keys: list[bytes], tokens: Sequence[int], length: int, page_tokens: int, salt: bytes = b""
+    hashes: list[bytes], tokens: Sequence[int], length: int, page_tokens: int, salt: bytes = b""
 ) -> list[bytes]:
-    """Grows `keys` to cover each whole page in the first `length` tokens. Other salts' keys never match."""
-    start, end = len(keys) * page_tokens, length - length % page_tokens
+    """Extends `hashes` in place to cover each full page in the first `length` tokens, and returns it.
+
+    The salt starts the chain, so hashes made with different salts never match.
+    """
+    start = len(hashes) * page_tokens
+    end = length - length % page_tokens
     if end > start:
-        packed, page_bytes = struct.pack(f"<{end - start}I", *tokens[start:end]), 4 * page_tokens
-        key = keys[-1] if keys else salt
+        packed = struct.pack(f"<{end - start}I", *tokens[start:end])
+        page_bytes = 4 * page_tokens
+        page_hash = hashes[-1] if hashes else salt
         for offset in range(0, len(packed), page_bytes):
-            key = hashlib.sha256(key + packed[offset : offset + page_bytes]).digest()[:HASH_BYTES]
-            keys.append(key)
-    return keys
+            page_hash = hashlib.sha256(page_hash + packed[offset : offset + page_bytes]).digest()[:HASH_BYTES]
+            hashes.append(page_hash)
+    return hashes
 
 
 def pages_for(tokens: int, page_tokens: int) -> int:
+    """Returns how many pages this many tokens take."""
     return -(-tokens // page_tokens)
 
 
 class PagePool:
+    """Hands out page numbers, and finds cached pages by their hash. It never touches the pages' memory."""
+
     def __init__(self, pages: int, page_tokens: int) -> None:
         self.total = pages
         self.page_tokens = page_tokens
-        self.cached: dict[bytes, int] = {}
-        self.before_eviction: Callable[[bytes, int], None] = lambda key, page: None
+        self.cached: dict[bytes, int] = {}  # the prefix cache: a page for each hash
+        self.before_eviction: Callable[[bytes, int], None] = lambda page_hash, page: None
+        """Called with a page that is about to be reused, while its KV is still intact."""
 
         self._ref_counts = [0] * pages
-        self._blank = list(reversed(range(pages)))
-        self._idle: OrderedDict[int, None] = OrderedDict()  # cached and unheld, least recently used first
-        self._keys: dict[int, bytes] = {}
-        self._places = Counter[bytes]()  # how often the node has each key: here, and outside the pool
-        self._changes: dict[bytes, bool] = {}
+        self._free = list(reversed(range(pages)))
+        self._evictable: OrderedDict[int, None] = OrderedDict()  # least recently used first
+        self._hash_of: dict[int, bytes] = {}
+        self._num_copies = Counter[bytes]()  # of each page on this node, in the pool or offloaded
+        self._events: dict[bytes, bool] = {}  # not yet reported: True for an added hash, False for an evicted one
 
     @property
     def available(self) -> int:
-        return len(self._blank) + len(self._idle)
+        """How many pages can be allocated: the free and the evictable ones."""
+        return len(self._free) + len(self._evictable)
 
     @property
     def held(self) -> int:
@@ -54,86 +67,91 @@ class PagePool:
 
     @property
     def evictable(self) -> int:
-        return len(self._idle)
+        return len(self._evictable)
 
-    def lookup(self, keys: Iterable[bytes]) -> list[int]:
-        """The pages of the longest cached run of `keys`."""
-        return [self.cached[key] for key in takewhile(self.cached.__contains__, keys)]
+    def lookup(self, hashes: Iterable[bytes]) -> list[int]:
+        """Returns the pages of the longest cached prefix of `hashes`."""
+        return [self.cached[page_hash] for page_hash in takewhile(self.cached.__contains__, hashes)]
 
     def fits(self, found: list[int], count: int) -> bool:
-        """Whether `count` pages could be had, starting with these cached ones."""
-        return count - len(found) <= self.available - sum(page in self._idle for page in found)
+        """Returns whether `count` pages could be acquired, of which `found` are cache hits."""
+        return count - len(found) <= self.available - sum(page in self._evictable for page in found)
 
-    def acquire(self, keys: Iterable[bytes], count: int, spare: int = 0) -> tuple[list[int], int] | None:
-        """`count` pages that start with those cached for `keys`, and how many were. None unless `spare` are left."""
-        found = self.lookup(keys)
+    def acquire(self, hashes: Iterable[bytes], count: int, spare: int = 0) -> tuple[list[int], int] | None:
+        """Returns `count` pages that start with the cache hits for `hashes`, and the number of hits.
+
+        If fewer than `spare` pages would stay available, it takes nothing and returns None.
+        """
+        found = self.lookup(hashes)
         if not self.fits(found, count + spare):
             return None
         for page in found:
-            self._idle.pop(page, None)
+            self._evictable.pop(page, None)
             self._ref_counts[page] += 1
         return found + [self.allocate() for _ in range(count - len(found))], len(found)
 
     def allocate(self) -> int:
-        if not self._blank:
-            coldest = next(iter(self._idle))
-            self.before_eviction(self._keys[coldest], coldest)
-            self.uncache(self._keys[coldest])
-        page = self._blank.pop()
+        """Takes a free page, or else evicts the least recently used. The caller must know that one is available."""
+        if not self._free:
+            oldest = next(iter(self._evictable))
+            self.before_eviction(self._hash_of[oldest], oldest)
+            self.uncache(self._hash_of[oldest])
+        page = self._free.pop()
         self._ref_counts[page] = 1
         return page
 
     def release(self, pages: list[int]) -> None:
-        """Last page first, so that a prefix outlives what follows it."""
+        """Drops a reference to each page. The last page goes first, so a prefix is evicted after what follows it."""
         for page in reversed(pages):
             assert self._ref_counts[page] > 0
             self._ref_counts[page] -= 1
             if self._ref_counts[page] > 0:
                 continue
-            if page in self._keys:
-                self._idle[page] = None
+            if page in self._hash_of:
+                self._evictable[page] = None
             else:
-                self._blank.append(page)
+                self._free.append(page)
 
-    def cache_page(self, page: int, key: bytes) -> None:
-        """Offers a full page to the cache. It must never be written again.
+    def cache_page(self, page: int, page_hash: bytes) -> None:
+        """Offers a full page to the prefix cache. The page must never be written again.
 
-        It replaces an equal page that nobody holds, which would be evicted sooner.
+        It replaces an evictable page with the same hash, which would be evicted sooner.
         """
-        if self.cached.get(key) in self._idle:
-            self.uncache(key)
-        if key not in self.cached:
-            self.cached[key] = page
-            self._keys[page] = key
-            self.record_event(key, added=True)
+        if self.cached.get(page_hash) in self._evictable:
+            self.uncache(page_hash)
+        if page_hash not in self.cached:
+            self.cached[page_hash] = page
+            self._hash_of[page] = page_hash
+            self.record_event(page_hash, added=True)
 
-    def uncache(self, key: bytes) -> None:
-        """Takes a page out of the cache, if it is still there."""
-        if (page := self.cached.pop(key, None)) is None:
+    def uncache(self, page_hash: bytes) -> None:
+        """Removes a page from the prefix cache, if it is still there."""
+        page = self.cached.pop(page_hash, None)
+        if page is None:
             return
-        del self._keys[page]
-        self.record_event(key, added=False)
-        if page in self._idle:
-            del self._idle[page]
-            self._blank.append(page)
+        del self._hash_of[page]
+        self.record_event(page_hash, added=False)
+        if page in self._evictable:
+            del self._evictable[page]
+            self._free.append(page)
 
     def known_hashes(self) -> tuple[bytes, ...]:
-        """The keys that routers should know of."""
-        return tuple(self._places)
+        """Returns the hashes of all pages that the node has, in the pool or offloaded. Routers route by them."""
+        return tuple(self._num_copies)
 
     def take_kv_events(self) -> tuple[tuple[bytes, ...], tuple[bytes, ...]]:
-        """The keys added and the keys evicted since the last call."""
-        changes, self._changes = self._changes, {}
-        added = tuple(key for key, is_new in changes.items() if is_new)
-        return added, tuple(key for key, is_new in changes.items() if not is_new)
+        """Returns the hashes that were added and those that were evicted since the last call."""
+        changes, self._events = self._events, {}
+        added = tuple(page_hash for page_hash, is_new in changes.items() if is_new)
+        return added, tuple(page_hash for page_hash, is_new in changes.items() if not is_new)
 
-    def record_event(self, key: bytes, added: bool) -> None:
-        """The node has gained or lost a copy of a page, in the pool or outside it."""
-        was_known = key in self._places
-        self._places[key] += 1 if added else -1
-        if not self._places[key]:
-            del self._places[key]
+    def record_event(self, page_hash: bytes, added: bool) -> None:
+        """Records that the node has gained or lost one copy of a page, in the pool or offloaded."""
+        was_known = page_hash in self._num_copies
+        self._num_copies[page_hash] += 1 if added else -1
+        if not self._num_copies[page_hash]:
+            del self._num_copies[page_hash]
 
         # A change that undoes an unreported one cancels it, which bounds the log by what the node can hold.
-        if was_known != (key in self._places) and self._changes.pop(key, None) is None:
-            self._changes[key] = added
+        if was_known != (page_hash in self._num_copies) and self._events.pop(page_hash, None) is None:
+            self._events[page_hash] = added

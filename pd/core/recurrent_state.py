@@ -1,7 +1,8 @@
-"""Recurrent state: what some layers keep for a whole sequence, and not for each token.
+"""Manages recurrent state, which some layers of hybrid models keep for a whole sequence instead of for each token.
 
-A step reads a sequence's state from one slot and writes it to another. So a step that failed can run again, and a
-state at a page border becomes a checkpoint without a copy. Computing can resume only where there is one.
+A step reads a sequence's state from one slot and writes it to another. So a failed step can run again, and a state at a
+page boundary becomes a snapshot without a copy. A snapshot is cached under the hash of the page that it follows. A
+cached prefix can be reused only up to a snapshot.
 """
 
 from pd.core.page_pool import PagePool
@@ -9,64 +10,77 @@ from pd.core.sequence import NO_STATE, Sequence
 
 SNAPSHOT_INTERVAL_TOKENS = 1024
 SLOTS_PER_SEQUENCE = 2
+"""A step reads one slot and writes the other."""
 
 
 class StateCache:
-    """For a model that has none, and can resume from any cached page."""
+    """The scheduler's interface to recurrent state.
+
+    This base class serves models that have no such state, and so can resume after any cached page.
+    """
 
     def has_room(self) -> bool:
-        """For one more sequence."""
+        """Returns whether one more sequence can be allocated."""
         return True
 
     def has_spare(self, count: int) -> bool:
-        """For a step beside the one in flight."""
+        """Returns whether `count` slots are available, as for a step that overlaps the one in flight."""
         return True
 
     def reserve_draft_slots(self, count: int) -> list[int] | None:
-        """Up to so many slots, for one step's guesses. None: they need none."""
+        """Takes up to `count` slots for one step's draft tokens. Returns None if the model needs none."""
         return None
 
     def release_slots(self, *slots: int) -> None:
-        """Slots that were lent."""
+        """Gives slots back."""
 
-    def resumable_prefix(self, keys: list[bytes]) -> list[bytes]:
-        """The longest start of these pages that computing can go on from."""
-        return keys
+    def resumable_prefix(self, hashes: list[bytes]) -> list[bytes]:
+        """Returns the longest prefix of these page hashes after which computation can resume."""
+        return hashes
 
-    def skippable_prefix(self, sequence: Sequence, keys: list[bytes]) -> list[bytes]:
-        """The longest start of these pages that a transfer could leave out."""
-        return keys
+    def skippable_prefix(self, sequence: Sequence, hashes: list[bytes]) -> list[bytes]:
+        """Returns the longest prefix of these page hashes that a KV transfer could leave out."""
+        return hashes
 
     def resume(self, sequence: Sequence, shared_end: int) -> None:
-        """For a sequence that was just placed on `resumable` pages. Before that, pages were cached to `shared_end`."""
+        """Gives its snapshot to a sequence that was just allocated on the pages of `resumable_prefix`.
+
+        `shared_end` is how many of its tokens had cached pages, which may reach beyond the snapshot.
+        """
 
     def allocate_for_transfer(self, sequence: Sequence) -> None:
-        """For one whose state will be sent."""
+        """Gives a slot to a sequence whose state will arrive from a prefill node."""
 
     def begin_step(self, sequence: Sequence, start: int, end: int) -> int:
-        """Prepares a step, and says where it must end at the latest."""
+        """Takes the slot that a chunk will write. Returns the chunk's end, which is earlier if a snapshot is due."""
         return end
 
     def advance(self, sequence: Sequence) -> None:
-        """The step has succeeded."""
+        """Makes the state that a successful step wrote the sequence's current one."""
 
     def cache_snapshot(self, sequence: Sequence) -> None:
-        """The state is that after the computed tokens."""
+        """Caches the sequence's current state as a snapshot, if its computed tokens end at a page boundary."""
 
     def release(self, sequence: Sequence) -> None:
-        """For a sequence that has pages."""
+        """Frees the slots of a sequence that is losing its pages."""
 
 
 class RecurrentStateCache(StateCache):
+    """Keeps states in a pool of slots, whose prefix cache holds the snapshots.
+
+    A sequence leaves a lasting snapshot every SNAPSHOT_INTERVAL_TOKENS, at the end of its prompt, and where it diverges
+    from a cached prompt. It also keeps one rolling snapshot, at the latest page boundary where a step ended.
+    """
+
     def __init__(self, slots: int, pages: PagePool) -> None:
         self.slots = PagePool(slots, pages.page_tokens)
         self._pages = pages
-        self._size = pages.page_tokens
-        self._stops: dict[Sequence, tuple[int, ...]] = {}  # where each placed sequence leaves a lasting checkpoint
-        self._latest: dict[Sequence, bytes] = {}  # its other one, which the next replaces
+        self._page_tokens = pages.page_tokens
+        self._snapshot_positions: dict[Sequence, tuple[int, ...]] = {}  # the lasting ones, for each sequence
+        self._rolling_snapshot: dict[Sequence, bytes] = {}  # its hash; the next snapshot replaces it
 
     def has_room(self) -> bool:
-        return SLOTS_PER_SEQUENCE * (len(self._stops) + 1) <= self.slots.total and self.has_spare(1)
+        return SLOTS_PER_SEQUENCE * (len(self._snapshot_positions) + 1) <= self.slots.total and self.has_spare(1)
 
     def has_spare(self, count: int) -> bool:
         return count <= self.slots.available
@@ -74,54 +88,58 @@ class RecurrentStateCache(StateCache):
     def reserve_draft_slots(self, count: int) -> list[int]:
         return [self.slots.allocate() for _ in range(min(count, self.slots.available))]
 
-    def resumable_prefix(self, keys: list[bytes]) -> list[bytes]:
-        counts = range(len(self._pages.lookup(keys)), 0, -1)
-        return keys[: next((count for count in counts if keys[count - 1] in self.slots.cached), 0)]
+    def resumable_prefix(self, hashes: list[bytes]) -> list[bytes]:
+        counts = range(len(self._pages.lookup(hashes)), 0, -1)
+        return hashes[: next((count for count in counts if hashes[count - 1] in self.slots.cached), 0)]
 
-    def skippable_prefix(self, sequence: Sequence, keys: list[bytes]) -> list[bytes]:
-        """The state travels with the last span, which needs a token."""
-        return keys[: (sequence.num_reusable_tokens - 1) // self._size]
+    def skippable_prefix(self, sequence: Sequence, hashes: list[bytes]) -> list[bytes]:
+        """Leaves at least one token to transfer, because the state travels with the last span of tokens."""
+        return hashes[: (sequence.num_reusable_tokens - 1) // self._page_tokens]
 
     def resume(self, sequence: Sequence, shared_end: int) -> None:
-        # The prompt's end serves the next turn. Where it leaves a cached prompt, a third may leave too.
+        # A snapshot at the prompt's end serves the chat's next turn. One at `shared_end` serves later prompts that
+        # diverge from the cached prompt at the same place.
         prompt_end = min(sequence.prompt_length, len(sequence.tokens) - (sequence.sampling is not None))
-        self._stops[sequence] = (prompt_end - prompt_end % self._size, shared_end)
+        self._snapshot_positions[sequence] = (prompt_end - prompt_end % self._page_tokens, shared_end)
         if sequence.num_hashed_pages:
             acquired = self.slots.acquire([sequence.page_hashes[sequence.num_hashed_pages - 1]], 1)
             assert acquired is not None
             [sequence.state_slot], _ = acquired
 
     def allocate_for_transfer(self, sequence: Sequence) -> None:
-        self._stops[sequence] = ()
+        self._snapshot_positions[sequence] = ()
         sequence.state_slot = self.slots.allocate()
 
     def begin_step(self, sequence: Sequence, start: int, end: int) -> int:
         sequence.next_state_slots.append(self.slots.allocate())
         regular = (start // SNAPSHOT_INTERVAL_TOKENS + 1) * SNAPSHOT_INTERVAL_TOKENS
-        return min(end, regular, *(stop for stop in self._stops[sequence] if stop > start))
+        return min(end, regular, *(stop for stop in self._snapshot_positions[sequence] if stop > start))
 
     def advance(self, sequence: Sequence) -> None:
         self.release_slots(sequence.state_slot)
         sequence.state_slot = sequence.next_state_slots.pop(0)
 
     def cache_snapshot(self, sequence: Sequence) -> None:
-        pages, rest = divmod(sequence.num_computed_tokens, self._size)
-        if rest or not pages or (key := sequence.page_hashes[pages - 1]) in self.slots.cached:
+        pages, rest = divmod(sequence.num_computed_tokens, self._page_tokens)
+        if rest or not pages:
             return
-        if sequence in self._latest:
-            self.slots.uncache(self._latest.pop(sequence))
-        self.slots.cache_page(sequence.state_slot, key)
-        if (
-            sequence.num_computed_tokens % SNAPSHOT_INTERVAL_TOKENS
-            and sequence.num_computed_tokens not in self._stops[sequence]
-        ):
-            self._latest[sequence] = key
+        page_hash = sequence.page_hashes[pages - 1]
+        if page_hash in self.slots.cached:
+            return
+        if sequence in self._rolling_snapshot:
+            self.slots.uncache(self._rolling_snapshot.pop(sequence))
+        self.slots.cache_page(sequence.state_slot, page_hash)
+        position = sequence.num_computed_tokens
+        is_lasting = position % SNAPSHOT_INTERVAL_TOKENS == 0 or position in self._snapshot_positions[sequence]
+        if not is_lasting:
+            self._rolling_snapshot[sequence] = page_hash
 
     def release(self, sequence: Sequence) -> None:
-        del self._stops[sequence]
-        self._latest.pop(sequence, None)
+        del self._snapshot_positions[sequence]
+        self._rolling_snapshot.pop(sequence, None)
         self.release_slots(sequence.state_slot, *sequence.next_state_slots)
-        sequence.state_slot, sequence.next_state_slots = NO_STATE, []
+        sequence.state_slot = NO_STATE
+        sequence.next_state_slots = []
 
     def release_slots(self, *slots: int) -> None:
         self.slots.release([slot for slot in slots if slot != NO_STATE])

@@ -1,4 +1,4 @@
-"""What a back end needs to pick one token, with the randomness already drawn."""
+"""Describes what a backend must do to sample one token. The random number is fixed here, and not in the backend."""
 
 import hashlib
 import struct
@@ -18,18 +18,23 @@ GREEDY_BELOW = 1e-5
 
 @dataclass(frozen=True)
 class RowSampling:
-    """Min-p is applied first, then top-k, then top-p to what is left. Among equal scores the lower id wins."""
+    """The parameters for sampling from one row of logits.
+
+    Min-p is applied first, then top-k, then top-p to what is left. Among equal logits the lower token id wins.
+    """
 
     temperature: float  # 0: take the likeliest token
     top_k: int  # 0: no limit
     top_p: float
-    uniform: float  # in [0, 1): where in the kept tokens' mass, laid out by id, the pick falls
+    uniform: float  # in [0, 1): the point at which the kept tokens' cumulative distribution, in id order, is read
     top_logprobs: int
     min_p: float = 0.0
-    target_token: int | None = None  # a token to score, in place of a pick
+    target_token: int | None = None  # if set, nothing is sampled, and this token's logprob is returned
 
 
 class Constraint(Protocol):
+    """A sequence's grammar, as the engine sees it."""
+
     def allowed(self, generated: Sequence[int]) -> NDArray[np.bool_] | None:
         """Returns for each token whether it may come next, or None if all may.
 
@@ -38,21 +43,21 @@ class Constraint(Protocol):
 
 
 class GrammarMask(Protocol):
-    """A constraint's answer for one draw, which may still be in the making."""
+    """The tokens that a constraint allows at one position. It may still be being computed."""
 
     allowed: NDArray[np.bool_] | None
     error: BaseException | None
 
     def wait(self) -> bool:
-        """Returns whether `allowed` is known. If it is not, the draw must be discarded."""
+        """Returns whether `allowed` is known. If it is not, the sampled token must be discarded."""
 
     def after(self, tokens: Iterable[int]) -> "GrammarMask":
-        """Starts the mask for the draw that follows these further tokens."""
+        """Starts the mask for the position that follows these further tokens."""
 
 
 @dataclass
 class LogitsCache:
-    """A sequence's biases and tokens as arrays, kept so that no step converts them again. Only steps use it."""
+    """A sequence's logit biases and tokens as arrays, so that no step converts them again. Only steps use it."""
 
     biases: tuple[NDArray[np.int64], NDArray[np.float32]] | None = None
     tokens: "array[int]" = field(default_factory=lambda: array("i"))
@@ -60,7 +65,7 @@ class LogitsCache:
 
 @dataclass(frozen=True)
 class LogitsContext:
-    """What shapes a sequence's next scores."""
+    """What the logits processors (biases, penalties, `min_tokens`, the grammar) need to know about a sequence."""
 
     sampling: SamplingParams
     tokens: list[int]
@@ -74,7 +79,7 @@ class LogitsContext:
         return len(self.tokens) + len(self.draft_tokens) - self.prompt_length
 
     def token_array(self) -> NDArray[np.intc]:
-        """Returns the prompt, the generated tokens and the drafts."""
+        """Returns the prompt, the generated tokens and the accepted draft tokens."""
         known = self.cache.tokens
         known.extend(self.tokens[len(known) :])
         return np.frombuffer(known + array("i", self.draft_tokens), np.intc)
@@ -88,7 +93,7 @@ class LogitsContext:
 
 
 class SampleRequest(NamedTuple):
-    """A draw from one row of a pass."""
+    """A request to sample from one row of a forward pass's logits."""
 
     row: int
     sampling: RowSampling
@@ -96,7 +101,10 @@ class SampleRequest(NamedTuple):
 
 
 def sampling_at(sampling: SamplingParams, position: int) -> RowSampling:
-    """The noise depends on seed, choice and position alone, so any node can resume any sequence."""
+    """Returns the parameters for sampling the token at this position.
+
+    The random number depends on the seed, the choice and the position alone, so any node can resume any sequence.
+    """
     counter = struct.pack("<QQQ", sampling.seed, sampling.choice, position)
     bits = int.from_bytes(hashlib.sha256(counter).digest()[:8], "little")
     return RowSampling(
@@ -110,4 +118,5 @@ def sampling_at(sampling: SamplingParams, position: int) -> RowSampling:
 
 
 def prompt_logprob_of(sampling: SamplingParams, token: int) -> RowSampling:
+    """Returns the parameters that ask for a prompt token's logprob instead of a sample."""
     return RowSampling(0.0, 0, 1.0, 0.0, sampling.top_logprobs, target_token=token)

@@ -1,8 +1,22 @@
-"""Decides which tokens each step computes, and which sequences hold pages.
+"""The scheduler: continuous batching with chunked prefill, prefix caching and preemption.
 
-There are no phases: a sequence has tokens, and some are not computed yet. Sequences rank by age. When pages
-run out a sequence may take them from a younger one, so the oldest always advances. Prompts are read shortest first.
-A paused sequence keeps its rank and its pages, and is computed up to its last token but one.
+There are no prefill and decode phases. A sequence has tokens, and some of them are not computed yet. It decodes when
+only its last token is, and otherwise it prefills. Each call of `schedule` builds a new batch:
+
+1. Every decoding sequence gets one token, oldest first. If that needs a page and the pool is full, the youngest
+   sequence that has pages is preempted: it loses its pages, and is later prefilled again. So the oldest always
+   advances.
+2. Prefills share a budget of prompt tokens, shortest remaining prompt first, and a long prompt is cut into chunks. The
+   budget is smaller if the step also decodes, which bounds the inter-token latency. A sequence gets pages for all its
+   tokens when its first chunk is scheduled, and its cached prefix is not computed.
+3. Against starvation, the oldest prompt goes first once it has been passed over MAX_STARVED_STEPS times. While it or a
+   preempted sequence waits for pages, no other sequence gets any.
+
+`schedule_ahead` is overlap scheduling: it builds the next decode batch while the current one still runs, with a
+placeholder for each token that is yet to be sampled. `commit` ends the oldest step in flight. Pages are freed only when
+no step in flight can touch them.
+
+A sequence is paused while its grammar mask is late. It keeps its age and its pages, but its last token is not computed.
 """
 
 from collections.abc import Iterator
@@ -13,20 +27,24 @@ from pd.core.recurrent_state import StateCache
 from pd.core.sequence import Sequence
 
 MAX_STARVED_STEPS = 15
-"""Once this many steps in a row have read only younger prompts, the oldest goes first."""
+"""Once this many steps in a row have prefilled only younger prompts, the oldest prompt goes first."""
 
 
 @dataclass(frozen=True)
 class TokenBudget:
+    """The limits on the prompt tokens in one step. Decode tokens do not count against them."""
+
     chunk_tokens: int
-    """Prompt tokens in a step."""
+    """The limit for any step."""
 
     shared_chunk_tokens: int
-    """Prompt tokens in a step that running streams wait for."""
+    """The limit for a step that also decodes, and so keeps running sequences waiting."""
 
 
 @dataclass(frozen=True)
 class Chunk:
+    """The tokens of one sequence that a step computes, from position `start` up to `end`."""
+
     sequence: Sequence
     start: int
     end: int
@@ -34,30 +52,36 @@ class Chunk:
 
     @property
     def samples(self) -> bool:
+        """True if a token is sampled after this chunk."""
         return self.sequence.sampling is not None and self.end >= len(self.sequence.tokens)
 
     @property
     def has_placeholder_token(self) -> bool:
-        """Whether its token has yet to be drawn, or never will be."""
+        """True if the chunk was scheduled ahead, and its input token has not been sampled yet or never will be."""
         return self.end > len(self.sequence.tokens)
 
 
 class KVLoader:
-    """What a sequence passes on its way to pages. This one stands open."""
+    """The scheduler's interface for loading a sequence's KV from outside the pool. This base class loads nothing."""
 
     def num_external_tokens(self, sequence: Sequence) -> int:
-        """How many of its tokens may not need computing, once pages from outside the pool are back."""
+        """Returns how many of the sequence's tokens may need no computing once its KV is loaded."""
         return 0
 
     def is_loading(self, sequence: Sequence) -> bool:
-        """Asked when its turn has come. A gate that holds a sequence back places it later."""
+        """Starts or checks the load for a sequence whose turn has come, and returns whether it must wait.
+
+        A loader that makes a sequence wait allocates it later.
+        """
         return False
 
     def cancel(self, sequence: Sequence) -> None:
-        """It is about to be placed, or has been aborted."""
+        """Releases what was loaded for a sequence that is about to be allocated, or has been aborted."""
 
 
 class Scheduler:
+    """Decides which tokens each step computes, and which sequences hold pages."""
+
     def __init__(self, pool: PagePool, budget: TokenBudget, states: StateCache | None = None) -> None:
         self.pool = pool
         self.states = states or StateCache()
@@ -65,10 +89,10 @@ class Scheduler:
         self.preemptions = 0
         self.tokens_cached = 0
         self._budget = budget
-        self._sequences: dict[Sequence, None] = {}  # oldest first
-        self._in_flight: list[set[Sequence]] = []  # one step, and perhaps the next
-        self._abandoned: dict[Sequence, None] = {}
-        self._passed_over = 0
+        self._sequences: dict[Sequence, None] = {}  # waiting and running, oldest first
+        self._in_flight: list[set[Sequence]] = []  # the current step, and perhaps the next
+        self._aborted_in_flight: dict[Sequence, None] = {}  # These keep their pages until their steps end.
+        self._starved_steps = 0  # of the oldest prompt
 
     @property
     def num_waiting(self) -> int:
@@ -77,48 +101,59 @@ class Scheduler:
 
     @property
     def num_runnable(self) -> int:
+        """How many sequences have tokens to compute and are not paused."""
         return sum(sequence.num_uncomputed_tokens > 0 and not sequence.is_paused for sequence in self._sequences)
 
     @property
     def num_decoding(self) -> int:
+        """How many sequences generate tokens here, including those that must still be prefilled."""
         return sum(sequence.sampling is not None for sequence in self._sequences)
 
     @property
     def num_backlog_tokens(self) -> int:
-        """How many tokens of prompts are still to be read."""
-        return sum(map(self._unread, self._prompts()))
+        """How many tokens are still to be prefilled."""
+        return sum(map(self._num_tokens_to_prefill, self._prefills()))
 
     def cached_tokens(self, sequence: Sequence) -> int:
-        """How many of its tokens need not be computed here."""
-        return (
-            len(self.pool.lookup(self.states.resumable_prefix(self.reusable_hashes(sequence)))) * self.pool.page_tokens
-        )
+        """Returns how many of the sequence's tokens the prefix cache would save it from computing."""
+        hashes = self.states.resumable_prefix(self.reusable_hashes(sequence))
+        return len(self.pool.lookup(hashes)) * self.pool.page_tokens
 
     def reusable_hashes(self, sequence: Sequence) -> list[bytes]:
-        size, reusable = self.pool.page_tokens, sequence.num_reusable_tokens
-        return hash_pages(sequence.page_hashes, sequence.tokens, reusable, size, sequence.salt)[: reusable // size]
+        """Returns the hashes of the sequence's pages that may come from a cache."""
+        page_tokens = self.pool.page_tokens
+        num_tokens = sequence.num_reusable_tokens
+        hashes = hash_pages(sequence.page_hashes, sequence.tokens, num_tokens, page_tokens, sequence.salt)
+        return hashes[: num_tokens // page_tokens]
 
     def pages_needed_for(self, steps: int) -> int:
-        """How many more pages the submitted sequences may take in this many steps."""
-        lengths = (
-            (each, min(len(each.tokens) + steps, each.max_length) - each.num_dropped_tokens) for each in self._sequences
-        )
-        return sum(max(0, pages_for(length, self.pool.page_tokens) - len(each.pages)) for each, length in lengths)
+        """Returns how many more pages the submitted sequences may take in this many decode steps."""
+        needed = 0
+        for sequence in self._sequences:
+            length = min(len(sequence.tokens) + steps, sequence.max_length) - sequence.num_dropped_tokens
+            needed += max(0, pages_for(length, self.pool.page_tokens) - len(sequence.pages))
+        return needed
 
     def allocate(self, sequence: Sequence, spare_pages: int = 0, *, for_transfer: bool = False) -> bool:
-        """Pins the cached prefix, and takes pages for the other tokens. False if they and the spare do not fit."""
+        """Gives the sequence its cached prefix and new pages for its other tokens.
+
+        Returns False, and takes nothing, unless `spare_pages` would stay available. `for_transfer` says that the new
+        pages will be filled by a prefill node, and not computed here.
+        """
         self.kv_loader.cancel(sequence)
-        size, states, keys = self.pool.page_tokens, self.states, self.reusable_hashes(sequence)
-        shared_end = len(self.pool.lookup(keys)) * size
-        keys = states.skippable_prefix(sequence, keys) if for_transfer else states.resumable_prefix(keys)
-        acquired = (
-            self.pool.acquire(keys, pages_for(len(sequence.tokens), size), spare_pages) if states.has_room() else None
-        )
+        states = self.states
+        page_tokens = self.pool.page_tokens
+        hashes = self.reusable_hashes(sequence)
+        shared_end = len(self.pool.lookup(hashes)) * page_tokens
+        hashes = states.skippable_prefix(sequence, hashes) if for_transfer else states.resumable_prefix(hashes)
+        if not states.has_room():
+            return False
+        acquired = self.pool.acquire(hashes, pages_for(len(sequence.tokens), page_tokens), spare_pages)
         if acquired is None:
             return False
 
         sequence.pages, sequence.num_hashed_pages = acquired
-        sequence.num_computed_tokens = sequence.num_hashed_pages * size
+        sequence.num_computed_tokens = sequence.num_hashed_pages * page_tokens
         if for_transfer:
             states.allocate_for_transfer(sequence)
         else:
@@ -129,153 +164,174 @@ class Scheduler:
         return True
 
     def submit(self, sequence: Sequence) -> None:
-        """Lets a sequence run. One that has no pages is placed when its turn comes."""
+        """Queues a sequence. One that has no pages yet is allocated when its turn comes."""
         self._sequences[sequence] = None
-        self._publish(sequence)
+        self._cache_full_pages(sequence)
 
     def abort(self, sequence: Sequence) -> None:
-        """Gives back a sequence's pages, as soon as no step can touch them."""
+        """Removes a sequence, and frees its pages as soon as no step can touch them."""
         self._sequences.pop(sequence, None)
         self.kv_loader.cancel(sequence)
         if self._is_in_flight(sequence):
-            self._abandoned[sequence] = None
+            self._aborted_in_flight[sequence] = None
         else:
             self._release(sequence)
 
     def schedule(self) -> list[Chunk]:
+        """Returns the chunks of the next step: decodes first, and then prefills. No step may be in flight."""
         assert not self._in_flight
-        streams = [sequence for sequence in self._sequences if self._is_stream(sequence) and not sequence.is_paused]
-        victims = reversed(self._sequences)
+        youngest_first = reversed(self._sequences)
         chunks = [
-            self._chunk(stream, stream.num_computed_tokens, 1)
-            for stream in streams
-            if stream.pages and self._grow(stream, victims)
+            self._chunk(sequence, sequence.num_computed_tokens, 1)
+            for sequence in self._decodes()
+            if sequence.pages and self._ensure_next_page(sequence, youngest_first)
         ]
 
-        budget = self._budget
-        chunks += self._read_prompts(
-            min(budget.shared_chunk_tokens, budget.chunk_tokens) if chunks else budget.chunk_tokens
-        )
-        return self._fly(chunks)
+        token_budget = self._budget.chunk_tokens
+        if chunks:
+            token_budget = min(token_budget, self._budget.shared_chunk_tokens)
+        chunks += self._schedule_prefills(token_budget)
+        return self._mark_in_flight(chunks)
 
     def schedule_ahead(self) -> list[Chunk]:
-        """The streams' next step, before the tokens of the one in flight are known.
+        """Returns the next decode step, before the tokens of the step in flight are known.
 
-        There is none while a prompt waits or pages are short: only `schedule` reads prompts and preempts.
+        There is none while a prompt waits or pages are short, because only `schedule` prefills and preempts.
         """
-        [flying] = self._in_flight
-        streams = [each for each in self._sequences if self._is_stream(each) and not each.is_paused]
-        starts = {stream: stream.num_computed_tokens + (stream in flying) for stream in streams}
-        starts = {stream: start for stream, start in starts.items() if start + 1 < stream.max_length}
-        full = [stream for stream, start in starts.items() if start == len(stream.pages) * self.pool.page_tokens]
-        if self._prompts() or len(full) > self.pool.available or not self.states.has_spare(len(starts)):
+        [in_flight] = self._in_flight
+        starts = {each: each.num_computed_tokens + (each in in_flight) for each in self._decodes()}
+        starts = {each: start for each, start in starts.items() if start + 1 < each.max_length}
+        need_a_page = [each for each, start in starts.items() if start == len(each.pages) * self.pool.page_tokens]
+        if self._prefills() or len(need_a_page) > self.pool.available or not self.states.has_spare(len(starts)):
             return []
 
-        for stream in full:
-            stream.pages.append(self.pool.allocate())
-        return self._fly([self._chunk(stream, start, 1) for stream, start in starts.items()])
+        for sequence in need_a_page:
+            sequence.pages.append(self.pool.allocate())
+        return self._mark_in_flight([self._chunk(sequence, start, 1) for sequence, start in starts.items()])
 
     def commit(self, computed: list[Chunk]) -> set[Sequence]:
-        """Ends the oldest step in flight. Returns the sequences that were aborted meanwhile.
+        """Ends the oldest step in flight, and returns the sequences that were aborted while it ran.
 
-        A chunk of that step which is not among the computed is discarded, and will be scheduled again.
+        A chunk of that step which is not in `computed` is discarded, and will be scheduled again.
         """
         for chunk in computed:
             self.advance(chunk.sequence, chunk.end)
 
         for sequence in self._in_flight.pop(0):
-            if sequence.next_state_slots and not self._is_in_flight(sequence):
+            if sequence.next_state_slots and not self._is_in_flight(sequence):  # Its chunk was discarded.
                 self.states.release_slots(*sequence.next_state_slots)
                 sequence.next_state_slots = []
-        abandoned = list(self._abandoned)
-        for sequence in abandoned:
+        aborted = list(self._aborted_in_flight)
+        for sequence in aborted:
             if not self._is_in_flight(sequence):
-                del self._abandoned[sequence]
+                del self._aborted_in_flight[sequence]
                 self._release(sequence)
-        return set(abandoned)
+        return set(aborted)
 
     def advance(self, sequence: Sequence, end: int) -> None:
-        """Its pages now hold its tokens up to `end`, and its next slot their state."""
+        """Records that the sequence's pages now hold its KV up to `end`, and its next state slot the state there."""
         sequence.num_computed_tokens = end
         self.states.advance(sequence)
-        self._publish(sequence)
+        self._cache_full_pages(sequence)
 
-    def _fly(self, chunks: list[Chunk]) -> list[Chunk]:
-        if chunks:
-            self._in_flight.append({chunk.sequence for chunk in chunks})
-        return chunks
+    @staticmethod
+    def _is_decode(sequence: Sequence) -> bool:
+        return sequence.sampling is not None and sequence.num_uncomputed_tokens == 1
 
-    def _is_in_flight(self, sequence: Sequence) -> bool:
-        return any(sequence in step for step in self._in_flight)
+    def _decodes(self) -> list[Sequence]:
+        """Returns the sequences that have only their last token to compute and are not paused, oldest first."""
+        return [each for each in self._sequences if self._is_decode(each) and not each.is_paused]
 
-    def _prompts(self) -> list[Sequence]:
+    def _prefills(self) -> list[Sequence]:
+        """Returns the sequences that need a prefill, oldest first. Every sequence without pages does."""
         return [
             each
             for each in self._sequences
-            if each.num_uncomputed_tokens and not (each.pages and self._is_stream(each))
+            if each.num_uncomputed_tokens and not (each.pages and self._is_decode(each))
         ]
 
-    def _unread(self, sequence: Sequence) -> int:
+    def _num_tokens_to_prefill(self, sequence: Sequence) -> int:
+        """Returns the sequence's uncomputed tokens, less those that a cache would give it when it is allocated."""
         if sequence.pages:
             return sequence.num_uncomputed_tokens
-        return sequence.num_uncomputed_tokens - max(
-            self.cached_tokens(sequence), self.kv_loader.num_external_tokens(sequence)
+        num_reused = max(self.cached_tokens(sequence), self.kv_loader.num_external_tokens(sequence))
+        return sequence.num_uncomputed_tokens - num_reused
+
+    def _schedule_prefills(self, token_budget: int) -> list[Chunk]:
+        """Spends the budget on prefill chunks: a starving prompt first, and then the shortest remaining prompts."""
+        prefills = self._prefills()
+        starving = prefills[0] if prefills and self._starved_steps >= MAX_STARVED_STEPS else None
+
+        # While a preempted or a starving sequence waits for pages, no other gets any, or a long one would never fit.
+        # A sequence without pages was preempted if it has been allocated before, which set `num_cached_tokens`.
+        needs_pages_first = (
+            each for each in prefills if not each.pages and (each.num_cached_tokens is not None or each is starving)
         )
+        next_for_pages = next(needs_pages_first, None)
 
-    def _read_prompts(self, left: int) -> list[Chunk]:
-        prompts = self._prompts()
-        overdue = prompts[0] if prompts and self._passed_over >= MAX_STARVED_STEPS else None
-        # While a preempted or an overdue sequence waits for pages no other gets any, or a long one would starve.
-        owed = (each for each in prompts if not each.pages and (each.num_cached_tokens is not None or each is overdue))
-        first_owed = next(owed, None)
+        # A sequence without pages gives its turn to one that is about to compute the same page. It then finds that
+        # page in the prefix cache, so a shared prefix is computed once.
+        computing: dict[bytes, Sequence] = {}
+        for sequence in prefills:
+            if sequence.pages and (page_hash := self._next_page_hash(sequence)):
+                computing[page_hash] = sequence
 
-        # A prompt that is about to compute the next page of one without pages takes its turn, so both share it.
-        readers = {key: each for each in prompts if each.pages and (key := self._next_key(each))}
         chunks: dict[Sequence, Chunk] = {}
-        for due in sorted(prompts, key=lambda each: (each is not overdue, self._unread(each))):
+        for candidate in sorted(prefills, key=lambda each: (each is not starving, self._num_tokens_to_prefill(each))):
             # A prompt that ends in this step is not kept waiting for a part of another.
-            if chunks and self._unread(due) > left:
+            if chunks and self._num_tokens_to_prefill(candidate) > token_budget:
                 break
-            key = self._next_key(due)
-            sequence = readers.get(key, due) if key and not due.pages else due
-            if not sequence.pages:
-                if first_owed not in (None, sequence):
-                    continue
-                is_held = self.kv_loader.is_loading(sequence)
-                if is_held and key:
-                    readers[key] = sequence
-                if is_held or not self.allocate(sequence):
-                    continue
-            if sequence is first_owed:
-                first_owed = next(owed, None)
-            runnable = sequence.num_uncomputed_tokens - 1 if sequence.is_paused else sequence.num_uncomputed_tokens
-            if sequence not in chunks and (count := min(left, runnable)):
-                chunks[sequence] = self._chunk(sequence, sequence.num_computed_tokens, count)
-                left -= chunks[sequence].end - sequence.num_computed_tokens
-                if key:
-                    readers[key] = sequence
+            page_hash = self._next_page_hash(candidate)
+            sequence = candidate
+            if page_hash and not candidate.pages:
+                sequence = computing.get(page_hash, candidate)
 
-        passes_over = bool(prompts) and prompts[0] not in chunks
-        self._passed_over = self._passed_over + bool(chunks) if passes_over else 0
+            if not sequence.pages:
+                if next_for_pages not in (None, sequence):
+                    continue
+                is_loading = self.kv_loader.is_loading(sequence)
+                if is_loading and page_hash:
+                    computing[page_hash] = sequence
+                if is_loading or not self.allocate(sequence):
+                    continue
+            if sequence is next_for_pages:
+                next_for_pages = next(needs_pages_first, None)
+
+            num_runnable_tokens = sequence.num_uncomputed_tokens
+            if sequence.is_paused:
+                num_runnable_tokens -= 1
+            num_tokens = min(token_budget, num_runnable_tokens)
+            if num_tokens and sequence not in chunks:
+                chunk = self._chunk(sequence, sequence.num_computed_tokens, num_tokens)
+                chunks[sequence] = chunk
+                token_budget -= chunk.end - chunk.start
+                if page_hash:
+                    computing[page_hash] = sequence
+
+        if not prefills or prefills[0] in chunks:
+            self._starved_steps = 0
+        elif chunks:
+            self._starved_steps += 1
         return list(chunks.values())
 
-    def _next_key(self, sequence: Sequence) -> bytes | None:
-        """Of the first whole page that it would compute."""
-        keys = self.reusable_hashes(sequence)
-        page = sequence.num_hashed_pages if sequence.pages else len(self.pool.lookup(keys))
-        return keys[page] if page < len(keys) else None
+    def _next_page_hash(self, sequence: Sequence) -> bytes | None:
+        """Returns the hash of the first full page that the sequence would compute, if there is one."""
+        hashes = self.reusable_hashes(sequence)
+        index = sequence.num_hashed_pages if sequence.pages else len(self.pool.lookup(hashes))
+        return hashes[index] if index < len(hashes) else None
 
-    @staticmethod
-    def _is_stream(sequence: Sequence) -> bool:
-        return sequence.sampling is not None and sequence.num_uncomputed_tokens == 1
+    def _chunk(self, sequence: Sequence, start: int, num_tokens: int) -> Chunk:
+        """Returns a chunk of up to `num_tokens`. It ends early where a snapshot of recurrent state is due."""
+        end = self.states.begin_step(sequence, start, start + num_tokens)
+        # The chunk writes the newest slot and reads the one before. Without recurrent state both are NO_STATE.
+        slots = (sequence.state_slot, sequence.state_slot, *sequence.next_state_slots)
+        return Chunk(sequence, start, end, (slots[-2], slots[-1]))
 
-    def _chunk(self, sequence: Sequence, start: int, count: int) -> Chunk:
-        end = self.states.begin_step(sequence, start, start + count)
-        *_, old, new = sequence.state_slot, sequence.state_slot, *sequence.next_state_slots
-        return Chunk(sequence, start, end, (old, new))
+    def _ensure_next_page(self, sequence: Sequence, youngest_first: Iterator[Sequence]) -> bool:
+        """Makes room for the sequence's newest token, by preempting younger sequences if the pool is full.
 
-    def _grow(self, sequence: Sequence, youngest_first: Iterator[Sequence]) -> bool:
-        """Makes room for the sequence's newest token. False: it must sit this step out."""
+        Returns False if none is left to preempt, and the sequence must sit this step out.
+        """
         if len(sequence.tokens) - sequence.num_dropped_tokens <= len(sequence.pages) * self.pool.page_tokens:
             return True
 
@@ -288,19 +344,32 @@ class Scheduler:
         sequence.pages.append(self.pool.allocate())
         return True
 
-    def _publish(self, sequence: Sequence) -> None:
-        if sequence.num_dropped_tokens:  # What it computes is not what its tokens alone would give.
+    def _mark_in_flight(self, chunks: list[Chunk]) -> list[Chunk]:
+        if chunks:
+            self._in_flight.append({chunk.sequence for chunk in chunks})
+        return chunks
+
+    def _is_in_flight(self, sequence: Sequence) -> bool:
+        return any(sequence in step for step in self._in_flight)
+
+    def _cache_full_pages(self, sequence: Sequence) -> None:
+        """Offers the sequence's newly filled pages, and its recurrent state, to the prefix cache."""
+        if sequence.num_dropped_tokens:  # Under sparse KV, its KV is not what its tokens alone would give.
             return
-        size = self.pool.page_tokens
-        hash_pages(sequence.page_hashes, sequence.tokens, sequence.num_computed_tokens, size, sequence.salt)
-        for index in range(sequence.num_hashed_pages, sequence.num_computed_tokens // size):
+        page_tokens = self.pool.page_tokens
+        num_full_pages = sequence.num_computed_tokens // page_tokens
+        hash_pages(sequence.page_hashes, sequence.tokens, sequence.num_computed_tokens, page_tokens, sequence.salt)
+        for index in range(sequence.num_hashed_pages, num_full_pages):
             self.pool.cache_page(sequence.pages[index], sequence.page_hashes[index])
-        sequence.num_hashed_pages = sequence.num_computed_tokens // size
+        sequence.num_hashed_pages = num_full_pages
         self.states.cache_snapshot(sequence)
 
     def _release(self, sequence: Sequence) -> None:
+        """Frees the sequence's pages and state. If it stays queued, it is prefilled again from the prefix cache."""
         if sequence.pages:
             self.states.release(sequence)
         self.pool.release(sequence.pages)
         sequence.pages = []
-        sequence.num_computed_tokens = sequence.num_hashed_pages = sequence.num_dropped_tokens = 0
+        sequence.num_computed_tokens = 0
+        sequence.num_hashed_pages = 0
+        sequence.num_dropped_tokens = 0

@@ -1,4 +1,4 @@
-"""A run of tokens, and how much of it is in the cache."""
+"""A sequence: its tokens, and which of them have their KV in the cache."""
 
 from dataclasses import dataclass, field
 
@@ -6,32 +6,57 @@ from pd.core.sampling import Constraint, GrammarMask, LogitsCache, LogitsContext
 from wire.messages import AttemptId, FinishReason, SamplingParams, Token
 
 NO_STATE = -1
-"""The slot of a recurrent state before the first token, which is all zeros, or of none at all."""
+"""The state slot of a sequence that has computed nothing, whose state is all zeros, or of a model without any."""
 
 
 @dataclass(eq=False)
 class Sequence:
+    """The state of one attempt on one engine. Sequences compare and hash by identity."""
+
     attempt: AttemptId
     tokens: list[int]
+    """The prompt, followed by the generated tokens."""
+
     prompt_length: int
     sampling: SamplingParams | None
-    """None: fill the cache for every token, and then hold the pages until aborted."""
+    """None on a prefill node: the sequence computes KV for every token, and holds its pages until it is aborted."""
 
     salt: bytes = b""
-    constraint: Constraint | None = None
-    next_token: int | None = None  # the token after its last, if it samples none and that is known
-    prompt_logprobs: list[Token] = field(default_factory=list)  # from its second token on, if asked for
+    """Starts the chain of page hashes. Sequences share cached pages only if their salts are equal."""
 
-    num_cached_tokens: int | None = None  # how many tokens it found in the cache when it was first placed
-    is_paused: bool = False  # It keeps its pages but must not sample, as its grammar mask is late.
+    constraint: Constraint | None = None
+    next_token: int | None = None
+    """The token that follows `tokens`, if the sequence samples none and it is known. The MTP layer needs it."""
+
+    prompt_logprobs: list[Token] = field(default_factory=list)
+    """The logprobs of the prompt from its second token on, if they were requested."""
+
+    num_cached_tokens: int | None = None
+    """How many tokens the prefix cache had when the sequence was first allocated. None until then."""
+
+    is_paused: bool = False
+    """True while its grammar mask is late. The sequence keeps its pages, but must not sample."""
+
     num_computed_tokens: int = 0
     pages: list[int] = field(default_factory=list)
-    num_dropped_tokens: int = 0  # how many of its computed tokens lie in whole pages that `pages` leaves out
-    used_sparse_kv: bool = False  # whether it has ever drawn a token so
+    """The page table. It is empty until the sequence is allocated, and again after a preemption."""
+
+    num_dropped_tokens: int = 0
+    """How many computed tokens lie in full pages that sparse KV has left out of `pages`."""
+
+    used_sparse_kv: bool = False
+    """True once a token was sampled while some KV pages were left out. The response is then reported as lossy."""
+
     page_hashes: list[bytes] = field(default_factory=list)
-    num_hashed_pages: int = 0  # how many of its pages have been offered to the prefix cache
-    state_slot: int = NO_STATE  # the slot of its recurrent state after the computed tokens
-    next_state_slots: list[int] = field(default_factory=list)  # where the steps in flight write it
+    num_hashed_pages: int = 0
+    """How many of the pages came from the prefix cache or have been offered to it."""
+
+    state_slot: int = NO_STATE
+    """The slot that holds the recurrent state after the computed tokens."""
+
+    next_state_slots: list[int] = field(default_factory=list)
+    """The slots to which the steps in flight write the recurrent state, oldest step first."""
+
     logits_cache: LogitsCache = field(default_factory=LogitsCache)
 
     @property
@@ -44,21 +69,19 @@ class Sequence:
 
     @property
     def pending_prompt_logprobs(self) -> range:
-        """The positions whose logits are still wanted for the prompt's own logprobs."""
+        """The positions whose logits are still needed for the prompt's logprobs."""
         wanted = self.sampling is not None and self.sampling.prompt_logprobs and self.num_generated_tokens == 0
         return range(len(self.prompt_logprobs), self.prompt_length - 1) if wanted else range(0)
 
     @property
     def num_reusable_tokens(self) -> int:
-        """How many tokens may come from the cache. One whose logits are needed must be computed."""
-        return (
-            self.pending_prompt_logprobs.start
-            if self.pending_prompt_logprobs
-            else len(self.tokens) - (self.sampling is not None)
-        )
+        """How many tokens may come from the prefix cache. A token whose logits are needed must be computed."""
+        if pending := self.pending_prompt_logprobs:
+            return pending.start
+        return len(self.tokens) if self.sampling is None else len(self.tokens) - 1
 
     def logits_context(self, mask: GrammarMask | None) -> LogitsContext | None:
-        """Returns what shapes the next draw, or None if it takes the logits as they are."""
+        """Returns the input of the logits processors for the next token, or None if none of them applies."""
         sampling = self.sampling
         assert sampling is not None
         if mask or sampling.logit_bias or sampling.is_penalized or self.num_generated_tokens < sampling.min_tokens:
@@ -67,10 +90,12 @@ class Sequence:
 
     @property
     def max_length(self) -> int:
+        """The length at which the sequence ends at the latest."""
         return self.prompt_length + (self.sampling.max_tokens if self.sampling else 0)
 
     @property
     def finish(self) -> FinishReason | None:
+        """The finish reason, or None while the sequence goes on."""
         if self.sampling is None or self.num_generated_tokens == 0:
             return None
         if self.tokens[-1] in self.sampling.stop_tokens:

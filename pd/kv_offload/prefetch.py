@@ -1,9 +1,8 @@
-"""Collects the pages that one sequence is about to be placed on, a batch at a time, and holds them until it is.
+"""Restores a sequence's offloaded prefix into the pool before the sequence is allocated.
 
-First come its cached and its restored pages. Then come blank ones, so that what they evict is saved at a pace that
-neither holds up the event loop nor outruns the disk.
-
-Holds sequences back while their pages are gathered. It does no I/O, and only the engine's thread calls it.
+The `Prefetcher` delays the sequence, and runs a `PrefetchOperation` for it, one batch of copies for each poll. The
+operation holds the pages until the scheduler allocates the sequence and finds them in the prefix cache. Only the
+engine's thread calls this module, and it never waits for the disk.
 """
 
 from collections import Counter
@@ -22,215 +21,262 @@ from pd.kv_offload.pool import OffloadedCache, OffloadedPool
 from wire.messages import AttemptId
 
 WRITE_WAIT_S = 1.0
-"""For so long after it begins, a gathering waits for the disk to take the pages that it evicts."""
+"""For this long after it begins, a prefetch waits for the disk to save the pages that it evicts."""
+
+UNMEASURED_TOKEN_S = 0.01
+"""The assumed time to prefill one token, until the engine has measured it."""
+
+SHORTEST_WAIT_S = 1.0
+LONGEST_WAIT_S = 30.0
+"""Within these bounds, a sequence waits for its stored pages for as long as computing them would take."""
+
+LINGER_S = 10.0
+"""How long prefetched pages are held for a sequence that is not allocated at once, as while its grammar compiles."""
 
 
 class PrefetchStatus(Enum):
+    """The result of advancing a prefetch."""
+
     BUSY = auto()  # It has copied a batch, and could go on at once.
-    WAITING = auto()
-    DONE = auto()
+    WAITING = auto()  # for the disk, or for room in the pool
+    DONE = auto()  # The sequence need not wait any longer, though its prefix may be incomplete.
 
 
 class PrefetchOperation:
-    def __init__(self, shelves: OffloadedCache, keys: list[bytes], count: int, now: Callable[[], float]) -> None:
-        """Of `count` pages, the first of which should hold `keys`."""
-        self._shelves = shelves
-        self._pool = shelves.pages.pool
-        self._store = shelves.pages.store
-        self._keys = keys
+    """Collects the pages that one sequence is about to be allocated, a batch at a time, and holds them until then.
+
+    It takes the cached and the restored pages first. Then it takes empty pages for the remaining tokens, so that what
+    these evict is saved at a pace that neither holds up the event loop nor outruns the disk.
+    """
+
+    def __init__(self, cache: OffloadedCache, hashes: list[bytes], count: int, now: Callable[[], float]) -> None:
+        """Prepares to collect `count` pages, of which the first should hold the prefix with these hashes."""
+        self._cache = cache
+        self._pool = cache.pages.pool
+        self._store = cache.pages.store
+        self._hashes = hashes
         self._count = count
         self._now = now
         self._began_at = now()
         self._pages: list[int] = []
-        self._reading: DiskJob | None = None
+        self._read_job: DiskJob | None = None
 
-        for key in reversed(keys):  # Else the pages that these evict could push them out.
-            self._store.touch(key)
-        if shelves.snapshots and keys:
-            self._store.touch(keys[-1] + shelves.snapshots.suffix)
+        for page_hash in reversed(hashes):  # Otherwise the pages that they evict could push them out of the store.
+            self._store.touch(page_hash)
+        if cache.snapshots and hashes:
+            self._store.touch(hashes[-1] + cache.snapshots.suffix)
 
     @property
-    def lacking(self) -> int:
+    def num_missing(self) -> int:
+        """How many pages are still to be collected."""
         return self._count - len(self._pages)
 
     def advance(self) -> PrefetchStatus:
+        """Collects pages until it has all, has copied a batch, or must wait. It gives up if the pool runs out."""
         budget = self._store.batch_bytes
-        while self.lacking:
-            key = self._keys[len(self._pages)] if len(self._pages) < len(self._keys) else None
-            if key is not None and (cached := self._pool.lookup([key])):
-                self._pool.acquire([key], 1)
+        while self.num_missing:
+            page_hash = self._hashes[len(self._pages)] if len(self._pages) < len(self._hashes) else None
+            if page_hash is not None and (cached := self._pool.lookup([page_hash])):
+                self._pool.acquire([page_hash], 1)
                 self._pages += cached
             elif not self._pool.available:
                 return PrefetchStatus.DONE
-            elif key is None and self._pool.available > self._pool.evictable:
+            elif page_hash is None and self._pool.available > self._pool.evictable:  # A free page evicts nothing.
                 self._pages.append(self._pool.allocate())
             elif budget <= 0:
                 return PrefetchStatus.BUSY
-            elif self._copy(key):
-                budget -= self._shelves.pages.size
+            elif self._copy(page_hash):
+                budget -= self._cache.pages.size
             else:
                 return PrefetchStatus.WAITING
-        return self._restore_checkpoint()
+        return self._restore_snapshot()
 
     def release(self) -> None:
+        """Releases the collected pages. Those of the prefix stay in the prefix cache."""
         self._pool.release(self._pages)
         self._pages = []
 
-    def _copy(self, key: bytes | None) -> bool:
-        """Takes the next page, or gives up on its key. False: it must wait."""
-        shelf, index = self._shelves.pages, len(self._pages)
-        frees_room = key is not None and self._store.peek(key) is not None
-        is_patient = self._now() - self._began_at < WRITE_WAIT_S
-        if is_patient and not frees_room and self._store.is_congested(shelf.size):
+    def _copy(self, page_hash: bytes | None) -> bool:
+        """Takes the next page, which may evict another. Returns False if it must wait for the disk.
+
+        If the page belongs to the prefix and cannot be restored, the prefix ends before it.
+        """
+        offloaded = self._cache.pages
+        index = len(self._pages)
+        frees_room = page_hash is not None and self._store.peek(page_hash) is not None
+        may_wait = self._now() - self._began_at < WRITE_WAIT_S
+        if may_wait and not frees_room and self._store.is_congested(offloaded.size):
             return False
 
-        if key is None:
+        if page_hash is None:
             self._pages.append(self._pool.allocate())
-        elif (data := self._at_hand(key)) is not None:
-            self._pages.append(shelf.restore(key, data))
-        elif self._awaits(shelf, self._keys[index:]):
+        elif (data := self._loaded(page_hash)) is not None:
+            self._pages.append(offloaded.restore(page_hash, data))
+        elif self._request_read(offloaded, self._hashes[index:]):
             return False
-        if key not in self._pool.cached:
-            del self._keys[index:]
+        if page_hash not in self._pool.cached:
+            del self._hashes[index:]
         return True
 
-    def _restore_checkpoint(self) -> PrefetchStatus:
-        """It is not held, since every slot may be promised to a step. It is the last that would be evicted."""
-        shelf = self._shelves.snapshots
-        while shelf and shelf.pool.available and (keys := self._shelves.resumable_prefix(self._keys)):
-            if keys[-1] in shelf.pool.cached:
+    def _restore_snapshot(self) -> PrefetchStatus:
+        """Restores the state snapshot at the prefix's end, or failing that an earlier one.
+
+        The snapshot is not held, since every slot may be promised to a step. But it is the last that would be evicted.
+        """
+        offloaded = self._cache.snapshots
+        while offloaded and offloaded.pool.available and (hashes := self._cache.resumable_prefix(self._hashes)):
+            if hashes[-1] in offloaded.pool.cached:
                 break
-            if (data := self._at_hand(keys[-1] + shelf.suffix)) is not None:
-                shelf.pool.release([shelf.restore(keys[-1], data)])
-            elif self._awaits(shelf, keys[-1:]):
+            if (data := self._loaded(hashes[-1] + offloaded.suffix)) is not None:
+                offloaded.pool.release([offloaded.restore(hashes[-1], data)])
+            elif self._request_read(offloaded, hashes[-1:]):
                 return PrefetchStatus.WAITING
             else:
-                self._keys = keys[:-1]
+                self._hashes = hashes[:-1]
         return PrefetchStatus.DONE
 
-    def _at_hand(self, name: bytes) -> Bytes | None:
-        if self._reading and self._reading.has_ended and name in self._reading.pages:
-            return self._reading.pages.pop(name)
-        return self._store.peek(name)
+    def _loaded(self, key: bytes) -> Bytes | None:
+        """Returns an entry's bytes if a finished read or the host tier has them."""
+        if self._read_job and self._read_job.has_ended and key in self._read_job.pages:
+            return self._read_job.pages.pop(key)
+        return self._store.peek(key)
 
-    def _awaits(self, shelf: OffloadedPool, keys: list[bytes]) -> bool:
-        """Has the first of these read, and those that follow it on the disk. False if there is no hope of it."""
+    def _request_read(self, offloaded: OffloadedPool, hashes: list[bytes]) -> bool:
+        """Makes sure that the first of these pages is being read, with those that follow it on disk.
+
+        Returns False if it will not come: it is not on disk, or the disk is stalled.
+        """
         disk = self._store.disk
-        if disk is None or disk.is_stalled or keys[0] + shelf.suffix not in disk.files:
+        if disk is None or disk.is_stalled or hashes[0] + offloaded.suffix not in disk.files:
             return False
-        if self._reading is None or self._reading.has_ended:
-            names = takewhile(disk.files.__contains__, (key + shelf.suffix for key in keys))
-            self._reading = disk.read(list(islice(names, self._store.batch_bytes // shelf.size)))
+        if self._read_job is None or self._read_job.has_ended:
+            keys = takewhile(disk.files.__contains__, (page_hash + offloaded.suffix for page_hash in hashes))
+            self._read_job = disk.read(list(islice(keys, self._store.batch_bytes // offloaded.size)))
         return True
-
-
-UNMEASURED_TOKEN_S = 0.01
-SHORTEST_WAIT_S = 1.0
-LONGEST_WAIT_S = 30.0
-"""Between these, a sequence waits for as long as computing its stored pages would take."""
-
-LINGER_S = 10.0
-"""How long gathered pages are held for a sequence that is not placed at once, such as one whose grammar compiles."""
 
 
 @dataclass
 class PendingLoad:
+    """A sequence that waits for its prefix, or whose prefetched pages wait for it."""
+
     sequence: Sequence
-    then: Callable[[], object] | None  # None once it has been let through
+    then: Callable[[], object] | None  # ends the sequence's wait; None once the wait has ended
     deadline: float
-    gathering: PrefetchOperation | None = None  # None until the pool has room for it beside the earlier ones
+    operation: PrefetchOperation | None = None  # None until the pool has room for it beside the earlier loads
 
 
 class Prefetcher(KVLoader):
+    """The scheduler's `KVLoader` for offloaded pages. It serves the oldest sequence first, and each has a deadline."""
+
     def __init__(
-        self, scheduler: Scheduler, shelves: OffloadedCache, events: Counter[str], now: Callable[[], float]
+        self, scheduler: Scheduler, cache: OffloadedCache, events: Counter[str], now: Callable[[], float]
     ) -> None:
-        self.store = shelves.pages.store
+        self.store = cache.pages.store
         self.token_s = UNMEASURED_TOKEN_S
+        """The time to prefill one token, against which restoring is weighed."""
+
         self.wake: Callable[[], object] = lambda: None
-        """Asks for a turn."""
+        """Called to ask for `poll` to be run soon."""
 
         self.on_release: Callable[[], object] = lambda: None
-        """A sequence has been let through, or pages are free again."""
+        """Called when a sequence's wait has ended or pages are free again, so that the engine schedules anew."""
 
         self._scheduler = scheduler
         self._pool = scheduler.pool
-        self._shelves = shelves
+        self._cache = cache
         self._events = events
         self._now = now
-        self._arrivals: dict[AttemptId, PendingLoad] = {}  # oldest first
+        self._loads: dict[AttemptId, PendingLoad] = {}  # oldest first
         self.store.on_change = self._advertise
         scheduler.kv_loader = self
 
     def num_external_tokens(self, sequence: Sequence) -> int:
-        return len(self._shelves.resumable_prefix(self._scheduler.reusable_hashes(sequence))) * self._pool.page_tokens
+        return len(self._cache.resumable_prefix(self._scheduler.reusable_hashes(sequence))) * self._pool.page_tokens
 
     def is_loading(self, sequence: Sequence) -> bool:
-        return sequence.attempt in self._arrivals or self.prefetch(
-            sequence, partial(self._scheduler.allocate, sequence)
-        )
+        return sequence.attempt in self._loads or self.prefetch(sequence, partial(self._scheduler.allocate, sequence))
 
     def cancel(self, sequence: Sequence) -> None:
         self.drop(sequence.attempt)
 
     def prefetch(self, sequence: Sequence, then: Callable[[], object]) -> bool:
-        """True if the sequence must wait, and `then` will be called. Else it should be placed now."""
-        arrival = self._arrivals[sequence.attempt] = PendingLoad(sequence, then, self._now() + LONGEST_WAIT_S)
-        if self._advance(arrival) is PrefetchStatus.DONE:
-            self._linger(arrival)
+        """Starts loading the sequence's prefix.
+
+        Returns True if the sequence must wait, and `then` will be called later. Otherwise it should be allocated now.
+        """
+        load = PendingLoad(sequence, then, self._now() + LONGEST_WAIT_S)
+        self._loads[sequence.attempt] = load
+        if self._advance(load) is PrefetchStatus.DONE:
+            self._linger(load)
             return False
         self.wake()
         return True
 
     def drop(self, attempt: AttemptId) -> bool:
-        """Gives back what was gathered for it. False if it was not here."""
-        if (arrival := self._arrivals.pop(attempt, None)) and arrival.gathering:
-            arrival.gathering.release()
+        """Releases the pages that were prefetched for an attempt. Returns False if the attempt was not here."""
+        load = self._loads.pop(attempt, None)
+        if load and load.operation:
+            load.operation.release()
             self.wake()
-        return arrival is not None
+        return load is not None
 
     def poll(self) -> bool:
-        """Copies about a batch. True if there is more to do at once."""
+        """Copies about one batch, and ends the wait of a finished or overdue load.
+
+        Returns True if there is more to do at once.
+        """
         self.store.poll()
-        for attempt, arrival in list(self._arrivals.items()):
-            is_late = self._now() >= arrival.deadline
-            if (then := arrival.then) is None:
+        for attempt, load in list(self._loads.items()):
+            is_late = self._now() >= load.deadline
+            then = load.then
+            if then is None:  # Its pages are waiting for the sequence to be allocated.
                 if is_late:
                     self.drop(attempt)
                     self.on_release()
-            elif is_late or (turn := self._advance(arrival)) is PrefetchStatus.DONE:
-                self._linger(arrival)
+                continue
+
+            status = PrefetchStatus.DONE if is_late else self._advance(load)
+            if status is PrefetchStatus.DONE:
+                self._linger(load)
                 then()
                 self.on_release()
                 return True
-            elif turn is PrefetchStatus.BUSY:
+            if status is PrefetchStatus.BUSY:
                 return True
         return False
 
-    def _linger(self, arrival: PendingLoad) -> None:
-        arrival.then, arrival.deadline = None, self._now() + LINGER_S
+    def _linger(self, load: PendingLoad) -> None:
+        """Ends the wait, and keeps the pages for LINGER_S more."""
+        load.then = None
+        load.deadline = self._now() + LINGER_S
 
-    def _advance(self, arrival: PendingLoad) -> PrefetchStatus:
-        if arrival.gathering is None:
-            keys = self._scheduler.reusable_hashes(arrival.sequence)
-            cached, count = self._pool.lookup(keys), pages_for(len(arrival.sequence.tokens), self._pool.page_tokens)
+    def _advance(self, load: PendingLoad) -> PrefetchStatus:
+        """Advances a load. It starts only once the pool has room for it beside the earlier loads.
+
+        A sequence that would not fit even alone is done at once, and waits in the scheduler instead.
+        """
+        if load.operation is None:
+            hashes = self._scheduler.reusable_hashes(load.sequence)
+            cached = self._pool.lookup(hashes)
+            count = pages_for(len(load.sequence.tokens), self._pool.page_tokens)
             if not (self._scheduler.states.has_room() and self._pool.fits(cached, count)):
                 return PrefetchStatus.DONE
-            promised = sum(each.gathering.lacking for each in self._arrivals.values() if each.gathering and each.then)
+            promised = sum(each.operation.num_missing for each in self._loads.values() if each.operation and each.then)
             if not self._pool.fits(cached, count + promised):
                 return PrefetchStatus.WAITING
-            arrival.gathering = PrefetchOperation(
-                self._shelves, self._choose(arrival, keys, len(cached)), count, self._now
-            )
-        return arrival.gathering.advance()
+            prefix = self._choose_prefix(load, hashes, len(cached))
+            load.operation = PrefetchOperation(self._cache, prefix, count, self._now)
+        return load.operation.advance()
 
-    def _choose(self, arrival: PendingLoad, keys: list[bytes], cached: int) -> list[bytes]:
+    def _choose_prefix(self, load: PendingLoad, hashes: list[bytes], num_cached: int) -> list[bytes]:
+        """Returns the prefix that is faster to restore than to compute, and shortens the deadline to match."""
         page_s = self.token_s * self._pool.page_tokens
-        count = max(cached, len(self._shelves.worthwhile_prefix(keys, page_s)))
-        self._events["offload_too_slow"] += max(0, len(self._shelves.resumable_prefix(keys)) - count)
-        arrival.deadline = min(arrival.deadline, self._now() + max(SHORTEST_WAIT_S, (count - cached) * page_s))
-        return keys[:count]
+        count = max(num_cached, len(self._cache.worthwhile_prefix(hashes, page_s)))
+        self._events["offload_too_slow"] += max(0, len(self._cache.resumable_prefix(hashes)) - count)
+        load.deadline = min(load.deadline, self._now() + max(SHORTEST_WAIT_S, (count - num_cached) * page_s))
+        return hashes[:count]
 
-    def _advertise(self, name: bytes, added: bool) -> None:
-        if len(name) == HASH_BYTES:  # not a checkpoint
-            self._pool.record_event(name, added)
+    def _advertise(self, key: bytes, added: bool) -> None:
+        """Tells the pool, and so the routers, that the store has gained or lost a page."""
+        if len(key) == HASH_BYTES:  # A snapshot's key has a suffix, and is not advertised.
+            self._pool.record_event(key, added)

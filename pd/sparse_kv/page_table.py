@@ -1,7 +1,10 @@
-"""Where one sequence's whole pages are: in its table, set aside in the pool, or parked in host memory.
+"""Tracks where each of one sequence's full pages is, and rewrites the sequence's page table.
 
-A page that was whole before any was left out is exact. It keeps its prefix key, under which sequences share it in the
-pool and when parked. Any later page has a key that is no prefix key and names this lodging, and enters no cache.
+A full page is resident (in the table), or dropped. A dropped page stays held in the pool until it has been swapped out
+to host memory. A page's `number` is its index within the sequence, and `page` is its index in the pool.
+
+A page that was full before any was dropped is exact. It keeps its prefix hash, under which sequences share it in the
+pool and in the swap space. Any later page is lossy: its key names this table, and it never enters a prefix cache.
 """
 
 from collections import Counter
@@ -10,107 +13,102 @@ from itertools import islice
 
 from pd.core.page_pool import PagePool
 from pd.core.sequence import Sequence
-from pd.kv_offload.swap import SwapSpace
-
-
-class RefCountedSwap:
-    """A page is parked once, and forgotten when the last sequence that parked it has ended."""
-
-    def __init__(self, parking: SwapSpace) -> None:
-        self.swap_in = parking.swap_in
-        self._parking = parking
-        self._owners = Counter[Hashable]()
-
-    def swap_out(self, key: Hashable, page: int) -> bool:
-        if key not in self._owners and not self._parking.swap_out(key, page):
-            return False
-        self._owners[key] += 1
-        return True
-
-    def free(self, key: Hashable) -> None:
-        self._owners[key] -= 1
-        if not self._owners[key]:
-            del self._owners[key]
-            self._parking.free(key)
+from pd.kv_offload.swap import RefCountedSwap
 
 
 class SparsePageTable:
-    """No step may be in flight while it moves pages."""
+    """Moves one sequence's pages into and out of its page table. No step may be in flight while it does."""
 
-    def __init__(self, sequence: Sequence, pool: PagePool, parking: RefCountedSwap, events: Counter[str]) -> None:
+    def __init__(self, sequence: Sequence, pool: PagePool, swap: RefCountedSwap, events: Counter[str]) -> None:
         self.lost: set[int] = set()
+        """The dropped pages that could not be brought back. The sequence goes on without them."""
         self._sequence = sequence
         self._pool = pool
-        self._parking = parking
+        self._swap = swap
         self._events = events
 
-        self._exact_keys: list[bytes] = []
-        self._left_out: set[int] = set()
-        self._aside: dict[int, int] = {}  # left out and still held, with their places in the pool
-        self._parked: set[int] = set()  # They stay so when they are recalled, and then leave without a copy.
+        self._exact_hashes: list[bytes] = []
+        self._dropped: set[int] = set()
+        self._pending_swap_out: dict[int, int] = {}  # the dropped pages that are still held, by number
+        self._swapped_out: set[int] = set()  # A page keeps its copy when it is swapped in, so it is copied only once.
 
     @property
     def is_stale(self) -> bool:
-        """Whether the scheduler has taken the sequence's pages: it has ended, or must be computed again."""
-        return (
-            not self._sequence.pages
-            or self._sequence.num_dropped_tokens != len(self._left_out) * self._pool.page_tokens
-        )
+        """Whether the scheduler has taken the sequence's pages, because it has ended or was preempted."""
+        num_dropped_tokens = len(self._dropped) * self._pool.page_tokens
+        return not self._sequence.pages or self._sequence.num_dropped_tokens != num_dropped_tokens
 
     @property
-    def whole_residents(self) -> int:
+    def num_resident_pages(self) -> int:
+        """How many full pages are in the table."""
         return (self._sequence.num_computed_tokens - self._sequence.num_dropped_tokens) // self._pool.page_tokens
 
     def residents(self) -> list[int]:
-        whole = self._sequence.num_computed_tokens // self._pool.page_tokens
-        return [number for number in range(whole) if number not in self._left_out]
+        """Returns the numbers of the full pages that are in the table."""
+        num_full_pages = self._sequence.num_computed_tokens // self._pool.page_tokens
+        return [number for number in range(num_full_pages) if number not in self._dropped]
 
-    def arrange(self, wanted: set[int], most_parked: int) -> None:
-        """Pages leave before others come, so that a swap takes no more of the pool."""
-        sequence, residents = self._sequence, self.residents()
-        if not self._left_out:
-            self._exact_keys = sequence.page_hashes[: sequence.num_hashed_pages]
-        table, unfinished = dict(zip(residents, sequence.pages, strict=False)), sequence.pages[len(residents) :]
+    def arrange(self, wanted: set[int], max_swap_outs: int) -> None:
+        """Makes the `wanted` pages resident, as far as they can be had, and drops the others.
+
+        Pages leave before others come, so that an exchange needs no extra room in the pool.
+        """
+        sequence = self._sequence
+        residents = self.residents()
+        if not self._dropped:
+            self._exact_hashes = sequence.page_hashes[: sequence.num_hashed_pages]
+        table = dict(zip(residents, sequence.pages, strict=False))
+        partial_pages = sequence.pages[len(residents) :]
 
         for number in sorted(table.keys() - wanted):
-            self._aside[number] = table.pop(number)
-            self._left_out.add(number)
-        table |= {number: self._aside.pop(number) for number in wanted & self._aside.keys()}
-        self.swap_out(most_parked)
+            self._pending_swap_out[number] = table.pop(number)
+            self._dropped.add(number)
+        table |= {number: self._pending_swap_out.pop(number) for number in wanted & self._pending_swap_out.keys()}
+        self.swap_out(max_swap_outs)
         for number in sorted(wanted - table.keys()):
-            if (page := self._recall(number)) is not None:
+            if (page := self._swap_in(number)) is not None:
                 table[number] = page
 
-        self._events["residency_recalled"] += len(self._left_out & table.keys())
-        self._left_out -= table.keys()
-        sequence.pages = [table[number] for number in sorted(table)] + unfinished
-        sequence.num_dropped_tokens = len(self._left_out) * self._pool.page_tokens
+        self._events["residency_recalled"] += len(self._dropped & table.keys())
+        self._dropped -= table.keys()
+        sequence.pages = [table[number] for number in sorted(table)] + partial_pages
+        sequence.num_dropped_tokens = len(self._dropped) * self._pool.page_tokens
 
-    def swap_out(self, most: int) -> None:
-        """Frees pages that were set aside, last first, as a prefix cache prefers. With no room they stay held."""
-        for number in list(islice(reversed(self._aside), most)):
-            if number not in self._parked:
-                if not self._parking.swap_out(self._key(number), self._aside[number]):
+    def swap_out(self, limit: int) -> None:
+        """Swaps out and releases up to `limit` dropped pages. If the swap space is full, they stay held.
+
+        The last page goes first, which is the order that the prefix cache prefers.
+        """
+        for number in list(islice(reversed(self._pending_swap_out), limit)):
+            if number not in self._swapped_out:
+                if not self._swap.swap_out(self._key(number), self._pending_swap_out[number]):
                     self._events["residency_not_parked"] += 1
                     return
-                self._parked.add(number)
+                self._swapped_out.add(number)
                 self._events["residency_parked"] += 1
-            self._pool.release([self._aside.pop(number)])
+            self._pool.release([self._pending_swap_out.pop(number)])
 
     def close(self) -> None:
-        self._pool.release([self._aside[number] for number in sorted(self._aside)])
-        for number in self._parked:
-            self._parking.free(self._key(number))
+        """Releases the dropped pages, in the pool and in the swap space."""
+        self._pool.release([self._pending_swap_out[number] for number in sorted(self._pending_swap_out)])
+        for number in self._swapped_out:
+            self._swap.free(self._key(number))
 
     def _key(self, number: int) -> Hashable:
-        return self._exact_keys[number] if number < len(self._exact_keys) else (self, number)
+        """Returns a page's key in the swap space. Only an exact page's key is shared with other sequences."""
+        return self._exact_hashes[number] if number < len(self._exact_hashes) else (self, number)
 
-    def _recall(self, number: int) -> int | None:
-        """None if the pool is full, or the page is lost."""
-        if (acquired := self._pool.acquire(self._exact_keys[number : number + 1], 1)) is None:
+    def _swap_in(self, number: int) -> int | None:
+        """Brings a page back from the prefix cache or the swap space.
+
+        Returns its index in the pool, or None if the pool is full or the page is lost.
+        """
+        hashes = self._exact_hashes[number : number + 1]  # empty for a lossy page
+        acquired = self._pool.acquire(hashes, 1)
+        if acquired is None:
             return None
         [page], was_cached = acquired
-        if was_cached or self._parking.swap_in(self._key(number), page):
+        if was_cached or self._swap.swap_in(self._key(number), page):
             return page
 
         self._pool.release([page])

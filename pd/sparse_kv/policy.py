@@ -1,8 +1,7 @@
-"""Which of a sequence's whole pages it attends to. Pages are known here by their numbers within the sequence.
+"""Decides which pages each long sequence attends to, and when its pages are scored.
 
-Bounded residency as an aid of the engine: it has long streams scored, and between steps keeps each to its budget.
-
-A sequence is first scored in a step that sees all of its pages. Preemption makes it whole again, and it starts afresh.
+Pages are known here by their numbers within the sequence. A sequence is first scored in a step that sees all of its
+pages. After a preemption it is prefilled in full again, and starts afresh.
 """
 
 from collections import Counter
@@ -17,139 +16,164 @@ from pd.core.engine import Discarded, SequenceOutput, Step, StepHook
 from pd.core.page_pool import PagePool
 from pd.core.scheduler import Chunk
 from pd.core.sequence import Sequence
-from pd.kv_offload.swap import SwapSpace
-from pd.sparse_kv.page_table import RefCountedSwap, SparsePageTable
+from pd.kv_offload.swap import RefCountedSwap, SwapSpace
+from pd.sparse_kv.page_table import SparsePageTable
 from pd.sparse_kv.scoring import MAX_SCORED_SEQUENCES, SINK_PAGES, PageKeyBounds, PageScorer, PageScoringRequest, Scores
 
+TOKENS_BETWEEN_SCORINGS = 4
+
 RECENT_PAGES = 2
+"""A sequence always attends to this many of its last full pages."""
 
-NEIGHBOUR_SHARE = 0.25
-"""Of a page's score, what the pages beside it get at least. What is being read may go on there."""
+NEIGHBOUR_FRACTION = 0.25
+"""A page's neighbours get at least this fraction of its score, since the passage in use may continue in them."""
 
-COOLING = 0.5
-"""Of a page's heat, what is left at the next scoring."""
+IMPORTANCE_DECAY = 0.5
+"""The fraction of a page's importance that is left at the next scoring."""
 
-HEAD_START = 2.0
-"""How many times as hot a page must be to take a resident one's place."""
-
-
-def update_importance(heat: Scores, scores: Scores) -> Scores:
-    """The pages' heat after a scoring, which may cover more of them."""
-    beside = NEIGHBOUR_SHARE * np.pad(scores, 1)
-    cooled = COOLING * np.pad(heat, (0, len(scores) - len(heat)))
-    hottest: Scores = np.max([scores, beside[:-2], beside[2:], cooled], axis=0)
-    return hottest
+RESIDENT_BONUS = 2.0
+"""A page must be this many times as important as a resident page to take its place."""
 
 
-def select_pages(heat: Scores, resident: list[int], lost: Container[int], room: int, most_recalls: int) -> set[int]:
-    """As many pages as there is room for. One that has yet to be scored stays, even beyond that."""
-    latest = range(min(len(heat), resident[-1] + 1 - RECENT_PAGES), resident[-1] + 1)
-    chosen, present = {*range(SINK_PAGES), *latest}, set(resident)
+def update_importance(importance: Scores, scores: Scores) -> Scores:
+    """Returns each page's importance after a scoring, which may cover more pages than the last one.
 
-    weights = heat.copy()
-    weights[[number for number in resident if number < len(heat)]] *= HEAD_START
+    It is the highest of the page's score, a fraction of its neighbours' scores, and its decayed importance.
+    """
+    beside = NEIGHBOUR_FRACTION * np.pad(scores, 1)
+    decayed = IMPORTANCE_DECAY * np.pad(importance, (0, len(scores) - len(importance)))
+    highest: Scores = np.max([scores, beside[:-2], beside[2:], decayed], axis=0)
+    return highest
+
+
+def select_pages(
+    importance: Scores, resident: list[int], lost: Container[int], room: int, max_swap_ins: int
+) -> set[int]:
+    """Returns the `room` pages to attend to: the sink pages, the most recent, and then the most important.
+
+    At most `max_swap_ins` of them are not resident now. A page that has no score yet stays, even beyond `room`.
+    """
+    latest = range(min(len(importance), resident[-1] + 1 - RECENT_PAGES), resident[-1] + 1)
+    chosen = {*range(SINK_PAGES), *latest}
+    present = set(resident)
+
+    weights = importance.copy()
+    weights[[number for number in resident if number < len(importance)]] *= RESIDENT_BONUS
     for number in np.argsort(-weights, kind="stable").tolist():
         if len(chosen) >= room:
             break
         if number in present:
             chosen.add(number)
-        elif most_recalls and number not in lost:
+        elif max_swap_ins and number not in lost:
             chosen.add(number)
-            most_recalls -= 1
+            max_swap_ins -= 1
     return chosen
-
-
-TOKENS_BETWEEN_SCORINGS = 4
 
 
 @dataclass(frozen=True)
 class SparseKVLimits:
-    """For each sequence, in pages."""
+    """The limits for each sequence, in pages."""
 
-    resident: int  # with the one that is being written
-    parked_a_step: int
+    resident: int  # including the page that is being written
+    max_swap_outs: int  # in one step
 
     @property
-    def recalled_a_step(self) -> int:
-        """Fewer than may be parked, so that what they replace does not pile up."""
-        return self.parked_a_step // 2
+    def max_swap_ins(self) -> int:
+        """Half as many as may be swapped out, so that the pages which these replace do not pile up in the pool."""
+        return self.max_swap_outs // 2
 
 
 @dataclass
 class _SequenceState:
-    lodging: SparsePageTable
-    summaries: PageKeyBounds
-    heat: Scores = field(default_factory=lambda: np.zeros(0, np.float32))
+    """What the policy keeps for one long sequence."""
+
+    page_table: SparsePageTable
+    key_bounds: PageKeyBounds
+    importance: Scores = field(default_factory=lambda: np.zeros(0, np.float32))
     due_at: int = 0  # the sequence's length at its next scoring
-    has_news: bool = False
+    has_new_scores: bool = False
 
 
 class SparseKVPolicy(StepHook):
+    """The engine hook that has long sequences scored, and keeps each within its budget of pages between steps."""
+
     def __init__(
-        self, pool: PagePool, parking: SwapSpace, scorer: PageScorer, bounds: SparseKVLimits, events: Counter[str]
+        self, pool: PagePool, swap: SwapSpace, scorer: PageScorer, limits: SparseKVLimits, events: Counter[str]
     ) -> None:
         self._pool = pool
-        self._parking = RefCountedSwap(parking)
+        self._swap = RefCountedSwap(swap)
         self._scorer = scorer
-        self._bounds = bounds
+        self._limits = limits
         self._events = events
-        self._wards: dict[Sequence, _SequenceState] = {}
-        self._scorings: list[tuple[_SequenceState, PageScoringRequest]] = []
+        self._states: dict[Sequence, _SequenceState] = {}
+        self._requests: list[tuple[_SequenceState, PageScoringRequest]] = []
 
     def before_schedule(self) -> None:
-        self._discharge()
-        bounds, room = self._bounds, self._bounds.resident - 1
-        for ward in self._wards.values():
-            lodging = ward.lodging
-            if ward.has_news or (len(ward.heat) and lodging.whole_residents > room):
-                wanted = select_pages(ward.heat, lodging.residents(), lodging.lost, room, bounds.recalled_a_step)
-                lodging.arrange(wanted, bounds.parked_a_step)
-                ward.has_news = False
+        """Selects pages anew for each sequence that has new scores or is over its budget, and swaps pages out."""
+        self._drop_finished()
+        limits = self._limits
+        room = limits.resident - 1  # for full pages
+        for state in self._states.values():
+            page_table = state.page_table
+            if state.has_new_scores or (len(state.importance) and page_table.num_resident_pages > room):
+                wanted = select_pages(
+                    state.importance, page_table.residents(), page_table.lost, room, limits.max_swap_ins
+                )
+                page_table.arrange(wanted, limits.max_swap_outs)
+                state.has_new_scores = False
             else:
-                lodging.swap_out(bounds.parked_a_step)
+                page_table.swap_out(limits.max_swap_outs)
 
     def after_schedule(self, step: Step) -> None:
-        """When one is due the others are scored too, which leaves the steps between to speculation."""
-        self._discharge()
+        """Runs the step through the scorer if a sequence is due for scoring.
+
+        The other long sequences are then scored too, which leaves the steps in between to speculative decoding.
+        """
+        self._drop_finished()
         for chunk in step.chunks:
             chunk.sequence.used_sparse_kv |= chunk.sequence.num_dropped_tokens > 0
 
-        wards = {piece: self._ward(chunk.sequence) for piece, chunk in enumerate(step.chunks) if self._is_long(chunk)}
-        overdue = {piece: step.chunks[piece].end - ward.due_at for piece, ward in wards.items()}
+        states = {
+            index: self._state_of(chunk.sequence) for index, chunk in enumerate(step.chunks) if self._is_long(chunk)
+        }
+        overdue = {index: step.chunks[index].end - state.due_at for index, state in states.items()}
         if step.runner_override or max(overdue.values(), default=-1) < 0:
             return
 
-        for piece in nlargest(MAX_SCORED_SEQUENCES, overdue, key=overdue.__getitem__):
-            ward = wards[piece]
-            self._scorings.append((ward, PageScoringRequest(piece, ward.summaries)))
-        step.runner_override = partial(self._scorer.run, [scoring for _, scoring in self._scorings])
+        for index in nlargest(MAX_SCORED_SEQUENCES, overdue, key=overdue.__getitem__):
+            state = states[index]
+            self._requests.append((state, PageScoringRequest(index, state.key_bounds)))
+        step.runner_override = partial(self._scorer.run, [request for _, request in self._requests])
 
-    def after_commit(self, step: Step, progress: list[SequenceOutput]) -> list[SequenceOutput]:
+    def after_commit(self, step: Step, outputs: list[SequenceOutput]) -> list[SequenceOutput]:
+        """Turns the step's scores into importances."""
         assert step.results is not None
-        for ward, scoring in self._scorings:
-            if isinstance(step.results[scoring.piece], Discarded):
+        for state, request in self._requests:
+            if isinstance(step.results[request.index], Discarded):
                 continue  # Its token is computed and scored again, and must see the same pages then.
-            ward.due_at = step.chunks[scoring.piece].end + TOKENS_BETWEEN_SCORINGS
-            if scoring.scores is None:
+            state.due_at = step.chunks[request.index].end + TOKENS_BETWEEN_SCORINGS
+            if request.scores is None:
                 self._events["residency_failures"] += 1
             else:
                 self._events["residency_scorings"] += 1
-                ward.heat, ward.has_news = update_importance(ward.heat, scoring.scores), True
-        self._scorings = []
-        self._discharge()
-        return progress
+                state.importance = update_importance(state.importance, request.scores)
+                state.has_new_scores = True
+        self._requests = []
+        self._drop_finished()
+        return outputs
 
     def _is_long(self, chunk: Chunk) -> bool:
-        """Whether it will have another step, which all of its pages would take beyond the budget."""
-        budget = self._bounds.resident * self._pool.page_tokens
+        """Returns whether the sequence will have another step, in which all its pages would exceed the budget."""
+        budget = self._limits.resident * self._pool.page_tokens
         return chunk.samples and budget <= chunk.end < chunk.sequence.max_length - 1
 
-    def _ward(self, sequence: Sequence) -> _SequenceState:
-        if sequence not in self._wards:
-            lodging = SparsePageTable(sequence, self._pool, self._parking, self._events)
-            self._wards[sequence] = _SequenceState(lodging, self._scorer.new_summaries())
-        return self._wards[sequence]
+    def _state_of(self, sequence: Sequence) -> _SequenceState:
+        if sequence not in self._states:
+            page_table = SparsePageTable(sequence, self._pool, self._swap, self._events)
+            self._states[sequence] = _SequenceState(page_table, self._scorer.new_key_bounds())
+        return self._states[sequence]
 
-    def _discharge(self) -> None:
-        for sequence in [sequence for sequence, ward in self._wards.items() if ward.lodging.is_stale]:
-            self._wards.pop(sequence).lodging.close()
+    def _drop_finished(self) -> None:
+        """Forgets the sequences that have ended or were preempted."""
+        for sequence in [sequence for sequence, state in self._states.items() if state.page_table.is_stale]:
+            self._states.pop(sequence).page_table.close()

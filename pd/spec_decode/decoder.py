@@ -1,12 +1,8 @@
-"""Draws each stream's tokens exactly as plain steps would, for as long as its tree has guessed them.
+"""Runs speculative steps: it drafts, verifies, and commits the accepted tokens.
 
-A draw is made only once the path to it is accepted, so penalties and grammars never see a rejected guess. A path
-also ends where its grammar mask is late or has failed. The next step then asks for that mask as a plain step would.
-
-Speculation as an aid of the engine. It acts in steps that read no prompt.
-
-A root's row is exactly the plain step's, so the engine commits its token as usual, and after an error runs that plain
-step. Guesses are computed in borrowed pages and slots, and those that were accepted are committed here.
+A root's row of logits is exactly that of the non-speculative step. So the engine commits the root's token as usual, and
+after an error it simply runs the non-speculative step. Draft tokens are computed in borrowed pages and state slots, and
+the accepted ones are committed here.
 """
 
 import time
@@ -15,7 +11,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
 
-from pd.core.engine import SampleFn, SequenceError, SequenceOutput, Step, StepHook, Work, is_decode
+from pd.core.batch import ScheduledSequence
+from pd.core.engine import SampleFn, SequenceError, SequenceOutput, Step, StepHook, is_decode
 from pd.core.page_pool import pages_for
 from pd.core.sampling import LogitsContext, SampleRequest, sampling_at
 from pd.core.scheduler import Scheduler
@@ -28,164 +25,196 @@ from wire.messages import Token
 
 @dataclass
 class AcceptedPath:
-    """Each node gave the token of its index. There are none if the root had no mask, or logits of NaN."""
+    """The nodes of one tree that were accepted, from its root down, and the token that was sampled after each.
+
+    Both lists are empty if the root's grammar mask was missing or its logits were NaN.
+    """
 
     nodes: list[DraftNode] = field(default_factory=list)
     tokens: list[Token] = field(default_factory=list)
 
 
 def verify_trees(
-    roots: dict[DraftNode, LogitsContext | None], rows: dict[DraftNode, int], draw: SampleFn
+    roots: dict[DraftNode, LogitsContext | None], rows: dict[DraftNode, int], sample: SampleFn
 ) -> list[AcceptedPath]:
-    """Returns a verdict for each root, which comes with the history of its plain step."""
-    verdicts = {root: AcceptedPath() for root in roots}
-    reached = {root: root for root in roots}  # from each node that is drawn next to its root
+    """Samples each sequence's tokens exactly as non-speculative steps would, for as long as its tree has them.
+
+    Each root comes with the logits context of its non-speculative step. A node is sampled only once the path to it is
+    accepted, so penalties and grammars never see a rejected draft token. A path also ends where its grammar mask is
+    late or has failed, and the next step then asks for that mask as usual.
+    """
+    paths = {root: AcceptedPath() for root in roots}
+    reached = {root: root for root in roots}  # the nodes to sample after in this round, each with its root
     while True:
-        wanted = {node: _wanted(node, rows[node], roots[root]) for node, root in reached.items()}
-        wanted = {node: each for node, each in wanted.items() if _has_mask_in_time(each.context)}
-        if not wanted:
-            return list(verdicts.values())
+        requests = {node: _sample_request(node, rows[node], roots[root]) for node, root in reached.items()}
+        requests = {node: each for node, each in requests.items() if _has_mask_in_time(each.context)}
+        if not requests:
+            return list(paths.values())
 
         children = {}
-        for node, token in zip(wanted, draw(list(wanted.values())), strict=True):
-            if token is not None:  # Else the sequence fails, now or at this position's plain step.
+        for node, token in zip(requests, sample(list(requests.values())), strict=True):
+            if token is not None:  # After NaN logits the sequence fails, now or when a later step reaches them.
                 root = reached[node]
-                verdicts[root].nodes.append(node)
-                verdicts[root].tokens.append(token)
-                if (child := (node.children or {}).get(token.id)) in rows:
+                paths[root].nodes.append(node)
+                paths[root].tokens.append(token)
+                child = (node.children or {}).get(token.id)
+                if child in rows:  # The token was drafted and verified, so the logits after it are at hand.
                     children[child] = root
         reached = children
 
 
-def _wanted(node: DraftNode, row: int, history: LogitsContext | None) -> SampleRequest:
-    """Describes the node's draw, and starts its mask. If the root has no history, no node below it has one."""
+def _sample_request(node: DraftNode, row: int, context: LogitsContext | None) -> SampleRequest:
+    """Returns the request to sample after a node, and starts its mask. It has a context only if its root has one."""
     sampling = node.sequence.sampling
     assert sampling is not None
-    if history is not None and node.path:
-        mask = history.mask.after(node.path) if history.mask else None
-        history = replace(history, draft_tokens=node.path, mask=mask)
-    return SampleRequest(row, sampling_at(sampling, node.position + 1), history)
+    if context is not None and node.path:
+        mask = context.mask.after(node.path) if context.mask else None
+        context = replace(context, draft_tokens=node.path, mask=mask)
+    return SampleRequest(row, sampling_at(sampling, node.position + 1), context)
 
 
-def _has_mask_in_time(history: LogitsContext | None) -> bool:
-    return history is None or history.mask is None or history.mask.wait()
+def _has_mask_in_time(context: LogitsContext | None) -> bool:
+    return context is None or context.mask is None or context.mask.wait()
 
 
 @dataclass
 class _SpecStep:
+    """The speculative step that is in flight."""
+
     roots: list[DraftNode]
-    branches: TreeBatch | None = None
-    verdicts: dict[Sequence, AcceptedPath] = field(default_factory=dict)  # empty if it raised
+    tree_batch: TreeBatch | None = None  # stays None if the step raises
+    paths: dict[Sequence, AcceptedPath] = field(default_factory=dict)
 
 
 class SpecDecoder(StepHook):
+    """The engine hook for speculative decoding. It acts only in steps that prefill nothing."""
+
     def __init__(
         self,
         scheduler: Scheduler,
-        verify: Callable[[list[Work]], SampleFn],
+        verify: Callable[[list[ScheduledSequence]], SampleFn],
         drafter: Drafter,
-        most_guesses: int,
+        max_draft_tokens: int,
         events: Counter[str],
         now: Callable[[], float] = time.monotonic,
     ) -> None:
         self._scheduler = scheduler
         self._verify = verify
         self._drafter = drafter
-        self._most_guesses = most_guesses
+        self._max_draft_tokens = max_draft_tokens
         self._events = events
         self._now = now
-        self._grower = TreeBuilder(drafter, AcceptanceRates(), now)
-        self._costs = SpecBudget()
-        self._loan = DraftAllocation()
-        self._try: _SpecStep | None = None
+        self._builder = TreeBuilder(drafter, AcceptanceRates(), now)
+        self._budget = SpecBudget()
+        self._allocation = DraftAllocation()
+        self._in_flight: _SpecStep | None = None
 
     def before_schedule(self) -> None:
-        """The loan goes back here and not at the commit, where a fall in the pages held would be news for routers."""
-        self._scheduler.pool.release(self._loan.pages)
-        self._scheduler.states.release_slots(*self._loan.slots or ())
-        self._loan = DraftAllocation()
+        """Releases the last step's draft allocation.
+
+        This does not happen at the commit, where a fall in the pages held would be reported to the routers as news.
+        """
+        self._scheduler.pool.release(self._allocation.pages)
+        self._scheduler.states.release_slots(*self._allocation.slots or ())
+        self._allocation = DraftAllocation()
 
     def after_schedule(self, step: Step) -> None:
+        """Takes over a decode-only step. Without a draft allocation it drafts nothing, and measures the baseline."""
         if step.runner_override or not all(map(is_decode, step.chunks)):
             return
-        if self._costs.may_guess(len(step.chunks)):
+        if self._budget.may_draft(len(step.chunks)):
             pool = self._scheduler.pool
-            count = min(self._most_guesses, pool.available // 2)  # Leases are granted while the step runs.
-            self._loan = DraftAllocation(
-                [pool.allocate() for _ in range(count)], self._scheduler.states.reserve_draft_slots(count)
-            )
-        self._try = _SpecStep([DraftNode(chunk.sequence) for chunk in step.chunks])
-        step.runner_override = partial(self._run, self._try)
+            # Half of the available pages are left for requests that are admitted while the step runs.
+            count = min(self._max_draft_tokens, pool.available // 2)
+            pages = [pool.allocate() for _ in range(count)]
+            self._allocation = DraftAllocation(pages, self._scheduler.states.reserve_draft_slots(count))
+        self._in_flight = _SpecStep([DraftNode(chunk.sequence) for chunk in step.chunks])
+        step.runner_override = partial(self._run, self._in_flight)
 
-    def after_commit(self, step: Step, progress: list[SequenceOutput]) -> list[SequenceOutput]:
-        attempt, self._try = self._try, None
-        if attempt is None:
-            return progress
+    def after_commit(self, step: Step, outputs: list[SequenceOutput]) -> list[SequenceOutput]:
+        """Adds the accepted draft tokens to the sequences and to their outputs."""
+        spec_step, self._in_flight = self._in_flight, None
+        if spec_step is None:
+            return outputs
 
-        if attempt.branches is None:
-            self._note_failure(step)
-        elif guesses := len(attempt.branches.rows) - len(attempt.roots):
-            progress = [self._extend(item, attempt.verdicts[item.sequence], attempt.branches) for item in progress]
-            accepted = sum(len(item.tokens[1:]) for item in progress)
-            self._events.update(speculation_steps=1, speculation_guesses=guesses, speculation_accepted=accepted)
-        if not self._scheduler.num_decoding:
+        if spec_step.tree_batch is None:
+            self._record_failure(step)
+        elif num_drafts := len(spec_step.tree_batch.rows) - len(spec_step.roots):
+            outputs = [
+                self._extend(output, spec_step.paths[output.sequence], spec_step.tree_batch) for output in outputs
+            ]
+            accepted = sum(len(output.tokens[1:]) for output in outputs)
+            self._events.update(speculation_steps=1, speculation_guesses=num_drafts, speculation_accepted=accepted)
+        if not self._scheduler.num_decoding:  # No step follows, and an idle node must hold no pages.
             self.before_schedule()
-        return progress
+        return outputs
 
-    def _note_failure(self, step: Step) -> None:
-        """A request's own fault is none of guessing's, or one client could stop that for all."""
+    def _record_failure(self, step: Step) -> None:
+        """Starts a cooldown after a speculative step has raised, unless the non-speculative step failed too.
+
+        Then a request was at fault, and one client must not be able to stop speculation for all.
+        """
         assert step.results is not None
-        is_plain_too = any(isinstance(outcome, SequenceError) for outcome in step.results)
-        if not is_plain_too:
-            self._costs.fine()
+        fails_anyway = any(isinstance(result, SequenceError) for result in step.results)
+        if not fails_anyway:
+            self._budget.start_cooldown()
             self._events["speculation_failures"] += 1
 
-    def _run(self, attempt: _SpecStep, work: list[Work]) -> list[Token | None]:
-        roots, costs, began_at, guesses = attempt.roots, self._costs, self._now(), []
-        if self._loan:
-            plain_s = costs.plain_s(len(roots))
-            self._drafter.begin_step(self._loan.pages, costs.purse(len(roots)) * plain_s)
-            guesses = self._grower.grow(roots, costs.prices(len(roots), len(self._loan)), plain_s)
+    def _run(self, spec_step: _SpecStep, batch: list[ScheduledSequence]) -> list[Token | None]:
+        """Drafts and verifies, in place of the engine's runner. Returns the token that was sampled after each root."""
+        roots = spec_step.roots
+        budget = self._budget
+        began_at = self._now()
+        drafts = []
+        if self._allocation:
+            baseline_s = budget.baseline_s(len(roots))
+            self._drafter.begin_step(self._allocation.pages, budget.credit(len(roots)) * baseline_s)
+            drafts = self._builder.grow(roots, budget.step_costs(len(roots), len(self._allocation)), baseline_s)
         drafted_at = self._now()
 
-        branches = TreeBatch(dict(zip(roots, work, strict=True)), guesses, self._loan, self._scheduler.pool.page_tokens)
-        histories = {root: piece.logits_context for root, piece in zip(roots, work, strict=True)}
-        verdicts = verify_trees(histories, branches.rows, self._verify(branches.pieces))
-        drawn = (pair for verdict in verdicts for pair in zip(verdict.nodes, verdict.tokens, strict=True))
-        self._drafter.on_verified(branches.pieces, {branches.rows[node]: token.id for node, token in drawn})
-        accepted = sum(len(verdict.tokens[1:]) for verdict in verdicts)
-        costs.add_step(len(roots), len(guesses), accepted, drafted_at - began_at, self._now() - drafted_at)
+        root_entries = dict(zip(roots, batch, strict=True))
+        tree_batch = TreeBatch(root_entries, drafts, self._allocation, self._scheduler.pool.page_tokens)
+        contexts = {root: entry.logits_context for root, entry in root_entries.items()}
+        paths = verify_trees(contexts, tree_batch.rows, self._verify(tree_batch.entries))
+        sampled = (pair for path in paths for pair in zip(path.nodes, path.tokens, strict=True))
+        self._drafter.on_verified(tree_batch.entries, {tree_batch.rows[node]: token.id for node, token in sampled})
+        accepted = sum(len(path.tokens[1:]) for path in paths)
+        budget.add_step(len(roots), len(drafts), accepted, drafted_at - began_at, self._now() - drafted_at)
 
-        for root, verdict in zip(roots, verdicts, strict=True):
-            self._grower.odds.learn(root, [token.id for token in verdict.tokens])
-            attempt.verdicts[root.sequence] = verdict
-        attempt.branches = branches
-        return [next(iter(verdict.tokens), None) for verdict in verdicts]
+        for root, path in zip(roots, paths, strict=True):
+            self._builder.acceptance_rates.update(root, [token.id for token in path.tokens])
+            spec_step.paths[root.sequence] = path
+        spec_step.tree_batch = tree_batch
+        return [next(iter(path.tokens), None) for path in paths]
 
-    def _extend(self, progress: SequenceOutput, verdict: AcceptedPath, branches: TreeBatch) -> SequenceOutput:
-        """Commits the accepted guesses one by one, as plain steps would have."""
-        sequence = progress.sequence
-        if len(verdict.nodes) < 2:
-            return progress
+    def _extend(self, output: SequenceOutput, path: AcceptedPath, tree_batch: TreeBatch) -> SequenceOutput:
+        """Commits the accepted draft tokens one by one, as non-speculative steps would have."""
+        sequence = output.sequence
+        if len(path.nodes) < 2:
+            return output
 
-        end = sequence.num_computed_tokens + len(verdict.nodes) - 1
+        end = sequence.num_computed_tokens + len(path.nodes) - 1
         length = pages_for(end - sequence.num_dropped_tokens, self._scheduler.pool.page_tokens)
-        self._swap_pages(sequence, branches.piece_of[verdict.nodes[-1]].pages[:length])
-        for node, token in zip(verdict.nodes[1:], verdict.tokens[1:], strict=True):
-            if self._loan.slots is not None:
-                self._loan.slots.remove(slot := branches.piece_of[node].states[1])
+        self._adopt_pages(sequence, tree_batch.entry_of[path.nodes[-1]].pages[:length])
+        for node, token in zip(path.nodes[1:], path.tokens[1:], strict=True):
+            if self._allocation.slots is not None:
+                _, slot = tree_batch.entry_of[node].states
+                self._allocation.slots.remove(slot)
                 sequence.next_state_slots.append(slot)
             self._scheduler.advance(sequence, sequence.num_computed_tokens + 1)
             sequence.tokens.append(token.id)
 
         if sequence.finish is not None:
             self._scheduler.abort(sequence)
-        return SequenceOutput(sequence, tuple(verdict.tokens))
+        return SequenceOutput(sequence, tuple(path.tokens))
 
-    def _swap_pages(self, sequence: Sequence, pages: list[int]) -> None:
-        """Only the last of its pages can differ. That one is not full, so it was never published."""
+    def _adopt_pages(self, sequence: Sequence, pages: list[int]) -> None:
+        """Gives the sequence the accepted chain's page table.
+
+        Of the sequence's own pages only the last can differ. That page is not full, so it is not in the prefix cache.
+        """
         last = len(sequence.pages) - 1
-        self._loan.pages.append(sequence.pages[last])
+        self._allocation.pages.append(sequence.pages[last])
         for page in pages[last:]:
-            self._loan.pages.remove(page)
+            self._allocation.pages.remove(page)
         sequence.pages = pages

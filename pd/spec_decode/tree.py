@@ -1,67 +1,80 @@
-"""Grows the streams' trees best first, for as long as more guesses promise more tokens a second.
-
-Lays trees out as the pieces of one pass.
-
-A tree is cut into chains. Each has its own pages from the one that holds its first token, and the pass copies into that
-page what comes before. So each guess sees its own path at its true positions, as a plain step would, and the table of
-the chain in which the accepted path ends is the sequence's new table.
-"""
+"""Builds the draft trees of a step, and lays them out as one batch."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from itertools import accumulate
 
-from pd.core.engine import Work
+from pd.core.batch import ScheduledSequence
 from pd.core.page_pool import pages_for
 from pd.spec_decode.budget import AcceptanceRates
 from pd.spec_decode.drafters.base import Drafter, DraftNode, DraftToken
 
 MIN_PATH_PROB = 0.15
-"""The drafter is not asked what follows a less likely node."""
+"""A node is not expanded if its whole path is less likely than this to be accepted."""
 
 
 @dataclass(frozen=True)
 class TreeBuilder:
+    """Grows the trees of all sequences best first, for as long as more draft tokens promise more tokens a second."""
+
     drafter: Drafter
-    odds: AcceptanceRates
+    acceptance_rates: AcceptanceRates
     now: Callable[[], float]
 
-    def grow(self, roots: list[DraftNode], prices: list[float], plain_s: float) -> list[DraftNode]:
-        """The guesses to verify, likeliest first, and so parents before their children."""
-        guesses: list[DraftNode] = []
+    def grow(self, roots: list[DraftNode], step_costs: list[float], baseline_s: float) -> list[DraftNode]:
+        """Returns the draft nodes to verify, most probable first, which puts parents before their children.
+
+        Each round asks the drafter about some nodes, and then chooses the number of draft tokens with the most expected
+        tokens for its cost. The next round expands the chosen leaves, unless it is expected to take more time than it
+        saves.
+        """
+        drafts: list[DraftNode] = []
         chosen: list[DraftNode] = []
-        asked, began_at = roots, self.now()
-        while asked:
-            asked_at = self.now()
-            for node, answers in zip(asked, self.drafter.propose(asked), strict=True):
-                guesses += self._attach(node, answers)
-            guesses.sort(key=lambda node: -node.path_prob)
+        frontier = roots
+        began_at = self.now()
+        while frontier:
+            round_began_at = self.now()
+            for node, proposals in zip(frontier, self.drafter.propose(frontier), strict=True):
+                drafts += self._attach(node, proposals)
+            drafts.sort(key=lambda node: -node.path_prob)
 
-            spent, round_price = (self.now() - began_at) / plain_s, (self.now() - asked_at) / plain_s
-            tokens = accumulate((node.path_prob for node in guesses), initial=float(len(roots)))
-            rates = [expected / (spent + price) for expected, price in zip(tokens, prices, strict=False)]
-            chosen = guesses[: rates.index(max(rates))]
+            spent = (self.now() - began_at) / baseline_s
+            round_cost = (self.now() - round_began_at) / baseline_s
+            # With the best n draft tokens, tokens[n] tokens are expected, at rates[n] for each baseline step of time.
+            tokens = accumulate((node.path_prob for node in drafts), initial=float(len(roots)))
+            rates = [expected / (spent + cost) for expected, cost in zip(tokens, step_costs, strict=False)]
+            chosen = drafts[: rates.index(max(rates))]
 
-            asked = [node for node in chosen if node.children is None and node.path_prob >= MIN_PATH_PROB]
-            if sum(node.path_prob * node.accept_prob for node in asked) < max(rates) * round_price:
+            frontier = [node for node in chosen if node.children is None and node.path_prob >= MIN_PATH_PROB]
+            if sum(node.path_prob * node.accept_prob for node in frontier) < max(rates) * round_cost:
                 break
         return chosen
 
-    def _attach(self, node: DraftNode, guesses: list[DraftToken]) -> list[DraftNode]:
-        """Nothing is drawn after a sequence's last token, so there is no use in guessing that one."""
-        sequence, node.children = node.sequence, {}
+    def _attach(self, node: DraftNode, drafts: list[DraftToken]) -> list[DraftNode]:
+        """Adds the drafter's proposals to a node as its children, and returns them.
+
+        Nothing is sampled after a sequence's last token, so stop tokens and tokens at the length limit are left out.
+        """
+        sequence = node.sequence
         assert sequence.sampling is not None
-        for guess in guesses if node.position + 2 < sequence.max_length else ():
-            if guess.token not in sequence.sampling.stop_tokens:
-                odds = self.odds.of(sequence, guess)
-                path = (*node.path, guess.token)
-                node.children[guess.token] = DraftNode(sequence, node, guess, path, odds, node.path_prob * odds)
+        node.children = {}
+        if node.position + 2 >= sequence.max_length:
+            return []
+        for draft in drafts:
+            if draft.token not in sequence.sampling.stop_tokens:
+                accept_prob = self.acceptance_rates.estimate(sequence, draft)
+                path = (*node.path, draft.token)
+                path_prob = node.path_prob * accept_prob
+                node.children[draft.token] = DraftNode(sequence, node, draft, path, accept_prob, path_prob)
         return list(node.children.values())
 
 
 @dataclass(frozen=True)
 class DraftAllocation:
-    """Each guess needs at most one page, and with recurrent state one slot."""
+    """The pages and state slots that a step borrows for its draft tokens. Its length is how many tokens they allow.
+
+    Each draft token needs at most one page, and with recurrent state one slot.
+    """
 
     pages: list[int] = field(default_factory=list)
     slots: list[int] | None = None
@@ -71,43 +84,63 @@ class DraftAllocation:
 
 
 class TreeBatch:
+    """Lays trees out as the batch of one forward pass, without a tree attention mask.
+
+    A tree is cut into chains, and each chain is one entry of the batch. A chain has pages of its own, from the page
+    that holds its first token, and the forward pass copies the earlier KV of that page from the parent chain. So each
+    draft token sees its own path at its true positions, as in a non-speculative step. The page table of the chain in
+    which the accepted path ends becomes the sequence's new table.
+    """
+
     def __init__(
-        self, trunks: dict[DraftNode, Work], guesses: list[DraftNode], loan: DraftAllocation, page_tokens: int
+        self,
+        roots: dict[DraftNode, ScheduledSequence],
+        drafts: list[DraftNode],
+        allocation: DraftAllocation,
+        page_tokens: int,
     ) -> None:
-        """`guesses` has parents before their children, and likelier siblings first."""
-        self.pieces: list[Work] = []
-        self.rows: dict[DraftNode, int] = {}
-        self.piece_of: dict[DraftNode, Work] = {}
+        """Takes each root with its non-speculative entry. `drafts` has parents first, and likelier siblings first."""
+        self.entries: list[ScheduledSequence] = []
+        self.rows: dict[DraftNode, int] = {}  # each node's row of logits
+        self.entry_of: dict[DraftNode, ScheduledSequence] = {}
 
         self._page_tokens = page_tokens
-        self._pages = iter(loan.pages)
-        self._slots = None if loan.slots is None else iter(loan.slots)
-        self._children: dict[DraftNode | None, list[DraftNode]] = {node: [] for node in (*trunks, *guesses)}
-        for node in guesses:
+        self._pages = iter(allocation.pages)
+        self._slots = None if allocation.slots is None else iter(allocation.slots)
+        self._children: dict[DraftNode | None, list[DraftNode]] = {node: [] for node in (*roots, *drafts)}
+        for node in drafts:
             self._children[node.parent].append(node)
-        for root, work in trunks.items():
-            self._add_chain(root, replace(work, samplings={}, logits_context=None))
+        for root, entry in roots.items():
+            self._add_chain(root, replace(entry, samplings={}, logits_context=None))
 
-    def _add_chain(self, first: DraftNode, piece: Work) -> None:
-        """A state is kept only at the end of a piece, so where there is one a chain has a single node."""
-        chain, forks = [first], []
-        while (children := self._children[chain[-1]]) and self._slots is None:
+    def _add_chain(self, first: DraftNode, entry: ScheduledSequence) -> None:
+        """Adds the chain of likeliest children from `first`, and then a chain for each branch off it.
+
+        Recurrent state is stored only at the end of an entry, so for a model that has it every chain is a single node.
+        """
+        chain = [first]
+        forks: list[DraftNode] = []
+        children = self._children[first]
+        while children and self._slots is None:
             chain.append(children[0])
             forks += children[1:]
+            children = self._children[chain[-1]]
         forks += children
 
-        missing = pages_for(piece.start + len(chain), self._page_tokens) - len(piece.pages)
-        pages = piece.pages + [next(self._pages) for _ in range(missing)]
-        piece = replace(piece, tokens=piece.tokens + [node.path[-1] for node in chain[1:]], pages=pages)
-        number = len(self.pieces)
-        self.pieces.append(piece)
+        missing = pages_for(entry.start + len(chain), self._page_tokens) - len(entry.pages)
+        pages = entry.pages + [next(self._pages) for _ in range(missing)]
+        entry = replace(entry, tokens=entry.tokens + [node.path[-1] for node in chain[1:]], pages=pages)
+        index = len(self.entries)
+        self.entries.append(entry)
         for node in chain:
-            self.rows[node], self.piece_of[node] = len(self.rows), piece
+            self.rows[node] = len(self.rows)
+            self.entry_of[node] = entry
 
         for fork in forks:
-            start = piece.start + len(fork.path) - len(first.path)
-            states = piece.states if self._slots is None else (piece.states[1], next(self._slots))
-            shared = pages[: start // self._page_tokens]
-            self._add_chain(
-                fork, Work([fork.path[-1]], start, shared, {}, None, states, piece.num_dropped_tokens, number)
+            start = entry.start + len(fork.path) - len(first.path)
+            states = entry.states if self._slots is None else (entry.states[1], next(self._slots))
+            shared_pages = pages[: start // self._page_tokens]
+            branch = ScheduledSequence(
+                [fork.path[-1]], start, shared_pages, states, num_dropped_tokens=entry.num_dropped_tokens, parent=index
             )
+            self._add_chain(fork, branch)

@@ -1,9 +1,12 @@
-"""Guesses with a small model. It reads a stream only when it is asked about it, so at a budget of zero it is free."""
+"""Drafts with a small model that has its own KV cache.
+
+The draft model catches up with a sequence only when it is asked about it, so it costs nothing while the budget is zero.
+"""
 
 import time
 from collections.abc import Callable
 
-from pd.core.engine import Work
+from pd.core.batch import ScheduledSequence
 from pd.core.page_pool import pages_for
 from pd.core.sequence import Sequence
 from pd.spec_decode.drafters.base import Drafter, DraftNode, DraftToken, sampling_after, top_candidates
@@ -11,31 +14,35 @@ from pd.worker.auxiliary_model import AuxiliaryModel
 from wire.messages import SamplingParams
 
 CATCH_UP_TOKENS = 128
-"""In a step, over all streams."""
+"""The most tokens that the draft model prefills in one step, over all sequences."""
 
 TIMED_TOKENS = 32
-"""A pass of at least so many tells what a token of catching up costs."""
+"""A forward pass of at least this many tokens measures what one token of catching up costs."""
 
-LAPSE_STEPS = 1024
-"""That cost is forgotten after so many steps that it held a stream back, or one slow pass would bar all for ever."""
+EXPIRY_STEPS = 1024
+"""That cost is ignored once it has held sequences back in this many steps, or one slow pass would end all drafting."""
 
 MARGIN = 1.5
-"""Later tokens cost more, and the first guesses need time too."""
+"""The factor on the estimated time to catch up. Later tokens cost more, and the first drafts need time too."""
 
 _ANY_SAMPLING = SamplingParams(seed=0, max_tokens=1)
 
 
 class DraftModelDrafter(Drafter):
-    """A guess's note is the table of pages that holds all before it."""
+    """Keeps a draft sequence in the draft model's pool for each running sequence.
+
+    A draft token's state is the page table that holds all tokens before it.
+    """
 
     def __init__(self, model: AuxiliaryModel, now: Callable[[], float] = time.monotonic) -> None:
         self._now = now
         self._model = model
         self._scheduler = model.scheduler
         self._pool = model.scheduler.pool
-        self._shadows: dict[Sequence, Sequence] = {}  # each stream's twin in the small model's pool
-        self._scratch: list[int] = []  # the pages of this step's guesses
-        self._token_s = self._spare_s = 0.0
+        self._draft_sequences: dict[Sequence, Sequence] = {}  # by the target model's sequence
+        self._scratch: list[int] = []  # the pages of this step's draft tokens
+        self._token_s = 0.0
+        self._spare_s = 0.0
         self._steps_held_back = 0  # since a token's cost was measured
 
     def begin_step(self, pages: list[int], spare_s: float) -> None:
@@ -43,69 +50,85 @@ class DraftModelDrafter(Drafter):
 
     def propose(self, nodes: list[DraftNode]) -> list[list[DraftToken]]:
         are_roots = nodes[0].draft is None
-        work = self._catch_up(nodes) if are_roots else self._fork(nodes)
-        began_at, count = self._now(), sum(len(piece.tokens) for piece in work.values())
-        tokens = iter(self._model.runner(list(work.values())) if work else ())
-        if are_roots and count >= TIMED_TOKENS:
-            self._token_s, self._steps_held_back = (self._now() - began_at) / count, 0
-        for root, piece in work.items() if are_roots else ():
-            self._scheduler.advance(self._shadows[root.sequence], piece.start + len(piece.tokens))
+        batch = self._catch_up(nodes) if are_roots else self._fork(nodes)
+        began_at = self._now()
+        num_tokens = sum(len(entry.tokens) for entry in batch.values())
+        tokens = iter(self._model.runner(list(batch.values())) if batch else ())
+        if are_roots:
+            if num_tokens >= TIMED_TOKENS:
+                self._token_s = (self._now() - began_at) / num_tokens
+                self._steps_held_back = 0
+            for root, entry in batch.items():
+                self._scheduler.advance(self._draft_sequences[root.sequence], entry.start + len(entry.tokens))
 
-        found = {node: top_candidates(next(tokens), piece.pages) for node, piece in work.items() if piece.samplings}
+        found = {node: top_candidates(next(tokens), entry.pages) for node, entry in batch.items() if entry.samplings}
         return [found.get(node, []) for node in nodes]
 
-    def _catch_up(self, roots: list[DraftNode]) -> dict[DraftNode, Work]:
-        """Only with streams whose end it can afford to reach: reading a part of one would leave no time for any."""
+    def _catch_up(self, roots: list[DraftNode]) -> dict[DraftNode, ScheduledSequence]:
+        """Returns the batch that computes the tokens which the draft sequences lack.
+
+        It takes only sequences whose end it can reach within the time credit. Prefilling a part of a long one would
+        leave no time for any.
+        """
         self._pool.release(self._scratch)
         self._scratch = []
-        for ended in self._shadows.keys() - {root.sequence for root in roots}:
-            self._scheduler.abort(self._shadows.pop(ended))
+        for ended in self._draft_sequences.keys() - {root.sequence for root in roots}:
+            self._scheduler.abort(self._draft_sequences.pop(ended))
 
-        shadows = {root: shadow for root in roots if (shadow := self._follow(root.sequence))}
-        work: dict[DraftNode, Work] = {}
-        left, behind = min(CATCH_UP_TOKENS, self._model.limits.tokens), 0
-        for root, shadow in sorted(shadows.items(), key=lambda item: item[1].num_uncomputed_tokens):
-            behind += shadow.num_uncomputed_tokens - 1
-            if self._steps_held_back < LAPSE_STEPS and MARGIN * behind * self._token_s > self._spare_s:
+        draft_sequences = {root: draft_sequence for root in roots if (draft_sequence := self._sync(root.sequence))}
+        batch: dict[DraftNode, ScheduledSequence] = {}
+        token_budget = min(CATCH_UP_TOKENS, self._model.limits.tokens)
+        behind = 0  # the tokens that the sequences so far lack, apart from each one's latest
+        for root, draft_sequence in sorted(draft_sequences.items(), key=lambda item: item[1].num_uncomputed_tokens):
+            behind += draft_sequence.num_uncomputed_tokens - 1
+            if self._steps_held_back < EXPIRY_STEPS and MARGIN * behind * self._token_s > self._spare_s:
                 self._steps_held_back += 1
                 break
-            tokens = shadow.tokens[shadow.num_computed_tokens : shadow.num_computed_tokens + left]
-            if tokens and len(work) < self._model.limits.sequences:
-                draws = {len(tokens) - 1: sampling_after(root)} if len(tokens) == shadow.num_uncomputed_tokens else {}
-                work[root] = Work(tokens, shadow.num_computed_tokens, list(shadow.pages), draws)
-                left -= len(tokens)
-        return work
+            start = draft_sequence.num_computed_tokens
+            tokens = draft_sequence.tokens[start : start + token_budget]
+            if tokens and len(batch) < self._model.limits.sequences:
+                reaches_the_end = len(tokens) == draft_sequence.num_uncomputed_tokens
+                samplings = {len(tokens) - 1: sampling_after(root)} if reaches_the_end else {}
+                batch[root] = ScheduledSequence(tokens, start, list(draft_sequence.pages), samplings=samplings)
+                token_budget -= len(tokens)
+        return batch
 
-    def _follow(self, stream: Sequence) -> Sequence | None:
-        """Its shadow, with pages for all its tokens. None: it is too long for the small model, or for its pool."""
-        if len(stream.tokens) >= self._model.limits.context:
+    def _sync(self, sequence: Sequence) -> Sequence | None:
+        """Returns the sequence's draft sequence, with all its tokens and pages for them.
+
+        Returns None if the sequence is too long for the draft model, or for its pool.
+        """
+        if len(sequence.tokens) >= self._model.limits.context:
             return None
-        if stream not in self._shadows:
-            shadow = Sequence(stream.attempt, list(stream.tokens), stream.prompt_length, _ANY_SAMPLING, stream.salt)
-            if not self._scheduler.allocate(shadow, spare_pages=self._model.limits.sequences):
+        if sequence not in self._draft_sequences:
+            draft_sequence = Sequence(
+                sequence.attempt, list(sequence.tokens), sequence.prompt_length, _ANY_SAMPLING, sequence.salt
+            )
+            if not self._scheduler.allocate(draft_sequence, spare_pages=self._model.limits.sequences):
                 return None
-            self._shadows[stream] = shadow
+            self._draft_sequences[sequence] = draft_sequence
 
-        shadow = self._shadows[stream]
-        missing = pages_for(len(stream.tokens), self._pool.page_tokens) - len(shadow.pages)
+        draft_sequence = self._draft_sequences[sequence]
+        missing = pages_for(len(sequence.tokens), self._pool.page_tokens) - len(draft_sequence.pages)
         if missing > self._pool.available:
-            self._scheduler.abort(self._shadows.pop(stream))
+            self._scheduler.abort(self._draft_sequences.pop(sequence))
             return None
-        shadow.pages += [self._pool.allocate() for _ in range(missing)]
-        shadow.tokens += stream.tokens[len(shadow.tokens) :]
-        return shadow
+        draft_sequence.pages += [self._pool.allocate() for _ in range(missing)]
+        draft_sequence.tokens += sequence.tokens[len(draft_sequence.tokens) :]
+        return draft_sequence
 
-    def _fork(self, nodes: list[DraftNode]) -> dict[DraftNode, Work]:
-        """Each node gets a copy of the page that its token falls in."""
-        work = {}
+    def _fork(self, nodes: list[DraftNode]) -> dict[DraftNode, ScheduledSequence]:
+        """Returns the batch that computes these nodes. Each gets its own copy of the page that its token falls in."""
+        batch = {}
         for node in nodes[: self._pool.available]:
             assert node.draft is not None
             if node.position < self._model.limits.context:
                 index, within = divmod(node.position, self._pool.page_tokens)
-                self._scratch.append(page := self._pool.allocate())
+                page = self._pool.allocate()
+                self._scratch.append(page)
                 if within:
                     self._model.pages[page] = self._model.pages[node.draft.state[index]]
-                work[node] = Work(
-                    [node.draft.token], node.position, [*node.draft.state[:index], page], {0: sampling_after(node)}
-                )
-        return work
+                pages = [*node.draft.state[:index], page]
+                samplings = {0: sampling_after(node)}
+                batch[node] = ScheduledSequence([node.draft.token], node.position, pages, samplings=samplings)
+        return batch

@@ -1,7 +1,7 @@
-"""Guesses with the checkpoint's own multi-token-prediction layer.
+"""Drafts with the checkpoint's own multi-token-prediction (MTP) layer.
 
-Its entry at a position is made from the model's hidden state there and the next token, and its result guesses the token
-after that. Both roles write these entries in every step, so a page has them before it is published or sent.
+The layer's KV at a position is made from the model's hidden state there and the next token, and its output predicts the
+token after that. Both roles write this KV in every step, so a page has it before it is cached or transferred.
 """
 
 from collections import defaultdict
@@ -11,7 +11,6 @@ from torch import Tensor
 
 from pd.backends.device import Device
 from pd.core.batch import NO_PARENT, ScheduledSequence
-from pd.core.engine import Work
 from pd.core.sampling import SampleRequest
 from pd.core.sequence import NO_STATE, Sequence
 from pd.spec_decode.drafters.base import Drafter, DraftNode, DraftToken, sampling_after, top_candidates
@@ -21,94 +20,103 @@ from wire.messages import Token
 
 
 class MTPRunner(ModelRunner):
-    """The layer follows each pass of the model."""
+    """A model runner that runs the MTP layer after each forward pass of the model."""
 
-    def __init__(self, passes: Executor, device: Device, drawn: Tensor, page_tokens: int) -> None:
-        super().__init__(passes, device, drawn)
+    def __init__(self, executor: Executor, device: Device, sampled_tokens: Tensor, page_tokens: int) -> None:
+        super().__init__(executor, device, sampled_tokens)
         self.page_tokens = page_tokens
-        self._rows: dict[tuple[int, int], int] = {}  # those of the latest pass that drew a token, by page and position
+        self._rows: dict[tuple[int, int], int] = {}  # the latest batch's sampled rows, by page and position
 
-    def __call__(self, work: list[Work]) -> list[Token | None]:
-        tokens = super().__call__(work)
-        rows = [start + index for piece, start in _with_starts(work) for index in piece.samplings]
-        self.follow(work, {row: token.id for row, token in zip(rows, tokens, strict=True) if token is not None})
+    def __call__(self, batch: list[ScheduledSequence]) -> list[Token | None]:
+        tokens = super().__call__(batch)
+        rows = [start + index for entry, start in _with_starts(batch) for index in entry.samplings]
+        self.write_mtp_kv(batch, {row: token.id for row, token in zip(rows, tokens, strict=True) if token is not None})
         return tokens
 
-    def follow(self, work: list[Work], drawn: dict[int, int]) -> None:
-        """`drawn` has the tokens that rows of the last pass gave. A row that none follows is never read."""
-        pieces, self._rows = [], {}
-        for piece, start in _with_starts(work):
-            following = [*piece.tokens[1:], piece.next_token or 0]
-            for row in drawn.keys() & range(start, start + len(following)):
-                following[row - start] = drawn[row]
-                self._rows[self._cell(piece.pages, piece.start + row - start)] = row
-            pieces.append(
+    def write_mtp_kv(self, batch: list[ScheduledSequence], sampled: dict[int, int]) -> None:
+        """Runs the MTP layer over the batch that the model has just computed.
+
+        `sampled` maps rows of that batch to their sampled tokens. A row that no token follows gets a filler, and is
+        never read.
+        """
+        self._rows = {}
+        entries = []
+        for entry, start in _with_starts(batch):
+            next_tokens = [*entry.tokens[1:], entry.next_token or 0]
+            for row in sampled.keys() & range(start, start + len(next_tokens)):
+                next_tokens[row - start] = sampled[row]
+                self._rows[self._location(entry.pages, entry.start + row - start)] = row
+            entries.append(
                 ScheduledSequence(
-                    following, piece.start, piece.pages, piece.states, piece.num_dropped_tokens, piece.parent
+                    next_tokens, entry.start, entry.pages, entry.states, entry.num_dropped_tokens, entry.parent
                 )
             )
 
         with self._quiet_on_error():
-            self._passes.predict(pieces, None, kv_only=not drawn)
+            self._passes.predict(entries, None, kv_only=not sampled)
 
-    def row_before(self, stream: Sequence) -> int | None:
-        """The row that gave its latest token, if that was in the latest pass."""
-        return (
-            self._rows.get(self._cell(stream.pages, stream.num_computed_tokens - 1))
-            if stream.num_computed_tokens
-            else None
-        )
+    def row_before(self, sequence: Sequence) -> int | None:
+        """Returns the row from which the sequence's latest token was sampled, if that was in the latest batch."""
+        if not sequence.num_computed_tokens:
+            return None
+        return self._rows.get(self._location(sequence.pages, sequence.num_computed_tokens - 1))
 
-    def predict(self, pieces: list[ScheduledSequence], sources: list[int]) -> None:
+    def predict(self, entries: list[ScheduledSequence], sources: list[int]) -> None:
+        """Runs the MTP layer over draft tokens. `sources` says where each token's input hidden state lies."""
         with self._quiet_on_error():
-            self._passes.predict(pieces, sources, kv_only=False)
+            self._passes.predict(entries, sources, kv_only=False)
 
-    def draw(self, wanted: list[SampleRequest]) -> list[Token | None]:
+    def sample(self, requests: list[SampleRequest]) -> list[Token | None]:
+        """Samples from rows of the MTP layer's latest output."""
         with self._quiet_on_error():
-            return self._draw(self._passes.logits([each.row for each in wanted]), wanted).read()
+            return self._draw(self._passes.logits([each.row for each in requests]), requests).read()
 
-    def _cell(self, pages: list[int], position: int) -> tuple[int, int]:
+    def _location(self, pages: list[int], position: int) -> tuple[int, int]:
         return pages[position // self.page_tokens], position
 
 
-def _with_starts(work: list[Work]) -> list[tuple[Work, int]]:
-    return list(zip(work, accumulate((len(piece.tokens) for piece in work), initial=0), strict=False))
+def _with_starts(batch: list[ScheduledSequence]) -> list[tuple[ScheduledSequence, int]]:
+    """Pairs each entry of a batch with its first row."""
+    return list(zip(batch, accumulate((len(entry.tokens) for entry in batch), initial=0), strict=False))
 
 
 class MTPDrafter(Drafter):
-    """A root's guesses come from the step before. For deeper ones the layer takes its own results as hidden states.
+    """Proposes tokens from the MTP layer's logits.
 
-    A branch inherits only from pieces of its own pass, so each pass takes all the nodes that the step has asked about.
+    A root's proposals come from the previous step. For deeper nodes the layer takes its own outputs as hidden states. A
+    branch can copy KV only from entries of its own batch, so each round computes all the nodes that the step has asked
+    about.
     """
 
     def __init__(self, runner: MTPRunner) -> None:
         self._runner = runner
         self._pages: list[int] = []
         self._trees: defaultdict[Sequence, list[DraftNode]] = defaultdict(list)  # parents first, and without the roots
-        self._sources: dict[DraftNode | None, int] = {}  # where each node's result lies, for `Executor.predict`
+        self._sources: dict[DraftNode | None, int] = {}  # where each node's hidden state lies, for `Executor.predict`
 
     def begin_step(self, pages: list[int], spare_s: float) -> None:
         self._pages = pages
 
-    def on_verified(self, work: list[Work], drawn: dict[int, int]) -> None:
+    def on_verified(self, batch: list[ScheduledSequence], sampled: dict[int, int]) -> None:
         self._trees.clear()
         self._sources.clear()
-        self._runner.follow(work, drawn)
+        self._runner.write_mtp_kv(batch, sampled)
 
     def propose(self, nodes: list[DraftNode]) -> list[list[DraftToken]]:
         rows = self._begin(nodes) if nodes[0].draft is None else self._grow(nodes)
-        wanted = [SampleRequest(row, sampling_after(node), None) for node, row in rows.items()]
-        tokens = dict(zip(rows, self._runner.draw(wanted) if wanted else (), strict=True))
+        requests = [SampleRequest(row, sampling_after(node), None) for node, row in rows.items()]
+        tokens = dict(zip(rows, self._runner.sample(requests) if requests else (), strict=True))
         return [top_candidates(tokens.get(node), None) for node in nodes]
 
     def _begin(self, roots: list[DraftNode]) -> dict[DraftNode, int]:
+        """Starts new trees, and returns the row of each root that the previous step left one for."""
         rows = {root: row for root in roots if (row := self._runner.row_before(root.sequence)) is not None}
         self._trees.clear()
         self._sources = {root: ~row for root, row in rows.items()}
         return rows
 
     def _grow(self, nodes: list[DraftNode]) -> dict[DraftNode, int]:
-        """For as many as there are pages left."""
+        """Computes as many of these nodes as there are pages left for, and returns their rows."""
         nodes = nodes[: len(self._pages) - sum(map(len, self._trees.values()))]
         if not nodes:
             return {}
@@ -121,14 +129,19 @@ class MTPDrafter(Drafter):
         return {node: rows[node] for node in nodes}
 
     def _lay_out(self, rows: dict[DraftNode, int]) -> list[ScheduledSequence]:
-        """A piece for each node. A tree's first is its trunk, which its siblings inherit the stream's past from."""
-        pieces: list[ScheduledSequence] = []
+        """Returns a batch with one entry for each node.
+
+        A tree's first node uses the sequence's own pages, and its siblings copy the sequence's earlier KV from it.
+        """
+        entries: list[ScheduledSequence] = []
         for node, page in zip(rows, self._pages, strict=False):
-            trunk, start = self._trees[node.sequence][0], node.position - 1
-            if node is trunk:
-                parent, pages = NO_PARENT, node.sequence.pages
+            first = self._trees[node.sequence][0]
+            start = node.position - 1  # The layer takes a token at the position before its own.
+            if node is first:
+                parent = NO_PARENT
+                pages = node.sequence.pages
             else:
-                parent = rows[node.parent if node.parent in rows else trunk]
-                pages = [*pieces[parent].pages[: start // self._runner.page_tokens], page]
-            pieces.append(ScheduledSequence([node.path[-1]], start, pages, (NO_STATE, NO_STATE), parent=parent))
-        return pieces
+                parent = rows[node.parent if node.parent in rows else first]
+                pages = [*entries[parent].pages[: start // self._runner.page_tokens], page]
+            entries.append(ScheduledSequence([node.path[-1]], start, pages, (NO_STATE, NO_STATE), parent=parent))
+        return entries
