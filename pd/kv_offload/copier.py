@@ -51,7 +51,7 @@ class PageCopier:
         return self._memory.bytes[start : start + self.size]
 
     def _parts(self, page: int, data: Bytes, limit: int) -> Iterator[tuple[Ranges, Bytes]]:
-        """Cuts a page into parts of at most `limit` bytes, and yields each as a range of the pool and a view of `data`."""
+        """Cuts a page into parts of at most `limit` bytes, and yields each one's pool range and view of `data`."""
         for start in range(0, self.size, limit):
             part = data[start : start + limit]
             yield Ranges(np.array([self._offset + page * self.size + start]), np.array([part.size])), part

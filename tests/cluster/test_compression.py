@@ -69,7 +69,7 @@ def test_many_streams_at_once_are_each_marked_and_right(nodes, shortened):
         assert tokens_of(chunks) == nodes.cluster.complete(shortened(prompt), 3)
 
 
-def test_short_and_echoed_prompts_are_read_whole_and_the_context_counts_every_token(nodes):
+def test_short_and_echoed_prompts_are_not_compressed_and_the_context_counts_every_token(nodes):
     short = complete(nodes.cluster, random_prompt(ABOVE))
     echoed = complete(nodes.cluster, random_prompt(ABOVE + 1), echo=True)
     assert (short["usage"]["prompt_tokens"], len(echoed["choices"][0]["logprobs"]["tokens"])) == (ABOVE, ABOVE + 5)
@@ -77,7 +77,7 @@ def test_short_and_echoed_prompts_are_read_whole_and_the_context_counts_every_to
     assert complete(nodes.cluster, random_prompt(4093))["error"]["code"] == "context_length_exceeded"
 
 
-def test_replies_outlive_the_node_that_scores_and_the_node_that_reads(nodes, shortened):
+def test_replies_outlive_the_node_that_scores_and_the_node_that_prefills(nodes, shortened):
     cluster, prompts = nodes.cluster, [random_prompt(LONG, seed) for seed in "abcd"]
     expected = [complete(cluster, shortened(prompt))["choices"][0]["logprobs"] for prompt in prompts[:3]]
 

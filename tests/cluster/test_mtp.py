@@ -19,12 +19,12 @@ PROMPT, REPLY, SEED = random_prompt(INDEX_TOPK + 5), 24, 3
 
 
 @pytest.mark.parametrize(("family", "ranks"), [("glm_moe_dsa", 1), ("qwen3_5_moe_text", 2)])
-def test_a_decode_node_guesses_from_the_entries_that_a_prefill_node_made(tmp_path, family, ranks):
-    model, told = save_with_mtp(family, tmp_path / "model"), tmp_path / "guesses"
+def test_a_decode_node_drafts_from_the_mtp_kv_that_a_prefill_node_made(tmp_path, family, ranks):
+    model, drafts_file = save_with_mtp(family, tmp_path / "model"), tmp_path / "drafts"
     [plain] = run(load_model(model, dtype="float32").engine, [sequence(PROMPT, REPLY, SEED)])
 
     paths = Path(drafts.__file__).parent, Path(__file__).parents[2]
-    variables = os.environ | {"DRAFTS_FILE": str(told), "PYTHONPATH": os.pathsep.join(map(str, paths))}
+    variables = os.environ | {"DRAFTS_FILE": str(drafts_file), "PYTHONPATH": os.pathsep.join(map(str, paths))}
     settings = {"speculate": "mtp", "draft_tokens": 8, "dtype": "float32", "chunk_tokens": 32}
     settings |= {"prefill_tp": ranks, "decode_tp": ranks}
     with (
@@ -42,7 +42,7 @@ def test_a_decode_node_guesses_from_the_entries_that_a_prefill_node_made(tmp_pat
     expected = [token.logprob for token in plain]
     assert [token.logprob for token in reply] == (expected if ranks == 1 else pytest.approx(expected, abs=2e-4))
 
-    oracle, answers = MTPOracle(family, model), [json.loads(line) for line in told.read_text().splitlines()]
+    oracle, answers = MTPOracle(family, model), [json.loads(line) for line in drafts_file.read_text().splitlines()]
     for answer in answers:
         oracle.check(*answer)
     assert {len(path) for _, path, _ in answers} >= {0, 1, 2}

@@ -1,4 +1,4 @@
-"""Tiers in real processes, beside speculation. With no host memory to speak of, every page goes through the folder."""
+"""KV offloading in real processes, beside speculation. With hardly any host memory, every page goes to disk."""
 
 import contextlib
 import os
@@ -19,16 +19,16 @@ REPLY_TOKENS = 40
 
 
 @pytest.fixture(scope="module")
-def folder(tmp_path_factory):
+def directory(tmp_path_factory):
     return tmp_path_factory.mktemp("offload")
 
 
 @pytest.fixture(scope="module")
-def cluster(tiny, folder, tmp_path_factory):
+def cluster(tiny, directory, tmp_path_factory):
     hooks = tmp_path_factory.mktemp("hooks")
     (hooks / "free restoring").touch()
     settings = {"port": 0, "threads": 1, "kv_tokens": 832, "local_prefill_below": 32, "speculate": "ngram"}
-    settings |= {"offload_host_gib": 0, "offload_dir": folder}
+    settings |= {"offload_host_gib": 0, "offload_dir": directory}
     with Process([PD, "serve", tiny, "--offload", *flags(settings)], env=trap_environment(hooks)) as process:
         yield Cluster(process.allocate_for_transfer(r"ready at (\S+)/v1")[1], tiny, process)
 
@@ -55,36 +55,36 @@ def count(cluster, role, event):
     return scrape(node["url"])["pd_node_events_total", event, role]
 
 
-def test_chats_come_back_from_the_folder_with_the_same_bits_also_all_at_once(cluster, expected):
+def test_chats_come_back_from_disk_with_the_same_bits_also_all_at_once(cluster, expected):
     assert fetch(f"{cluster.url}/capabilities")[2]["capabilities"]["offload"]
     assert ask_all(cluster, 1) == expected
     assert ask_all(cluster, 12) == expected
     assert count(cluster, "decode", "offload_restored_disk") > 0
 
 
-def test_a_kill_and_damaged_files_change_no_token_and_ended_nodes_files_go(cluster, folder, expected):
+def test_a_kill_and_damaged_files_change_no_token_and_ended_nodes_files_go(cluster, directory, expected):
     assert ask_all(cluster, 4) == expected
-    before, [node] = set(folder.iterdir()), cluster.nodes("decode")
+    before, [node] = set(directory.iterdir()), cluster.nodes("decode")
     os.kill(node["pid"], signal.SIGKILL)
     wait_until(lambda: [each for each in cluster.nodes("decode") if each["pid"] != node["pid"]], 120)
-    assert (len(before), len(list(folder.iterdir())), len(before & set(folder.iterdir()))) == (2, 2, 1)
+    assert (len(before), len(list(directory.iterdir())), len(before & set(directory.iterdir()))) == (2, 2, 1)
 
     assert ask_all(cluster, 4) == expected
     assert count(cluster, "prefill", "offload_restored_disk") > 0
 
-    for path in folder.glob("*/*.kv"):
+    for path in directory.glob("*/*.kv"):
         with contextlib.suppress(FileNotFoundError), path.open("r+b") as file:
             file.write(b"damaged")
     assert ask_all(cluster, 4) == expected
     assert count(cluster, "decode", "offload_read_errors") > 0
 
-    before, [node] = set(folder.iterdir()), cluster.nodes("prefill")
+    before, [node] = set(directory.iterdir()), cluster.nodes("prefill")
     cluster.process.popen.send_signal(signal.SIGSTOP)  # so that no new node can be what removes them
     os.kill(node["pid"], signal.SIGTERM)
     wait_until(lambda: has_ended(node["pid"]))
-    assert len(before - set(folder.iterdir())) == 1
+    assert len(before - set(directory.iterdir())) == 1
 
     cluster.process.popen.send_signal(signal.SIGCONT)
     cluster.process.popen.send_signal(signal.SIGINT)
     cluster.process.popen.wait(30)
-    assert not list(folder.iterdir())
+    assert not list(directory.iterdir())

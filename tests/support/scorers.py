@@ -1,4 +1,4 @@
-"""A scorer in this process."""
+"""Runs the scorer of prompt compression in this process."""
 
 from dataclasses import replace
 from unittest.mock import patch
@@ -9,16 +9,16 @@ from tests.support.engines import load_model
 
 
 def assemble(model, **changes):
-    """A prefill node's, with nothing fitted to it."""
+    """Returns a prefill node's engine builder, with no feature installed."""
     made = []
     with patch.object(loading, "FEATURES", [made.append]):
         load_model(model, **changes)
     return replace(made[0], role="prefill")
 
 
-def shorten(scorer, prompt, share):
-    selection = ChunkSelector(prompt)
-    while selection.windows_left:
-        *_, scores = scorer.score(selection.window(), b"")
-        selection.add_scores(scores)
-    return [token for start, end in selection.runs(share) for token in prompt[start:end]]
+def shorten(scorer, prompt, fraction):
+    selector = ChunkSelector(prompt)
+    while selector.windows_left:
+        *_, scores = scorer.score(selector.window(), b"")
+        selector.add_scores(scores)
+    return [token for start, end in selector.runs(fraction) for token in prompt[start:end]]

@@ -14,8 +14,8 @@ from tests.support.scorers import assemble
 pytestmark = pytest.mark.features
 
 
-def oracle_scores(folder, window):
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+def oracle_scores(directory, window):
+    model = AutoModelForCausalLM.from_pretrained(directory, dtype=torch.float32, attn_implementation="eager")
     with torch.no_grad():
         weights = torch.cat(model(torch.tensor([window]), output_attentions=True).attentions)
     return (weights[:, :, -32:].numpy().max(axis=(0, 1)) ** 2).mean(axis=0)
@@ -23,10 +23,10 @@ def oracle_scores(folder, window):
 
 @pytest.mark.parametrize(("family", "chunk"), [("llama", 7), ("qwen3", 256)])
 def test_scores_are_those_of_transformers(tiny, family_model, family, chunk):
-    folder, window = tiny if family == "llama" else family_model(family), random_prompt(301)
-    scorer = load_scorer(assemble(tiny, backend="reference", dtype="float32", chunk_tokens=chunk), str(folder))
+    directory, window = tiny if family == "llama" else family_model(family), random_prompt(301)
+    scorer = load_scorer(assemble(tiny, backend="reference", dtype="float32", chunk_tokens=chunk), str(directory))
     *_, scores = scorer.score(window, b"")
-    np.testing.assert_allclose(scores, oracle_scores(folder, window), rtol=2e-3)
+    np.testing.assert_allclose(scores, oracle_scores(directory, window), rtol=2e-3)
 
 
 @pytest.mark.parametrize("changes", [{}, {"backend": "reference", "kv_cache_dtype": "fp8"}], ids=["cpu", "fp8"])
@@ -36,7 +36,7 @@ def test_rounding_changes_scores_little(tiny, changes):
     assert np.corrcoef(scores, oracle_scores(tiny, window))[0, 1] > (0.9 if changes else 0.995)
 
 
-def test_a_text_is_read_once_for_each_salt_and_scores_the_same(tiny):
+def test_a_text_is_prefilled_once_for_each_salt_and_scores_the_same(tiny):
     scorer = load_scorer(assemble(tiny, chunk_tokens=64), str(tiny))
     text = random_prompt(256)
     list(scorer.score(text + random_prompt(32, "first"), b"one"))
@@ -45,12 +45,12 @@ def test_a_text_is_read_once_for_each_salt_and_scores_the_same(tiny):
     assert np.array_equal(again[-1], salted[-1])
 
 
-def test_readings_that_are_given_up_leave_room_for_others(tiny):
+def test_scoring_runs_that_are_given_up_leave_room_for_others(tiny):
     scorer = load_scorer(assemble(tiny, chunk_tokens=1), str(tiny))
     for seed in range(20):
-        reading = scorer.score(random_prompt(1000, seed), b"")
-        assert next(reading) is None
-        reading.close()
+        scoring_run = scorer.score(random_prompt(1000, seed), b"")
+        assert next(scoring_run) is None
+        scoring_run.close()
 
 
 def test_a_scorer_with_damaged_weights_ends_start_up(tiny, tmp_path):

@@ -1,4 +1,4 @@
-"""The order in which prompts are read. Pages hold 4 tokens, and a step reads 8."""
+"""The order in which prompts are prefilled. Pages hold 4 tokens, and a step prefills 8."""
 
 import itertools
 import sys
@@ -13,16 +13,16 @@ _numbers = itertools.count()
 
 
 def submit(engine, length):
-    """A prompt on a prefill node, which shares no prefix."""
+    """Submits a prompt that shares no prefix, as on a prefill node."""
     number = next(_numbers)
     prompt = Sequence(AttemptId("fill", number), [number] * length, length, sampling=None)
     engine.submit(prompt)
     return prompt
 
 
-def read(engine):
-    """One step's sequences. Those that end leave."""
-    stepped = [progress.sequence for progress in engine.step()]
+def prefill_step(engine):
+    """Runs a step, and returns its sequences. Those that are fully prefilled leave."""
+    stepped = [output.sequence for output in engine.step()]
     for each in stepped:
         if not each.num_uncomputed_tokens:
             engine.abort(each)
@@ -32,9 +32,9 @@ def read(engine):
 def test_short_prompts_overtake_a_long_one_at_the_next_chunk_and_do_not_wait_for_a_part_of_it():
     engine = cheap_engine(pages=100)
     long = submit(engine, 100)
-    read(engine)
+    prefill_step(engine)
     middling, short, shortest = (submit(engine, length) for length in (12, 3, 2))
-    assert [read(engine) for _ in range(4)] == [[shortest, short], [middling], [middling], [long]]
+    assert [prefill_step(engine) for _ in range(4)] == [[shortest, short], [middling], [middling], [long]]
 
 
 @pytest.mark.parametrize("head_start", [0, 2])
@@ -44,8 +44,8 @@ def test_prompts_that_share_a_prefix_compute_it_once(head_start):
     for prompt in prompts:
         engine.submit(prompt)
         for _ in range(head_start):
-            read(engine)
-    while read(engine):
+            prefill_step(engine)
+    while prefill_step(engine):
         pass
     assert engine.metrics().prompt_tokens_computed == 100 + 40 + 9 + 2
 
@@ -56,7 +56,7 @@ def test_a_cached_prefix_does_not_count_as_work():
     submit(engine, 20)
     engine.submit(turn := sequence(range(64), 1))
     assert engine.metrics().step_times.backlog_tokens == 20 + 4
-    assert read(engine) == [turn]
+    assert prefill_step(engine) == [turn]
 
 
 def test_a_long_prompt_gets_every_sixteenth_step_however_many_short_ones_come():
@@ -65,34 +65,34 @@ def test_a_long_prompt_gets_every_sixteenth_step_however_many_short_ones_come():
     turns = []
     for step in range(64):
         submit(engine, 8)
-        turns += [step] if long in read(engine) else []
+        turns += [step] if long in prefill_step(engine) else []
     assert turns == [15, 31, 47, 63]
 
 
 def test_a_short_prompt_passes_one_that_waits_for_pages_but_cannot_keep_them_from_it():
     engine = cheap_engine(pages=12)
     submit(engine, 16)
-    read(engine)
+    prefill_step(engine)
     long, short = submit(engine, 48), submit(engine, 4)
-    assert read(engine) == [short]
+    assert prefill_step(engine) == [short]
 
     unsent = []  # A prompt keeps its pages until its KV has gone, so the pool is never empty by chance.
     for _ in range(80):
         submit(engine, 8)
         for each in unsent:
             engine.abort(each)
-        unsent = [progress.sequence for progress in engine.step() if not progress.sequence.num_uncomputed_tokens]
-    assert long.cached is not None, "it was never placed"
+        unsent = [output.sequence for output in engine.step() if not output.sequence.num_uncomputed_tokens]
+    assert long.cached is not None, "it was never allocated"
 
 
 @pytest.mark.parametrize("spare_pages", [1, 0], ids=["roomy", "half are preempted"])
 def test_the_lines_run_for_a_step_grow_no_faster_than_the_batch(spare_pages):
-    def lines_run(streams):
-        def runner(work):
-            return [Token(id=0, logprob=0.0)] * len(work)
+    def lines_run(batch_size):
+        def runner(batch):
+            return [Token(id=0, logprob=0.0)] * len(batch)
 
-        engine = cheap_engine(streams * (1 + spare_pages), chunk=4 * streams, runner=runner)
-        for index in range(streams):
+        engine = cheap_engine(batch_size * (1 + spare_pages), chunk=4 * batch_size, runner=runner)
+        for index in range(batch_size):
             engine.submit(sequence([index] * 4, 2))
         engine.step()
 

@@ -27,25 +27,25 @@ class TreeRunner(CheapRunner):
         self.row_s, self.clock, self.fails = row_s, 0.0, lambda: False
         self.slots = {} if has_states else None
 
-    def __call__(self, work):
-        draw = self.verify(work, may_fail=False)
-        ends = [sum(len(piece.tokens) for piece in work[: count + 1]) for count in range(len(work))]
-        return draw([(end - 1,) for piece, end in zip(work, ends, strict=True) if piece.samplings])
+    def __call__(self, batch):
+        draw = self.verify(batch, may_fail=False)
+        ends = [sum(len(entry.tokens) for entry in batch[: count + 1]) for count in range(len(batch))]
+        return draw([(end - 1,) for entry, end in zip(batch, ends, strict=True) if entry.samplings])
 
-    def verify(self, work, may_fail=True):
+    def verify(self, batch, may_fail=True):
         seen = []
-        for piece in work:
-            for within in range(piece.start % PAGE if piece.parent != NO_PARENT else 0):
-                index = piece.start // PAGE
-                self.cells[piece.pages[index], within] = self.cells[work[piece.parent].pages[index], within]
-            for position, token in enumerate(piece.tokens, piece.start):
-                self.cells[piece.pages[position // PAGE], position % PAGE] = (position, token)
-        for piece in work:
-            tokens = [token for _, token in self._read(piece)]
-            seen += [tokens[: position + 1] for position in range(piece.start, len(tokens))]
+        for entry in batch:
+            for within in range(entry.start % PAGE if entry.parent != NO_PARENT else 0):
+                index = entry.start // PAGE
+                self.cells[entry.pages[index], within] = self.cells[batch[entry.parent].pages[index], within]
+            for position, token in enumerate(entry.tokens, entry.start):
+                self.cells[entry.pages[position // PAGE], position % PAGE] = (position, token)
+        for entry in batch:
+            tokens = [token for _, token in self._read(entry)]
+            seen += [tokens[: position + 1] for position in range(entry.start, len(tokens))]
             if self.slots is not None:
-                old, new = piece.states
-                self.slots[new] = (self.slots[old] if old >= 0 else []) + piece.tokens
+                old, new = entry.states
+                self.slots[new] = (self.slots[old] if old >= 0 else []) + entry.tokens
                 assert self.slots[new] == tokens
         if may_fail and self.fails():
             raise RuntimeError("a pass failed")
@@ -53,8 +53,8 @@ class TreeRunner(CheapRunner):
         return lambda wanted: [Token(id=cheap_answer(seen[row], 1)[0], logprob=0.0) for row, *_ in wanted]
 
 
-class Gambler(Drafter):
-    """Of its guesses at each node, a random one is right as often as it is told to be."""
+class RandomDrafter(Drafter):
+    """Proposes `width` tokens at each node. With probability `right`, a random one of them is correct."""
 
     def __init__(self, seed, right=0.8, width=3, runner=None, round_s=0.0):
         self.path_prob, self.right, self.width, self.runner, self.round_s = (
@@ -68,9 +68,9 @@ class Gambler(Drafter):
     def propose(self, nodes):
         if self.runner:
             self.runner.clock += self.round_s
-        return [self._guesses(node) for node in nodes]
+        return [self._drafts(node) for node in nodes]
 
-    def _guesses(self, node):
+    def _drafts(self, node):
         [true] = cheap_answer([*node.sequence.tokens, *node.path], 1)
         shift = self.path_prob.randrange(self.width) if self.path_prob.random() < self.right else self.width
         return [DraftToken((true + rank - shift) % 256, rank, 0.9 / self.width) for rank in range(self.width)]
@@ -79,8 +79,8 @@ class Gambler(Drafter):
 def speculating(drafter, runner, pages=400, slots=0):
     pool, events = PagePool(pages, PAGE), Counter()
     scheduler = Scheduler(pool, TokenBudget(8, 8), RecurrentStateCache(slots, pool) if slots else None)
-    aid = SpecDecoder(scheduler, runner.verify, drafter, 22, events, now=lambda: runner.clock)
-    return Engine(scheduler, runner, hooks=[aid], events=events)
+    hook = SpecDecoder(scheduler, runner.verify, drafter, 22, events, now=lambda: runner.clock)
+    return Engine(scheduler, runner, hooks=[hook], events=events)
 
 
 def ids(tokens):
@@ -93,7 +93,7 @@ def test_answers_and_pages_survive_aborts_preemption_and_failed_passes(slots):
     for seed in range(25):
         chance, runner = random.Random(seed), TreeRunner(has_states=slots > 0)
         runner.fails = lambda chance=chance: chance.random() < 0.01
-        engine = speculating(Gambler(seed, width=chance.randint(1, 3)), runner, chance.choice([24, 60]), slots)
+        engine = speculating(RandomDrafter(seed, width=chance.randint(1, 3)), runner, chance.choice([24, 60]), slots)
         prompts = [[1] * chance.randrange(9) + [chance.randrange(3)] for _ in range(6)]
         requests = [sequence(prompt, chance.randint(1, 50), stop_tokens=(7, 8)) for prompt in prompts]
         got, due, alive = {each: [] for each in requests}, list(requests), set()
@@ -108,9 +108,9 @@ def test_answers_and_pages_survive_aborts_preemption_and_failed_passes(slots):
                 engine.abort(victim)
             if step:
                 step.launch()
-            for progress in engine.commit(step) if step else ():
-                assert progress.error is None
-                got[progress.sequence] += ids(progress.tokens)
+            for output in engine.commit(step) if step else ():
+                assert output.error is None
+                got[output.sequence] += ids(output.tokens)
             alive = {each for each in alive if not each.finish}
 
         engine.schedule()
@@ -124,8 +124,8 @@ def test_answers_and_pages_survive_aborts_preemption_and_failed_passes(slots):
     assert min(totals[name] for name in ("speculation_accepted", "speculation_failures", "preemptions")) > 0
 
 
-def test_pages_that_guesses_filled_serve_the_next_turn():
-    engine = speculating(Gambler(0), TreeRunner())
+def test_pages_that_drafts_filled_serve_the_next_turn():
+    engine = speculating(RandomDrafter(0), TreeRunner())
     run(engine, [first := sequence([1, 2, 3], 61)])
     [reply] = run(engine, [second := sequence([*first.tokens, 9], 10)])
     assert second.cached == 60
@@ -134,35 +134,37 @@ def test_pages_that_guesses_filled_serve_the_next_turn():
     assert engine.metrics().tokens_generated == 71
 
 
-def seconds(right, row_s, streams=1, round_s=0.0, tokens=300):
-    """With guesses, as a share of the time without."""
+def seconds(right, row_s, batch_size=1, round_s=0.0, tokens=300):
+    """Returns the time with speculation as a fraction of the time without, and the events."""
     runner = TreeRunner(row_s)
-    engine = speculating(Gambler(0, right, 1, runner, round_s), runner, pages=2000)
-    run(engine, [sequence([number], tokens) for number in range(streams)])
-    return runner.clock / (tokens * (1 + row_s * streams)), engine.metrics().events
+    engine = speculating(RandomDrafter(0, right, 1, runner, round_s), runner, pages=2000)
+    run(engine, [sequence([number], tokens) for number in range(batch_size)])
+    return runner.clock / (tokens * (1 + row_s * batch_size)), engine.metrics().events
 
 
-def test_good_guesses_fill_the_budget_where_rows_are_cheap():
-    share, events = seconds(right=1.0, row_s=0.02)
-    assert share < 0.12
+def test_good_drafts_fill_the_budget_where_rows_are_cheap():
+    fraction, events = seconds(right=1.0, row_s=0.02)
+    assert fraction < 0.12
     assert events["speculation_guesses"] > 15 * events["speculation_steps"]
 
 
-@pytest.mark.parametrize(("right", "row_s", "streams"), [(0.0, 0.1, 1), (0.5, 5.0, 1), (0.6, 0.3, 16)])
-def test_the_budget_falls_to_zero_where_guesses_do_not_pay(right, row_s, streams):
-    share, events = seconds(right, row_s, streams, tokens=150)
-    assert share < 1.03
+@pytest.mark.parametrize(("right", "row_s", "batch_size"), [(0.0, 0.1, 1), (0.5, 5.0, 1), (0.6, 0.3, 16)])
+def test_the_budget_falls_to_zero_where_drafts_do_not_pay(right, row_s, batch_size):
+    fraction, events = seconds(right, row_s, batch_size, tokens=150)
+    assert fraction < 1.03
     assert events["speculation_steps"] < 30
 
 
-def test_a_slow_drafter_that_is_always_wrong_is_asked_only_as_the_allowance_permits():
-    share, _ = seconds(right=0.0, row_s=0.1, round_s=0.5, tokens=600)
-    assert 1 < share < 1 + 0.01 + 21 / 600
+def test_a_slow_drafter_that_is_always_wrong_is_asked_only_at_the_exploration_rate():
+    fraction, _ = seconds(right=0.0, row_s=0.1, round_s=0.5, tokens=600)
+    assert 1 < fraction < 1 + 0.01 + 21 / 600
 
 
-def test_a_crowd_does_not_spend_on_a_slow_drafter_what_a_lone_stream_saved():
+def test_a_large_batch_does_not_spend_on_a_slow_drafter_what_a_lone_sequence_saved():
     runner = TreeRunner(row_s=0.1)
-    engine = speculating(drafter := Gambler(0, right=1.0, width=1, runner=runner, round_s=0.1), runner, pages=2000)
+    engine = speculating(
+        drafter := RandomDrafter(0, right=1.0, width=1, runner=runner, round_s=0.1), runner, pages=2000
+    )
     run(engine, [sequence([99], 300)])
     assert runner.clock < 150
 
@@ -171,42 +173,42 @@ def test_a_crowd_does_not_spend_on_a_slow_drafter_what_a_lone_stream_saved():
     assert runner.clock < 1.03 * 200 * (1 + 0.1 * 16)
 
 
-def test_the_budget_rises_again_when_guesses_come_true():
-    drafter = Gambler(0, right=0.0, width=1)
+def test_the_budget_rises_again_when_drafts_are_accepted():
+    drafter = RandomDrafter(0, right=0.0, width=1)
     engine = speculating(drafter, TreeRunner(row_s=0.1))
-    engine.submit(stream := sequence([1], 400))
-    step_until(engine, lambda: stream.num_generated_tokens >= 100)
+    engine.submit(running := sequence([1], 400))
+    step_until(engine, lambda: running.num_generated_tokens >= 100)
     drafter.right = 1.0
-    step_until(engine, lambda: stream.finish, max_steps=150)
+    step_until(engine, lambda: running.finish, max_steps=150)
 
 
-@pytest.mark.parametrize("is_fined", [False, True], ids=["its grammar fails", "the pass fails"])
-def test_a_requests_own_fault_does_not_stop_guesses_for_others(is_fined):
+@pytest.mark.parametrize("has_cooldown", [False, True], ids=["its grammar fails", "the pass fails"])
+def test_a_requests_own_fault_does_not_stop_speculation_for_others(has_cooldown):
     runner = TreeRunner(row_s=0.02)
-    engine = speculating(Gambler(0, right=1.0, width=1), runner)
+    engine = speculating(RandomDrafter(0, right=1.0, width=1), runner)
     run(engine, [sequence([1], 100)])
 
-    runner.fails, request = lambda: is_fined, sequence([2], 3)
-    request.constraint = None if is_fined else Scripted(fails_at=1)
+    runner.fails, request = lambda: has_cooldown, sequence([2], 3)
+    request.constraint = None if has_cooldown else Scripted(fails_at=1)
     engine.submit(request)
-    step_until(engine, lambda: request.generated and not request.pages)
-    assert request.generated == (3 if is_fined else 1)
+    step_until(engine, lambda: request.num_generated_tokens and not request.pages)
+    assert request.num_generated_tokens == (3 if has_cooldown else 1)
     runner.fails, before = lambda: False, engine.metrics().steps
     run(engine, [sequence([3], 100)])
-    assert (engine.metrics().steps - before == 100) is is_fined
+    assert (engine.metrics().steps - before == 100) is has_cooldown
 
 
 def drafting_fives(pauses_s=()):
-    """A step takes a second, and each guess is right. The small model's first passes are paused for so long."""
+    """A step takes a second, and each draft is right. The draft model's first passes pause for `pauses_s`."""
 
     class Constant(TreeRunner):
-        def verify(self, work, may_fail=True):
+        def verify(self, batch, may_fail=True):
             self.clock += 1
             return lambda wanted: [Token(id=5, logprob=0.0) for _ in wanted]
 
-    def small(work):
-        runner.clock += next(pauses, 0) + 0.1 + 0.01 * sum(len(piece.tokens) for piece in work)
-        return [Token(id=5, logprob=-0.01) for piece in work for _ in piece.samplings]
+    def small(batch):
+        runner.clock += next(pauses, 0) + 0.1 + 0.01 * sum(len(entry.tokens) for entry in batch)
+        return [Token(id=5, logprob=-0.01) for entry in batch for _ in entry.samplings]
 
     runner, limits, pauses = Constant(), SimpleNamespace(rows=278, sequences=22, context=8192), iter(pauses_s)
     scheduler = Scheduler(PagePool(2000, PAGE), TokenBudget(256, 256))
@@ -215,19 +217,19 @@ def drafting_fives(pauses_s=()):
 
 
 def accepted_after(engine, prompt):
-    """Of a reply of 300 tokens."""
+    """Returns how many draft tokens are accepted in a reply of 300 tokens."""
     before = engine.metrics().events.get("speculation_accepted", 0)
     run(engine, [sequence(prompt, 300)])
     return engine.metrics().events.get("speculation_accepted", 0) - before
 
 
-def test_a_prompt_that_the_small_model_cannot_afford_to_read_leaves_time_for_the_next():
+def test_a_prompt_that_the_draft_model_cannot_afford_to_prefill_leaves_time_for_the_next():
     engine = drafting_fives()
     assert accepted_after(engine, [3] * 4000) == 0
     assert accepted_after(engine, [2] * 100) > 250
 
 
-def test_one_paused_pass_does_not_price_the_small_model_out_for_ever():
+def test_one_paused_pass_does_not_disable_the_draft_model_for_ever():
     engine = drafting_fives(pauses_s=[1000])
     accepted = [accepted_after(engine, [number] * 200) for number in range(6)]
     assert accepted[0] == 0

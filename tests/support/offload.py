@@ -1,4 +1,4 @@
-"""The cheap engine with its cache in real bytes, and real tiers whose disk and clock move only when told to."""
+"""The cheap engine with its cache in real bytes, and offloading whose disk and clock move only when told to."""
 
 from collections import Counter, deque
 from concurrent.futures import Executor, Future
@@ -23,6 +23,8 @@ BATCH_PAGES = 3
 
 
 class Cells:
+    """The cheap runner's KV cells, kept in the pool's bytes."""
+
     def __init__(self, numbers):
         self._numbers = numbers.reshape(len(numbers), PAGE, -1)
 
@@ -34,6 +36,8 @@ class Cells:
 
 
 class Slots:
+    """The cheap runner's recurrent states, kept in the pool's bytes."""
+
     def __init__(self, numbers):
         self._numbers = numbers
 
@@ -45,6 +49,8 @@ class Slots:
 
 
 class Thread(Executor):
+    """A disk thread that runs a job only when it is drafts_file to."""
+
     def __init__(self):
         self.jobs = deque()
 
@@ -52,7 +58,7 @@ class Thread(Executor):
         self.jobs.append((Future(), function, arguments))
         return self.jobs[-1][0]
 
-    def batch(self):
+    def run_next(self):
         if self.jobs:
             future, function, arguments = self.jobs.popleft()
             try:
@@ -62,37 +68,34 @@ class Thread(Executor):
 
 
 class Rig:
-    """Sizes are in pages. A state is as large as one."""
+    """An engine with KV offloading. Sizes are in pages, and a recurrent state is as large as a page."""
 
-    def __init__(self, folder, pages=12, host=0, files=0, slots=0):
-        self.now, self.events, self.is_hung = 0.0, Counter(), False
+    def __init__(self, directory, pages=12, host=0, files=0, slots=0):
+        self.now = 0.0
+        self.events = Counter()
+        self.is_hung = False
         self.threads = Thread(), Thread()
         self.memory = PoolMemory((pages + slots) * PAGE_BYTES, shareable=False)
         self.data = self.memory.bytes.view(np.int16).reshape(pages + slots, -1)
         runner = RecurrentRunner() if slots else CheapRunner()
-        runner.cells, runner.slots = Cells(self.data[:pages]), Slots(self.data[pages:])
+        runner.cells = Cells(self.data[:pages])
+        runner.slots = Slots(self.data[pages:])
 
         self.pool = PagePool(pages, PAGE)
         states = RecurrentStateCache(slots, self.pool) if slots else None
         self.scheduler = Scheduler(self.pool, TokenBudget(8, 8), states)
         self.engine = Engine(self.scheduler, runner, events=self.events)
 
-        self.disk = (
-            DiskTier(DiskDirectory(folder), files * BLOCK_BYTES, self.events, self.clock, self.threads)
-            if files
-            else None
-        )
+        self.disk = None
+        if files:
+            self.disk = DiskTier(DiskDirectory(directory), files * BLOCK_BYTES, self.events, self.clock, self.threads)
         self.store = TieredStore(host * PAGE_BYTES, self.events, self.disk, BATCH_PAGES * PAGE_BYTES)
-        self.copier, of_states = (
-            PageCopier(self.memory, PAGE_BYTES),
-            PageCopier(self.memory, PAGE_BYTES, pages * PAGE_BYTES),
-        )
-        checkpoints = states and OffloadedPool(states.slots, of_states, self.store, self.events, self.clock, b"state")
-        shelves = OffloadedCache(
-            OffloadedPool(self.pool, self.copier, self.store, self.events, self.clock), checkpoints
-        )
-        self.gate = Prefetcher(self.scheduler, shelves, self.events, self.clock)
-        self.parking = SwapSpace(self.store, self.copier)
+        self.copier = PageCopier(self.memory, PAGE_BYTES)
+        state_copier = PageCopier(self.memory, PAGE_BYTES, pages * PAGE_BYTES)
+        snapshots = states and OffloadedPool(states.slots, state_copier, self.store, self.events, self.clock, b"state")
+        cache = OffloadedCache(OffloadedPool(self.pool, self.copier, self.store, self.events, self.clock), snapshots)
+        self.prefetcher = Prefetcher(self.scheduler, cache, self.events, self.clock)
+        self.swap = SwapSpace(self.store, self.copier)
 
     def __enter__(self):
         return self
@@ -107,23 +110,23 @@ class Rig:
     def files(self):
         return sorted(self.disk.directory.path.glob("*.kv"), key=lambda path: int(path.stem))
 
-    def turn(self):
+    def tick(self):
         self.now += 0.01
         for thread in () if self.is_hung else self.threads:
-            thread.batch()
-        self.gate.poll()
+            thread.run_next()
+        self.prefetcher.poll()
 
-    def after_commit(self):
-        self.turn()
+    def finish_disk_jobs(self):
+        self.tick()
         while any(thread.jobs for thread in self.threads):
-            self.turn()
+            self.tick()
 
     def until(self, condition):
         for _ in range(5000):
             if condition():
                 return
-            self.turn()
-            assert all(progress.error is None for progress in self.engine.step())
+            self.tick()
+            assert all(output.error is None for output in self.engine.step())
         raise AssertionError("the condition did not come true")
 
     def computed_for(self, prompt, max_tokens=1, salt=b""):

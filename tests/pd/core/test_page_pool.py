@@ -3,21 +3,21 @@ import hashlib
 from pd.core.page_pool import PagePool, hash_pages
 
 
-def cached(pool, *keys):
-    pages, _ = pool.acquire([], len(keys))
-    for page, key in zip(pages, keys, strict=True):
-        pool.cache_page(page, key)
+def cached(pool, *hashes):
+    pages, _ = pool.acquire([], len(hashes))
+    for page, page_hash in zip(pages, hashes, strict=True):
+        pool.cache_page(page, page_hash)
     pool.release(pages)
     return pages
 
 
-def test_a_key_is_the_documented_hash_of_its_parent_and_its_page():
+def test_a_page_hash_is_the_documented_hash_of_its_parent_and_its_tokens():
     first = hashlib.sha256(b"\1\0\0\0\2\0\0\0").digest()[:16]
     second = hashlib.sha256(first + b"\3\0\0\0\0\1\0\0").digest()[:16]
     assert hash_pages([], [1, 2, 3, 256, 5], 5, page_tokens=2) == [first, second]
 
 
-def test_a_shared_page_is_held_until_its_last_holder_lets_go():
+def test_a_shared_page_is_held_until_its_last_reference_is_released():
     pool = PagePool(4, 4)
     pages = cached(pool, b"a")
     first, second = pool.acquire([b"a"], 2), pool.acquire([b"a"], 2)
@@ -43,7 +43,7 @@ def test_what_does_not_fit_takes_nothing():
     assert (pool.held, len(pool.cached)) == (0, 2)
 
 
-def test_changes_are_reported_once_and_net():
+def test_kv_events_are_reported_once_and_net():
     pool = PagePool(1, 4)
     cached(pool, b"a")
     assert pool.take_kv_events() == ((b"a",), ())

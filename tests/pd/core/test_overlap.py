@@ -1,4 +1,4 @@
-"""A step that starts before the one in flight has given its tokens. Pages hold 4 tokens."""
+"""Overlap scheduling: a step starts before the one in flight has given its tokens. Pages hold 4 tokens."""
 
 import random
 from dataclasses import replace
@@ -16,7 +16,7 @@ from tests.support.engines import PAGE, CheapRunner, RecurrentRunner, cheap_answ
 
 
 class Device:
-    """It runs the next step at once, on the tokens that it has just drawn, and keeps the results for when asked."""
+    """Stands in for a GPU: it runs the next step at once, on the tokens just sampled, and keeps the results."""
 
     def __init__(self, model):
         self.model = model
@@ -24,16 +24,16 @@ class Device:
         self.touching = set()  # the pages of the step that was started ahead
         self._ready = None
 
-    def __call__(self, work):
+    def __call__(self, batch):
         ready, self._ready, self.touching = self._ready, None, set()
-        return self.model(work) if ready is None else ready
+        return self.model(batch) if ready is None else ready
 
-    def overlap(self, ahead, work):
-        tokens = self(work)
+    def overlap(self, ahead, batch):
+        tokens = self(batch)
         fed = [
-            replace(piece, tokens=[tokens[~each].id if each < 0 else each for each in piece.tokens]) for piece in ahead
+            replace(entry, tokens=[tokens[~each].id if each < 0 else each for each in entry.tokens]) for entry in ahead
         ]
-        self._ready, self.touching = self.model(fed), {page for piece in ahead for page in piece.pages}
+        self._ready, self.touching = self.model(fed), {page for entry in ahead for page in entry.pages}
         self.started_ahead += 1
         return tokens
 
@@ -50,7 +50,7 @@ def is_right(request):
 
 
 @pytest.mark.parametrize("slots", [0, 6])
-def test_each_step_of_streams_is_started_ahead_and_none_past_their_end(slots):
+def test_each_decode_step_is_started_ahead_and_none_past_the_last_token(slots):
     (engine, device), requests = overlapping(20, slots), [sequence([1], 10), sequence([2], 6)]
     run(engine, requests)
     assert all(map(is_right, requests))
@@ -62,7 +62,7 @@ def test_a_sequence_that_ends_keeps_its_pages_until_the_step_ahead_has_ended(end
     engine, _ = overlapping(20)
     stops = (cheap_answer([1], 6)[-1],) if ending == "stop token" else ()
     engine.submit(request := sequence([1], 50, stop_tokens=stops))
-    step_until(engine, lambda: request.generated == 5)
+    step_until(engine, lambda: request.num_generated_tokens == 5)
 
     step = engine.schedule()
     if ending == "abort":
@@ -71,7 +71,7 @@ def test_a_sequence_that_ends_keeps_its_pages_until_the_step_ahead_has_ended(end
     engine.commit(step)
     assert engine.pool.held == 2
     assert (engine.step(), engine.pool.held, engine.schedule()) == ([], 0, None)
-    assert request.generated == (5 if ending == "abort" else 6)
+    assert request.num_generated_tokens == (5 if ending == "abort" else 6)
 
 
 def test_a_preemption_that_falls_due_in_flight_waits_for_that_step():
@@ -79,13 +79,13 @@ def test_a_preemption_that_falls_due_in_flight_waits_for_that_step():
     for request in requests:
         engine.submit(request)
     step_until(engine, lambda: engine.metrics().preemptions)
-    assert (device.started_ahead, requests[1].generated) == (7, 8)
+    assert (device.started_ahead, requests[1].num_generated_tokens) == (7, 8)
     step_until(engine, lambda: requests[1].finish)
     assert all(map(is_right, requests))
 
 
 def test_a_lost_device_fails_no_request_but_ends_the_node():
-    def fail(*work):
+    def fail(*batch):
         raise DeviceLost("planted")
 
     engine = Engine(Scheduler(PagePool(4, PAGE), TokenBudget(8, 8)), fail, overlap=fail)
@@ -111,7 +111,7 @@ def test_any_mix_of_arrivals_aborts_stops_and_preemptions_gives_the_right_tokens
             engine.submit(live[-1])
         if step:
             step.launch()
-            assert not any(progress.error for progress in engine.commit(step))
+            assert not any(output.error for output in engine.commit(step))
             assert all(engine.pool._ref_counts[page] for page in device.touching)
         live = [each for each in live if not each.finish]
 

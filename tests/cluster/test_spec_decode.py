@@ -20,8 +20,8 @@ SAMPLINGS = {
     "two tokens": {"temperature": 0, "logit_bias": {"5": 30, "6": 30}},
     "flat": {"temperature": 1.5, "frequency_penalty": 0.01},
 }
-GUESSABLE = {"ngram": "two tokens", "draft": "greedy", "mtp": "greedy"}
-"""A lookup needs a reply that repeats itself, and a model one that no bias has bent."""
+PREDICTABLE = {"ngram": "two tokens", "draft": "greedy", "mtp": "greedy"}
+"""N-gram lookup needs a reply that repeats itself, and a model needs one without a logit bias."""
 
 
 def ask(cluster, sampling):
@@ -41,7 +41,7 @@ def plain_replies(model):
 @pytest.mark.parametrize(
     ("family", "speculate"), [("llama", "ngram"), ("llama", "draft"), ("qwen3_5", "mtp"), ("glm_moe_dsa", "mtp")]
 )
-def test_a_reply_that_outlives_its_decode_node_is_the_plain_one(tiny, tmp_path, family, speculate):
+def test_a_reply_that_outlives_its_decode_node_is_the_non_speculative_one(tiny, tmp_path, family, speculate):
     model = save_with_mtp(family, tmp_path / "model") if speculate == "mtp" else tiny
     plain = plain_replies(model)
 
@@ -64,12 +64,12 @@ def test_a_reply_that_outlives_its_decode_node_is_the_plain_one(tiny, tmp_path, 
         assert sum(before.values()) > 0
 
         trap = Trap(tmp_path, "step in the 200s")
-        reply = clients.submit(ask, cluster, GUESSABLE[speculate])
+        reply = clients.submit(ask, cluster, PREDICTABLE[speculate])
         victim = trap.wait()
         assert accepted(nodes.pop(victim)) > before[victim]
         os.kill(victim, signal.SIGKILL)
 
-        assert reply.result() == plain[GUESSABLE[speculate]]
+        assert reply.result() == plain[PREDICTABLE[speculate]]
         assert scrape(cluster.url)["pd_failovers_total",] == 1
         [heir] = nodes
         assert accepted(nodes[heir]) > before[heir]

@@ -1,4 +1,4 @@
-"""The checkpoint's own layer as the drafter."""
+"""The checkpoint's MTP layer as the drafter."""
 
 import functools
 import shutil
@@ -11,7 +11,7 @@ from pd.errors import StartupError
 from pd.models.registry import parse_config
 from pd.spec_decode.drafters.mtp import MTPDrafter
 from pd.worker.memory_plan import plan_node
-from tests.pd.speculation.test_families import check_same_bits, guesses_cost_nothing  # noqa: F401
+from tests.pd.spec_decode.test_families import check_same_bits, drafting_is_free  # noqa: F401
 from tests.pd.test_passes import Queued
 from tests.pd.tiers.test_fitting import reply
 from tests.support.checkpoints import random_prompt
@@ -32,10 +32,10 @@ def model_of(tmp_path_factory):
 
 @pytest.fixture
 def answers(monkeypatch):
-    """All that the drafter says, when it is asked about unlikely nodes too."""
+    """Collects all that the drafter proposes, and has it expand unlikely nodes too."""
     said = []
     monkeypatch.setattr(MTPDrafter, "propose", recording(said.append))
-    monkeypatch.setattr("pd.spec_decode.tree.LEAST_CHANCE", 0)
+    monkeypatch.setattr("pd.spec_decode.tree.MIN_PATH_PROB", 0)
     return said
 
 
@@ -47,7 +47,7 @@ def test_each_family_gives_the_same_bits(model_of, family):
 @pytest.mark.parametrize(
     ("family", "way"), [*((family, "cpu") for family in DONORS), ("qwen3_5", "reference"), ("glm_moe_dsa", "padded")]
 )
-def test_the_guesses_at_every_node_are_the_oracles(model_of, answers, monkeypatch, family, way):
+def test_the_drafts_at_every_node_are_the_oracles(model_of, answers, monkeypatch, family, way):
     """Later steps read what earlier ones left in the layer's cache: chunks of prompts, and accepted branches."""
     if way == "padded":
         monkeypatch.setattr("pd.worker.worker.Device", Queued)
@@ -64,7 +64,7 @@ def test_the_guesses_at_every_node_are_the_oracles(model_of, answers, monkeypatc
     assert "speculation_failures" not in engine.metrics().events
 
 
-def test_a_prefix_that_was_offloaded_brings_the_layers_entries_along(model_of, answers, monkeypatch):
+def test_a_prefix_that_was_offloaded_brings_the_layers_kv_along(model_of, answers, monkeypatch):
     make_restoring_free(monkeypatch.setattr)
     offload = {"kv_tokens": 256, "offload": True, "offload_host_gib": 0.1, "offload_disk_gib": 0}
     parts = load_model(model_of("deepseek_v3"), speculate="mtp", dtype="float32", **offload)

@@ -23,7 +23,7 @@ def is_about_to_compute(step, target, position):
 
 
 def take_every_free_page(engine):
-    """As a tenancy that waits for its KV does."""
+    """Holds all available pages, as a tenancy does while it waits for its KV."""
     return [engine.pool.allocate() for _ in range(engine.pool.available)]
 
 
@@ -47,7 +47,7 @@ def test_an_abort_at_any_stage_gives_every_page_back(position, moment, exhausted
         assert is_about_to_compute(step, target, position)
         assert engine.pool.held == held, "the kernels still write to these pages"
         step.launch()
-        assert target not in [progress.sequence for progress in engine.commit(step)]
+        assert target not in [output.sequence for output in engine.commit(step)]
     assert engine.pool.held == held - own
 
     assert ids(run(engine, [latecomer])[0]) == cheap_answer(range(7), 5)
@@ -73,15 +73,15 @@ def test_a_preempted_sequence_can_be_aborted():
 
 def test_a_sequence_waits_for_pages_that_cannot_be_preempted():
     engine = cheap_engine(pages=4)
-    stream = sequence(range(4), 6)
-    engine.submit(stream)
+    running = sequence(range(4), 6)
+    engine.submit(running)
     engine.step()
     taken = take_every_free_page(engine)
     assert engine.schedule() is None
 
     engine.pool.release(taken)
-    step_until(engine, lambda: stream.finish)
-    assert stream.tokens[4:] == cheap_answer(range(4), 6)
+    step_until(engine, lambda: running.finish)
+    assert running.tokens[4:] == cheap_answer(range(4), 6)
 
 
 def test_overload_with_no_limit_but_the_pool_makes_steady_progress():
@@ -93,7 +93,7 @@ def test_overload_with_no_limit_but_the_pool_makes_steady_progress():
 
     barren = 0
     while not all(each.finish for each in sequences):
-        barren = 0 if any(progress.tokens for progress in engine.step()) else barren + 1
+        barren = 0 if any(output.tokens for output in engine.step()) else barren + 1
         assert barren <= 16 * PAGE // 8, "no longer without a token than it takes to refill the pool"
         assert [bool(each.finish) for each in sequences] == sorted((bool(e.finish) for e in sequences), reverse=True)
 
@@ -120,7 +120,7 @@ def test_generated_tokens_are_a_prefix_for_the_next_turn():
     assert engine.metrics().prompt_tokens_computed == len(PROMPT) + 2
 
 
-def test_a_step_packs_streams_and_prompts_and_keeps_the_streams_wait_short():
+def test_a_step_mixes_decodes_with_a_smaller_budget_of_prefill_tokens():
     engine = cheap_engine(pages=40, chunk=8, shared_chunk=3)
     for each in (sequence(range(5)), sequence(PROMPT)):
         engine.submit(each)
@@ -128,7 +128,7 @@ def test_a_step_packs_streams_and_prompts_and_keeps_the_streams_wait_short():
     sizes = []
     for _ in range(2):
         step = engine.schedule()
-        sizes.append([len(work.tokens) for work in step.batch])
+        sizes.append([len(entry.tokens) for entry in step.batch])
         step.launch()
         engine.commit(step)
     assert sizes == [[5], [1, 3]]
@@ -138,7 +138,7 @@ def test_a_sequence_that_does_not_sample_keeps_its_pages_until_aborted():
     engine = cheap_engine(pages=10)
     filled = Sequence(AttemptId("fill", 0), PROMPT, len(PROMPT), sampling=None)
     engine.submit(filled)
-    assert [[progress.tokens for progress in engine.step()] for _ in range(4)] == [[()], [()], [()], []]
+    assert [[output.tokens for output in engine.step()] for _ in range(4)] == [[()], [()], [()], []]
     assert (filled.num_computed_tokens, engine.pool.held) == (22, 6)
     engine.abort(filled)
     assert engine.pool.held == 0
@@ -153,12 +153,12 @@ def test_a_stop_token_ends_a_sequence():
 
 def test_a_failed_step_frees_its_pages_and_caches_none():
     class Failing(CheapRunner):
-        def __call__(self, work):
+        def __call__(self, batch):
             raise ZeroDivisionError("planted")
 
     engine = cheap_engine(pages=10, runner=Failing())
     engine.submit(sequence(PROMPT))
-    assert ["planted" in progress.error.detail for progress in engine.step()] == [True]
+    assert ["planted" in output.error.detail for output in engine.step()] == [True]
     assert (engine.pool.held, engine.pool.cached) == (0, {})
 
 
@@ -167,10 +167,10 @@ def test_the_request_that_makes_a_step_raise_fails_alone_with_the_first_error(cu
     class Allergic(CheapRunner):
         calls = 0
 
-        def __call__(self, work):
-            tokens = super().__call__(work)
+        def __call__(self, batch):
+            tokens = super().__call__(batch)
             self.calls += 1
-            if any(piece.tokens == [culprit] * 2 for piece in work):
+            if any(entry.tokens == [culprit] * 2 for entry in batch):
                 raise ZeroDivisionError(f"in call {self.calls}")
             return tokens
 
@@ -178,7 +178,7 @@ def test_the_request_that_makes_a_step_raise_fails_alone_with_the_first_error(cu
     sequences = [sequence([index] * 2, 5) for index in range(4)]
     for each in sequences:
         engine.submit(each)
-    [failure] = [progress for progress in engine.step() if progress.error]
+    [failure] = [output for output in engine.step() if output.error]
     assert (failure.sequence, "in call 1" in failure.error.detail) == (sequences.pop(culprit), True)
 
     step_until(engine, lambda: engine.pool.held == 0)

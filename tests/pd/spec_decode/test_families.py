@@ -24,7 +24,7 @@ LENGTHS = (1, 15, 50, 60, 120)
 
 
 @pytest.fixture(autouse=True)
-def guesses_cost_nothing(monkeypatch):
+def drafting_is_free(monkeypatch):
     make_drafting_free(monkeypatch.setattr)
 
 
@@ -44,7 +44,7 @@ def check_same_bits(model, drafter, **settings):
 
     cramped = load_model(model, kv_tokens=320, threads=2, **settings | drafter).engine
     cramped.submit(dropped := requests()[2])
-    step_until(cramped, lambda: dropped.generated > 20)
+    step_until(cramped, lambda: dropped.num_generated_tokens > 20)
     cramped.abort(dropped)
     assert run(cramped, requests()) == plain
     assert cramped.metrics().preemptions > 0
@@ -82,19 +82,19 @@ def test_a_grammar_holds_also_when_a_step_is_run_again(tiny, monkeypatch, reques
     grammar = Grammar(source="start: /(xyz[01]){30}/", end_tokens=(0,))
 
     def constrained():
-        stream = sequence(random_prompt(5), 200, grammar=grammar, stop_tokens=(0,))
-        stream.constraint = GrammarMatcher(pool, grammar)
-        return stream
+        running = sequence(random_prompt(5), 200, grammar=grammar, stop_tokens=(0,))
+        running.constraint = GrammarMatcher(pool, grammar)
+        return running
 
     [plain] = run(load_model(tiny).engine, [constrained()])
     engine = load_model(tiny, speculate="ngram").engine
     assert run(engine, [constrained()]) == [plain]
     assert engine.metrics().events["speculation_accepted"] > 30
 
-    def fail_after_a_long_path(self, root, drawn):
-        assert len(drawn) < 3
+    def fail_after_a_long_path(self, root, sampled):
+        assert len(sampled) < 3
 
-    monkeypatch.setattr("pd.spec_decode.budget.Odds.learn", fail_after_a_long_path)
+    monkeypatch.setattr("pd.spec_decode.budget.AcceptanceRates.update", fail_after_a_long_path)
     assert run(engine, [constrained()]) == [plain]
     assert engine.metrics().events["speculation_failures"] == 1
 

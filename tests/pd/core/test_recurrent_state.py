@@ -28,7 +28,7 @@ def computed_for(engine, prompt, max_tokens=1):
     return engine.metrics().prompt_tokens_computed - before
 
 
-def test_a_prompt_and_a_reply_each_leave_a_checkpoint_at_their_last_page_border():
+def test_a_prompt_and_a_reply_each_leave_a_snapshot_at_their_last_page_boundary():
     engine = recurrent_engine()
     assert computed_for(engine, PROMPT, 14) == 22
     assert len(engine.states.slots.cached) == 2
@@ -36,7 +36,7 @@ def test_a_prompt_and_a_reply_each_leave_a_checkpoint_at_their_last_page_border(
     assert computed_for(engine, [*PROMPT, *cheap_answer(PROMPT, 14), 1]) == 37 - 32
 
 
-def test_where_two_prompts_part_a_third_resumes():
+def test_where_two_prompts_diverge_a_third_resumes():
     engine = recurrent_engine()
     assert [computed_for(engine, PROMPT[:13] + 9 * [ending]) for ending in range(3)] == [22, 22, 22 - 12]
 
@@ -50,13 +50,13 @@ def test_a_prefix_that_is_computed_again_stays_cached_as_if_it_had_been_used():
     assert costs[2:] == [20, 20]
 
 
-def test_a_long_prompt_leaves_checkpoints_on_its_way():
+def test_a_long_prompt_leaves_snapshots_on_its_way():
     engine, prompt = recurrent_engine(chunk=300), random.Random(0).choices(range(256), k=1300)
     computed_for(engine, prompt)
     assert computed_for(engine, [*prompt[:1100], 1]) == 1101 - 1024
 
 
-def test_a_transfer_leaves_out_pages_that_have_no_checkpoint_but_keeps_a_token_for_the_state():
+def test_a_transfer_leaves_out_pages_that_have_no_snapshot_but_keeps_a_token_for_the_state():
     engine = recurrent_engine()
     computed_for(engine, PROMPT)
     for length, unsent in [(15, 12), (13, 8)]:
@@ -80,9 +80,9 @@ def test_a_sequence_waits_until_it_can_have_two_slots():
 @pytest.mark.parametrize("culprit", range(3))
 def test_a_step_that_runs_again_after_an_error_takes_its_tokens_once(culprit):
     class Allergic(RecurrentRunner):
-        def __call__(self, work):
-            tokens = super().__call__(work)
-            if any(piece.start == 3 and self.slots[piece.states[1]][0] == culprit for piece in work):
+        def __call__(self, batch):
+            tokens = super().__call__(batch)
+            if any(entry.start == 3 and self.slots[entry.states[1]][0] == culprit for entry in batch):
                 raise ZeroDivisionError
             return tokens
 
@@ -112,9 +112,9 @@ def test_any_mix_of_arrivals_and_aborts_gives_the_right_tokens(seed):
         if live and rng.random() < 0.03:
             engine.abort(live.pop(rng.randrange(len(live))))
         if step:
-            assert not {work.states[1] for work in step.batch} & set(engine.states.slots.cached.values())
+            assert not {entry.states[1] for entry in step.batch} & set(engine.states.slots.cached.values())
             step.launch()
-            assert not any(progress.error for progress in engine.commit(step))
+            assert not any(output.error for output in engine.commit(step))
         for done in [each for each in live if each.finish]:
             prompt = done.tokens[: done.prompt_length]
             assert done.tokens[len(prompt) :] == cheap_answer(prompt, done.sampling.max_tokens)

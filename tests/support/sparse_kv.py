@@ -1,4 +1,4 @@
-"""An engine with bounded residency, watched from outside: which pages each token saw is read from the pool's bytes."""
+"""An engine with sparse KV, watched from outside: the pool's bytes tell which pages each token saw."""
 
 from collections import defaultdict
 
@@ -13,6 +13,8 @@ BOUNDED = {"resident_tokens": BUDGET_PAGES * PAGE, "offload": True, "offload_hos
 
 
 class Witness:
+    """Steps an engine, and records which pages were hidden from each token."""
+
     def __init__(self, model, **changes):
         self.parts = load_model(model, **{"dtype": "float32", "kv_tokens": 1024} | BOUNDED | changes)
         self.engine, self.pool = self.parts.engine, self.parts.engine.pool
@@ -27,21 +29,21 @@ class Witness:
     def step(self, meanwhile=lambda: None):
         if (step := self.engine.schedule()) is None:
             return
-        hidden = [self._left_out(piece) for piece in step.batch]
+        hidden = [self._left_out(entry) for entry in step.batch]
         sampled = {chunk.sequence for chunk in step.chunks if chunk.samples}
         meanwhile()
         step.launch()
-        for chunk, piece in zip(step.chunks, step.batch, strict=True):
-            self._note_new_pages(piece, chunk.start, chunk.end)
-        for progress in self.engine.commit(step):
-            assert progress.error is None
-            self.replies[progress.sequence] += progress.tokens
+        for chunk, entry in zip(step.chunks, step.batch, strict=True):
+            self._note_new_pages(entry, chunk.start, chunk.end)
+        for output in self.engine.commit(step):
+            assert output.error is None
+            self.replies[output.sequence] += output.tokens
 
         for chunk, left_out in zip(step.chunks, hidden, strict=True):
             sequence = chunk.sequence
             end = len(sequence.tokens) - 1 if sequence in sampled else chunk.end
             self.hidden[sequence] |= dict.fromkeys(range(chunk.start, end), left_out)
-            self._note_new_pages(sequence, chunk.end, sequence.num_computed_tokens)  # of accepted guesses
+            self._note_new_pages(sequence, chunk.end, sequence.num_computed_tokens)  # of accepted drafts
 
     def until(self, condition):
         step_until(self, condition)
@@ -60,19 +62,19 @@ class Witness:
         pool = memory.tensor.cpu().numpy() if memory.on_device else memory.bytes
         return hash(pool[page * size : (page + 1) * size].tobytes())
 
-    def _left_out(self, piece):
-        if not piece.num_dropped_tokens:
+    def _left_out(self, entry):
+        if not entry.num_dropped_tokens:
             return set()
-        seen = [self._numbers[self._digest(page)] for page in piece.pages[: piece.start // PAGE]]
+        seen = [self._numbers[self._digest(page)] for page in entry.pages[: entry.start // PAGE]]
         assert seen == sorted(set(seen))
-        return set(range((piece.start + piece.num_dropped_tokens) // PAGE)) - set(seen)
+        return set(range((entry.start + entry.num_dropped_tokens) // PAGE)) - set(seen)
 
     def _note_new_pages(self, holder, start, end):
         for number in range(start // PAGE, end // PAGE):
             self._numbers[self._digest(holder.pages[number - holder.num_dropped_tokens // PAGE])] = number
 
     def error(self, model, sequence, first=0):
-        """The furthest that a logprob is from transformers', under a mask that hides the same pages."""
+        """Returns the largest error of a logprob against transformers, under a mask that hides the same pages."""
         tokens = sequence.tokens[:-1]
         visible = torch.ones(len(tokens), len(tokens), dtype=torch.bool).tril()
         for position, pages in self.hidden[sequence].items():

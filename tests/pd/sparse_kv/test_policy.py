@@ -1,4 +1,4 @@
-"""Stories of the tiny model, with a budget of 8 pages."""
+"""Sparse KV on the tiny model, with a budget of 8 pages."""
 
 import numpy as np
 import pytest
@@ -6,29 +6,29 @@ import pytest
 from pd.core.page_pool import hash_pages
 from pd.kv_offload.swap import SwapSpace
 from pd.sparse_kv.scoring import PageKeyBounds
-from tests.pd.test_masks import step
+from tests.pd.core.test_grammar_masks import step
 from tests.support.checkpoints import logprob_errors, random_prompt
 from tests.support.constraints import Scripted
 from tests.support.engines import load_model, run, sequence
 from tests.support.prices import make_drafting_free
-from tests.support.residency import BUDGET_PAGES, PAGE, Witness
+from tests.support.sparse_kv import BUDGET_PAGES, PAGE, Witness
 
 TOLERANCE = 1e-3
 
 
 @pytest.fixture
-def parkings(monkeypatch):
-    """Of each engine that is loaded."""
+def swap_spaces(monkeypatch):
+    """Collects the swap space of each engine that is loaded."""
     made, make = [], SwapSpace.__init__
     monkeypatch.setattr(SwapSpace, "__init__", lambda self, *arguments: made.append(self) or make(self, *arguments))
     return made
 
 
 @pytest.fixture
-def witness(tiny, parkings):
+def witness(tiny, swap_spaces):
     yield (witness := Witness(tiny))
     witness.step()
-    assert (witness.pool.held, len(parkings[0])) == (0, 0)
+    assert (witness.pool.held, len(swap_spaces[0])) == (0, 0)
 
 
 @pytest.fixture(scope="module")
@@ -38,7 +38,7 @@ def exact(tiny):
 
 @pytest.fixture
 def wanted(monkeypatch):
-    """The pages that score at all. Each change outweighs the heat that is left."""
+    """Lists the only pages that get a score. Each outweighs all that were added before it."""
     pages = []
 
     def score(self, queries):
@@ -51,8 +51,8 @@ def wanted(monkeypatch):
 
 
 def generate(witness, target, count):
-    end = target.generated + count
-    witness.until(lambda: target.generated >= end)
+    end = target.num_generated_tokens + count
+    witness.until(lambda: target.num_generated_tokens >= end)
 
 
 def test_a_batch_follows_transformers_with_the_same_pages_hidden(tiny, witness):
@@ -65,7 +65,7 @@ def test_a_batch_follows_transformers_with_the_same_pages_hidden(tiny, witness):
     assert witness.events["residency_recalled"]
 
 
-def test_after_its_first_token_a_stream_sees_and_holds_its_budget(witness):
+def test_after_its_first_token_a_sequence_sees_and_holds_its_budget(witness):
     target, held = sequence(random_prompt(400), 70), []
     witness.engine.submit(target)
     generate(witness, target, 1)
@@ -102,7 +102,7 @@ def test_no_exact_lookup_finds_a_lossy_page(witness, exact):
 
 @pytest.mark.parametrize("page", [9, 13], ids=["exact", "lossy"])
 @pytest.mark.parametrize("is_flushed", [False, True], ids=["cached", "flushed"])
-def test_a_page_is_recalled_once_it_scores(tiny, witness, wanted, page, is_flushed):
+def test_a_page_is_swapped_in_once_it_scores(tiny, witness, wanted, page, is_flushed):
     witness.engine.submit(target := sequence(random_prompt(200), 90))
     generate(witness, target, 75)
     assert page in witness.latest_hidden(target)
@@ -117,8 +117,8 @@ def test_a_page_is_recalled_once_it_scores(tiny, witness, wanted, page, is_flush
     assert witness.error(tiny, target) < TOLERANCE
 
 
-def test_a_stream_goes_on_without_a_lost_page(tiny, wanted, monkeypatch):
-    monkeypatch.setattr(SwapSpace, "bring", lambda *_: False)
+def test_a_sequence_goes_on_without_a_lost_page(tiny, wanted, monkeypatch):
+    monkeypatch.setattr(SwapSpace, "swap_in", lambda *_: False)
     witness = Witness(tiny)
     witness.engine.submit(target := sequence(random_prompt(200), 95))
     generate(witness, target, 75)
@@ -131,7 +131,7 @@ def test_a_stream_goes_on_without_a_lost_page(tiny, wanted, monkeypatch):
     assert witness.pool.held == 0
 
 
-def test_with_no_room_to_park_pages_stay_in_the_pool_and_the_answer_is_the_same(tiny, witness):
+def test_with_no_swap_space_pages_stay_in_the_pool_and_the_answer_is_the_same(tiny, witness):
     cramped = Witness(tiny, offload_host_gib=3 * witness.parts.layout.page_bytes / 2**30)
     cramped.engine.submit(target := sequence(random_prompt(300), 40))
     generate(cramped, target, 4)
@@ -143,7 +143,7 @@ def test_with_no_room_to_park_pages_stay_in_the_pool_and_the_answer_is_the_same(
     assert cramped.pool.held == 0
 
 
-def test_a_step_parks_only_so_much(tiny, monkeypatch):
+def test_a_step_swaps_out_a_limited_number_of_pages(tiny, monkeypatch):
     monkeypatch.setattr("pd.node.features.sparse_kv.PARKED_BYTES_A_STEP", 0)
     witness, held = Witness(tiny), []
     witness.engine.submit(target := sequence(random_prompt(30 * PAGE + 1), 5))
@@ -153,12 +153,12 @@ def test_a_step_parks_only_so_much(tiny, monkeypatch):
     assert held == [(23, 8), (15, 8), (8, 8), (8, 8)]
 
 
-def test_sequences_with_one_prompt_park_it_once_and_outlive_each_other(tiny, witness, parkings):
+def test_sequences_with_one_prompt_swap_it_out_once_and_outlive_each_other(tiny, witness, swap_spaces):
     brief, lasting = (sequence(random_prompt(325), count, seed=count) for count in (12, 60))
     witness.engine.submit(lasting)
     witness.engine.submit(brief)
     generate(witness, brief, 8)
-    assert 13 <= len(parkings[0]) <= 17
+    assert 13 <= len(swap_spaces[0]) <= 17
     witness.until(lambda: brief.finish)
 
     witness.pool.release([witness.pool.allocate() for _ in range(witness.pool.available)])
@@ -170,7 +170,7 @@ def test_sequences_with_one_prompt_park_it_once_and_outlive_each_other(tiny, wit
 
 
 @pytest.mark.parametrize("is_in_flight", [False, True], ids=["between steps", "in a step"])
-def test_an_abort_at_any_step_gives_everything_back(tiny, parkings, monkeypatch, is_in_flight):
+def test_an_abort_at_any_step_gives_everything_back(tiny, swap_spaces, monkeypatch, is_in_flight):
     monkeypatch.setattr("pd.node.features.sparse_kv.PARKED_BYTES_A_STEP", 0)
     witness = Witness(tiny)
     for steps in range(8):
@@ -182,11 +182,11 @@ def test_an_abort_at_any_step_gives_everything_back(tiny, parkings, monkeypatch,
         else:
             witness.engine.abort(target)
             witness.step()
-        assert (witness.pool.held, len(parkings[0])) == (0, 0)
+        assert (witness.pool.held, len(swap_spaces[0])) == (0, 0)
     assert witness.events["residency_parked"]
 
 
-def test_a_preempted_stream_is_computed_again_whole_and_then_bounded(tiny, witness, parkings):
+def test_a_preempted_sequence_is_prefilled_in_full_and_then_made_sparse(tiny, witness, swap_spaces):
     older, younger = sequence(random_prompt(10), 60), sequence(random_prompt(300), 60)
     witness.engine.submit(older)
     witness.step()
@@ -195,10 +195,10 @@ def test_a_preempted_stream_is_computed_again_whole_and_then_bounded(tiny, witne
     taken = [witness.pool.allocate() for _ in range(witness.pool.available)]
     witness.step(meanwhile=lambda: taken.extend(witness.pool.allocate() for _ in range(witness.pool.available)))
     assert (witness.engine.metrics().preemptions, younger.pages) == (1, [])
-    assert len(parkings[0]) == 0
+    assert len(swap_spaces[0]) == 0
 
     witness.pool.release(taken)
-    before = younger.generated
+    before = younger.num_generated_tokens
     witness.hidden[younger].clear()
     witness.until(lambda: younger.finish and older.finish)
     assert witness.latest_hidden(younger)
@@ -223,8 +223,8 @@ def test_a_scoring_whose_step_is_discarded_for_a_late_mask_changes_nothing(tiny,
     target.constraint = Scripted(blocks_at=late_at)
     engine.submit(target)
     tokens = []
-    while target.generated < late_at or not target.is_paused:
-        tokens += [token for progress in step(engine) for token in progress.tokens]
+    while target.num_generated_tokens < late_at or not target.is_paused:
+        tokens += [token for output in step(engine) for token in output.tokens]
     target.constraint.released.set()
     tokens += run(engine, [target])[0]
 
@@ -232,14 +232,14 @@ def test_a_scoring_whose_step_is_discarded_for_a_late_mask_changes_nothing(tiny,
     assert tokens == expected
 
 
-def test_more_streams_than_a_step_scores_are_all_bounded(tiny):
+def test_more_sequences_than_a_step_scores_are_all_bounded(tiny):
     witness = Witness(tiny, kv_tokens=4096, chunk_tokens=4096, shared_chunk_tokens=4096)
     witness.run(*(batch := [sequence(random_prompt(170, seed), 12) for seed in range(20)]))
     assert all(len(witness.hidden[each][171]) == 3 for each in batch)
     assert witness.error(tiny, batch[-1]) < TOLERANCE
 
 
-def test_guesses_are_verified_under_the_same_pages(tiny, monkeypatch):
+def test_draft_tokens_are_verified_under_the_same_pages(tiny, monkeypatch):
     make_drafting_free(monkeypatch.setattr)
     witness = Witness(tiny, speculate="ngram")
     witness.run(target := sequence([5, 6] * 150, 120, temperature=0, logit_bias=((5, 100.0),)))

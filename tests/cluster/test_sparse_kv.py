@@ -1,4 +1,4 @@
-"""Bounded residency through real processes, with speculation, the tiers and compression."""
+"""Sparse KV through real processes, with speculation, offloading and compression."""
 
 from concurrent.futures import ThreadPoolExecutor
 
@@ -38,7 +38,7 @@ def test_the_cluster_and_each_touched_reply_say_so(cluster):
     assert "lossy" not in reply(100)
 
 
-def test_streams_that_the_pool_could_not_hold_whole_all_end(cluster):
+def test_sequences_that_the_pool_could_not_hold_whole_all_end(cluster):
     options = {"logit_bias": {"5": 30, "6": 30}, "temperature": 0}
     with ThreadPoolExecutor(6) as clients:
         replies = clients.map(lambda seed: cluster.complete(random_prompt(120 + 80 * seed), 400, **options), range(6))
@@ -72,7 +72,7 @@ def test_a_client_that_hangs_up_leaves_no_page_held(cluster):
     cluster.wait_until_idle()
 
 
-def test_a_prompt_that_repeats_a_lossy_reply_is_read_exactly(tiny, cluster):
+def test_a_prompt_that_repeats_a_lossy_reply_is_prefilled_exactly(tiny, cluster):
     prompt = random_prompt(400)
     prompt += [token.id for token in cluster.complete(prompt, 200)]
     assert max(logprob_errors(tiny, prompt, cluster.complete(prompt, 1))) < 1e-3

@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 from pd.core.recurrent_state import RecurrentStateCache
 from pd.node.service import EngineLoop
 from pd.runtime.cpu_sharing import CoreAllocation
-from tests.pd.speculation.test_speculator import Gambler, TreeRunner, speculating
-from tests.pd.test_overlap import is_right, overlapping
+from tests.pd.core.test_overlap import is_right, overlapping
+from tests.pd.spec_decode.test_decoder import RandomDrafter, TreeRunner, speculating
 from tests.pd.test_passes import Queued
 from tests.support.checkpoints import TINY_VOCABULARY, random_prompt
 from tests.support.constraints import Scripted
@@ -27,7 +27,7 @@ from wire.messages import Reason
 ENGINES = {
     "plain": lambda pages, slots: cheap_engine(pages),
     "overlapping": lambda pages, slots: overlapping(pages, slots)[0],
-    "speculating": lambda pages, slots: speculating(Gambler(0), TreeRunner(has_states=slots > 0), pages, slots),
+    "speculating": lambda pages, slots: speculating(RandomDrafter(0), TreeRunner(has_states=slots > 0), pages, slots),
 }
 
 
@@ -52,10 +52,10 @@ def test_others_finish_while_many_masks_block(kind):
     others = [sequence([7], 30), constrained(Scripted(), max_tokens=30)]
     for request in blocked:
         engine.submit(request)
-    step_until(engine, lambda: all(request.generated == 3 for request in blocked))
+    step_until(engine, lambda: all(request.num_generated_tokens == 3 for request in blocked))
 
     run(engine, others)
-    assert [request.generated for request in blocked] == [3] * 20
+    assert [request.num_generated_tokens for request in blocked] == [3] * 20
     assert all(request.pages for request in blocked)
 
     for request in blocked:
@@ -74,10 +74,10 @@ def test_a_delayed_request_gets_the_same_tokens_and_logprobs(tiny, monkeypatch, 
     engine = load_model(tiny, **settings).engine
     engine.submit(delayed := constrained(Scripted(blocks_at=25, vocabulary=TINY_VOCABULARY), **fields))
     tokens = []
-    while delayed.generated < 25:
-        tokens += [token for progress in engine.step() for token in progress.tokens]
+    while delayed.num_generated_tokens < 25:
+        tokens += [token for output in engine.step() for token in output.tokens]
     run(engine, [sequence(random_prompt(5), 10)])
-    assert delayed.generated == 25
+    assert delayed.num_generated_tokens == 25
 
     delayed.constraint.released.set()
     assert tokens + run(engine, [delayed])[0] == expected
@@ -101,7 +101,7 @@ def test_a_paused_sequence_that_is_preempted_keeps_no_newcomer_out():
     assert engine.metrics().preemptions == 1
 
     run(engine, [sequence([9], 4)])
-    assert (engine.metrics().waiting, paused.generated) == (0, 5)
+    assert (engine.metrics().waiting, paused.num_generated_tokens) == (0, 5)
     paused.constraint.released.set()
     step_until(engine, lambda: paused.finish)
     assert is_right(paused)
@@ -111,7 +111,9 @@ def test_an_abort_frees_the_pages_at_once_and_the_thread_when_its_mask_ends():
     before = set(threading.enumerate())
     engine = cheap_engine(10)
     engine.submit(request := constrained(Scripted(blocks_at=2)))
-    step_until(engine, lambda: len(request.constraint.asked) == 3 and request.generated == 2 and not step(engine))
+    step_until(
+        engine, lambda: len(request.constraint.asked) == 3 and request.num_generated_tokens == 2 and not step(engine)
+    )
     [thread] = set(threading.enumerate()) - before
 
     engine.abort(request)
@@ -132,7 +134,7 @@ def test_a_grammar_fails_at_its_own_token_and_no_pass_is_run_again(kind, monkeyp
         scheduled.launch()
         assert not scheduled.errors
         failures += [(each.sequence, each.error.reason) for each in engine.commit(scheduled) if each.error]
-    assert (failures, failing.generated) == ([(failing, Reason.BAD_GRAMMAR)], 7)
+    assert (failures, failing.num_generated_tokens) == ([(failing, Reason.BAD_GRAMMAR)], 7)
     assert other.finish and is_right(other)
 
 
@@ -145,9 +147,9 @@ def test_an_idle_node_sleeps_until_the_mask_is_ready_and_is_not_taken_for_stalle
         await asyncio.to_thread(wait_until, condition)
 
     async def story(worker):
-        stepper = EngineLoop(SimpleNamespace(engine=engine, cores=CoreAllocation(1), progress=lambda: 0), worker)
+        stepper = EngineLoop(SimpleNamespace(engine=engine, cores=CoreAllocation(1), output=lambda: 0), worker)
         driving = asyncio.create_task(stepper.drive(SimpleNamespace(stepped=calls.append), lambda: None))
-        await until(lambda: request.generated == 2 and request.is_paused)
+        await until(lambda: request.num_generated_tokens == 2 and request.is_paused)
         count = len(calls)
         for _ in range(50):
             await asyncio.sleep(0)
@@ -164,7 +166,7 @@ def test_an_idle_node_sleeps_until_the_mask_is_ready_and_is_not_taken_for_stalle
 
 
 class Jobs:
-    """Stands in for the mask threads, and finishes each job at once or when it is told to."""
+    """Stands in for the mask threads, and finishes each job at once or when it is drafts_file to."""
 
     def __init__(self, rng):
         self.rng, self.open = rng, []
@@ -207,7 +209,7 @@ def test_any_mix_of_late_masks_aborts_and_preemptions_gives_the_right_tokens(kin
             if scheduled:
                 scheduled.launch()
                 assert not scheduled.errors
-                assert not any(progress.error for progress in engine.commit(scheduled))
+                assert not any(output.error for output in engine.commit(scheduled))
             if jobs.open and rng.random() < 0.5:
                 jobs.finish(rng.randrange(len(jobs.open)))
             live = [each for each in live if not each.finish]
@@ -241,10 +243,10 @@ def test_late_masks_change_no_bit_with_recurrent_state(tmp_path, monkeypatch, wa
 
     discarded = 0
     while not all(request.finish for request in tokens):
-        for progress in step(engine):
-            assert progress.error is None
-            tokens[progress.sequence] += progress.tokens
-            discarded += progress.sequence.num_generated_tokens > 0 and not progress.tokens
+        for output in step(engine):
+            assert output.error is None
+            tokens[output.sequence] += output.tokens
+            discarded += output.sequence.num_generated_tokens > 0 and not output.tokens
         if jobs.open:
             jobs.finish(0)
     assert list(tokens.values()) == expected
