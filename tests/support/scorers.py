@@ -1,19 +1,12 @@
 """Runs the scorer of prompt compression in this process."""
 
-from dataclasses import replace
-from unittest.mock import patch
-
 from pd.compression.selection import ChunkSelector
-from pd.node import loading
-from tests.support.engines import load_model
+from tests.support.engines import load_bare
 
 
-def assemble(model, **changes):
+def prefill_builder(model, **changes):
     """Returns a prefill node's engine builder, with no feature installed."""
-    made = []
-    with patch.object(loading, "FEATURES", [made.append]):
-        load_model(model, **changes)
-    return replace(made[0], role="prefill")
+    return load_bare(model, "prefill", **changes)
 
 
 def shorten(scorer, prompt, fraction):

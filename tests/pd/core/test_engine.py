@@ -37,7 +37,7 @@ def test_an_abort_at_any_stage_gives_every_page_back(position, moment, exhausted
     engine.step()
     engine.submit(target)
     assert engine.allocate(target)
-    step_until(engine, lambda: target.computed == position)
+    step_until(engine, lambda: target.num_computed_tokens == position)
 
     step = engine.schedule() if moment == "in the step" else None
     taken = take_every_free_page(engine) if exhausted else []

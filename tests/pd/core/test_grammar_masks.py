@@ -147,13 +147,13 @@ def test_an_idle_node_sleeps_until_the_mask_is_ready_and_is_not_taken_for_stalle
         await asyncio.to_thread(wait_until, condition)
 
     async def story(worker):
-        stepper = EngineLoop(SimpleNamespace(engine=engine, cores=CoreAllocation(1), output=lambda: 0), worker)
-        driving = asyncio.create_task(stepper.drive(SimpleNamespace(stepped=calls.append), lambda: None))
+        engine_loop = EngineLoop(SimpleNamespace(engine=engine, cores=CoreAllocation(1), output=lambda: 0), worker)
+        driving = asyncio.create_task(engine_loop.drive(SimpleNamespace(on_step=calls.append), lambda: None))
         await until(lambda: request.num_generated_tokens == 2 and request.is_paused)
         count = len(calls)
         for _ in range(50):
             await asyncio.sleep(0)
-            assert not stepper.stall.poll_stalled()
+            assert not engine_loop.progress_check.poll_stalled()
         assert len(calls) <= count + 1  # An earlier mask may have been late, and wake it once more.
 
         request.constraint.released.set()

@@ -63,8 +63,8 @@ def test_a_transfer_leaves_out_pages_that_have_no_snapshot_but_keeps_a_token_for
         receiver = sequence(PROMPT[:length])
         assert engine.cached_tokens(receiver) == 0
         assert engine.allocate(receiver, for_transfer=True)
-        assert receiver.computed == unsent
-        assert receiver.state not in engine.states.slots.cached.values()
+        assert receiver.num_computed_tokens == unsent
+        assert receiver.state_slot not in engine.states.slots.cached.values()
 
 
 def test_a_sequence_waits_until_it_can_have_two_slots():

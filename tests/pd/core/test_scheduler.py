@@ -82,7 +82,7 @@ def test_a_short_prompt_passes_one_that_waits_for_pages_but_cannot_keep_them_fro
         for each in unsent:
             engine.abort(each)
         unsent = [output.sequence for output in engine.step() if not output.sequence.num_uncomputed_tokens]
-    assert long.cached is not None, "it was never allocated"
+    assert long.num_cached_tokens is not None, "it was never allocated"
 
 
 @pytest.mark.parametrize("spare_pages", [1, 0], ids=["roomy", "half are preempted"])

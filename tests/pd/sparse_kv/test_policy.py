@@ -97,7 +97,7 @@ def test_no_exact_lookup_finds_a_lossy_page(witness, exact):
         return sequence(lossy.tokens, 1, top_logprobs=3)
 
     assert witness.run(again := follow_up()) == run(exact, [follow_up()])
-    assert again.cached == 200 // PAGE * PAGE
+    assert again.num_cached_tokens == 200 // PAGE * PAGE
 
 
 @pytest.mark.parametrize("page", [9, 13], ids=["exact", "lossy"])
@@ -144,7 +144,7 @@ def test_with_no_swap_space_pages_stay_in_the_pool_and_the_answer_is_the_same(ti
 
 
 def test_a_step_swaps_out_a_limited_number_of_pages(tiny, monkeypatch):
-    monkeypatch.setattr("pd.node.features.sparse_kv.PARKED_BYTES_A_STEP", 0)
+    monkeypatch.setattr("pd.node.features.sparse_kv.SWAP_OUT_BYTES_PER_STEP", 0)
     witness, held = Witness(tiny), []
     witness.engine.submit(target := sequence(random_prompt(30 * PAGE + 1), 5))
     generate(witness, target, 1)
@@ -171,7 +171,7 @@ def test_sequences_with_one_prompt_swap_it_out_once_and_outlive_each_other(tiny,
 
 @pytest.mark.parametrize("is_in_flight", [False, True], ids=["between steps", "in a step"])
 def test_an_abort_at_any_step_gives_everything_back(tiny, swap_spaces, monkeypatch, is_in_flight):
-    monkeypatch.setattr("pd.node.features.sparse_kv.PARKED_BYTES_A_STEP", 0)
+    monkeypatch.setattr("pd.node.features.sparse_kv.SWAP_OUT_BYTES_PER_STEP", 0)
     witness = Witness(tiny)
     for steps in range(8):
         witness.engine.submit(target := sequence(random_prompt(480, steps), 30))

@@ -128,7 +128,7 @@ def test_pages_that_drafts_filled_serve_the_next_turn():
     engine = speculating(RandomDrafter(0), TreeRunner())
     run(engine, [first := sequence([1, 2, 3], 61)])
     [reply] = run(engine, [second := sequence([*first.tokens, 9], 10)])
-    assert second.cached == 60
+    assert second.num_cached_tokens == 60
     assert ids(reply) == cheap_answer([*first.tokens, 9], 10)
     assert engine.pool.held == 0
     assert engine.metrics().tokens_generated == 71
@@ -210,7 +210,7 @@ def drafting_fives(pauses_s=()):
         runner.clock += next(pauses, 0) + 0.1 + 0.01 * sum(len(entry.tokens) for entry in batch)
         return [Token(id=5, logprob=-0.01) for entry in batch for _ in entry.samplings]
 
-    runner, limits, pauses = Constant(), SimpleNamespace(rows=278, sequences=22, context=8192), iter(pauses_s)
+    runner, limits, pauses = Constant(), SimpleNamespace(tokens=278, sequences=22, context=8192), iter(pauses_s)
     scheduler = Scheduler(PagePool(2000, PAGE), TokenBudget(256, 256))
     model = SimpleNamespace(scheduler=scheduler, runner=small, limits=limits, pages=[0] * 2000)
     return speculating(DraftModelDrafter(model, lambda: runner.clock), runner, pages=2000)
