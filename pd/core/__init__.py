@@ -1,4 +1,4 @@
-"""Scheduling and KV cache accounting. Everything here works on integers, and nothing imports torch.
+"""Scheduling and KV cache accounting. It handles token ids and page numbers, and never imports torch.
 
 A `Sequence` (sequence.py) is a list of tokens, of which a prefix has its KV in pages. A page is what vLLM calls a
 block. The `PagePool` (page_pool.py) hands out page numbers, counts their references and is the prefix cache. For hybrid

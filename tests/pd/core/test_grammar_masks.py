@@ -15,13 +15,13 @@ from pd.node.service import EngineLoop
 from pd.runtime.cpu_sharing import CoreAllocation
 from tests.pd.core.test_overlap import is_right, overlapping
 from tests.pd.spec_decode.test_decoder import RandomDrafter, TreeRunner, speculating
-from tests.pd.test_passes import Queued
 from tests.support.checkpoints import TINY_VOCABULARY, random_prompt
 from tests.support.constraints import Scripted
 from tests.support.engines import cheap_engine, load_model, run, sequence, step_until
 from tests.support.predictors import save_with_mtp
 from tests.support.prices import make_drafting_free
 from tests.support.processes import wait_until
+from tests.support.queued import QueuedDevice
 from wire.messages import Reason
 
 ENGINES = {
@@ -233,7 +233,7 @@ def test_late_masks_change_no_bit_with_recurrent_state(tmp_path, monkeypatch, wa
 
     make_drafting_free(monkeypatch.setattr)
     if way == "overlapping":
-        monkeypatch.setattr("pd.worker.worker.Device", Queued)
+        monkeypatch.setattr("pd.worker.worker.Device", QueuedDevice)
     engine = load_model(model, speculate="mtp" if way == "mtp" else "none").engine
     monkeypatch.setattr("pd.core.grammar_masks.MAX_WAIT_S", 0)
     monkeypatch.setattr("pd.core.grammar_masks.futures.ThreadPoolExecutor", lambda *_, **__: jobs)

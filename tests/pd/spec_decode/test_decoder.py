@@ -28,9 +28,9 @@ class TreeRunner(CheapRunner):
         self.slots = {} if has_states else None
 
     def __call__(self, batch):
-        draw = self.verify(batch, may_fail=False)
+        sample = self.verify(batch, may_fail=False)
         ends = [sum(len(entry.tokens) for entry in batch[: count + 1]) for count in range(len(batch))]
-        return draw([(end - 1,) for entry, end in zip(batch, ends, strict=True) if entry.samplings])
+        return sample([(end - 1,) for entry, end in zip(batch, ends, strict=True) if entry.samplings])
 
     def verify(self, batch, may_fail=True):
         seen = []

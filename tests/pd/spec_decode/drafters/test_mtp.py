@@ -11,9 +11,8 @@ from pd.errors import StartupError
 from pd.models.registry import parse_config
 from pd.spec_decode.drafters.mtp import MTPDrafter
 from pd.worker.memory_plan import plan_node
+from tests.pd.node.features.test_kv_offload import reply
 from tests.pd.spec_decode.test_families import check_same_bits, drafting_is_free  # noqa: F401
-from tests.pd.test_passes import Queued
-from tests.pd.tiers.test_fitting import reply
 from tests.support.checkpoints import random_prompt
 from tests.support.drafts import recording
 from tests.support.engines import load_model, run, sequence
@@ -21,6 +20,7 @@ from tests.support.families import INDEX_TOPK, edit_config
 from tests.support.predictors import DONORS, MTPOracle, save_with_mtp
 from tests.support.prices import make_restoring_free
 from tests.support.published import PUBLISHED
+from tests.support.queued import QueuedDevice
 
 pytestmark = pytest.mark.models
 
@@ -50,7 +50,7 @@ def test_each_family_gives_the_same_bits(model_of, family):
 def test_the_drafts_at_every_node_are_the_oracles(model_of, answers, monkeypatch, family, way):
     """Later steps read what earlier ones left in the layer's cache: chunks of prompts, and accepted branches."""
     if way == "padded":
-        monkeypatch.setattr("pd.worker.worker.Device", Queued)
+        monkeypatch.setattr("pd.worker.worker.Device", QueuedDevice)
     settings = {"backend": "reference" if way == "reference" else "cpu", "chunk_tokens": 30, "shared_chunk_tokens": 30}
     engine = load_model(model_of(family), speculate="mtp", dtype="float32", draft_tokens=12, **settings).engine
     scored = sequence(random_prompt(6), 18, temperature=0, prompt_logprobs=True)
