@@ -74,7 +74,8 @@ class Trial:
         config = self._scorer.config
         pool = Layout(planes=config.planes("bfloat16"), page_tokens=POOL_TOKENS).page_bytes
         print_result(
-            "the scorer's memory", f"weights {format_bytes(2 * config.count_weights().parameters)}, KV {format_bytes(pool)}"
+            "the scorer's memory",
+            f"weights {format_bytes(2 * config.count_weights().parameters)}, KV {format_bytes(pool)}",
         )
         for name, tally in self._tallies.items():
             if name.startswith("compressed"):

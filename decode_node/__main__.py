@@ -1,20 +1,12 @@
 """Runs a decode node with the settings in its environment."""
 
 from functools import partial
-from inspect import signature
-from typing import Any
 
 from decode_node.role import DecodeRole
 from decode_node.transfer import KVReceiver
 from pd.config.settings import NodeSettings
-from pd.node.role import RankPool
 from pd.node.startup import NodeKind, run_node
 from pd.runtime.process import run_service
 
-
-def _make_receiver(*arguments: Any) -> KVReceiver:
-    return KVReceiver(*([RankPool(*arguments)] if "pool" in signature(KVReceiver).parameters else arguments))
-
-
 if __name__ == "__main__":
-    run_service("decode", NodeSettings, partial(run_node, NodeKind("decode", DecodeRole, _make_receiver)))
+    run_service("decode", NodeSettings, partial(run_node, NodeKind("decode", DecodeRole, KVReceiver)))

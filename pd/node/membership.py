@@ -1,4 +1,8 @@
-"""A node's ties to its routers: saying Hello, heartbeats, and passing orders to its role. No I/O."""
+"""A node's side of the control protocol: Hello, heartbeats, drains, and passing the routers' commands to its role.
+
+The node repeats its Hello to a router until that router replies Welcome, and then sends it heartbeats instead. A router
+that no longer knows the node says UnknownNode, and the node starts again with Hello. This module does no I/O.
+"""
 
 import itertools
 import logging
@@ -30,10 +34,12 @@ log = logging.getLogger(__name__)
 
 
 class Membership:
+    """Tracks which routers this node has joined, and handles their messages. Routers are known by their address."""
+
     def __init__(self, hello: Hello, role: NodeRole, pool: PagePool, send: Callable[[str, FromNode], None]) -> None:
         self.joined: set[str] = set()
         self.has_joined = False
-        """Whether any router has ever been ready to give it work."""
+        """Whether any router has ever been ready to give this node work."""
 
         self.is_draining = False
         self._hello = hello
@@ -41,8 +47,8 @@ class Membership:
         self._pool = pool
         self._routers: list[str] = []
         self._send = send
-        self._refusals: dict[str, str] = {}
-        self._checking: set[str] = set()  # the routers that have yet to approve its KV
+        self._refusals: dict[str, str] = {}  # the latest of each router, so that it is logged once
+        self._validating: set[str] = set()  # the routers that have yet to validate this node's KV (vLLM only)
         self._hints: dict[str, HintStream] = {}  # by router, from its Welcome on
         self._hint_epochs = itertools.count(1)
 
@@ -52,40 +58,43 @@ class Membership:
 
     @property
     def health(self) -> str:
-        if self.is_draining or not self.joined:
-            return "draining" if self.is_draining else "no router"
-        return "ok" if self.joined - self._checking else "being checked"
+        """The status that /health reports."""
+        if self.is_draining:
+            return "draining"
+        if not self.joined:
+            return "no router"
+        return "ok" if self.joined - self._validating else "being checked"
 
     def add_router(self, router: str) -> None:
         self._routers.append(router)
 
     def remove_router(self, router: str) -> None:
-        """Its leases are left to expire."""
+        """Forgets a router. Its leases are left to expire."""
         self._routers.remove(router)
-        self._checking.discard(router)
+        self._validating.discard(router)
         self.joined.discard(router)
         self._refusals.pop(router, None)
         self._hints.pop(router, None)
 
     def drain(self) -> None:
-        """Takes no more orders, and asks every router to move what is here."""
+        """Declines new requests from now on, and asks every router to migrate those that are here."""
         if not self.is_draining:
             log.info("draining")
             self.is_draining = True
             self.send_heartbeats()
 
     def say_goodbye(self, detail: str, *, drained: bool) -> None:
-        """The last that routers hear, or the node would join again in the moment before it exits."""
+        """Sends Goodbye and then nothing more, or the node could join again in the moment before it exits."""
         for router in self._routers:
             self._send(router, Goodbye(detail=detail, drained=drained))
         self._send = lambda router, message: None
 
     def receive(self, router: str, message: ControlMessage) -> None:
+        """Handles one message from a router. This is where a request enters the node."""
         match message:
             case Reserve() | Prefill() if self.is_draining:
-                self._send(
-                    router, RequestDeclined(attempt=message.attempt, reason=Reason.BUSY, detail="the node is draining")
-                )
+                declined = RequestDeclined(attempt=message.attempt, reason=Reason.BUSY, detail="the node is draining")
+                self._send(router, declined)
             case Reserve() | Prefill():
                 self._role.on_request(router, message)
             case CompressPrompt():
@@ -96,27 +105,28 @@ class Membership:
                 for attempt in message.attempts:
                     self._role.renew(attempt)
                 if router in self.joined:
-                    self._note_check(router, message.checking)
+                    self._set_validating(router, message.checking)
                     if message.resend_hints == self._hints[router].epoch:
                         self._restart_hints(router)
                 if message.drain:
                     self.drain()
             case Welcome():
                 self.joined.add(router)
-                self._note_check(router, self._hello.check_tokens > 0)
+                self._set_validating(router, self._hello.check_tokens > 0)
                 self._refusals.pop(router, None)
                 self._restart_hints(router)
             case UnknownNode():
                 self.joined.discard(router)
                 self._send(router, self._hello)
             case MessageRefused():
-                self._refused(router, message.detail)
+                self._on_refused(router, message.detail)
 
     def send_heartbeats(self) -> None:
+        """Sends a heartbeat to each router that this node has joined, and Hello to the others."""
         self._collect_hints()
         for router in self._routers:
             if router in self.joined:
-                self._beat(router)
+                self._send_heartbeat(router)
             else:
                 self._send(router, self._hello)
 
@@ -126,12 +136,12 @@ class Membership:
             self._hints[router].record(added, evicted)
 
     def _restart_hints(self, router: str) -> None:
-        """Starts a new epoch, which lists every prefix key."""
+        """Starts a new epoch of prefix hints for the router, which begins with every cached page's hash."""
         self._collect_hints()  # The list includes these changes, so the new epoch must not get them again.
         self._hints[router] = HintStream(next(self._hint_epochs), self._pool.known_hashes())
-        self._beat(router)
+        self._send_heartbeat(router)
 
-    def _beat(self, router: str) -> None:
+    def _send_heartbeat(self, router: str) -> None:
         hints = self._hints[router]
         batch = hints.next_batch()
         heartbeat = Heartbeat(
@@ -145,12 +155,15 @@ class Membership:
         )
         self._send(router, heartbeat)
 
-    def _note_check(self, router: str, is_checking: bool) -> None:
-        (self._checking.add if is_checking else self._checking.discard)(router)
-        self.has_joined |= not is_checking
+    def _set_validating(self, router: str, is_validating: bool) -> None:
+        if is_validating:
+            self._validating.add(router)
+        else:
+            self._validating.discard(router)
+            self.has_joined = True
 
-    def _refused(self, router: str, detail: str) -> None:
-        """Fatal at start-up. Later the router may be the one that is wrong, so the node keeps asking."""
+    def _on_refused(self, router: str, detail: str) -> None:
+        """Ends a node that is starting. Later the router may be the one that is wrong, so the node keeps trying."""
         text = f"the router at {router} refused this node: {detail}"
         if not self.has_joined:
             raise StartupError(text)

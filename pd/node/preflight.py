@@ -28,7 +28,7 @@ def check_features(
 
     if role == "decode" and settings.draft_model is not None:
         with blamed_on("--draft-model"):
-            _check_second_model(ModelFiles(settings.draft_model, cache), files)
+            _check_auxiliary_model(ModelFiles(settings.draft_model, cache), files)
 
     if role == "prefill" and settings.compress_model is not None:
         with blamed_on("--compress-model"):
@@ -37,6 +37,7 @@ def check_features(
 
 @contextmanager
 def blamed_on(flag: str) -> Iterator[None]:
+    """Puts the flag's name before the text of any StartupError that the body raises."""
     try:
         yield
     except StartupError as error:
@@ -44,17 +45,15 @@ def blamed_on(flag: str) -> Iterator[None]:
 
 
 def _check_offload(settings: EngineSettings, largest_bytes: int) -> None:
-    """The last tier must hold at least one page, or one recurrent state."""
-    if settings.offload_disk_gib:
-        flag, gib = "--offload-disk-gib", settings.offload_disk_gib
-    else:
-        flag, gib = "--offload-host-gib", settings.offload_host_gib
+    """Checks that the last tier holds at least one page, or one recurrent state."""
+    flag = "--offload-disk-gib" if settings.offload_disk_gib else "--offload-host-gib"
+    gib = settings.offload_disk_gib or settings.offload_host_gib
     if gib * 2**30 < on_disk(largest_bytes):
         raise StartupError(f"{flag} leaves no room for a page or state of {largest_bytes:,} bytes; raise it")
 
 
 def _check_scorer(scorer: ModelFiles, served: ModelFiles) -> None:
-    config = _check_second_model(scorer, served)
+    config = _check_auxiliary_model(scorer, served)
     if not isinstance(config, AttentionConfig):
         raise StartupError(f"{scorer.model} has latent attention, and scoring by that is not built")
     if config.context < WINDOW_TOKENS:
@@ -62,16 +61,17 @@ def _check_scorer(scorer: ModelFiles, served: ModelFiles) -> None:
         raise StartupError(f"{scorer.model} has a context of {config.context} tokens, and {needs}")
 
 
-def _check_second_model(second: ModelFiles, served: ModelFiles) -> ModelConfig:
+def _check_auxiliary_model(second: ModelFiles, served: ModelFiles) -> ModelConfig:
+    """Checks that a second model has no recurrent state and the served model's vocabulary, and returns its config."""
     config = parse_config(second.config())
     if any(plane.per == "sequence" for plane in config.planes("float32")):
         raise StartupError(f"{second.model} has recurrent state, and that is not built for a second model")
 
-    its = _vocabulary(second)
+    theirs = _vocabulary(second)
     ours = _vocabulary(served)
-    if its != ours:
-        first = min(id for id in its.keys() | ours.keys() if its.get(id) != ours.get(id))
-        where = f"token {first} is {its.get(first)!r:.40} there, and {ours.get(first)!r:.40} here"
+    if theirs != ours:
+        first = min(id for id in theirs.keys() | ours.keys() if theirs.get(id) != ours.get(id))
+        where = f"token {first} is {theirs.get(first)!r:.40} there, and {ours.get(first)!r:.40} here"
         raise StartupError(f"{second.model} has another vocabulary than {served.model}: {where}")
     return config
 

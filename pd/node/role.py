@@ -220,12 +220,3 @@ def validate_tokens(
     if (highest := max(tokens)) >= vocab_size:
         return Reason.INCOMPATIBLE, f"token id {highest} is outside the vocabulary of {vocab_size:,}"
     return None
-
-
-@dataclass(frozen=True)
-class RankPool:
-    rank: int
-    memory: Memory
-    layout: Layout
-    transports: tuple[Transport, ...]
-    binding: Binding

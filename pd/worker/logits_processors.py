@@ -1,6 +1,6 @@
-"""From the model's logits to the scores that a token is drawn from: bias, penalties, bans and the grammar.
+"""Changes a token's logits before sampling: logit bias, penalties, the grammar's mask, and min_tokens, in that order.
 
-All of it follows from the sequence's tokens, so a sequence that resumes elsewhere needs no other state.
+All of it follows from the sequence's tokens, so a sequence that resumes on another node needs no other state.
 """
 
 import math
@@ -15,38 +15,40 @@ from pd.core.sampling import LogitsContext
 from wire.messages import SamplingParams
 
 
-def apply_logits_processors(scores: Tensor, history: LogitsContext) -> None:
-    """Changes one row in place, on its device. The host reads nothing back, so it need not wait for the logits."""
-    sampling = history.sampling
+def apply_logits_processors(logits: Tensor, context: LogitsContext) -> None:
+    """Changes one token's logits in place, on their device. The host reads nothing back, so it need not wait."""
+    sampling = context.sampling
     if sampling.logit_bias:
-        _add(scores, *history.biases())
+        _add(logits, *context.biases())
     if sampling.is_penalized:
-        tokens = history.token_array()
-        _penalize(scores, sampling, tokens, tokens[history.prompt_length :])
+        tokens = context.token_array()
+        _penalize(logits, sampling, tokens, tokens[context.prompt_length :])
 
-    mask = history.mask
+    mask = context.mask
     if mask is not None and mask.wait() and mask.allowed is not None:
-        scores.masked_fill_(upload(~mask.allowed, scores.device), -math.inf)
+        logits.masked_fill_(upload(~mask.allowed, logits.device), -math.inf)
 
-    if history.num_generated_tokens < sampling.min_tokens:
-        _ban_unless_last(scores, upload(np.array(sampling.stop_tokens, np.int64), scores.device))
-
-
-def _add(scores: Tensor, ids: NDArray[np.int64], amounts: NDArray[np.float32]) -> None:
-    """No id comes twice, so the order of the additions cannot matter."""
-    scores.index_add_(0, upload(ids, scores.device), upload(amounts, scores.device))
+    if context.num_generated_tokens < sampling.min_tokens:
+        _ban_stop_tokens(logits, upload(np.array(sampling.stop_tokens, np.int64), logits.device))
 
 
-def _penalize(scores: Tensor, sampling: SamplingParams, tokens: NDArray[np.intc], generated: NDArray[np.intc]) -> None:
-    if (penalty := sampling.repetition_penalty) != 1:
-        seen = upload(_count(tokens)[0], scores.device)
-        values = scores.index_select(0, seen)
-        scores.index_copy_(0, seen, torch.where(values > 0, values / penalty, values * penalty))
+def _add(logits: Tensor, ids: NDArray[np.int64], amounts: NDArray[np.float32]) -> None:
+    """Adds an amount to the logit of each id. No id comes twice, so the order of the additions cannot matter."""
+    logits.index_add_(0, upload(ids, logits.device), upload(amounts, logits.device))
+
+
+def _penalize(logits: Tensor, sampling: SamplingParams, tokens: NDArray[np.intc], generated: NDArray[np.intc]) -> None:
+    """Applies the repetition penalty to all the tokens, and the frequency and presence penalties to generated ones."""
+    penalty = sampling.repetition_penalty
+    if penalty != 1:
+        seen = upload(_count(tokens)[0], logits.device)
+        values = logits.index_select(0, seen)
+        logits.index_copy_(0, seen, torch.where(values > 0, values / penalty, values * penalty))
 
     if sampling.frequency_penalty or sampling.presence_penalty:
         ids, counts = _count(generated)
         costs = counts * sampling.frequency_penalty + sampling.presence_penalty
-        _add(scores, ids, -costs.astype(np.float32))
+        _add(logits, ids, -costs.astype(np.float32))
 
 
 def _count(tokens: NDArray[np.intc]) -> tuple[NDArray[np.int64], NDArray[np.intp]]:
@@ -55,8 +57,8 @@ def _count(tokens: NDArray[np.intc]) -> tuple[NDArray[np.int64], NDArray[np.intp
     return ids.astype(np.int64), counts
 
 
-def _ban_unless_last(scores: Tensor, stops: Tensor) -> None:
-    """Once a grammar has ended, only a stop is left."""
-    before = scores.index_select(0, stops)
-    others_remain = scores.index_fill_(0, stops, -math.inf).max() != -math.inf
-    scores.index_copy_(0, stops, before.masked_fill_(others_remain, -math.inf))
+def _ban_stop_tokens(logits: Tensor, stops: Tensor) -> None:
+    """Bans the stop tokens, unless no other token is allowed, as when a grammar has ended."""
+    before = logits.index_select(0, stops)
+    others_remain = logits.index_fill_(0, stops, -math.inf).max() != -math.inf
+    logits.index_copy_(0, stops, before.masked_fill_(others_remain, -math.inf))

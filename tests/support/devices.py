@@ -1,4 +1,4 @@
-"""Pools of each kind, and a test's own way to their bytes. Only the real device pools import torch."""
+"""Makes pools of each kind, and gives tests access to their bytes. Only the real device pools import torch."""
 
 import mmap
 import os
@@ -9,7 +9,7 @@ from wire.kv.checksum import weighted_sum
 from wire.kv.memory import DeviceError, DevicePool, PeerPool, PoolMemory, StagingBuffer
 
 STAGE_BYTES = 20_000
-"""Less than any transfer, and no multiple of a piece."""
+"""The size of the staging buffer: less than any transfer, and no multiple of a range's length."""
 
 
 def _each(ranges):
@@ -17,7 +17,7 @@ def _each(ranges):
 
 
 class StandIn(DevicePool):
-    """It has neither `bytes` nor `descriptor`, so a transport has only the interface."""
+    """A GPU's pool in host memory. It has neither `bytes` nor `descriptor`, so a transport must use the interface."""
 
     kind = "cuda"
     has_address = False  # Without one, not even a libucp that knows GPUs can register it.
@@ -25,10 +25,11 @@ class StandIn(DevicePool):
     def __init__(self, size):
         self._memory = PoolMemory(size, shareable=True)
         self.hidden = self._memory.bytes
-        self.address, self.size = self._memory.address if self.has_address else 0, size
+        self.address = self._memory.address if self.has_address else 0
+        self.size = size
 
     def attach_thread(self):
-        """Every thread can use it."""
+        """Does nothing, since every thread can use this pool."""
 
     def checksum(self, ranges, *, peer_on_device):
         return weighted_sum(self.hidden, ranges)
@@ -56,12 +57,14 @@ class StandInStage(StagingBuffer):
     def copy_to_pool(self, ranges):
         rest = self.bytes
         for start, end in _each(ranges):
-            self._pool[start:end], rest = rest[: end - start], rest[end - start :]
+            self._pool[start:end] = rest[: end - start]
+            rest = rest[end - start :]
 
 
 class StandInPeer(PeerPool):
     def __init__(self, source, target):
-        self._source, self._target = source, target
+        self._source = source
+        self._target = target
 
     def write(self, copies):
         for source, target in zip(copies.source.slices(), copies.target.slices(), strict=True):
@@ -76,7 +79,7 @@ def fail(*_):
 
 
 def make_pool(where, size, *, shareable):
-    """`where` is host, stand-in, or a device of torch's."""
+    """Returns a pool. `where` is "host", "stand-in", or the name of a torch device."""
     if where == "host":
         return PoolMemory(size, shareable=shareable)
     if where == "stand-in":
@@ -88,7 +91,7 @@ def make_pool(where, size, *, shareable):
 
 
 def bytes_of(pool):
-    """A view, except of a GPU's."""
+    """Returns a view of the pool's bytes, or a copy if they are on a GPU."""
     if isinstance(pool, PoolMemory):
         return pool.bytes
     return pool.hidden if isinstance(pool, StandIn) else pool.tensor.cpu().numpy()

@@ -10,6 +10,8 @@ WAIT_S = 280  # The first pass may wait for another rank that compiles kernels.
 
 
 class ThreadRanks(TPGroup):
+    """One rank of a tensor-parallel group whose all-gather goes through a shared list and a barrier."""
+
     def __init__(self, rank, parts, barrier):
         super().__init__(rank, len(parts))
         self._parts = parts
@@ -17,7 +19,8 @@ class ThreadRanks(TPGroup):
 
     @classmethod
     def make(cls, count):
-        parts, barrier = [None] * count, threading.Barrier(count, timeout=WAIT_S)
+        parts = [None] * count
+        barrier = threading.Barrier(count, timeout=WAIT_S)
         return [cls(rank, parts, barrier) for rank in range(count)]
 
     def all_gather(self, part):
