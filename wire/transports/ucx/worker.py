@@ -246,7 +246,7 @@ class UcpEndpoint:
         return int(self._library.ucp_request_check_status(request))
 
     def _track(self, request: int) -> None:
-        """Takes a non-blocking call's result: a status to check if it has ended, and otherwise a request to wait for."""
+        """Takes a non-blocking call's result: a status if it has ended, and otherwise a request to wait for."""
         if bindings.LAST_ERROR <= request <= 0:
             self._worker.check(request, "write")
         else:
