@@ -12,9 +12,6 @@ from pd.config.rules import GpuDefault, IgnoredWith, Needs, PairRule, Rule, Sing
 from pd.config.settings import ALL_FIELDS, Settings, flag
 from pd.errors import StartupError
 
-OF_OWN_ENGINE = ("backend", "chunk_tokens", "device", "gpu_memory", "kernels", "kv_tokens", "matmul", "threads")
-"""The flags that `pd prefill --engine vllm` refuses. A file or a variable may set them, for other nodes to use."""
-
 RuleT = TypeVar("RuleT", bound=Rule)
 
 
