@@ -127,7 +127,9 @@ class OpenAiRoutes:
     ) -> web.StreamResponse:
         with self._memory.reserve() as reservation:
             body, size = await self._read(request, lambda _: form, reservation)
-            query = replace(await self._parse(size, body.to_query, reservation), client=client_id_of(request))
+            query = await self._parse(size, body.to_query, reservation)
+            if client := client_id_of(request):
+                query = replace(query, client=client)
             if request.transport is not None:
                 # A reply counts as finished only once the kernel has all of it. With 0, TLS would pause when empty.
                 request.transport.set_write_buffer_limits(high=1, low=0)

@@ -129,6 +129,8 @@ class StructuredOutputFields(ApiModel):
         return load_json(schema, field.field_name) if isinstance(schema, str) else schema
 
     def to_structured_output(self) -> OutputConstraint | None:
+        if self.model_fields_set.isdisjoint(_FIELD_NAMES):
+            return None
         asked = [
             self.response_format.structure() if self.response_format else None,
             *self.structured_outputs.structures(),
@@ -147,3 +149,6 @@ class StructuredOutputFields(ApiModel):
                 found[1].param, f"`{found[0].param}` and `{found[1].param}` each ask for a structure; give one"
             )
         return found[0] if found else None
+
+
+_FIELD_NAMES = frozenset(StructuredOutputFields.model_fields)
