@@ -4,6 +4,7 @@ import logging
 import secrets
 import traceback
 from collections.abc import Callable
+from typing import Any
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
@@ -11,12 +12,15 @@ from aiohttp.typedefs import Handler
 from pd.config.settings import ApiSettings
 from pd.runtime.http import require_key
 from pd.runtime.origins import CrossSiteRequest, reject_cross_site
-from router.api.openai.responses import error_body
 from router.errors import RequestError
 
 RETRY_AFTER_S = 1
 REQUEST_ID_HEADER = "x-request-id"
 UNKNOWN_FIELDS_HEADER = "x-pd-unknown-fields"
+
+_ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}
+_OWN_HEADERS = web.RequestKey("headers", dict[str, str])
+_ON_FAILURE: web.AppKey[Callable[[RequestError], None]] = web.AppKey("on_failure")
 
 log = logging.getLogger(__name__)
 
@@ -50,8 +54,10 @@ def make_app(settings: ApiSettings, on_failure: Callable[[RequestError], None]) 
     return app
 
 
-_OWN_HEADERS = web.RequestKey("headers", dict[str, str])
-_ON_FAILURE: web.AppKey[Callable[[RequestError], None]] = web.AppKey("on_failure")
+def error_body(error: RequestError) -> dict[str, Any]:
+    """Returns the error as JSON, in OpenAI's format. Every route of the router uses that format."""
+    kind = _ERROR_TYPES.get(error.status, "invalid_request_error")
+    return {"error": {"message": error.message, "type": kind, "param": error.param, "code": error.code}}
 
 
 def record_failure(request: web.Request, failure: RequestError) -> None:

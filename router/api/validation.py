@@ -3,14 +3,39 @@
 import itertools
 import json
 from collections.abc import Iterator, Mapping
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import pydantic_core
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 
-from router.api.openai.unsupported import UnsupportedField
-from router.errors import invalid
+from router.errors import invalid, unavailable
 from router.limits.memory import check_json_texts
+
+_TYPE_NAMES = {
+    bool: "a boolean",
+    int: "a number",
+    float: "a number",
+    str: "a string",
+    list: "a list",
+    dict: "an object",
+}
+
+
+class UnsupportedField(NamedTuple):
+    """A field that pd knows and cannot honour. `capability` is the name that its 501 gives."""
+
+    capability: str
+    neutral: tuple[Any, ...] = ()
+    """The values, besides null, that ask for nothing."""
+
+    def check(self, value: Any, path: str) -> None:
+        """Raises a 501 unless the value is neutral, or a 400 if it has the wrong type."""
+        expected = {_TYPE_NAMES[type(each)] for each in self.neutral}
+        if expected and _TYPE_NAMES[type(value)] not in expected:
+            wanted = " or ".join(sorted(expected))
+            raise invalid(path, f"`{path}` is {_TYPE_NAMES[type(value)]}, but it should be {wanted}")
+        if value not in self.neutral:
+            raise unavailable(path, self.capability)
 
 
 class ApiModel(BaseModel):

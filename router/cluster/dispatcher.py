@@ -6,13 +6,13 @@ oldest and the shortest waiting ones. Only the loss of a node and a shutdown vis
 
 import itertools
 import logging
-import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from pd.config.settings import RoutingSettings
 from pd.core.stats import moving_average
 from router import errors
+from router.cluster import queue_policy
 from router.cluster.admission import AdmissionControl, no_decode_node, pool_full
 from router.cluster.attempts import Attempt, SendToNode
 from router.cluster.nodes import NodeRegistry, NodeState
@@ -20,26 +20,12 @@ from router.cluster.placement import AttemptHistory, NodeSelector, Placement, sm
 from router.cluster.poison import REMEMBER_S, Interval, PoisonRequestTracker
 from router.cluster.queue import QueuedRequest, RequestGroup, RequestQueue
 from router.cluster.request import FirstTokenTimes, Generated, Leased, Request
+from router.cluster.timeouts import QueueTimeouts
 from router.errors import RequestError
 from wire.messages import AttemptId, Failed, Prefilled, Reason, RequestDeclined, Reserved, Role, TokenOutput
 
-MAX_OVERTAKES = 8
-"""Once this many later requests have got leases first, nothing behind a request that lacks a decode node is tried."""
-
-LOOK_AHEAD = 16
-"""How many requests that must wait are looked past. Beyond them the shortest are tried, until one must wait."""
-
-MAX_BARRED = 64
-"""So many requests that wait for another suspect's trial are looked past as well."""
-
 MAX_FAILURES = 4
 """In a row, with no token gained."""
-
-RESUME_WAIT_S = 600.0
-"""A reply that has begun cannot take a 429, so it waits this much longer for room."""
-
-MIN_REVIEW_S = 1.0
-"""A request that may outwait the queue timeout is looked at once in each timeout, but no more often than this."""
 
 OBJECTION_S = 5.0
 """A reply's headers wait so long for another engine to call its request a bad one."""
@@ -65,7 +51,7 @@ class Dispatcher:
         self._numbers = itertools.count()
         self._suspects = PoisonRequestTracker()
         self._round = 0  # rises whenever room may have been freed
-        self._decode_left_at = -math.inf  # when a decode node was last lost or draining
+        self._timeouts = QueueTimeouts(pools, settings.queue_timeout)
         self.admission = AdmissionControl(pools, self._queue, settings.max_queue)
 
     @property
@@ -135,7 +121,7 @@ class Dispatcher:
     def expire(self, now: float) -> None:
         self._suspects.expire(now)
         if any(node.hello.role == "decode" for node in self._pools.draining):
-            self._decode_left_at = now
+            self._timeouts.on_decode_node_leaving(now)
         for entry, attempt in self._active.items():
             attempt.send_reserve(now)
             if entry.leased_at is not None and now - entry.leased_at >= OBJECTION_S:
@@ -206,7 +192,7 @@ class Dispatcher:
     def on_node_lost(self, node: NodeState, now: float, *, crashed: bool) -> None:
         """Moves all that the node held, and blames a crash on what it was computing."""
         if node.hello.role == "decode":
-            self._decode_left_at = now
+            self._timeouts.on_decode_node_leaving(now)
         present = {}
         for entry in self._entries.values() if crashed else ():
             if entry.request.validates is not None:  # All checks have one prompt, and it is harmless.
@@ -235,7 +221,7 @@ class Dispatcher:
         if size <= self.admission.free_places:
             return None
         self._start_waiting(now)  # Earlier requests come first.
-        if not self.admission.has_room(size) or any(map(_is_starved, self._oldest_waiting())):
+        if not self.admission.has_room(size) or queue_policy.has_starving_request(self._queue):
             return self.admission.refusal(size)
         if self.queued and followers > max(0, self.admission.free_places):
             return self.admission.refusal(size)
@@ -254,24 +240,8 @@ class Dispatcher:
         return None
 
     def _start_waiting(self, now: float) -> None:
-        """Tries the oldest requests until LOOK_AHEAD of them must wait, and then the shortest until one must."""
-        if not self._queue.num_waiting or not any(node.free_slots for node in self._pools.ready("decode")):
-            return
-        passed: set[QueuedRequest] = set()
-        num_barred = 0
-        for entry in self._queue.oldest_first():
-            if self._must_wait(entry, now):
-                passed.add(entry)
-                num_barred += entry.is_held_by_isolation
-            if _is_starved(entry):
-                return
-            if len(passed) - min(num_barred, MAX_BARRED) >= LOOK_AHEAD:
-                break
-        for entry in self._queue.shortest_first():
-            if entry not in passed and self._must_wait(entry, now):
-                num_barred += entry.is_held_by_isolation
-                if not entry.is_held_by_isolation or num_barred > MAX_BARRED:
-                    return
+        if self._queue.num_waiting and any(node.free_slots for node in self._pools.ready("decode")):
+            queue_policy.try_waiting(self._queue, lambda entry: self._must_wait(entry, now))
 
     def _must_wait(self, entry: QueuedRequest, now: float) -> bool:
         """Begins an attempt if it can. A request that found no room is not tried again in the same round."""
@@ -289,10 +259,6 @@ class Dispatcher:
         entry.lacks_prefill = search.blocking_role() == "prefill"
         entry.is_held_by_isolation = bool(search.excluded)
         return True
-
-    def _oldest_waiting(self) -> Iterator[QueuedRequest]:
-        waiting = (entry for entry in self._queue.oldest_first() if entry.attempt is None)
-        return itertools.islice(waiting, LOOK_AHEAD)
 
     def _search(self, entry: QueuedRequest) -> NodeSelector:
         is_on_trial = self._suspects.is_isolated(entry.request)
@@ -360,7 +326,7 @@ class Dispatcher:
             self._requeue(entry, now)
             return
 
-        self._count_overtakes(entry)
+        queue_policy.count_overtakes(self._queue, entry)
         self._queue.discard(entry)
         attempt.leased = True
         entry.group.served_at = now
@@ -374,15 +340,6 @@ class Dispatcher:
             )
         if not (attempt.prefill and attempt.prefill.is_external):  # Another engine may yet call it a bad request.
             self._begin_reply(entry)
-
-    def _count_overtakes(self, leased: QueuedRequest) -> None:
-        """Counts a lease against the earlier requests, as far as the oldest LOOK_AHEAD waiting ones."""
-        num_waiting = 0
-        for earlier in self._queue.oldest_first():
-            if earlier is leased or num_waiting == LOOK_AHEAD:
-                return
-            earlier.overtaken += not earlier.lacks_prefill
-            num_waiting += earlier.attempt is None
 
     @staticmethod
     def _begin_reply(entry: QueuedRequest) -> None:
@@ -420,7 +377,7 @@ class Dispatcher:
             self._release(entry)
 
     def _enqueue(self, entry: QueuedRequest) -> None:
-        self._queue.set_waiting(entry, due_at=entry.waiting_since + self._settings.queue_timeout)
+        self._queue.set_waiting(entry, due_at=self._timeouts.first_review_at(entry))
 
     def _requeue(self, entry: QueuedRequest, now: float) -> None:
         self._release(entry)
@@ -430,30 +387,12 @@ class Dispatcher:
         self._enqueue(entry)
 
     def _review_timeout(self, entry: QueuedRequest, now: float) -> None:
-        """Turns away a request that is due, or sets a later time to look at it again."""
-        group = entry.group
-        if any(self._active[member].leased for member in group.active):
-            group.served_at = now
-        deadline = self._deadline(entry)
-        if group.served_at is None and group.active:  # Another member is about to get the group's first lease.
-            deadline = now + MIN_REVIEW_S
-
-        if now >= deadline:
+        """Rejects a request that has timed out, or sets the time of its next review."""
+        next_review_at = self._timeouts.review(entry, now)
+        if next_review_at is None:
             self._turn_away(entry, f"the request waited {now - entry.waiting_since:.0f} s", now)
         else:
-            next_review = now + max(self._settings.queue_timeout, MIN_REVIEW_S)
-            self._queue.set_waiting(entry, due_at=min(deadline, next_review))
-
-    def _deadline(self, entry: QueuedRequest) -> float:
-        """When a waiting request is turned away. The time in which its group holds a lease does not count."""
-        timeout_s = self._settings.queue_timeout
-        served_at = entry.group.served_at
-        if served_at is None:
-            return entry.waiting_since + timeout_s
-        deadline = max(entry.waiting_since, served_at) + RESUME_WAIT_S + timeout_s
-        if smallest_suitable(self._pools, entry.request):
-            return deadline
-        return min(deadline, max(entry.waiting_since, self._decode_left_at) + timeout_s)
+            self._queue.set_waiting(entry, due_at=next_review_at)
 
     def _place_locally(self, entry: QueuedRequest) -> Placement | None:
         """Finds a decode node to prefill the prompt itself. A request gets this chance once."""
@@ -492,8 +431,3 @@ class Dispatcher:
             del self._active[entry]
             entry.group.active.remove(entry)
             self._round += 1
-
-
-def _is_starved(entry: QueuedRequest) -> bool:
-    """Whether no later request may overtake it any more."""
-    return entry.overtaken >= MAX_OVERTAKES and not entry.lacks_prefill

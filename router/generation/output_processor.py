@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from router.query import Chat, Query
-from router.text.markers import MarkerMatcher
+from router.text.parsers.markers import MarkerMatcher
 from router.text.parsers.reply import ParserConfig, ReplyParser
 from router.text.parsers.stream import TextDelta
 from router.text.vocabulary import Detokenizer, Vocabulary

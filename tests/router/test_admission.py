@@ -2,7 +2,7 @@
 
 import pytest
 
-from router.cluster.dispatcher import RESUME_WAIT_S
+from router.cluster.timeouts import RESUME_WAIT_S
 from router.errors import RequestError
 from tests.support.routers import RouterHarness
 from wire.messages import Reason, RequestDeclined

@@ -8,7 +8,6 @@ from collections import Counter
 from typing import Any
 
 from router.api.openai.requests import ChatBody, CompletionBody, GenerationBody
-from router.errors import RequestError
 from router.generation.generation import Generation
 from router.generation.output_processor import ChoiceDelta, OutputToken
 from router.text.model import ModelTokenizer
@@ -18,12 +17,6 @@ Json = dict[str, Any]
 _LOWEST_LOGPROB = -9999.0  # JSON has no minus infinity.
 _BYTES_PER_TOKEN = 4
 _BYTES_PER_SCORED_TOKEN = 64
-_ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}
-
-
-def error_body(error: RequestError) -> Json:
-    kind = _ERROR_TYPES.get(error.status, "invalid_request_error")
-    return {"error": {"message": error.message, "type": kind, "param": error.param, "code": error.code}}
 
 
 class ResponseBuilder(ABC):

@@ -1,6 +1,5 @@
 """A reply as server-sent events."""
 
-import asyncio
 import json
 import time
 from collections.abc import Iterable
@@ -8,54 +7,18 @@ from contextlib import closing
 
 from aiohttp import web
 
-from router.api.middleware import record_failure
-from router.api.openai.responses import Json, ResponseBuilder, error_body
+from router.api.middleware import error_body, record_failure
+from router.api.openai.responses import Json, ResponseBuilder
+from router.api.sse import SSE_HEADERS, EventStreamWriter
 from router.errors import RequestError
 from router.generation.generation import Generation
 from router.generation.output_processor import ChoiceDelta
 from router.limits.thread_pools import SizedThreadPools
 from router.text.parsers.stream import TextDelta
 
-KEEP_ALIVE_S = 10.0
-"""Proxies cut a stream that stays silent."""
-
 _INLINE_TOKENS = 64
 _BLANK = "\0"
-_HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 _to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
-
-
-class _Outlet:
-    """Writes a stream. One timer watches its silences, since a timeout for each token costs as much as the token."""
-
-    def __init__(self, request: web.Request, response: web.StreamResponse, generation: Generation) -> None:
-        self._request = request
-        self._response = response
-        self._generation = generation
-        self._loop = asyncio.get_running_loop()
-        self._wrote_at = self._loop.time()
-        self._timer = self._loop.call_later(KEEP_ALIVE_S, self._look)
-        self._is_due = False
-
-    async def write(self, text: str) -> None:
-        if text or self._is_due:
-            self._is_due = False
-            await self._response.write((text or ": keep-alive\n\n").encode())
-            self._wrote_at = self._loop.time()
-
-    def drop_client(self) -> None:
-        if self._request.transport is not None:
-            self._request.transport.abort()
-
-    def close(self) -> None:
-        self._timer.cancel()
-
-    def _look(self) -> None:
-        silent_s = self._loop.time() - self._wrote_at
-        if silent_s >= KEEP_ALIVE_S:
-            self._is_due = True
-            self._generation.wake()
-        self._timer = self._loop.call_later(KEEP_ALIVE_S - silent_s % KEEP_ALIVE_S, self._look)
 
 
 class _Renderer:
@@ -88,8 +51,8 @@ class _Renderer:
 async def stream_response(
     request: web.Request, reply: ResponseBuilder, generation: Generation, lanes: SizedThreadPools
 ) -> web.StreamResponse:
-    response = web.StreamResponse(headers=_HEADERS)
-    with closing(_Outlet(request, response, generation)) as outlet:
+    response = web.StreamResponse(headers=SSE_HEADERS)
+    with closing(EventStreamWriter(request, response, generation.wake)) as outlet:
         try:
             await response.prepare(request)
             await _send_events(request, outlet, reply, generation, lanes)
@@ -99,7 +62,11 @@ async def stream_response(
 
 
 async def _send_events(
-    request: web.Request, outlet: _Outlet, reply: ResponseBuilder, generation: Generation, lanes: SizedThreadPools
+    request: web.Request,
+    outlet: EventStreamWriter,
+    reply: ResponseBuilder,
+    generation: Generation,
+    lanes: SizedThreadPools,
 ) -> None:
     renderer = _Renderer(reply, lanes)
     try:

@@ -3,26 +3,7 @@
 Each is refused by name unless its value asks for nothing. There is one table for each kind of object in a body.
 """
 
-from typing import Any, NamedTuple
-
-from router.errors import invalid, unavailable
-
-_KINDS = {bool: "a boolean", int: "a number", float: "a number", str: "a string", list: "a list", dict: "an object"}
-
-
-class UnsupportedField(NamedTuple):
-    capability: str
-    neutral: tuple[Any, ...] = ()
-    """The values, besides null, that ask for nothing."""
-
-    def check(self, value: Any, path: str) -> None:
-        """Raises if the value asks for something."""
-        kinds = {_KINDS[type(each)] for each in self.neutral}
-        if kinds and _KINDS[type(value)] not in kinds:
-            raise invalid(path, f"`{path}` is {_KINDS[type(value)]}, but it should be {' or '.join(sorted(kinds))}")
-        if value not in self.neutral:
-            raise unavailable(path, self.capability)
-
+from router.api.validation import UnsupportedField
 
 _OFF = (False,)
 _ON = (True,)

@@ -8,7 +8,7 @@ It sees one character at a time and cannot tell where a token ended, so every sp
 from collections.abc import Callable, Generator, Sequence
 from typing import Literal, NamedTuple, TypeVar
 
-from router.text.markers import MarkerMatcher
+from router.text.parsers.markers import MarkerMatcher
 
 Kind = Literal["content", "reasoning", "call", "arguments"]
 

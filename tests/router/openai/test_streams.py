@@ -8,7 +8,7 @@ import pytest
 import trustme
 
 from pd.runtime import connections
-from router.api.openai import streaming as streams
+from router.api import sse
 from router.api.openai.requests import CompletionBody
 from router.errors import RequestError, stopping
 from tests.support.api import api, until
@@ -63,7 +63,7 @@ async def test_a_model_that_cannot_think_refuses_the_field_that_asked(rig):
 
 
 async def test_a_silent_stream_gets_comments_again_and_again(rig, monkeypatch):
-    monkeypatch.setattr(streams, "KEEP_ALIVE_S", 0.01)
+    monkeypatch.setattr(sse, "KEEP_ALIVE_S", 0.01)
     response, _ = await rig.begin()
     events = [await response.content.readuntil(b"\n\n") for _ in range(4)]
     assert events[1:] == [b": keep-alive\n\n"] * 3

@@ -1,0 +1,62 @@
+"""Decides in which order waiting requests are tried, and how often one may be overtaken.
+
+Requests are tried oldest first. One that must wait is passed over, so a long prompt does not block short ones that fit.
+After LOOK_AHEAD requests have been passed over, the rest are tried shortest first, until one must wait. This keeps the
+cost of an event independent of the queue's length.
+
+A request that has been overtaken MAX_OVERTAKES times is starving. Nothing behind it is tried until it has started.
+"""
+
+import itertools
+from collections.abc import Callable
+
+from router.cluster.queue import QueuedRequest, RequestQueue
+
+MAX_OVERTAKES = 8
+"""How many later requests may get their leases before a request that waits for a decode node."""
+
+LOOK_AHEAD = 16
+"""How many waiting requests the oldest-first search passes over."""
+
+MAX_ISOLATED_PASSED = 64
+"""How many more it passes over if they wait only for a node without another isolated request. See `poison`."""
+
+
+def try_waiting(queue: RequestQueue, must_wait: Callable[[QueuedRequest], bool]) -> None:
+    """Calls `must_wait` on requests in the policy's order. That function starts a request if it can."""
+    passed: set[QueuedRequest] = set()
+    num_isolated = 0
+    for entry in queue.oldest_first():
+        if must_wait(entry):
+            passed.add(entry)
+            num_isolated += entry.is_held_by_isolation
+        if _is_starving(entry):
+            return
+        if len(passed) - min(num_isolated, MAX_ISOLATED_PASSED) >= LOOK_AHEAD:
+            break
+
+    for entry in queue.shortest_first():
+        if entry not in passed and must_wait(entry):
+            num_isolated += entry.is_held_by_isolation
+            if not entry.is_held_by_isolation or num_isolated > MAX_ISOLATED_PASSED:
+                return
+
+
+def count_overtakes(queue: RequestQueue, leased: QueuedRequest) -> None:
+    """Records that `leased` has overtaken the earlier requests, as far as the oldest LOOK_AHEAD waiting ones."""
+    num_waiting = 0
+    for earlier in queue.oldest_first():
+        if earlier is leased or num_waiting == LOOK_AHEAD:
+            return
+        earlier.overtaken += not earlier.lacks_prefill
+        num_waiting += earlier.attempt is None
+
+
+def has_starving_request(queue: RequestQueue) -> bool:
+    """Returns True if one of the oldest LOOK_AHEAD waiting requests may not be overtaken again."""
+    waiting = (entry for entry in queue.oldest_first() if entry.attempt is None)
+    return any(map(_is_starving, itertools.islice(waiting, LOOK_AHEAD)))
+
+
+def _is_starving(entry: QueuedRequest) -> bool:
+    return entry.overtaken >= MAX_OVERTAKES and not entry.lacks_prefill
