@@ -1,4 +1,4 @@
-# From the repository's root: docker build --file deploy/Dockerfile --tag pd .
+# Build this from the repository's root: docker build --file deploy/Dockerfile --tag pd .
 
 FROM python:3.11-slim-bookworm AS build
 ENV PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1
@@ -27,6 +27,6 @@ ENV PATH=/opt/pd/bin:$PATH XDG_CACHE_HOME=/cache
 USER 10001:10001
 EXPOSE 8000
 
-# As process 1, a node that is still loading would never get its SIGTERM.
+# pd runs under an init process. As process 1, a node that is still loading would never get its SIGTERM.
 ENTRYPOINT ["tini", "--", "pd"]
 CMD ["serve", "--host", "0.0.0.0"]

@@ -1,5 +1,5 @@
 # Each `runbook` is a section of pd's documentation.
-# Set the two limits on latency to what your users need. A limit is exact if it is the edge of a bucket.
+# Set the TTFT and ITL thresholds to what your users need. A threshold is exact if it is a histogram bucket boundary.
 groups:
   - name: pd
     rules:
@@ -19,7 +19,7 @@ groups:
           summary: The router {{ $labels.instance }} has no decode node, and can answer nothing.
           runbook: docs/operating/alerts.md#pdnodecodenode
 
-      # What a client brought on itself, such as a prompt that is too long, does not count.
+      # Errors that are the client's fault, such as a prompt that is too long, do not count.
       - alert: PdRequestsFailing
         expr: |
           sum by (job) (
@@ -48,7 +48,7 @@ groups:
           summary: "{{ $labels.instance }} does not answer Prometheus."
           runbook: docs/operating/alerts.md#pdtargetdown
 
-      # A cluster that is meant to have no prefill node has never had one.
+      # This does not fire for a cluster that runs without prefill nodes on purpose, because it never had one.
       - alert: PdNoPrefillNode
         expr: |
           pd_nodes{role="prefill", state="ready"} == 0
@@ -67,7 +67,7 @@ groups:
           summary: The {{ $labels.role }} node {{ $labels.instance }} has joined no router.
           runbook: docs/operating/alerts.md#pdnodewithoutrouter
 
-      # Every router counts the same loss.
+      # Every router counts the same lost node, so their counts must not be added.
       - alert: PdNodesKeepDying
         expr: max by (job) (increase(pd_nodes_lost_total[30m])) >= 3
         labels: {severity: warning}
@@ -122,7 +122,7 @@ groups:
           summary: The p95 of the gap between tokens is {{ $value | humanizeDuration }}.
           runbook: docs/operating/alerts.md#pdslowtokens
 
-      # An upgrade may take a while, and the reference back end is never exact.
+      # This allows time for a rolling upgrade, and ignores a cluster that was never exact, as with the reference backend.
       - alert: PdNotExact
         expr: pd_exact == 0 and max_over_time(pd_exact[1d]) == 1
         for: 1h

@@ -19,7 +19,7 @@ spec:
             - {name: kv-tcp, containerPort: 8003}
             - {name: kv-ucx, containerPort: 8004}
           resources:
-            limits: {cpu: "2", memory: 4Gi} # A node sizes its threads and its pool from these.
+            limits: {cpu: "2", memory: 4Gi} # A node sizes its threads and its KV pool from these.
 ---
 apiVersion: policy/v1
 kind: PodDisruptionBudget

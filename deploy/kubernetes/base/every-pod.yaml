@@ -1,4 +1,4 @@
-# What routers and nodes have in common.
+# This patch holds what routers and nodes have in common.
 apiVersion: apps/v1
 kind: Deployment
 metadata:

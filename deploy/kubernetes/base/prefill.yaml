@@ -15,7 +15,7 @@ spec:
           image: pd
           args: [prefill, --status-port, "8000"]
           resources:
-            limits: {cpu: "2", memory: 4Gi} # A node sizes its threads and its pool from these.
+            limits: {cpu: "2", memory: 4Gi} # A node sizes its threads and its KV pool from these.
 ---
 apiVersion: policy/v1
 kind: PodDisruptionBudget

@@ -35,7 +35,7 @@ spec:
   selector:
     matchLabels: {app.kubernetes.io/component: router}
 ---
-# For clients.
+# Clients reach the API through this Service.
 apiVersion: v1
 kind: Service
 metadata:
@@ -45,7 +45,7 @@ spec:
   ports:
     - {name: http, port: 8000, targetPort: http}
 ---
-# For nodes: one name with every router's address.
+# Nodes find the routers through this Service, whose name resolves to every router's address.
 apiVersion: v1
 kind: Service
 metadata:

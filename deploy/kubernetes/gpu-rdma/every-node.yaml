@@ -21,4 +21,4 @@ spec:
               nvidia.com/gpu: 1
               rdma/hca_shared_devices_a: 1 # the name that your RDMA device plugin advertises
           securityContext:
-            capabilities: {add: [IPC_LOCK]} # RDMA pins the pool.
+            capabilities: {add: [IPC_LOCK]} # RDMA pins the KV pool.
