@@ -23,6 +23,7 @@ from pd.core.scheduler import Scheduler, TokenBudget
 from pd.models.registry import parse_config
 from pd.worker.memory_plan import RankCounts, plan_node
 from pd.worker.model_runner import ModelRunner
+from pd.worker.spec import WorkerSpec
 from pd.worker.worker import Worker
 from tests.support.engines import run, sequence
 from tests.support.ranks import ThreadRanks
@@ -153,16 +154,16 @@ def save_checkpoint(case, directory):
 class _AllRanks:
     """An executor that runs each forward pass on every rank, and hashes all the logits."""
 
-    def __init__(self, passes, threads):
-        self._passes = passes
+    def __init__(self, executors, threads):
+        self._executors = executors
         self._threads = threads
         self.logits_hash = hashlib.sha256()
 
-    def forward(self, work, *, kv_only):
-        list(self._threads.map(lambda passes: passes.forward(work, kv_only=kv_only), self._passes))
+    def forward(self, batch, *, kv_only):
+        list(self._threads.map(lambda executor: executor.forward(batch, kv_only=kv_only), self._executors))
 
     def logits(self, rows):
-        logits, *_ = self._threads.map(lambda passes: passes.logits(rows), self._passes)
+        logits, *_ = self._threads.map(lambda executor: executor.logits(rows), self._executors)
         assert logits.isfinite().all()
         self.logits_hash.update(logits.contiguous().numpy().tobytes())
         return logits
@@ -175,25 +176,24 @@ def compute(case, directory, cache):
     settings = NodeSettings(model=str(directory), chunk_tokens=128, **usual | case.settings)
     files = ModelFiles(settings.model, cache)
     config = parse_config(files.config())
-    size = plan_node(settings, config, 1, case.ranks, 2**40, RankCounts.on_one_host(case.ranks))
+    plan = plan_node(settings, config, 1, case.ranks, 2**40, RankCounts.on_one_host(case.ranks))
 
-    all_ranks = ThreadRanks.make(case.ranks)
-    shares = [Worker("decode", settings, config, files, size, cache, ranks, lambda text: None) for ranks in all_ranks]
+    spec = WorkerSpec(settings, files, config, cache, plan)
+    workers = [Worker(spec, tp, lambda text: None) for tp in ThreadRanks.make(case.ranks)]
     with ThreadPoolExecutor(case.ranks) as threads:
-        memories, passes = zip(*threads.map(Worker.open_pool, shares), strict=True)
-        everywhere = _AllRanks(passes, threads)
-        pool = PagePool(size.pages, size.layout.page_tokens)
-        states = RecurrentStateCache(size.state_slots, pool) if size.state_slots else None
-        runner = ModelRunner(everywhere, shares[0].device, passes[0].sampled_tokens)
+        list(threads.map(Worker.allocate_cache, workers))
+        executor = _AllRanks([worker.executor for worker in workers], threads)
+        pool = PagePool(plan.pages, plan.layout.page_tokens)
+        states = RecurrentStateCache(plan.state_slots, pool) if plan.state_slots else None
+        runner = ModelRunner(executor, workers[0].device, workers[0].executor.sampled_tokens)
         engine = Engine(Scheduler(pool, TokenBudget(128, 128), states), runner)
         replies = [_reply(engine, length, sampling) for length, sampling in _REQUESTS]
-    del memories
 
     logprobs = [value for reply in replies for token in reply for value in (token.logprob, *dict(token.top).values())]
     return {
         "tokens": [" ".join(str(token.id) for token in reply) for reply in replies],
         "logprobs": hashlib.sha256(struct.pack(f"<{len(logprobs)}f", *logprobs)).hexdigest()[:32],
-        "logits": everywhere.logits_hash.hexdigest()[:32],
+        "logits": executor.logits_hash.hexdigest()[:32],
     }
 
 

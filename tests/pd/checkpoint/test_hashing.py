@@ -20,6 +20,7 @@ from pd.config.settings import NodeSettings
 from pd.errors import StartupError
 from pd.models.registry import parse_config
 from pd.worker.memory_plan import RankCounts, plan_node
+from pd.worker.spec import WorkerSpec
 from pd.worker.worker import Worker
 from tests.support.engines import load_model
 from tests.support.families import read_tensors, write_tensors
@@ -279,10 +280,10 @@ def test_a_node_of_two_ranks_has_the_fingerprint_of_a_node_of_one(tiny, cache):
     settings = NodeSettings(model=str(tiny), backend="reference", threads=1, kv_tokens=1024)
     files = ModelFiles(settings.model, cache)
     config = parse_config(files.config())
-    size = plan_node(settings, config, 1, 2, 2**40, RankCounts.on_one_host(2))
-    workers = [Worker("decode", settings, config, files, size, cache, each, print) for each in ThreadRanks.make(2)]
+    plan = plan_node(settings, config, 1, 2, 2**40, RankCounts.on_one_host(2))
+    workers = [Worker(WorkerSpec(settings, files, config, cache, plan), tp, print) for tp in ThreadRanks.make(2)]
     with ThreadPoolExecutor(2) as threads:
-        list(threads.map(Worker.open_pool, workers))
+        list(threads.map(Worker.allocate_cache, workers))
     assert [worker.fingerprint for worker in workers] == 2 * [load_model(tiny, backend="reference").fingerprint]
 
 

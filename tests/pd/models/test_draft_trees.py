@@ -3,27 +3,17 @@
 import pytest
 import torch
 
-from pd.checkpoint.files import ModelFiles
-from pd.config.loading import load_settings
-from pd.config.settings import NodeSettings
 from pd.core.batch import ScheduledSequence
-from pd.files import cache_directory
 from pd.models.parallel import TPGroup
-from pd.models.registry import parse_config
-from pd.worker.memory_plan import plan_node
 from pd.worker.worker import Worker
-from tests.pd.test_passes import Queued
 from tests.support.checkpoints import TINY_VOCABULARY, random_prompt
+from tests.support.engines import worker_spec
+from tests.support.queued import QueuedDevice
 from tests.support.trees import random_forest
 
 
 def worker_for(model, role="decode", **changes):
-    settings = load_settings(NodeSettings, {"model": str(model), "threads": 1, "kv_tokens": 4096} | changes)
-    cache = cache_directory(settings.cache_dir)
-    files = ModelFiles(settings.model, cache)
-    config = parse_config(files.config())
-    plan = plan_node(settings, config, nodes=1, cores=1, memory=2**40)
-    return Worker(role, settings, config, files, plan, cache, TPGroup(), lambda text: None)
+    return Worker(worker_spec(model, role, **changes), TPGroup(), lambda text: None)
 
 
 @pytest.mark.models
@@ -31,9 +21,10 @@ def worker_for(model, role="decode", **changes):
 @pytest.mark.parametrize("is_padded", [False, True])
 def test_each_draft_token_gets_the_logits_of_its_path_alone(family_model, monkeypatch, family, is_padded):
     if is_padded:
-        monkeypatch.setattr("pd.worker.worker.Device", Queued)
+        monkeypatch.setattr("pd.worker.worker.Device", QueuedDevice)
     worker = worker_for(family_model(family), speculate="ngram", draft_tokens=40)
-    _, executor = worker.open_pool()
+    worker.allocate_cache()
+    executor = worker.executor
     forest = random_forest((14, 78), 7, 1 if worker.plan.state_slots else 3, vocabulary=TINY_VOCABULARY)
     tokens = [token for chain in forest.chains for token in chain.tokens]
 
@@ -42,17 +33,14 @@ def test_each_draft_token_gets_the_logits_of_its_path_alone(family_model, monkey
         return executor.logits(rows).clone()
 
     for root_chain in (chain for chain in forest.chains if chain.parent < 0):
-        executor.forward(
-            [ScheduledSequence(random_prompt(root_chain.start), 0, root_chain.pages, (-1, root_chain.states[0]))],
-            kv_only=True,
-        )
+        prompt = ScheduledSequence(random_prompt(root_chain.start), 0, root_chain.pages, (-1, root_chain.states[0]))
+        executor.forward([prompt], kv_only=True)
     together = logits(forest.chains, list(range(len(tokens))))
 
     for row, (path, root_chain) in enumerate(zip(forest.paths, forest.root_chains, strict=True)):
         whole = random_prompt(root_chain.start) + [tokens[ancestor] for ancestor in path]
-        assert torch.equal(
-            logits([ScheduledSequence(whole, 0, list(range(8)), (-1, 0))], [len(whole) - 1])[0], together[row]
-        )
+        alone = logits([ScheduledSequence(whole, 0, list(range(8)), (-1, 0))], [len(whole) - 1])
+        assert torch.equal(alone[0], together[row])
 
 
 def test_only_a_decode_node_that_speculates_has_room_for_draft_tokens(family_model):
