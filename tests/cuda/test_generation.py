@@ -1,4 +1,4 @@
-"""Whole models through the cuda back end: under Triton's interpreter, or on a GPU."""
+"""Whole models through the cuda backend: under Triton's interpreter, or on a GPU."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""The start-up self-test on the cuda back end: under Triton's interpreter, or on a GPU."""
+"""The start-up self-test on the cuda backend: under Triton's interpreter, or on a GPU."""
 
 import os
 import shutil

@@ -1,1 +1,20 @@
-"""The cuda back end: Triton kernels, for GPUs of NVIDIA and AMD."""
+"""The cuda backend: batch-invariant Triton kernels for NVIDIA and AMD GPUs.
+
+`gpu` opens a GPU as a node's `Device`, captures CUDA graphs, and measures the room for the KV cache. `backend` binds
+each operation of `Backend` to a host function, which lies in the module that holds its kernels:
+
+- `rowwise` has the embedding, the norms and the gates, and `rope_kv` has RoPE and the writes to the KV cache.
+- `linear` and `moe` have the matmuls. Both compute their tiles with `tiles`.
+- `attention` has paged attention, `mla` has MLA and its top-k indexer, and `deltanet` has Gated DeltaNet.
+- `sampling` has the sampler.
+
+The host functions take a `TritonLauncher` (`launcher`), and the kernels convert numbers with `dtypes`. `memory` holds
+the KV pool and serves KV transfers, through `kv_copy` and `cudart`. `kernel_cache` guards compiled kernels on disk.
+
+Batch invariance means that a token's result has the same bits in any batch. So the order of every sum follows from the
+model's shapes and the token's position alone, and the compiler may not fuse a product with a sum on its own. A change
+to that order changes the answers, and needs a new numerics version.
+
+In the kernels, a name that ends in `_ptr` or `_ptrs` is a pointer or a tile of pointers, and an argument in capitals
+is a compile-time constant. Strides count elements.
+"""

@@ -1,12 +1,15 @@
-"""Ragged paged attention, in one kernel for prefill and decode.
+"""Batch-invariant paged attention over a ragged batch, with one kernel for prefill and decode.
 
-The context is cut at every multiple of STRIPE, and the stripes are dealt round to SPLITS splits. Each split has a
-softmax of its own, and a row's splits are merged in rising order. All this follows from absolute positions alone.
-A sequence with few rows has its splits computed side by side, and a second kernel merges them; for one with many, each
-program computes and merges them in turn. So the scratch memory does not grow with the context or the chunk.
+The context is cut into segments of SEGMENT_TOKENS, which are assigned round-robin to NUM_KV_SPLITS KV splits. Each
+split has its own online softmax, and a token's splits are merged in ascending order. All this follows from absolute
+positions alone, so neither the batch nor the chunking of a prompt changes a bit.
 
-A line is one query head of one row, and a tile holds lines of one sequence that share a KV head. Keys that only a
-tile's later lines may see have weight zero for the earlier, and leave their sums as they were.
+A sequence with a short query, as in decode, has its splits computed in parallel, and a second kernel merges them. With
+a long query, each program computes and merges the splits in turn. So the scratch memory grows neither with the context
+nor with the chunk.
+
+A row of a query tile is one query head of one token, and a tile's rows belong to one sequence and one KV head. Keys
+that only the later rows of a tile may see have weight zero for the earlier rows, and leave their sums unchanged.
 """
 
 import math
@@ -18,7 +21,7 @@ import triton.language as tl
 from torch import Tensor
 
 from pd.backends.base import Batch
-from pd.backends.cuda.dtypes import DTYPES, dot, load_as
+from pd.backends.cuda.dtypes import TRITON_DTYPES, dot, load_as
 from pd.backends.cuda.launcher import (
     PagedCache,
     StridedRows,
@@ -29,257 +32,307 @@ from pd.backends.cuda.launcher import (
     strided_rows,
 )
 
-STRIPE = tl.constexpr(256)
-SPLITS = tl.constexpr(32)
+SEGMENT_TOKENS = tl.constexpr(256)
+NUM_KV_SPLITS = tl.constexpr(32)
 
-_NO_PEAK = tl.constexpr(-1e30)  # Finite, so that a split in which a line sees nothing has weight zero and not NaN.
-_SPREAD_ROWS = 256  # The scratch memory has room for so many rows, or for one of each sequence.
-_SPREAD_PROGRAMS = 2048
-_WIDEST_VALUES = 128  # Two tiles of sums must fit in registers, so wider heads are shared among programs.
+_INITIAL_MAX = tl.constexpr(-1e30)  # Finite, so that a split in which a row sees no key has weight zero and not NaN.
+_SCRATCH_TOKENS = 256  # The scratch memory has room for this many query tokens, or for one of each sequence.
+_SPLIT_PROGRAMS = 2048  # About how many programs compute the splits of short queries, in the whole batch.
+_MAX_BLOCK_DV = 128  # Two accumulators must fit in registers, so several programs share the values of a wider head.
 
 
 class _AttentionShape(NamedTuple):
-    """All are constants of the kernel."""
+    """The compile-time constants of the attention kernel."""
 
-    kv_heads: tl.constexpr
-    group: tl.constexpr
-    size: tl.constexpr
-    page_tokens: tl.constexpr
-    lines: tl.constexpr
-    keys: tl.constexpr
-    key_breadth: tl.constexpr
-    value_breadth: tl.constexpr
-    slices: tl.constexpr
-    dtype: tl.constexpr
+    NUM_KV_HEADS: tl.constexpr
+    GROUP_SIZE: tl.constexpr  # query heads for each KV head
+    HEAD_DIM: tl.constexpr
+    PAGE_TOKENS: tl.constexpr
+    BLOCK_M: tl.constexpr  # rows of a query tile
+    BLOCK_N: tl.constexpr  # keys in each iteration
+    BLOCK_D: tl.constexpr  # HEAD_DIM, padded
+    BLOCK_DV: tl.constexpr  # value dimensions of one program
+    NUM_DV_BLOCKS: tl.constexpr
+    DTYPE: tl.constexpr
 
 
 class _SplitScratch(NamedTuple):
-    """Each begins [sequences, their few rows, heads, splits]."""
+    """The softmax state of each KV split of the short queries."""
 
-    peaks: Tensor
-    masses: Tensor
-    sums: Tensor
+    row_max: Tensor  # [sequences, short_query_len, heads, NUM_KV_SPLITS]
+    row_sum: Tensor  # the same
+    acc: Tensor  # [sequences, short_query_len, heads, NUM_KV_SPLITS, head_dim]
 
 
 def paged_attention(ops: TritonLauncher, queries: Tensor, keys: Tensor, values: Tensor, batch: Batch) -> Tensor:
-    _, kv_heads, page_tokens, size = keys.shape
-    rows, heads = len(queries), queries.shape[1] // size
-    group, breadth = heads // kv_heads, max(16, next_power_of_2(size))
-    lines = 32 if ops.dtype is torch.float32 else 64
-    step, value_breadth = (lines if breadth <= 128 else lines // 2), min(breadth, _WIDEST_VALUES)
-    slices = ceil_div(size, value_breadth)
-    sides = kv_heads, group, size, page_tokens, lines, step, breadth, value_breadth, slices, DTYPES[ops.dtype]
+    _, num_kv_heads, page_tokens, head_dim = keys.shape
+    num_tokens = len(queries)
+    num_heads = queries.shape[1] // head_dim
+    group_size = num_heads // num_kv_heads
 
-    sequences = min(rows, len(batch.query_start_loc) - 1)
-    few = min(rows, lines // group, max(1, _SPREAD_ROWS // sequences))
-    lanes = min(SPLITS.value, max(4, _SPREAD_PROGRAMS // (sequences * kv_heads)))
-    lanes = min(lanes, ceil_div(batch.page_table.shape[1] * page_tokens, STRIPE.value))
-    slots = sequences * few * heads * SPLITS.value
-    scratch = _SplitScratch(ops.empty(slots), ops.empty(slots), ops.empty(slots, size))
-
-    target, later_tiles = ops.empty(rows, heads * size), ceil_div(rows * group, lines)
-    sequence_rows = batch.positions, batch.seq_ids, batch.query_start_loc
-    ops.launch(
-        _attend,
-        ((later_tiles + sequences * lanes) * kv_heads * slices,),
-        *(
-            strided_rows(queries),
-            paged_cache(keys),
-            paged_cache(values),
-            scratch,
-            target,
-            math.log2(math.e) / math.sqrt(size),
-        ),
-        *(
-            *sequence_rows,
-            batch.page_table,
-            batch.page_table.stride(0),
-            rows,
-            few,
-            lanes,
-            _AttentionShape(*map(tl.constexpr, sides)),
-        ),
-        num_stages=min(3, ops.stages(step * (breadth + value_breadth) * ops.dtype.itemsize, programs=2)),
+    block_d = max(16, next_power_of_2(head_dim))
+    block_dv = min(block_d, _MAX_BLOCK_DV)
+    block_m = 32 if ops.dtype is torch.float32 else 64
+    block_n = block_m if block_d <= 128 else block_m // 2
+    num_dv_blocks = ceil_div(head_dim, block_dv)
+    shape = _AttentionShape(
+        NUM_KV_HEADS=tl.constexpr(num_kv_heads),
+        GROUP_SIZE=tl.constexpr(group_size),
+        HEAD_DIM=tl.constexpr(head_dim),
+        PAGE_TOKENS=tl.constexpr(page_tokens),
+        BLOCK_M=tl.constexpr(block_m),
+        BLOCK_N=tl.constexpr(block_n),
+        BLOCK_D=tl.constexpr(block_d),
+        BLOCK_DV=tl.constexpr(block_dv),
+        NUM_DV_BLOCKS=tl.constexpr(num_dv_blocks),
+        DTYPE=tl.constexpr(TRITON_DTYPES[ops.dtype]),
     )
-    height = 8
-    grid = sequences, ceil_div(few * heads, height)
-    ops.launch(_merge_spread, grid, scratch, target, *sequence_rows, rows, few, heads, size, height, breadth)
-    return target
+
+    # A query of up to `short_query_len` tokens fits in one tile, whose KV splits are shared by `split_programs`.
+    num_seqs = min(num_tokens, len(batch.query_start_loc) - 1)
+    short_query_len = min(num_tokens, block_m // group_size, max(1, _SCRATCH_TOKENS // num_seqs))
+    max_segments = ceil_div(batch.page_table.shape[1] * page_tokens, SEGMENT_TOKENS.value)
+    split_programs = min(NUM_KV_SPLITS.value, max(4, _SPLIT_PROGRAMS // (num_seqs * num_kv_heads)), max_segments)
+    slots = num_seqs * short_query_len * num_heads * NUM_KV_SPLITS.value
+    scratch = _SplitScratch(ops.empty(slots), ops.empty(slots), ops.empty(slots, head_dim))
+
+    out = ops.empty(num_tokens, num_heads * head_dim)
+    scale = math.log2(math.e) / math.sqrt(head_dim)  # The kernel's softmax uses exp2.
+    num_later_tiles = ceil_div(num_tokens * group_size, block_m)
+    stage_bytes = block_n * (block_d + block_dv) * ops.dtype.itemsize
+    ops.launch(
+        _attention_kernel,
+        ((num_later_tiles + num_seqs * split_programs) * num_kv_heads * num_dv_blocks,),
+        *(strided_rows(queries), paged_cache(keys), paged_cache(values), scratch, out, scale),
+        *(batch.positions, batch.seq_ids, batch.query_start_loc, batch.page_table, batch.page_table.stride(0)),
+        *(num_tokens, short_query_len, split_programs, shape),
+        num_stages=min(3, ops.num_stages(stage_bytes, programs_per_sm=2)),
+    )
+    merge_rows = 8
+    ops.launch(
+        _merge_splits_kernel,
+        (num_seqs, ceil_div(short_query_len * num_heads, merge_rows)),
+        *(scratch, out, batch.positions, batch.seq_ids, batch.query_start_loc, num_tokens, short_query_len),
+        NUM_HEADS=num_heads,
+        HEAD_DIM=head_dim,
+        BLOCK_M=merge_rows,
+        BLOCK_D=block_d,
+    )
+    return out
 
 
-@triton.jit(do_not_specialize=["table_stride", "rows", "few", "lanes"])
-def _attend(
-    queries: StridedRows,
+@triton.jit(do_not_specialize=["page_table_stride", "num_tokens", "short_query_len", "split_programs"])
+def _attention_kernel(
+    queries: StridedRows,  # [num_tokens, heads * HEAD_DIM]
     keys: PagedCache,
     values: PagedCache,
     scratch: _SplitScratch,
-    target: tl.tensor,
+    out_ptr: tl.tensor,  # [num_tokens, heads * HEAD_DIM]
     scale: tl.tensor,
-    positions: tl.tensor,
-    owners: tl.tensor,
-    starts: tl.tensor,
-    tables: tl.tensor,
-    table_stride: tl.tensor,
-    rows: tl.tensor,
-    few: tl.tensor,
-    lanes: tl.tensor,
+    positions_ptr: tl.tensor,  # [num_tokens]
+    seq_ids_ptr: tl.tensor,  # [num_tokens]
+    query_start_loc_ptr: tl.tensor,  # [sequences + 1]
+    page_table_ptr: tl.tensor,  # [sequences, pages]
+    page_table_stride: tl.tensor,
+    num_tokens: tl.tensor,
+    short_query_len: tl.tensor,
+    split_programs: tl.tensor,
     shape: _AttentionShape,
 ) -> None:
-    program = tl.program_id(0) // shape.slices
-    kv_head = program % shape.kv_heads
-    owner, tile, lane = _find_tile(program // shape.kv_heads, owners, starts, rows, lanes, shape)
-    if owner > tl.load(owners + rows - 1):
+    """Computes one query tile. A long query's result goes to `out_ptr`, and a short query's splits to the scratch."""
+    program = tl.program_id(0) // shape.NUM_DV_BLOCKS
+    kv_head = program % shape.NUM_KV_HEADS
+    work = program // shape.NUM_KV_HEADS
+    seq, tile, first_split = _find_tile(work, seq_ids_ptr, query_start_loc_ptr, num_tokens, split_programs, shape)
+    if seq > tl.load(seq_ids_ptr + num_tokens - 1):
         return
-    start = tl.load(starts + owner)
-    length = tl.load(starts + owner + 1) - start
-    spread = length <= few
-    if (tile * shape.lines >= length * shape.group) | ((lane > 0) & (length > few)):
-        return
-
-    line = tile * shape.lines + tl.arange(0, shape.lines)
-    row, head = line // shape.group, kv_head * shape.group + line % shape.group
-    position = tl.load(positions + start + row, mask=row < length, other=-1)
-    last = tl.max(position, 0)
-    if lane * STRIPE > last:
+    query_start = tl.load(query_start_loc_ptr + seq)
+    query_len = tl.load(query_start_loc_ptr + seq + 1) - query_start
+    is_short = query_len <= short_query_len
+    if (tile * shape.BLOCK_M >= query_len * shape.GROUP_SIZE) | ((first_split > 0) & (query_len > short_query_len)):
         return
 
-    column = tl.arange(0, shape.key_breadth)[None, :]
-    firsts = queries.start + (start + row).to(tl.int64) * queries.stride + head * shape.size
-    query = load_as(firsts[:, None] + column, (row < length)[:, None] & (column < shape.size), shape.dtype)
-    own = tl.program_id(0) % shape.slices * shape.value_breadth + tl.arange(0, shape.value_breadth)[None, :]
-    live = (row < length)[:, None] & (own < shape.size)
-    table = tables + owner.to(tl.int64) * table_stride
+    row = tile * shape.BLOCK_M + tl.arange(0, shape.BLOCK_M)
+    token = row // shape.GROUP_SIZE  # within the sequence's query
+    head = kv_head * shape.GROUP_SIZE + row % shape.GROUP_SIZE
+    position = tl.load(positions_ptr + query_start + token, mask=token < query_len, other=-1)
+    last_position = tl.max(position, 0)
+    if first_split * SEGMENT_TOKENS > last_position:
+        return
 
-    peak, mass, total = _nothing(shape.lines, shape.value_breadth)
-    for split in range(lane, tl.minimum(last // STRIPE + 1, SPLITS), tl.where(spread, lanes, 1)):
-        its_peak, its_mass, its_total = _split(
-            query, position, last, split, keys, values, table, kv_head, own, scale, shape
+    offs_d = tl.arange(0, shape.BLOCK_D)[None, :]
+    q_ptrs = queries.ptr + (query_start + token).to(tl.int64) * queries.stride + head * shape.HEAD_DIM
+    q = load_as(q_ptrs[:, None] + offs_d, (token < query_len)[:, None] & (offs_d < shape.HEAD_DIM), shape.DTYPE)
+    offs_dv = tl.program_id(0) % shape.NUM_DV_BLOCKS * shape.BLOCK_DV + tl.arange(0, shape.BLOCK_DV)[None, :]
+    out_mask = (token < query_len)[:, None] & (offs_dv < shape.HEAD_DIM)  # [BLOCK_M, BLOCK_DV]
+    pages_ptr = page_table_ptr + seq.to(tl.int64) * page_table_stride
+
+    row_max, row_sum, acc = _empty_softmax(shape.BLOCK_M, shape.BLOCK_DV)
+    num_splits = tl.minimum(last_position // SEGMENT_TOKENS + 1, NUM_KV_SPLITS)
+    for split in range(first_split, num_splits, tl.where(is_short, split_programs, 1)):
+        split_max, split_sum, split_acc = _attend_to_split(
+            q, position, last_position, split, keys, values, pages_ptr, kv_head, offs_dv, scale, shape
         )
-        if spread:
-            slot = (((owner * few + row) * shape.kv_heads * shape.group + head) * SPLITS + split).to(tl.int64)
-            tl.store(scratch.peaks + slot, its_peak, mask=row < length)
-            tl.store(scratch.masses + slot, its_mass, mask=row < length)
-            tl.store(scratch.sums + slot[:, None] * shape.size + own, its_total, mask=live)
+        if is_short:
+            scratch_row = (seq * short_query_len + token) * shape.NUM_KV_HEADS * shape.GROUP_SIZE + head
+            slot = (scratch_row * NUM_KV_SPLITS + split).to(tl.int64)
+            tl.store(scratch.row_max + slot, split_max, mask=token < query_len)
+            tl.store(scratch.row_sum + slot, split_sum, mask=token < query_len)
+            tl.store(scratch.acc + slot[:, None] * shape.HEAD_DIM + offs_dv, split_acc, mask=out_mask)
         else:
-            peak, mass, total = _merge(peak, mass, total, its_peak, its_mass, its_total)
+            row_max, row_sum, acc = _merge_softmax(row_max, row_sum, acc, split_max, split_sum, split_acc)
 
-    if length > few:
-        cells = ((start + row).to(tl.int64) * shape.kv_heads * shape.group + head) * shape.size
-        tl.store(target + cells[:, None] + own, _mean(total, mass), mask=live)
+    if query_len > short_query_len:
+        out_row = (query_start + token).to(tl.int64) * shape.NUM_KV_HEADS * shape.GROUP_SIZE + head
+        out_offsets = out_row * shape.HEAD_DIM
+        tl.store(out_ptr + out_offsets[:, None] + offs_dv, _normalize(acc, row_sum), mask=out_mask)
 
 
 @triton.jit
 def _find_tile(
-    work: tl.tensor, owners: tl.tensor, starts: tl.tensor, rows: tl.tensor, lanes: tl.tensor, shape: _AttentionShape
+    work: tl.tensor,
+    seq_ids_ptr: tl.tensor,
+    query_start_loc_ptr: tl.tensor,
+    num_tokens: tl.tensor,
+    split_programs: tl.tensor,
+    shape: _AttentionShape,
 ) -> tuple[tl.tensor, ...]:
-    """A sequence, one of its tiles, and the first split to compute. Neither of the two need exist.
+    """Maps a program's index to a sequence, one of its query tiles, and the first KV split to compute.
 
-    Each sequence's first tile has several lanes. Each later tile follows a full one, which holds exactly one of the
-    batch's lines whose index is a multiple of a tile's, and is found through that. The latest, and longest, go first.
+    The grid is an upper bound, so the caller must check that they exist.
+
+    Each sequence's first tile gets `split_programs` programs. Each later tile gets one, and follows a full tile. That
+    full tile holds exactly one row whose index in the batch is a multiple of BLOCK_M, and is found through that row.
+    Later tiles are scheduled from last to first, so that those with the longest context start first.
     """
-    later_tiles = (rows * shape.group + shape.lines - 1) // shape.lines
-    if work < later_tiles:
-        line = (later_tiles - 1 - work) * shape.lines
-        owner = tl.load(owners + line // shape.group)
-        tile, lane = (line - tl.load(starts + owner) * shape.group) // shape.lines + 1, work * 0
+    num_later_tiles = (num_tokens * shape.GROUP_SIZE + shape.BLOCK_M - 1) // shape.BLOCK_M
+    if work < num_later_tiles:
+        row = (num_later_tiles - 1 - work) * shape.BLOCK_M
+        seq = tl.load(seq_ids_ptr + row // shape.GROUP_SIZE)
+        tile = (row - tl.load(query_start_loc_ptr + seq) * shape.GROUP_SIZE) // shape.BLOCK_M + 1
+        first_split = work * 0
     else:
-        owner, tile, lane = (work - later_tiles) // lanes, work * 0, (work - later_tiles) % lanes
-    return owner, tile, lane
+        seq = (work - num_later_tiles) // split_programs
+        tile = work * 0
+        first_split = (work - num_later_tiles) % split_programs
+    return seq, tile, first_split
 
 
 @triton.jit
-def _split(
-    query: tl.tensor,
-    position: tl.tensor,
-    last: tl.tensor,
+def _attend_to_split(
+    q: tl.tensor,  # [BLOCK_M, BLOCK_D]
+    position: tl.tensor,  # [BLOCK_M]
+    last_position: tl.tensor,
     split: tl.tensor,
     keys: PagedCache,
     values: PagedCache,
-    table: tl.tensor,
+    pages_ptr: tl.tensor,  # the sequence's row of the page table
     kv_head: tl.tensor,
-    own: tl.tensor,
+    offs_dv: tl.tensor,  # [1, BLOCK_DV]
     scale: tl.tensor,
     shape: _AttentionShape,
 ) -> tuple[tl.tensor, ...]:
-    """Each line's highest score, and relative to that, the sum of its weights and that of its weighted values."""
-    stripe_steps: tl.constexpr = STRIPE // shape.keys
-    rounds, rest = (last - split * STRIPE) // (SPLITS * STRIPE), (last - split * STRIPE) % (SPLITS * STRIPE)
-    column = tl.arange(0, shape.key_breadth)[None, :]
+    """Runs the online softmax over the segments of one KV split, and returns `row_max`, `row_sum` and `acc`."""
+    BLOCKS_PER_SEGMENT: tl.constexpr = SEGMENT_TOKENS // shape.BLOCK_N
+    ROUND_TOKENS: tl.constexpr = NUM_KV_SPLITS * SEGMENT_TOKENS  # from one segment of a split to its next
+    full_rounds = (last_position - split * SEGMENT_TOKENS) // ROUND_TOKENS
+    remainder = (last_position - split * SEGMENT_TOKENS) % ROUND_TOKENS
+    offs_d = tl.arange(0, shape.BLOCK_D)[None, :]
 
-    peak, mass, total = _nothing(shape.lines, shape.value_breadth)
-    for step in range(rounds * stripe_steps + tl.minimum(rest // shape.keys + 1, stripe_steps)):
-        first = (split + step // stripe_steps * (SPLITS - 1)) * STRIPE + step * shape.keys
-        token = first + tl.arange(0, shape.keys)
-        page = tl.load(table + token // shape.page_tokens, mask=token <= last, other=0).to(tl.int64)[:, None]
-        within, stored = (token % shape.page_tokens * shape.size)[:, None], (token <= last)[:, None]
+    row_max, row_sum, acc = _empty_softmax(shape.BLOCK_M, shape.BLOCK_DV)
+    num_blocks = full_rounds * BLOCKS_PER_SEGMENT + tl.minimum(remainder // shape.BLOCK_N + 1, BLOCKS_PER_SEGMENT)
+    for block in range(num_blocks):
+        start = (split + block // BLOCKS_PER_SEGMENT * (NUM_KV_SPLITS - 1)) * SEGMENT_TOKENS + block * shape.BLOCK_N
+        offs_n = start + tl.arange(0, shape.BLOCK_N)
+        is_stored = offs_n <= last_position
+        page = tl.load(pages_ptr + offs_n // shape.PAGE_TOKENS, mask=is_stored, other=0).to(tl.int64)[:, None]
+        page_offset = (offs_n % shape.PAGE_TOKENS * shape.HEAD_DIM)[:, None]
+        kv_mask = is_stored[:, None]
 
-        cells = keys.start + kv_head * keys.head_stride + page * keys.stride + within + column
-        key = load_as(cells, stored & (column < shape.size), shape.dtype)
-        scores = dot(query, tl.trans(key), None, shape.dtype) * scale
-        scores = tl.where(token[None, :] <= position[:, None], scores, float("-inf"))
-        higher = tl.maximum(peak, tl.max(scores, 1))
-        weights, kept = tl.exp2(scores - higher[:, None]), tl.exp2(peak - higher)
+        k_ptrs = keys.ptr + kv_head * keys.head_stride + page * keys.page_stride + page_offset + offs_d
+        k = load_as(k_ptrs, kv_mask & (offs_d < shape.HEAD_DIM), shape.DTYPE)  # [BLOCK_N, BLOCK_D]
+        scores = dot(q, tl.trans(k), None, shape.DTYPE) * scale  # [BLOCK_M, BLOCK_N]
+        scores = tl.where(offs_n[None, :] <= position[:, None], scores, float("-inf"))
+        new_max = tl.maximum(row_max, tl.max(scores, 1))
+        probs = tl.exp2(scores - new_max[:, None])
+        rescale = tl.exp2(row_max - new_max)
 
-        cells = values.start + kv_head * values.head_stride + page * values.stride + within + own
-        value = load_as(cells, stored & (own < shape.size), shape.dtype)
-        total = dot(weights, value, total * kept[:, None], shape.dtype)
-        peak, mass = higher, mass * kept + tl.sum(weights, 1)
-    return peak, mass, total
+        v_ptrs = values.ptr + kv_head * values.head_stride + page * values.page_stride + page_offset + offs_dv
+        v = load_as(v_ptrs, kv_mask & (offs_dv < shape.HEAD_DIM), shape.DTYPE)  # [BLOCK_N, BLOCK_DV]
+        acc = dot(probs, v, acc * rescale[:, None], shape.DTYPE)
+        row_max = new_max
+        row_sum = row_sum * rescale + tl.sum(probs, 1)
+    return row_max, row_sum, acc
 
 
-@triton.jit(do_not_specialize=["rows", "few"])
-def _merge_spread(
+@triton.jit(do_not_specialize=["num_tokens", "short_query_len"])
+def _merge_splits_kernel(
     scratch: _SplitScratch,
-    target: tl.tensor,
-    positions: tl.tensor,
-    owners: tl.tensor,
-    starts: tl.tensor,
-    rows: tl.tensor,
-    few: tl.tensor,
-    heads: tl.constexpr,
-    size: tl.constexpr,
-    height: tl.constexpr,
-    breadth: tl.constexpr,
+    out_ptr: tl.tensor,  # [num_tokens, NUM_HEADS * HEAD_DIM]
+    positions_ptr: tl.tensor,
+    seq_ids_ptr: tl.tensor,
+    query_start_loc_ptr: tl.tensor,
+    num_tokens: tl.tensor,
+    short_query_len: tl.tensor,
+    NUM_HEADS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_D: tl.constexpr,
 ) -> None:
-    owner, first = tl.program_id(0), tl.program_id(1) * height
-    if owner > tl.load(owners + rows - 1):
+    """Merges the KV splits of BLOCK_M rows of one short query, and writes their result."""
+    seq = tl.program_id(0)
+    first_row = tl.program_id(1) * BLOCK_M
+    if seq > tl.load(seq_ids_ptr + num_tokens - 1):
         return
-    start = tl.load(starts + owner)
-    length = tl.load(starts + owner + 1) - start
-    if (length > few) | (first >= length * heads):
+    query_start = tl.load(query_start_loc_ptr + seq)
+    query_len = tl.load(query_start_loc_ptr + seq + 1) - query_start
+    if (query_len > short_query_len) | (first_row >= query_len * NUM_HEADS):
         return
 
-    line, column = first + tl.arange(0, height), tl.arange(0, breadth)[None, :]
-    exists = line < length * heads
-    live = exists[:, None] & (column < size)
-    last = tl.max(tl.load(positions + start + line // heads, mask=exists, other=0), 0)
+    row = first_row + tl.arange(0, BLOCK_M)
+    offs_d = tl.arange(0, BLOCK_D)[None, :]
+    row_mask = row < query_len * NUM_HEADS
+    mask = row_mask[:, None] & (offs_d < HEAD_DIM)
+    last_position = tl.max(tl.load(positions_ptr + query_start + row // NUM_HEADS, mask=row_mask, other=0), 0)
 
-    peak, mass, total = _nothing(height, breadth)
-    for split in tl.range(tl.minimum(last // STRIPE + 1, SPLITS), loop_unroll_factor=4):
-        slot = (owner * few * heads + line).to(tl.int64) * SPLITS + split
-        its_peak = tl.load(scratch.peaks + slot, mask=exists, other=0)
-        its_mass = tl.load(scratch.masses + slot, mask=exists, other=1)
-        its_total = tl.load(scratch.sums + slot[:, None] * size + column, mask=live, other=0)
-        peak, mass, total = _merge(peak, mass, total, its_peak, its_mass, its_total)
-    tl.store(target + (start.to(tl.int64) * heads + line[:, None]) * size + column, _mean(total, mass), mask=live)
+    row_max, row_sum, acc = _empty_softmax(BLOCK_M, BLOCK_D)
+    for split in tl.range(tl.minimum(last_position // SEGMENT_TOKENS + 1, NUM_KV_SPLITS), loop_unroll_factor=4):
+        slot = (seq * short_query_len * NUM_HEADS + row).to(tl.int64) * NUM_KV_SPLITS + split
+        split_max = tl.load(scratch.row_max + slot, mask=row_mask, other=0)
+        split_sum = tl.load(scratch.row_sum + slot, mask=row_mask, other=1)
+        split_acc = tl.load(scratch.acc + slot[:, None] * HEAD_DIM + offs_d, mask=mask, other=0)
+        row_max, row_sum, acc = _merge_softmax(row_max, row_sum, acc, split_max, split_sum, split_acc)
+    out_ptrs = out_ptr + (query_start.to(tl.int64) * NUM_HEADS + row[:, None]) * HEAD_DIM + offs_d
+    tl.store(out_ptrs, _normalize(acc, row_sum), mask=mask)
 
 
 @triton.jit
-def _nothing(lines: tl.constexpr, breadth: tl.constexpr) -> tuple[tl.tensor, ...]:
-    zeros = tl.full((lines,), 0, tl.float32)
-    return zeros + _NO_PEAK, zeros, tl.full((lines, breadth), 0, tl.float32)
+def _empty_softmax(BLOCK_M: tl.constexpr, BLOCK_D: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """Returns the `row_max`, `row_sum` and `acc` of an online softmax that has seen no key."""
+    zeros = tl.full((BLOCK_M,), 0, tl.float32)
+    return zeros + _INITIAL_MAX, zeros, tl.full((BLOCK_M, BLOCK_D), 0, tl.float32)
 
 
 @triton.jit
-def _merge(
-    peak: tl.tensor, mass: tl.tensor, total: tl.tensor, its_peak: tl.tensor, its_mass: tl.tensor, its_total: tl.tensor
+def _merge_softmax(
+    row_max: tl.tensor,
+    row_sum: tl.tensor,
+    acc: tl.tensor,
+    split_max: tl.tensor,
+    split_sum: tl.tensor,
+    split_acc: tl.tensor,
 ) -> tuple[tl.tensor, ...]:
-    """Number by number and with every rounding spelled out, so that both kernels get the same bits."""
-    higher = tl.maximum(peak, its_peak)
-    kept, added = tl.exp2(peak - higher), tl.exp2(its_peak - higher)
-    return higher, mass * kept + its_mass * added, total * kept[:, None] + its_total * added[:, None]
+    """Merges one split into the running softmax state.
+
+    The merge is elementwise and has no fused operation, so both kernels get the same bits from it.
+    """
+    new_max = tl.maximum(row_max, split_max)
+    rescale = tl.exp2(row_max - new_max)
+    split_scale = tl.exp2(split_max - new_max)
+    new_sum = row_sum * rescale + split_sum * split_scale
+    return new_max, new_sum, acc * rescale[:, None] + split_acc * split_scale[:, None]
 
 
 @triton.jit
-def _mean(total: tl.tensor, mass: tl.tensor) -> tl.tensor:
-    return total * tl.div_rn(tl.full(mass.shape, 1, tl.float32), mass)[:, None]
+def _normalize(acc: tl.tensor, row_sum: tl.tensor) -> tl.tensor:
+    return acc * tl.div_rn(tl.full(row_sum.shape, 1, tl.float32), row_sum)[:, None]

@@ -1,4 +1,4 @@
-"""The cuda back end: a table of operations, each of which lies beside its kernels."""
+"""Binds each operation of `Backend` to the host function that lies beside its kernels, and loads weights."""
 
 from collections.abc import Callable
 
@@ -9,33 +9,33 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from pd.backends.base import FP8_BLOCK_WIDTH_UNIT, Backend, Fp8Weight, LinearWeight
-from pd.backends.cuda import attention, deltanet, linear, rowwise, sampling
-from pd.backends.cuda import mla as latent
-from pd.backends.cuda import moe as experts
-from pd.backends.cuda import moe as routing
-from pd.backends.cuda import rope_kv as heads
+from pd.backends.cuda import attention, deltanet, linear, mla, moe, rope_kv, rowwise, sampling
 from pd.backends.cuda.launcher import TritonLauncher
 
 
 class CudaBackend(TritonLauncher, Backend):
-    """The device is a GPU, or the cpu under Triton's interpreter, or meta where kernels are only to be compiled."""
+    """The backend whose operations are Triton kernels.
+
+    Its device is a GPU, the CPU under Triton's interpreter, or the meta device if the kernels are only to be compiled.
+    With `vendor_matmul`, dense linear layers use the vendor's BLAS instead, which is not batch-invariant.
+    """
 
     embed = rowwise.embed
     rms_norm = rowwise.rms_norm
     layer_norm = rowwise.layer_norm
     sigmoid_gate = rowwise.sigmoid_gate
     silu_gate = rowwise.silu_gate
-    rope_cos_sin = heads.rope_cos_sin
-    apply_rope = heads.apply_rope
-    store_kv = heads.store_kv
-    copy_branch_kv = heads.copy_branch_kv
-    rope_and_store_kv = heads.rope_and_store_kv
     batched_linear = linear.batched_linear
-    moe_topk = routing.moe_topk
-    fused_moe = experts.fused_moe
+    moe_topk = moe.moe_topk
+    fused_moe = moe.fused_moe
+    rope_cos_sin = rope_kv.rope_cos_sin
+    apply_rope = rope_kv.apply_rope
+    store_kv = rope_kv.store_kv
+    copy_branch_kv = rope_kv.copy_branch_kv
+    rope_and_store_kv = rope_kv.rope_and_store_kv
     paged_attention = attention.paged_attention
-    mla_attention = latent.mla_attention
-    indexer_topk = latent.indexer_topk
+    mla_attention = mla.mla_attention
+    indexer_topk = mla.indexer_topk
     causal_conv1d = deltanet.causal_conv1d
     gated_delta_rule = deltanet.gated_delta_rule
     sample = sampling.sample
@@ -43,11 +43,13 @@ class CudaBackend(TritonLauncher, Backend):
     def __init__(self, dtype: torch.dtype, device: torch.device, *, vendor_matmul: bool = False) -> None:
         super().__init__(dtype, device)
         self.exact = not vendor_matmul
-        parts = "cuda", self.architecture, _compiler(), str(dtype).removeprefix("torch.")
-        self.arithmetic_id = "-".join(parts) + "-vendor" * vendor_matmul
+        parts = ["cuda", self.architecture, _toolchain(), str(dtype).removeprefix("torch.")]
+        if vendor_matmul:
+            parts.append("vendor")
+        self.arithmetic_id = "-".join(parts)
 
     def progress(self) -> int:
-        """The host runs ahead of the device by a step at most, so it stops launching when the device stops."""
+        """Returns the number of launches. The host is at most one step ahead, so it stops when the device does."""
         return self.launches
 
     def load_floats(self, read: Callable[[], Tensor | NDArray[np.float32]]) -> Tensor:
@@ -57,16 +59,16 @@ class CudaBackend(TritonLauncher, Backend):
         self,
         name: str,
         count: int,
-        outputs: int,
-        inputs: int,
+        out_features: int,
+        in_features: int,
         read: Callable[[int], Tensor],
         *,
         keep_fp32: bool = False,
     ) -> LinearWeight:
-        data = self.empty(count, outputs, inputs, dtype=torch.float32 if keep_fp32 else self.dtype)
+        data = self.empty(count, out_features, in_features, dtype=torch.float32 if keep_fp32 else self.dtype)
         for index in range(count):
             data[index] = read(index)
-        return LinearWeight(data, outputs, inputs)
+        return LinearWeight(data, out_features, in_features)
 
     def load_fp8_stack(self, count: int, read: Callable[[int], Fp8Weight | None]) -> LinearWeight | None:
         first = read(0)
@@ -76,31 +78,35 @@ class CudaBackend(TritonLauncher, Backend):
         data = self.empty(count, *first.data.shape, dtype=first.data.dtype)
         scales = self.empty(count, *first.scales.shape)
         for index in range(count):
-            if (member := read(index)) is None:
+            matrix = read(index)
+            if matrix is None:
                 return None
-            data[index], scales[index] = member.data, member.scales
+            data[index] = matrix.data
+            scales[index] = matrix.scales
         return LinearWeight(data, data.shape[1], data.shape[2], scales, first.block_size)
 
     def capture(self, function: Callable[[int], Tensor], max_rows: int) -> Callable[[int], Tensor]:
+        """Returns the function unchanged. `GpuDevice.capture` is what captures CUDA graphs."""
         return function
 
-    def host_callback(self, function: Callable[[Tensor, Tensor], None], source: Tensor, width: int) -> Tensor:
-        function(source, target := self.empty(len(source), width))
-        return target
+    def host_callback(self, function: Callable[[Tensor, Tensor], None], x: Tensor, width: int) -> Tensor:
+        out = self.empty(len(x), width)
+        function(x, out)
+        return out
 
-    def linear(self, source: Tensor, matrix: LinearWeight, residual: Tensor | None = None) -> Tensor:
+    def linear(self, x: Tensor, weight: LinearWeight, residual: Tensor | None = None) -> Tensor:
         if self.exact:
-            return linear.linear(self, source, matrix, residual)
-        return linear.vendor_linear(source, matrix, residual)
+            return linear.linear(self, x, weight, residual)
+        return linear.vendor_linear(x, weight, residual)
 
-    def swiglu_linear(self, source: Tensor, gate: LinearWeight, up: LinearWeight) -> Tensor:
+    def swiglu_linear(self, x: Tensor, gate: LinearWeight, up: LinearWeight) -> Tensor:
         if self.exact:
-            return linear.swiglu_linear(self, source, gate, up)
-        return linear.vendor_swiglu_linear(source, gate, up)
+            return linear.swiglu_linear(self, x, gate, up)
+        return linear.vendor_swiglu_linear(x, gate, up)
 
 
-def _compiler() -> str:
-    """Names Triton's version, and that of the CUDA or HIP that torch was built for."""
+def _toolchain() -> str:
+    """Returns the version of Triton, and that of the CUDA or HIP that torch was built for."""
     toolkits = {"cuda": torch.version.cuda, "hip": torch.version.hip}
     versions = [f"{name}{version}" for name, version in toolkits.items() if version]
     return "-".join([f"triton{triton.__version__}", *versions])

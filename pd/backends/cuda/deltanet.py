@@ -1,214 +1,236 @@
-"""Gated DeltaNet's convolution and recurrence. Both go token by token, so a chunk's borders leave no trace.
+"""Gated DeltaNet's causal convolution and recurrence.
 
-They fuse a product with a sum only where they say so: a compiler could choose anew in each copy of an unrolled loop.
-A sequence may read its state from the slot that it writes it to.
+Both go token by token, so the boundaries between chunks change no bit. They fuse a product with a sum only through an
+explicit `tl.fma`, since the compiler could decide differently in each copy of an unrolled loop.
+
+A sequence may read its state from the slot that it writes it to. In a tree of draft tokens a branch reads the state
+that its parent writes, so one program takes the root chain and then all its branches, which follow it in the batch.
 """
-
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from pd.backends.base import L2_NORM_EPSILON, Batch
+from pd.backends.cuda.launcher import TritonLauncher, ceil_div, next_power_of_2
 
-if TYPE_CHECKING:
-    from pd.backends.cuda.backend import CudaBackend
-
-_CHANNELS = 512
-_COLUMNS = 16  # of a state, which one warp keeps in its registers
+_BLOCK_CHANNELS = 512
+_BLOCK_V = 16  # the columns of a state that one warp keeps in its registers
 
 
-def causal_conv1d(ops: CudaBackend, source: Tensor, taps: Tensor, states: Tensor, batch: Batch) -> Tensor:
-    rows, width = source.shape
-    target = source.new_empty(rows, width)
-    _convolve[rows, triton.cdiv(width, _CHANNELS)](
-        *(source, source.stride(0), target, taps, states, states.stride(0)),
-        *_sequences(batch),
-        width=width,
-        size=width // states.shape[1],
-        window=len(taps),
-        block=_CHANNELS,
+def causal_conv1d(ops: TritonLauncher, x: Tensor, weight: Tensor, states: Tensor, batch: Batch) -> Tensor:
+    num_tokens, num_channels = x.shape
+    out = x.new_empty(num_tokens, num_channels)
+    _causal_conv1d_kernel[num_tokens, ceil_div(num_channels, _BLOCK_CHANNELS)](
+        *(x, x.stride(0), out, weight, states, states.stride(0)),
+        *_sequence_arguments(batch),
+        NUM_CHANNELS=num_channels,
+        HEAD_CHANNELS=num_channels // states.shape[1],
+        WINDOW=len(weight),
+        BLOCK=_BLOCK_CHANNELS,
         enable_fp_fusion=False,
     )
-    return target
+    return out
 
 
-def _sequences(batch: Batch) -> tuple[Tensor, Tensor, Tensor, Tensor, int]:
-    """One compiled kernel serves batches with parents and without, so its sums have one order in both."""
-    parents = (batch.query_start_loc, 0) if batch.parents is None else (batch.parents, 1)
-    return batch.seq_ids, batch.query_start_loc, batch.state_slots, *parents
+def _sequence_arguments(batch: Batch) -> tuple[Tensor, Tensor, Tensor, Tensor, int]:
+    """Returns the arguments that describe the batch's sequences to both kernels.
+
+    A batch without parents passes a stand-in and a flag instead of None. One compiled kernel then serves both kinds of
+    batch, so its sums have the same order in both.
+    """
+    if batch.parents is None:
+        return batch.seq_ids, batch.query_start_loc, batch.state_slots, batch.query_start_loc, 0
+    return batch.seq_ids, batch.query_start_loc, batch.state_slots, batch.parents, 1
 
 
 @triton.jit(do_not_specialize=["has_parents"])
-def _convolve(
-    source: tl.tensor,
-    source_stride: tl.tensor,
-    target: tl.tensor,
-    taps: tl.tensor,
-    states: tl.tensor,
+def _causal_conv1d_kernel(
+    x_ptr: tl.tensor,  # [tokens, NUM_CHANNELS]
+    x_stride: tl.tensor,
+    out_ptr: tl.tensor,  # [tokens, NUM_CHANNELS]
+    weight_ptr: tl.tensor,  # [WINDOW, NUM_CHANNELS]
+    states_ptr: tl.tensor,  # [slots, heads, WINDOW - 1, HEAD_CHANNELS]
     slot_stride: tl.tensor,
-    owners: tl.tensor,
-    starts: tl.tensor,
-    slots: tl.tensor,
-    parents: tl.tensor,
+    seq_ids_ptr: tl.tensor,  # [tokens]
+    query_start_loc_ptr: tl.tensor,  # [sequences + 1]
+    state_slots_ptr: tl.tensor,  # [sequences, 2]: the slot to read, and the slot to write
+    parents_ptr: tl.tensor,  # [sequences + 1]
     has_parents: tl.tensor,
-    width: tl.constexpr,
-    size: tl.constexpr,
-    window: tl.constexpr,
-    block: tl.constexpr,
+    NUM_CHANNELS: tl.constexpr,
+    HEAD_CHANNELS: tl.constexpr,
+    WINDOW: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> None:
-    """The program of a trunk's first row takes all the rows that read its state, writes the new one, and goes on
-    through its branches.
+    """Convolves BLOCK channels of one token.
+
+    The program of a root sequence's first token does more, since the old state must be read before it is overwritten.
+    It takes every token that reads that state, writes the new state, and goes on through the sequence's branches.
     """
-    row = tl.program_id(0)
-    owner = tl.load(owners + row)
-    trunk_row = tl.load(starts + owner)
-    if _is_branch(parents, has_parents, owner) or (row > trunk_row and row < trunk_row + window - 1):
+    token = tl.program_id(0)
+    seq = tl.load(seq_ids_ptr + token)
+    root_start = tl.load(query_start_loc_ptr + seq)
+    if _is_branch(parents_ptr, has_parents, seq) or (token > root_start and token < root_start + WINDOW - 1):
         return
 
-    channels = tl.program_id(1) * block + tl.arange(0, block)
-    inside = channels < width
-    cells = channels // size * (window - 1) * size + channels % size
+    channel = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    mask = channel < NUM_CHANNELS
+    state_offsets = channel // HEAD_CHANNELS * (WINDOW - 1) * HEAD_CHANNELS + channel % HEAD_CHANNELS
 
-    trunk = owner
-    while (owner == trunk) | ((row == trunk_row) & _is_branch(parents, has_parents, owner)):
-        first, end = tl.load(starts + owner), tl.minimum(tl.load(starts + owner + 1), tl.num_programs(0))
-        old_slot, new_slot = tl.load(slots + 2 * owner).to(tl.int64), tl.load(slots + 2 * owner + 1).to(tl.int64)
-        inputs = source + first.to(tl.int64) * source_stride + channels
-        old_end = states + old_slot * slot_stride + cells + (window - 1) * size
+    root = seq
+    while (seq == root) | ((token == root_start) & _is_branch(parents_ptr, has_parents, seq)):
+        start = tl.load(query_start_loc_ptr + seq)
+        end = tl.minimum(tl.load(query_start_loc_ptr + seq + 1), tl.num_programs(0))
+        old_slot = tl.load(state_slots_ptr + 2 * seq).to(tl.int64)
+        new_slot = tl.load(state_slots_ptr + 2 * seq + 1).to(tl.int64)
+        x_ptrs = x_ptr + start.to(tl.int64) * x_stride + channel
+        old_end_ptrs = states_ptr + old_slot * slot_stride + state_offsets + (WINDOW - 1) * HEAD_CHANNELS
 
-        stop = tl.where(owner == trunk, tl.minimum(tl.maximum(row + 1, first + window - 1), end), end)
-        for current in range(tl.maximum(row, first), stop):
-            sums = tl.zeros([block], tl.float32)
-            for tap in tl.static_range(window):
-                index = current - first + 1 - window + tap
-                values = _input(index, inputs, source_stride, old_end, size, old_slot, inside)
-                sums = tl.fma(tl.load(taps + tap * width + channels, inside), values, sums)
-            tl.store(target + tl.cast(current, tl.int64) * width + channels, sums * tl.sigmoid(sums), inside)
+        stop = tl.where(seq == root, tl.minimum(tl.maximum(token + 1, start + WINDOW - 1), end), end)
+        for current in range(tl.maximum(token, start), stop):
+            acc = tl.zeros([BLOCK], tl.float32)
+            for tap in tl.static_range(WINDOW):
+                index = current - start + 1 - WINDOW + tap
+                x = _load_input(index, x_ptrs, x_stride, old_end_ptrs, HEAD_CHANNELS, old_slot, mask)
+                acc = tl.fma(tl.load(weight_ptr + tap * NUM_CHANNELS + channel, mask), x, acc)
+            tl.store(out_ptr + tl.cast(current, tl.int64) * NUM_CHANNELS + channel, acc * tl.sigmoid(acc), mask)
 
-        if row == trunk_row:
-            for tap in tl.static_range(window - 1):
-                latest = _input(end - first + 1 - window + tap, inputs, source_stride, old_end, size, old_slot, inside)
+        if token == root_start:
+            for tap in tl.static_range(WINDOW - 1):
+                kept_index = end - start + 1 - WINDOW + tap
+                kept = _load_input(kept_index, x_ptrs, x_stride, old_end_ptrs, HEAD_CHANNELS, old_slot, mask)
                 tl.debug_barrier()
-                tl.store(states + new_slot * slot_stride + cells + tap * size, latest, inside)
+                tl.store(states_ptr + new_slot * slot_stride + state_offsets + tap * HEAD_CHANNELS, kept, mask)
             tl.debug_barrier()
-        owner += 1
+        seq += 1
 
 
 @triton.jit
-def _is_branch(parents: tl.tensor, has_parents: tl.tensor, owner: tl.tensor) -> tl.tensor:
-    return tl.load(parents + owner, has_parents != 0, other=-1) >= 0
+def _is_branch(parents_ptr: tl.tensor, has_parents: tl.tensor, seq: tl.tensor) -> tl.tensor:
+    return tl.load(parents_ptr + seq, has_parents != 0, other=-1) >= 0
 
 
 @triton.jit
-def _input(
+def _load_input(
     index: tl.tensor,
-    inputs: tl.tensor,
-    stride: tl.tensor,
-    old_end: tl.tensor,
-    size: tl.constexpr,
+    x_ptrs: tl.tensor,
+    x_stride: tl.tensor,
+    old_end_ptrs: tl.tensor,
+    HEAD_CHANNELS: tl.constexpr,
     old_slot: tl.tensor,
-    inside: tl.tensor,
+    mask: tl.tensor,
 ) -> tl.tensor:
-    """A negative index counts back from the end of the old state."""
-    index += tl.zeros(inside.shape, tl.int64)
-    fresh = tl.load(inputs + index * stride, inside & (index >= 0), other=0.0)
-    return tl.where(index >= 0, fresh, _old(old_end + index * size, old_slot, inside & (index < 0)))
+    """Loads the input at an index into the sequence's query. A negative index counts back from the old state's end."""
+    index += tl.zeros(mask.shape, tl.int64)
+    new = tl.load(x_ptrs + index * x_stride, mask & (index >= 0), other=0.0)
+    return tl.where(index >= 0, new, _load_state(old_end_ptrs + index * HEAD_CHANNELS, old_slot, mask & (index < 0)))
 
 
 @triton.jit
-def _old(cells: tl.tensor, slot: tl.tensor, wanted: tl.tensor) -> tl.tensor:
-    """A negative slot holds zeros. It is spread before it is compared, since the interpreter cannot spread a truth."""
-    return tl.load(cells, wanted & (tl.broadcast_to(slot, wanted.shape) >= 0), other=0.0)
+def _load_state(ptrs: tl.tensor, slot: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """Loads from a state slot, or returns zeros if the slot is negative.
+
+    The slot is broadcast before the comparison, since Triton's interpreter cannot broadcast a boolean scalar.
+    """
+    return tl.load(ptrs, mask & (tl.broadcast_to(slot, mask.shape) >= 0), other=0.0)
 
 
 def gated_delta_rule(
-    ops: CudaBackend, source: Tensor, controls: Tensor, decay: Tensor, states: Tensor, batch: Batch
+    ops: TritonLauncher, qkv: Tensor, ab: Tensor, decay: Tensor, states: Tensor, batch: Batch
 ) -> Tensor:
-    rows, (_, heads, key_size, value_size) = len(source), states.shape
-    target = source.new_empty(rows, heads * value_size)
-    _recur[triton.cdiv(value_size, _COLUMNS), heads, min(rows, len(batch.query_start_loc) - 1)](
-        *(source, source.stride(0), controls, controls.stride(0), decay, target, states, states.stride(0)),
-        *(*_sequences(batch), rows),
-        heads=heads,
-        group=heads * 2 * key_size // (source.shape[1] - heads * value_size),
-        key_size=key_size,
-        value_size=value_size,
-        key_block=triton.next_power_of_2(key_size),
-        value_block=_COLUMNS,
-        epsilon=L2_NORM_EPSILON,
+    num_tokens = len(qkv)
+    num_seqs = min(num_tokens, len(batch.query_start_loc) - 1)
+    _, num_heads, key_dim, value_dim = states.shape
+    out = qkv.new_empty(num_tokens, num_heads * value_dim)
+    _delta_rule_kernel[ceil_div(value_dim, _BLOCK_V), num_heads, num_seqs](
+        *(qkv, qkv.stride(0), ab, ab.stride(0), decay, out, states, states.stride(0)),
+        *(*_sequence_arguments(batch), num_tokens),
+        NUM_HEADS=num_heads,
+        GROUP_SIZE=num_heads * 2 * key_dim // (qkv.shape[1] - num_heads * value_dim),
+        KEY_DIM=key_dim,
+        VALUE_DIM=value_dim,
+        BLOCK_K=next_power_of_2(key_dim),
+        BLOCK_V=_BLOCK_V,
+        EPSILON=L2_NORM_EPSILON,
         num_warps=1,
         enable_fp_fusion=False,
     )
-    return target
+    return out
 
 
-@triton.jit(do_not_specialize=["has_parents", "rows"])
-def _recur(
-    source: tl.tensor,
-    source_stride: tl.tensor,
-    controls: tl.tensor,
-    control_stride: tl.tensor,
-    decay: tl.tensor,
-    target: tl.tensor,
-    states: tl.tensor,
+@triton.jit(do_not_specialize=["has_parents", "num_tokens"])
+def _delta_rule_kernel(
+    qkv_ptr: tl.tensor,  # [num_tokens, key heads, 2 * KEY_DIM + GROUP_SIZE * VALUE_DIM]
+    qkv_stride: tl.tensor,
+    ab_ptr: tl.tensor,  # [num_tokens, 2, NUM_HEADS]: the inputs of the decay gate (a) and of beta (b)
+    ab_stride: tl.tensor,
+    decay_ptr: tl.tensor,  # [2, NUM_HEADS]: A_log and dt_bias
+    out_ptr: tl.tensor,  # [num_tokens, NUM_HEADS, VALUE_DIM]
+    states_ptr: tl.tensor,  # [slots, NUM_HEADS, KEY_DIM, VALUE_DIM]
     slot_stride: tl.tensor,
-    owners: tl.tensor,
-    starts: tl.tensor,
-    slots: tl.tensor,
-    parents: tl.tensor,
+    seq_ids_ptr: tl.tensor,
+    query_start_loc_ptr: tl.tensor,
+    state_slots_ptr: tl.tensor,
+    parents_ptr: tl.tensor,
     has_parents: tl.tensor,
-    rows: tl.tensor,
-    heads: tl.constexpr,
-    group: tl.constexpr,
-    key_size: tl.constexpr,
-    value_size: tl.constexpr,
-    key_block: tl.constexpr,
-    value_block: tl.constexpr,
-    epsilon: tl.constexpr,
+    num_tokens: tl.tensor,
+    NUM_HEADS: tl.constexpr,  # value heads
+    GROUP_SIZE: tl.constexpr,  # value heads for each key head
+    KEY_DIM: tl.constexpr,
+    VALUE_DIM: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    BLOCK_V: tl.constexpr,
+    EPSILON: tl.constexpr,
 ) -> None:
-    """A program takes some columns of one head's state through all the rows of a trunk, and then of its branches."""
-    head, trunk = tl.program_id(1), tl.program_id(2)
-    if (trunk > tl.load(owners + rows - 1)) | _is_branch(parents, has_parents, trunk):
+    """Carries BLOCK_V columns of one head's state through the tokens of a root sequence, and then of its branches."""
+    head = tl.program_id(1)
+    root = tl.program_id(2)
+    if (root > tl.load(seq_ids_ptr + num_tokens - 1)) | _is_branch(parents_ptr, has_parents, root):
         return
 
-    lines, columns = tl.arange(0, key_block), tl.program_id(0) * value_block + tl.arange(0, value_block)
-    has_line, has_column = lines < key_size, columns < value_size
-    cells = states + (head * key_size + lines[:, None]) * value_size + columns[None, :]
-    inside = has_line[:, None] & has_column[None, :]
-    source += head // group * (2 * key_size + group * value_size)
-    rate, bias = tl.exp(tl.load(decay + head)), tl.load(decay + heads + head)
+    offs_k = tl.arange(0, BLOCK_K)
+    offs_v = tl.program_id(0) * BLOCK_V + tl.arange(0, BLOCK_V)
+    k_mask = offs_k < KEY_DIM
+    v_mask = offs_v < VALUE_DIM
+    state_ptrs = states_ptr + (head * KEY_DIM + offs_k[:, None]) * VALUE_DIM + offs_v[None, :]  # as if in slot 0
+    state_mask = k_mask[:, None] & v_mask[None, :]
+    qkv_ptr += head // GROUP_SIZE * (2 * KEY_DIM + GROUP_SIZE * VALUE_DIM)
+    decay_rate = tl.exp(tl.load(decay_ptr + head))
+    dt_bias = tl.load(decay_ptr + NUM_HEADS + head)
 
-    owner = trunk
-    while (owner == trunk) | _is_branch(parents, has_parents, owner):
-        old_slot, new_slot = tl.load(slots + 2 * owner).to(tl.int64), tl.load(slots + 2 * owner + 1).to(tl.int64)
-        state = _old(cells + old_slot * slot_stride, old_slot, inside)
-        for index in tl.range(tl.load(starts + owner), tl.minimum(tl.load(starts + owner + 1), rows), num_stages=3):
-            row = tl.cast(index, tl.int64)
-            inputs, control = source + row * source_stride, controls + row * control_stride + head
-            query = tl.load(inputs + lines, has_line, other=0.0)
-            key = tl.load(inputs + key_size + lines, has_line, other=0.0)
-            value = tl.load(inputs + 2 * key_size + head % group * value_size + columns, has_column, other=0.0)
-            query_scale = tl.rsqrt((tl.sum(query * query) + epsilon) * key_size)
-            key_scale = tl.rsqrt(tl.sum(key * key) + epsilon)
+    seq = root
+    while (seq == root) | _is_branch(parents_ptr, has_parents, seq):
+        old_slot = tl.load(state_slots_ptr + 2 * seq).to(tl.int64)
+        new_slot = tl.load(state_slots_ptr + 2 * seq + 1).to(tl.int64)
+        state = _load_state(state_ptrs + old_slot * slot_stride, old_slot, state_mask)  # [BLOCK_K, BLOCK_V]
+        start = tl.load(query_start_loc_ptr + seq)
+        end = tl.minimum(tl.load(query_start_loc_ptr + seq + 1), num_tokens)
+        for index in tl.range(start, end, num_stages=3):
+            token = tl.cast(index, tl.int64)
+            token_ptr = qkv_ptr + token * qkv_stride
+            a_ptr = ab_ptr + token * ab_stride + head
+            q = tl.load(token_ptr + offs_k, k_mask, other=0.0)
+            k = tl.load(token_ptr + KEY_DIM + offs_k, k_mask, other=0.0)
+            v = tl.load(token_ptr + 2 * KEY_DIM + head % GROUP_SIZE * VALUE_DIM + offs_v, v_mask, other=0.0)
+            q_scale = tl.rsqrt((tl.sum(q * q) + EPSILON) * KEY_DIM)
+            k_scale = tl.rsqrt(tl.sum(k * k) + EPSILON)
 
-            state *= tl.exp(-rate * _softplus(tl.load(control) + bias))
-            change = (value - tl.sum(key[:, None] * state, 0) * key_scale) * tl.sigmoid(tl.load(control + heads))
-            state = tl.fma(key[:, None], (change * key_scale)[None, :], state)
-            recalled = tl.sum(query[:, None] * state, 0) * query_scale
-            tl.store(target + (row * heads + head) * value_size + columns, recalled, has_column)
+            state *= tl.exp(-decay_rate * _softplus(tl.load(a_ptr) + dt_bias))
+            error = v - tl.sum(k[:, None] * state, 0) * k_scale
+            beta = tl.sigmoid(tl.load(a_ptr + NUM_HEADS))
+            delta = error * beta
+            state = tl.fma(k[:, None], (delta * k_scale)[None, :], state)
+            result = tl.sum(q[:, None] * state, 0) * q_scale
+            tl.store(out_ptr + (token * NUM_HEADS + head) * VALUE_DIM + offs_v, result, v_mask)
 
-        tl.store(cells + new_slot * slot_stride, state, inside)
+        tl.store(state_ptrs + new_slot * slot_stride, state, state_mask)
         tl.debug_barrier()
-        owner += 1
+        seq += 1
 
 
 @triton.jit
-def _softplus(value: tl.tensor) -> tl.tensor:
-    """A slow decay rests on digits that adding one would round away, so a series stands in there."""
-    small = tl.exp(-tl.abs(value))
+def _softplus(x: tl.tensor) -> tl.tensor:
+    """Returns `log(1 + exp(x))`. A slow decay needs digits that adding one would round away, so a series gives them."""
+    small = tl.exp(-tl.abs(x))
     series = small * (1 - small * (1 / 2 - small * (1 / 3 - small / 4)))
-    return tl.maximum(value, 0.0) + tl.where(small < 1 / 32, series, tl.log(1 + small))
+    return tl.maximum(x, 0.0) + tl.where(small < 1 / 32, series, tl.log(1 + small))

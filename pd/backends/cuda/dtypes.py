@@ -1,4 +1,4 @@
-"""How kernels read, write and multiply numbers of each dtype. FP8 comes to them as bytes, which every target has."""
+"""Loads, stores and multiplies each dtype inside a kernel. FP8 reaches kernels as bytes, which every target has."""
 
 import torch
 import triton
@@ -6,8 +6,8 @@ import triton.language as tl
 from torch import Tensor
 from triton.language.target_info import cuda_capability_geq
 
-DTYPES = {torch.float32: tl.float32, torch.float16: tl.float16, torch.bfloat16: tl.bfloat16}
-"""For `dot`."""
+TRITON_DTYPES = {torch.float32: tl.float32, torch.float16: tl.float16, torch.bfloat16: tl.bfloat16}
+"""The dtypes in which `dot` can multiply."""
 
 _INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
@@ -17,48 +17,53 @@ def fp8_as_bytes(tensor: Tensor) -> Tensor:
 
 
 @triton.jit
-def load_as(pointers: tl.tensor, mask: tl.tensor, dtype: tl.constexpr = tl.float32) -> tl.tensor:
-    """Zero where the mask is false. Asking for a product's dtype spares its operand a detour through registers."""
-    stored = tl.load(pointers, mask=mask, other=0)
+def load_as(ptrs: tl.tensor, mask: tl.tensor, DTYPE: tl.constexpr = tl.float32) -> tl.tensor:
+    """Loads a tile and converts it to DTYPE. Bytes are decoded as FP8, and masked elements are zero.
+
+    Loading an operand of `dot` in the dtype of that product spares it a detour through registers.
+    """
+    stored = tl.load(ptrs, mask=mask, other=0)
     if stored.dtype == tl.uint8:
         if cuda_capability_geq(8, 9):
             stored = stored.to(tl.float8e4nv, bitcast=True)
         else:
-            # In a float16's place, these bits stand for a 256th of their value, also if it is subnormal.
+            # Read as a float16, the shifted bits are 1/256 of the FP8 value, also for subnormals.
             bits = (stored.to(tl.int8, bitcast=True).to(tl.int16) << 7) & ~0x4000
-            bits = tl.where((stored & 0x7F) == 0x7F, 0x7E00, bits).to(tl.int16)
+            bits = tl.where((stored & 0x7F) == 0x7F, 0x7E00, bits).to(tl.int16)  # NaN
             stored = bits.to(tl.float16, bitcast=True) * 256
-    return stored.to(dtype)
+    return stored.to(DTYPE)
 
 
 @triton.jit
-def store_rounded(pointers: tl.tensor, values: tl.tensor, mask: tl.tensor) -> None:
-    """Rounds float32 values to the nearest, and ties to even. FP8 saturates."""
-    if pointers.dtype.element_ty == tl.uint8:
-        values = _fp8_codes(values)
-    tl.store(pointers, values.to(pointers.dtype.element_ty), mask=mask)
+def store_rounded(ptrs: tl.tensor, values: tl.tensor, mask: tl.tensor) -> None:
+    """Stores float32 values in the pointers' dtype, rounded to nearest with ties to even. FP8 saturates."""
+    if ptrs.dtype.element_ty == tl.uint8:
+        values = _encode_fp8(values)
+    tl.store(ptrs, values.to(ptrs.dtype.element_ty), mask=mask)
 
 
 @triton.jit
-def dot(left: tl.tensor, right: tl.tensor, accumulator: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    """accumulator + left @ right, with both factors rounded to the dtype. The accumulator is float32, or None."""
-    left, right = left.to(dtype), right.to(dtype)
+def dot(a: tl.tensor, b: tl.tensor, acc: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """Returns `acc + a @ b`, with both operands rounded to DTYPE. `acc` is float32, or None."""
+    a = a.to(DTYPE)
+    b = b.to(DTYPE)
     if _INTERPRETED:
-        # numpy orders a sum by its place in the tile, which a GPU does not. In float64 that leaves no trace.
-        total = tl.dot(left.to(tl.float64), right.to(tl.float64), out_dtype=tl.float64).to(tl.float32)
-        total = total if accumulator is None else accumulator + total
+        # numpy's order of summation depends on the place in the tile, and a GPU's does not. float64 hides that.
+        result = tl.dot(a.to(tl.float64), b.to(tl.float64), out_dtype=tl.float64).to(tl.float32)
+        result = result if acc is None else acc + result
     else:
-        total = tl.dot(left, right, accumulator, input_precision="ieee")
-    return total
+        result = tl.dot(a, b, acc, input_precision="ieee")
+    return result
 
 
 @triton.jit
-def _fp8_codes(values: tl.tensor) -> tl.tensor:
+def _encode_fp8(values: tl.tensor) -> tl.tensor:
+    """Returns the E4M3 bit patterns of float32 values."""
     bits = values.to(tl.int32, bitcast=True)
-    size = tl.minimum(bits & 0x7FFFFFFF, 0x43E00000)  # 448, the largest
-    normal = ((size + 0x7FFFF + ((size >> 20) & 1)) >> 20) - ((127 - 7) << 3)
+    magnitude = tl.minimum(bits & 0x7FFFFFFF, 0x43E00000)  # 448, the largest FP8 value
+    normal = ((magnitude + 0x7FFFF + ((magnitude >> 20) & 1)) >> 20) - ((127 - 7) << 3)
 
-    # Beside 2**14, float32 has the subnormals' step of 2**-9, so the addition rounds to it.
-    subnormal = (size.to(tl.float32, bitcast=True) + 2.0**14).to(tl.int32, bitcast=True) & 0xF
-    codes = tl.where(size < (127 - 6) << 23, subnormal, normal)
+    # Near 2**14, float32 has a step of 2**-9, as FP8's subnormals do, so the addition rounds to that step.
+    subnormal = (magnitude.to(tl.float32, bitcast=True) + 2.0**14).to(tl.int32, bitcast=True) & 0xF
+    codes = tl.where(magnitude < (127 - 6) << 23, subnormal, normal)
     return tl.where(values != values, 0x7F, codes) | ((bits >> 24) & 0x80)

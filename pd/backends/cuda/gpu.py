@@ -1,4 +1,4 @@
-"""A GPU as a node's device: its memory, its graphs, and its failures."""
+"""Opens a GPU as a node's device: captures its CUDA graphs, measures its free memory, and explains its errors."""
 
 import contextlib
 import gc
@@ -23,21 +23,26 @@ from pd.runtime.gpus import GpuAssignment
 from wire.kv.memory import DeviceError, Memory
 
 OUTSIDE_TORCH_BYTES = 2**30
-"""For what torch's allocator does not count: the context, kernels, graphs' own records and NCCL's buffers."""
+"""Room for what torch's allocator does not count: the context, the kernels, the graphs' records and NCCL's buffers."""
 
 
 class TritonDevice(Device):
-    """A GPU's way of stepping, but for the graphs. By itself it stands in for one under Triton's interpreter."""
+    """A device that runs the cuda backend asynchronously, and captures no CUDA graphs.
+
+    It is the base of `GpuDevice`, and by itself stands in for a GPU under Triton's interpreter.
+    """
 
     ops: CudaBackend
     is_asynchronous = True
     graph_batch_sizes: tuple[int, ...] = (1, 2, 4)
 
     def upload(self, array: NDArray[Any]) -> Tensor:
-        return upload(array if self.torch_device.type == "cuda" else array.copy(), self.torch_device)
+        if self.torch_device.type != "cuda":
+            array = array.copy()  # A GPU gets a copy too, so the caller may reuse its array.
+        return upload(array, self.torch_device)
 
-    def sample(self, logits: Tensor, draws: list[RowSampling], scores: Tensor) -> SamplerOutput:
-        return sampling.sample_async(self.ops, logits, draws, scores)
+    def sample(self, logits: Tensor, params: list[RowSampling], processed_logits: Tensor) -> SamplerOutput:
+        return sampling.sample_async(self.ops, logits, params, processed_logits)
 
     def make_pool(self, size: int, *, shareable: bool) -> tuple[Memory, Tensor]:
         memory = DeviceMemory(size, self.torch_device)
@@ -45,16 +50,18 @@ class TritonDevice(Device):
 
 
 class GpuDevice(TritonDevice):
+    """One GPU, of whose memory this rank may take the fraction `memory_share`."""
+
     graph_batch_sizes = (1, 2, 4, 8, *range(16, 128, 16), *range(128, 385, 32))
 
-    def __init__(self, ops: CudaBackend, share: float) -> None:
+    def __init__(self, ops: CudaBackend, memory_share: float) -> None:
         super().__init__(ops)
         self.torch_device = ops.device
-        self.memory_budget = int(torch.cuda.get_device_properties(self.torch_device).total_memory * share)
-        self._graphs_memory = torch.cuda.graph_pool_handle()
+        self.memory_budget = int(torch.cuda.get_device_properties(self.torch_device).total_memory * memory_share)
+        self._graph_pool = torch.cuda.graph_pool_handle()
 
     def startup_errors(self) -> contextlib.AbstractContextManager[None]:
-        return _explained(self.torch_device)
+        return _as_startup_errors(self.torch_device)
 
     def activate(self) -> None:
         torch.cuda.set_device(self.torch_device)
@@ -66,16 +73,19 @@ class GpuDevice(TritonDevice):
             raise DeviceLost(f"{self.torch_device} has failed: {_first_line(error)}") from error
 
     def capture(self, function: Replay, max_rows: int) -> Replay:
-        """A bucket's graph is captured when it is first used, which start-up sees to."""
-        graphs: dict[int, torch.cuda.CUDAGraph] = {}
-        results: list[Tensor] = []  # One for all buckets. It is not in the graphs' memory, which they all overwrite.
+        """Returns a function that replays a CUDA graph for each of `graph_batch_sizes`, and runs other sizes eagerly.
 
-        def capture(rows: int) -> torch.cuda.CUDAGraph:
-            width = function(rows).shape[1]  # This compiles the kernels, which a capture must not.
+        A size's graph is captured when it is first used, and the warm-up uses every size.
+        """
+        graphs: dict[int, torch.cuda.CUDAGraph] = {}
+        results: list[Tensor] = []  # One buffer for all sizes. It lies outside the pool that every graph overwrites.
+
+        def capture_graph(rows: int) -> torch.cuda.CUDAGraph:
+            width = function(rows).shape[1]  # This compiles the kernels, which must not happen during a capture.
             if not results:
                 results.append(torch.empty(min(max_rows, self.graph_batch_sizes[-1]), width, device=self.torch_device))
             graph = torch.cuda.CUDAGraph()
-            with _no_collecting(), torch.cuda.graph(graph, self._graphs_memory, capture_error_mode="thread_local"):
+            with _gc_disabled(), torch.cuda.graph(graph, self._graph_pool, capture_error_mode="thread_local"):
                 results[0][:rows] = function(rows)
             return graph
 
@@ -83,28 +93,32 @@ class GpuDevice(TritonDevice):
             if rows not in self.graph_batch_sizes:
                 return function(rows)
             if rows not in graphs:
-                graphs[rows] = capture(rows)
+                graphs[rows] = capture_graph(rows)
             graphs[rows].replay()
             self.ops.launches += 1
             return results[0][:rows]
 
         return replay
 
-    def available_pool_bytes(self, largest_pass: Callable[[], None]) -> int:
-        """The activations count twice, since the graphs keep theirs apart."""
-        _give_memory_back()
+    def available_pool_bytes(self, largest_forward: Callable[[], None]) -> int:
+        """Profiles the largest forward pass, and returns the bytes that are left for the KV pool.
+
+        The activations count twice, since CUDA graphs keep theirs in a memory pool of their own.
+        """
+        _release_cached_memory()
         torch.cuda.reset_peak_memory_stats(self.torch_device)
         weights = torch.cuda.memory_reserved(self.torch_device)
-        largest_pass()
+        largest_forward()
         self.synchronize()
         activations = torch.cuda.max_memory_reserved(self.torch_device) - weights
 
-        _give_memory_back()
+        _release_cached_memory()
         free, _ = torch.cuda.mem_get_info(self.torch_device)
         return min(int(self.memory_budget) - weights, free) - 2 * activations - OUTSIDE_TORCH_BYTES
 
 
 def count_gpus() -> int:
+    """Returns the number of visible GPUs, or raises StartupError if there is none. The interpreter has any number."""
     if triton.knobs.runtime.interpret:
         return 2**10
     if not torch.cuda.is_available():
@@ -114,33 +128,36 @@ def count_gpus() -> int:
 
 
 def open_gpu(
-    seat: GpuAssignment, memory_share: float, dtype: torch.dtype, cache: Path, *, vendor_matmul: bool
+    assignment: GpuAssignment, memory_share: float, dtype: torch.dtype, cache_dir: Path, *, vendor_matmul: bool
 ) -> Device:
-    check_cached_kernels(cache)
+    """Returns the device for a rank's GPU. The ranks that share the GPU divide `memory_share` between them."""
+    check_cached_kernels(cache_dir)
     if triton.knobs.runtime.interpret:
         return TritonDevice(CudaBackend(dtype, TritonDevice.torch_device, vendor_matmul=vendor_matmul))
 
-    place = torch.device("cuda", seat.gpu)
-    with _explained(place):
-        torch.cuda.set_device(place)
+    device = torch.device("cuda", assignment.gpu)
+    with _as_startup_errors(device):
+        torch.cuda.set_device(device)
         _start_triton()
-        if not torch.version.hip and (capability := torch.cuda.get_device_capability(place)) < (8, 0):
-            raise StartupError(f"{place} has compute capability {capability[0]}.{capability[1]}, and pd needs 8.0")
-        return GpuDevice(CudaBackend(dtype, place, vendor_matmul=vendor_matmul), memory_share / seat.ranks_on_gpu)
+        _check_compute_capability(device)
+        ops = CudaBackend(dtype, device, vendor_matmul=vendor_matmul)
+        return GpuDevice(ops, memory_share / assignment.ranks_on_gpu)
 
 
 @contextlib.contextmanager
-def _explained(place: torch.device) -> Iterator[None]:
+def _as_startup_errors(device: torch.device) -> Iterator[None]:
+    """Turns the errors of torch, Triton and the GPU's runtime into a StartupError that says what to do."""
     try:
         yield
     except torch.OutOfMemoryError as error:
         advice = "use more ranks or a smaller model, or lower --chunk-tokens or --gpu-memory"
-        raise StartupError(f"too little memory on {place}; {advice}") from error
+        raise StartupError(f"too little memory on {device}; {advice}") from error
     except (RuntimeError, DeviceError, triton.TritonError) as error:
-        raise StartupError(f"{place} failed to start: {_first_line(error)}") from error
+        raise StartupError(f"{device} failed to start: {_first_line(error)}") from error
 
 
 def _start_triton() -> None:
+    """Makes Triton build its driver module now, so that a missing C compiler gets a clear message."""
     try:
         triton.runtime.driver.active.get_current_target()
     except (RuntimeError, OSError, subprocess.CalledProcessError) as error:
@@ -148,14 +165,22 @@ def _start_triton() -> None:
         raise StartupError(f"Triton could not start; it needs a C compiler and Python's headers: {cause}") from error
 
 
-def _give_memory_back() -> None:
-    gc.collect()  # A recorded pass and its pool are in a cycle.
+def _check_compute_capability(device: torch.device) -> None:
+    if torch.version.hip:
+        return
+    major, minor = torch.cuda.get_device_capability(device)
+    if major < 8:
+        raise StartupError(f"{device} has compute capability {major}.{minor}, and pd needs 8.0")
+
+
+def _release_cached_memory() -> None:
+    gc.collect()  # A captured forward pass and its KV pool form a reference cycle.
     torch.cuda.empty_cache()
 
 
 @contextlib.contextmanager
-def _no_collecting() -> Iterator[None]:
-    """A dead pool or graph would be freed in the middle of a capture, which CUDA forbids."""
+def _gc_disabled() -> Iterator[None]:
+    """Disables the garbage collector. It could free a dead pool or graph during a capture, which CUDA forbids."""
     gc.disable()
     try:
         yield

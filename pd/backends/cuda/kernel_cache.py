@@ -14,6 +14,8 @@ from triton.runtime.cache import FileCacheManager
 
 
 class CheckedCacheManager(FileCacheManager):  # type: ignore[misc]
+    """A Triton cache manager that stores a SHA-256 digest beside each file, and ignores a file that does not match."""
+
     def put(self, data: object, filename: str, binary: bool = True) -> str:
         content = data if isinstance(data, bytes) else str(data).encode()
         super().put(self._digest(filename, content), f"{filename}.sha256")
@@ -42,11 +44,11 @@ class CheckedCacheManager(FileCacheManager):  # type: ignore[misc]
         return group
 
     def _digest(self, filename: str, content: bytes) -> bytes:
-        """Covers the key and the name too, so that another kernel's intact file does not pass."""
+        """Hashes a file with its cache key and its name, so that another kernel's intact file does not pass for it."""
         return hashlib.sha256(f"{self.key}/{filename}\0".encode() + content).hexdigest().encode()
 
 
-def check_cached_kernels(cache: Path) -> None:
-    """Makes Triton use a checked cache in pd's cache folder. Its own default needs a home that can be written to."""
-    triton.knobs.cache.dir = str(cache / "triton")
+def check_cached_kernels(cache_dir: Path) -> None:
+    """Makes Triton use a checked cache in pd's cache directory. Its default needs a writable home directory."""
+    triton.knobs.cache.dir = str(cache_dir / "triton")
     triton.knobs.cache.manager_class = CheckedCacheManager

@@ -1,7 +1,7 @@
-"""Launches kernels on one device, and says how tensors come to them.
+"""Launches Triton kernels on one device, and defines the tuples in which tensors reach them.
 
-No operation waits for the device, and grids and allocations follow from shapes alone, so a graph can capture any.
-Counts of rows are never specialized on, so a kernel is not compiled anew for each.
+No operation waits for the device, and grids and allocations follow from shapes alone, so a CUDA graph can capture any
+of them. Kernels never specialize on the number of tokens, so a new batch size compiles nothing.
 A kernel's argument may be None, but a field of a tuple may not: Triton 3.6 cannot compile that.
 """
 
@@ -14,19 +14,24 @@ from triton.language.target_info import current_target
 
 from pd.backends.cuda.dtypes import fp8_as_bytes
 
-_MOST_STAGES = 8
+_MAX_STAGES = 8
 
 
 class StridedRows(NamedTuple):
-    start: Tensor
+    """A kernel argument for a matrix whose rows are contiguous and lie `stride` elements apart."""
+
+    ptr: Tensor
     stride: int
 
 
 class PagedCache(NamedTuple):
-    """A plane of the cache. Within a page, a head's tokens follow each other without gaps."""
+    """A kernel argument for one layer's KV cache tensor, shaped [pages, heads, page tokens, head dim].
 
-    start: Tensor
-    stride: int
+    Within a page, one head's tokens are contiguous.
+    """
+
+    ptr: Tensor
+    page_stride: int
     head_stride: int
 
 
@@ -51,38 +56,43 @@ def ceil_div(count: int, block: int) -> int:
 
 
 def next_power_of_2(count: int) -> int:
-    """The sides of a tile are powers of two."""
+    """Rounds a size up to a side of a tile, which must be a power of two."""
     return 1 << (count - 1).bit_length()
 
 
 class TritonLauncher:
+    """Holds the device and the served dtype, allocates results, and launches kernels with batch-invariant options."""
+
     def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
         self.dtype = dtype
         self.device = device
         self.launches = 0
         self.architecture = "interpreter"
+        self.is_amd = False
         self._shared_bytes = 0
-        self._amd = False
 
         if device.type == "cuda" and device.index is not None:
             torch.cuda.set_device(device)  # Triton launches on the thread's current device.
         if device.type != "cpu" and (target := current_target()):
             driver = triton.runtime.driver.active
             self._shared_bytes = driver.utils.get_device_properties(driver.get_current_device())["max_shared_mem"]
-            self._amd = target.backend == "hip"
-            self.architecture = target.arch if self._amd else f"sm_{target.arch}"
+            self.is_amd = target.backend == "hip"
+            self.architecture = target.arch if self.is_amd else f"sm_{target.arch}"
 
     def empty(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
         return torch.empty(shape, dtype=dtype, device=self.device)
 
-    def stages(self, stage_bytes: int, programs: int) -> int:
-        """How deep a loop's loads may run ahead, if so many programs are to share a multiprocessor's memory."""
-        if self._amd:
+    def num_stages(self, stage_bytes: int, programs_per_sm: int) -> int:
+        """Returns the depth of a loop's software pipeline at which this many programs fit in an SM's shared memory."""
+        if self.is_amd:
             return 2 if stage_bytes <= self._shared_bytes * 3 // 4 else 1
-        return max(2, min(_MOST_STAGES, self._shared_bytes // programs // stage_bytes))
+        return max(2, min(_MAX_STAGES, self._shared_bytes // programs_per_sm // stage_bytes))
 
     def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: object, **named: object) -> None:
-        """Left to itself, the compiler would fuse roundings, and on AMD pick the matrix instruction, by the tile."""
-        pinned = {"matrix_instr_nonkdim": 16} if self._amd else {}
+        """Launches a kernel without floating-point fusion, and on AMD with a fixed matrix instruction.
+
+        The compiler would otherwise decide both by the tile's shape, which depends on the batch size.
+        """
+        pinned = {"matrix_instr_nonkdim": 16} if self.is_amd else {}
         kernel[grid](*arguments, **named, **pinned, enable_fp_fusion=False)
         self.launches += 1

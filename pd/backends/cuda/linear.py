@@ -1,8 +1,8 @@
-"""Linear layers.
+"""Linear layers, as batch-invariant matmuls with split-K.
 
-A few rows must read the weights with the whole card, so a matrix with few outputs is cut along its inputs into parts.
-The cuts follow from its shape alone, and a result is always ((residual + first part) + second part) and so on. The
-count of rows only decides whether the parts run side by side, to be added afterwards, or one after the other.
+A small batch needs the whole GPU to read the weights, so a matrix with few output features is split along K. The
+splits follow from the matrix's shape alone, and a result is always ((residual + split 0) + split 1) and so on. The
+batch size decides only whether the splits run in parallel and are added afterwards, or run one after the other.
 """
 
 import torch
@@ -12,151 +12,165 @@ from torch import Tensor
 from torch.nn import functional
 
 from pd.backends.base import LinearWeight
-from pd.backends.cuda.dtypes import DTYPES
+from pd.backends.cuda.dtypes import TRITON_DTYPES
 from pd.backends.cuda.launcher import StridedRows, TritonLauncher, ceil_div, strided_rows
 from pd.backends.cuda.rowwise import elementwise_tile, launch_elementwise
 from pd.backends.cuda.tiles import TileConfig, WeightStack, matmul_tile, weight_stack
 
-_BUSY_PROGRAMS = 128
-"""About as many as a card has multiprocessors. It is not asked, since the cuts are part of the arithmetic."""
+_PROGRAMS_TO_FILL_GPU = 128
+"""About the number of SMs in a GPU. The real number is not used, since the splits are part of the numerics."""
 
-_LEAST_PART = 512
-_FEW = TileConfig(16, 64, warps=4)
+_MIN_SPLIT_FEATURES = 512
+_SMALL_BATCH_TILE = TileConfig(block_m=16, block_n=64, num_warps=4)
 
 
-def linear(ops: TritonLauncher, source: Tensor, matrix: LinearWeight, residual: Tensor | None = None) -> Tensor:
-    rows, parts = len(source), _parts(matrix)
-    tile, width = _tile(rows, matrix), matrix.in_features // parts
-    source = _rounded(source, matrix)
-    if parts == 1:
-        return _products(ops, source, matrix, residual=residual)
+def linear(ops: TritonLauncher, x: Tensor, weight: LinearWeight, residual: Tensor | None = None) -> Tensor:
+    split_k = _split_k(weight)
+    x = _cast_large_batch(x, weight)
+    if split_k == 1:
+        return _matmul(ops, x, weight, residual=residual)
 
-    members = matrix.data[0].view(matrix.out_features, parts, width).transpose(0, 1)
-    if ceil_div(rows, tile.rows) * ceil_div(matrix.out_features, tile.outputs) < _BUSY_PROGRAMS:
-        terms = _products(ops, source, LinearWeight(members, matrix.out_features, width))
-        return launch_elementwise(
-            ops, _add_parts, rows, matrix.out_features, terms, strided_rows(residual), parts=parts
-        )
+    num_tokens = len(x)
+    out_features = weight.out_features
+    split_features = weight.in_features // split_k
+    splits = weight.data[0].view(out_features, split_k, split_features).transpose(0, 1)  # [split_k, N, K / split_k]
 
-    for columns, member in zip(source.chunk(parts, dim=1), members.chunk(parts), strict=True):
-        residual = _products(ops, columns, LinearWeight(member, matrix.out_features, width), residual=residual)
+    tile = _tile_config(num_tokens, weight)
+    if ceil_div(num_tokens, tile.block_m) * ceil_div(out_features, tile.block_n) < _PROGRAMS_TO_FILL_GPU:
+        partials = _matmul(ops, x, LinearWeight(splits, out_features, split_features))
+        inputs = partials, strided_rows(residual)
+        return launch_elementwise(ops, _reduce_splits_kernel, num_tokens, out_features, *inputs, SPLIT_K=split_k)
+
+    for columns, split in zip(x.chunk(split_k, dim=1), splits.chunk(split_k), strict=True):
+        residual = _matmul(ops, columns, LinearWeight(split, out_features, split_features), residual=residual)
     assert residual is not None
     return residual
 
 
-def swiglu_linear(ops: TritonLauncher, source: Tensor, gate: LinearWeight, up: LinearWeight) -> Tensor:
-    return _products(ops, _rounded(source, gate), gate, up)
+def swiglu_linear(ops: TritonLauncher, x: Tensor, gate: LinearWeight, up: LinearWeight) -> Tensor:
+    return _matmul(ops, _cast_large_batch(x, gate), gate, up)
 
 
-def batched_linear(ops: TritonLauncher, source: Tensor, stack: LinearWeight) -> Tensor:
-    return _products(ops, _rounded(source, stack), stack)
+def batched_linear(ops: TritonLauncher, x: Tensor, weight: LinearWeight) -> Tensor:
+    return _matmul(ops, _cast_large_batch(x, weight), weight)
 
 
-def vendor_linear(source: Tensor, matrix: LinearWeight, residual: Tensor | None = None) -> Tensor:
-    """The library picks its order of summation by the count of rows."""
-    result = functional.linear(source.to(matrix.data.dtype), matrix.data[0])
+def vendor_linear(x: Tensor, weight: LinearWeight, residual: Tensor | None = None) -> Tensor:
+    """Multiplies with the vendor's BLAS. It is not batch-invariant: its order of summation depends on the batch."""
+    result = functional.linear(x.to(weight.data.dtype), weight.data[0])
     return result.float() if residual is None else residual + result
 
 
-def vendor_swiglu_linear(source: Tensor, gate: LinearWeight, up: LinearWeight) -> Tensor:
-    source = source.to(gate.data.dtype)
-    return functional.silu(vendor_linear(source, gate)) * functional.linear(source, up.data[0])
+def vendor_swiglu_linear(x: Tensor, gate: LinearWeight, up: LinearWeight) -> Tensor:
+    x = x.to(gate.data.dtype)
+    return functional.silu(vendor_linear(x, gate)) * functional.linear(x, up.data[0])
 
 
-def _parts(matrix: LinearWeight) -> int:
-    parts, programs = 1, ceil_div(matrix.out_features, _FEW.outputs)
-    while 2 * parts * programs <= _BUSY_PROGRAMS and matrix.in_features >= 2 * parts * _LEAST_PART:
-        if matrix.in_features % (2 * parts * 64):
-            break
-        parts *= 2
-    return parts
+def _split_k(weight: LinearWeight) -> int:
+    """Returns the number of splits along K: the largest power of two that a small batch needs to fill the GPU."""
+    programs = ceil_div(weight.out_features, _SMALL_BATCH_TILE.block_n)
+    split_k = 1
+    while (
+        2 * split_k * programs <= _PROGRAMS_TO_FILL_GPU
+        and weight.in_features >= 2 * split_k * _MIN_SPLIT_FEATURES
+        and weight.in_features % (2 * split_k * 64) == 0
+    ):
+        split_k *= 2
+    return split_k
 
 
-def _tile(rows: int, matrix: LinearWeight, *, gated: bool = False) -> TileConfig:
-    if rows <= _FEW.rows:
-        return _FEW
-    if rows <= 128 or matrix.data.dtype is torch.float32:
-        return TileConfig(64, 64, warps=4)
-    return TileConfig(128 if rows <= 512 or gated else 256, 128, warps=8)
+def _tile_config(num_tokens: int, weight: LinearWeight, *, swiglu: bool = False) -> TileConfig:
+    if num_tokens <= _SMALL_BATCH_TILE.block_m:
+        return _SMALL_BATCH_TILE
+    if num_tokens <= 128 or weight.data.dtype is torch.float32:
+        return TileConfig(block_m=64, block_n=64, num_warps=4)
+    return TileConfig(block_m=128 if num_tokens <= 512 or swiglu else 256, block_n=128, num_warps=8)
 
 
-def _rounded(source: Tensor, matrix: LinearWeight) -> Tensor:
-    """Many rows are rounded once, so that tiles are copied as they lie. Few are not worth a launch: the tile rounds."""
-    return source.to(matrix.data.dtype) if len(source) > _FEW.rows else source
+def _cast_large_batch(x: Tensor, weight: LinearWeight) -> Tensor:
+    """Casts a large batch to the weights' dtype once, so that the matmul can copy its tiles without converting them.
+
+    A small batch is not worth the extra launch. The matmul rounds it in the same way.
+    """
+    return x.to(weight.data.dtype) if len(x) > _SMALL_BATCH_TILE.block_m else x
 
 
-def _products(
+def _matmul(
     ops: TritonLauncher,
-    source: Tensor,
+    x: Tensor,
     stack: LinearWeight,
     up: LinearWeight | None = None,
     residual: Tensor | None = None,
 ) -> Tensor:
-    """Each member of the stack times its own columns of the source."""
-    rows, members = len(source), len(stack.data)
-    tile, target = _tile(rows, stack, gated=up is not None), ops.empty(rows, members * stack.out_features)
-    grid = (
-        ceil_div(rows, tile.rows),
-        ceil_div(stack.out_features, tile.outputs),
-        members,
-    )  # Neighbours share their weights.
-    tensors = strided_rows(source), weight_stack(stack), weight_stack(up), strided_rows(residual), strided_rows(target)
-    options = tile.options(ops, source, *filter(None, (stack, up)))
+    """Multiplies each matrix of the stack with its own columns of `x`, and returns the results side by side."""
+    num_tokens = len(x)
+    num_matrices = len(stack.data)
+    tile = _tile_config(num_tokens, stack, swiglu=up is not None)
+    out = ops.empty(num_tokens, num_matrices * stack.out_features)
     ops.launch(
-        _linear, grid, *tensors, rows, stack.out_features, stack.in_features, DTYPES[stack.data.dtype], **options
+        _linear_kernel,
+        # The tokens vary fastest, so that neighbouring programs read the same weights.
+        (ceil_div(num_tokens, tile.block_m), ceil_div(stack.out_features, tile.block_n), num_matrices),
+        *(strided_rows(x), weight_stack(stack), weight_stack(up), strided_rows(residual), strided_rows(out)),
+        *(num_tokens, stack.out_features, stack.in_features),
+        DTYPE=TRITON_DTYPES[stack.data.dtype],
+        **tile.launch_options(ops, x, *filter(None, (stack, up))),
     )
-    return target
+    return out
 
 
-@triton.jit(do_not_specialize=["rows"])
-def _linear(
-    source: StridedRows,
-    stack: WeightStack,
-    up: WeightStack,
-    residual: StridedRows,
-    target: StridedRows,
-    rows: tl.tensor,
-    outputs: tl.tensor,
-    inputs: tl.tensor,
-    dtype: tl.constexpr,
-    tile_rows: tl.constexpr,
-    tile_outputs: tl.constexpr,
-    depth: tl.constexpr,
+@triton.jit(do_not_specialize=["num_tokens"])
+def _linear_kernel(
+    source: StridedRows,  # [num_tokens, matrices * in_features]
+    weights: WeightStack,  # [matrices, out_features, in_features]
+    up: WeightStack,  # like `weights`, or None
+    residual: StridedRows,  # [num_tokens, out_features], or None
+    out: StridedRows,  # [num_tokens, matrices * out_features]
+    num_tokens: tl.tensor,
+    out_features: tl.tensor,
+    in_features: tl.tensor,
+    DTYPE: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
 ) -> None:
-    first = tl.program_id(0).to(tl.int64) * tile_rows
-    row = first + tl.arange(0, tile_rows)
-    output = tl.program_id(1) * tile_outputs + tl.arange(0, tile_outputs)
-    member = tl.program_id(2)
-    starts = source.start + row * source.stride + member * inputs
-    total = matmul_tile(starts, row < rows, stack, up, member, output, outputs, inputs, depth, dtype)
+    first_token = tl.program_id(0).to(tl.int64) * BLOCK_M
+    offs_m = first_token + tl.arange(0, BLOCK_M)
+    offs_n = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)
+    matrix = tl.program_id(2)
+    x_ptrs = source.ptr + offs_m * source.stride + matrix * in_features
+    token_mask = offs_m < num_tokens
+    acc = matmul_tile(x_ptrs, token_mask, weights, up, matrix, offs_n, out_features, in_features, BLOCK_K, DTYPE)
 
-    # The largest tile and its residual would not fit in registers at once.
-    half: tl.constexpr = tile_rows // 2
-    halves = total.reshape(tile_outputs, 2, half).permute(0, 2, 1).split()
-    for index in tl.static_range(2):
-        own, sums = first + index * half + tl.arange(0, half)[None, :], halves[index]
-        live = (output[:, None] < outputs) & (own < rows)
+    # The epilogue runs in two halves, since the largest tile and its residual would not fit in registers together.
+    HALF_M: tl.constexpr = BLOCK_M // 2
+    halves = acc.reshape(BLOCK_N, 2, HALF_M).permute(0, 2, 1).split()
+    for half in tl.static_range(2):
+        token = first_token + half * HALF_M + tl.arange(0, HALF_M)[None, :]
+        result = halves[half]  # [BLOCK_N, HALF_M]
+        mask = (offs_n[:, None] < out_features) & (token < num_tokens)
         if residual is not None:
-            sums += tl.load(residual.start + own * residual.stride + output[:, None], mask=live)
-        tl.store(target.start + own * target.stride + member * outputs + output[:, None], sums, mask=live)
+            result += tl.load(residual.ptr + token * residual.stride + offs_n[:, None], mask=mask)
+        tl.store(out.ptr + token * out.stride + matrix * out_features + offs_n[:, None], result, mask=mask)
 
 
-@triton.jit(do_not_specialize=["rows"])
-def _add_parts(
-    terms: tl.tensor,
-    residual: StridedRows,
-    target: tl.tensor,
-    rows: tl.tensor,
+@triton.jit(do_not_specialize=["num_tokens"])
+def _reduce_splits_kernel(
+    partials_ptr: tl.tensor,  # [num_tokens, SPLIT_K, width]
+    residual: StridedRows,  # [num_tokens, width], or None
+    out_ptr: tl.tensor,  # [num_tokens, width]
+    num_tokens: tl.tensor,
     width: tl.tensor,
-    height: tl.constexpr,
-    breadth: tl.constexpr,
-    parts: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    SPLIT_K: tl.constexpr,
 ) -> None:
-    row, column, live = elementwise_tile(rows, width, height, breadth)
-    firsts = terms + row * parts * width + column
-    total = tl.load(firsts, mask=live)
+    """Adds the residual and the splits' partial results, in the order in which sequential splits would."""
+    token, column, mask = elementwise_tile(num_tokens, width, BLOCK_M, BLOCK_N)
+    partial_ptrs = partials_ptr + token * SPLIT_K * width + column
+    acc = tl.load(partial_ptrs, mask=mask)
     if residual is not None:
-        total += tl.load(residual.start + row * residual.stride + column, mask=live)
-    for part in tl.static_range(1, parts):
-        total += tl.load(firsts + part * width, mask=live)
-    tl.store(target + row * width + column, total, mask=live)
+        acc += tl.load(residual.ptr + token * residual.stride + column, mask=mask)
+    for split in tl.static_range(1, SPLIT_K):
+        acc += tl.load(partial_ptrs + split * width, mask=mask)
+    tl.store(out_ptr + token * width + column, acc, mask=mask)

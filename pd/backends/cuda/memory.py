@@ -1,4 +1,7 @@
-"""A pool in a GPU's memory, with its copies and checksums. Under Triton's interpreter the device is the CPU."""
+"""The KV pool in a GPU's memory, with the copies and checksums that KV transfers need.
+
+Under Triton's interpreter the device is the CPU.
+"""
 
 import contextlib
 import threading
@@ -14,17 +17,18 @@ from pd.backends.cuda.kv_copy import copy, weighted_sum
 from wire.kv.memory import DeviceError, DevicePool, PeerPool, StagingBuffer
 from wire.kv.plan import Copies, Ranges
 
-STAGE_BYTES = 8 * 2**20
-"""Pinned for each link that needs a stage."""
+STAGING_BYTES = 8 * 2**20
+"""The pinned host memory of each link whose transport cannot reach device memory."""
 
 
 class DeviceMemory(DevicePool):
-    """Zeroed bytes, which last as long as any view of `tensor`. Raises DeviceError if the device lacks the room.
+    """A zeroed allocation on a device, which lives as long as any view of `tensor`.
 
-    They do not come from torch's allocator. A handle names a whole allocation, and an expandable segment has none.
+    It bypasses torch's allocator, since a CUDA IPC handle names a whole allocation, and an expandable segment has none.
+    The constructor raises DeviceError if the device lacks the room.
     """
 
-    _lock = threading.Lock()  # For all pools, since the interpreter runs one kernel at a time in a process.
+    _lock = threading.Lock()  # Shared by all pools, since the interpreter runs one kernel at a time in a process.
 
     def __init__(self, size: int, device: torch.device | str) -> None:
         device = torch.device(device)
@@ -39,10 +43,11 @@ class DeviceMemory(DevicePool):
             self.tensor = _allocate(self._runtime, size, device)
 
         self.kind = "rocm" if torch.version.hip else "cuda"
-        self.address, self.size = self.tensor.data_ptr(), size
-        with self._own_stream():
+        self.address = self.tensor.data_ptr()
+        self.size = size
+        with self._transfer_stream():
             self.tensor.zero_()
-        self._warm()
+        self._warm_up()
 
     def attach_thread(self) -> None:
         if self._runtime is not None:
@@ -51,16 +56,16 @@ class DeviceMemory(DevicePool):
     def checksum(self, ranges: Ranges, *, peer_on_device: bool) -> int:
         if self._runtime is not None:
             self._runtime.flush_remote_writes()
-        with self._own_stream():
+        with self._transfer_stream():
             return int(weighted_sum(self.tensor, ranges))
 
     def copy(self, source: Tensor, target: Tensor, copies: Copies) -> None:
-        with self._own_stream():
+        with self._transfer_stream():
             copy(source, target, copies)
 
     def new_staging_buffer(self) -> StagingBuffer:
-        with self._own_stream():
-            pinned = torch.empty(STAGE_BYTES, dtype=torch.uint8, device="cpu", pin_memory=self._stream is not None)
+        with self._transfer_stream():
+            pinned = torch.empty(STAGING_BYTES, dtype=torch.uint8, device="cpu", pin_memory=self._stream is not None)
         return _PinnedStagingBuffer(self, pinned)
 
     def export(self) -> bytes:
@@ -69,12 +74,12 @@ class DeviceMemory(DevicePool):
     def open(self, handle: bytes, size: int) -> PeerPool:
         return _MappedPool(self, self._require_runtime(), handle, size)
 
-    def _warm(self) -> None:
-        """Compiles the kernels, for ranges of words and of whole vectors, so that no transfer waits for that."""
-        stage = self.new_staging_buffer()
+    def _warm_up(self) -> None:
+        """Compiles the kernels for both alignments of a range, so that no transfer waits for the compiler."""
+        staging = self.new_staging_buffer()
         for length in (4, 16):
             first = Ranges(np.array([0]), np.array([length]))
-            stage.copy_from_pool(first)
+            staging.copy_from_pool(first)
             self.checksum(first, peer_on_device=True)
 
     def _require_runtime(self) -> CudaRuntime:
@@ -83,8 +88,11 @@ class DeviceMemory(DevicePool):
         return self._runtime
 
     @contextlib.contextmanager
-    def _own_stream(self) -> Iterator[None]:
-        """It waits for no step, and ends only when its work has, also after an error."""
+    def _transfer_stream(self) -> Iterator[None]:
+        """Runs the block on this pool's own CUDA stream, so that it waits for no forward pass.
+
+        The block's work has finished on the device when the context exits, also after an error.
+        """
         with self._lock:
             if self._stream is None:
                 yield
@@ -102,7 +110,10 @@ class DeviceMemory(DevicePool):
 
 
 class _PinnedStagingBuffer(StagingBuffer):
-    """The kernel itself reads and writes it: pinned memory has one address on the host and on every GPU."""
+    """A staging buffer that the copy kernel reads and writes directly.
+
+    Pinned memory has the same address on the host and on every GPU.
+    """
 
     def __init__(self, pool: DeviceMemory, pinned: Tensor) -> None:
         super().__init__(pinned.numpy())
@@ -117,6 +128,8 @@ class _PinnedStagingBuffer(StagingBuffer):
 
 
 class _MappedPool(PeerPool):
+    """Another process's KV pool, mapped into this one through a CUDA IPC handle."""
+
     def __init__(self, pool: DeviceMemory, runtime: CudaRuntime, handle: bytes, size: int) -> None:
         self._pool = pool
         self._runtime = runtime
@@ -130,12 +143,13 @@ class _MappedPool(PeerPool):
 
 
 def _allocate(runtime: CudaRuntime, size: int, device: torch.device) -> Tensor:
+    """Allocates device memory that is freed with the tensor's storage."""
     tensor = _tensor_at(runtime.allocate(size), size, device)
     weakref.finalize(tensor.untyped_storage(), runtime.free, tensor.data_ptr()).atexit = False
     return tensor
 
 
 def _tensor_at(address: int, size: int, device: torch.device) -> Tensor:
-    """Bytes that this device's kernels can reach. `as_tensor` would copy them if another device held them."""
+    """Wraps memory that this device's kernels can reach. `as_tensor` would copy it if another device held it."""
     storage = torch._C._construct_storage_from_data_pointer(address, device, size)
     return torch.empty(0, dtype=torch.uint8, device=device).set_(storage)

@@ -1,9 +1,8 @@
-"""Picks each row's experts.
+"""Mixture of experts: the router's top-k, and the experts as grouped matmuls.
 
-A mixture's experts, as grouped matmuls.
-
-A pick is one row's choice of one expert. Each expert's picks are listed and cut into tiles, so an expert that has none
-is not read. A row's results are added in the order of its picks.
+The unit of work is a token-expert pair, numbered `token * top_k + slot`. Each expert's pairs are listed and cut into
+tiles, so the weights of an expert that no token chose are not read. A token's results are added in the order of its
+top-k, which makes the sum batch-invariant.
 """
 
 from typing import NamedTuple
@@ -14,235 +13,265 @@ import triton.language as tl
 from torch import Tensor
 
 from pd.backends.base import ExpertWeights, LinearWeight, TopKConfig, TopKOutput
-from pd.backends.cuda.dtypes import DTYPES
+from pd.backends.cuda.dtypes import TRITON_DTYPES
 from pd.backends.cuda.launcher import StridedRows, TritonLauncher, ceil_div, next_power_of_2, strided_rows
 from pd.backends.cuda.rowwise import elementwise_tile, launch_elementwise, logistic
 from pd.backends.cuda.tiles import TileConfig, WeightStack, matmul_tile, weight_stack
 
-_OUT = tl.constexpr(float("-inf"))
-_LOWEST = tl.constexpr(-1e30)
-"""The merit of a score that is no number: it can still be picked, so that a row's experts exist and differ."""
+_EXCLUDED = tl.constexpr(float("-inf"))
+_LOWEST_SCORE = tl.constexpr(-1e30)
+"""Replaces a NaN score. Such an expert can still be chosen, so a token's experts always exist and are distinct."""
 
 
-def moe_topk(ops: TritonLauncher, logits: Tensor, routing: TopKConfig, bias: Tensor | None = None) -> TopKOutput:
-    rows, size = len(logits), routing.num_experts // routing.num_groups
-    choices = TopKOutput(ops.empty(rows, routing.top_k, dtype=torch.int32), ops.empty(rows, routing.top_k))
-    height = 4  # a row for each warp
+def moe_topk(ops: TritonLauncher, logits: Tensor, config: TopKConfig, bias: Tensor | None = None) -> TopKOutput:
+    num_tokens = len(logits)
+    group_size = config.num_experts // config.num_groups
+    expert_ids = ops.empty(num_tokens, config.top_k, dtype=torch.int32)
+    weights = ops.empty(num_tokens, config.top_k)
+    block_m = 4  # one token for each warp
     ops.launch(
-        _route,
-        (ceil_div(rows, height),),
-        *(strided_rows(logits), bias, *choices, float(routing.scale), rows),
-        *(
-            routing.scoring_func == "softmax",
-            routing.renormalize,
-            routing.top_k,
-            routing.num_groups,
-            routing.topk_groups,
-            size,
-        ),
-        *(height, next_power_of_2(routing.num_groups), next_power_of_2(size), next_power_of_2(routing.top_k)),
+        _topk_kernel,
+        (ceil_div(num_tokens, block_m),),
+        *(strided_rows(logits), bias, expert_ids, weights, float(config.scale), num_tokens),
+        SOFTMAX=config.scoring_func == "softmax",
+        RENORMALIZE=config.renormalize,
+        TOP_K=config.top_k,
+        NUM_GROUPS=config.num_groups,
+        TOPK_GROUPS=config.topk_groups,
+        GROUP_SIZE=group_size,
+        BLOCK_M=block_m,
+        PADDED_GROUPS=next_power_of_2(config.num_groups),
+        PADDED_GROUP_SIZE=next_power_of_2(group_size),
+        PADDED_TOP_K=next_power_of_2(config.top_k),
     )
-    return choices
+    return TopKOutput(expert_ids, weights)
 
 
-@triton.jit(do_not_specialize=["rows"])
-def _route(
-    logits: StridedRows,
-    bias: tl.tensor,
-    experts: tl.tensor,
-    weights: tl.tensor,
+@triton.jit(do_not_specialize=["num_tokens"])
+def _topk_kernel(
+    logits: StridedRows,  # [num_tokens, experts]
+    bias_ptr: tl.tensor,  # [experts], or None
+    expert_ids_ptr: tl.tensor,  # [num_tokens, TOP_K]
+    weights_ptr: tl.tensor,  # [num_tokens, TOP_K]
     scale: tl.tensor,
-    rows: tl.tensor,
-    softmax: tl.constexpr,
-    normalized: tl.constexpr,
-    count: tl.constexpr,
-    groups: tl.constexpr,
-    kept_groups: tl.constexpr,
-    size: tl.constexpr,
-    height: tl.constexpr,
-    padded_groups: tl.constexpr,
-    padded_size: tl.constexpr,
-    padded_count: tl.constexpr,
+    num_tokens: tl.tensor,
+    SOFTMAX: tl.constexpr,
+    RENORMALIZE: tl.constexpr,
+    TOP_K: tl.constexpr,
+    NUM_GROUPS: tl.constexpr,
+    TOPK_GROUPS: tl.constexpr,
+    GROUP_SIZE: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    PADDED_GROUPS: tl.constexpr,
+    PADDED_GROUP_SIZE: tl.constexpr,
+    PADDED_TOP_K: tl.constexpr,
 ) -> None:
-    row = tl.program_id(0).to(tl.int64) * height + tl.arange(0, height)[:, None]
-    cell = tl.arange(0, padded_groups * padded_size)[None, :]
-    exists = (cell // padded_size < groups) & (cell % padded_size < size)
-    expert = tl.where(exists, cell // padded_size * size + cell % padded_size, groups * size)
+    """Chooses each token's experts by their biased scores, and weighs them by their unbiased scores."""
+    NUM_EXPERTS: tl.constexpr = NUM_GROUPS * GROUP_SIZE
+    token = tl.program_id(0).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
+    column = tl.arange(0, PADDED_GROUPS * PADDED_GROUP_SIZE)[None, :]
+    is_expert = (column // PADDED_GROUP_SIZE < NUM_GROUPS) & (column % PADDED_GROUP_SIZE < GROUP_SIZE)
+    expert = tl.where(is_expert, column // PADDED_GROUP_SIZE * GROUP_SIZE + column % PADDED_GROUP_SIZE, NUM_EXPERTS)
 
-    scores = tl.load(logits.start + tl.minimum(row, rows - 1) * logits.stride + expert, mask=exists, other=_OUT)
-    if softmax:
+    logit_ptrs = logits.ptr + tl.minimum(token, num_tokens - 1) * logits.stride + expert
+    scores = tl.load(logit_ptrs, mask=is_expert, other=_EXCLUDED)  # [BLOCK_M, padded experts]
+    if SOFTMAX:
         scores = tl.exp(scores - tl.max(scores, 1, keep_dims=True))
         scores /= tl.sum(scores, 1, keep_dims=True)
     else:
         scores = logistic(scores)
-    merits = scores if bias is None else scores + tl.load(bias + expert, mask=exists)
-    merits = tl.where(exists, tl.where(merits > _LOWEST, merits, _LOWEST), _OUT)
-    if kept_groups < groups:
-        merits = _keep_groups(merits.reshape(height, padded_groups, padded_size), kept_groups).reshape(merits.shape)
+    biased = scores if bias_ptr is None else scores + tl.load(bias_ptr + expert, mask=is_expert)
+    biased = tl.where(is_expert, tl.where(biased > _LOWEST_SCORE, biased, _LOWEST_SCORE), _EXCLUDED)
+    if TOPK_GROUPS < NUM_GROUPS:
+        grouped = biased.reshape(BLOCK_M, PADDED_GROUPS, PADDED_GROUP_SIZE)
+        biased = _keep_best_groups(grouped, TOPK_GROUPS).reshape(biased.shape)
 
-    place = tl.arange(0, padded_count)[None, :]
-    picks, shares = tl.full((height, padded_count), 0, tl.int32), tl.full((height, padded_count), 0, tl.float32)
-    for turn in range(count):
-        is_best = merits == tl.max(merits, 1, keep_dims=True)
-        pick = tl.min(tl.where(is_best, expert, groups * size), 1, keep_dims=True)
-        picks = tl.where(place == turn, pick, picks)
-        shares = tl.where(place == turn, tl.sum(tl.where(expert == pick, scores, 0), 1, keep_dims=True), shares)
-        merits = tl.where(expert == pick, _OUT, merits)
+    slot = tl.arange(0, PADDED_TOP_K)[None, :]
+    topk_ids = tl.full((BLOCK_M, PADDED_TOP_K), 0, tl.int32)
+    topk_weights = tl.full((BLOCK_M, PADDED_TOP_K), 0, tl.float32)
+    for k in range(TOP_K):
+        is_best = biased == tl.max(biased, 1, keep_dims=True)
+        best = tl.min(tl.where(is_best, expert, NUM_EXPERTS), 1, keep_dims=True)  # Ties go to the lower id.
+        topk_ids = tl.where(slot == k, best, topk_ids)
+        topk_weights = tl.where(slot == k, tl.sum(tl.where(expert == best, scores, 0), 1, keep_dims=True), topk_weights)
+        biased = tl.where(expert == best, _EXCLUDED, biased)
 
-    if normalized:
-        shares /= tl.sum(shares, 1, keep_dims=True) + 1e-20
-    live = (row < rows) & (place < count)
-    tl.store(experts + row * count + place, picks, mask=live)
-    tl.store(weights + row * count + place, shares * scale, mask=live)
+    if RENORMALIZE:
+        topk_weights /= tl.sum(topk_weights, 1, keep_dims=True) + 1e-20
+    mask = (token < num_tokens) & (slot < TOP_K)
+    tl.store(expert_ids_ptr + token * TOP_K + slot, topk_ids, mask=mask)
+    tl.store(weights_ptr + token * TOP_K + slot, topk_weights * scale, mask=mask)
 
 
 @triton.jit
-def _keep_groups(merits: tl.tensor, kept_groups: tl.constexpr) -> tl.tensor:
-    """The merits are [rows, groups, experts of a group]."""
-    member = tl.arange(0, merits.shape[2])[None, None, :]
-    best = tl.max(merits, 2, keep_dims=True)
-    leader = tl.min(tl.where(merits == best, member, merits.shape[2]), 2, keep_dims=True)
-    worth = tl.max(merits, 2) + tl.max(tl.where(member == leader, _OUT, merits), 2)
+def _keep_best_groups(scores: tl.tensor, TOPK_GROUPS: tl.constexpr) -> tl.tensor:
+    """Excludes the experts outside each token's best groups. A group's score is the sum of its two best experts'.
 
-    group = tl.arange(0, merits.shape[1])
-    own, other = worth[:, :, None], worth[:, None, :]
-    ahead = (other > own) | ((other == own) & (group[None, None, :] < group[None, :, None]))
-    return tl.where(tl.sum(ahead.to(tl.int32), 2, keep_dims=True) < kept_groups, merits, _OUT)
+    The scores are [tokens, groups, experts of a group].
+    """
+    index = tl.arange(0, scores.shape[2])[None, None, :]
+    best_score = tl.max(scores, 2, keep_dims=True)
+    best_index = tl.min(tl.where(scores == best_score, index, scores.shape[2]), 2, keep_dims=True)
+    group_scores = tl.max(scores, 2) + tl.max(tl.where(index == best_index, _EXCLUDED, scores), 2)
+
+    group = tl.arange(0, scores.shape[1])
+    own = group_scores[:, :, None]
+    other = group_scores[:, None, :]
+    ranks_higher = (other > own) | ((other == own) & (group[None, None, :] < group[None, :, None]))
+    return tl.where(tl.sum(ranks_higher.to(tl.int32), 2, keep_dims=True) < TOPK_GROUPS, scores, _EXCLUDED)
 
 
 class _PairsByExpert(NamedTuple):
-    picks: Tensor  # [experts, rows], since a row picks an expert once at most
-    lengths: Tensor  # [experts]
+    """The token-expert pairs of each expert on this rank."""
+
+    pairs: Tensor  # [experts, tokens], since a token chooses an expert at most once
+    counts: Tensor  # [experts]
 
 
 def fused_moe(
-    ops: TritonLauncher, source: Tensor, choices: TopKOutput, experts: ExpertWeights, residual: Tensor | None = None
+    ops: TritonLauncher, x: Tensor, topk: TopKOutput, experts: ExpertWeights, residual: Tensor | None = None
 ) -> Tensor:
-    (rows, count), members = choices.expert_ids.shape, len(experts.up.data)
-    chosen, weights = choices.expert_ids.contiguous(), choices.weights.contiguous()
-    lists = _PairsByExpert(ops.empty(members, rows, dtype=torch.int32), ops.empty(members, dtype=torch.int32))
-    ops.launch(_list_picks, (members,), chosen, *lists, experts.first_expert, rows, count, block=1024)
+    num_tokens, top_k = topk.expert_ids.shape
+    num_experts = len(experts.up.data)
+    expert_ids = topk.expert_ids.contiguous()
+    weights = topk.weights.contiguous()
+    by_expert = _PairsByExpert(
+        pairs=ops.empty(num_experts, num_tokens, dtype=torch.int32), counts=ops.empty(num_experts, dtype=torch.int32)
+    )
+    ops.launch(
+        _list_pairs_kernel,
+        (num_experts,),
+        *(expert_ids, *by_expert, experts.first_expert, num_tokens),
+        TOP_K=top_k,
+        BLOCK=1024,
+    )
 
-    inner = _products(ops, source.to(ops.dtype), count, lists, experts.gate, experts.up)
-    results = _products(ops, inner, 1, lists, experts.down)
-    arguments = results, chosen, weights, strided_rows(residual), experts.first_expert, members
-    return launch_elementwise(ops, _add_picks, rows, experts.down.out_features, *arguments, count=count)
+    intermediate = _grouped_matmul(ops, x.to(ops.dtype), top_k, by_expert, experts.gate, experts.up)
+    results = _grouped_matmul(ops, intermediate, 1, by_expert, experts.down)
+    inputs = results, expert_ids, weights, strided_rows(residual), experts.first_expert, num_experts
+    return launch_elementwise(ops, _combine_kernel, num_tokens, experts.down.out_features, *inputs, TOP_K=top_k)
 
 
-def _products(
+def _grouped_matmul(
     ops: TritonLauncher,
-    source: Tensor,
-    picks_per_row: int,
-    lists: _PairsByExpert,
+    x: Tensor,
+    pairs_per_row: int,
+    by_expert: _PairsByExpert,
     stack: LinearWeight,
     up: LinearWeight | None = None,
 ) -> Tensor:
-    """[picks, outputs], of which the picks of other ranks' experts stay unwritten."""
-    picks, (members, rows) = len(source) * picks_per_row, lists.picks.shape
-    few = picks <= 16 * members or ops.dtype is torch.float32
-    tile = TileConfig(16, 64, warps=4) if few else TileConfig(64, 128, warps=8)
-    target = ops.empty(picks, stack.out_features, dtype=ops.dtype)
+    """Multiplies each pair's row of `x` with its expert's matrix, and returns [pairs, out_features].
 
-    most_tiles = min(picks, picks // tile.rows + members)
+    The rows of pairs whose expert is on another rank stay unwritten.
+    """
+    num_pairs = len(x) * pairs_per_row
+    num_experts, num_tokens = by_expert.pairs.shape
+    if num_pairs <= 16 * num_experts or ops.dtype is torch.float32:
+        tile = TileConfig(block_m=16, block_n=64, num_warps=4)
+    else:
+        tile = TileConfig(block_m=64, block_n=128, num_warps=8)
+
+    out = ops.empty(num_pairs, stack.out_features, dtype=ops.dtype)
+    max_m_tiles = min(num_pairs, num_pairs // tile.block_m + num_experts)
     ops.launch(
-        _multiply_picks,
-        (most_tiles * ceil_div(stack.out_features, tile.outputs),),
-        *(strided_rows(source), weight_stack(stack), weight_stack(up), target, *lists),
-        *(
-            rows,
-            members,
-            stack.out_features,
-            stack.in_features,
-            picks_per_row,
-            next_power_of_2(members),
-            DTYPES[ops.dtype],
-        ),
-        **tile.options(ops, source, *filter(None, (stack, up))),
+        _grouped_matmul_kernel,
+        (max_m_tiles * ceil_div(stack.out_features, tile.block_n),),
+        *(strided_rows(x), weight_stack(stack), weight_stack(up), out, *by_expert),
+        *(num_tokens, num_experts, stack.out_features, stack.in_features),
+        PAIRS_PER_ROW=pairs_per_row,
+        PADDED_EXPERTS=next_power_of_2(num_experts),
+        DTYPE=TRITON_DTYPES[ops.dtype],
+        **tile.launch_options(ops, x, *filter(None, (stack, up))),
     )
-    return target
+    return out
 
 
-@triton.jit(do_not_specialize=["first", "rows"])
-def _list_picks(
-    chosen: tl.tensor,
-    picks: tl.tensor,
-    lengths: tl.tensor,
-    first: tl.tensor,
-    rows: tl.tensor,
-    count: tl.constexpr,
-    block: tl.constexpr,
+@triton.jit(do_not_specialize=["first_expert", "num_tokens"])
+def _list_pairs_kernel(
+    expert_ids_ptr: tl.tensor,  # [num_tokens, TOP_K]
+    pairs_ptr: tl.tensor,  # [experts, num_tokens]
+    counts_ptr: tl.tensor,  # [experts]
+    first_expert: tl.tensor,
+    num_tokens: tl.tensor,
+    TOP_K: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> None:
-    member, length = tl.program_id(0), tl.full((), 0, tl.int32)
-    for start in range(0, rows * count, block):
-        pick = start + tl.arange(0, block)
-        own = tl.load(chosen + pick, mask=pick < rows * count, other=-1) == first + member
-        tl.store(picks + member * rows + length + tl.cumsum(own.to(tl.int32), 0) - 1, pick, mask=own)
-        length += tl.sum(own.to(tl.int32), 0)
-    tl.store(lengths + member, length)
+    """Lists one local expert's pairs in ascending order."""
+    expert = tl.program_id(0)
+    count = tl.full((), 0, tl.int32)
+    for start in range(0, num_tokens * TOP_K, BLOCK):
+        pair = start + tl.arange(0, BLOCK)
+        is_own = tl.load(expert_ids_ptr + pair, mask=pair < num_tokens * TOP_K, other=-1) == first_expert + expert
+        tl.store(pairs_ptr + expert * num_tokens + count + tl.cumsum(is_own.to(tl.int32), 0) - 1, pair, mask=is_own)
+        count += tl.sum(is_own.to(tl.int32), 0)
+    tl.store(counts_ptr + expert, count)
 
 
-@triton.jit(do_not_specialize=["rows", "members"])
-def _multiply_picks(
-    source: StridedRows,
-    stack: WeightStack,
-    up: WeightStack,
-    target: tl.tensor,
-    picks: tl.tensor,
-    lengths: tl.tensor,
-    rows: tl.tensor,
-    members: tl.tensor,
-    outputs: tl.tensor,
-    inputs: tl.tensor,
-    picks_per_row: tl.constexpr,
-    padded_members: tl.constexpr,
-    dtype: tl.constexpr,
-    tile_rows: tl.constexpr,
-    tile_outputs: tl.constexpr,
-    depth: tl.constexpr,
+@triton.jit(do_not_specialize=["num_tokens", "num_experts"])
+def _grouped_matmul_kernel(
+    source: StridedRows,  # [pairs / PAIRS_PER_ROW, in_features]
+    weights: WeightStack,  # [num_experts, out_features, in_features]
+    up: WeightStack,  # like `weights`, or None
+    out_ptr: tl.tensor,  # [pairs, out_features]
+    pairs_ptr: tl.tensor,  # [num_experts, num_tokens]
+    counts_ptr: tl.tensor,  # [num_experts]
+    num_tokens: tl.tensor,
+    num_experts: tl.tensor,
+    out_features: tl.tensor,
+    in_features: tl.tensor,
+    PAIRS_PER_ROW: tl.constexpr,
+    PADDED_EXPERTS: tl.constexpr,
+    DTYPE: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
 ) -> None:
-    panels = (outputs + tile_outputs - 1) // tile_outputs
-    tile, panel = tl.program_id(0) // panels, tl.program_id(0) % panels
-    each = tl.arange(0, padded_members)
-    tiles = (tl.load(lengths + each, mask=each < members, other=0) + tile_rows - 1) // tile_rows
-    passed = tl.cumsum(tiles, 0) <= tile
-    member = tl.sum(passed.to(tl.int32), 0)
-    if member >= members:
+    """Computes one tile of one expert's matmul. The tiles along M are numbered through all experts in turn."""
+    num_n_tiles = (out_features + BLOCK_N - 1) // BLOCK_N
+    m_tile = tl.program_id(0) // num_n_tiles
+    n_tile = tl.program_id(0) % num_n_tiles
+    experts = tl.arange(0, PADDED_EXPERTS)
+    expert_tiles = (tl.load(counts_ptr + experts, mask=experts < num_experts, other=0) + BLOCK_M - 1) // BLOCK_M
+    is_earlier = tl.cumsum(expert_tiles, 0) <= m_tile
+    expert = tl.sum(is_earlier.to(tl.int32), 0)
+    if expert >= num_experts:  # The grid is an upper bound, since the counts stay on the device.
         return
 
-    place = (tile - tl.sum(tl.where(passed, tiles, 0), 0)) * tile_rows + tl.arange(0, tile_rows)
-    live = place < tl.load(lengths + member)
-    pick = tl.load(picks + member * rows + place, mask=live, other=0).to(tl.int64)
-    output = panel * tile_outputs + tl.arange(0, tile_outputs)
-    starts = source.start + pick // picks_per_row * source.stride
-    total = matmul_tile(starts, live, stack, up, member, output, outputs, inputs, depth, dtype)
-    cells = target + pick[None, :] * outputs + output[:, None]
-    tl.store(cells, total.to(dtype), mask=live[None, :] & (output[:, None] < outputs))
+    offs_m = (m_tile - tl.sum(tl.where(is_earlier, expert_tiles, 0), 0)) * BLOCK_M + tl.arange(0, BLOCK_M)
+    pair_mask = offs_m < tl.load(counts_ptr + expert)
+    pair = tl.load(pairs_ptr + expert * num_tokens + offs_m, mask=pair_mask, other=0).to(tl.int64)
+    offs_n = n_tile * BLOCK_N + tl.arange(0, BLOCK_N)
+    x_ptrs = source.ptr + pair // PAIRS_PER_ROW * source.stride
+    acc = matmul_tile(x_ptrs, pair_mask, weights, up, expert, offs_n, out_features, in_features, BLOCK_K, DTYPE)
+    out_ptrs = out_ptr + pair[None, :] * out_features + offs_n[:, None]  # [BLOCK_N, BLOCK_M]
+    tl.store(out_ptrs, acc.to(DTYPE), mask=pair_mask[None, :] & (offs_n[:, None] < out_features))
 
 
-@triton.jit(do_not_specialize=["first", "members", "rows"])
-def _add_picks(
-    results: tl.tensor,
-    chosen: tl.tensor,
-    weights: tl.tensor,
-    residual: StridedRows,
-    first: tl.tensor,
-    members: tl.tensor,
-    target: tl.tensor,
-    rows: tl.tensor,
+@triton.jit(do_not_specialize=["first_expert", "num_experts", "num_tokens"])
+def _combine_kernel(
+    results_ptr: tl.tensor,  # [num_tokens * TOP_K, width]
+    expert_ids_ptr: tl.tensor,  # [num_tokens, TOP_K]
+    weights_ptr: tl.tensor,  # [num_tokens, TOP_K]
+    residual: StridedRows,  # [num_tokens, width], or None
+    first_expert: tl.tensor,
+    num_experts: tl.tensor,
+    out_ptr: tl.tensor,  # [num_tokens, width]
+    num_tokens: tl.tensor,
     width: tl.tensor,
-    height: tl.constexpr,
-    breadth: tl.constexpr,
-    count: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    TOP_K: tl.constexpr,
 ) -> None:
-    row, column, live = elementwise_tile(rows, width, height, breadth)
-    total = tl.full((height, breadth), 0, tl.float32)
+    """Adds the weighted results of each token's local experts to the residual."""
+    token, column, mask = elementwise_tile(num_tokens, width, BLOCK_M, BLOCK_N)
+    acc = tl.full((BLOCK_M, BLOCK_N), 0, tl.float32)
     if residual is not None:
-        total = tl.load(residual.start + row * residual.stride + column, mask=live)
+        acc = tl.load(residual.ptr + token * residual.stride + column, mask=mask)
 
-    for place in tl.static_range(count):
-        pick = row * count + place
-        member = tl.load(chosen + pick, mask=row < rows, other=-1) - first
-        here = (member >= 0) & (member < members)
-        result = tl.load(results + pick * width + column, mask=live & here, other=0).to(tl.float32)
-        total += tl.load(weights + pick, mask=here, other=0) * result
-    tl.store(target + row * width + column, total, mask=live)
+    for slot in tl.static_range(TOP_K):
+        pair = token * TOP_K + slot
+        expert = tl.load(expert_ids_ptr + pair, mask=token < num_tokens, other=-1) - first_expert
+        is_local = (expert >= 0) & (expert < num_experts)
+        result = tl.load(results_ptr + pair * width + column, mask=mask & is_local, other=0).to(tl.float32)
+        acc += tl.load(weights_ptr + pair, mask=is_local, other=0) * result
+    tl.store(out_ptr + token * width + column, acc, mask=mask)

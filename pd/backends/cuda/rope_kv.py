@@ -1,4 +1,4 @@
-"""What happens to heads between their projection and attention: the norm, RoPE and the write into the cache."""
+"""The steps between the QKV projection and attention: the QK norm, RoPE, and the write to the KV cache."""
 
 from typing import NamedTuple
 
@@ -21,217 +21,252 @@ from pd.backends.cuda.rowwise import elementwise_tile, inverse_rms, launch_eleme
 
 
 class _HeadTask(NamedTuple):
-    """A tensor whose heads may be normed and rotated, and are then written to the target or to the cache.
+    """A kernel argument for one tensor whose heads may be normalized and rotated, and are then written out or cached.
 
-    The flags say which fields are read. The others point at the source.
+    The flags say which fields are read. The others point at the source, since a tuple's field may not be None.
     """
 
-    source: StridedRows
-    gain: Tensor
-    rotation: StridedRows
-    target: Tensor
+    source: StridedRows  # [tokens, NUM_HEADS * head dim]
+    norm_weight_ptr: Tensor  # [head dim]
+    cos_sin: StridedRows  # [tokens, rotary dim]
+    out_ptr: Tensor  # [tokens, NUM_HEADS * head dim]
     cache: PagedCache
-    heads: tl.constexpr
-    normed: tl.constexpr
-    rotated: tl.constexpr
-    cached: tl.constexpr
+    NUM_HEADS: tl.constexpr
+    HAS_NORM: tl.constexpr
+    HAS_ROPE: tl.constexpr
+    TO_CACHE: tl.constexpr
 
 
 class _CacheIndex(NamedTuple):
-    positions: Tensor
-    owners: Tensor
-    tables: StridedRows
-    page_tokens: tl.constexpr
+    """A kernel argument that locates each token of the batch in the KV cache."""
+
+    positions_ptr: Tensor  # [tokens]
+    seq_ids_ptr: Tensor  # [tokens]
+    page_table: StridedRows  # [sequences, pages]
+    PAGE_TOKENS: tl.constexpr
 
 
-def rope_cos_sin(ops: TritonLauncher, positions: Tensor, frequencies: Tensor, amplitude: float = 1.0) -> Tensor:
-    return launch_elementwise(
-        ops, _rotation, len(positions), 2 * len(frequencies), positions, frequencies, float(amplitude)
-    )
+def rope_cos_sin(ops: TritonLauncher, positions: Tensor, frequencies: Tensor, scale: float = 1.0) -> Tensor:
+    inputs = positions, frequencies, float(scale)
+    return launch_elementwise(ops, _cos_sin_kernel, len(positions), 2 * len(frequencies), *inputs)
 
 
-def apply_rope(ops: TritonLauncher, heads: Tensor, rotation: Tensor, head_size: int) -> Tensor:
-    target = ops.empty(*heads.shape)
-    job = _job(heads, head_size, rotation=rotation, target=target)
-    _run(ops, (job,), len(heads), head_size, turned=rotation.shape[1])
-    return target
+def apply_rope(ops: TritonLauncher, x: Tensor, cos_sin: Tensor, head_size: int) -> Tensor:
+    out = ops.empty(*x.shape)
+    task = _head_task(x, head_size, cos_sin=cos_sin, out=out)
+    _launch_tasks(ops, (task,), len(x), head_size, rotary_dim=cos_sin.shape[1])
+    return out
 
 
-def store_kv(ops: TritonLauncher, heads: Tensor, cache: Tensor, batch: Batch) -> None:
-    size = cache.shape[3]
-    _run(ops, (_job(heads, size, cache=cache),), len(heads), size, places=_places(batch, cache))
-
-
-def copy_branch_kv(ops: TritonLauncher, cache: Tensor, batch: Batch) -> None:
-    if batch.parents is None:
-        return
-    _, heads, _, size = cache.shape
-    family = _places(batch, cache), batch.query_start_loc, batch.parents
-    grid = min(len(batch.positions), len(batch.query_start_loc) - 1), heads
-    ops.launch(_inherit, grid, paged_cache(cache), *family, len(batch.positions), size, next_power_of_2(size))
+def store_kv(ops: TritonLauncher, x: Tensor, cache: Tensor, batch: Batch) -> None:
+    head_dim = cache.shape[3]
+    task = _head_task(x, head_dim, cache=cache)
+    _launch_tasks(ops, (task,), len(x), head_dim, index=_cache_index(batch, cache))
 
 
 def rope_and_store_kv(
     ops: TritonLauncher,
     queries: Tensor,
-    fresh: TensorPair,
+    new_kv: TensorPair,
     caches: TensorPair,
-    norms: QKNorm | None,
-    rotation: Tensor,
+    qk_norm: QKNorm | None,
+    cos_sin: Tensor,
     batch: Batch,
 ) -> Tensor:
-    target, size = ops.empty(*queries.shape), caches[0].shape[3]
-    query_gain, key_gain, epsilon = norms or (None, None, 0.0)
-    jobs = (
-        _job(queries, size, query_gain, rotation, target=target),
-        _job(fresh[0], size, key_gain, rotation, cache=caches[0]),
-        _job(fresh[1], size, cache=caches[1]),
+    """Handles the queries, the keys and the values in one launch."""
+    keys, values = new_kv
+    key_cache, value_cache = caches
+    q_weight, k_weight, epsilon = qk_norm or (None, None, 0.0)
+    head_dim = key_cache.shape[3]
+    out = ops.empty(*queries.shape)
+    tasks = (
+        _head_task(queries, head_dim, q_weight, cos_sin, out=out),
+        _head_task(keys, head_dim, k_weight, cos_sin, cache=key_cache),
+        _head_task(values, head_dim, cache=value_cache),
     )
-    _run(ops, jobs, len(queries), size, rotation.shape[1], epsilon, _places(batch, caches[0]))
-    return target
+    _launch_tasks(ops, tasks, len(queries), head_dim, cos_sin.shape[1], epsilon, _cache_index(batch, key_cache))
+    return out
 
 
-def _job(
+def copy_branch_kv(ops: TritonLauncher, cache: Tensor, batch: Batch) -> None:
+    if batch.parents is None:
+        return
+    _, num_heads, _, head_dim = cache.shape
+    num_tokens = len(batch.positions)
+    ops.launch(
+        _copy_branch_kernel,
+        (min(num_tokens, len(batch.query_start_loc) - 1), num_heads),
+        *(paged_cache(cache), _cache_index(batch, cache), batch.query_start_loc, batch.parents, num_tokens),
+        HEAD_DIM=head_dim,
+        BLOCK_D=next_power_of_2(head_dim),
+    )
+
+
+def _head_task(
     source: Tensor,
-    size: int,
-    gain: Tensor | None = None,
-    rotation: Tensor | None = None,
-    target: Tensor | None = None,
+    head_dim: int,
+    norm_weight: Tensor | None = None,
+    cos_sin: Tensor | None = None,
+    out: Tensor | None = None,
     cache: Tensor | None = None,
 ) -> _HeadTask:
     return _HeadTask(
         source=strided_rows(source),
-        gain=source if gain is None else gain,
-        rotation=strided_rows(source if rotation is None else rotation),
-        target=source if target is None else target,
+        norm_weight_ptr=source if norm_weight is None else norm_weight,
+        cos_sin=strided_rows(source if cos_sin is None else cos_sin),
+        out_ptr=source if out is None else out,
         cache=PagedCache(source, 0, 0) if cache is None else paged_cache(cache),
-        heads=tl.constexpr(source.shape[1] // size),
-        normed=tl.constexpr(gain is not None),
-        rotated=tl.constexpr(rotation is not None),
-        cached=tl.constexpr(cache is not None),
+        NUM_HEADS=tl.constexpr(source.shape[1] // head_dim),
+        HAS_NORM=tl.constexpr(norm_weight is not None),
+        HAS_ROPE=tl.constexpr(cos_sin is not None),
+        TO_CACHE=tl.constexpr(cache is not None),
     )
 
 
-def _places(batch: Batch, cache: Tensor) -> _CacheIndex:
+def _cache_index(batch: Batch, cache: Tensor) -> _CacheIndex:
     return _CacheIndex(batch.positions, batch.seq_ids, strided_rows(batch.page_table), tl.constexpr(cache.shape[2]))
 
 
-def _run(
+def _launch_tasks(
     ops: TritonLauncher,
-    jobs: tuple[_HeadTask, ...],
-    rows: int,
-    size: int,
-    turned: int = 0,
+    tasks: tuple[_HeadTask, ...],
+    num_tokens: int,
+    head_dim: int,
+    rotary_dim: int = 0,
     epsilon: float = 0.0,
-    places: _CacheIndex | None = None,
+    index: _CacheIndex | None = None,
 ) -> None:
-    """The first job has the most heads."""
-    height = rows_per_tile(size)
-    grid = ceil_div(rows * jobs[0].heads.value, height), len(jobs)
+    """Runs the tasks in one launch. The first must have the most heads, since it sets the size of the grid."""
+    block_m = rows_per_tile(head_dim)
     ops.launch(
-        _shape_heads, grid, jobs, places, epsilon, rows, size, turned, height, next_power_of_2(size), num_warps=8
+        _norm_rope_store_kernel,
+        (ceil_div(num_tokens * tasks[0].NUM_HEADS.value, block_m), len(tasks)),
+        *(tasks, index, epsilon, num_tokens),
+        HEAD_DIM=head_dim,
+        ROTARY_DIM=rotary_dim,
+        BLOCK_M=block_m,
+        BLOCK_D=next_power_of_2(head_dim),
+        num_warps=8,
     )
 
 
-@triton.jit(do_not_specialize=["rows"])
-def _rotation(
-    positions: tl.tensor,
-    frequencies: tl.tensor,
-    amplitude: tl.tensor,
-    target: tl.tensor,
-    rows: tl.tensor,
+@triton.jit(do_not_specialize=["num_tokens"])
+def _cos_sin_kernel(
+    positions_ptr: tl.tensor,  # [num_tokens]
+    frequencies_ptr: tl.tensor,  # [width / 2]
+    scale: tl.tensor,
+    out_ptr: tl.tensor,  # [num_tokens, width]: the cosines, and then the sines
+    num_tokens: tl.tensor,
     width: tl.tensor,
-    height: tl.constexpr,
-    breadth: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
 ) -> None:
-    row, column, live = elementwise_tile(rows, width, height, breadth)
-    angles = tl.load(positions + row, mask=row < rows).to(tl.float32) * tl.load(frequencies + column % (width // 2))
+    token, column, mask = elementwise_tile(num_tokens, width, BLOCK_M, BLOCK_N)
+    position = tl.load(positions_ptr + token, mask=token < num_tokens).to(tl.float32)
+    angles = position * tl.load(frequencies_ptr + column % (width // 2))
     values = tl.where(column < width // 2, tl.cos(angles), tl.sin(angles))
-    tl.store(target + row * width + column, values * amplitude, mask=live)
+    tl.store(out_ptr + token * width + column, values * scale, mask=mask)
 
 
-@triton.jit(do_not_specialize=["rows"])
-def _shape_heads(
-    jobs: tl.tuple,
-    places: _CacheIndex,
+@triton.jit(do_not_specialize=["num_tokens"])
+def _norm_rope_store_kernel(
+    tasks: tl.tuple,
+    index: _CacheIndex,  # None if no task writes to the cache
     epsilon: tl.tensor,
-    rows: tl.tensor,
-    size: tl.constexpr,
-    turned: tl.constexpr,
-    height: tl.constexpr,
-    breadth: tl.constexpr,
+    num_tokens: tl.tensor,
+    HEAD_DIM: tl.constexpr,
+    ROTARY_DIM: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_D: tl.constexpr,
 ) -> None:
-    first = tl.program_id(0) * height
-    line, column = first + tl.arange(0, height)[:, None], tl.arange(0, breadth)[None, :]
-    for index in tl.static_range(len(jobs)):
-        if (tl.program_id(1) == index) & (first < rows * jobs[index].heads):
-            _do(jobs[index], places, epsilon, rows, line, column, size, turned)
+    """Runs one task on BLOCK_M rows, each of which is one head of one token."""
+    first_row = tl.program_id(0) * BLOCK_M
+    row = first_row + tl.arange(0, BLOCK_M)[:, None]
+    dim = tl.arange(0, BLOCK_D)[None, :]
+    for number in tl.static_range(len(tasks)):
+        if (tl.program_id(1) == number) & (first_row < num_tokens * tasks[number].NUM_HEADS):
+            _run_task(tasks[number], index, epsilon, num_tokens, row, dim, HEAD_DIM, ROTARY_DIM)
 
 
 @triton.jit
-def _do(
-    job: _HeadTask,
-    places: _CacheIndex,
+def _run_task(
+    task: _HeadTask,
+    index: _CacheIndex,
     epsilon: tl.tensor,
-    rows: tl.tensor,
-    line: tl.tensor,
-    column: tl.tensor,
-    size: tl.constexpr,
-    turned: tl.constexpr,
+    num_tokens: tl.tensor,
+    row: tl.tensor,  # [BLOCK_M, 1]
+    dim: tl.tensor,  # [1, BLOCK_D]
+    HEAD_DIM: tl.constexpr,
+    ROTARY_DIM: tl.constexpr,
 ) -> None:
-    row, head = (line // job.heads).to(tl.int64), line % job.heads
-    live = (row < rows) & (column < size)
-    starts = job.source.start + row * job.source.stride + head * size
-    values = tl.load(starts + column, mask=live, other=0)
-    if job.normed:
-        factors = inverse_rms(values, size, epsilon)
-        values = values * factors * tl.load(job.gain + column, mask=column < size)
+    token = (row // task.NUM_HEADS).to(tl.int64)
+    head = row % task.NUM_HEADS
+    mask = (token < num_tokens) & (dim < HEAD_DIM)
+    head_ptrs = task.source.ptr + token * task.source.stride + head * HEAD_DIM
+    x = tl.load(head_ptrs + dim, mask=mask, other=0)  # [BLOCK_M, BLOCK_D]
+    if task.HAS_NORM:
+        inv_rms = inverse_rms(x, HEAD_DIM, epsilon)
+        x = x * inv_rms * tl.load(task.norm_weight_ptr + dim, mask=dim < HEAD_DIM)
 
-    if job.rotated:
-        half: tl.constexpr = turned // 2
-        turns, other = live & (column < turned), (column + half) % turned
-        partners = tl.load(starts + other, mask=turns)
-        if job.normed:
-            partners = partners * factors * tl.load(job.gain + other)
-        cosines = job.rotation.start + row * job.rotation.stride + column % half
-        cosine, sine = tl.load(cosines, mask=turns), tl.load(cosines + half, mask=turns)
-        values = tl.where(turns, values * cosine + tl.where(column < half, -partners, partners) * sine, values)
+    if task.HAS_ROPE:
+        # NeoX style: dimension d is paired with d + HALF. The partner is loaded, and normalized, a second time.
+        HALF: tl.constexpr = ROTARY_DIM // 2
+        rope_mask = mask & (dim < ROTARY_DIM)
+        partner_dim = (dim + HALF) % ROTARY_DIM
+        partner = tl.load(head_ptrs + partner_dim, mask=rope_mask)
+        if task.HAS_NORM:
+            partner = partner * inv_rms * tl.load(task.norm_weight_ptr + partner_dim)
+        cos_ptrs = task.cos_sin.ptr + token * task.cos_sin.stride + dim % HALF
+        cos = tl.load(cos_ptrs, mask=rope_mask)
+        sin = tl.load(cos_ptrs + HALF, mask=rope_mask)
+        x = tl.where(rope_mask, x * cos + tl.where(dim < HALF, -partner, partner) * sin, x)
 
-    if not job.cached:
-        tl.store(job.target + (row * job.heads + head) * size + column, values, mask=live)
+    if not task.TO_CACHE:
+        tl.store(task.out_ptr + (token * task.NUM_HEADS + head) * HEAD_DIM + dim, x, mask=mask)
     else:
-        position = tl.load(places.positions + row, mask=row < rows, other=0)
-        table = places.tables.start + tl.load(places.owners + row, mask=row < rows, other=0) * places.tables.stride
-        page = tl.load(table + position // places.page_tokens).to(tl.int64)
-        within = head * job.cache.head_stride + position % places.page_tokens * size
-        store_rounded(job.cache.start + page * job.cache.stride + within + column, values, live)
+        position = tl.load(index.positions_ptr + token, mask=token < num_tokens, other=0)
+        seq = tl.load(index.seq_ids_ptr + token, mask=token < num_tokens, other=0)
+        pages_ptrs = index.page_table.ptr + seq * index.page_table.stride
+        page = tl.load(pages_ptrs + position // index.PAGE_TOKENS).to(tl.int64)
+        page_offset = head * task.cache.head_stride + position % index.PAGE_TOKENS * HEAD_DIM
+        store_rounded(task.cache.ptr + page * task.cache.page_stride + page_offset + dim, x, mask)
 
 
-@triton.jit(do_not_specialize=["rows"])
-def _inherit(
+@triton.jit(do_not_specialize=["num_tokens"])
+def _copy_branch_kernel(
     cache: PagedCache,
-    places: _CacheIndex,
-    starts: tl.tensor,
-    parents: tl.tensor,
-    rows: tl.tensor,
-    size: tl.constexpr,
-    breadth: tl.constexpr,
+    index: _CacheIndex,
+    query_start_loc_ptr: tl.tensor,  # [sequences + 1]
+    parents_ptr: tl.tensor,  # [sequences + 1]
+    num_tokens: tl.tensor,
+    HEAD_DIM: tl.constexpr,
+    BLOCK_D: tl.constexpr,
 ) -> None:
-    """A program takes one head of one branch. It climbs the tree, and notes the page that has each line of its own."""
-    owner = tl.program_id(0)
-    ancestor = tl.load(parents + owner)
-    if (owner > tl.load(places.owners + rows - 1)) | (ancestor < 0):
+    """Copies one head's KV into the slots that precede a draft branch's first token in that token's page.
+
+    The program climbs the tree, to find for each slot the ancestor whose page holds it.
+    """
+    seq = tl.program_id(0)
+    ancestor = tl.load(parents_ptr + seq)
+    if (seq > tl.load(index.seq_ids_ptr + num_tokens - 1)) | (ancestor < 0):
         return
 
-    first = tl.load(places.positions + tl.load(starts + owner))
-    pages, lacking = places.tables.start + first // places.page_tokens, first % places.page_tokens
-    line, column = tl.arange(0, places.page_tokens)[:, None], tl.arange(0, breadth)[None, :]
-    sources, left = tl.zeros([places.page_tokens, 1], tl.int32), lacking
-    while (left > 0) & (ancestor >= 0):
-        sources = tl.where(line < left, tl.load(pages + ancestor * places.tables.stride), sources)
-        left = tl.load(places.positions + tl.load(starts + ancestor)) - (first - lacking)
-        ancestor = tl.load(parents + ancestor)
+    first_position = tl.load(index.positions_ptr + tl.load(query_start_loc_ptr + seq))
+    column_ptr = index.page_table.ptr + first_position // index.PAGE_TOKENS  # that page's column of the page table
+    num_missing = first_position % index.PAGE_TOKENS
+    slot = tl.arange(0, index.PAGE_TOKENS)[:, None]
+    dim = tl.arange(0, BLOCK_D)[None, :]
+    source_pages = tl.zeros([index.PAGE_TOKENS, 1], tl.int32)
+    num_unresolved = num_missing
+    while (num_unresolved > 0) & (ancestor >= 0):
+        is_unresolved = slot < num_unresolved
+        source_pages = tl.where(is_unresolved, tl.load(column_ptr + ancestor * index.page_table.stride), source_pages)
+        ancestor_start = tl.load(index.positions_ptr + tl.load(query_start_loc_ptr + ancestor))
+        num_unresolved = ancestor_start - (first_position - num_missing)
+        ancestor = tl.load(parents_ptr + ancestor)
 
-    cells = cache.start + tl.program_id(1) * cache.head_stride + line * size + column
-    live, target = (line < lacking) & (column < size), tl.load(pages + owner * places.tables.stride).to(tl.int64)
-    tl.store(cells + target * cache.stride, tl.load(cells + sources.to(tl.int64) * cache.stride, mask=live), mask=live)
+    slot_ptrs = cache.ptr + tl.program_id(1) * cache.head_stride + slot * HEAD_DIM + dim  # as if in page 0
+    mask = (slot < num_missing) & (dim < HEAD_DIM)
+    own_page = tl.load(column_ptr + seq * index.page_table.stride).to(tl.int64)
+    target_ptrs = slot_ptrs + own_page * cache.page_stride
+    tl.store(target_ptrs, tl.load(slot_ptrs + source_pages.to(tl.int64) * cache.page_stride, mask=mask), mask=mask)

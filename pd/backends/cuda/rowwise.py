@@ -1,6 +1,6 @@
-"""Operations on each row by itself: the embedding, norms and gates.
+"""The operations that treat each token by itself: the embedding, the norms and the gates.
 
-A line is one head of one row. A tile's shape follows from the width alone, so every line is summed in one order.
+A tile's shape follows from the tensor's width alone, so a norm sums in the same order in any batch.
 """
 
 from typing import Any
@@ -12,135 +12,148 @@ from torch import Tensor
 from pd.backends.base import LinearWeight
 from pd.backends.cuda.launcher import StridedRows, TritonLauncher, ceil_div, next_power_of_2, strided_rows
 
-_TILE_NUMBERS = 2048
+_TILE_ELEMENTS = 2048
 
 
-def rows_per_tile(size: int) -> int:
-    return max(1, _TILE_NUMBERS // next_power_of_2(size))
+def embed(ops: TritonLauncher, tokens: Tensor, table: LinearWeight, first_token: int = 0) -> Tensor:
+    arguments = tokens, table.data, first_token, table.out_features
+    return launch_elementwise(ops, _embed_kernel, len(tokens), table.in_features, *arguments)
+
+
+def rms_norm(ops: TritonLauncher, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+    return layer_norm(ops, x, weight, None, epsilon)
+
+
+def layer_norm(ops: TritonLauncher, x: Tensor, weight: Tensor, bias: Tensor | None, epsilon: float) -> Tensor:
+    """Normalizes each head. Without a bias the mean is not subtracted, which makes it an RMS norm."""
+    head_dim = len(weight)
+    num_heads = x.shape[1] // head_dim
+    block_m = rows_per_tile(head_dim)
+    out = ops.empty(*x.shape)
+    ops.launch(
+        _norm_kernel,
+        (ceil_div(len(x) * num_heads, block_m),),
+        *(strided_rows(x), weight, bias, epsilon, out, len(x)),
+        NUM_HEADS=num_heads,
+        HEAD_DIM=head_dim,
+        BLOCK_M=block_m,
+        BLOCK_D=next_power_of_2(head_dim),
+        num_warps=8,
+    )
+    return out
+
+
+def sigmoid_gate(ops: TritonLauncher, x: Tensor, gate: Tensor) -> Tensor:
+    inputs = strided_rows(x), strided_rows(gate)
+    gate_step = int(gate.shape[1] > 1)  # 0 broadcasts a gate of one column.
+    return launch_elementwise(ops, _gate_kernel, len(x), x.shape[1], *inputs, GATE_STEP=gate_step, SILU=False)
+
+
+def silu_gate(ops: TritonLauncher, x: Tensor, gate: Tensor) -> Tensor:
+    inputs = strided_rows(x), strided_rows(gate)
+    return launch_elementwise(ops, _gate_kernel, len(x), x.shape[1], *inputs, GATE_STEP=1, SILU=True)
+
+
+def rows_per_tile(width: int) -> int:
+    return max(1, _TILE_ELEMENTS // next_power_of_2(width))
 
 
 def launch_elementwise(
-    ops: TritonLauncher, kernel: Any, rows: int, width: int, *arguments: object, **named: object
+    ops: TritonLauncher, kernel: Any, num_tokens: int, width: int, *arguments: object, **named: object
 ) -> Tensor:
-    """Has an elementwise kernel, which takes these arguments and then `target, rows, width`, fill a new tensor."""
-    target, breadth = ops.empty(rows, width), min(next_power_of_2(width), 512)
-    height = rows_per_tile(breadth)
-    grid = ceil_div(rows, height), ceil_div(width, breadth)
-    ops.launch(kernel, grid, *arguments, target, rows, width, height=height, breadth=breadth, **named)
-    return target
+    """Returns a new tensor of [num_tokens, width], which an elementwise kernel fills.
+
+    The kernel takes `arguments`, and then `out_ptr, num_tokens, width, BLOCK_M, BLOCK_N`.
+    """
+    out = ops.empty(num_tokens, width)
+    block_n = min(next_power_of_2(width), 512)
+    block_m = rows_per_tile(block_n)
+    grid = ceil_div(num_tokens, block_m), ceil_div(width, block_n)
+    ops.launch(kernel, grid, *arguments, out, num_tokens, width, BLOCK_M=block_m, BLOCK_N=block_n, **named)
+    return out
 
 
 @triton.jit
 def elementwise_tile(
-    rows: tl.tensor, width: tl.tensor, height: tl.constexpr, breadth: tl.constexpr
+    num_tokens: tl.tensor, width: tl.tensor, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr
 ) -> tuple[tl.tensor, ...]:
-    """Of a kernel that `launch_elementwise` launched: its rows, its columns, and where both exist."""
-    row = tl.program_id(0).to(tl.int64) * height + tl.arange(0, height)[:, None]
-    column = tl.program_id(1) * breadth + tl.arange(0, breadth)[None, :]
-    return row, column, (row < rows) & (column < width)
+    """Returns this program's tokens, columns and mask, in a kernel that `launch_elementwise` launched."""
+    token = tl.program_id(0).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]  # [BLOCK_M, 1]
+    column = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]  # [1, BLOCK_N]
+    return token, column, (token < num_tokens) & (column < width)
 
 
 @triton.jit
-def logistic(values: tl.tensor) -> tl.tensor:
-    return 1 / (1 + tl.exp(-values))
+def logistic(x: tl.tensor) -> tl.tensor:
+    return 1 / (1 + tl.exp(-x))
 
 
 @triton.jit
-def inverse_rms(lines: tl.tensor, size: tl.constexpr, epsilon: tl.tensor) -> tl.tensor:
-    return tl.rsqrt(tl.sum(lines * lines, 1, keep_dims=True) / size + epsilon)
+def inverse_rms(x: tl.tensor, HEAD_DIM: tl.constexpr, epsilon: tl.tensor) -> tl.tensor:
+    """Returns the inverse root mean square of each row, as [rows, 1]. Columns from HEAD_DIM on must be zero."""
+    return tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / HEAD_DIM + epsilon)
 
 
-def embed(ops: TritonLauncher, tokens: Tensor, table: LinearWeight, first_token: int = 0) -> Tensor:
-    return launch_elementwise(
-        ops, _embed, len(tokens), table.in_features, tokens, table.data, first_token, table.out_features
-    )
-
-
-def rms_norm(ops: TritonLauncher, source: Tensor, gain: Tensor, epsilon: float) -> Tensor:
-    return layer_norm(ops, source, gain, None, epsilon)
-
-
-def layer_norm(ops: TritonLauncher, source: Tensor, gain: Tensor, bias: Tensor | None, epsilon: float) -> Tensor:
-    """Without a bias, the mean stays in."""
-    target, size = ops.empty(*source.shape), len(gain)
-    heads, height = source.shape[1] // size, rows_per_tile(size)
-    grid = (ceil_div(len(source) * heads, height),)
-    arguments = strided_rows(source), gain, bias, epsilon, target, len(source)
-    ops.launch(_norm, grid, *arguments, heads, size, height, next_power_of_2(size), num_warps=8)
-    return target
-
-
-def sigmoid_gate(ops: TritonLauncher, source: Tensor, gate: Tensor) -> Tensor:
-    step = int(gate.shape[1] > 1)
-    return launch_elementwise(
-        ops, _gate, len(source), source.shape[1], strided_rows(source), strided_rows(gate), step=step, silu=False
-    )
-
-
-def silu_gate(ops: TritonLauncher, source: Tensor, gate: Tensor) -> Tensor:
-    return launch_elementwise(
-        ops, _gate, len(source), source.shape[1], strided_rows(source), strided_rows(gate), step=1, silu=True
-    )
-
-
-@triton.jit(do_not_specialize=["first", "count", "rows"])
-def _embed(
-    tokens: tl.tensor,
-    table: tl.tensor,
-    first: tl.tensor,
-    count: tl.tensor,
-    target: tl.tensor,
-    rows: tl.tensor,
+@triton.jit(do_not_specialize=["first_token", "table_rows", "num_tokens"])
+def _embed_kernel(
+    token_ids_ptr: tl.tensor,  # [num_tokens]
+    table_ptr: tl.tensor,  # [table_rows, width]: this rank's shard, which starts at the id `first_token`
+    first_token: tl.tensor,
+    table_rows: tl.tensor,
+    out_ptr: tl.tensor,  # [num_tokens, width]
+    num_tokens: tl.tensor,
     width: tl.tensor,
-    height: tl.constexpr,
-    breadth: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
 ) -> None:
-    row, column, live = elementwise_tile(rows, width, height, breadth)
-    entry = tl.load(tokens + row, mask=row < rows, other=0).to(tl.int64) - first
-    values = tl.load(table + entry * width + column, mask=live & (entry >= 0) & (entry < count), other=0)
-    tl.store(target + row * width + column, values.to(tl.float32), mask=live)
+    token, column, mask = elementwise_tile(num_tokens, width, BLOCK_M, BLOCK_N)
+    row = tl.load(token_ids_ptr + token, mask=token < num_tokens, other=0).to(tl.int64) - first_token
+    values = tl.load(table_ptr + row * width + column, mask=mask & (row >= 0) & (row < table_rows), other=0)
+    tl.store(out_ptr + token * width + column, values.to(tl.float32), mask=mask)
 
 
-@triton.jit(do_not_specialize=["rows"])
-def _norm(
-    source: StridedRows,
-    gain: tl.tensor,
-    bias: tl.tensor,
+@triton.jit(do_not_specialize=["num_tokens"])
+def _norm_kernel(
+    source: StridedRows,  # [num_tokens, NUM_HEADS * HEAD_DIM]
+    weight_ptr: tl.tensor,  # [HEAD_DIM]
+    bias_ptr: tl.tensor,  # [HEAD_DIM], or None
     epsilon: tl.tensor,
-    target: tl.tensor,
-    rows: tl.tensor,
-    heads: tl.constexpr,
-    size: tl.constexpr,
-    height: tl.constexpr,
-    breadth: tl.constexpr,
+    out_ptr: tl.tensor,  # [num_tokens, NUM_HEADS * HEAD_DIM]
+    num_tokens: tl.tensor,
+    NUM_HEADS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_D: tl.constexpr,
 ) -> None:
-    line = tl.program_id(0).to(tl.int64) * height + tl.arange(0, height)[:, None]
-    column = tl.arange(0, breadth)[None, :]
-    live = (line < rows * heads) & (column < size)
-    values = tl.load(source.start + line // heads * source.stride + line % heads * size + column, mask=live, other=0)
+    """Normalizes BLOCK_M rows, each of which is one head of one token."""
+    row = tl.program_id(0).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
+    dim = tl.arange(0, BLOCK_D)[None, :]
+    mask = (row < num_tokens * NUM_HEADS) & (dim < HEAD_DIM)
+    x_ptrs = source.ptr + row // NUM_HEADS * source.stride + row % NUM_HEADS * HEAD_DIM + dim
+    x = tl.load(x_ptrs, mask=mask, other=0)  # [BLOCK_M, BLOCK_D]
 
-    if bias is not None:
-        values = tl.where(live, values - tl.sum(values, 1, keep_dims=True) / size, 0)
-    values = values * inverse_rms(values, size, epsilon) * tl.load(gain + column, mask=column < size)
-    if bias is not None:
-        values += tl.load(bias + column, mask=column < size)
-    tl.store(target + line * size + column, values, mask=live)
+    if bias_ptr is not None:
+        x = tl.where(mask, x - tl.sum(x, 1, keep_dims=True) / HEAD_DIM, 0)
+    x = x * inverse_rms(x, HEAD_DIM, epsilon) * tl.load(weight_ptr + dim, mask=dim < HEAD_DIM)
+    if bias_ptr is not None:
+        x += tl.load(bias_ptr + dim, mask=dim < HEAD_DIM)
+    tl.store(out_ptr + row * HEAD_DIM + dim, x, mask=mask)
 
 
-@triton.jit(do_not_specialize=["rows"])
-def _gate(
-    source: StridedRows,
-    gate: StridedRows,
-    target: tl.tensor,
-    rows: tl.tensor,
+@triton.jit(do_not_specialize=["num_tokens"])
+def _gate_kernel(
+    source: StridedRows,  # [num_tokens, width]
+    gate: StridedRows,  # [num_tokens, width], or [num_tokens, 1] if GATE_STEP is 0
+    out_ptr: tl.tensor,  # [num_tokens, width]
+    num_tokens: tl.tensor,
     width: tl.tensor,
-    height: tl.constexpr,
-    breadth: tl.constexpr,
-    step: tl.constexpr,
-    silu: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    GATE_STEP: tl.constexpr,
+    SILU: tl.constexpr,
 ) -> None:
-    row, column, live = elementwise_tile(rows, width, height, breadth)
-    values = tl.load(source.start + row * source.stride + column, mask=live)
-    gates = tl.load(gate.start + row * gate.stride + column * step, mask=live)
-    factors = gates * logistic(gates) if silu else logistic(gates)
-    tl.store(target + row * width + column, values * factors, mask=live)
+    token, column, mask = elementwise_tile(num_tokens, width, BLOCK_M, BLOCK_N)
+    x = tl.load(source.ptr + token * source.stride + column, mask=mask)
+    gates = tl.load(gate.ptr + token * gate.stride + column * GATE_STEP, mask=mask)
+    factors = gates * logistic(gates) if SILU else logistic(gates)
+    tl.store(out_ptr + token * width + column, x * factors, mask=mask)

@@ -1,13 +1,14 @@
-"""Sampling without a sort, and without a wait. One program takes a row.
+"""The sampler: temperature, min-p, top-k, top-p and logprobs in one kernel, with no sort and no wait on the host.
 
-A filter copies the tokens that it keeps to a list, in the order of their ids, and finds the lowest of them by halving.
-A cheap bound shortens the list first, so that few passes go over the whole vocabulary.
+One program takes one row of logits. Each filter finds its threshold by binary search, and compacts the tokens that it
+keeps into a candidate list, in the order of their ids. A cheap bound shortens the list before each search, so that few
+passes go over the whole vocabulary.
+
+`logits` are the model's own, and give the logprobs. `processed` are the logits after penalties and grammar masks, and
+give the token. A token's weight is its unnormalized probability, which is 1 for the most likely token.
 """
 
-from __future__ import annotations
-
 import math
-from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -15,78 +16,87 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from pd.backends.cuda.launcher import TritonLauncher, next_power_of_2
 from pd.backends.device import upload
 from pd.core.sampling import RowSampling
 from wire.messages import MAX_TOP_LOGPROBS, Token
 
-if TYPE_CHECKING:
-    from pd.backends.cuda.backend import CudaBackend
+SCAN_BLOCK = 4096
+"""How many values a program takes at a time, as it scans a vocabulary or a candidate list."""
 
-LIST_BLOCK = 4096
-LIST_WARPS = 16
+SCAN_WARPS = 16
 
-_RESULTS = tl.constexpr(1 + MAX_TOP_LOGPROBS)  # the pick, and then the likeliest tokens
+_RESULTS = tl.constexpr(1 + MAX_TOP_LOGPROBS)  # the sampled token, and then the most likely tokens
 _NO_TOKEN = tl.constexpr(-1)
 _INFINITY = tl.constexpr(math.inf)
 
+# The columns of the parameters that `_pack_params` returns.
+_INV_TEMPERATURE, _MIN_P_GAP, _TOP_K, _TOP_P, _UNIFORM, _NUM_LOGPROBS, _TARGET_TOKEN = map(tl.constexpr, range(7))
+
 
 class CudaSamplerOutput:
-    """Tokens that the device may still be drawing."""
+    """The tokens of a sampling kernel that may still be running. Their copy to the host is already queued."""
 
-    def __init__(self, ids: Tensor, results: Tensor, counts: list[int]) -> None:
+    def __init__(self, ids: Tensor, results: Tensor, num_logprobs: list[int]) -> None:
         self.ids = ids
-        """[rows], int32, on the device. A row that gets no token has an id of the vocabulary all the same."""
+        """[rows], int32, on the device. A row that gets no token still has a valid id here."""
 
         self._results = results  # [rows, 2, _RESULTS]: ids, and the bits of their logprobs
-        self._counts = counts
-        self._arrival = None
+        self._num_logprobs = num_logprobs
+        self._copied = None
         if results.is_cuda:
             self._results = torch.empty_like(results, device="cpu", pin_memory=True).copy_(results, non_blocking=True)
-            self._arrival = torch.cuda.current_stream(results.device).record_event()
+            self._copied = torch.cuda.current_stream(results.device).record_event()
 
     def read(self) -> list[Token | None]:
-        """Waits for these tokens, and for no work that was queued later."""
-        if self._arrival is not None:
-            self._arrival.synchronize()
+        """Waits for these tokens and returns them. It does not wait for work that was queued later."""
+        if self._copied is not None:
+            self._copied.synchronize()
 
         results = self._results.numpy()
-        rows = zip(results[:, 0].tolist(), results[:, 1].view(np.float32), self._counts, strict=True)
+        rows = zip(results[:, 0].tolist(), results[:, 1].view(np.float32), self._num_logprobs, strict=True)
         return [_token(ids, logprobs[: 1 + count].tolist()) for ids, logprobs, count in rows]
 
 
 def sample(
-    ops: CudaBackend, logits: Tensor, draws: list[RowSampling], scores: Tensor | None = None
+    ops: TritonLauncher, logits: Tensor, params: list[RowSampling], processed_logits: Tensor | None = None
 ) -> list[Token | None]:
-    return sample_async(ops, logits, draws, scores).read()
+    return sample_async(ops, logits, params, processed_logits).read()
 
 
 def sample_async(
-    ops: CudaBackend, logits: Tensor, draws: list[RowSampling], scores: Tensor | None = None
+    ops: TritonLauncher, logits: Tensor, params: list[RowSampling], processed_logits: Tensor | None = None
 ) -> CudaSamplerOutput:
-    rows, vocabulary = logits.shape
-    scores = logits if scores is None else scores
-    block = min(LIST_BLOCK, triton.next_power_of_2(vocabulary))
-    settings = upload(np.array([_settings(each, vocabulary) for each in draws], np.float64), logits.device)
-    ids, results = (logits.new_empty(size, dtype=torch.int32) for size in [(rows,), (rows, 2, _RESULTS.value)])
+    """Queues the sampling of one token for each row, and returns without waiting for the device."""
+    num_rows, vocab_size = logits.shape
+    processed_logits = logits if processed_logits is None else processed_logits
+    block = min(SCAN_BLOCK, next_power_of_2(vocab_size))
+    packed = upload(np.array([_pack_params(row, vocab_size) for row in params], np.float64), logits.device)
+    ids = logits.new_empty(num_rows, dtype=torch.int32)
+    results = logits.new_empty(num_rows, 2, _RESULTS.value, dtype=torch.int32)
+    scratch = logits.new_empty(num_rows, 2 * vocab_size + block)
 
-    _draw[(rows,)](
-        *(logits, logits.stride(0), scores, scores.stride(0), int(scores is not logits)),
-        *(settings, settings.stride(0), ids, results, logits.new_empty(rows, 2 * vocabulary + block), vocabulary),
-        block=block,
-        top_block=triton.next_power_of_2(MAX_TOP_LOGPROBS),
-        num_warps=LIST_WARPS,
+    _sample_kernel[(num_rows,)](
+        *(logits, logits.stride(0), processed_logits, processed_logits.stride(0), int(processed_logits is not logits)),
+        *(packed, packed.stride(0), ids, results, scratch, vocab_size),
+        BLOCK=block,
+        BLOCK_LOGPROBS=next_power_of_2(MAX_TOP_LOGPROBS),
+        num_warps=SCAN_WARPS,
         enable_fp_fusion=False,
     )
-    return CudaSamplerOutput(ids, results, [min(each.top_logprobs, vocabulary) for each in draws])
+    return CudaSamplerOutput(ids, results, [min(row.top_logprobs, vocab_size) for row in params])
 
 
-def _settings(draw: RowSampling, vocabulary: int) -> tuple[float, ...]:
-    """Coldness is the temperature's inverse, or zero for the likeliest token. Reach is min-p as a gap in scores."""
-    coldness = max(1 / draw.temperature, 1e-37) if draw.temperature else 0.0
-    reach = -math.log(draw.min_p) * draw.temperature if draw.min_p else math.inf
-    top_k = draw.top_k if draw.top_k < vocabulary else 0
-    given = _NO_TOKEN.value if draw.target_token is None else draw.target_token
-    return coldness, reach, top_k, draw.top_p, draw.uniform, draw.top_logprobs, given
+def _pack_params(row: RowSampling, vocab_size: int) -> tuple[float, ...]:
+    """Returns one row's parameters as the kernel reads them.
+
+    An `inv_temperature` of 0 means greedy. `min_p_gap` is how far below the highest logit min-p still keeps a token.
+    """
+    inv_temperature = max(1 / row.temperature, 1e-37) if row.temperature else 0.0
+    min_p_gap = -math.log(row.min_p) * row.temperature if row.min_p else math.inf
+    top_k = row.top_k if row.top_k < vocab_size else 0
+    target_token = _NO_TOKEN.value if row.target_token is None else row.target_token
+    return inv_temperature, min_p_gap, top_k, row.top_p, row.uniform, row.top_logprobs, target_token
 
 
 def _token(ids: list[int], logprobs: list[float]) -> Token | None:
@@ -95,253 +105,289 @@ def _token(ids: list[int], logprobs: list[float]) -> Token | None:
     return Token(id=ids[0], logprob=logprobs[0], top=tuple(zip(ids[1:], logprobs[1:], strict=False)))
 
 
-@triton.jit(do_not_specialize=["logit_stride", "score_stride", "has_scores", "vocabulary"])
-def _draw(
-    logits: tl.tensor,
-    logit_stride: tl.tensor,
-    scores: tl.tensor,
-    score_stride: tl.tensor,
-    has_scores: tl.tensor,
-    settings: tl.tensor,
-    setting_stride: tl.tensor,
-    picks: tl.tensor,
-    results: tl.tensor,
-    scratch: tl.tensor,
-    vocabulary: tl.tensor,
-    block: tl.constexpr,
-    top_block: tl.constexpr,
+@triton.jit(do_not_specialize=["logits_stride", "processed_stride", "has_processed", "vocab_size"])
+def _sample_kernel(
+    logits_ptr: tl.tensor,  # [rows, vocab_size]
+    logits_stride: tl.tensor,
+    processed_ptr: tl.tensor,  # [rows, vocab_size]
+    processed_stride: tl.tensor,
+    has_processed: tl.tensor,  # 0 if `processed_ptr` is `logits_ptr`
+    params_ptr: tl.tensor,  # [rows, 7], float64
+    params_stride: tl.tensor,
+    sampled_ids_ptr: tl.tensor,  # [rows]
+    results_ptr: tl.tensor,  # [rows, 2, _RESULTS]
+    scratch_ptr: tl.tensor,  # [rows, 2 * vocab_size + BLOCK]: the candidates' values and ids, and one block
+    vocab_size: tl.tensor,
+    BLOCK: tl.constexpr,
+    BLOCK_LOGPROBS: tl.constexpr,
 ) -> None:
+    """Samples one row's token, and writes its logprob and those of the most likely tokens."""
     row = tl.program_id(0).to(tl.int64)
-    logits += row * logit_stride
-    scores += row * score_stride
-    settings += row * setting_stride
-    results += row * 2 * _RESULTS
-    values = scratch + row * (2 * vocabulary + block)
-    ids = (values + vocabulary).to(tl.pointer_type(tl.int32))
-    peaks = values + 2 * vocabulary
+    logits_ptr += row * logits_stride
+    processed_ptr += row * processed_stride
+    params_ptr += row * params_stride
+    results_ptr += row * 2 * _RESULTS
+    values_ptr = scratch_ptr + row * (2 * vocab_size + BLOCK)
+    ids_ptr = (values_ptr + vocab_size).to(tl.pointer_type(tl.int32))
+    lane_max_ptr = values_ptr + 2 * vocab_size
 
-    peak, token = _highest(logits, vocabulary, block)
-    top_score = peak
-    if has_scores != 0:
-        top_score, token = _highest(scores, vocabulary, block)
-    if tl.abs(peak) == _INFINITY or tl.abs(top_score) == _INFINITY:
-        tl.store(picks + row, 0)
-        tl.store(results, _NO_TOKEN)
+    max_logit, token = _max_and_argmax(logits_ptr, vocab_size, BLOCK)
+    max_processed = max_logit
+    if has_processed != 0:
+        max_processed, token = _max_and_argmax(processed_ptr, vocab_size, BLOCK)
+    if tl.abs(max_logit) == _INFINITY or tl.abs(max_processed) == _INFINITY:
+        tl.store(sampled_ids_ptr + row, 0)
+        tl.store(results_ptr, _NO_TOKEN)
         return
 
-    given = tl.load(settings + 6).to(tl.int32)
-    if given != _NO_TOKEN:
-        token = given
-    elif tl.load(settings) > 0:
-        token = _filter_and_pick(scores, vocabulary, top_score, settings, values, ids, peaks, block)
-    log_mass = tl.log(_mass(logits, vocabulary, peak, 1.0, block)).to(tl.float32)
-    tl.store(picks + row, token)
-    _report(results, token, tl.load(logits + token) - peak - log_mass, None)
+    target_token = tl.load(params_ptr + _TARGET_TOKEN).to(tl.int32)
+    if target_token != _NO_TOKEN:
+        token = target_token
+    elif tl.load(params_ptr + _INV_TEMPERATURE) > 0:
+        token = _filter_and_sample(
+            processed_ptr, vocab_size, max_processed, params_ptr, values_ptr, ids_ptr, lane_max_ptr, BLOCK
+        )
+    log_sum = tl.log(_sum_weights(logits_ptr, vocab_size, max_logit, 1.0, BLOCK)).to(tl.float32)
+    tl.store(sampled_ids_ptr + row, token)
+    _store_results(results_ptr, token, tl.load(logits_ptr + token) - max_logit - log_sum, None)
 
-    count = tl.load(settings + 5).to(tl.int32)
+    count = tl.load(params_ptr + _NUM_LOGPROBS).to(tl.int32)
     if count > 0:
-        count = keep_highest(logits, vocabulary, count, values, ids, ids, peaks, block)
-        index = tl.arange(0, top_block)
-        best = tl.load(values + index, index < count, other=-_INFINITY)
-        ahead = (best[None, :] > best[:, None]) | ((best[None, :] == best[:, None]) & (index[None, :] < index[:, None]))
-        places = 1 + tl.sum(ahead.to(tl.int32), 1)
-        _report(results + places, tl.load(ids + index, index < count), best - peak - log_mass, index < count)
+        count = select_top_k(logits_ptr, vocab_size, count, values_ptr, ids_ptr, ids_ptr, lane_max_ptr, BLOCK)
+        index = tl.arange(0, BLOCK_LOGPROBS)
+        top = tl.load(values_ptr + index, index < count, other=-_INFINITY)
+
+        # The candidates are in the order of their ids. Counting those that rank before each one sorts them.
+        before = (top[None, :] > top[:, None]) | ((top[None, :] == top[:, None]) & (index[None, :] < index[:, None]))
+        top_ptrs = results_ptr + (1 + tl.sum(before.to(tl.int32), 1))
+        _store_results(top_ptrs, tl.load(ids_ptr + index, index < count), top - max_logit - log_sum, index < count)
 
 
 @triton.jit
-def _report(results: tl.tensor, tokens: tl.tensor, logprobs: tl.tensor, mask: tl.tensor) -> None:
-    tl.store(results, tokens, mask)
-    tl.store(results + _RESULTS, logprobs.to(tl.int32, bitcast=True), mask)
+def _store_results(ptrs: tl.tensor, tokens: tl.tensor, logprobs: tl.tensor, mask: tl.tensor) -> None:
+    tl.store(ptrs, tokens, mask)
+    tl.store(ptrs + _RESULTS, logprobs.to(tl.int32, bitcast=True), mask)
 
 
 @triton.jit
-def _filter_and_pick(
-    scores: tl.tensor,
-    vocabulary: tl.tensor,
-    peak: tl.tensor,
-    settings: tl.tensor,
-    values: tl.tensor,
-    ids: tl.tensor,
-    peaks: tl.tensor,
-    block: tl.constexpr,
+def _filter_and_sample(
+    logits_ptr: tl.tensor,
+    vocab_size: tl.tensor,
+    row_max: tl.tensor,
+    params_ptr: tl.tensor,
+    values_ptr: tl.tensor,
+    ids_ptr: tl.tensor,
+    lane_max_ptr: tl.tensor,
+    BLOCK: tl.constexpr,
 ) -> tl.tensor:
-    """Min-p and top-k each keep a head of the ranking, so either may come first."""
-    coldness, floor = tl.load(settings).to(tl.float32), (peak - tl.load(settings + 1)).to(tl.float32)
-    top_k, top_p = tl.load(settings + 2).to(tl.int32), tl.load(settings + 3)
+    """Applies top-k, min-p and top-p, and returns a token sampled from the candidates that are left.
+
+    Top-k and min-p each keep a prefix of the ranking, so their order does not matter.
+    """
+    inv_temperature = tl.load(params_ptr + _INV_TEMPERATURE).to(tl.float32)
+    floor = (row_max - tl.load(params_ptr + _MIN_P_GAP)).to(tl.float32)
+    top_k = tl.load(params_ptr + _TOP_K).to(tl.int32)
+    top_p = tl.load(params_ptr + _TOP_P)
     if top_k > 0:
-        length = keep_highest(scores, vocabulary, top_k, values, ids, ids, peaks, block)
-        length = _keep(values, ids, length, floor, length, values, ids, block)
+        length = select_top_k(logits_ptr, vocab_size, top_k, values_ptr, ids_ptr, ids_ptr, lane_max_ptr, BLOCK)
+        length = _compact(values_ptr, ids_ptr, length, floor, length, values_ptr, ids_ptr, BLOCK)
     else:
-        length = _keep(scores, None, vocabulary, floor, vocabulary, values, ids, block)
+        length = _compact(logits_ptr, None, vocab_size, floor, vocab_size, values_ptr, ids_ptr, BLOCK)
 
     if top_p < 1:
-        goal = tl.maximum(top_p * _mass(values, length, peak, coldness, block), 1.0)
-        # All the tokens below this weigh less together than what top-p drops, since the peak alone weighs one.
-        floor = (peak + tl.log((1 - top_p) / length) / coldness).to(tl.float32)
-        length = _keep(values, ids, length, floor, length, values, ids, block)
+        goal = tl.maximum(top_p * _sum_weights(values_ptr, length, row_max, inv_temperature, BLOCK), 1.0)
+        # All tokens below this floor weigh less together than what top-p drops, since the best one alone weighs 1.
+        floor = (row_max + tl.log((1 - top_p) / length) / inv_temperature).to(tl.float32)
+        length = _compact(values_ptr, ids_ptr, length, floor, length, values_ptr, ids_ptr, BLOCK)
 
-        lowest, above = _lowest_kept(values, length, goal, peak, coldness, block)
-        ties = tl.ceil((goal - above) / tl.maximum(_weights(lowest, peak, coldness), 1e-30))
-        length = _keep(values, ids, length, lowest, tl.minimum(ties, length).to(tl.int32), values, ids, block)
+        threshold, weight_above = _find_threshold(values_ptr, length, goal, row_max, inv_temperature, BLOCK)
+        ties = tl.ceil((goal - weight_above) / tl.maximum(_weights(threshold, row_max, inv_temperature), 1e-30))
+        max_ties = tl.minimum(ties, length).to(tl.int32)
+        length = _compact(values_ptr, ids_ptr, length, threshold, max_ties, values_ptr, ids_ptr, BLOCK)
 
-    token = tl.load(ids + _pick(values, length, tl.load(settings + 4), peak, coldness, block))
+    uniform = tl.load(params_ptr + _UNIFORM)
+    token = tl.load(ids_ptr + _inverse_cdf(values_ptr, length, uniform, row_max, inv_temperature, BLOCK))
     tl.debug_barrier()
     return token
 
 
 @triton.jit
-def _pick(
-    values: tl.tensor, length: tl.tensor, uniform: tl.tensor, peak: tl.tensor, coldness: tl.tensor, block: tl.constexpr
-) -> tl.tensor:
-    """The place of the last value that weighs anything and begins within the uniform's share of the mass."""
-    goal = uniform * _mass(values, length, peak, coldness, block)
-    passed, start, place = tl.cast(0, tl.float64), 0, 0
-    while start < length and passed <= goal:
-        index = start + tl.arange(0, block)
-        weights = _weights(tl.load(values + index, index < length, other=-_INFINITY), peak, coldness).to(tl.float64)
-        begun = (passed + (tl.cumsum(weights, 0) - weights) <= goal) & (weights > 0)
-        place = tl.max(tl.where(begun, index, place))
-        passed += tl.sum(weights)
-        start += block
-    return place
-
-
-@triton.jit
-def _highest(values: tl.tensor, length: tl.tensor, block: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """The highest value and its first place. What is not a number counts as infinite."""
-    peaks, places = tl.full([block], -_INFINITY, tl.float32), tl.zeros([block], tl.int32)
-    for start in range(0, length, block):
-        index = start + tl.arange(0, block)
-        some = tl.load(values + index, index < length, other=-_INFINITY)
-        some = tl.where(some == some, some, _INFINITY)
-        places = tl.where(some > peaks, index, places)
-        peaks = tl.maximum(some, peaks)
-
-    peak = tl.max(peaks)
-    return peak, tl.min(tl.where(peaks == peak, places, length))
-
-
-@triton.jit
-def _weights(values: tl.tensor, peak: tl.tensor, coldness: tl.tensor) -> tl.tensor:
-    return tl.exp((values - peak) * coldness)
-
-
-@triton.jit
-def _mass(values: tl.tensor, length: tl.tensor, peak: tl.tensor, coldness: tl.tensor, block: tl.constexpr) -> tl.tensor:
-    sums = tl.zeros([block], tl.float32)
-    for start in range(0, length, block):
-        index = start + tl.arange(0, block)
-        sums += _weights(tl.load(values + index, index < length, other=-_INFINITY), peak, coldness)
-    return tl.sum(sums.to(tl.float64))
-
-
-@triton.jit
-def keep_highest(
-    source: tl.tensor,
+def _inverse_cdf(
+    values_ptr: tl.tensor,
     length: tl.tensor,
-    count: tl.tensor,
-    values: tl.tensor,
-    ids: tl.tensor,
-    target: tl.tensor,
-    peaks: tl.tensor,
-    block: tl.constexpr,
+    uniform: tl.tensor,
+    row_max: tl.tensor,
+    inv_temperature: tl.tensor,
+    BLOCK: tl.constexpr,
 ) -> tl.tensor:
-    """Lists the `count` highest numbers in `values` and their places in `target`, in rising order of place.
+    """Returns the index of the last candidate that has weight, and whose predecessors' share is at most `uniform`."""
+    goal = uniform * _sum_weights(values_ptr, length, row_max, inv_temperature, BLOCK)
+    cumulative = tl.cast(0, tl.float64)
+    start = 0
+    found = 0
+    while start < length and cumulative <= goal:
+        index = start + tl.arange(0, BLOCK)
+        values = tl.load(values_ptr + index, index < length, other=-_INFINITY)
+        weights = _weights(values, row_max, inv_temperature).to(tl.float64)
+        is_reached = (cumulative + (tl.cumsum(weights, 0) - weights) <= goal) & (weights > 0)
+        found = tl.max(tl.where(is_reached, index, found))
+        cumulative += tl.sum(weights)
+        start += BLOCK
+    return found
 
-    Ties go to the earlier. Returns the list's length. `values`, which may be the source, and `ids`, which may be the
-    target, need room for the whole source, and `peaks` for a block.
+
+@triton.jit
+def _max_and_argmax(values_ptr: tl.tensor, length: tl.tensor, BLOCK: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Returns the highest value and its first index. NaN counts as infinity."""
+    lane_max = tl.full([BLOCK], -_INFINITY, tl.float32)
+    lane_argmax = tl.zeros([BLOCK], tl.int32)
+    for start in range(0, length, BLOCK):
+        index = start + tl.arange(0, BLOCK)
+        values = tl.load(values_ptr + index, index < length, other=-_INFINITY)
+        values = tl.where(values == values, values, _INFINITY)
+        lane_argmax = tl.where(values > lane_max, index, lane_argmax)
+        lane_max = tl.maximum(values, lane_max)
+
+    row_max = tl.max(lane_max)
+    return row_max, tl.min(tl.where(lane_max == row_max, lane_argmax, length))
+
+
+@triton.jit
+def _weights(values: tl.tensor, row_max: tl.tensor, inv_temperature: tl.tensor) -> tl.tensor:
+    return tl.exp((values - row_max) * inv_temperature)
+
+
+@triton.jit
+def _sum_weights(
+    values_ptr: tl.tensor, length: tl.tensor, row_max: tl.tensor, inv_temperature: tl.tensor, BLOCK: tl.constexpr
+) -> tl.tensor:
+    """Returns the softmax's denominator, in float64."""
+    acc = tl.zeros([BLOCK], tl.float32)
+    for start in range(0, length, BLOCK):
+        index = start + tl.arange(0, BLOCK)
+        acc += _weights(tl.load(values_ptr + index, index < length, other=-_INFINITY), row_max, inv_temperature)
+    return tl.sum(acc.to(tl.float64))
+
+
+@triton.jit
+def select_top_k(
+    source_ptr: tl.tensor,  # [length]
+    length: tl.tensor,
+    k: tl.tensor,
+    values_ptr: tl.tensor,  # [length], which may be the source
+    ids_ptr: tl.tensor,  # [length]: scratch, which may be `out_ids_ptr`
+    out_ids_ptr: tl.tensor,  # [k]
+    lane_max_ptr: tl.tensor,  # [BLOCK]: scratch
+    BLOCK: tl.constexpr,
+) -> tl.tensor:
+    """Writes the `k` highest values to `values_ptr` and their indices to `out_ids_ptr`, and returns their number.
+
+    They are in ascending order of index, and ties go to the lower index.
     """
-    highest = tl.full([block], -_INFINITY, tl.float32)
-    for start in range(0, length, block):
-        index = start + tl.arange(0, block)
-        highest = tl.maximum(highest, tl.load(source + index, index < length, other=-_INFINITY))
-    tl.store(peaks + tl.arange(0, block), highest)
+    lane_max = tl.full([BLOCK], -_INFINITY, tl.float32)
+    for start in range(0, length, BLOCK):
+        index = start + tl.arange(0, BLOCK)
+        lane_max = tl.maximum(lane_max, tl.load(source_ptr + index, index < length, other=-_INFINITY))
+    tl.store(lane_max_ptr + tl.arange(0, BLOCK), lane_max)
     tl.debug_barrier()
 
-    # If `count` lanes reach a number, then so do `count` of the source's values.
-    floor, _ = _lowest_kept(peaks, block, count, None, None, block)
-    length = _keep(source, None, length, floor, count, values, ids, block)
-    lowest, above = _lowest_kept(values, length, count, None, None, block)
-    return _keep(values, ids, length, lowest, count - above.to(tl.int32), values, target, block)
+    # If the maxima of `k` lanes reach a value, then so do `k` of the source's values.
+    floor, _ = _find_threshold(lane_max_ptr, BLOCK, k, None, None, BLOCK)
+    length = _compact(source_ptr, None, length, floor, k, values_ptr, ids_ptr, BLOCK)
+    threshold, num_above = _find_threshold(values_ptr, length, k, None, None, BLOCK)
+    return _compact(values_ptr, ids_ptr, length, threshold, k - num_above.to(tl.int32), values_ptr, out_ids_ptr, BLOCK)
 
 
 @triton.jit
-def _lowest_kept(
-    values: tl.tensor, length: tl.tensor, goal: tl.tensor, peak: tl.tensor, coldness: tl.tensor, block: tl.constexpr
+def _find_threshold(
+    values_ptr: tl.tensor,
+    length: tl.tensor,
+    goal: tl.tensor,
+    row_max: tl.tensor,
+    inv_temperature: tl.tensor,
+    BLOCK: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The highest value from which up the weights reach the goal, or minus infinity; and the weight above that value.
+    """Returns the highest threshold at or above which the values weigh at least `goal`, and the weight above it.
 
-    Without a peak, each value weighs one.
+    The threshold is minus infinity if all values together weigh less. If `row_max` is None, each value weighs 1.
     """
-    low, high, above = tl.cast(-_INFINITY, tl.float32), tl.cast(_INFINITY, tl.float32), tl.cast(0, tl.float32)
+    low = tl.cast(-_INFINITY, tl.float32)
+    high = tl.cast(_INFINITY, tl.float32)
+    weight_above = tl.cast(0, tl.float32)
     while low < high:
-        middle = _between(low, high)
-        sums = tl.zeros([block], tl.float32)
-        over, under = sums + _INFINITY, sums - _INFINITY
-        for start in range(0, length, block):
-            index = start + tl.arange(0, block)
-            some = tl.load(values + index, index < length, other=-_INFINITY)
-            reaches = some >= middle
-            sums += tl.where(reaches, 1.0 if peak is None else _weights(some, peak, coldness), 0.0)
-            over = tl.where(reaches, tl.minimum(over, some), over)
-            under = tl.where(reaches, under, tl.maximum(under, some))
+        middle = _float_midpoint(low, high)
+        acc = tl.zeros([BLOCK], tl.float32)
+        min_kept = acc + _INFINITY
+        max_dropped = acc - _INFINITY
+        for start in range(0, length, BLOCK):
+            index = start + tl.arange(0, BLOCK)
+            values = tl.load(values_ptr + index, index < length, other=-_INFINITY)
+            is_kept = values >= middle
+            acc += tl.where(is_kept, 1.0 if row_max is None else _weights(values, row_max, inv_temperature), 0.0)
+            min_kept = tl.where(is_kept, tl.minimum(min_kept, values), min_kept)
+            max_dropped = tl.where(is_kept, max_dropped, tl.maximum(max_dropped, values))
 
-        weight = tl.sum(sums)
+        weight = tl.sum(acc)
         if weight >= goal:
-            low = tl.min(over)
+            low = tl.min(min_kept)
         else:
-            high, above = tl.max(under), weight
-    return low, above
+            high = tl.max(max_dropped)
+            weight_above = weight
+    return low, weight_above
 
 
 @triton.jit
-def _between(low: tl.tensor, high: tl.tensor) -> tl.tensor:
-    """Above `low`, and halfway to `high` by the count of floats between them: 32 halvings end any search."""
-    first, last = _ordered(low.to(tl.int32, bitcast=True)), _ordered(high.to(tl.int32, bitcast=True))
-    middle = _ordered(((first.to(tl.int64) + last + 1) >> 1).to(tl.int32)).to(tl.float32, bitcast=True)
-    return tl.where(middle > low, middle, high)  # The two zeros are equal.
+def _float_midpoint(low: tl.tensor, high: tl.tensor) -> tl.tensor:
+    """Returns a float above `low` that halves the number of floats up to `high`. So any search ends in 32 steps."""
+    low_key = _sortable_bits(low.to(tl.int32, bitcast=True))
+    high_key = _sortable_bits(high.to(tl.int32, bitcast=True))
+    middle = _sortable_bits(((low_key.to(tl.int64) + high_key + 1) >> 1).to(tl.int32)).to(tl.float32, bitcast=True)
+    return tl.where(middle > low, middle, high)  # -0.0 and 0.0 have different keys, but compare equal.
 
 
 @triton.jit
-def _ordered(bits: tl.tensor) -> tl.tensor:
-    """From a float's bits to an integer of the same order, and back."""
+def _sortable_bits(bits: tl.tensor) -> tl.tensor:
+    """Maps a float's bits to an integer that sorts as the float does. The map is its own inverse."""
     return bits ^ ((bits >> 31) & 0x7FFFFFFF)
 
 
 @triton.jit
-def _keep(
-    values: tl.tensor,
-    ids: tl.tensor,
+def _compact(
+    values_ptr: tl.tensor,
+    ids_ptr: tl.tensor,  # None if each value's id is its index
     length: tl.tensor,
-    lowest: tl.tensor,
-    ties: tl.tensor,
-    kept_values: tl.tensor,
-    kept_ids: tl.tensor,
-    block: tl.constexpr,
+    threshold: tl.tensor,
+    max_ties: tl.tensor,
+    out_values_ptr: tl.tensor,
+    out_ids_ptr: tl.tensor,
+    BLOCK: tl.constexpr,
 ) -> tl.tensor:
-    """Lists the values above the lowest, and the first `ties` that equal it, in place or not. Returns how many.
+    """Copies the values above the threshold, and the first `max_ties` that equal it, and returns their number.
 
-    Without ids, a value's id is its place.
+    The output may be the input.
     """
-    kept, ties = 0, tl.cast(ties, tl.int32)
-    for start in range(0, length, block):
-        index = start + tl.arange(0, block)
-        inside = index < length
-        some = tl.load(values + index, inside, other=-_INFINITY)
-        their_ids = index if ids is None else tl.load(ids + index, inside)
+    num_kept = 0
+    max_ties = tl.cast(max_ties, tl.int32)
+    for start in range(0, length, BLOCK):
+        index = start + tl.arange(0, BLOCK)
+        mask = index < length
+        values = tl.load(values_ptr + index, mask, other=-_INFINITY)
+        ids = index if ids_ptr is None else tl.load(ids_ptr + index, mask)
 
-        # One scan counts both kinds, each in its half of an integer.
-        higher, tied = some > lowest, inside & (some == lowest)
-        marks = higher.to(tl.int32) + (tied.to(tl.int32) << 16)
-        counts, total = tl.cumsum(marks, 0), tl.sum(marks)
-        wanted = higher | (tied & (counts >> 16 <= ties))
-        places = kept + (counts & 0xFFFF) + tl.minimum(counts >> 16, ties) - 1
+        # One scan counts both kinds: higher values in the low 16 bits, and ties in the high 16.
+        is_higher = values > threshold
+        is_tied = mask & (values == threshold)
+        flags = is_higher.to(tl.int32) + (is_tied.to(tl.int32) << 16)
+        counts = tl.cumsum(flags, 0)
+        total = tl.sum(flags)
+        is_kept = is_higher | (is_tied & (counts >> 16 <= max_ties))
+        out_index = num_kept + (counts & 0xFFFF) + tl.minimum(counts >> 16, max_ties) - 1
 
         tl.debug_barrier()
-        tl.store(kept_values + places, some, wanted)
-        tl.store(kept_ids + places, their_ids, wanted)
-        kept += (total & 0xFFFF) + tl.minimum(total >> 16, ties)
-        ties -= tl.minimum(total >> 16, ties)
+        tl.store(out_values_ptr + out_index, values, is_kept)
+        tl.store(out_ids_ptr + out_index, ids, is_kept)
+        num_kept += (total & 0xFFFF) + tl.minimum(total >> 16, max_ties)
+        max_ties -= tl.minimum(total >> 16, max_ties)
 
     tl.debug_barrier()
-    return kept
+    return num_kept

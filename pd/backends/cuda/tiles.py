@@ -1,12 +1,13 @@
-"""One tile of a matmul, for linear layers and experts alike.
+"""Computes one output tile of a matmul, for linear layers and MoE experts alike.
 
-A result is a chain of matrix instructions along the inputs, each of which adds a few products to the sum so far.
-Other rows and other outputs never enter that chain. So the count of rows may choose how many rows and outputs a tile
-has, its warps, and how far its loads run ahead. It may not choose the chain: the instruction, the `depth` of a step
-(after which FP8 weights are scaled), or where the inputs are cut into parts. Those follow from the weights alone.
+M counts tokens, N output features and K input features. Each result is a chain of matrix instructions along K, and no
+other token or output enters that chain. So the batch size may choose BLOCK_M, BLOCK_N, the warps and the pipeline's
+stages. It may not choose the chain: the instruction, BLOCK_K (after which FP8 weights are scaled), or the split-K
+boundaries. Those follow from the weights alone.
 
-The weights are the left factor, and a tile has at least 64 outputs. That way one row takes the same instruction as a
-thousand: Hopper's needs a left factor of 64 lines, and would otherwise give way to an older one when rows are few.
+The weights are the left operand, so a tile is [BLOCK_N, BLOCK_M], and BLOCK_N is at least 64. That way one token uses
+the same instruction as a thousand: Hopper's needs a left operand of 64 rows, and with the tokens on the left a small
+batch would fall back to an older one.
 """
 
 import math
@@ -22,100 +23,119 @@ from pd.backends.cuda.dtypes import dot, fp8_as_bytes, load_as
 from pd.backends.cuda.launcher import TritonLauncher
 from pd.backends.cuda.rowwise import logistic
 
-_STEP_BYTES = 128
+_BLOCK_K_BYTES = 128
 
 
 class WeightStack(NamedTuple):
-    """A stack of matrices. FP8 weights have a scale for each block; for other weights the block's sides are zero."""
+    """A kernel argument for weights shaped [matrices, N, K].
 
-    start: Tensor
-    member_stride: int
-    stride: int
-    scales: Tensor
-    scale_member_stride: int
-    scale_stride: int
-    block_height: tl.constexpr
-    block_width: tl.constexpr
+    FP8 weights have one scale for each block of [scale_block_n, scale_block_k]. For other weights both sides are 0.
+    """
+
+    ptr: Tensor
+    matrix_stride: int
+    row_stride: int
+    scales_ptr: Tensor
+    scale_matrix_stride: int
+    scale_row_stride: int
+    scale_block_n: tl.constexpr
+    scale_block_k: tl.constexpr
 
 
 class TileConfig(NamedTuple):
-    rows: int
-    outputs: int
-    warps: int
+    """The parts of a matmul's configuration that may depend on the batch size."""
 
-    def options(self, ops: TritonLauncher, source: Tensor, *matrices: LinearWeight) -> dict[str, int]:
-        depth = min(_depth(matrix, ops.dtype) for matrix in matrices)
-        weight_bytes = sum(matrix.data.itemsize for matrix in matrices)
-        stage_bytes = depth * (self.rows * source.itemsize + self.outputs * weight_bytes)
-        widens = any(matrix.block_size for matrix in matrices)  # which takes shared memory too
-        stages = ops.stages(stage_bytes, programs=2 if self.warps < 8 or widens else 1)
-        sides = {"tile_rows": self.rows, "tile_outputs": self.outputs, "depth": depth}
-        return sides | {"num_warps": self.warps, "num_stages": stages}
+    block_m: int
+    block_n: int
+    num_warps: int
+
+    def launch_options(self, ops: TritonLauncher, x: Tensor, *weights: LinearWeight) -> dict[str, int]:
+        """Returns the block sizes, warps and stages of a kernel that multiplies `x` with all these weights."""
+        block_k = min(_block_k(weight, ops.dtype) for weight in weights)
+        weight_bytes = sum(weight.data.itemsize for weight in weights)
+        stage_bytes = block_k * (self.block_m * x.itemsize + self.block_n * weight_bytes)
+        has_fp8 = any(weight.block_size for weight in weights)  # Upcasting them takes shared memory too.
+        programs_per_sm = 2 if self.num_warps < 8 or has_fp8 else 1
+        return {
+            "BLOCK_M": self.block_m,
+            "BLOCK_N": self.block_n,
+            "BLOCK_K": block_k,
+            "num_warps": self.num_warps,
+            "num_stages": ops.num_stages(stage_bytes, programs_per_sm),
+        }
 
 
-def weight_stack(matrix: LinearWeight | None) -> WeightStack | None:
-    if matrix is None:
+def weight_stack(weight: LinearWeight | None) -> WeightStack | None:
+    if weight is None:
         return None
-    weights = fp8_as_bytes(matrix.data), matrix.data.stride(0), matrix.data.stride(1)
-    if matrix.scales is None or matrix.block_size is None:
-        return WeightStack(*weights, fp8_as_bytes(matrix.data), 0, 0, tl.constexpr(0), tl.constexpr(0))
-    scales = matrix.scales, matrix.scales.stride(0), matrix.scales.stride(1)
-    return WeightStack(*weights, *scales, *map(tl.constexpr, matrix.block_size))
+    data = fp8_as_bytes(weight.data), weight.data.stride(0), weight.data.stride(1)
+    if weight.scales is None or weight.block_size is None:
+        # A tuple's field may not be None, so the unused scales point at the weights.
+        return WeightStack(*data, fp8_as_bytes(weight.data), 0, 0, tl.constexpr(0), tl.constexpr(0))
+    scales = weight.scales, weight.scales.stride(0), weight.scales.stride(1)
+    return WeightStack(*data, *scales, *map(tl.constexpr, weight.block_size))
 
 
-def _depth(matrix: LinearWeight, widened: torch.dtype) -> int:
-    if matrix.block_size:
-        return math.gcd(_STEP_BYTES // widened.itemsize, matrix.block_size[1])
-    return _STEP_BYTES // matrix.data.itemsize
+def _block_k(weight: LinearWeight, compute_dtype: torch.dtype) -> int:
+    """Returns the step along K. For FP8 weights it never crosses a boundary between two scales."""
+    if weight.block_size:
+        return math.gcd(_BLOCK_K_BYTES // compute_dtype.itemsize, weight.block_size[1])
+    return _BLOCK_K_BYTES // weight.data.itemsize
 
 
 @triton.jit
 def matmul_tile(
-    starts: tl.tensor,
-    live: tl.tensor,
-    stack: WeightStack,
-    up: WeightStack,
-    member: tl.tensor,
-    output: tl.tensor,
-    outputs: tl.tensor,
-    inputs: tl.tensor,
-    depth: tl.constexpr,
-    dtype: tl.constexpr,
+    x_ptrs: tl.tensor,  # [BLOCK_M]: the start of each token's input
+    token_mask: tl.tensor,  # [BLOCK_M]
+    weights: WeightStack,
+    up: WeightStack,  # or None
+    matrix: tl.tensor,
+    offs_n: tl.tensor,  # [BLOCK_N]
+    out_features: tl.tensor,
+    in_features: tl.tensor,
+    BLOCK_K: tl.constexpr,
+    DTYPE: tl.constexpr,
 ) -> tl.tensor:
-    """[outputs, rows]: a member's products with the rows at these starts. Unless `up` is None, they gate its."""
-    total = tl.full((output.shape[0], starts.shape[0]), 0, tl.float32)
-    other = total
-    for first in range(0, inputs, depth):
-        column = first + tl.arange(0, depth)
-        rows = tl.load(starts[None, :] + column[:, None], mask=live[None, :] & (column[:, None] < inputs), other=0)
-        total = _step(total, rows, stack, member, output, outputs, first, inputs, dtype)
+    """Returns one tile, [BLOCK_N, BLOCK_M], of `weights[matrix] @ x.T`.
+
+    If `up` is given, the tile is that of `silu(weights[matrix] @ x.T) * (up[matrix] @ x.T)`.
+    """
+    acc = tl.full((offs_n.shape[0], x_ptrs.shape[0]), 0, tl.float32)
+    up_acc = acc
+    for k in range(0, in_features, BLOCK_K):
+        offs_k = k + tl.arange(0, BLOCK_K)
+        mask = token_mask[None, :] & (offs_k[:, None] < in_features)
+        x = tl.load(x_ptrs[None, :] + offs_k[:, None], mask=mask, other=0)  # [BLOCK_K, BLOCK_M]
+        acc = _accumulate(acc, x, weights, matrix, offs_n, out_features, k, in_features, DTYPE)
         if up is not None:
-            other = _step(other, rows, up, member, output, outputs, first, inputs, dtype)
+            up_acc = _accumulate(up_acc, x, up, matrix, offs_n, out_features, k, in_features, DTYPE)
 
     if up is not None:
-        total = total * logistic(total) * other
-    return total
+        acc = acc * logistic(acc) * up_acc
+    return acc
 
 
 @triton.jit
-def _step(
-    total: tl.tensor,
-    rows: tl.tensor,
-    stack: WeightStack,
-    member: tl.tensor,
-    output: tl.tensor,
-    outputs: tl.tensor,
-    first: tl.tensor,
-    inputs: tl.tensor,
-    dtype: tl.constexpr,
+def _accumulate(
+    acc: tl.tensor,  # [BLOCK_N, BLOCK_M]
+    x: tl.tensor,  # [BLOCK_K, BLOCK_M]
+    weights: WeightStack,
+    matrix: tl.tensor,
+    offs_n: tl.tensor,
+    out_features: tl.tensor,
+    k: tl.tensor,
+    in_features: tl.tensor,
+    DTYPE: tl.constexpr,
 ) -> tl.tensor:
-    column = first + tl.arange(0, rows.shape[0])[None, :]
-    starts = stack.start + member.to(tl.int64) * stack.member_stride + output[:, None].to(tl.int64) * stack.stride
-    weights = load_as(starts + column, (output[:, None] < outputs) & (column < inputs), dtype)
-    if stack.block_width == 0:
-        total = dot(weights, rows, total, dtype)
+    """Returns `acc` plus the product of `x` and the weights' BLOCK_K columns from `k` on."""
+    offs_k = k + tl.arange(0, x.shape[0])[None, :]
+    matrix_ptr = weights.ptr + matrix.to(tl.int64) * weights.matrix_stride
+    row_ptrs = matrix_ptr + offs_n[:, None].to(tl.int64) * weights.row_stride
+    w = load_as(row_ptrs + offs_k, (offs_n[:, None] < out_features) & (offs_k < in_features), DTYPE)
+    if weights.scale_block_k == 0:
+        acc = dot(w, x, acc, DTYPE)
     else:
-        block = output // stack.block_height * stack.scale_stride + first // stack.block_width
-        scales = tl.load(stack.scales + member * stack.scale_member_stride + block, mask=output < outputs)
-        total = tl.fma(dot(weights, rows, None, dtype), scales[:, None], total)
-    return total
+        block = offs_n // weights.scale_block_n * weights.scale_row_stride + k // weights.scale_block_k
+        scales = tl.load(weights.scales_ptr + matrix * weights.scale_matrix_stride + block, mask=offs_n < out_features)
+        acc = tl.fma(dot(w, x, None, DTYPE), scales[:, None], acc)
+    return acc

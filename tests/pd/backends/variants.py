@@ -1,4 +1,4 @@
-"""The back ends that the operations' tests run on."""
+"""The backends that the operations' tests run on."""
 
 import functools
 import os
@@ -15,25 +15,27 @@ FP8 = torch.float8_e4m3fn
 
 @dataclass(frozen=True)
 class Variant:
+    """One backend with its dtypes."""
+
     dtype: torch.dtype
     cache_dtype: torch.dtype
-    isa: Isa | None = None  # of the cpu back end
-    device: str | None = None  # of the cuda back end
+    isa: Isa | None = None  # of the cpu backend
+    device: str | None = None  # of the cuda backend
 
     @property
     def rounding(self):
-        """The error that comes of rounding the factors of attention and of experts, as a GPU's matrix units need."""
+        """The extra error from rounding the operands of attention and of the experts, as a GPU's tensor cores need."""
         return 8 * torch.finfo(self.dtype).eps if self.device and self.dtype is not torch.float32 else 0
 
     def afford(self, whole, *, interpreted):
-        """A test's size, of which Triton's interpreter has time for less."""
+        """Returns a test's size: a smaller one under Triton's interpreter, which is slow."""
         return interpreted if self.device == "cpu" else whole
 
 
 _INTERPRETED = [
     pytest.mark.triton,
     pytest.mark.skipif(os.environ.get("TRITON_INTERPRET") != "1", reason="needs TRITON_INTERPRET=1"),
-    pytest.mark.filterwarnings("ignore::RuntimeWarning"),  # numpy's, on infinities that a GPU takes in silence
+    pytest.mark.filterwarnings("ignore::RuntimeWarning"),  # numpy's, about infinities, which a GPU accepts
 ]
 _ON_A_GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
 
@@ -44,7 +46,7 @@ REFERENCE = [
 CPU = [
     pytest.param(Variant(torch.float32, torch.float32, Isa.PORTABLE), id="portable-float32"),
     pytest.param(Variant(torch.bfloat16, torch.bfloat16, Isa.PORTABLE), id="portable-bfloat16"),
-    # Other hosts spell its one instruction out. That has no bearing on attention, so this variant stands for FP8.
+    # Other hosts emulate its one instruction. That has no bearing on attention, so this variant stands for FP8.
     pytest.param(Variant(torch.bfloat16, FP8, Isa.AVX512_BF16), id="avx512-bfloat16"),
 ]
 INTERPRETER = [  # It cannot multiply bfloat16.
@@ -65,7 +67,7 @@ def on(variants):
 
 
 class Ferry:
-    """A back end on another device, for tensors of the host: their whole memory goes there and back with each call."""
+    """Wraps a backend on another device so that it takes host tensors. Each call copies their storage there and back."""
 
     def __init__(self, ops):
         self._ops = ops
@@ -75,22 +77,24 @@ class Ferry:
         return functools.partial(self._call, found) if callable(found) else found
 
     def _call(self, operation, *arguments, **named):
-        memories = {}
+        storages = {}
 
-        def there(tensor):
-            home = torch.empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())
-            _, away = memories.setdefault(home.data_ptr(), (home, home.to(self._ops.device, copy=True)))
-            place = tensor.storage_offset(), tensor.shape, tensor.stride()
-            return away.new_empty(0, dtype=tensor.dtype).set_(away.untyped_storage(), *place)
+        def to_device(tensor):
+            on_host = torch.empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())
+            _, on_device = storages.setdefault(on_host.data_ptr(), (on_host, on_host.to(self._ops.device, copy=True)))
+            view = tensor.storage_offset(), tensor.shape, tensor.stride()
+            return on_device.new_empty(0, dtype=tensor.dtype).set_(on_device.untyped_storage(), *view)
 
-        result = operation(*_each(there, arguments), **{name: _each(there, value) for name, value in named.items()})
-        for home, away in memories.values():
-            home.copy_(away)
+        result = operation(
+            *_each(to_device, arguments), **{name: _each(to_device, value) for name, value in named.items()}
+        )
+        for on_host, on_device in storages.values():
+            on_host.copy_(on_device)
         return _each(torch.Tensor.cpu, result)
 
 
 def _each(move, value):
-    """Matrices stay where their back end put them."""
+    """Applies `move` to every tensor in an argument. Weights stay where their backend put them."""
     if isinstance(value, torch.Tensor):
         return move(value)
     if isinstance(value, Batch):

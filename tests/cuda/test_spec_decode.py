@@ -1,4 +1,4 @@
-"""Trees and the multi-token-prediction layer through the cuda back end: under Triton's interpreter, or on a GPU."""
+"""Trees and the multi-token-prediction layer through the cuda backend: under Triton's interpreter, or on a GPU."""
 
 import pytest
 

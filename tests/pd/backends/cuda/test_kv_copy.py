@@ -1,4 +1,4 @@
-"""Copies and checksums of ranges on a device, and the checksum's twin on the host, against plain Python."""
+"""Copies and checksums of ranges on a device, and the same checksum on the host, against plain Python."""
 
 import itertools
 import mmap
@@ -10,10 +10,10 @@ import pytest
 import torch
 
 from tests.pd.backends.variants import GPU, INTERPRETER, on
-from wire.kv import checksum as sums
+from wire.kv import checksum
 from wire.kv.plan import Copies, Ranges
 
-ranges = pytest.importorskip("pd.backends.cuda.kv_copy")
+kv_copy = pytest.importorskip("pd.backends.cuda.kv_copy")
 pytestmark = on([INTERPRETER[0], GPU[0]])
 
 POOL = 2**20
@@ -27,10 +27,12 @@ LENGTHS = {
 
 
 def scattered(lengths, seed):
-    """Ranges of these lengths, out of order and with gaps between them."""
-    offsets, end = [0] * len(lengths), 0
+    """Returns ranges of these lengths, out of order and with gaps between them."""
+    offsets = [0] * len(lengths)
+    end = 0
     for index in random.Random(seed).sample(range(len(lengths)), len(lengths)):
-        offsets[index], end = end + 16, end + 16 + lengths[index]
+        offsets[index] = end + 16
+        end = offsets[index] + lengths[index]
     return Ranges(np.array(offsets, np.int64), np.array(lengths, np.int64))
 
 
@@ -56,9 +58,11 @@ def plain_sum(stream):
 
 @pytest.mark.parametrize("lengths", LENGTHS.values(), ids=LENGTHS)
 def test_a_copy_writes_its_ranges_and_nothing_else(variant, lengths):
-    source, expected = random.Random(0).randbytes(POOL), bytearray(random.Random(1).randbytes(POOL))
-    target, copies = on_device(expected, variant), Copies(scattered(lengths, 2), scattered(lengths, 3))
-    ranges.copy(on_device(source, variant), target, copies)
+    source = random.Random(0).randbytes(POOL)
+    expected = bytearray(random.Random(1).randbytes(POOL))
+    target = on_device(expected, variant)
+    copies = Copies(scattered(lengths, 2), scattered(lengths, 3))
+    kv_copy.copy(on_device(source, variant), target, copies)
 
     for here, there in zip(copies.source.slices(), copies.target.slices(), strict=True):
         expected[there] = source[here]
@@ -67,16 +71,18 @@ def test_a_copy_writes_its_ranges_and_nothing_else(variant, lengths):
 
 @pytest.mark.parametrize("lengths", LENGTHS.values(), ids=LENGTHS)
 def test_device_and_host_give_the_same_sum(variant, lengths):
-    pool, places = random.Random(0).randbytes(POOL), scattered(lengths, 2)
-    expected = plain_sum(b"".join(pool[piece] for piece in places.slices()))
-    assert ranges.weighted_sum(on_device(pool, variant), places).item() == expected
-    assert sums.weighted_sum(np.frombuffer(pool, np.uint8), places) == expected
+    pool = random.Random(0).randbytes(POOL)
+    ranges = scattered(lengths, 2)
+    expected = plain_sum(b"".join(pool[piece] for piece in ranges.slices()))
+    assert kv_copy.weighted_sum(on_device(pool, variant), ranges).item() == expected
+    assert checksum.weighted_sum(np.frombuffer(pool, np.uint8), ranges) == expected
 
 
 @pytest.mark.parametrize("length", [64, 36])
 def test_offsets_pass_32_bits(variant, length):
     """The host maps pages only as they are touched."""
-    size, data = 2**32 + 2**16, random.Random(0).randbytes(length)
+    size = 2**32 + 2**16
+    data = random.Random(0).randbytes(length)
     if variant.device == "cpu":
         pool = torch.frombuffer(mmap.mmap(-1, size), dtype=torch.uint8)
     else:
@@ -84,9 +90,9 @@ def test_offsets_pass_32_bits(variant, length):
     first, second = (Ranges(np.array([2**32 + offset]), np.array([length])) for offset in (16, 4096))
     pool[2**32 + 16 :][:length] = on_device(data, variant)
 
-    ranges.copy(pool, pool, Copies(first, second))
+    kv_copy.copy(pool, pool, Copies(first, second))
     assert pool[2**32 + 4096 :][:length].cpu().numpy().tobytes() == data
-    assert ranges.weighted_sum(pool, second).item() == plain_sum(data)
+    assert kv_copy.weighted_sum(pool, second).item() == plain_sum(data)
 
 
 @pytest.mark.parametrize(
@@ -101,5 +107,5 @@ def test_offsets_pass_32_bits(variant, length):
 def test_a_bad_copy_is_refused_before_a_byte_moves(variant, source, target, cause):
     pools = on_device(64 * b"\1", variant), on_device(bytes(64), variant)
     with pytest.raises(ValueError, match=cause):
-        ranges.copy(*pools, Copies(*(Ranges(*np.array([pair]).T) for pair in (source, target))))
+        kv_copy.copy(*pools, Copies(*(Ranges(*np.array([pair]).T) for pair in (source, target))))
     assert not pools[1].any()

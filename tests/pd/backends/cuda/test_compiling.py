@@ -1,4 +1,4 @@
-"""Each kernel of the cuda back end compiles for each target, at the published models' shapes."""
+"""Each kernel of the cuda backend compiles for each target, at the published models' shapes."""
 
 import ast
 import contextlib
@@ -15,11 +15,11 @@ import pd.backends.cuda
 pytestmark = [pytest.mark.triton, pytest.mark.timeout(1200)]
 
 SHARED_BYTES = {"sm_80": 163 * 1024, "sm_90": 227 * 1024, "gfx942": 64 * 1024}
-"""The most that one block may have."""
+"""The most shared memory that one thread block may have."""
 
 
 def entry_kernels():
-    """The jit functions that no other one calls."""
+    """Returns the names of the jit functions that no other jit function calls."""
     modules = {path.stem: ast.parse(path.read_text()) for path in Path(pd.backends.cuda.__file__).parent.glob("*.py")}
     entries, shared = set(), set()
     for module, tree in modules.items():
@@ -33,18 +33,18 @@ def entry_kernels():
 
 @pytest.fixture(scope="module")
 def compilers(tmp_path_factory):
-    """All at once, each with the file that it prints to."""
-    folder = tmp_path_factory.mktemp("compiled")
-    environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(folder)}
+    """Starts a compiler process for every target at once, and yields each with the file that it prints to."""
+    directory = tmp_path_factory.mktemp("compiled")
+    environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(directory)}
     with contextlib.ExitStack() as stack:
         started = {}
         for target, shared_bytes in SHARED_BYTES.items():
-            command = [sys.executable, "-m", "tests.pd.backends.compiler", target, str(shared_bytes)]
-            output = stack.enter_context((folder / target).open("w"))
-            process = subprocess.Popen(command, cwd=Path(__file__).parents[3], env=environment, stdout=output)
+            command = [sys.executable, "-m", "tests.pd.backends.cuda.compiler", target, str(shared_bytes)]
+            output = stack.enter_context((directory / target).open("w"))
+            process = subprocess.Popen(command, cwd=Path(__file__).parents[4], env=environment, stdout=output)
             stack.enter_context(process)
             stack.callback(process.kill)
-            started[target] = process, folder / target
+            started[target] = process, directory / target
         yield started
 
 
@@ -61,9 +61,9 @@ def test_every_kernel_compiles_and_fits_in_shared_memory(compilers, target):
     ("target", "instruction"), [("sm_80", "m16n8k16"), ("sm_90", "m64k16"), ("gfx942", "16x16x16")]
 )
 def test_every_tile_of_a_matmul_takes_one_matrix_instruction(compilers, target, instruction):
-    """Hopper's instruction also names its count of rows, which is left out. Precise matrices take none."""
+    """Hopper's instruction also names its number of tokens, which is left out. float32 weights use no instruction."""
     process, output = compilers[target]
     assert process.wait() == 0
     kernels = map(json.loads, output.read_text().splitlines())
-    matmuls = [each for each in kernels if each["kernel"].endswith(("._linear", "._multiply_picks"))]
+    matmuls = [each for each in kernels if each["kernel"].endswith(("._linear_kernel", "._grouped_matmul_kernel"))]
     assert {shape for each in matmuls for shape in each["bfloat16 instructions"]} == {instruction}

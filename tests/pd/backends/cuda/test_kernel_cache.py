@@ -39,7 +39,7 @@ def compile_fill(tmp_path, monkeypatch):
     return compile_fill
 
 
-def folder_of(kernel):
+def directory_of(kernel):
     return Path(kernel.metadata_group["fill.cubin"]).parent
 
 
@@ -52,21 +52,21 @@ def flip_a_bit(path):
 @pytest.mark.parametrize("damage", [flip_a_bit, lambda path: path.write_bytes(b""), Path.unlink])
 def test_damage_to_any_file_costs_one_rebuild(compile_fill, damage):
     good, _ = compile_fill()
-    for path in sorted(folder_of(good).iterdir()):
+    for path in sorted(directory_of(good).iterdir()):
         damage(path)
         rebuilt, was_cached = compile_fill()
         assert (rebuilt.kernel, was_cached) == (good.kernel, False), path.name
         assert compile_fill()[1]
 
 
-def test_kernels_are_kept_in_the_cache_folder(compile_fill, tmp_path):
-    assert folder_of(compile_fill()[0]).parent == tmp_path / "triton"
+def test_kernels_are_kept_in_the_cache_directory(compile_fill, tmp_path):
+    assert directory_of(compile_fill()[0]).parent == tmp_path / "triton"
 
 
 def test_another_kernels_files_are_not_taken(compile_fill):
     (one, _), (two, _) = compile_fill(1), compile_fill(2)
     assert one.kernel != two.kernel
-    shutil.copytree(folder_of(two), folder_of(one), dirs_exist_ok=True)
+    shutil.copytree(directory_of(two), directory_of(one), dirs_exist_ok=True)
     assert compile_fill(1)[0].kernel == one.kernel
 
 

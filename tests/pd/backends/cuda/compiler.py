@@ -14,8 +14,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from pd.backends.base import Batch, Fp8Weight
-from pd.backends.cuda import kv_copy as ranges
-from pd.backends.cuda import sampling
+from pd.backends.cuda import kv_copy, sampling
 from pd.backends.cuda.backend import CudaBackend
 from pd.core.sampling import RowSampling
 from pd.models.loader import WeightLoader
@@ -36,16 +35,16 @@ LAYERS = 4  # Each kind of layer is among every model's first four.
 
 
 class Fp8Weights(MetaWeights):
-    def __init__(self, scaling):
-        self._scaling = scaling
+    def __init__(self, fp8_config):
+        self._fp8_config = fp8_config
 
-    def read_fp8(self, cut):
-        if self._scaling is None:
+    def read_fp8(self, weight_slice):
+        if self._fp8_config is None:
             return None
-        numbers, block = self.read(cut).to(torch.float8_e4m3fn), self._scaling.weight_block_size
-        return Fp8Weight(
-            numbers, torch.empty(len(numbers) // block[0], numbers.shape[1] // block[1], device=META), block
-        )
+        data = self.read(weight_slice).to(torch.float8_e4m3fn)
+        block = self._fp8_config.weight_block_size
+        scales = torch.empty(len(data) // block[0], data.shape[1] // block[1], device=META)
+        return Fp8Weight(data, scales, block)
 
 
 def holds_none(argument):
@@ -83,14 +82,14 @@ def cache_of(config, dtype):
     return cache
 
 
-def run_model(fields, dtype, cache_dtypes, row_counts):
+def run_model(fields, dtype, cache_dtypes, batch_sizes):
     config = parse_config(fields | {"num_hidden_layers": LAYERS})
     ops = CudaBackend(getattr(torch, dtype), META)
     model = config.build(WeightLoader(Fp8Weights(config.quantization_config), ops, TPGroup()))
 
-    for rows in row_counts:
+    for rows in batch_sizes:
         shapes = *3 * [(rows,)], (SEQUENCES + 1,), (SEQUENCES, config.context // PAGE), (SEQUENCES, 2), (rows,)
-        shapes += ((SEQUENCES + 1,),) * (rows == row_counts[1])  # With parents, as on a node that speculates.
+        shapes += ((SEQUENCES + 1,),) * (rows == batch_sizes[1])  # With parents, as on a node that speculates.
         batch = Batch(*(torch.empty(shape, dtype=torch.int32, device=META) for shape in shapes))
         for cache_dtype in cache_dtypes:
             hidden = model.forward(batch, cache_of(config, cache_dtype))
@@ -102,16 +101,16 @@ def move_ranges():
     pool = torch.empty(2**36, dtype=torch.uint8, device=META)
     for length in (4, 2**21):
         source, target = (Ranges(np.array([offset]), np.array([length])) for offset in (0, 2**35))
-        ranges.copy(pool, pool, Copies(source, target))
-        ranges.weighted_sum(pool, target)
+        kv_copy.copy(pool, pool, Copies(source, target))
+        kv_copy.weighted_sum(pool, target)
 
 
 def matrix_instructions(compiled):
-    """The shapes of those for bfloat16."""
+    """Returns the shapes of the bfloat16 matrix instructions in a compiled kernel."""
     if "amdgcn" in compiled.asm:
         return set(re.findall(r"v_mfma_f32_(\w+?)_?bf16", compiled.asm["amdgcn"]))
     found = re.findall(r"(wg)?mma\S*\.(m\d+)(n\d+)(k\d+)\S*bf16", compiled.asm["ptx"])
-    return {outputs + ("" if hopper else rows) + depth for hopper, outputs, rows, depth in found}
+    return {m + ("" if hopper else n) + k for hopper, m, n, k in found}
 
 
 def main(name, shared_bytes):

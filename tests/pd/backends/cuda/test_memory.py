@@ -38,29 +38,32 @@ on_each_device = pytest.mark.parametrize(
 on_a_gpu = pytest.mark.parametrize("device", [pytest.param("cuda:0", marks=ON_A_GPU)])
 
 
-def ways(marks, *names):
+def routes(marks, *names):
     return [pytest.param(name, marks=marks) for name in names]
 
 
 @on_each_device
-def test_a_stage_packs_ranges_and_unpacks_them_elsewhere(device):
-    pool, contents = make_pool(device, 2**16, shareable=True), source_bytes(2**16)
+def test_a_staging_buffer_packs_ranges_and_unpacks_them_elsewhere(device):
+    pool = make_pool(device, 2**16, shareable=True)
+    contents = source_bytes(2**16)
     assert not bytes_of(pool).any()
     fill(pool, contents)
-    stage = pool.new_staging_buffer()
+    staging = pool.new_staging_buffer()
 
-    stage.copy_from_pool(ranges((40_000, 20), (8, 9_000)))
+    staging.copy_from_pool(ranges((40_000, 20), (8, 9_000)))
     packed = np.concatenate([contents[40_000:40_020], contents[8:9_008]])
-    assert np.array_equal(stage.bytes[:9_020], packed)
+    assert np.array_equal(staging.bytes[:9_020], packed)
 
-    stage.copy_to_pool(ranges((50_000, 9_016), (4, 4)))
-    contents[50_000:59_016], contents[4:8] = packed[:-4], packed[-4:]
+    staging.copy_to_pool(ranges((50_000, 9_016), (4, 4)))
+    contents[50_000:59_016] = packed[:-4]
+    contents[4:8] = packed[-4:]
     assert np.array_equal(bytes_of(pool), contents)
 
 
 @on_each_device
-def test_a_checksum_is_the_one_that_a_host_peer_takes(device):
-    pool, contents = make_pool(device, 2**16, shareable=True), source_bytes(2**16)
+def test_a_checksum_equals_the_one_that_a_host_peer_computes(device):
+    pool = make_pool(device, 2**16, shareable=True)
+    contents = source_bytes(2**16)
     fill(pool, contents)
     host = HostBytes(np.concatenate([contents[30_000:50_000], contents[:64]]))
     expected = host.checksum(ranges((0, 20_064)), peer_on_device=True)
@@ -68,15 +71,15 @@ def test_a_checksum_is_the_one_that_a_host_peer_takes(device):
 
 
 @pytest.mark.parametrize(
-    "way",
+    "route",
     [
-        *ways(INTERPRETED, "tcp from cpu to cpu", "tcp from cpu", "tcp to cpu"),
-        *ways(ON_A_GPU, "ipc from cuda:0 to cuda:0", "tcp from cuda:0 to cuda:0", "tcp from cuda:0", "tcp to cuda:0"),
-        *ways(ON_TWO_GPUS, "ipc from cuda:1 to cuda:0"),
+        *routes(INTERPRETED, "tcp from cpu to cpu", "tcp from cpu", "tcp to cpu"),
+        *routes(ON_A_GPU, "ipc from cuda:0 to cuda:0", "tcp from cuda:0 to cuda:0", "tcp from cuda:0", "tcp to cuda:0"),
+        *routes(ON_TWO_GPUS, "ipc from cuda:1 to cuda:0"),
     ],
 )
-def test_a_prompts_kv_is_handed_to_another_process(way):
-    node = DecodeEnd(options_for(way))
+def test_a_prompts_kv_is_handed_to_another_process(route):
+    node = DecodeEnd(options_for(route))
     with contextlib.closing(node.listener), node.prefill(AttemptId("only", 1), seed=1) as (tenancy, writer):
         node.run_until(lambda: tenancy.state in (TenancyState.COMPLETE, TenancyState.FREE))
         assert writer.result() is None
@@ -85,9 +88,10 @@ def test_a_prompts_kv_is_handed_to_another_process(way):
 
 
 @on_each_device
-def test_a_transfer_larger_than_the_stage_arrives_whole(device):
+def test_a_transfer_larger_than_the_staging_buffer_arrives_whole(device):
     options = options_for(f"tcp from {device} to {device}")
-    receiver, copies = Receiver(options), in_place(3, 3 * 2**20)
+    receiver = Receiver(options)
+    copies = in_place(3, 3 * 2**20)
     with contextlib.closing(receiver.listener), contextlib.closing(Writer(options).link_to(receiver)) as link:
         link.write(TENANCY_ID, copies)
     assert receiver.pool.new_staging_buffer().size < copies.source.size
@@ -104,7 +108,7 @@ def test_no_byte_of_a_killed_ipc_writer_lands_once_its_link_is_down(device):
         writer.start("write_for_ever", in_place(256, SIZE // 256))
         wait_until(lambda: receiver.bytes[-1])
         writer.process.kill()
-        receiver.allocate_for_transfer("down")
+        receiver.expect("down")
         fill(receiver.pool, np.zeros(SIZE, np.uint8))
     assert not receiver.bytes.any()
 
