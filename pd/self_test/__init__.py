@@ -1,8 +1,15 @@
-"""The self-test that a GPU node runs before it joins a cluster.
+"""The self-test that a GPU node runs before it joins a cluster. It checks correctness and batch invariance.
 
-`tracing` finds the operations that the model calls, and their shapes. `cases` builds a synthetic call for each, from
-the random tensors of `inputs`. `operations` runs every case on the device and on the reference back end, and compares
-the results. `probe` then runs one prompt through the whole model in several batches, and compares the bits.
+The first part checks each operation by itself, on every rank:
 
-Nothing here depends on the cuda back end, so the tests also run it on the cpu.
+- `tracing` runs one forward pass, and records which operations the model calls and with which shapes.
+- `cases` builds a synthetic call for each of them, from the seeded random tensors of `inputs`.
+- `operations` runs every case on the device and on the reference backend, and compares the results. It then repeats the
+  case in batches of other sizes, and compares the bits.
+
+The second part, `probe`, runs one prompt through the whole model alone, in chunks and in large batches, and compares
+the bits. It covers what lies between the operations: CUDA graphs, padding and the all-reduce.
+
+A wrong result stops the start-up. Bits that depend on the batch only make the node report `exact: false`.
+Nothing here depends on the cuda backend, so the tests also run it on the CPU.
 """

@@ -1,10 +1,11 @@
-"""A synthetic call for each of a back end's operations.
+"""Builds a synthetic call for each of a backend's operations.
 
-A builder takes the arguments of a traced call, and makes random ones of the same shapes and dtypes. It returns a
-function that runs the operation on a batch, and gives tensors with one row for each of the batch's.
+A builder takes the arguments of a traced call, under the names that `Backend` gives them, and makes random ones of the
+same shapes and dtypes. It returns a function that runs the operation on one synthetic batch, and returns tensors with
+one row for each token of that batch.
 
-An operation that ranks numbers would turn a rounding error into another answer. Its inputs are therefore made so that
-rounding cannot change the ranking.
+An operation that ranks numbers would turn a rounding error into a different answer. Its inputs are therefore made so
+that rounding cannot change the ranking.
 """
 
 import math
@@ -19,23 +20,24 @@ from pd.backends.base import Batch, ExpertWeights, LinearWeight, QKNorm, TensorP
 from pd.backends.reference import ReferenceBackend
 from pd.core.page_pool import pages_for
 from pd.core.sampling import RowSampling
-from pd.self_test.inputs import SEQUENCE_ROWS, InputFactory, SyntheticBatch
+from pd.self_test.inputs import SEQUENCE_TOKENS, InputFactory, SyntheticBatch
 
 Run = Callable[[SyntheticBatch], Sequence[Tensor]]
 
 _ATTENTION_END = 520
-"""The last rows of a context this long lie on both sides of a border between the attention kernels' splits."""
+"""The last tokens of a context this long lie on both sides of a boundary between the attention kernels' KV splits."""
 
 _STORE_START = 9
 _ROUTING_CANDIDATES = 256
 _ROUTING_TRIALS = 32
 _ROUTING_NOISE = 5e-4
 
-_LEADERS = (0.10, 0.35, 0.05, 0.30, 0.20)
+_LIKELY_PROBS = (0.10, 0.35, 0.05, 0.30, 0.20)
 """The probabilities of the sampler's five likely tokens, in the order of their ids."""
 
-_TAIL_MASS = 0.003
-_DRAWS = (  # Each cut-off is at least 0.02 of the probability mass away from a border between two tokens.
+_TAIL_PROB = 0.003
+# Each cut-off is at least 0.02 of the probability mass away from a boundary between two tokens.
+_SAMPLING_PARAMS = (
     RowSampling(temperature=1.0, top_k=0, top_p=0.75, uniform=0.9, top_logprobs=3),
     RowSampling(temperature=0.0, top_k=0, top_p=1.0, uniform=0.0, top_logprobs=0),
     RowSampling(temperature=1.0, top_k=2, top_p=1.0, uniform=0.75, top_logprobs=0),
@@ -45,162 +47,164 @@ _DRAWS = (  # Each cut-off is at least 0.02 of the probability mass away from a 
 )
 
 
-def _embed(inputs: InputFactory, tokens: Tensor, table: LinearWeight, first: int) -> Run:
+def _embed(inputs: InputFactory, tokens: Tensor, table: LinearWeight, first_token: int) -> Run:
     table = inputs.matrix(table)
-    ids = inputs.integers(0, table.out_features - 1, SEQUENCE_ROWS)
+    ids = inputs.integers(0, table.out_features - 1, SEQUENCE_TOKENS)
     ids[1:4] = torch.tensor([0, table.out_features - 1, table.out_features])  # The last belongs to another rank.
-    tokens = inputs.upload(first + ids)
-    return lambda step: [inputs.ops.embed(step.take(tokens), table, first)]
+    tokens = inputs.upload(first_token + ids)
+    return lambda step: [inputs.ops.embed(step.take(tokens), table, first_token)]
 
 
-def _rms_norm(inputs: InputFactory, source: Tensor, gain: Tensor, epsilon: float) -> Run:
-    source = inputs.activations(source.shape[1], std=3)
-    gain = inputs.gain(gain)
-    return lambda step: [inputs.ops.rms_norm(step.take(source), gain, epsilon)]
+def _rms_norm(inputs: InputFactory, x: Tensor, weight: Tensor, epsilon: float) -> Run:
+    x = inputs.activations(x.shape[1], std=3)
+    weight = inputs.norm_weight(weight)
+    return lambda step: [inputs.ops.rms_norm(step.take(x), weight, epsilon)]
 
 
-def _layer_norm(inputs: InputFactory, source: Tensor, gain: Tensor, bias: Tensor, epsilon: float) -> Run:
-    source = inputs.activations(source.shape[1], std=3) + 1
-    gain = inputs.gain(gain)
-    bias = inputs.gain(bias)
-    return lambda step: [inputs.ops.layer_norm(step.take(source), gain, bias, epsilon)]
+def _layer_norm(inputs: InputFactory, x: Tensor, weight: Tensor, bias: Tensor, epsilon: float) -> Run:
+    x = inputs.activations(x.shape[1], std=3) + 1
+    weight = inputs.norm_weight(weight)
+    bias = inputs.norm_weight(bias)
+    return lambda step: [inputs.ops.layer_norm(step.take(x), weight, bias, epsilon)]
 
 
-def _sigmoid_gate(inputs: InputFactory, source: Tensor, gate: Tensor) -> Run:
-    source = inputs.activations(source.shape[1])
+def _sigmoid_gate(inputs: InputFactory, x: Tensor, gate: Tensor) -> Run:
+    x = inputs.activations(x.shape[1])
     gate = inputs.activations(gate.shape[1])
-    return lambda step: [inputs.ops.sigmoid_gate(step.take(source), step.take(gate))]
+    return lambda step: [inputs.ops.sigmoid_gate(step.take(x), step.take(gate))]
 
 
-def _silu_gate(inputs: InputFactory, source: Tensor, gate: Tensor) -> Run:
-    source = inputs.activations(source.shape[1])
+def _silu_gate(inputs: InputFactory, x: Tensor, gate: Tensor) -> Run:
+    x = inputs.activations(x.shape[1])
     gate = inputs.activations(gate.shape[1])
-    return lambda step: [inputs.ops.silu_gate(step.take(source), step.take(gate))]
+    return lambda step: [inputs.ops.silu_gate(step.take(x), step.take(gate))]
 
 
-def _linear(inputs: InputFactory, source: Tensor, matrix: LinearWeight, residual: Tensor | None) -> Run:
-    matrix = inputs.matrix(matrix)
-    source = inputs.activations(matrix.in_features)
-    residual = None if residual is None else inputs.activations(matrix.out_features)
-    return lambda step: [inputs.ops.linear(step.take(source), matrix, step.take(residual))]
+def _linear(inputs: InputFactory, x: Tensor, weight: LinearWeight, residual: Tensor | None) -> Run:
+    weight = inputs.matrix(weight)
+    x = inputs.activations(weight.in_features)
+    residual = None if residual is None else inputs.activations(weight.out_features)
+    return lambda step: [inputs.ops.linear(step.take(x), weight, step.take(residual))]
 
 
-def _gated_linear(inputs: InputFactory, source: Tensor, gate: LinearWeight, up: LinearWeight) -> Run:
+def _swiglu_linear(inputs: InputFactory, x: Tensor, gate: LinearWeight, up: LinearWeight) -> Run:
     gate = inputs.matrix(gate)
     up = inputs.matrix(up)
-    source = inputs.activations(gate.in_features)
-    return lambda step: [inputs.ops.swiglu_linear(step.take(source), gate, up)]
+    x = inputs.activations(gate.in_features)
+    return lambda step: [inputs.ops.swiglu_linear(step.take(x), gate, up)]
 
 
-def _head_linear(inputs: InputFactory, source: Tensor, stack: LinearWeight) -> Run:
-    stack = inputs.matrix(stack)
-    source = inputs.activations(source.shape[1])
-    return lambda step: [inputs.ops.batched_linear(step.take(source), stack)]
+def _batched_linear(inputs: InputFactory, x: Tensor, weight: LinearWeight) -> Run:
+    weight = inputs.matrix(weight)
+    x = inputs.activations(x.shape[1])
+    return lambda step: [inputs.ops.batched_linear(step.take(x), weight)]
 
 
-def _route(inputs: InputFactory, logits: Tensor, routing: TopKConfig, bias: Tensor | None) -> Run:
-    """Uses only rows whose choices survive noise that is hundreds of times float32's rounding."""
+def _moe_topk(inputs: InputFactory, logits: Tensor, config: TopKConfig, bias: Tensor | None) -> Run:
+    """Uses only logits whose top-k survives noise that is hundreds of times float32's rounding error."""
     reference = ReferenceBackend(torch.float32)
-    candidates = inputs.normal(_ROUTING_CANDIDATES, routing.num_experts)
-    bias = None if bias is None else inputs.normal(routing.num_experts, std=0.05)
-    chosen = reference.moe_topk(candidates, routing, bias).expert_ids
+    candidates = inputs.normal(_ROUTING_CANDIDATES, config.num_experts)
+    bias = None if bias is None else inputs.normal(config.num_experts, std=0.05)
+    expert_ids = reference.moe_topk(candidates, config, bias).expert_ids
     flips = torch.zeros(_ROUTING_CANDIDATES)
     for _ in range(_ROUTING_TRIALS):
         noisy = candidates + inputs.normal(*candidates.shape, std=_ROUTING_NOISE)
-        flips += (reference.moe_topk(noisy, routing, bias).expert_ids != chosen).any(1)
+        flips += (reference.moe_topk(noisy, config, bias).expert_ids != expert_ids).any(1)
 
-    logits = inputs.upload(candidates[flips.argsort(stable=True)[:SEQUENCE_ROWS]])
+    logits = inputs.upload(candidates[flips.argsort(stable=True)[:SEQUENCE_TOKENS]])
     bias = None if bias is None else inputs.upload(bias)
-    return lambda step: inputs.ops.moe_topk(step.take(logits), routing, bias)
+    return lambda step: inputs.ops.moe_topk(step.take(logits), config, bias)
 
 
-def _mix(
-    inputs: InputFactory, source: Tensor, choices: TopKOutput, experts: ExpertWeights, residual: Tensor | None
+def _fused_moe(
+    inputs: InputFactory, x: Tensor, topk: TopKOutput, experts: ExpertWeights, residual: Tensor | None
 ) -> Run:
-    """Expert 0, and those after the last member, belong to other ranks."""
+    """Builds a few local experts. Expert 0, and those after the local ones, belong to other ranks."""
     experts = ExpertWeights(1, inputs.experts(experts.gate), inputs.experts(experts.up), inputs.experts(experts.down))
-    count = choices.expert_ids.shape[1]
-    total = max(count, len(experts.up.data) + 2)
-    chosen = inputs.upload(torch.stack([inputs.permutation(total)[:count] for _ in range(SEQUENCE_ROWS)]))
-    weights = inputs.upload(0.5 + inputs.uniform(SEQUENCE_ROWS, count))
-    source = inputs.activations(source.shape[1])
-    residual = None if residual is None else inputs.activations(source.shape[1])
+    top_k = topk.expert_ids.shape[1]
+    num_experts = max(top_k, len(experts.up.data) + 2)
+    expert_ids = inputs.upload(torch.stack([inputs.permutation(num_experts)[:top_k] for _ in range(SEQUENCE_TOKENS)]))
+    weights = inputs.upload(0.5 + inputs.uniform(SEQUENCE_TOKENS, top_k))
+    x = inputs.activations(x.shape[1])
+    residual = None if residual is None else inputs.activations(x.shape[1])
 
     def run(step: SyntheticBatch) -> list[Tensor]:
-        choices = TopKOutput(step.take(chosen), step.take(weights))
-        return [inputs.ops.fused_moe(step.take(source), choices, experts, step.take(residual))]
+        topk = TopKOutput(step.take(expert_ids), step.take(weights))
+        return [inputs.ops.fused_moe(step.take(x), topk, experts, step.take(residual))]
 
     return run
 
 
-def _rotation(inputs: InputFactory, positions: Tensor, frequencies: Tensor, amplitude: float) -> Run:
-    positions = inputs.upload(inputs.integers(0, inputs.context - 1, SEQUENCE_ROWS))
+def _rope_cos_sin(inputs: InputFactory, positions: Tensor, frequencies: Tensor, scale: float) -> Run:
+    positions = inputs.upload(inputs.integers(0, inputs.context - 1, SEQUENCE_TOKENS))
     frequencies = inputs.upload(torch.logspace(0, -4, len(frequencies)))
-    return lambda step: [inputs.ops.rope_cos_sin(step.take(positions), frequencies, amplitude)]
+    return lambda step: [inputs.ops.rope_cos_sin(step.take(positions), frequencies, scale)]
 
 
-def _rotate(inputs: InputFactory, heads: Tensor, rotation: Tensor, head_size: int) -> Run:
-    heads = inputs.activations(heads.shape[1])
-    rotation = inputs.activations(rotation.shape[1])
-    return lambda step: [inputs.ops.apply_rope(step.take(heads), step.take(rotation), head_size)]
+def _apply_rope(inputs: InputFactory, x: Tensor, cos_sin: Tensor, head_size: int) -> Run:
+    x = inputs.activations(x.shape[1])
+    cos_sin = inputs.activations(cos_sin.shape[1])
+    return lambda step: [inputs.ops.apply_rope(step.take(x), step.take(cos_sin), head_size)]
 
 
 class _EmptyPages:
-    """Pages of its own for each sequence of a step, in caches like the given ones."""
+    """Zeroed KV caches, shaped like the given ones, in which each sequence of a synthetic batch has its own pages."""
 
     def __init__(self, inputs: InputFactory, step: SyntheticBatch, *like: Tensor) -> None:
         page_tokens = like[0].shape[2]
-        each = pages_for(_STORE_START + SEQUENCE_ROWS, page_tokens)
-        tables = torch.arange(len(step.lengths) * each).flip(0).view(-1, each)
-        self.batch = inputs.batch(step, _STORE_START, tables)
-        self.caches = [inputs.upload(torch.zeros(tables.numel(), *one.shape[1:]).to(one.dtype)) for one in like]
+        pages_per_sequence = pages_for(_STORE_START + SEQUENCE_TOKENS, page_tokens)
+        page_table = torch.arange(len(step.lengths) * pages_per_sequence).flip(0).view(-1, pages_per_sequence)
+        self.batch = inputs.batch(step, _STORE_START, page_table)
+        self.caches = [
+            inputs.upload(torch.zeros(page_table.numel(), *cache.shape[1:]).to(cache.dtype)) for cache in like
+        ]
         positions = _STORE_START + step.rows
-        self._pages = tables[step.owners, positions // page_tokens]
+        self._pages = page_table[step.seq_ids, positions // page_tokens]
         self._offsets = positions % page_tokens
 
     def read(self) -> list[Tensor]:
-        """Returns what each cache holds for the step's rows."""
+        """Returns what each cache holds for the batch's tokens."""
         return [cache.cpu()[self._pages, :, self._offsets] for cache in self.caches]
 
 
-def _store(inputs: InputFactory, heads: Tensor, cache: Tensor, batch: Batch) -> Run:
-    heads = inputs.activations(heads.shape[1])
+def _store_kv(inputs: InputFactory, x: Tensor, cache: Tensor, batch: Batch) -> Run:
+    x = inputs.activations(x.shape[1])
 
     def run(step: SyntheticBatch) -> list[Tensor]:
         pages = _EmptyPages(inputs, step, cache)
-        inputs.ops.store_kv(step.take(heads), pages.caches[0], pages.batch)
+        inputs.ops.store_kv(step.take(x), pages.caches[0], pages.batch)
         return pages.read()
 
     return run
 
 
-def _rotate_and_store(
+def _rope_and_store_kv(
     inputs: InputFactory,
     queries: Tensor,
-    fresh: TensorPair,
+    new_kv: TensorPair,
     caches: TensorPair,
-    norms: QKNorm | None,
-    rotation: Tensor,
+    qk_norm: QKNorm | None,
+    cos_sin: Tensor,
     batch: Batch,
 ) -> Run:
-    queries, keys, values, rotation = (inputs.activations(like.shape[1]) for like in (queries, *fresh, rotation))
-    if norms:
-        norms = QKNorm(inputs.gain(norms.q_weight), inputs.gain(norms.k_weight), norms.epsilon)
+    queries, keys, values, cos_sin = (inputs.activations(like.shape[1]) for like in (queries, *new_kv, cos_sin))
+    if qk_norm:
+        qk_norm = QKNorm(inputs.norm_weight(qk_norm.q_weight), inputs.norm_weight(qk_norm.k_weight), qk_norm.epsilon)
 
     def run(step: SyntheticBatch) -> list[Tensor]:
         pages = _EmptyPages(inputs, step, *caches)
-        rows = step.take(keys), step.take(values)
-        targets = pages.caches[0], pages.caches[1]
+        step_kv = step.take(keys), step.take(values)
+        empty_caches = pages.caches[0], pages.caches[1]
         result = inputs.ops.rope_and_store_kv(
-            step.take(queries), rows, targets, norms, step.take(rotation), pages.batch
+            step.take(queries), step_kv, empty_caches, qk_norm, step.take(cos_sin), pages.batch
         )
         return [result, *pages.read()]
 
     return run
 
 
-def _inherit(inputs: InputFactory, cache: Tensor, batch: Batch) -> Run:
-    """A tree of a trunk and one branch, which leave the trunk's page halfway. A row is one token of the two pages."""
+def _copy_branch_kv(inputs: InputFactory, cache: Tensor, batch: Batch) -> Run:
+    """Builds a draft tree with one branch, which starts halfway through a page. A result's row is one slot of KV."""
     page_tokens = cache.shape[2]
     cache = inputs.upload(inputs.normal(2, *cache.shape[1:]).to(cache.dtype))
     tree = inputs.batch(SyntheticBatch((2, 1)), page_tokens // 2, torch.tensor([[1], [0]]))
@@ -214,66 +218,72 @@ def _inherit(inputs: InputFactory, cache: Tensor, batch: Batch) -> Run:
     return run
 
 
-def _attend(inputs: InputFactory, queries: Tensor, keys: Tensor, values: Tensor, batch: Batch) -> Run:
+def _paged_attention(inputs: InputFactory, queries: Tensor, keys: Tensor, values: Tensor, batch: Batch) -> Run:
     end = min(inputs.context, _ATTENTION_END)
     table = inputs.shared_table(keys, end)
     keys, values = inputs.cache_pair((keys, values), table.numel())
     queries = inputs.activations(queries.shape[1])
 
     def run(step: SyntheticBatch) -> list[Tensor]:
-        return [
-            inputs.ops.paged_attention(step.take(queries), keys, values, inputs.batch(step, end - SEQUENCE_ROWS, table))
-        ]
+        batch = inputs.batch(step, end - SEQUENCE_TOKENS, table)
+        return [inputs.ops.paged_attention(step.take(queries), keys, values, batch)]
 
     return run
 
 
-def _attend_latent(
-    inputs: InputFactory, queries: TensorPair, caches: TensorPair, batch: Batch, scale: float, chosen: Tensor | None
+def _mla_attention(
+    inputs: InputFactory,
+    queries: TensorPair,
+    caches: TensorPair,
+    batch: Batch,
+    scale: float,
+    topk_indices: Tensor | None,
 ) -> Run:
-    end = min(inputs.context, _ATTENTION_END + (0 if chosen is None else chosen.shape[1]))
-    start = end - SEQUENCE_ROWS
+    end = min(inputs.context, _ATTENTION_END + (0 if topk_indices is None else topk_indices.shape[1]))
+    start = end - SEQUENCE_TOKENS
     table = inputs.shared_table(caches[0], end)
     caches = inputs.cache_pair(caches, table.numel())
     std = 1 / (scale * math.sqrt(caches[0].shape[3] + caches[1].shape[3]))  # The scores then have a deviation of one.
-    plain, rotary = (inputs.activations(like.shape[1], std) for like in queries)
-    if chosen is not None:
-        positions = torch.zeros(SEQUENCE_ROWS, chosen.shape[1], dtype=torch.int32)
-        for row in range(SEQUENCE_ROWS):
-            some = inputs.permutation(start + row + 1)[: chosen.shape[1]]
-            positions[row, : len(some)] = some.sort().values
-        chosen = inputs.upload(positions)
+    q_nope, q_rope = (inputs.activations(like.shape[1], std) for like in queries)
+    if topk_indices is not None:
+        positions = torch.zeros(SEQUENCE_TOKENS, topk_indices.shape[1], dtype=torch.int32)
+        for row in range(SEQUENCE_TOKENS):
+            visible = inputs.permutation(start + row + 1)[: topk_indices.shape[1]]
+            positions[row, : len(visible)] = visible.sort().values
+        topk_indices = inputs.upload(positions)
 
     def run(step: SyntheticBatch) -> list[Tensor]:
-        rows = step.take(plain), step.take(rotary)
-        return [inputs.ops.mla_attention(rows, caches, inputs.batch(step, start, table), scale, step.take(chosen))]
+        queries = step.take(q_nope), step.take(q_rope)
+        batch = inputs.batch(step, start, table)
+        return [inputs.ops.mla_attention(queries, caches, batch, scale, step.take(topk_indices))]
 
     return run
 
 
-def _choose(inputs: InputFactory, queries: Tensor, weights: Tensor, keys: Tensor, batch: Batch, count: int) -> Run:
-    """All numbers are small integers, so every score is exact in any dtype and any order of summation."""
-    end = min(inputs.context, _ATTENTION_END + count)
-    start = end - SEQUENCE_ROWS
+def _indexer_topk(
+    inputs: InputFactory, queries: Tensor, weights: Tensor, keys: Tensor, batch: Batch, top_k: int
+) -> Run:
+    """Uses only small integers, so that every score is exact in any dtype and in any order of summation."""
+    end = min(inputs.context, _ATTENTION_END + top_k)
+    start = end - SEQUENCE_TOKENS
     table = inputs.shared_table(keys, end)
     keys = inputs.upload(inputs.integers(-2, 2, table.numel(), *keys.shape[1:]).float().to(keys.dtype))
-    queries = inputs.upload(inputs.integers(-2, 2, SEQUENCE_ROWS, queries.shape[1]).float())
-    weights = inputs.upload(inputs.integers(-1, 3, SEQUENCE_ROWS, weights.shape[1]).float())
+    queries = inputs.upload(inputs.integers(-2, 2, SEQUENCE_TOKENS, queries.shape[1]).float())
+    weights = inputs.upload(inputs.integers(-1, 3, SEQUENCE_TOKENS, weights.shape[1]).float())
 
     def run(step: SyntheticBatch) -> list[Tensor]:
-        chosen = inputs.ops.indexer_topk(
-            step.take(queries), step.take(weights), keys, inputs.batch(step, start, table), count
-        )
-        unused = torch.arange(count) > start + step.rows[:, None]
-        return [chosen.cpu().masked_fill(unused, 0)]
+        batch = inputs.batch(step, start, table)
+        indices = inputs.ops.indexer_topk(step.take(queries), step.take(weights), keys, batch, top_k)
+        unused = torch.arange(top_k) > start + step.rows[:, None]
+        return [indices.cpu().masked_fill(unused, 0)]
 
     return run
 
 
-def _continuing(
+def _with_prefix(
     inputs: InputFactory, states: Tensor, operation: Callable[[SyntheticBatch, Tensor, Batch], Tensor]
 ) -> Run:
-    """Runs a short prefix into slot 0, and then the step from that slot, so that a state is both written and read."""
+    """Runs a short prefix into state slot 0, and then the batch from that slot, so that a state is written and read."""
     prefix = SyntheticBatch((2,))
 
     def run(step: SyntheticBatch) -> list[Tensor]:
@@ -284,50 +294,60 @@ def _continuing(
     return run
 
 
-def _convolve(inputs: InputFactory, source: Tensor, taps: Tensor, states: Tensor, batch: Batch) -> Run:
-    source = inputs.activations(source.shape[1])
-    taps = inputs.upload(inputs.normal(*taps.shape, std=0.5))
+def _causal_conv1d(inputs: InputFactory, x: Tensor, weight: Tensor, states: Tensor, batch: Batch) -> Run:
+    x = inputs.activations(x.shape[1])
+    weight = inputs.upload(inputs.normal(*weight.shape, std=0.5))
 
-    def convolve(step: SyntheticBatch, slots: Tensor, batch: Batch) -> Tensor:
-        return inputs.ops.causal_conv1d(step.take(source), taps, slots, batch)
+    def operation(step: SyntheticBatch, slots: Tensor, batch: Batch) -> Tensor:
+        return inputs.ops.causal_conv1d(step.take(x), weight, slots, batch)
 
-    return _continuing(inputs, states, convolve)
+    return _with_prefix(inputs, states, operation)
 
 
-def _recur(inputs: InputFactory, source: Tensor, controls: Tensor, decay: Tensor, states: Tensor, batch: Batch) -> Run:
-    source = inputs.activations(source.shape[1])
-    controls = inputs.activations(controls.shape[1])
+def _gated_delta_rule(
+    inputs: InputFactory, qkv: Tensor, ab: Tensor, decay: Tensor, states: Tensor, batch: Batch
+) -> Run:
+    qkv = inputs.activations(qkv.shape[1])
+    ab = inputs.activations(ab.shape[1])
     decay = inputs.upload(-2 * inputs.uniform(len(decay)))
 
-    def recur(step: SyntheticBatch, slots: Tensor, batch: Batch) -> Tensor:
-        return inputs.ops.gated_delta_rule(step.take(source), step.take(controls), decay, slots, batch)
+    def operation(step: SyntheticBatch, slots: Tensor, batch: Batch) -> Tensor:
+        return inputs.ops.gated_delta_rule(step.take(qkv), step.take(ab), decay, slots, batch)
 
-    return _continuing(inputs, states, recur)
+    return _with_prefix(inputs, states, operation)
 
 
-def _sample(inputs: InputFactory, logits: Tensor, draws: list[RowSampling], scores: Tensor | None) -> Run:
-    """The result is the id and the logprob of each row's token, and of the first row's likeliest tokens."""
-    vocabulary = logits.shape[1]
-    values = inputs.normal(len(_DRAWS), vocabulary).log_softmax(1) + math.log(_TAIL_MASS)
-    values[:, torch.linspace(0, vocabulary - 1, len(_LEADERS)).long()] = torch.tensor(_LEADERS).log()
+def _sample(inputs: InputFactory, logits: Tensor, params: list[RowSampling], processed_logits: Tensor | None) -> Run:
+    """Builds logits with five likely tokens, and samples each row with other parameters.
+
+    The results are the ids and the logprobs of each row's token, and of the first row's most likely tokens.
+    """
+    vocab_size = logits.shape[1]
+    values = inputs.normal(len(_SAMPLING_PARAMS), vocab_size).log_softmax(1) + math.log(_TAIL_PROB)
+    values[:, torch.linspace(0, vocab_size - 1, len(_LIKELY_PROBS)).long()] = torch.tensor(_LIKELY_PROBS).log()
     logits = inputs.upload(values + 10)
 
     def run(step: SyntheticBatch) -> list[Tensor]:
-        tokens = inputs.ops.sample(step.take(logits), [_DRAWS[row] for row in step.rows.tolist()])
-        ids = torch.full((len(tokens), 1 + _DRAWS[0].top_logprobs), -1, dtype=torch.int32)
+        tokens = inputs.ops.sample(step.take(logits), [_SAMPLING_PARAMS[row] for row in step.rows.tolist()])
+        ids = torch.full((len(tokens), 1 + _SAMPLING_PARAMS[0].top_logprobs), -1, dtype=torch.int32)
         logprobs = torch.zeros(ids.shape)
         for row, token in enumerate(tokens):
-            for column, entry in enumerate([(token.id, token.logprob), *token.top] if token else []):
-                ids[row, column], logprobs[row, column] = entry
+            if token is None:
+                continue
+            for column, (token_id, logprob) in enumerate([(token.id, token.logprob), *token.top]):
+                ids[row, column] = token_id
+                logprobs[row, column] = logprob
         return [ids, logprobs]
 
     return run
 
 
 class OperationCase(NamedTuple):
+    """How one operation is tested."""
+
     build: Callable[..., Run]
-    rounds: bool = False  # whether a back end may round intermediate results to the served dtype
-    rows: int = SEQUENCE_ROWS  # of its sequence
+    rounds_to_dtype: bool = False  # whether a backend may round intermediate results to the served dtype
+    num_tokens: int = SEQUENCE_TOKENS  # the length of its sequence
     batched: bool = True  # whether it also runs in large batches
 
 
@@ -338,20 +358,20 @@ CASES = {
     "sigmoid_gate": OperationCase(_sigmoid_gate),
     "silu_gate": OperationCase(_silu_gate),
     "linear": OperationCase(_linear),
-    "gated_linear": OperationCase(_gated_linear),
-    "head_linear": OperationCase(_head_linear),
-    "route": OperationCase(_route),
-    "mix": OperationCase(_mix, rounds=True),
-    "rotation": OperationCase(_rotation),
-    "rotate": OperationCase(_rotate),
-    "store": OperationCase(_store),
-    "rotate_and_store": OperationCase(_rotate_and_store),
-    "inherit": OperationCase(_inherit, batched=False),
-    "attend": OperationCase(_attend, rounds=True),
-    "attend_latent": OperationCase(_attend_latent, rounds=True),
-    "choose": OperationCase(_choose),
-    "convolve": OperationCase(_convolve),
-    "recur": OperationCase(_recur),
-    "sample": OperationCase(_sample, rows=len(_DRAWS), batched=False),  # The probe samples in a full batch.
+    "swiglu_linear": OperationCase(_swiglu_linear),
+    "batched_linear": OperationCase(_batched_linear),
+    "moe_topk": OperationCase(_moe_topk),
+    "fused_moe": OperationCase(_fused_moe, rounds_to_dtype=True),
+    "rope_cos_sin": OperationCase(_rope_cos_sin),
+    "apply_rope": OperationCase(_apply_rope),
+    "store_kv": OperationCase(_store_kv),
+    "rope_and_store_kv": OperationCase(_rope_and_store_kv),
+    "copy_branch_kv": OperationCase(_copy_branch_kv, batched=False),
+    "paged_attention": OperationCase(_paged_attention, rounds_to_dtype=True),
+    "mla_attention": OperationCase(_mla_attention, rounds_to_dtype=True),
+    "indexer_topk": OperationCase(_indexer_topk),
+    "causal_conv1d": OperationCase(_causal_conv1d),
+    "gated_delta_rule": OperationCase(_gated_delta_rule),
+    "sample": OperationCase(_sample, num_tokens=len(_SAMPLING_PARAMS), batched=False),  # The probe batches it.
 }
-"""By the name of the back end's method."""
+"""The case of each operation, by the name of its method in `Backend`."""

@@ -1,4 +1,4 @@
-"""Checks each operation that a model uses against the reference back end, which runs on the host."""
+"""Checks each operation that a model uses against the reference backend, which runs on the host."""
 
 import math
 from collections.abc import Iterator
@@ -21,24 +21,24 @@ TOLERANCE = 2**-8
 ROUNDING_EPSILONS = 8
 """The further error, in epsilons of the served dtype, of an operation that rounds intermediate results to it."""
 
-BATCH_ROWS = (64, 160, 544)
-"""The most rows of each large batch. With a sequence alone and a single row, they reach every size of matmul tile."""
+BATCH_SIZES = (64, 160, 544)
+"""The most tokens in each large batch. With one sequence and with one token, they reach every size of matmul tile."""
 
 
 class OperationResult(NamedTuple):
-    """How one operation did."""
+    """The result of checking one call."""
 
-    error: float  # the largest, as a multiple of what is allowed
-    difference: str | None  # says where its bits depended on the batch
+    error: float  # the largest error, as a multiple of the tolerance
+    difference: str | None  # a sentence on how its bits depended on the batch, if they did
 
 
-def check_operations(device: Device, passes: LocalExecutor, dtype: torch.dtype, limits: BatchLimits) -> list[str]:
-    """Raises StartupError for a wrong result. Returns a sentence for each operation whose bits depend on the batch.
+def check_operations(device: Device, executor: LocalExecutor, dtype: torch.dtype, limits: BatchLimits) -> list[str]:
+    """Checks every call that the model makes, and returns a sentence for each one that is not batch-invariant.
 
-    All ranks call it at once, since it runs one pass of the model.
+    A wrong result raises StartupError. All ranks must call this together, since it runs one forward pass.
     """
     differences = []
-    for call in model_calls(device, passes):
+    for call in model_calls(device, executor):
         try:
             with device.startup_errors():
                 outcome = check_call(call, device, dtype, limits)
@@ -46,8 +46,9 @@ def check_operations(device: Device, passes: LocalExecutor, dtype: torch.dtype, 
             raise StartupError(f"the self-test could not run {call}: {error}") from error
         if outcome.error > 1:
             size = f"{outcome.error:.3g} times the tolerance" if math.isfinite(outcome.error) else "not one of rounding"
+            where = f"{device.torch_device} ({device.ops.arithmetic_id})"
             raise StartupError(
-                f"the self-test failed: {call} gives wrong results on {device.torch_device} ({device.ops.arithmetic_id}), "
+                f"the self-test failed: {call} gives wrong results on {where}, "
                 f"with an error that is {size}; try another version of torch and Triton, or use --device cpu"
             )
         if outcome.difference:
@@ -55,37 +56,41 @@ def check_operations(device: Device, passes: LocalExecutor, dtype: torch.dtype, 
     return differences
 
 
-def model_calls(device: Device, passes: LocalExecutor) -> list[TracedCall]:
+def model_calls(device: Device, executor: LocalExecutor) -> list[TracedCall]:
     """Returns one call for each operation and shape that the model and the sampler use."""
     logits: list[Tensor] = []
     with device.startup_errors():
-        calls = trace_calls(device.ops, CASES, lambda: logits.append(passes.run_eagerly()))
-    return [*calls, TracedCall("sample", {"logits": logits[0], "draws": [], "scores": None})]
+        calls = trace_calls(device.ops, CASES, lambda: logits.append(executor.run_eagerly()))
+    return [*calls, TracedCall("sample", {"logits": logits[0], "params": [], "processed_logits": None})]
 
 
 def check_call(call: TracedCall, device: Device, dtype: torch.dtype, limits: BatchLimits) -> OperationResult:
-    """Runs the call's case as one sequence, as a single row, and in large batches."""
+    """Runs the call's case as one sequence, as a single token, and in large batches.
+
+    Each result is compared with the reference backend's, and its bits with those of the one sequence.
+    """
     case = CASES[call.operation]
-    alone = SyntheticBatch((case.rows,))
+    alone = SyntheticBatch((case.num_tokens,))
     on_host = InputFactory(ReferenceBackend(dtype), torch.device("cpu"), dtype, limits.context)
     expected = case.build(on_host, **call.arguments)(alone)
     run = case.build(InputFactory(device.ops, device.torch_device, dtype, limits.context), **call.arguments)
 
-    # The vendor's matmul, which is not exact, rounds its results to the dtype.
-    rounds = case.rounds or not device.ops.exact
+    # Only the vendor's matmul makes a backend not exact, and it rounds its results to the dtype.
+    rounds = case.rounds_to_dtype or not device.ops.exact
     tolerance = TOLERANCE + (ROUNDING_EPSILONS * torch.finfo(dtype).eps if rounds else 0)
 
-    first = [result.cpu() for result in run(alone)]
-    error = max(_error(*pair, tolerance) for pair in zip(first, expected, strict=True))
+    alone_results = [result.cpu() for result in run(alone)]
+    error = max(_error(*pair, tolerance) for pair in zip(alone_results, expected, strict=True))
     difference = None
-    for step in _other_steps(case, limits.tokens):
-        for result, own, wanted in zip(run(step), first, expected, strict=True):
+    for step in _other_batches(case, limits.tokens):
+        for result, alone_result, wanted in zip(run(step), alone_results, expected, strict=True):
             found = result.cpu()
-            if same_bits(found, step.take(own)):
+            if same_bits(found, step.take(alone_result)):
                 continue
             error = max(error, _error(found, step.take(wanted), tolerance))
             if device.ops.exact:
-                difference = f"{call} gives a row other bits in a batch of {len(step.rows)} than in one of {case.rows}"
+                sizes = f"in a batch of {len(step.rows)} than in one of {case.num_tokens}"
+                difference = f"{call} gives a token other bits {sizes}"
     return OperationResult(error, difference)
 
 
@@ -94,13 +99,13 @@ def same_bits(first: Tensor, second: Tensor) -> bool:
     return torch.equal(ours, theirs)
 
 
-def _other_steps(case: OperationCase, max_rows: int) -> Iterator[SyntheticBatch]:
-    """A single row, and then batches of one row and many whole sequences. None exceeds the node's largest step."""
+def _other_batches(case: OperationCase, max_tokens: int) -> Iterator[SyntheticBatch]:
+    """Yields a single token, and then batches of one token and many whole sequences, of at most `max_tokens`."""
     yield SyntheticBatch((1,))
     if case.batched:
-        counts = {(min(rows, max_rows) - 1) // case.rows for rows in BATCH_ROWS}
+        counts = {(min(size, max_tokens) - 1) // case.num_tokens for size in BATCH_SIZES}
         for sequences in sorted(counts - {0}):
-            yield SyntheticBatch((1, *sequences * [case.rows]))
+            yield SyntheticBatch((1, *sequences * [case.num_tokens]))
 
 
 def _error(found: Tensor, expected: Tensor, tolerance: float) -> float:
@@ -108,11 +113,11 @@ def _error(found: Tensor, expected: Tensor, tolerance: float) -> float:
     if not expected.is_floating_point():
         return 0.0 if torch.equal(found, expected) else math.inf
 
-    # A number that is stored in the KV cache may be rounded to either neighbour, and so be off by one step.
+    # A number that is stored in the KV cache may be rounded to either neighbour, and so be off by one ULP.
     stored = torch.finfo(expected.dtype)
     expected = expected.float()
-    step = stored.eps * expected.abs().clamp(min=stored.smallest_normal)
+    ulp = stored.eps * expected.abs().clamp(min=stored.smallest_normal)
     allowed = tolerance * (expected.abs() + expected.square().mean().sqrt())
-    excess = ((found.float() - expected).abs() - step).clamp(min=0)
+    excess = ((found.float() - expected).abs() - ulp).clamp(min=0)
     errors = excess / allowed.clamp(min=torch.finfo(torch.float32).smallest_normal)
     return float(errors.nan_to_num(nan=math.inf, posinf=math.inf).max())

@@ -1,7 +1,7 @@
-"""Runs one prompt through the whole model alone, in chunks and in crowded batches, and compares the bits.
+"""Runs one prompt through the whole model alone, in chunks and in large batches, and compares the bits.
 
-It uses the passes, graphs and pool that will serve requests, so it covers every rank. It must run before any page is
-given out. Its pages are free afterwards, and never enter the prefix cache.
+The probe uses the executor, the graphs and the KV pool that will serve requests, so it covers every rank. It must run
+before any page is allocated. Its pages are free afterwards, and never enter the prefix cache.
 """
 
 import random
@@ -20,29 +20,33 @@ from pd.worker.memory_plan import MemoryPlan
 from wire.messages import Token
 
 PROMPT_TOKENS = 21
-GRAPH_CROWD_ROWS = 150
-"""A crowd of this size is padded and replays a graph. The node's largest step runs eagerly, if any step does."""
+GRAPH_BATCH_TOKENS = 150
+"""A batch of this size is padded and replays a graph. The node's largest batch runs eagerly, if any batch does."""
 
-_DRAW = RowSampling(temperature=0.8, top_k=0, top_p=0.9, uniform=0.5, top_logprobs=0)
+_SAMPLED = RowSampling(temperature=0.8, top_k=0, top_p=0.9, uniform=0.5, top_logprobs=0)
 _GREEDY = RowSampling(temperature=0.0, top_k=0, top_p=1.0, uniform=0.0, top_logprobs=0)
 
 
 class _ProbeOutput(NamedTuple):
+    """The logits after the prompt's last token, and the token that was sampled from them."""
+
     logits: Tensor
     token: Token | None
 
 
 class BatchInvarianceProbe:
+    """Checks that a prompt's logits and its sampled token depend neither on chunked prefill nor on the batch."""
+
     def __init__(
-        self, passes: Executor, device: Device, size: MemoryPlan, limits: BatchLimits, vocabulary: int
+        self, executor: Executor, device: Device, plan: MemoryPlan, limits: BatchLimits, vocab_size: int
     ) -> None:
-        self._passes = passes
+        self._executor = executor
         self._device = device
-        self._size = size
+        self._plan = plan
         self._limits = limits
-        self._vocabulary = vocabulary
+        self._vocab_size = vocab_size
         self._random = random.Random(0)
-        self._prompt = self._tokens(min(PROMPT_TOKENS, limits.context, max(1, limits.tokens // 2)))
+        self._prompt = self._random_tokens(min(PROMPT_TOKENS, limits.context, max(1, limits.tokens // 2)))
         self._next_page = 0
 
     def differences(self) -> list[str]:
@@ -50,63 +54,64 @@ class BatchInvarianceProbe:
         length = len(self._prompt)
         alone = self._run([length], length)
         others = {"in chunks": self._run([max(0, length - 4), max(0, length - 1), length], 1)}
-        for rows in sorted({min(GRAPH_CROWD_ROWS, self._limits.tokens), self._limits.tokens}):
-            others[f"in a batch of {rows} rows ({self._mode(rows)})"] = self._run([length], rows)
+        for num_tokens in sorted({min(GRAPH_BATCH_TOKENS, self._limits.tokens), self._limits.tokens}):
+            others[f"in a batch of {num_tokens} tokens ({self._mode(num_tokens)})"] = self._run([length], num_tokens)
 
         differences = []
-        for how, answer in others.items():
-            if not same_bits(answer.logits, alone.logits):
+        for how, output in others.items():
+            if not same_bits(output.logits, alone.logits):
                 differences.append(f"a prompt's logits have other bits {how} than alone ({self._mode(length)})")
-            elif answer.token != alone.token:
+            elif output.token != alone.token:
                 differences.append(f"the sampler gives another token or logprob {how} than alone")
         return differences
 
-    def _run(self, chunk_ends: list[int], rows: int) -> _ProbeOutput:
-        """Runs the prompt in chunks. Other sequences fill the last chunk's batch up to this many rows."""
+    def _run(self, chunk_ends: list[int], num_tokens: int) -> _ProbeOutput:
+        """Prefills the prompt in chunks. Other sequences fill the last chunk's batch up to `num_tokens`."""
         pages = self._fresh_pages()
-        pieces: list[ScheduledSequence] = []
+        chunks: list[ScheduledSequence] = []
         start = 0
         for index, end in enumerate(sorted(set(chunk_ends) - {0})):
-            slots = (index - 1 if index else NO_STATE), index
-            pieces.append(ScheduledSequence(self._prompt[start:end], start, pages, slots))
+            old_slot = index - 1 if index else NO_STATE
+            chunks.append(ScheduledSequence(self._prompt[start:end], start, pages, (old_slot, index)))
             start = end
 
-        *earlier, last = pieces
-        for piece in earlier:
-            self._passes.forward([piece], kv_only=True)
-        work = [*self._crowd(rows - len(last.tokens)), last]
-        self._passes.forward(work, kv_only=False)
+        *earlier, last = chunks
+        for chunk in earlier:
+            self._executor.forward([chunk], kv_only=True)
+        batch = [*self._other_sequences(num_tokens - len(last.tokens)), last]
+        self._executor.forward(batch, kv_only=False)
 
-        total = sum(len(piece.tokens) for piece in work)
-        logits = self._passes.logits(list(range(total - len(work), total)))
-        draws = [*(len(work) - 1) * [_GREEDY], _DRAW]
-        token = self._device.sample(logits, draws, logits).read()[-1]
+        total = sum(len(chunk.tokens) for chunk in batch)
+        logits = self._executor.logits(list(range(total - len(batch), total)))
+        params = [*(len(batch) - 1) * [_GREEDY], _SAMPLED]
+        token = self._device.sample(logits, params, logits).read()[-1]
         return _ProbeOutput(logits[-1].to("cpu", copy=True), token)
 
-    def _crowd(self, rows: int) -> list[ScheduledSequence]:
-        """Single rows and one long prompt. Like padding, they write only to the spare page and the spare slot."""
-        sequences = min(rows, self._limits.sequences - 1)
+    def _other_sequences(self, num_tokens: int) -> list[ScheduledSequence]:
+        """Returns sequences of one token each and one long prompt, with this many tokens in all.
+
+        Like padding, they write only to the spare page and the spare state slot.
+        """
+        sequences = min(num_tokens, self._limits.sequences - 1)
         if sequences <= 0:
             return []
-        size = self._size
-        pieces = []
-        for length in [*(sequences - 1) * [1], rows - sequences + 1]:
-            pages = [size.pages] * pages_for(length, size.layout.page_tokens)
-            pieces.append(ScheduledSequence(self._tokens(length), 0, pages, (NO_STATE, size.state_slots)))
-        return pieces
+        plan = self._plan
+        others = []
+        for length in [*(sequences - 1) * [1], num_tokens - sequences + 1]:
+            pages = [plan.pages] * pages_for(length, plan.layout.page_tokens)
+            others.append(ScheduledSequence(self._random_tokens(length), 0, pages, (NO_STATE, plan.state_slots)))
+        return others
 
     def _fresh_pages(self) -> list[int]:
-        """Each run takes other pages, so that it cannot pass on the KV that an earlier one wrote."""
+        """Returns other pages for each run, so that a run cannot pass by reading the KV that an earlier one wrote."""
         first = self._next_page
-        self._next_page += pages_for(len(self._prompt), self._size.layout.page_tokens)
-        return [page % self._size.pages for page in range(first, self._next_page)]
+        self._next_page += pages_for(len(self._prompt), self._plan.layout.page_tokens)
+        return [page % self._plan.pages for page in range(first, self._next_page)]
 
-    def _tokens(self, count: int) -> list[int]:
-        return [self._random.randrange(self._vocabulary) for _ in range(count)]
+    def _random_tokens(self, count: int) -> list[int]:
+        return [self._random.randrange(self._vocab_size) for _ in range(count)]
 
-    def _mode(self, rows: int) -> str:
-        return (
-            "a graph"
-            if self._device.padded_batch_size(rows, self._limits.tokens) in self._device.graph_batch_sizes
-            else "eager"
-        )
+    def _mode(self, num_tokens: int) -> str:
+        """Says, for a message, whether a batch of this size replays a graph."""
+        padded = self._device.padded_batch_size(num_tokens, self._limits.tokens)
+        return "a graph" if padded in self._device.graph_batch_sizes else "eager"

@@ -10,7 +10,7 @@ from pd.backends.base import Backend, Batch, ExpertWeights, LinearWeight
 
 
 class TracedCall(NamedTuple):
-    """One call of a back end's operation. The self-test reads its tensors' shapes and dtypes, never their values."""
+    """One call of a backend's operation. The self-test reads its tensors' shapes and dtypes, never their values."""
 
     operation: str
     arguments: dict[str, Any]
@@ -37,7 +37,7 @@ def trace_calls(ops: Backend, operations: Iterable[str], forward: Callable[[], o
 
         return record
 
-    # The layers hold the back end itself, so its methods are shadowed on the instance for this one pass.
+    # The layers hold the backend itself, so its methods are shadowed on the instance for this one forward pass.
     recorders = {name: recording(name) for name in operations}
     vars(ops).update(recorders)
     try:
@@ -49,6 +49,7 @@ def trace_calls(ops: Backend, operations: Iterable[str], forward: Callable[[], o
 
 
 def _signature(value: Any) -> Hashable:
+    """Reduces an argument to what selects a kernel: a tensor to its shape and dtype, and a scalar to its value."""
     match value:
         case Tensor():
             return value.shape, value.dtype
@@ -62,7 +63,7 @@ def _signature(value: Any) -> Hashable:
 
 
 def _shape(value: Any) -> str:
-    """Describes an argument for a message. A tensor's first dimension counts rows or pages, and is left out."""
+    """Describes an argument for a message. A tensor's first dimension counts tokens or pages, and is left out."""
     match value:
         case Tensor() if value.dim() > 1:
             return "x".join(str(side) for side in value.shape[1:])

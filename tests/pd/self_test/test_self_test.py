@@ -1,4 +1,4 @@
-"""The GPU nodes' self-test, run on the cpu: it finds a fault in any operation, and raises no false alarm."""
+"""The GPU nodes' self-test, run on the CPU: it finds a fault in any operation, and raises no false alarm."""
 
 import inspect
 from types import SimpleNamespace
@@ -14,7 +14,7 @@ from pd.self_test.probe import BatchInvarianceProbe
 from tests.support.engines import load_model
 from tests.support.families import FAMILIES
 
-NOT_ARITHMETIC = {"progress", "floats", "stack", "matrix", "scaled_stack", "record", "outside"}
+NOT_ARITHMETIC = {"progress", "load_floats", "load_stack", "load_matrix", "load_fp8_stack", "capture", "host_callback"}
 
 
 @pytest.fixture
@@ -38,7 +38,7 @@ def load(monkeypatch):
     return load
 
 
-def test_every_operation_of_a_back_end_has_a_case():
+def test_every_operation_of_a_backend_has_a_case():
     methods = {name for name, _ in inspect.getmembers(Backend, inspect.isfunction) if not name.startswith("_")}
     assert set(CASES) == methods - NOT_ARITHMETIC
 
@@ -74,30 +74,35 @@ def test_one_wrong_number_in_any_operation_is_found(load, family_model, family, 
             patch.setattr(faulty, call.operation, spoil(getattr(kind, call.operation)))
             assert check_call(call, node.device, node.dtype, node.limits).error > 1, str(call)
 
-    mixers = {"qwen3_5_moe_text": {"attend", "convolve", "recur"}, "deepseek_v32": {"attend_latent", "choose"}}
-    assert {call.operation for call in calls} >= {"embed", "route", "mix", "sample", *mixers[family]}
+    mixers = {
+        "qwen3_5_moe_text": {"paged_attention", "causal_conv1d", "gated_delta_rule"},
+        "deepseek_v32": {"mla_attention", "indexer_topk"},
+    }
+    assert {call.operation for call in calls} >= {"embed", "moe_topk", "fused_moe", "sample", *mixers[family]}
 
 
-def test_a_result_that_is_no_number_is_wrong(load, tiny):
+def test_a_result_that_is_nan_is_wrong(load, tiny):
     node = load(tiny, backend="reference")
-    faulty = type("Faulty", (type(node.device.ops),), {"attend": lambda ops, queries, *rest: queries * torch.nan})
+    faulty = type(
+        "Faulty", (type(node.device.ops),), {"paged_attention": lambda ops, queries, *rest: queries * torch.nan}
+    )
     node.device.ops.__class__ = faulty
-    with pytest.raises(StartupError, match=r"the self-test failed: attend\(queries 192, keys 2x16x32"):
+    with pytest.raises(StartupError, match=r"the self-test failed: paged_attention\(queries 192, keys 2x16x32"):
         check_operations(node.device, node.executor, node.dtype, node.limits)
 
 
 def test_a_graph_whose_bits_differ_from_an_eager_pass_is_found(load, tiny, monkeypatch):
-    def record(device, function, max_rows):
+    def capture(device, function, max_rows):
         replay = device.ops.capture(function, max_rows)
         return lambda rows: replay(rows) * (1 + 2**-22) if rows in device.graph_batch_sizes else replay(rows)
 
-    monkeypatch.setattr("pd.backends.device.Device.buckets", (1, 4, 32, 160))
+    monkeypatch.setattr("pd.backends.device.Device.graph_batch_sizes", (1, 4, 32, 160))
     settings = {"dtype": "float32", "chunk_tokens": 200, "max_sequences": 4}
     assert load(tiny, **settings).probe.differences() == []
 
-    monkeypatch.setattr("pd.backends.device.Device.record", record)
+    monkeypatch.setattr("pd.backends.device.Device.capture", capture)
     assert load(tiny, **settings).probe.differences() == [
-        "a prompt's logits have other bits in a batch of 204 rows (eager) than alone (a graph)"
+        "a prompt's logits have other bits in a batch of 204 tokens (eager) than alone (a graph)"
     ]
 
 
