@@ -1,4 +1,4 @@
-"""Sends one request to an OpenAI-compatible server, and notes when its tokens come."""
+"""Sends one streaming request to an OpenAI-compatible server, and records when each chunk arrives."""
 
 import asyncio
 import json
@@ -11,7 +11,7 @@ import aiohttp
 
 MAX_LINE_BYTES = 2**20
 MAX_ERROR_CHARACTERS = 200
-SPARE_CHUNKS = 10_000
+MAX_EXTRA_CHUNKS = 10_000
 """How many chunks a stream may have beyond one for each token."""
 
 _TEXT_FIELDS = ("content", "reasoning_content", "reasoning", "refusal", "tool_calls")
@@ -19,12 +19,14 @@ _TEXT_FIELDS = ("content", "reasoning_content", "reasoning", "refusal", "tool_ca
 
 @dataclass(frozen=True)
 class ServerProfile:
-    url: str  # up to and with /v1
+    """How to send requests to one server, and which optional fields it accepts."""
+
+    url: str  # the base URL, including /v1
     model: str
     authorization: str = field(default="", repr=False)
     takes_ignore_eos: bool = True
     takes_stream_options: bool = True
-    timeout_s: float = 600.0  # for each chunk
+    timeout_s: float = 600.0  # the longest wait for the next chunk
 
     @property
     def headers(self) -> dict[str, str]:
@@ -33,6 +35,8 @@ class ServerProfile:
 
 @dataclass(frozen=True)
 class PromptMessage:
+    """One message of a chat."""
+
     role: str
     content: str
 
@@ -41,19 +45,21 @@ Prompt = list[int] | str | tuple[PromptMessage, ...]
 
 
 class TimedChunk(NamedTuple):
+    """The text of one streamed chunk, and the time of its arrival."""
+
     at: float
     text: str
 
 
 @dataclass
 class TimedReply:
-    """Filled in as the stream comes. Times are those of `time.monotonic`."""
+    """The reply to one request, which `send` fills in as it streams. All times are from `time.monotonic`."""
 
     due_at: float = field(default_factory=time.monotonic)
     sent_at: float | None = None
     ended_at: float | None = None
     http_status: int | None = None
-    chunks: list[TimedChunk] = field(default_factory=list)  # those that may hold a token
+    chunks: list[TimedChunk] = field(default_factory=list)  # only those that may hold a token
     finish_reason: str | None = None
     prompt_tokens: int | None = None
     cached_tokens: int | None = None
@@ -66,14 +72,17 @@ class TimedReply:
 
     @property
     def token_times_s(self) -> list[float]:
-        """When each chunk with tokens came, counted from when the request was due.
+        """The arrival time of each chunk with tokens, counted from when the request was due.
 
-        A chunk with no text may be a special token, a part of a character, or mere padding, which servers put first
-        or last. It counts only as far as the usage leaves room for it, and the first has to fill the room exactly.
+        A chunk without text may be a special token, a part of a character, or mere padding, which servers put first or
+        last. Such chunks count only as far as the usage reports enough tokens for them, and those at the ends are
+        dropped first. An empty first chunk is also dropped if some chunks must hold several tokens, since the usage
+        then says nothing about it.
         """
-        chunks, tokens = len(self.chunks), self.output_tokens or 0
+        chunks = len(self.chunks)
+        tokens = self.output_tokens or 0
         blanks = [index for index, chunk in enumerate(self.chunks) if not chunk.text]
-        blanks.sort(key=lambda index: 0 < index < chunks - 1)
+        blanks.sort(key=lambda index: 0 < index < chunks - 1)  # The first and the last chunk come first.
         padding = set(blanks[: max(0, chunks - tokens)])
         if 0 in blanks and 1 < chunks < tokens:
             padding.add(0)
@@ -81,11 +90,16 @@ class TimedReply:
 
 
 class _BadStream(Exception):
+    """The server's response is an error, or is not a whole stream in OpenAI's format."""
+
     pass
 
 
 def connect() -> aiohttp.ClientSession:
-    """Each request gets a new connection, so none waits for another or meets one that the server just closed."""
+    """Returns an HTTP session that opens a new connection for each request.
+
+    No request then waits for another's connection, or meets one that the server has just closed.
+    """
     return aiohttp.ClientSession(
         connector=aiohttp.TCPConnector(limit=0, force_close=True),
         timeout=aiohttp.ClientTimeout(total=None),
@@ -97,18 +111,21 @@ def connect() -> aiohttp.ClientSession:
 async def send(
     http: aiohttp.ClientSession, server: ServerProfile, prompt: Prompt, max_tokens: int, reply: TimedReply | None = None
 ) -> TimedReply:
-    """A failure is noted in the reply, not raised. Pass a reply to watch it fill, or to say when it was due."""
+    """Sends one request, and returns its reply. A failure is recorded in the reply, and not raised.
+
+    Pass a `reply` to watch it fill, or to say when the request was due.
+    """
     reply = reply or TimedReply()
     route, body = _request(server, prompt, max_tokens)
     reply.sent_at = time.monotonic()
     try:
         async with (
-            asyncio.timeout(server.timeout_s) as patience,
+            asyncio.timeout(server.timeout_s) as deadline,
             http.post(server.url + route, json=body, headers=server.headers, allow_redirects=False) as response,
         ):
             reply.http_status = response.status
             await _check_status(response)
-            await _read_stream(response, reply, max_tokens, patience, server.timeout_s)
+            await _read_stream(response, reply, max_tokens, deadline, server.timeout_s)
     except TimeoutError:
         reply.error = f"no token for {server.timeout_s:g} s"
     except aiohttp.ClientPayloadError:
@@ -121,7 +138,7 @@ async def send(
 
 
 def describe(error: Exception, server: ServerProfile) -> str:
-    """One short line without the key, which a server may quote."""
+    """Returns an error as one short line. The API key is removed from it, since a server may quote the key."""
     text = str(error) or type(error).__name__
     if isinstance(error, aiohttp.ClientResponseError):
         text = "the answer is not HTTP"
@@ -135,7 +152,8 @@ def describe(error: Exception, server: ServerProfile) -> str:
 
 
 def _request(server: ServerProfile, prompt: Prompt, max_tokens: int) -> tuple[str, dict[str, Any]]:
-    # Servers differ in their default sampling, and in what it costs.
+    """Returns the route and the body of a request."""
+    # Greedy, since servers differ in their default sampling and in what it costs.
     body: dict[str, Any] = {"model": server.model, "max_tokens": max_tokens, "temperature": 0, "stream": True}
     if server.takes_ignore_eos:
         body["ignore_eos"] = True
@@ -151,7 +169,7 @@ async def _check_status(response: aiohttp.ClientResponse) -> None:
     if response.status != HTTPStatus.OK:
         text = (await response.content.read(MAX_LINE_BYTES)).decode(errors="replace")
         try:
-            text = _message(json.loads(text))
+            text = _error_message(json.loads(text))
         except (ValueError, RecursionError):
             text = response.reason or ""
         raise _BadStream(f"HTTP {response.status}: {text}")
@@ -160,18 +178,20 @@ async def _check_status(response: aiohttp.ClientResponse) -> None:
 
 
 async def _read_stream(
-    response: aiohttp.ClientResponse, reply: TimedReply, max_tokens: int, patience: asyncio.Timeout, timeout_s: float
+    response: aiohttp.ClientResponse, reply: TimedReply, max_tokens: int, deadline: asyncio.Timeout, timeout_s: float
 ) -> None:
+    """Reads server-sent events into the reply, and moves the deadline on with each new chunk."""
     rest = b""
     async for data in response.content.iter_any():
-        now, known = time.monotonic(), len(reply.chunks)
+        now = time.monotonic()
+        chunks_before = len(reply.chunks)
         *lines, rest = (rest + data).split(b"\n")
         if any(_read_line(line, reply, now) for line in lines):
             break
-        if len(rest) > MAX_LINE_BYTES or len(reply.chunks) > max_tokens + SPARE_CHUNKS:
+        if len(rest) > MAX_LINE_BYTES or len(reply.chunks) > max_tokens + MAX_EXTRA_CHUNKS:
             raise _BadStream("the stream is far longer than was asked for")
-        if len(reply.chunks) > known:
-            patience.reschedule(asyncio.get_running_loop().time() + timeout_s)
+        if len(reply.chunks) > chunks_before:
+            deadline.reschedule(asyncio.get_running_loop().time() + timeout_s)
 
     if reply.finish_reason in ("abort", "error"):
         raise _BadStream(f"the server ended the reply with {reply.finish_reason}")
@@ -180,7 +200,7 @@ async def _read_stream(
 
 
 def _read_line(line: bytes, reply: TimedReply, now: float) -> bool:
-    """Whether the stream is over."""
+    """Records one line of the event stream in the reply, and returns whether the stream is over."""
     name, _, value = line.decode(errors="replace").partition(":")
     value = value.strip()
     if name not in ("data", "error") or not value:
@@ -191,7 +211,7 @@ def _read_line(line: bytes, reply: TimedReply, now: float) -> bool:
     try:
         event = json.loads(value)
         if name == "error" or event.get("error") or event.get("object") == "error":
-            raise _BadStream(f"error in the stream: {_message(event)}")
+            raise _BadStream(f"error in the stream: {_error_message(event)}")
         for choice in event.get("choices") or ():
             _read_choice(choice, reply, now)
         if event.get("usage"):
@@ -205,7 +225,7 @@ def _read_choice(choice: dict[str, Any], reply: TimedReply, now: float) -> None:
     delta = choice.get("delta") or {}
     text = str(choice.get("text") or next(filter(None, map(delta.get, _TEXT_FIELDS)), ""))
     reply.finish_reason = choice.get("finish_reason") or reply.finish_reason
-    if text or not delta.get("role") or reply.chunks:
+    if text or not delta.get("role") or reply.chunks:  # A chat's opening chunk has only the role, and no token.
         reply.chunks.append(TimedChunk(now, text))
 
 
@@ -218,7 +238,8 @@ def _read_usage(usage: dict[str, Any], reply: TimedReply) -> None:
     reply.cached_tokens = count((usage.get("prompt_tokens_details") or {}).get("cached_tokens"))
 
 
-def _message(body: Any) -> str:
+def _error_message(body: Any) -> str:
+    """Finds the message in the shapes of error body that common servers send."""
     for name in ("error", "detail", "message"):
         if isinstance(body, dict) and name in body:
             body = body[name]

@@ -1,4 +1,4 @@
-"""`pd bench`: checks all that it can, measures, and reports."""
+"""The entry point of `pd bench`. It checks all that it can before the run, and then measures and reports."""
 
 import asyncio
 import contextlib
@@ -15,13 +15,21 @@ from dataclasses import astuple
 from datetime import datetime
 from pathlib import Path
 
-from pd.bench import results as machine
 from pd.bench.client import connect
 from pd.bench.experiment import Experiment, ExperimentPlan
 from pd.bench.options import MAX_REQUESTS, ServerAddress, parse_address, parse_options
 from pd.bench.progress import ProgressDisplay
 from pd.bench.report import print_results
-from pd.bench.results import BenchResults, OfferedLoad, OutputFile, check_output, encode, read_together
+from pd.bench.results import (
+    BenchResults,
+    OfferedLoad,
+    OutputFile,
+    check_output,
+    client_hardware,
+    client_versions,
+    encode,
+    read_together,
+)
 from pd.bench.servers import ProbedServer, probe_server
 from pd.bench.slo import SLO
 from pd.bench.summary import TrialSummary
@@ -37,7 +45,7 @@ MAX_OPEN_FILES = 2**20
 def main(arguments: list[str]) -> None:
     options = parse_options(arguments)
     if not options.show:
-        options.output = options.output or _fresh_name()
+        options.output = options.output or _default_output_path()
     _check_files(options)
 
     if options.show:
@@ -47,6 +55,7 @@ def main(arguments: list[str]) -> None:
 
 
 def _bench(options: Namespace, arguments: list[str]) -> None:
+    """Measures the servers, and prints the results, also after Ctrl-C."""
     addresses = _addresses(options)
     workload, description = _workload(options)
     plan = ExperimentPlan(
@@ -55,15 +64,15 @@ def _bench(options: Namespace, arguments: list[str]) -> None:
     results = BenchResults(
         command=["pd", "bench", *_without_secrets(arguments, options, addresses)],
         started=datetime.now().astimezone().isoformat(timespec="seconds"),
-        versions=machine.versions(),
-        hardware=machine.hardware(),
+        versions=client_versions(),
+        hardware=client_hardware(),
         workload=description,
         targets=SLO(options.ttft_ms, options.ttft_ms_per_token, options.gap_ms, options.percent, options.allow_short),
         is_search=options.goodput,
     )
 
     output = OutputFile(options.output)
-    _allow_many_connections()
+    _raise_open_file_limit()
     with contextlib.suppress(asyncio.CancelledError):
         asyncio.run(_measure(options, addresses, plan, results, output))
     if results.servers:
@@ -74,13 +83,16 @@ def _bench(options: Namespace, arguments: list[str]) -> None:
         sys.exit(130)
     for server in results.servers:
         summary = TrialSummary(server.trials)
-        if server.is_gone or summary.count("error") == len(summary.requests):
-            raise StartupError(f"{server.label!r} {'stopped answering' if server.is_gone else 'failed every request'}")
+        if server.is_gone:
+            raise StartupError(f"{server.label!r} stopped answering")
+        if summary.count("error") == len(summary.requests):
+            raise StartupError(f"{server.label!r} failed every request")
 
 
 async def _measure(
     options: Namespace, addresses: list[ServerAddress], plan: ExperimentPlan, results: BenchResults, output: OutputFile
 ) -> None:
+    """Probes each server, and runs the experiment. SIGINT and SIGTERM cancel it."""
     task = asyncio.current_task()
     assert task
     for number in (signal.SIGINT, signal.SIGTERM):
@@ -88,12 +100,13 @@ async def _measure(
 
     progress = ProgressDisplay()
     async with connect() as http:
-        subjects = []
+        probed_servers = []
         for address, model in zip(addresses, itertools.cycle(options.model or [""])):
             progress.say(f"{address.label}: warming up")
-            subjects.append(await probe_server(http, address, model, chat=options.turns > 1, timeout_s=options.timeout))
-            _warn_of_length(progress, subjects[-1], plan.workload)
-        await Experiment(http, plan, results, progress, lambda: output.write(encode(results))).run(subjects)
+            probed = await probe_server(http, address, model, chat=options.turns > 1, timeout_s=options.timeout)
+            _warn_of_long_requests(progress, probed, plan.workload)
+            probed_servers.append(probed)
+        await Experiment(http, plan, results, progress, lambda: output.write(encode(results))).run(probed_servers)
 
 
 def _report(results: BenchResults, plot: Path | None) -> None:
@@ -107,16 +120,18 @@ def _report(results: BenchResults, plot: Path | None) -> None:
 
 
 def _announce(output: OutputFile, what: str) -> None:
-    trouble = f", since pd {output.trouble}" if output.trouble else ""
-    ProgressDisplay().say(f"Saved the {what} in {output.path}{trouble}")
+    """Says where a file was saved, and why if that is not where it was meant to go."""
+    reason = f", since pd {output.write_error}" if output.write_error else ""
+    ProgressDisplay().say(f"Saved the {what} in {output.path}{reason}")
 
 
-def _fresh_name() -> Path:
+def _default_output_path() -> Path:
     stem = f"bench-{datetime.now():%Y%m%d-%H%M%S}"
     return Path(f"{stem}-{os.getpid()}.json" if Path(f"{stem}.json").exists() else f"{stem}.json")
 
 
 def _check_files(options: Namespace) -> None:
+    """Raises StartupError if an output file would clash with another file, or could not be written."""
     taken = [os.path.realpath(path) for path in (options.trace, *(options.show or ())) if path]
     for path in filter(None, (options.output, options.plot)):
         if os.path.realpath(path) in taken:
@@ -137,12 +152,14 @@ def _addresses(options: Namespace) -> list[ServerAddress]:
     keys = options.api_key or [os.environ.get(variable("api_key"), "").partition(",")[0]]
     addresses = [parse_address(text, key.strip()) for text, key in zip(options.urls, itertools.cycle(keys))]
     labels = [address.label for address in addresses]
-    if twice := next((label for label in labels if labels.count(label) > 1), None):
-        raise StartupError(f"two servers are called {twice!r}; label them, as in old=URL new=URL")
+    for label in labels:
+        if labels.count(label) > 1:
+            raise StartupError(f"two servers are called {label!r}; label them, as in old=URL new=URL")
     return addresses
 
 
 def _workload(options: Namespace) -> tuple[Workload, dict[str, str | int]]:
+    """Returns the workload, and its description for the saved results."""
     description: dict[str, str | int]
     if options.trace:
         trace = read_trace(options.trace)
@@ -155,7 +172,8 @@ def _workload(options: Namespace) -> tuple[Workload, dict[str, str | int]]:
     else:
         shape = {name: getattr(options, name) for name in ("prompt_tokens", "output_tokens", "prefix_tokens", "turns")}
         count = math.ceil((options.requests or DEFAULT_REQUESTS) / options.turns)
-        workload, description = synthetic(count, **shape, seed=options.seed), shape
+        workload = synthetic(count, **shape, seed=options.seed)
+        description = shape
     return workload, {"requests": count_requests(workload), **description, "seed": options.seed}
 
 
@@ -169,6 +187,7 @@ def _loads(options: Namespace, workload: Workload) -> list[OfferedLoad]:
 
 
 def _without_secrets(arguments: list[str], options: Namespace, addresses: list[ServerAddress]) -> list[str]:
+    """Returns the command line without API keys and passwords, for the saved results."""
     pairs = zip(options.urls, addresses, strict=True)
     public = {text: f"{address.label}={address.url}" for text, address in pairs if "@" in text}
 
@@ -180,14 +199,14 @@ def _without_secrets(arguments: list[str], options: Namespace, addresses: list[S
     return list(itertools.starmap(hide, itertools.pairwise(["", *arguments])))
 
 
-def _warn_of_length(progress: ProgressDisplay, subject: ProbedServer, workload: Workload) -> None:
-    if context := subject.context_tokens:
+def _warn_of_long_requests(progress: ProgressDisplay, probed: ProbedServer, workload: Workload) -> None:
+    if context := probed.context_tokens:
         turns = (turn for conversation in workload for turn in conversation.turns)
         if count := sum(turn.prompt_tokens + turn.output_tokens > context for turn in turns):
-            progress.say(f"{subject.label}: {count} requests exceed its context of {context:,} tokens, and will miss")
+            progress.say(f"{probed.label}: {count} requests exceed its context of {context:,} tokens, and will miss")
 
 
-def _allow_many_connections() -> None:
+def _raise_open_file_limit() -> None:
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = MAX_OPEN_FILES if hard == resource.RLIM_INFINITY else hard
     with contextlib.suppress(ValueError, OSError):

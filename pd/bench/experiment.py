@@ -1,4 +1,7 @@
-"""Gives each server its trials, in turns."""
+"""Runs all trials of a benchmark.
+
+The servers take turns trial by trial, so that a change in the host's speed affects them alike.
+"""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -14,8 +17,10 @@ from pd.bench.workloads import PromptGenerator, Workload, count_requests
 
 @dataclass(frozen=True)
 class ExperimentPlan:
+    """What to measure on each server."""
+
     workload: Workload
-    loads: list[OfferedLoad]  # for a search, where it starts
+    loads: list[OfferedLoad]  # one trial each; a search for goodput starts from the first
     rounds: int
     seed: int
     max_trials: int
@@ -24,58 +29,67 @@ class ExperimentPlan:
 
 @dataclass
 class Experiment:
+    """Runs a plan's trials on each server, and saves the results after every trial."""
+
     http: aiohttp.ClientSession
     plan: ExperimentPlan
     results: BenchResults
     progress: ProgressDisplay
     save: Callable[[], None]
 
-    async def run(self, subjects: list[ProbedServer]) -> None:
-        self.results.servers = [_introduce(subject) for subject in subjects]
+    async def run(self, probed_servers: list[ProbedServer]) -> None:
+        self.results.servers = [_empty_results(probed) for probed in probed_servers]
         self.save()
 
-        order = list(zip(subjects, self.results.servers, strict=True))
-        for number in range(self.plan.rounds):
-            turns = [(subject, server, self._loads(server, number)) for subject, server in order]
-            for _ in range(self.plan.max_trials if self.results.is_search else len(self.plan.loads)):
-                for subject, server, loads in turns:
+        order = list(zip(probed_servers, self.results.servers, strict=True))
+        max_trials = self.plan.max_trials if self.results.is_search else len(self.plan.loads)
+        for round_index in range(self.plan.rounds):
+            turns = [(probed, server, self._loads(server, round_index)) for probed, server in order]
+            for _ in range(max_trials):
+                for probed, server, loads in turns:
                     if not server.is_gone and (load := next(loads, None)):
-                        await self._measure(subject, server, Trial(load, number, count_requests(self.plan.workload)))
+                        trial = Trial(load, round_index, planned=count_requests(self.plan.workload))
+                        await self._measure(probed, server, trial)
             order.reverse()  # No server always goes first.
 
         self.results.is_complete = True
         self.save()
 
-    def _loads(self, server: ServerResults, number: int) -> Iterator[OfferedLoad]:
+    def _loads(self, server: ServerResults, round_index: int) -> Iterator[OfferedLoad]:
+        """Yields one server's loads for one round. In a search, each rate depends on the trials before it."""
         if not self.results.is_search:
             yield from self.plan.loads
             return
-        while rate := server.rate_search(number).next_rate(self.plan.loads[0].rate or 1, self.plan.precision_percent):
+        start_rate = self.plan.loads[0].rate or 1
+        while rate := server.rate_search(round_index).next_rate(start_rate, self.plan.precision_percent):
             yield OfferedLoad(rate=rate)
 
-    async def _measure(self, subject: ProbedServer, server: ServerResults, trial: Trial) -> None:
+    async def _measure(self, probed: ProbedServer, server: ServerResults, trial: Trial) -> None:
+        """Runs one trial. If it left requests unfinished, waits for the server to become idle before the next."""
         server.trials.append(trial)
         try:
-            with self.progress.trial(subject.label, trial) as on_tally:
-                writer, targets, stops_early = (
-                    PromptGenerator(self.plan.seed),
-                    self.results.targets,
-                    self.results.is_search,
+            with self.progress.trial(probed.label, trial) as on_progress:
+                runner = TrialRunner(
+                    self.http,
+                    probed.server,
+                    probed.prompt_format,
+                    trial,
+                    prompts=PromptGenerator(self.plan.seed),  # Its new salt keeps earlier trials out of the cache.
+                    targets=self.results.targets,
+                    stops_early=self.results.is_search,
+                    on_progress=on_progress,
                 )
-                driver = TrialRunner(
-                    self.http, subject.server, subject.form, trial, writer, targets, stops_early, on_tally
-                )
-                await driver.run(self.plan.workload)
+                await runner.run(self.plan.workload)
         finally:
             self.save()
 
         if any(record.status in ("error", "cancelled") for record in trial.requests):
-            self.progress.say(f"{subject.label}: waiting until it is quiet")
-            trial.aftermath = await wait_idle(self.http, subject)
+            self.progress.say(f"{probed.label}: waiting until it is idle")
+            trial.aftermath = await wait_idle(self.http, probed)
 
 
-def _introduce(subject: ProbedServer) -> ServerResults:
-    server = subject.server
+def _empty_results(probed: ProbedServer) -> ServerResults:
+    server = probed.server
     return ServerResults(
-        subject.label, server.url, server.model, subject.software, subject.form, server.takes_ignore_eos
+        probed.label, server.url, server.model, probed.software, probed.prompt_format, server.takes_ignore_eos
     )

@@ -1,4 +1,4 @@
-"""Draws results. This is the only module that needs matplotlib."""
+"""Plots results. This is the only module that needs matplotlib."""
 
 import io
 import textwrap
@@ -20,7 +20,7 @@ _STYLE = {"text.parse_math": False, "axes.spines.top": False, "axes.spines.right
 
 
 def render_plot(results: BenchResults, kind: str) -> bytes:
-    """`kind` is png, svg or pdf."""
+    """Returns an image with four charts of the results. `kind` is png, svg or pdf."""
     image = io.BytesIO()
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings():  # type: ignore[arg-type]
         warnings.filterwarnings("ignore", "Glyph")  # A label's letter that the font lacks is drawn as a box.
@@ -30,22 +30,22 @@ def render_plot(results: BenchResults, kind: str) -> bytes:
 
 def _figure(results: BenchResults) -> Figure:
     figure = Figure(figsize=(11, 7.5), layout="constrained")
-    first, gaps, throughput, last = figure.subplots(2, 2).flat
+    ttft, itl, throughput, fourth = figure.subplots(2, 2).flat
     loads = compare(results)
 
     if loads:
         load, summaries = list(loads.items())[-1]
-        _distributions(first, f"First token, at {load}", "requests", [each.ttfts_s for each in summaries])
-        _distributions(gaps, f"Gap between tokens, at {load}", "gaps", [each.itls_s for each in summaries])
-    _by_load(throughput, "Throughput", "output tokens/s", loads, lambda each: each.output_tokens_per_s)
+        _plot_cdfs(ttft, f"First token, at {load}", "requests", [each.ttfts_s for each in summaries])
+        _plot_cdfs(itl, f"Gap between tokens, at {load}", "gaps", [each.itls_s for each in summaries])
+    _plot_bars(throughput, "Throughput", "output tokens/s", loads, lambda each: each.output_tokens_per_s)
 
     if results.is_search:
-        _search(last, results)
+        _plot_search(fourth, results)
     elif len(loads) > 1 and not results.targets.has_latency_target:
-        _by_load(last, "First token, p90", "ms", loads, lambda each: (percentile(each.ttfts_s, 90) or 0) * 1000)
+        _plot_bars(fourth, "First token, p90", "ms", loads, lambda each: (percentile(each.ttfts_s, 90) or 0) * 1000)
     else:
         title = "Requests that met the targets" if results.targets.has_latency_target else "Requests answered"
-        _by_load(last, title, "%", loads, lambda each: 100 * each.met / len(each.requests))
+        _plot_bars(fourth, title, "%", loads, lambda each: 100 * each.met / len(each.requests))
 
     keys = [Patch(color=f"C{index}") for index in range(len(results.servers))]
     labels = [printable(server.label) for server in results.servers]
@@ -55,7 +55,8 @@ def _figure(results: BenchResults) -> Figure:
     return figure
 
 
-def _distributions(axes: Axes, title: str, counted: str, servers: list[list[float]]) -> None:
+def _plot_cdfs(axes: Axes, title: str, counted: str, servers: list[list[float]]) -> None:
+    """Plots the cumulative distribution of each server's sorted latencies, thinned to about MAX_POINTS."""
     for index, times_s in enumerate(servers):
         ranks = [*range(0, len(times_s), len(times_s) // MAX_POINTS + 1), len(times_s) - 1] if times_s else []
         times_ms = [times_s[rank] * 1000 for rank in ranks]
@@ -65,11 +66,11 @@ def _distributions(axes: Axes, title: str, counted: str, servers: list[list[floa
     axes.set(title=title, xlabel="ms", ylabel=f"{counted} at most this long", ylim=(0, 1.02))
     axes.yaxis.set_major_formatter(PercentFormatter(1))
     axes.grid(alpha=0.3)
-    _scale(axes, [time_s for times_s in servers for time_s in times_s])
+    _choose_x_scale(axes, [time_s for times_s in servers for time_s in times_s])
 
 
-def _scale(axes: Axes, values: Sequence[float]) -> None:
-    """Logarithmic if the values lie far apart."""
+def _choose_x_scale(axes: Axes, values: Sequence[float]) -> None:
+    """Makes the x axis logarithmic if the values lie more than a factor of ten apart."""
     positive = [value for value in values if value > 0]
     spread = max(positive) / min(positive) if positive else 1
     if spread > 10:
@@ -79,9 +80,10 @@ def _scale(axes: Axes, values: Sequence[float]) -> None:
         axes.xaxis.set_minor_formatter(NullFormatter())
 
 
-def _by_load(
+def _plot_bars(
     axes: Axes, title: str, unit: str, loads: dict[str, list[TrialSummary]], value: Callable[[TrialSummary], float]
 ) -> None:
+    """Plots one group of bars for each load, with one bar for each server."""
     for position, summaries in enumerate(loads.values()):
         width = 0.8 / max(1, len(summaries))
         for index, summary in enumerate(summaries):
@@ -94,7 +96,8 @@ def _by_load(
     axes.margins(y=0.1)
 
 
-def _search(axes: Axes, results: BenchResults) -> None:
+def _plot_search(axes: Axes, results: BenchResults) -> None:
+    """Plots the rates that each server's search for goodput tried."""
     rates = []
     for index, server in enumerate(results.servers):
         for trial in server.trials:
@@ -108,6 +111,6 @@ def _search(axes: Axes, results: BenchResults) -> None:
     axes.set(title="Goodput: rates that passed (●) and failed (x)", xlabel="requests/s")
     axes.set_ylim(len(results.servers) - 0.4, -0.6)
     axes.grid(alpha=0.3)
-    _scale(axes, rates)
+    _choose_x_scale(axes, rates)
     if axes.get_xscale() == "linear":
         axes.set_xlim(0, 1.05 * max(rates, default=1))

@@ -1,4 +1,4 @@
-"""Shows on standard error how the run goes: a bar on a terminal, and else a line now and then."""
+"""Shows a run's progress on standard error: as a bar on a terminal, and otherwise as a line now and then."""
 
 import contextlib
 import time
@@ -14,11 +14,13 @@ from pd.bench.report import describe_trial, printable
 from pd.bench.results import Trial
 from pd.bench.trial import TrialProgress
 
-DRAW_EVERY_S = 1.0
+REDRAW_EVERY_S = 1.0
 LOG_EVERY_S = 30.0
 
 
 class ProgressDisplay:
+    """Prints status lines, and the progress of the running trial."""
+
     def __init__(self) -> None:
         self._console = Console(stderr=True)
 
@@ -27,21 +29,22 @@ class ProgressDisplay:
 
     @contextlib.contextmanager
     def trial(self, label: str, trial: Trial) -> Iterator[Callable[[TrialProgress], None]]:
+        """Announces a trial, yields the callback that shows its progress, and prints its outcome at the end."""
         title = printable(f"{label} at {trial.load}")
         is_live = self._console.is_interactive
         live = Live(console=self._console, auto_refresh=False, transient=True)
         started_at = shown_at = time.monotonic()
 
-        def show(tally: TrialProgress) -> None:
+        def show(progress: TrialProgress) -> None:
             nonlocal shown_at
-            if time.monotonic() - shown_at < (DRAW_EVERY_S if is_live else LOG_EVERY_S):
+            if time.monotonic() - shown_at < (REDRAW_EVERY_S if is_live else LOG_EVERY_S):
                 return
             shown_at = time.monotonic()
-            counts = f"{tally.ended} of {trial.planned} ended, {tally.open} open, {tally.missed} missed"
+            counts = f"{progress.ended} of {trial.planned} ended, {progress.open} open, {progress.missed} missed"
             line = f"{counts}, {shown_at - started_at:.0f} s"
             if is_live:
                 row = Table.grid(padding=(0, 1))
-                row.add_row(ProgressBar(trial.planned, tally.ended, width=24), Text(line))
+                row.add_row(ProgressBar(trial.planned, progress.ended, width=24), Text(line))
                 live.update(row, refresh=True)
             else:
                 self.say(f"{title}: {line}")

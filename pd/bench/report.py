@@ -1,4 +1,4 @@
-"""Prints results, with the servers side by side."""
+"""Prints results as tables, with the servers side by side."""
 
 import statistics
 from collections import Counter
@@ -9,8 +9,7 @@ from rich.table import Table
 from rich.text import Text
 
 from pd.bench.results import BenchResults, ServerResults, Trial
-from pd.bench.search import RateSearch
-from pd.bench.slo import SLO
+from pd.bench.slo import SLO, RateSearch
 from pd.bench.summary import TrialSummary, compare, goodput, percentile
 
 MAX_ERRORS_SHOWN = 3
@@ -20,20 +19,22 @@ Row = tuple[str, Callable[[TrialSummary], str]]
 
 
 def printable(text: str) -> str:
+    """Replaces control characters, so that a server's text cannot drive the terminal."""
     return "".join(character if character.isprintable() else "?" for character in text)
 
 
 def describe_trial(trial: Trial) -> str:
+    """Returns one line with a trial's outcome, its duration and its misses."""
     summary = TrialSummary([trial])
     misses = ", ".join(f"{count} {cause}" for cause, count in summary.misses.most_common())
-    tally = f"{summary.met} of {trial.planned} met, " + (f"missed: {misses}" if misses else "none missed")
+    counts = f"{summary.met} of {trial.planned} met, " + (f"missed: {misses}" if misses else "none missed")
     outcome = "failed early" if trial.outcome == "stopped" else trial.outcome
-    return f"{outcome} after {trial.duration_s:.1f} s; {tally}"
+    return f"{outcome} after {trial.duration_s:.1f} s; {counts}"
 
 
 def print_results(results: BenchResults) -> None:
     console = Console(width=1000)  # A narrow terminal wraps the lines, and no figure is cut short.
-    for part in _parts(results):
+    for part in _sections(results):
         console.print(Text(printable(part)) if isinstance(part, str) else part)
 
 
@@ -42,7 +43,8 @@ def describe_workload(results: BenchResults) -> str:
     return ", ".join(settings)
 
 
-def _parts(results: BenchResults) -> Iterator[str | Table]:
+def _sections(results: BenchResults) -> Iterator[str | Table]:
+    """Yields the report's lines and tables in order."""
     labels = [server.label for server in results.servers]
     yield f"Workload: {describe_workload(results)}"
     if results.targets.has_latency_target:
@@ -70,8 +72,11 @@ def _parts(results: BenchResults) -> Iterator[str | Table]:
             yield _table([f"At {load}", *labels], rows)
 
     notes = [f"{server.label}: {note}" for server in results.servers for note in _notes(server)]
-    notes += [] if results.is_complete else ["The run did not reach its end, and these are its results so far."]
-    yield from ["", *notes] if notes else []
+    if not results.is_complete:
+        notes.append("The run did not reach its end, and these are its results so far.")
+    if notes:
+        yield ""
+        yield from notes
 
 
 def _describe_targets(targets: SLO) -> str:
@@ -86,23 +91,24 @@ def _goodput_rows(servers: list[ServerResults]) -> list[list[str]]:
         return "none" if rate is None else f"{rate:.4g}"
 
     def by_round(end: Callable[[RateSearch], float | None]) -> list[str]:
-        return [", ".join(bound(end(bracket)) for bracket in server.rate_searches()) for server in servers]
+        return [", ".join(bound(end(search)) for search in server.rate_searches()) for server in servers]
 
     def headline(server: ServerResults) -> str:
         if best := goodput(server):
-            is_open = any(bracket.passed == best and not bracket.failed for bracket in server.rate_searches())
+            is_open = any(search.passed == best and not search.failed for search in server.rate_searches())
             return f"at least {best:.4g}" if is_open else f"{best:.4g}"
-        failed = [bracket.failed for bracket in server.rate_searches() if bracket.failed and not bracket.passed]
+        failed = [search.failed for search in server.rate_searches() if search.failed and not search.passed]
         return f"under {max(failed):.4g}" if failed else "-"
 
     return [
         ["requests/s", *map(headline, servers)],
-        ["highest rate that passed", *by_round(lambda bracket: bracket.passed)],
-        ["lowest rate that failed", *by_round(lambda bracket: bracket.failed)],
+        ["highest rate that passed", *by_round(lambda search: search.passed)],
+        ["lowest rate that failed", *by_round(lambda search: search.failed)],
     ]
 
 
 def _rows(summaries: list[TrialSummary]) -> Iterator[Row]:
+    """Yields each row of a load's table, as its title and a function that formats one server's cell."""
     yield "requests", lambda each: f"{len(each.requests):,}"
     yield "  met", lambda each: f"{each.met / len(each.requests):.1%}"
     yield "  errors", lambda each: f"{each.count('error'):,}"
@@ -110,10 +116,10 @@ def _rows(summaries: list[TrialSummary]) -> Iterator[Row]:
     if any(each.count("cancelled") for each in summaries):
         yield "  cancelled", lambda each: f"{each.count('cancelled'):,}"
 
-    yield from _spread("first token", lambda each: each.ttfts_s)
+    yield from _latency_rows("first token", lambda each: each.ttfts_s)
     if any(record.turn for each in summaries for record in each.requests):
-        yield "  p50 of later turns", lambda each: _ms(percentile(_later_first_tokens_s(each), 50))
-    yield from _spread("gap between tokens", lambda each: each.itls_s)
+        yield "  p50 of later turns", lambda each: _ms(percentile(_later_turn_ttfts_s(each), 50))
+    yield from _latency_rows("gap between tokens", lambda each: each.itls_s)
 
     yield "requests/s", lambda each: f"{each.requests_per_s:.4g}"
     yield "prompt tokens/s", lambda each: f"{each.prompt_tokens_per_s:,.1f}"
@@ -121,7 +127,7 @@ def _rows(summaries: list[TrialSummary]) -> Iterator[Row]:
     yield "prompt tokens cached", _cached
 
 
-def _spread(name: str, values: Callable[[TrialSummary], Sequence[float]]) -> Iterator[Row]:
+def _latency_rows(name: str, values: Callable[[TrialSummary], Sequence[float]]) -> Iterator[Row]:
     def at(percent: int) -> Callable[[TrialSummary], str]:
         return lambda each: _ms(percentile(values(each), percent))
 
@@ -129,11 +135,12 @@ def _spread(name: str, values: Callable[[TrialSummary], Sequence[float]]) -> Ite
     yield from (("  p50", at(50)), ("  p90", at(90)), ("  p99", at(99)), ("  max", at(100)))
 
 
-def _later_first_tokens_s(summary: TrialSummary) -> list[float]:
+def _later_turn_ttfts_s(summary: TrialSummary) -> list[float]:
     return [record.token_times_s[0] for record in summary.answered if record.turn and record.token_times_s]
 
 
 def _cached(summary: TrialSummary) -> str:
+    """Formats the share of prompt tokens that the server found in its prefix cache."""
     if all(record.cached_tokens is None for record in summary.answered):
         return "-"
     cached = sum(record.cached_tokens or 0 for record in summary.answered)
@@ -145,6 +152,7 @@ def _ms(time_s: float | None) -> str:
 
 
 def _notes(server: ServerResults) -> Iterator[str]:
+    """Yields the caveats that a reader needs in order to interpret one server's figures."""
     summary = TrialSummary(server.trials)
     errors = Counter(record.error for record in summary.requests if record.error)
     yield from (f"{count} failed with: {error}" for error, count in errors.most_common(MAX_ERRORS_SHOWN))

@@ -1,8 +1,7 @@
-"""The software and hardware of the machine that sends the requests.
+"""The results of a benchmark, and the JSON file in which they are saved.
 
-The saved results. Every later release must open them: add only fields with defaults, and change none.
-
-Files to write: checked before the run, and never left half written.
+Every later release must open a saved file. The fields' names are its keys: add only fields with defaults, and change
+none.
 """
 
 import contextlib
@@ -20,32 +19,8 @@ from typing import Any, Literal
 import psutil
 from pydantic import TypeAdapter, ValidationError
 
-from pd.bench.search import RateSearch
-from pd.bench.slo import SLO, Miss
+from pd.bench.slo import SLO, Miss, RateSearch
 from pd.errors import StartupError
-
-
-def versions() -> dict[str, str]:
-    return {"pd": version("pd-serve"), "python": platform.python_version(), "aiohttp": version("aiohttp")}
-
-
-def hardware() -> dict[str, str | int]:
-    processors = _values(Path("/proc/cpuinfo"), "model name")
-    gpus = [name for path in Path("/proc/driver/nvidia/gpus").glob("*/information") for name in _values(path, "Model")]
-    return {
-        "system": platform.platform(),
-        "processor": processors[0] if processors else platform.machine(),
-        "logical_cpus": psutil.cpu_count() or 0,
-        "memory_bytes": psutil.virtual_memory().total,
-        "gpus": ", ".join(gpus),
-    }
-
-
-def _values(path: Path, name: str) -> list[str]:
-    with contextlib.suppress(OSError):
-        return re.findall(rf"^{name}\s*:\s*(.+)", path.read_text(), re.MULTILINE)
-    return []
-
 
 FORMAT = "pd-bench"
 VERSION = 1
@@ -56,7 +31,7 @@ Status = Literal["ok", "short", "error", "cancelled"]
 
 @dataclass(frozen=True)
 class RequestRecord:
-    """One request. `due_s` counts from the trial's start, and the other times from `due_s`."""
+    """The measurements of one request. `due_s` counts from the trial's start, and the other times from `due_s`."""
 
     conversation: int
     turn: int
@@ -75,7 +50,7 @@ class RequestRecord:
 
 @dataclass(frozen=True)
 class OfferedLoad:
-    """With neither, a trace's requests arrive at its own times."""
+    """A request rate, or a number of concurrent clients. With neither, a trace's requests arrive at its own times."""
 
     rate: float | None = None
     concurrency: int | None = None
@@ -88,22 +63,26 @@ class OfferedLoad:
 
 @dataclass
 class Trial:
+    """One run of the whole workload against one server, at one load."""
+
     load: OfferedLoad
     round: int
-    planned: int
-    outcome: Literal["passed", "failed", "stopped", "interrupted"] = "interrupted"
+    planned: int  # the number of requests that it was to send
+    outcome: Literal["passed", "failed", "stopped", "interrupted"] = "interrupted"  # "stopped": it failed early
     duration_s: float = 0
     requests: list[RequestRecord] = field(default_factory=list)
-    aftermath: Literal["quiet", "busy", "gone"] = "quiet"
+    aftermath: Literal["quiet", "busy", "gone"] = "quiet"  # whether the server became idle afterwards
 
 
 @dataclass
 class ServerResults:
+    """One server's description, and all its trials."""
+
     label: str
     url: str
     model: str
-    software: str
-    prompts: str
+    software: str  # as the server reports it
+    prompts: str  # the PromptFormat that it accepted
     ignore_eos: bool
     trials: list[Trial] = field(default_factory=list)
 
@@ -111,24 +90,26 @@ class ServerResults:
     def is_gone(self) -> bool:
         return any(trial.aftermath == "gone" for trial in self.trials)
 
-    def rate_search(self, number: int) -> RateSearch:
-        """Where this round's search stands."""
-        ended = (trial for trial in self.trials if trial.round == number and trial.outcome != "interrupted")
+    def rate_search(self, round_index: int) -> RateSearch:
+        """Returns the state of the search for goodput in one round."""
+        ended = (trial for trial in self.trials if trial.round == round_index and trial.outcome != "interrupted")
         return RateSearch.of((trial.load.rate, trial.outcome == "passed") for trial in ended if trial.load.rate)
 
     def rate_searches(self) -> list[RateSearch]:
-        return [self.rate_search(number) for number in sorted({trial.round for trial in self.trials})]
+        return [self.rate_search(round_index) for round_index in sorted({trial.round for trial in self.trials})]
 
 
 @dataclass
 class BenchResults:
+    """Everything that one run of `pd bench` saves."""
+
     command: list[str]
     started: str
     versions: dict[str, str]
     hardware: dict[str, str | int]
     workload: dict[str, str | int]
     targets: SLO
-    is_search: bool
+    is_search: bool  # whether --goodput was given
     is_complete: bool = False
     servers: list[ServerResults] = field(default_factory=list)
 
@@ -142,6 +123,7 @@ def encode(results: BenchResults) -> bytes:
 
 
 def read_results(path: Path) -> BenchResults:
+    """Loads and validates a saved file. Raises StartupError with the cause if it cannot."""
     document = _read_document(path)
     if not isinstance(document, dict) or document.get("format") != FORMAT:
         raise StartupError(f"{path} holds no results of pd bench")
@@ -156,7 +138,7 @@ def read_results(path: Path) -> BenchResults:
 
 
 def read_together(paths: list[Path]) -> BenchResults:
-    """Runs of one workload, as if they had been one run."""
+    """Loads several runs of one workload, and merges them as if they had been one run."""
     runs = [read_results(path) for path in paths]
     for path, run in zip(paths, runs, strict=True):
         for name, what in (("workload", "workload"), ("targets", "set of targets"), ("is_search", "kind of load")):
@@ -173,9 +155,10 @@ def read_together(paths: list[Path]) -> BenchResults:
 
 
 def _read_document(path: Path) -> Any:
-    """A long run's results outgrow the bound on files that people edit."""
+    """Parses a JSON file. It does not use `pd.files`, since a long run's results exceed that module's size limit."""
     try:
-        if not stat.S_ISREG((found := path.stat()).st_mode) or found.st_size > MAX_RESULTS_BYTES:
+        status = path.stat()
+        if not stat.S_ISREG(status.st_mode) or status.st_size > MAX_RESULTS_BYTES:
             raise StartupError(f"{path} is not a plain file of at most {MAX_RESULTS_BYTES >> 30} GiB")
         return json.loads(path.read_bytes())
     except OSError as error:
@@ -184,7 +167,35 @@ def _read_document(path: Path) -> Any:
         raise StartupError(f"{path} is not valid JSON: {error}") from error
 
 
+def client_versions() -> dict[str, str]:
+    """Returns the versions of the software that sends the requests."""
+    return {"pd": version("pd-serve"), "python": platform.python_version(), "aiohttp": version("aiohttp")}
+
+
+def client_hardware() -> dict[str, str | int]:
+    """Describes the machine that sends the requests, which need not be a server's."""
+    processors = _proc_values(Path("/proc/cpuinfo"), "model name")
+    gpus = [
+        name for path in Path("/proc/driver/nvidia/gpus").glob("*/information") for name in _proc_values(path, "Model")
+    ]
+    return {
+        "system": platform.platform(),
+        "processor": processors[0] if processors else platform.machine(),
+        "logical_cpus": psutil.cpu_count() or 0,
+        "memory_bytes": psutil.virtual_memory().total,
+        "gpus": ", ".join(gpus),
+    }
+
+
+def _proc_values(path: Path, name: str) -> list[str]:
+    """Returns the value of each line `name: value` in a file, or nothing if the file cannot be read."""
+    with contextlib.suppress(OSError):
+        return re.findall(rf"^{name}\s*:\s*(.+)", path.read_text(), re.MULTILINE)
+    return []
+
+
 def check_output(path: Path, *, overwrite: bool) -> None:
+    """Raises StartupError if a file cannot or may not be written, so that the user learns of it before the run."""
     try:
         if path.exists() and not path.is_file():
             raise StartupError(f"{path} is not a plain file; give a file's name")
@@ -196,29 +207,32 @@ def check_output(path: Path, *, overwrite: bool) -> None:
 
 
 class OutputFile:
-    """If the file cannot be written after all, one in the temporary folder takes its place."""
+    """A file that is replaced atomically, so it is never left half written.
+
+    If a write fails, the data go to a new file in the temporary directory, and `path` names that file from then on.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.trouble = ""
+        self.write_error = ""
 
     def write(self, data: bytes) -> None:
         try:
-            _replace(self.path.resolve(), data)
+            _write_atomically(self.path.resolve(), data)
         except OSError as error:
-            self.trouble = f"cannot write {self.path}: {error.strerror}"
+            self.write_error = f"cannot write {self.path}: {error.strerror}"
             try:
                 with tempfile.NamedTemporaryFile(prefix="pd-bench-", suffix=self.path.suffix, delete=False) as spare:
                     spare.write(data)
             except OSError as second:
-                raise StartupError(f"{self.trouble}, nor a temporary file: {second.strerror}") from second
+                raise StartupError(f"{self.write_error}, nor a temporary file: {second.strerror}") from second
             self.path = Path(spare.name)
 
 
-def _replace(path: Path, data: bytes) -> None:
-    draft = path.with_name(f".pd-bench-{os.getpid()}")
+def _write_atomically(path: Path, data: bytes) -> None:
+    temporary = path.with_name(f".pd-bench-{os.getpid()}")
     try:
-        draft.write_bytes(data)
-        draft.replace(path)
+        temporary.write_bytes(data)
+        temporary.replace(path)
     finally:
-        draft.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)

@@ -1,4 +1,4 @@
-"""Figures from the requests of one or several trials."""
+"""Computes statistics, such as TTFT, ITL, throughput and goodput, from the recorded requests."""
 
 import itertools
 from collections import Counter
@@ -11,19 +11,19 @@ from pd.bench.slo import nearest_rank
 
 
 def percentile(values: Sequence[float], percent: float) -> float | None:
-    """The nearest rank, so always a value that was seen."""
+    """Returns the nearest-rank percentile, which is always one of the values, or None if there are none."""
     return sorted(values)[nearest_rank(percent, len(values)) - 1] if values else None
 
 
 def itls_s(record: RequestRecord) -> list[float]:
-    """Tokens that share a chunk have no gap between them."""
+    """Returns a request's inter-token latencies. Tokens that arrived in one chunk have an ITL of zero."""
     between_chunks = [later - earlier for earlier, later in itertools.pairwise(record.token_times_s)]
     return between_chunks + [0.0] * (record.output_tokens - len(record.token_times_s))
 
 
 @dataclass(frozen=True)
 class TrialSummary:
-    """Times and throughput are those of the requests that were answered."""
+    """The statistics of one or several trials. Latency and throughput count only the requests that were answered."""
 
     trials: Sequence[Trial]
 
@@ -45,6 +45,7 @@ class TrialSummary:
 
     @property
     def met(self) -> int:
+        """The number of requests that met the SLO."""
         return sum(record.miss is None for record in self.answered)
 
     @property
@@ -72,20 +73,25 @@ class TrialSummary:
 
 
 def goodput(server: ServerResults) -> float | None:
-    """The median of the rounds, and of two middle ones the lower. None unless a rate passed in that round."""
-    rates = [bracket.passed or 0.0 for bracket in server.rate_searches() if bracket.passed or bracket.failed]
+    """Returns the median of the rounds' highest passing rates, or None if no rate passed in the median round.
+
+    Of two middle rounds, it takes the lower.
+    """
+    rates = [search.passed or 0.0 for search in server.rate_searches() if search.passed or search.failed]
     return percentile(rates, 50) or None
 
 
 def compare(results: BenchResults) -> dict[str, list[TrialSummary]]:
-    """For each load, a summary for each server, with its rounds taken together."""
+    """Returns, for each load, one summary for each server, with all rounds taken together."""
     if results.is_search:
         return {
-            "each server's goodput": [_at(server, OfferedLoad(goodput(server)), "passed") for server in results.servers]
+            "each server's goodput": [
+                _summarize(server, OfferedLoad(goodput(server)), "passed") for server in results.servers
+            ]
         }
     loads = dict.fromkeys(trial.load for server in results.servers for trial in server.trials)
-    return {str(load): [_at(server, load) for server in results.servers] for load in loads}
+    return {str(load): [_summarize(server, load) for server in results.servers] for load in loads}
 
 
-def _at(server: ServerResults, load: OfferedLoad, outcome: str | None = None) -> TrialSummary:
+def _summarize(server: ServerResults, load: OfferedLoad, outcome: str | None = None) -> TrialSummary:
     return TrialSummary([trial for trial in server.trials if trial.load == load and outcome in (None, trial.outcome)])

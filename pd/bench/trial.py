@@ -1,4 +1,4 @@
-"""One pass of a workload over one server."""
+"""Runs one trial: it sends a workload to one server at one load, and records every request."""
 
 import asyncio
 import contextlib
@@ -18,6 +18,8 @@ WATCH_EVERY_S = 0.25
 
 @dataclass(frozen=True)
 class TrialProgress:
+    """The numbers of a running trial's requests that have ended, are open, and have missed the SLO."""
+
     ended: int
     open: int
     missed: int
@@ -25,29 +27,33 @@ class TrialProgress:
 
 @dataclass(eq=False)
 class _OpenRequest:
+    """A request that is due and has not ended."""
+
     conversation: int
-    number: int
+    number: int  # of its turn
     turn: ConversationTurn
     reply: TimedReply
-    miss: Miss | None = None  # once it is certain
+    miss: Miss | None = None  # set as soon as a miss is certain
 
 
 class _CannotPass(Exception):
+    """Too many requests have missed, so the trial stops early."""
+
     pass
 
 
 @dataclass
 class TrialRunner:
-    """Runs one trial, and fills it in also when it is cancelled."""
+    """Runs one trial, and fills in its `Trial`, also when it is cancelled."""
 
     http: aiohttp.ClientSession
     server: ServerProfile
-    form: PromptFormat
+    prompt_format: PromptFormat
     trial: Trial
-    writer: PromptGenerator = field(default_factory=PromptGenerator)
+    prompts: PromptGenerator = field(default_factory=PromptGenerator)
     targets: SLO = field(default_factory=SLO)
-    stops_early: bool = False
-    on_tally: Callable[[TrialProgress], None] = lambda _: None
+    stops_early: bool = False  # whether to stop as soon as the trial cannot pass
+    on_progress: Callable[[TrialProgress], None] = lambda _: None
 
     _open: set[_OpenRequest] = field(default_factory=set, init=False)
     _missed: int = field(default=0, init=False)
@@ -61,7 +67,7 @@ class TrialRunner:
         try:
             async with asyncio.TaskGroup() as group:
                 watch = group.create_task(self._watch())
-                await self._arrive(workload)
+                await self._send_all(workload)
                 watch.cancel()
             self.trial.outcome = "passed" if self._can_pass() else "failed"
         except* _CannotPass:
@@ -70,12 +76,13 @@ class TrialRunner:
             self.trial.duration_s = round(time.monotonic() - self._started_at, 6)
             self.trial.requests.sort(key=lambda record: (record.conversation, record.turn))
 
-    async def _arrive(self, workload: Workload) -> None:
+    async def _send_all(self, workload: Workload) -> None:
+        """Starts each conversation when a client is free (closed loop), or at its arrival time (open loop)."""
         waiting = enumerate(workload)
 
         async def client() -> None:
             for index, conversation in waiting:
-                await self._converse(index, conversation, time.monotonic())
+                await self._run_conversation(index, conversation, time.monotonic())
 
         async with asyncio.TaskGroup() as group:
             if self.trial.load.concurrency:
@@ -85,30 +92,38 @@ class TrialRunner:
             for index, conversation in waiting:
                 due_at = self._started_at + conversation.arrival_s
                 await asyncio.sleep(due_at - time.monotonic())
-                group.create_task(self._converse(index, conversation, due_at))
+                group.create_task(self._run_conversation(index, conversation, due_at))
 
-    async def _converse(self, index: int, conversation: Conversation, due_at: float) -> None:
-        history = [PromptMessage("system", self.writer.text(conversation.prefix))] if conversation.prefix else []
+    async def _run_conversation(self, index: int, conversation: Conversation, due_at: float) -> None:
+        """Sends a conversation's turns one after the other. After a failed turn, the rest count as failed too."""
+        history = [PromptMessage("system", self.prompts.text(conversation.prefix))] if conversation.prefix else []
         has_failed = False
         for number, turn in enumerate(conversation.turns):
-            with self._recorded(_OpenRequest(index, number, turn, TimedReply(due_at))) as reply:
+            with self._track(_OpenRequest(index, number, turn, TimedReply(due_at))) as reply:
                 if has_failed:
                     reply.error = "not sent, since an earlier turn failed"
                 else:
                     prompt = self._prompt(conversation, turn, history)
                     await send(self.http, self.server, prompt, turn.output_tokens, reply)
             history.append(PromptMessage("assistant", reply.text))
-            has_failed, due_at = reply.error is not None, time.monotonic()
+            has_failed = reply.error is not None
+            due_at = time.monotonic()
 
     def _prompt(self, conversation: Conversation, turn: ConversationTurn, history: list[PromptMessage]) -> Prompt:
-        if self.form == "chat":
-            history.append(PromptMessage("user", self.writer.text(turn.blocks)))
+        """Returns a turn's prompt. In a chat, it also appends the user's message to the history."""
+        if self.prompt_format == "chat":
+            history.append(PromptMessage("user", self.prompts.text(turn.blocks)))
             return tuple(history)
         blocks = conversation.prefix + turn.blocks
-        return self.writer.text(blocks) if self.form == "text" else self.writer.token_ids(blocks, self.form)
+        return (
+            self.prompts.text(blocks)
+            if self.prompt_format == "text"
+            else self.prompts.token_ids(blocks, self.prompt_format)
+        )
 
     @contextlib.contextmanager
-    def _recorded(self, request: _OpenRequest) -> Iterator[TimedReply]:
+    def _track(self, request: _OpenRequest) -> Iterator[TimedReply]:
+        """Counts a request as open during the block, and records it afterwards, also if it is cancelled."""
         self._open.add(request)
         has_ended = False
         try:
@@ -121,7 +136,8 @@ class TrialRunner:
             self.trial.requests.append(record)
 
     def _record(self, request: _OpenRequest, has_ended: bool) -> RequestRecord:
-        reply, turn = request.reply, request.turn
+        reply = request.reply
+        turn = request.turn
         times_s = [round(time_s, 6) for time_s in reply.token_times_s]
         output_tokens = len(times_s) if reply.output_tokens is None else reply.output_tokens
         status = _status(reply, turn) if has_ended else "cancelled"
@@ -132,7 +148,7 @@ class TrialRunner:
         elif status == "short" and not (self.targets.allow_short and times_s):
             miss = "short"
         elif has_ended:
-            miss = self._lateness(times_s[0], times_s, turn, output_tokens)
+            miss = self._latency_miss(times_s[0], times_s, turn, output_tokens)
 
         return RequestRecord(
             conversation=request.conversation,
@@ -151,31 +167,36 @@ class TrialRunner:
         )
 
     async def _watch(self) -> None:
+        """Periodically marks the open requests that must miss, reports progress, and stops a trial that cannot pass."""
         while True:
             await asyncio.sleep(WATCH_EVERY_S)
             if self.targets.has_latency_target:
                 for request in self._open:
-                    request.miss = request.miss or self._foresee(request)
-            self.on_tally(TrialProgress(len(self.trial.requests), len(self._open), self._misses()))
+                    request.miss = request.miss or self._certain_miss(request)
+            self.on_progress(TrialProgress(len(self.trial.requests), len(self._open), self._misses()))
             if self.stops_early and not self._can_pass():
                 raise _CannotPass
 
-    def _foresee(self, request: _OpenRequest) -> Miss | None:
-        """Judges an open request at its best: as if every chunk held a token, and the next one came now."""
-        reply, turn = request.reply, request.turn
+    def _certain_miss(self, request: _OpenRequest) -> Miss | None:
+        """Returns the miss that an open request can no longer avoid, if there is one.
+
+        It assumes the best case: that every chunk held a token, and that the next one arrives now.
+        """
+        reply = request.reply
+        turn = request.turn
         if reply.finish_reason is not None:
             return None
-        moments = [*(chunk.at for chunk in reply.chunks), time.monotonic()][: turn.output_tokens]
-        times_s = [moment - reply.due_at for moment in moments]
+        arrivals = [*(chunk.at for chunk in reply.chunks), time.monotonic()][: turn.output_tokens]
+        times_s = [at - reply.due_at for at in arrivals]
 
-        # Until there is text, the chunks may be padding, and the waits between them no gaps.
-        opening = next((index for index, chunk in enumerate(reply.chunks) if chunk.text), len(times_s))
-        return self._lateness(times_s[0], times_s[opening:], turn, turn.output_tokens)
+        # Until there is text, the chunks may be padding, and the waits between them do not count as ITL.
+        first_with_text = next((index for index, chunk in enumerate(reply.chunks) if chunk.text), len(times_s))
+        return self._latency_miss(times_s[0], times_s[first_with_text:], turn, turn.output_tokens)
 
-    def _lateness(
-        self, first_s: float, times_s: list[float], turn: ConversationTurn, output_tokens: int
+    def _latency_miss(
+        self, ttft_s: float, times_s: list[float], turn: ConversationTurn, output_tokens: int
     ) -> Miss | None:
-        if self.targets.misses_ttft(first_s, turn.prompt_tokens):
+        if self.targets.misses_ttft(ttft_s, turn.prompt_tokens):
             return "first token"
         return "gap" if self.targets.misses_itl(times_s, output_tokens) else None
 
@@ -187,6 +208,7 @@ class TrialRunner:
 
 
 def _status(reply: TimedReply, turn: ConversationTurn) -> Status:
+    """Classifies an ended request. It is "short" if it has fewer tokens than were asked for."""
     if reply.error is not None:
         return "error"
     if reply.output_tokens is None:

@@ -1,6 +1,7 @@
-"""Makes up prompts of given lengths, as token ids or as words.
+"""Describes which requests a trial sends and when, and generates their prompts.
 
-What to ask, and when. A workload is a list of conversations, and a lone request is one of a single turn.
+A workload is a list of conversations, and a single request is a conversation of one turn. A workload holds only lengths
+and the names of blocks. A `PromptGenerator` turns those into token ids or words when a request is sent.
 """
 
 import itertools
@@ -15,6 +16,7 @@ from pd.bench.traces import BLOCK_TOKENS, TraceRequest
 from pd.errors import StartupError
 
 PromptFormat = Literal["token ids", "low token ids", "text", "chat"]
+"""The ways to send a prompt, from the one whose length is most exact to the one that most servers accept."""
 Item = TypeVar("Item")
 
 TOKEN_IDS: dict[PromptFormat, range] = {
@@ -28,12 +30,12 @@ part place case week company system program question work night point home water
 book eye job word business side kind head house service friend father power hour game line end law car city name team
 idea body back face level office door health person art war history party result change morning reason girl air"""
 WORDS = _WORDS.split()
-"""Each is one token in common vocabularies."""
+"""Words that are each one token in common vocabularies."""
 
 
 @dataclass(frozen=True)
 class PromptBlock:
-    """A stretch of a prompt. Blocks with one name begin with the same tokens."""
+    """A part of a prompt. Blocks with the same name begin with the same tokens, which is how prompts share a prefix."""
 
     name: str
     tokens: int
@@ -41,38 +43,42 @@ class PromptBlock:
 
 @dataclass(frozen=True)
 class PromptGenerator:
-    """The seed gives each block's tokens, but for the first few, which the salt gives.
+    """Generates each block's tokens. The first SALTED_TOKENS come from the salt, and the rest from the seed.
 
-    So two writers with one seed write all but the same prompts, and yet no prefix cache can match them.
+    So two generators with one seed make almost the same prompts, and yet no prefix cache can match them.
     """
 
     seed: int = 0
     salt: str = field(default_factory=secrets.token_hex)
 
-    def token_ids(self, blocks: Iterable[PromptBlock], form: PromptFormat = "token ids") -> list[int]:
-        return self._draw(TOKEN_IDS[form], blocks)
+    def token_ids(self, blocks: Iterable[PromptBlock], prompt_format: PromptFormat = "token ids") -> list[int]:
+        return self._sample(TOKEN_IDS[prompt_format], blocks)
 
     def text(self, blocks: Iterable[PromptBlock]) -> str:
-        return " ".join(self._draw(WORDS, blocks))
+        return " ".join(self._sample(WORDS, blocks))
 
-    def _draw(self, alphabet: Sequence[Item], blocks: Iterable[PromptBlock]) -> list[Item]:
-        drawn: list[Item] = []
+    def _sample(self, alphabet: Sequence[Item], blocks: Iterable[PromptBlock]) -> list[Item]:
+        items: list[Item] = []
         for block in blocks:
             salted = min(block.tokens, SALTED_TOKENS)
-            drawn += random.Random(f"{self.salt} {block.name}").choices(alphabet, k=salted)
-            drawn += random.Random(f"{self.seed} {block.name}").choices(alphabet, k=block.tokens - salted)
-        return drawn
+            items += random.Random(f"{self.salt} {block.name}").choices(alphabet, k=salted)
+            items += random.Random(f"{self.seed} {block.name}").choices(alphabet, k=block.tokens - salted)
+        return items
 
 
 @dataclass(frozen=True)
 class ConversationTurn:
-    blocks: tuple[PromptBlock, ...]  # what it adds to the conversation
-    prompt_tokens: int  # with all that came before
+    """One request of a conversation."""
+
+    blocks: tuple[PromptBlock, ...]  # the new part of the prompt
+    prompt_tokens: int  # including the prefix and all earlier turns
     output_tokens: int
 
 
 @dataclass(frozen=True)
 class Conversation:
+    """A series of requests, each of which is sent when the one before it has ended."""
+
     arrival_s: float
     turns: tuple[ConversationTurn, ...]
     prefix: tuple[PromptBlock, ...] = ()  # in a chat, the system message
@@ -84,9 +90,9 @@ Workload = Sequence[Conversation]
 def synthetic(
     count: int, prompt_tokens: int, output_tokens: int, *, turns: int = 1, prefix_tokens: int = 0, seed: int = 0
 ) -> Workload:
-    """Conversations of fixed lengths that share a prefix, and arrive as a Poisson process."""
-    draw = random.Random(seed)
-    arrivals_s = itertools.accumulate((draw.expovariate(1) for _ in range(count - 1)), initial=0.0)
+    """Returns conversations of fixed lengths that share a prefix, and arrive as a Poisson process."""
+    rng = random.Random(seed)
+    arrivals_s = itertools.accumulate((rng.expovariate(1) for _ in range(count - 1)), initial=0.0)
     prefix = (PromptBlock("prefix", prefix_tokens),) if prefix_tokens else ()
 
     def turn(conversation: int, number: int) -> ConversationTurn:
@@ -102,7 +108,7 @@ def synthetic(
 
 
 def replay(trace: Sequence[TraceRequest], shrink: int = 1) -> Workload:
-    """A trace's requests, with every length divided by `shrink`."""
+    """Returns a trace's requests as a workload, with every length divided by `shrink`."""
 
     def turn(index: int, request: TraceRequest) -> ConversationTurn:
         tokens = math.ceil(request.prompt_tokens / shrink)
@@ -117,7 +123,7 @@ def replay(trace: Sequence[TraceRequest], shrink: int = 1) -> Workload:
 
 
 def at_rate(workload: Workload, requests_per_s: float) -> Workload:
-    """Stretches the arrivals to this mean rate. Bursts stay bursts."""
+    """Scales the arrival times to this mean rate, and so keeps a trace's bursts."""
     if len(workload) == 1:
         return workload
     if not workload[-1].arrival_s:

@@ -1,4 +1,4 @@
-"""Promise 1 on a real GPU, in bfloat16: across graphs and eager steps, chunks, the cache and preemption."""
+"""Batch invariance on a real GPU, in bfloat16: across graphs and eager steps, chunks, prefix caching and preemption."""
 
 import pytest
 
@@ -18,7 +18,7 @@ def requests():
 
 @pytest.mark.parametrize("kv_cache_dtype", ["auto", "fp8"])
 @pytest.mark.parametrize("family", FAMILIES)
-def test_one_answer(family_model, family, kv_cache_dtype):
+def test_a_reply_is_the_same_alone_in_a_batch_and_after_preemption(family_model, family, kv_cache_dtype):
     def engine(**settings):
         return load_model(family_model(family), device="cuda", kv_cache_dtype=kv_cache_dtype, **settings).engine
 

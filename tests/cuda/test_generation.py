@@ -25,11 +25,12 @@ def test_a_family_follows_transformers(tiny, family_model, family):
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
-def test_a_cluster_hands_over_and_says_that_it_is_untried(family_model, gpus, ranks, monkeypatch):
+def test_a_cluster_transfers_kv_and_warns_that_the_backend_is_untested(family_model, gpus, ranks, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).with_name("hooks")))
     if gpus < ranks:
         pytest.skip(f"it needs {ranks} GPUs")
-    model, prompt = family_model("qwen3_5"), random_prompt(20)
+    model = family_model("qwen3_5")
+    prompt = random_prompt(20)
     with serve(model, local_prefill_below=0, decode_tp=ranks, **SMALLEST) as cluster:
         assert max(logprob_errors(model, prompt, cluster.complete(prompt, 4))) < 1e-3
         cluster.wait_until_idle()

@@ -1,13 +1,15 @@
+"""Sparse KV through the cuda backend: under Triton's interpreter, or on a GPU."""
+
 import pytest
+from tests.support.sparse_kv import Witness
 
 from tests.support.checkpoints import random_prompt
 from tests.support.engines import sequence
-from tests.support.residency import Witness
 
 pytestmark = [pytest.mark.triton, pytest.mark.gpu]
 
 
-def test_a_bounded_stream_follows_transformers_with_the_same_pages_hidden(tiny):
+def test_a_sequence_with_sparse_kv_follows_transformers_with_the_same_pages_hidden(tiny):
     witness = Witness(tiny, device="cuda", kv_tokens=512, max_sequences=4)
     witness.run(target := sequence(random_prompt(190), 8))
     assert witness.events["residency_parked"] and not witness.events["residency_failures"]

@@ -14,11 +14,11 @@ if os.environ.get("TRITON_INTERPRET") == "1":
 
 if fault := os.environ.get("PLANTED_ON_RANK_1"):
     import pd.node.self_test
-    from tests.support import faults
+    from tests.cuda import faulty_kernels
 
-    def check_rank(share, passes, ranks, report, original=pd.node.self_test.check_rank):
-        if ranks.rank == 1:
-            getattr(faults, fault)(setattr)
-        return original(share, passes, ranks, report)
+    def check_rank(worker, report, original=pd.node.self_test.check_rank):
+        if worker.tp.rank == 1:
+            getattr(faulty_kernels, fault)(setattr)
+        return original(worker, report)
 
     pd.node.self_test.check_rank = check_rank

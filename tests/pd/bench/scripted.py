@@ -29,8 +29,8 @@ def usage(output_tokens, prompt_tokens=None):
 def whole(body):
     """The reply of a server that does as it is asked."""
     count = body["max_tokens"]
-    piece = (lambda finish: delta(finish, content=" a")) if "messages" in body else (lambda finish: token("a", finish))
-    return [*[piece(None)] * (count - 1), piece("length"), usage(count), DONE]
+    chunk = (lambda finish: delta(finish, content=" a")) if "messages" in body else (lambda finish: token("a", finish))
+    return [*[chunk(None)] * (count - 1), chunk("length"), usage(count), DONE]
 
 
 def is_probe(body):
@@ -38,14 +38,14 @@ def is_probe(body):
 
 
 async def obey(body):
-    for piece in whole(body):
-        yield piece
+    for chunk in whole(body):
+        yield chunk
 
 
-def saying(*pieces):
+def saying(*chunks):
     async def script(_):
-        for piece in pieces:
-            yield piece
+        for chunk in chunks:
+            yield chunk
 
     return script
 
@@ -55,7 +55,7 @@ async def forever():
 
 
 class Scripted:
-    """`script` yields the pieces of a stream, or a whole response. Warm-ups and probes go to `probes`."""
+    """`script` yields the chunks of a stream, or a whole response. Warm-ups and probes go to `probes`."""
 
     def __init__(self, script=obey, probes=obey, key=None):
         self.script, self.probes, self.key = script, probes, key
@@ -113,15 +113,15 @@ class Scripted:
         finally:
             self.open -= 1
 
-    async def _stream(self, request, pieces):
+    async def _stream(self, request, chunks):
         response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
         with contextlib.suppress(ConnectionError):
-            async for piece in pieces:
-                if isinstance(piece, web.Response):
-                    return piece
+            async for chunk in chunks:
+                if isinstance(chunk, web.Response):
+                    return chunk
                 await response.prepare(request)
-                if piece is None:
+                if chunk is None:
                     request.transport.abort()
                 else:
-                    await response.write(piece.encode())
+                    await response.write(chunk.encode())
         return response

@@ -21,9 +21,9 @@ async def test_events_are_read_across_comments_line_ends_and_split_writes():
     assert len(reply.token_times_s) == 3
 
 
-async def test_a_chats_opening_is_no_token_and_a_thought_is_one():
-    pieces = delta(role="assistant", content=""), delta(reasoning_content="hm"), delta(content="hi"), delta("length")
-    reply = await ask(saying(*pieces, DONE), (PromptMessage("user", "hello"),))
+async def test_a_chats_opening_is_no_token_and_reasoning_is_one():
+    chunks = delta(role="assistant", content=""), delta(reasoning_content="hm"), delta(content="hi"), delta("length")
+    reply = await ask(saying(*chunks, DONE), (PromptMessage("user", "hello"),))
     assert (reply.error, reply.text, len(reply.token_times_s)) == (None, "hmhi", 2)
 
 
@@ -45,7 +45,7 @@ def test_a_chunk_without_text_is_a_token_only_if_the_usage_says_so(texts, tokens
 
 
 @pytest.mark.parametrize(
-    ("pieces", "error"),
+    ("chunks", "error"),
     [
         ([token()], "the stream was cut short"),
         ([token(), DONE], "the stream was cut short"),
@@ -62,8 +62,8 @@ def test_a_chunk_without_text_is_a_token_only_if_the_usage_says_so(texts, tokens
         ([web.json_response({"choices": []})], "the reply was not streamed"),
     ],
 )
-async def test_a_failure_is_noted_with_its_cause(pieces, error):
-    assert (await ask(saying(*pieces), authorization="Bearer sesame")).error == error
+async def test_a_failure_is_noted_with_its_cause(chunks, error):
+    assert (await ask(saying(*chunks), authorization="Bearer sesame")).error == error
 
 
 async def test_a_silent_server_times_out():
@@ -90,9 +90,9 @@ async def test_a_server_gets_the_most_exact_request_that_it_takes(refuses, expec
 
     with Scripted(probes=probes) as server:
         async with connect() as http:
-            subject = await probe_server(http, parse_address(server.url))
-    assert (subject.form, subject.server.takes_ignore_eos, subject.server.takes_stream_options) == expected
-    assert (subject.server.model, subject.software, subject.context_tokens) == ("scripted", "tests 1.2", 1000)
+            probed = await probe_server(http, parse_address(server.url))
+    assert (probed.prompt_format, probed.server.takes_ignore_eos, probed.server.takes_stream_options) == expected
+    assert (probed.server.model, probed.software, probed.context_tokens) == ("scripted", "tests 1.2", 1000)
 
 
 async def test_a_server_that_reads_token_ids_as_digits_gets_text():
@@ -101,7 +101,7 @@ async def test_a_server_that_reads_token_ids_as_digits_gets_text():
 
     with Scripted(probes=probes) as server:
         async with connect() as http:
-            assert (await probe_server(http, parse_address(server.url))).form == "text"
+            assert (await probe_server(http, parse_address(server.url))).prompt_format == "text"
 
 
 @pytest.mark.parametrize(

@@ -20,7 +20,7 @@ SMALL = ["--requests", "2", "--prompt-tokens", "20", "--output-tokens", "3", "--
 
 
 @pytest.fixture(autouse=True)
-def folder(tmp_path, monkeypatch):
+def directory(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     return tmp_path
 
@@ -45,7 +45,7 @@ def test_results_of_version_1_still_open_and_give_the_figures_worked_out_by_hand
     ]
 
 
-def test_runs_of_one_workload_are_shown_and_drawn_together_with_labels_as_plain_text(capsys):
+def test_runs_of_one_workload_are_shown_and_plotted_together_with_labels_as_plain_text(capsys):
     Path("new.json").write_text(VERSION_1.read_text().replace('"old"', r'"_[red]$\\x$\u001b"'))
     main(["--show", str(VERSION_1), "new.json", "--plot", "both.svg"])
     assert r"At 2 requests/s old _[red]$\x$?" in lines(capsys)
@@ -113,7 +113,7 @@ def test_a_search_that_finds_only_one_bound_says_so(ttft_ms, goodput, capsys):
 
 
 def test_a_server_that_dies_gets_no_more_trials_and_the_others_go_on(monkeypatch):
-    monkeypatch.setattr(servers, "QUIET_PAUSE_S", 0)
+    monkeypatch.setattr(servers, "IDLE_POLL_S", 0)
 
     async def die(_):
         await dying.stop_listening()
@@ -128,8 +128,8 @@ def test_ctrl_c_saves_and_prints_what_there_is():
     async def script(body):
         if len(server.bodies) > 1:
             await forever()
-        async for piece in obey(body):
-            yield piece
+        async for chunk in obey(body):
+            yield chunk
 
     with Scripted(script) as server, Process([PD, "bench", server.url, *SMALL]) as process:
         wait_until(lambda: len(server.bodies) == 2)
@@ -171,21 +171,21 @@ def test_a_secret_is_sent_but_never_shown_or_saved(login, flags, variable, heade
         ([], "give its key with --api-key"),
     ],
 )
-def test_what_would_spoil_a_run_is_refused_before_it(flags, message, monkeypatch, folder):
+def test_what_would_spoil_a_run_is_refused_before_it(flags, message, monkeypatch, directory):
     monkeypatch.setitem(sys.modules, "matplotlib", None)
     monkeypatch.delitem(sys.modules, "pd.bench.plot", raising=False)
     Path("old.json").write_text("precious")
     with Scripted(key="Bearer sesame") as server, pytest.raises(StartupError, match=message):
         main([server.url, *flags])
-    assert {path.name: path.read_text() for path in folder.iterdir()} == {"old.json": "precious"}
+    assert {path.name: path.read_text() for path in directory.iterdir()} == {"old.json": "precious"}
 
 
-def test_results_whose_folder_vanishes_are_saved_elsewhere(monkeypatch, folder, capsys):
-    monkeypatch.setattr(tempfile, "tempdir", str(folder))
+def test_results_whose_directory_vanishes_are_saved_elsewhere(monkeypatch, directory, capsys):
+    monkeypatch.setattr(tempfile, "tempdir", str(directory))
     Path("doomed").mkdir()
     with Scripted(lambda body: shutil.rmtree("doomed", ignore_errors=True) or obey(body)) as server:
         main([server.url, *SMALL, "--output", "doomed/out.json"])
-    [spare] = folder.iterdir()
+    [spare] = directory.iterdir()
     assert json.loads(spare.read_text())["is_complete"]
     assert f"Saved the results in {spare}" in capsys.readouterr().err
 

@@ -42,7 +42,12 @@ def read(tmp_path):
     ],
 )
 def test_an_azure_trace_reads_the_same_however_it_was_saved(read, text):
-    assert read(text) == read(text.removeprefix("\ufeff"), "utf-16") == AZURE_REQUESTS
+    assert read(text) == read(text.removeprefix("\ufeff")) == AZURE_REQUESTS
+
+
+def test_a_trace_in_utf_16_is_refused_with_the_remedy(read):
+    with pytest.raises(StartupError, match=r"is not UTF-8.*UTF-16.*save it as UTF-8"):
+        read(AZURE, "utf-16")
 
 
 @pytest.mark.parametrize(
@@ -55,11 +60,21 @@ def test_an_azure_trace_reads_the_same_however_it_was_saved(read, text):
         "%d-%b-%Y %H:%M:%S.%f",
         "%A, %B %d, %Y %H:%M:%S.%f",
         "%a %b %d %H:%M:%S.%f %Y",
+        "%b %d,%Y %H:%M:%S.%f",
     ],
 )
 def test_dates_may_be_spelled_in_other_ways(read, form):
     first, second = datetime(2024, 3, 30, 23, 59, 58, 250_000), datetime(2024, 3, 31, 0, 0, 1, 500_000)
     assert read(f'{HEADER}"{first:{form}}",120,7\n"{second:{form}}",1313,45') == AZURE_REQUESTS
+
+
+def test_an_offset_after_utc_is_ahead_of_it(read):
+    text = HEADER + "2024-01-01 00:00:00 UTC,120,7\n2024-01-01 02:00:03.25 UTC+02:00,1313,45"
+    assert read(text) == AZURE_REQUESTS
+
+
+def test_the_month_comes_first_after_the_year(read):
+    assert read(HEADER + "2024-01-02 23:59:58.25,120,7\n2024-01-03 00:00:01.5,1313,45") == AZURE_REQUESTS
 
 
 def test_the_order_of_day_and_month_need_not_be_known_within_one_day(read):
@@ -92,6 +107,9 @@ def test_a_mooncake_trace_reads_the_same_however_it_was_saved(read, text):
         (AZURE.replace("120", "-1"), "line 2: ContextTokens is '-1'"),
         (HEADER + "59:58.3,1,1", "line 2: TIMESTAMP is '59:58.3'"),
         (HEADER + "3/30/2024 23:59,1,1", "line 2: TIMESTAMP"),
+        (HEADER + "23:59:58,1,1", "line 2: TIMESTAMP"),
+        (HEADER + "March 2024 23:59:58,1,1", "line 2: TIMESTAMP"),
+        (HEADER + "2024-03-30 23:59:58 CST,1,1", "line 2: TIMESTAMP"),
         (HEADER + "01/02/2024 23:59:59,1,1\n02/02/2024 00:00:01,1,1", "line 3: .* the day or the month first"),
         (HEADER + "13/02/2024 23:59:59,1,1\n02/14/2024 00:00:01,1,1", "line 3: TIMESTAMP"),
         (MOONCAKE[5:], "line 1: it is not valid JSON"),

@@ -15,33 +15,35 @@ from tests.pd.bench.scripted import DONE, Scripted, forever, obey, saying, token
 from tests.support.processes import wait_until
 
 
-async def run(server, workload, load, form="token ids", **options):
+async def run(server, workload, load, prompt_format="token ids", **options):
     trial = Trial(load, 0, count_requests(workload))
     async with asyncio.timeout(60), connect() as http:
-        await TrialRunner(http, ServerProfile(f"{server.url}/v1", "scripted"), form, trial, **options).run(workload)
+        await TrialRunner(http, ServerProfile(f"{server.url}/v1", "scripted"), prompt_format, trial, **options).run(
+            workload
+        )
     return trial
 
 
-def gathering(count):
-    """Answers nobody until this many requests have come."""
+def held_until(count):
+    """Returns a script that answers no request until this many requests have come."""
     barrier = asyncio.Barrier(count)
 
     async def script(body):
         await barrier.wait()
-        for piece in whole(body):
-            yield piece
+        for chunk in whole(body):
+            yield chunk
 
     return script
 
 
 async def test_arrivals_wait_neither_for_replies_nor_for_connections():
-    with Scripted(gathering(150)) as server:
+    with Scripted(held_until(150)) as server:
         trial = await run(server, synthetic(150, 5, 2), OfferedLoad(rate=2000))
     assert (trial.outcome, TrialSummary([trial]).met) == ("passed", 150)
 
 
 async def test_each_client_has_one_request_open():
-    with Scripted(gathering(3)) as server:
+    with Scripted(held_until(3)) as server:
         await run(server, synthetic(9, 5, 2), OfferedLoad(concurrency=3))
     assert (server.most_open, len(server.bodies)) == (3, 9)
 
@@ -51,9 +53,9 @@ async def test_time_counts_from_when_a_request_was_due():
     with Scripted() as server:
         trial = Trial(OfferedLoad(), 0, 2)
         async with connect() as http:
-            driver = TrialRunner(http, ServerProfile(f"{server.url}/v1", "scripted"), "text", trial)
+            runner = TrialRunner(http, ServerProfile(f"{server.url}/v1", "scripted"), "text", trial)
             asyncio.get_running_loop().call_soon(time.sleep, 0.2)  # The client itself is held up.
-            await driver.run([first, Conversation(0.05, second.turns)])
+            await runner.run([first, Conversation(0.05, second.turns)])
     late = trial.requests[1]
     assert late.due_s == pytest.approx(0.05)
     assert 0.14 < late.sent_s < late.token_times_s[0]
@@ -75,7 +77,7 @@ async def test_the_turns_after_a_failure_are_misses_too():
 
 
 @pytest.mark.parametrize(
-    ("pieces", "allow_short", "expected"),
+    ("chunks", "allow_short", "expected"),
     [
         ([token("ab"), token("cd", "length"), usage(4)], False, ("ok", None, 4)),
         ([token("ab"), token("cd", "length")], False, ("ok", None, 2)),
@@ -86,21 +88,21 @@ async def test_the_turns_after_a_failure_are_misses_too():
         ([token("a")], True, ("error", "error", 1)),
     ],
 )
-async def test_a_reply_counts_as_what_it_was(pieces, allow_short, expected):
-    with Scripted(saying(*pieces, DONE)) as server:
+async def test_a_reply_counts_as_what_it_was(chunks, allow_short, expected):
+    with Scripted(saying(*chunks, DONE)) as server:
         trial = await run(server, synthetic(1, 5, 4), OfferedLoad(), targets=SLO(allow_short=allow_short))
     [record] = trial.requests
     assert (record.status, record.miss, record.output_tokens) == expected
 
 
 @pytest.mark.parametrize(
-    ("pieces", "targets", "miss"),
+    ("chunks", "targets", "miss"),
     [([], SLO(ttft_ms=10, percent=50), "first token"), ([token()], SLO(gap_ms=10, percent=50), "gap")],
 )
-async def test_a_trial_that_cannot_pass_stops_without_waiting_for_replies(pieces, targets, miss):
+async def test_a_trial_that_cannot_pass_stops_without_waiting_for_replies(chunks, targets, miss):
     async def script(_):
-        for piece in pieces:
-            yield piece
+        for chunk in chunks:
+            yield chunk
         await forever()
 
     arrivals = zip((0, 0, 0, 3600), synthetic(4, 5, 4), strict=True)
@@ -113,39 +115,39 @@ async def test_a_trial_that_cannot_pass_stops_without_waiting_for_replies(pieces
 
 
 async def test_a_trial_that_can_still_pass_goes_on():
-    tallies = []
+    reports = []
 
     async def script(body):
         if len(server.bodies) == 1:
             yield web.Response(status=503)
-        await asyncio.to_thread(wait_until, lambda: any(tally.missed for tally in tallies))
-        for piece in whole(body):
-            yield piece
+        await asyncio.to_thread(wait_until, lambda: any(report.missed for report in reports))
+        for chunk in whole(body):
+            yield chunk
 
     with Scripted(script) as server:
-        options = {"targets": SLO(ttft_ms=60_000), "stops_early": True, "on_tally": tallies.append}
+        options = {"targets": SLO(ttft_ms=60_000), "stops_early": True, "on_progress": reports.append}
         trial = await run(server, synthetic(10, 5, 2), OfferedLoad(concurrency=1), **options)
     assert (trial.outcome, TrialSummary([trial]).met) == ("passed", 9)
 
 
-async def test_a_server_is_quiet_only_once_it_answers_quickly_again(monkeypatch):
-    monkeypatch.setattr(servers, "QUIET_PAUSE_S", 0)
+async def test_a_server_is_idle_only_once_it_answers_quickly_again(monkeypatch):
+    monkeypatch.setattr(servers, "IDLE_POLL_S", 0)
     moods = ["slow", "quick", "full", "slow", "quick", "quick"]
 
     async def probes(body):
         mood = moods.pop(0) if moods else "quick"
         await asyncio.sleep(0.2 if mood == "slow" else 0)
-        async for piece in (saying(web.Response(status=429)) if mood == "full" else obey)(body):
-            yield piece
+        async for chunk in (saying(web.Response(status=429)) if mood == "full" else obey)(body):
+            yield chunk
 
     with Scripted(probes=probes) as server:
-        subject = servers.ProbedServer(
+        probed = servers.ProbedServer(
             "a", ServerProfile(f"{server.url}/v1", "scripted"), "text", "", None, idle_probe_s=0.08
         )
         async with connect() as http:
-            assert await servers.wait_idle(http, subject) == "quiet"
+            assert await servers.wait_idle(http, probed) == "quiet"
             assert not moods
 
-            monkeypatch.setattr(servers, "QUIET_WAIT_S", 0.05)
+            monkeypatch.setattr(servers, "IDLE_TIMEOUT_S", 0.05)
             moods.append("slow")
-            assert await servers.wait_idle(http, subject) == "busy"
+            assert await servers.wait_idle(http, probed) == "busy"

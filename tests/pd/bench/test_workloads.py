@@ -32,7 +32,7 @@ def test_prompts_share_just_the_blocks_that_the_trace_says(shrink, lengths, shar
     assert prompts[0][0] != prompts[2][0]
 
 
-def test_two_writers_of_one_seed_differ_only_in_the_opening():
+def test_two_generators_of_one_seed_differ_only_in_the_opening():
     first, second, other = (PromptGenerator(seed).token_ids([PromptBlock("a", 50)]) for seed in (1, 1, 2))
     assert first[:8] != second[:8]
     assert first[8:] == second[8:] != other[8:]

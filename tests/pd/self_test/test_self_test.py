@@ -11,31 +11,25 @@ from pd.errors import StartupError
 from pd.self_test.cases import CASES
 from pd.self_test.operations import check_call, check_operations, model_calls
 from pd.self_test.probe import BatchInvarianceProbe
-from tests.support.engines import load_model
+from tests.support.engines import load_bare
 from tests.support.families import FAMILIES
 
 NOT_ARITHMETIC = {"progress", "load_floats", "load_stack", "load_matrix", "load_fp8_stack", "capture", "host_callback"}
 
 
-@pytest.fixture
-def load(monkeypatch):
+def load(model, **settings):
     """Loads a node, and returns what the self-test takes from it."""
-
-    def load(model, **settings):
-        assemblies = []
-        monkeypatch.setattr("pd.node.loading.ACCELERATIONS", [assemblies.append])
-        load_model(model, **settings)
-        [node] = assemblies
-        share = node.share
-        return SimpleNamespace(
-            device=share.device,
-            executor=node.local_executor,
-            dtype=getattr(torch, share.plan.dtype),
-            limits=share.limits,
-            probe=BatchInvarianceProbe(node.executor, share.device, share.plan, share.limits, node.config.vocab_size),
-        )
-
-    return load
+    builder = load_bare(model, **settings)
+    worker = builder.worker
+    return SimpleNamespace(
+        device=worker.device,
+        executor=worker.executor,
+        dtype=getattr(torch, worker.plan.dtype),
+        limits=worker.limits,
+        probe=BatchInvarianceProbe(
+            builder.executor, worker.device, worker.plan, worker.limits, worker.config.vocab_size
+        ),
+    )
 
 
 def test_every_operation_of_a_backend_has_a_case():
@@ -62,7 +56,7 @@ def spoil(operation):
 
 
 @pytest.mark.parametrize("family", ["qwen3_5_moe_text", "deepseek_v32"])
-def test_one_wrong_number_in_any_operation_is_found(load, family_model, family, monkeypatch):
+def test_one_wrong_number_in_any_operation_is_found(family_model, family, monkeypatch):
     node = load(family_model(family), backend="reference", dtype="bfloat16", chunk_tokens=8, max_sequences=2)
     calls = model_calls(node.device, node.executor)
     kind = type(node.device.ops)
@@ -81,7 +75,7 @@ def test_one_wrong_number_in_any_operation_is_found(load, family_model, family, 
     assert {call.operation for call in calls} >= {"embed", "moe_topk", "fused_moe", "sample", *mixers[family]}
 
 
-def test_a_result_that_is_nan_is_wrong(load, tiny):
+def test_a_result_that_is_nan_is_wrong(tiny):
     node = load(tiny, backend="reference")
     faulty = type(
         "Faulty", (type(node.device.ops),), {"paged_attention": lambda ops, queries, *rest: queries * torch.nan}
@@ -91,7 +85,7 @@ def test_a_result_that_is_nan_is_wrong(load, tiny):
         check_operations(node.device, node.executor, node.dtype, node.limits)
 
 
-def test_a_graph_whose_bits_differ_from_an_eager_pass_is_found(load, tiny, monkeypatch):
+def test_a_graph_whose_bits_differ_from_an_eager_pass_is_found(tiny, monkeypatch):
     def capture(device, function, max_rows):
         replay = device.ops.capture(function, max_rows)
         return lambda rows: replay(rows) * (1 + 2**-22) if rows in device.graph_batch_sizes else replay(rows)
@@ -109,7 +103,7 @@ def test_a_graph_whose_bits_differ_from_an_eager_pass_is_found(load, tiny, monke
 @pytest.mark.models
 @pytest.mark.parametrize("kv_cache_dtype", ["auto", "fp8"])
 @pytest.mark.parametrize("family", FAMILIES)
-def test_the_cpu_kernels_pass_in_bfloat16_with_a_wide_margin(load, family_model, family, kv_cache_dtype):
+def test_the_cpu_kernels_pass_in_bfloat16_with_a_wide_margin(family_model, family, kv_cache_dtype):
     node = load(family_model(family), dtype="bfloat16", kv_cache_dtype=kv_cache_dtype, chunk_tokens=600)
     for call in model_calls(node.device, node.executor):
         error, difference = check_call(call, node.device, node.dtype, node.limits)

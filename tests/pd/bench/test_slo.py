@@ -2,8 +2,7 @@ import itertools
 
 import pytest
 
-from pd.bench.search import RateSearch
-from pd.bench.slo import SLO
+from pd.bench.slo import SLO, RateSearch
 
 
 @pytest.mark.parametrize("limit", [0.07, 0.9, 1, 5.3])
@@ -20,7 +19,7 @@ def test_the_share_leaves_room_for_a_whole_number_of_misses(percent, requests, a
     assert SLO(percent=percent).allowed_misses(requests) == allowed
 
 
-def test_the_first_tokens_deadline_grows_with_the_prompt():
+def test_the_ttft_deadline_grows_with_the_prompt():
     targets = SLO(ttft_ms=1000, ttft_ms_per_token=4)
     assert not targets.misses_ttft(3.0, prompt_tokens=500)
     assert targets.misses_ttft(3.001, prompt_tokens=500)
@@ -28,6 +27,6 @@ def test_the_first_tokens_deadline_grows_with_the_prompt():
 
 
 @pytest.mark.parametrize(("gaps", "slow", "misses"), [(99, 0, False), (99, 1, True), (100, 1, False), (250, 3, True)])
-def test_one_gap_in_a_hundred_may_be_slow(gaps, slow, misses):
+def test_one_inter_token_latency_in_a_hundred_may_be_slow(gaps, slow, misses):
     times_s = list(itertools.accumulate([0.2] * slow + [0.01] * (gaps - slow), initial=0))
     assert SLO(gap_ms=100).misses_itl(times_s, output_tokens=gaps + 1) == misses
