@@ -1,10 +1,10 @@
 """Sparse KV through the cuda backend: under Triton's interpreter, or on a GPU."""
 
 import pytest
-from tests.support.sparse_kv import Witness
 
 from tests.support.checkpoints import random_prompt
 from tests.support.engines import sequence
+from tests.support.sparse_kv import Witness
 
 pytestmark = [pytest.mark.triton, pytest.mark.gpu]
 

@@ -1,10 +1,10 @@
 """Draft trees and the MTP layer through the cuda backend: under Triton's interpreter, or on a GPU."""
 
 import pytest
-from tests.pd.spec_decode.test_families import drafting_is_free  # noqa: F401
 
 from pd.spec_decode.drafters.mtp import MTPDrafter
 from tests.cuda.test_generation import SMALL
+from tests.pd.spec_decode.test_families import drafting_is_free  # noqa: F401
 from tests.support.checkpoints import random_prompt
 from tests.support.drafts import recording
 from tests.support.engines import load_model, run, sequence

@@ -67,7 +67,7 @@ def on(variants):
 
 
 class Ferry:
-    """Wraps a backend on another device so that it takes host tensors. Each call copies their storage there and back."""
+    """Lets a backend on another device take host tensors. Each call copies their whole storage there and back."""
 
     def __init__(self, ops):
         self._ops = ops
