@@ -28,7 +28,7 @@ test-triton: $(VENV)/installed-dev ## the cuda backend without a GPU: in Triton'
 test-triton-oldest: $(VENV)/triton-$(OLDEST_TRITON)/installed ## compiles every kernel with the oldest Triton that pd takes
 	export PYTHONPATH=$(abspath $(<D)) && \
 	$(BIN)/python -c 'import triton; assert triton.__version__ == "$(OLDEST_TRITON)", triton.__version__' && \
-	$(BIN)/pytest -m triton tests/pd/backends/test_compiling.py tests/pd/backends/test_cuda_kernel_cache.py $(ARGS)
+	$(BIN)/pytest -m triton tests/pd/backends/cuda/test_compiling.py tests/pd/backends/cuda/test_kernel_cache.py $(ARGS)
 
 test-gpu: $(VENV)/installed-dev
 	$(BIN)/pytest -m gpu $(ARGS)

@@ -17,7 +17,8 @@ from benchmarks.report import print_result
 from benchmarks.simulated import PAGE_TOKENS, ROUTER, TOKEN, Shared, SimulatedNode
 from pd.bench.traces import BLOCK_TOKENS, TraceRequest, read_trace
 from pd.config.settings import RoutingSettings
-from pd.core.engine import Engine, Step, Work
+from pd.core.batch import ScheduledSequence
+from pd.core.engine import Engine, Step
 from pd.core.page_pool import PagePool, pages_for
 from pd.core.scheduler import Scheduler, TokenBudget
 from pd.core.sequence import Sequence
@@ -73,7 +74,7 @@ class Clock:
         action()
 
 
-def sample(work: list[Work]) -> list[Token | None]:
+def sample(work: list[ScheduledSequence]) -> list[Token | None]:
     """Stands in for the model runner, and returns the same token for each sequence that samples."""
     return [TOKEN for scheduled in work if scheduled.samplings]
 
