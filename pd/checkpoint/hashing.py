@@ -46,7 +46,7 @@ class _TensorHeader(NamedTuple):
 
     dtype: str
     shape: tuple[int, ...]
-    byte_range: range  # its bytes in the file
+    byte_range: range  # in the file
 
 
 class _TensorBlocks(NamedTuple):
@@ -81,7 +81,7 @@ class _WeightFile:
 
     @property
     def was_hashed(self) -> bool:
-        """True if some of the file was hashed while it had this stamp, which was made reliable then."""
+        """True if digests were saved under the file's present stamp, which is then known to be reliable."""
         return self._can_cache and read_checked(self._digest_cache, self._stamp_key) is not None
 
     def headers(self) -> Iterator[tuple[str, _TensorHeader]]:
@@ -93,10 +93,8 @@ class _WeightFile:
         header.pop("__metadata__", None)
         for name, fields in header.items():
             start, end = fields["data_offsets"]
-            yield (
-                name,
-                _TensorHeader(fields["dtype"], tuple(fields["shape"]), range(data_start + start, data_start + end)),
-            )
+            byte_range = range(data_start + start, data_start + end)
+            yield name, _TensorHeader(fields["dtype"], tuple(fields["shape"]), byte_range)
 
     def load_digests(self) -> Digests:
         """Returns the digests that earlier starts have saved, with zeros for the blocks that they did not hash."""
@@ -118,6 +116,7 @@ class _WeightFile:
                     write_checked(self._digest_cache, self._stamp_key, self._names_digest + merged.tobytes())
 
     def require_unchanged(self) -> None:
+        """Raises StartupError if the file, or what its link points to, has changed since its stamp was taken."""
         with contextlib.suppress(OSError):
             if stamp_of(self.target) == self.stamp and stamp_of(self.path) == self.stamp:
                 return

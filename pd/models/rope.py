@@ -51,7 +51,10 @@ class RopeConfig(BaseModel):
 
     @property
     def max_scaled_length(self) -> int:
-        """The context that YaRN was set up for, or 0 without YaRN. max_position_embeddings is often left lower."""
+        """The context length that YaRN was set up for, or 0 without YaRN.
+
+        Configs often leave max_position_embeddings at the shorter, original length.
+        """
         return int(self.factor * self.original_max_position_embeddings) if self.rope_type == "yarn" else 0
 
     @property

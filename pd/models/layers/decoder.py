@@ -115,7 +115,7 @@ class DecoderLayer:
         self.feed_forward = config.feed_forward(loader, prefix, index)
 
     def __call__(self, hidden_states: Tensor, context: ForwardContext) -> Tensor:
-        # No local names a partial sum, so that its memory is free again as soon as it is reduced.
+        # The partial sums are not kept in variables, so that their buffers are free as soon as they are reduced.
         tp = self.tp
         hidden_states = tp.all_reduce(
             self.ops, self.mixer(self.input_layernorm(hidden_states), context, tp.on_rank0(hidden_states))

@@ -22,13 +22,13 @@ class CountingBackend(ReferenceBackend):
     num_parameters = 0
 
     def load_stack(self, name, count, outputs, inputs, read, **options):
-        first = super().stack(name, 1, outputs, inputs, read, **options)
+        first = super().load_stack(name, 1, outputs, inputs, read, **options)
         assert first.data.is_meta and first.data.shape[1:] == read(count - 1).shape == (outputs, inputs)
         self.num_parameters += count * first.data.numel()
         return first
 
     def load_floats(self, read):
-        values = super().floats(read)
+        values = super().load_floats(read)
         self.num_parameters += values.numel() * values.is_meta
         return values
 
