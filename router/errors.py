@@ -1,6 +1,6 @@
-"""The ways that a request can fail, whatever API it came through."""
+"""The errors that a request can end with, whichever API it came through."""
 
-_OF_CODES = (
+_REASON_CODES = (
     "pool_full",
     "no_decode_node",
     "prompt_crashes_nodes",
@@ -9,11 +9,13 @@ _OF_CODES = (
     "router_stopping",
     "router_full",
 )
-_OF_STATUSES = {401: "unauthorized", 500: "internal", 501: "unsupported"}
-REASONS = ("invalid", "too_long", *_OF_STATUSES.values(), *_OF_CODES)
+_REASONS_BY_STATUS = {401: "unauthorized", 500: "internal", 501: "unsupported"}
+REASONS = ("invalid", "too_long", *_REASONS_BY_STATUS.values(), *_REASON_CODES)
 
 
 class RequestError(Exception):
+    """An error for the client, with its HTTP status. `param` names the field of the body that caused it."""
+
     def __init__(self, status: int, message: str, *, code: str | None = None, param: str | None = None) -> None:
         super().__init__(message)
         self.status = status
@@ -22,17 +24,20 @@ class RequestError(Exception):
         self.param = param
 
     def copy(self) -> "RequestError":
-        """Each request must raise its own error, since a shared one collects the frames of all that raise it."""
+        """Returns a fresh copy.
+
+        Each request must raise its own, since a shared error collects the frames of all that raise it.
+        """
         return RequestError(self.status, self.message, code=self.code, param=self.param)
 
     @property
     def reason(self) -> str:
-        """One of REASONS."""
-        if self.code in _OF_CODES:
+        """The label under which the error is counted in the metrics. It is one of REASONS."""
+        if self.code in _REASON_CODES:
             return self.code
         if self.status == 403:
             return "unauthorized"
-        return "too_long" if self.code == "context_length_exceeded" else _OF_STATUSES.get(self.status, "invalid")
+        return "too_long" if self.code == "context_length_exceeded" else _REASONS_BY_STATUS.get(self.status, "invalid")
 
 
 def invalid(param: str | None, message: str) -> RequestError:
@@ -40,6 +45,7 @@ def invalid(param: str | None, message: str) -> RequestError:
 
 
 def unavailable(param: str, capability: str) -> RequestError:
+    """Returns the 501 for a field that needs a capability that the cluster lacks."""
     message = f"`{param}` needs the capability `{capability}`, which this cluster does not have"
     return RequestError(501, message, code="capability_unavailable", param=param)
 
@@ -60,6 +66,7 @@ def prompt_crashes_nodes(for_s: float) -> RequestError:
 
 
 def overloaded(cause: str) -> RequestError:
+    """Returns the 429 for a router that has run out of memory or connections itself, whatever room the nodes have."""
     return RequestError(429, f"{cause}; try again shortly", code="router_full")
 
 

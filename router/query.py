@@ -1,4 +1,4 @@
-"""What a client asks for, in no API's own terms."""
+"""What a client asks for, in terms that belong to no particular API. Each API converts its bodies into a `Query`."""
 
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -12,10 +12,13 @@ OVERRIDABLE_SAMPLING_FIELDS = (
     "presence_penalty",
     "frequency_penalty",
 )
+"""The fields of `SamplingParams` whose defaults come from the flags or the checkpoint."""
 
 
 @dataclass(frozen=True)
 class Tool:
+    """A function that the client offers to the model. `parameters` is a JSON schema."""
+
     name: str
     description: str | None = None
     parameters: dict[str, Any] | None = None
@@ -23,6 +26,8 @@ class Tool:
 
 @dataclass(frozen=True)
 class FunctionCall:
+    """A tool call that the model made earlier in the conversation. `arguments` is JSON text."""
+
     id: str
     name: str
     arguments: str
@@ -30,6 +35,8 @@ class FunctionCall:
 
 @dataclass(frozen=True)
 class ConversationMessage:
+    """One message of a chat, with its content as plain text."""
+
     role: Literal["system", "user", "assistant", "tool"]
     content: str
     name: str | None = None
@@ -40,6 +47,8 @@ class ConversationMessage:
 
 @dataclass(frozen=True)
 class Chat:
+    """A conversation, with the options that affect how it is rendered and how its reply is parsed."""
+
     messages: tuple[ConversationMessage, ...]
     tools: tuple[Tool, ...] = ()
     callable_tools: tuple[Tool, ...] = ()  # those that the reply may call
@@ -53,7 +62,7 @@ class Chat:
 
 @dataclass(frozen=True)
 class OutputConstraint:
-    """A form that the reply must have."""
+    """The structured output that the client asks for, such as a JSON schema or a regular expression."""
 
     kind: Literal["json", "regex", "choice", "ebnf", "structural_tag"]
     value: Any
@@ -62,6 +71,8 @@ class OutputConstraint:
 
 @dataclass(frozen=True)
 class StopConditions:
+    """The strings and token ids that end a reply, besides the model's own end tokens."""
+
     strings: tuple[str, ...] = ()
     tokens: tuple[int, ...] = ()
     include_in_output: bool = False
@@ -72,17 +83,19 @@ Prompt = Chat | str | list[int]
 
 @dataclass(frozen=True)
 class Query:
+    """One call to a generation route. It becomes `len(prompts) * n` requests in the cluster."""
+
     prompts: tuple[Prompt, ...]
-    n: int = 1  # for each prompt
+    n: int = 1  # the number of choices for each prompt
     sampling_overrides: dict[str, float] = field(default_factory=dict)
-    """The fields of `Sampling` that have defaults, where the client has set them."""
+    """Those of OVERRIDABLE_SAMPLING_FIELDS that the client has set."""
 
     max_tokens: int | None = None
-    api_default_max_tokens: int | None = None  # the API's own default, which the operator's beats
+    api_default_max_tokens: int | None = None  # applies if neither the client nor the operator has set a limit
     min_tokens: int = 0
     seed: int | None = None
     logit_bias: dict[int, float] = field(default_factory=dict)
-    top_logprobs: int | None = None  # None: no logprobs
+    top_logprobs: int | None = None  # None asks for no logprobs at all.
     ignore_eos: bool = False
     stops: StopConditions = StopConditions()
     structured_output: OutputConstraint | None = None

@@ -1,4 +1,4 @@
-"""The router's process: its two servers, its clock, and the status routes."""
+"""The router's process: it builds all the parts, runs the HTTP server and the control socket, and serves the status."""
 
 import asyncio
 import contextlib
@@ -35,21 +35,25 @@ from router.text.model import ModelTokenizer
 from wire.control import ControlServer
 
 BUSY_TICK_S = 0.05
-SETTLE_S = 0.02
-"""ZeroMQ reports a closed connection a moment before sending to it fails."""
+DISCONNECT_DELAY_S = 0.02
+"""The pause after ZeroMQ reports a closed connection, which it does a moment before sending to it fails."""
 
-LAST_WORDS_S = 1.0
-YOUNG_OBJECTS = 50_000
-"""Tokens in flight make many objects that soon die by themselves. The collector should not take them for old ones."""
+SHUTDOWN_FLUSH_S = 1.0
+GC_THRESHOLD = 50_000
+"""The garbage collector's first threshold. Tokens in flight make many short-lived objects, which a lower one would
+promote to an older generation."""
 
 MAX_CONNECTIONS = 16_384
 GIL_SWITCH_S = 0.0005
-"""While a lane runs Python, the event loop waits this long for the GIL after each system call. The default is 5 ms."""
+"""While a worker thread runs Python, the event loop waits this long for the GIL after each system call. Python's
+default is 5 ms."""
 
 log = logging.getLogger(__name__)
 
 
 class RouterService:
+    """Connects the control plane, which does no I/O, to the sockets and the clock."""
+
     def __init__(
         self, settings: RouterSettings, model: ModelTokenizer, defaults: SamplingDefaults, secret: str
     ) -> None:
@@ -58,19 +62,17 @@ class RouterService:
         except OSError as error:
             raise cannot_listen(settings.cluster_host, settings.control_port, error, "--control-port") from error
         self._model = model
-        self._cluster = ControlPlane(settings, model.config.digest(), self.control.send)
-        self._monitor = Monitor(self._cluster, time.monotonic())
+        self._control_plane = ControlPlane(settings, model.config.digest(), self.control.send)
+        self._monitor = Monitor(self._control_plane, time.monotonic())
         self._wake = asyncio.Event()
 
-        gate, compression = (
-            InputProcessor(model, defaults),
-            PromptCompressor(self._cluster.compression, settings.queue_timeout),
-        )
-        generator = GenerationService(
-            compression, model.vocabulary, self._cluster.dispatcher, self._monitor, self._wake
+        input_processor = InputProcessor(model, defaults)
+        compressor = PromptCompressor(self._control_plane.compression, settings.queue_timeout)
+        generation_service = GenerationService(
+            compressor, model.vocabulary, self._control_plane.dispatcher, self._monitor, self._wake
         )
         self.app = make_app(settings, self._monitor.on_rejection)
-        self.app.add_routes(OpenAiRoutes(settings, model, gate, generator).route_table())
+        self.app.add_routes(OpenAiRoutes(settings, model, input_processor, generation_service).route_table())
         self.app.add_routes(
             [
                 web.get("/", serve_page),
@@ -79,41 +81,44 @@ class RouterService:
                 web.get("/health", self._health),
                 web.get("/capabilities", self._capabilities),
                 web.get("/pool_status", self._pool_status),
-                web.get("/openapi.json", self._document),
+                web.get("/openapi.json", self._openapi),
             ]
         )
 
     async def run(self, server: HttpServer, drain_timeout_s: float) -> None:
-        """Returns after a SIGTERM, once the requests in hand have ended."""
-        loop, terminated = asyncio.get_running_loop(), asyncio.Event()
+        """Serves until SIGTERM, and then until the open requests have ended or the drain timeout has passed."""
+        loop = asyncio.get_running_loop()
+        terminated = asyncio.Event()
         loop.add_signal_handler(signal.SIGTERM, terminated.set)
         async with asyncio.TaskGroup() as group:
-            tasks = [group.create_task(job) for job in (self._listen(), self._tick(), self._notice_deaths())]
+            tasks = [group.create_task(job) for job in (self._listen(), self._tick(), self._watch_disconnects())]
             await terminated.wait()
             log.info("stopping, once the requests in hand have ended")
-            for holder in (self._cluster.compression, self._cluster.dispatcher):
-                loop.call_later(drain_timeout_s, holder.fail_all, stopping())
-            await server.stop(drain_timeout_s + LAST_WORDS_S)
+            for dispatcher in (self._control_plane.compression, self._control_plane.dispatcher):
+                loop.call_later(drain_timeout_s, dispatcher.fail_all, stopping())
+            await server.stop(drain_timeout_s + SHUTDOWN_FLUSH_S)
             for task in tasks:
                 task.cancel()
-        self.control.close(LAST_WORDS_S)
+        self.control.close(SHUTDOWN_FLUSH_S)
 
     async def _listen(self) -> None:
         async for peer, message in self.control.receive():
-            self._cluster.receive(peer, message, time.monotonic())
+            self._control_plane.receive(peer, message, time.monotonic())
 
-    async def _notice_deaths(self) -> NoReturn:
+    async def _watch_disconnects(self) -> NoReturn:
+        """Finds a crashed node as soon as its connection closes, without waiting for the next heartbeat."""
         while True:
             await self.control.peer_disconnected.wait()
             self.control.peer_disconnected.clear()
-            await asyncio.sleep(SETTLE_S)
-            self._cluster.send_heartbeats_now(time.monotonic())
+            await asyncio.sleep(DISCONNECT_DELAY_S)
+            self._control_plane.send_heartbeats_now(time.monotonic())
 
     async def _tick(self) -> NoReturn:
+        """Ticks the control plane: often while there are requests, and otherwise once in each heartbeat interval."""
         while True:
-            self._cluster.tick(time.monotonic())
+            self._control_plane.tick(time.monotonic())
             self._monitor.history.tick(time.monotonic())
-            if not self._cluster.dispatcher.is_idle:
+            if not self._control_plane.dispatcher.is_idle:
                 await asyncio.sleep(BUSY_TICK_S)
                 continue
             self._wake.clear()
@@ -122,29 +127,31 @@ class RouterService:
                     await self._wake.wait()
 
     async def _health(self, request: web.Request) -> web.Response:
-        if self._cluster.registry.ready("decode"):
+        if self._control_plane.registry.ready("decode"):
             return web.json_response({"status": "ok"})
         return web.json_response({"status": "no decode node"}, status=503)
 
     async def _capabilities(self, request: web.Request) -> web.Response:
-        model, of_nodes = self._model, self._cluster.registry.capabilities() & set(capabilities.NODE_CAPABILITIES)
-        own = dict.fromkeys(capabilities.ROUTER_CAPABILITIES, True) | {
+        model = self._model
+        registry = self._control_plane.registry
+        from_nodes = registry.capabilities() & set(capabilities.NODE_CAPABILITIES)
+        from_router = dict.fromkeys(capabilities.ROUTER_CAPABILITIES, True) | {
             "chat": model.can_chat,
             "tools": model.tool_format is not None,
-            "tool_choice": model.can_chat and "grammar" in of_nodes,
+            "tool_choice": model.can_chat and "grammar" in from_nodes,
             "reasoning": model.can_chat and model.supports_reasoning,
         }
-        present = of_nodes | {name for name, has in own.items() if has and self._cluster.registry.ready("decode")}
+        present = from_nodes | {name for name, has in from_router.items() if has and registry.ready("decode")}
         return web.json_response(capabilities.describe(model.config.model_type, capabilities.ENGINE, present))
 
-    async def _document(self, request: web.Request) -> web.Response:
+    async def _openapi(self, request: web.Request) -> web.Response:
         return web.json_response(await asyncio.to_thread(openapi_document))
 
     async def _pool_status(self, request: web.Request) -> web.Response:
         return web.json_response({"model": self._model.name, "control": self.control.address} | self._monitor.status())
 
     async def _overview(self, request: web.Request) -> web.Response:
-        """For the page alone."""
+        """Serves the data of the status page. This route is not a public interface."""
         recent = self._monitor.recent(time.monotonic(), client_id_of(request))
         return web.json_response({"model": self._model.name} | self._monitor.status() | recent)
 
@@ -152,7 +159,7 @@ class RouterService:
         return metrics_response(self._monitor.metrics.registry)
 
 
-def _tls(settings: RouterSettings) -> ssl.SSLContext | None:
+def _tls_context(settings: RouterSettings) -> ssl.SSLContext | None:
     if settings.ssl_certfile is None:
         if settings.ssl_keyfile is not None:
             raise StartupError("--ssl-keyfile needs --ssl-certfile")
@@ -169,20 +176,18 @@ def _tls(settings: RouterSettings) -> ssl.SSLContext | None:
 
 
 async def run_router(settings: RouterSettings, report: StartupReporter) -> None:
+    """Loads the tokenizer, starts the servers, reports that the router is ready, and serves until it is stopped."""
     secret, *_ = load_secrets(settings, [settings.cluster_host])  # CURVE gives a server one key.
     files = ModelFiles(settings.model, cache_directory(settings.cache_dir), settings.revision)
     model = ModelTokenizer(files, settings)
     service = RouterService(settings, model, load_defaults(settings, files), secret)
     server = HttpServer(service.app, MAX_CONNECTIONS)
     gc.freeze()
-    gc.set_threshold(YOUNG_OBJECTS)
+    gc.set_threshold(GC_THRESHOLD)
     sys.setswitchinterval(GIL_SWITCH_S)
     tune_malloc()
-    await server.listen(settings.host, settings.port, "--port", _tls(settings))
-    url, control = server.url, service.control.address
-    report(
-        StartupEvent(
-            "ready", f"listening on {server.url_at(settings.host)}; nodes join at {control}", url=url, control=control
-        )
-    )
+    await server.listen(settings.host, settings.port, "--port", _tls_context(settings))
+    control = service.control.address
+    message = f"listening on {server.url_at(settings.host)}; nodes join at {control}"
+    report(StartupEvent("ready", message, url=server.url, control=control))
     await service.run(server, settings.drain_timeout)

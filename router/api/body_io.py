@@ -1,7 +1,7 @@
-"""Reads request bodies and writes whole replies, with deadlines and with a bound on all of them together.
+"""Reads request bodies and writes non-streaming replies, with deadlines and with a bound on their total memory.
 
-A transfer is charged for the bytes that the router holds for it. When the total is over its bound, the oldest large
-transfers are dropped. So those that stall lose their place to those that come later, and nothing waits for room.
+Each upload or reply is charged for the bytes that the router holds for it. When the total passes its bound, the oldest
+large ones are dropped. So a stalled client loses its place to later ones, and nothing waits for room.
 """
 
 import asyncio
@@ -16,7 +16,7 @@ from router.errors import RequestError, overloaded
 from router.limits.memory import MallocTrimmer
 
 MAX_BODY_BYTES = 8 * 2**20
-"""It holds for a compressed body both before and after decompression."""
+"""The largest body. For a compressed one, the limit applies both before and after decompression."""
 
 MAX_UPLOADS_BYTES = 64 * 2**20
 UPLOAD_SILENCE_S = 20.0
@@ -24,14 +24,14 @@ UPLOAD_TIMEOUT_S = 300.0
 
 MAX_UNREAD_BYTES = 64 * 2**20
 REPLY_GRACE_S = 2.0
-"""A reply cannot be asked for again as cheaply as a body can be sent again, so a new one is never dropped."""
+"""A reply that is younger than this is never dropped, since generating it again costs more than resending a body."""
 
 _SLICE_BYTES = 64 * 2**10
 _GZIP_OR_ZLIB = zlib.MAX_WBITS | 32
 
 
-class _Transfer:
-    """One body or reply on its way. It runs under `timeout`, which also ends it if it is dropped."""
+class _PendingBody:
+    """One upload or reply in progress. It runs under `timeout`, which also ends it if it is dropped."""
 
     def __init__(self) -> None:
         self.began_at = _now()
@@ -48,48 +48,53 @@ class _Transfer:
         self.is_dropped = True
 
 
-class _Pool:
+class _BodyBudget:
+    """Bounds the total bytes of the uploads, or of the replies, that are in progress."""
+
     def __init__(self, limit: int, grace_s: float, trimmer: MallocTrimmer) -> None:
         self._limit = limit
         self._grace_s = grace_s
         self._trimmer = trimmer
-        self._transfers: dict[_Transfer, None] = {}  # oldest first
+        self._pending: dict[_PendingBody, None] = {}  # oldest first
         self._total = 0
 
     @contextmanager
-    def track(self) -> Iterator[_Transfer]:
-        transfer = _Transfer()
-        self._transfers[transfer] = None
+    def track(self) -> Iterator[_PendingBody]:
+        pending = _PendingBody()
+        self._pending[pending] = None
         try:
-            yield transfer
+            yield pending
         finally:
-            self._remove(transfer)
-            if transfer.size > _SLICE_BYTES:
+            self._remove(pending)
+            if pending.size > _SLICE_BYTES:
                 self._trimmer.trim_soon()
 
-    def charge(self, transfer: _Transfer, size: int) -> None:
-        if transfer.is_dropped:
+    def charge(self, pending: _PendingBody, size: int) -> None:
+        """Adds to a body's size, and drops the oldest bodies, large ones first, while the total is over the limit."""
+        if pending.is_dropped:
             return
-        transfer.size += size
+        pending.size += size
         self._total += size
         while self._total > self._limit:
-            large = (each for each in self._transfers if each.size > _SLICE_BYTES)
-            oldest = next(itertools.chain(large, self._transfers))
+            large = (each for each in self._pending if each.size > _SLICE_BYTES)
+            oldest = next(itertools.chain(large, self._pending))
             if _now() - oldest.began_at < self._grace_s:
                 break
             self._remove(oldest)
             oldest.drop()
 
-    def _remove(self, transfer: _Transfer) -> None:
-        if transfer in self._transfers:
-            del self._transfers[transfer]
-            self._total -= transfer.size
+    def _remove(self, pending: _PendingBody) -> None:
+        if pending in self._pending:
+            del self._pending[pending]
+            self._total -= pending.size
 
 
 class BodyIO:
+    """Reads and writes the HTTP bodies of all requests."""
+
     def __init__(self, trimmer: MallocTrimmer) -> None:
-        self._uploads = _Pool(MAX_UPLOADS_BYTES, 0.0, trimmer)
-        self._replies = _Pool(MAX_UNREAD_BYTES, REPLY_GRACE_S, trimmer)
+        self._uploads = _BodyBudget(MAX_UPLOADS_BYTES, 0.0, trimmer)
+        self._replies = _BodyBudget(MAX_UNREAD_BYTES, REPLY_GRACE_S, trimmer)
 
     async def read_body(self, request: web.Request) -> bytes:
         """Returns the body, decompressed. The application must have aiohttp's own decompression turned off."""
@@ -114,16 +119,16 @@ class BodyIO:
                 raise RequestError(408, f"the body stopped after {upload.size:,} bytes; it may take {limits}") from None
 
     async def send_json(self, request: web.Request, reply: bytes) -> web.StreamResponse:
-        """A large reply is written a slice at a time, so that the transport never holds a copy of it."""
+        """Sends a JSON reply. A large one is written in slices, so that the transport never holds a copy of it."""
         if len(reply) <= _SLICE_BYTES:
             return web.Response(body=reply, content_type="application/json", charset="utf-8")
 
         response = web.StreamResponse(headers={"Content-Type": "application/json; charset=utf-8"})
         response.content_length = len(reply)
-        with self._replies.track() as transfer:
+        with self._replies.track() as pending:
             try:
-                async with transfer.timeout:
-                    self._replies.charge(transfer, len(reply))
+                async with pending.timeout:
+                    self._replies.charge(pending, len(reply))
                     await response.prepare(request)
                     for start in range(0, len(reply), _SLICE_BYTES):
                         await response.write(reply[start : start + _SLICE_BYTES])
@@ -132,14 +137,14 @@ class BodyIO:
                     request.transport.abort()
         return response
 
-    async def _receive(self, request: web.Request, upload: _Transfer) -> bytes:
+    async def _receive(self, request: web.Request, upload: _PendingBody) -> bytes:
         body = bytearray()
         while not request.content.at_eof():
             upload.set_deadline(min(_now() + UPLOAD_SILENCE_S, upload.began_at + UPLOAD_TIMEOUT_S))
             self._append(upload, body, await request.content.readany())
         return bytes(body)
 
-    async def _decompress(self, upload: _Transfer, packed: bytes) -> bytes:
+    async def _decompress(self, upload: _PendingBody, packed: bytes) -> bytes:
         body = bytearray()
         decompressor = zlib.decompressobj(_GZIP_OR_ZLIB)
         try:
@@ -148,14 +153,14 @@ class BodyIO:
                 while rest and not decompressor.eof:
                     self._append(upload, body, decompressor.decompress(rest, 4 * _SLICE_BYTES))
                     rest = decompressor.unconsumed_tail
-                    await asyncio.sleep(0)  # Other requests get their turn.
+                    await asyncio.sleep(0)  # Other requests can run meanwhile.
         except zlib.error as error:
             raise RequestError(400, f"the body does not match its Content-Encoding: {error}") from None
         if not decompressor.eof:
             raise RequestError(400, "the body does not match its Content-Encoding: it ends too early")
         return bytes(body)
 
-    def _append(self, upload: _Transfer, body: bytearray, chunk: bytes) -> None:
+    def _append(self, upload: _PendingBody, body: bytearray, chunk: bytes) -> None:
         if len(body) + len(chunk) > MAX_BODY_BYTES:
             raise _too_large()
         body.extend(chunk)

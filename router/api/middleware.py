@@ -1,4 +1,4 @@
-"""What surrounds every route: a request id, the checks of origin and key, CORS, and errors in OpenAI's envelope."""
+"""What surrounds every route: the request id, the checks of origin and API key, CORS, and errors in OpenAI's format."""
 
 import logging
 import secrets
@@ -19,13 +19,18 @@ REQUEST_ID_HEADER = "x-request-id"
 UNKNOWN_FIELDS_HEADER = "x-pd-unknown-fields"
 
 _ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}
-_OWN_HEADERS = web.RequestKey("headers", dict[str, str])
+_RESPONSE_HEADERS = web.RequestKey("headers", dict[str, str])
 _ON_FAILURE: web.AppKey[Callable[[RequestError], None]] = web.AppKey("on_failure")
 
 log = logging.getLogger(__name__)
 
 
 def make_app(settings: ApiSettings, on_failure: Callable[[RequestError], None]) -> web.Application:
+    """Returns an application with the middleware and no routes.
+
+    `on_failure` is called for each error that a POST gets.
+    """
+
     def is_allowed(request: web.Request) -> bool:
         return "Origin" in request.headers and not {"*", request.headers["Origin"]}.isdisjoint(settings.allowed_origins)
 
@@ -46,8 +51,8 @@ def make_app(settings: ApiSettings, on_failure: Callable[[RequestError], None]) 
             response.headers["Access-Control-Expose-Headers"] = "*"
 
     check_origin = reject_cross_site(settings, settings.allowed_origins)
-    middlewares = [_envelope_errors, check_origin, answer_preflight, require_key(settings.api_key)]
-    # `Transfers` decompresses bodies. aiohttp would do so even for those that it discards, without a limit.
+    middlewares = [_handle_errors, check_origin, answer_preflight, require_key(settings.api_key)]
+    # `BodyIO` decompresses bodies. aiohttp would do so even for those that it discards, without a limit.
     app = web.Application(middlewares=middlewares, handler_args={"auto_decompress": False})
     app[_ON_FAILURE] = on_failure
     app.on_response_prepare.append(add_headers)
@@ -61,19 +66,23 @@ def error_body(error: RequestError) -> dict[str, Any]:
 
 
 def record_failure(request: web.Request, failure: RequestError) -> None:
-    if request.method == "POST":  # A scanner's or a browser's GET is no client's request.
+    """Counts an error in the metrics."""
+    if request.method == "POST":  # A GET from a port scanner or a browser is not counted.
         request.app[_ON_FAILURE](failure)
 
 
 def response_headers(request: web.Request) -> dict[str, str]:
-    """Those that the reply will have, whatever it turns out to be."""
-    if _OWN_HEADERS not in request:
-        request[_OWN_HEADERS] = {REQUEST_ID_HEADER: secrets.token_hex(12)}
-    return request[_OWN_HEADERS]
+    """Returns the headers that the request's response will have, whether it succeeds or fails.
+
+    The caller may add to them.
+    """
+    if _RESPONSE_HEADERS not in request:
+        request[_RESPONSE_HEADERS] = {REQUEST_ID_HEADER: secrets.token_hex(12)}
+    return request[_RESPONSE_HEADERS]
 
 
 @web.middleware
-async def _envelope_errors(request: web.Request, handler: Handler) -> web.StreamResponse:
+async def _handle_errors(request: web.Request, handler: Handler) -> web.StreamResponse:
     try:
         return await handler(request)
     except RequestError as error:

@@ -1,4 +1,7 @@
-"""Reads request bodies. A field is honoured, refused by name, or reported as unknown: never dropped in silence."""
+"""Parses and validates request bodies.
+
+A field is honoured, refused by name, or reported as unknown, but never dropped.
+"""
 
 import itertools
 import json
@@ -39,6 +42,11 @@ class UnsupportedField(NamedTuple):
 
 
 class ApiModel(BaseModel):
+    """The base of every JSON object in a body. Types are strict, and null means that a field is unset.
+
+    A subclass sets `unsupported` to its API's table of the fields that pd knows and cannot honour.
+    """
+
     model_config = ConfigDict(strict=True, extra="allow", allow_inf_nan=False)
     unsupported: ClassVar[Mapping[str, UnsupportedField]] = {}
 
@@ -48,7 +56,7 @@ class ApiModel(BaseModel):
         return {name: item for name, item in value.items() if item is not None} if isinstance(value, dict) else value
 
     def unknown_fields(self, path: str = "") -> Iterator[str]:
-        """The paths of the fields that pd does not know. Raises for one that it knows and cannot honour."""
+        """Yields the paths of the fields that pd does not know, at any depth. Raises for an unsupported field."""
         for name, value in (self.model_extra or {}).items():
             if name in self.unsupported:
                 self.unsupported[name].check(value, path + name)
@@ -63,7 +71,7 @@ class ApiModel(BaseModel):
                     yield from item.unknown_fields(f"{path}{name}[{index}].")
 
 
-Kind = TypeVar("Kind", bound=ApiModel)
+Model = TypeVar("Model", bound=ApiModel)
 Value = TypeVar("Value")
 
 
@@ -77,7 +85,10 @@ def resolve_synonyms(synonyms: Mapping[str, Value | None]) -> Value | None:
 
 
 def load_json(raw: bytes | str, param: str | None = None) -> dict[str, Any]:
-    """Too deep a nesting, invalid UTF-8 and lone surrogates are all errors here."""
+    """Parses a JSON object, from the body or from the field `param`.
+
+    Deep nesting, invalid UTF-8 and lone surrogates get a 400.
+    """
     what = "the body" if param is None else f"`{param}`"
     if param is not None and isinstance(raw, str):
         check_json_texts([raw], param)
@@ -92,9 +103,13 @@ def load_json(raw: bytes | str, param: str | None = None) -> dict[str, Any]:
     return fields
 
 
-def validate(kind: type[Kind], fields: dict[str, Any], within: str = "") -> Kind:
+def validate(model: type[Model], fields: dict[str, Any], within: str = "") -> Model:
+    """Validates the fields against a model, and raises a 400 that names the first wrong one.
+
+    `within` is the object's path.
+    """
     try:
-        return kind.model_validate(fields)
+        return model.model_validate(fields)
     except ValidationError as error:
         first = error.errors()[0]
         steps = (f"[{step}]" if isinstance(step, int) else f".{step:.80}" for step in first["loc"])
@@ -103,9 +118,9 @@ def validate(kind: type[Kind], fields: dict[str, Any], within: str = "") -> Kind
             raise invalid(path, f"`{path}` is required") from error
         cause = "Input should be an object" if first["type"] == "model_type" else first["msg"]
         cause = cause.removeprefix("Value error, ").replace("Input", "it")
-        raise invalid(path, f"`{path}` is {_beginning(first['input'])}, but {cause}") from error
+        raise invalid(path, f"`{path}` is {_preview(first['input'])}, but {cause}") from error
 
 
-def _beginning(value: Any) -> str:
-    """Only so much of a value is encoded as an error shows, since it may have megabytes."""
+def _preview(value: Any) -> str:
+    """Returns the start of a value as JSON. The rest is never encoded, since it may be megabytes long."""
     return "".join(itertools.islice(json.JSONEncoder(check_circular=False).iterencode(value), 60))[:60]

@@ -1,4 +1,4 @@
-"""Decides whether the router has room for all the requests of a reply, and words the refusal. No I/O or clock."""
+"""Admission control: decides whether there is room for all the requests of a reply, and words the refusal."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,47 +9,53 @@ from router.errors import RequestError
 
 
 class AdmissionControl:
-    """The room is the free places of the queue, and the free slots of the decode nodes."""
+    """Counts the room for new requests, which is the queue's free places plus the decode nodes' free slots."""
 
-    def __init__(self, pools: NodeRegistry, queue: RequestQueue, max_queue: int) -> None:
-        self._pools = pools
+    def __init__(self, registry: NodeRegistry, queue: RequestQueue, max_queue: int) -> None:
+        self._registry = registry
         self._queue = queue
         self._max_queue = max_queue
-        self._followers = 0  # of all groups
-        self._tokenizing = 0
+        self._num_followers = 0  # of all groups
+        self._num_tokenizing = 0
 
     @property
     def free_places(self) -> int:
         """The number of requests that may still join the queue. It is negative while the queue is over its limit."""
-        return self._max_queue - self._queue.num_places_taken - self._followers
+        return self._max_queue - self._queue.num_places_taken - self._num_followers
 
     def has_room(self, num_requests: int) -> bool:
-        """Whether so many could wait or start. It errs towards yes, since it looks at slots and not at pages."""
+        """Returns True if this many requests could wait or start. It errs towards yes, since it ignores KV pages."""
         excess = num_requests - self.free_places
-        return excess <= 0 or excess <= sum(node.free_slots for node in self._pools.ready("decode"))
+        return excess <= 0 or excess <= sum(node.free_slots for node in self._registry.ready("decode"))
 
     @contextmanager
     def tokenizing(self, num_requests: int) -> Iterator[None]:
-        """Counts requests while they are tokenized. If they cannot fit, it raises RequestError before that work."""
-        if not self.has_room(self._tokenizing + num_requests):
+        """Counts requests as admitted while they are tokenized.
+
+        If they do not fit, it raises before that work is done.
+        """
+        if not self.has_room(self._num_tokenizing + num_requests):
             raise self.refusal(num_requests)
-        self._tokenizing += num_requests
+        self._num_tokenizing += num_requests
         try:
             yield
         finally:
-            self._tokenizing -= num_requests
+            self._num_tokenizing -= num_requests
 
     def set_followers(self, group: RequestGroup, followers: int) -> None:
-        """Keeps places for the group's requests that have yet to be submitted."""
-        self._followers += followers - group.followers
+        """Reserves places in the queue for the group's requests that have yet to be submitted."""
+        self._num_followers += followers - group.followers
         group.followers = followers
 
     def refusal(self, num_requests: int, num_placed: int | None = None) -> RequestError:
-        """The error for requests that do not fit. `num_placed` of them could have started, if that was tried."""
-        nodes = self._pools.ready("decode")
+        """Returns the error for requests that do not fit: a 400 if they never could, and otherwise a 429 or a 503.
+
+        `num_placed` is how many of them found a node, if placement was tried.
+        """
+        nodes = self._registry.ready("decode")
         at_once = sum(node.hello.max_requests for node in nodes)
         if num_placed and self.free_places == self._max_queue and all(node.is_empty for node in nodes):
-            at_once = num_placed  # The empty pools have pages for no more.
+            at_once = num_placed  # Even the empty KV pools have pages for no more.
 
         if nodes and num_requests > self._max_queue + at_once:
             message = (

@@ -1,7 +1,19 @@
-"""Takes each request from the queue, through as many attempts as it needs, to its one end. No I/O or clock.
+"""Takes each request from its arrival, through as many attempts as it needs, to exactly one end.
 
-No event scans the queue. It looks at the requests that have attempts, which the nodes' slots bound, and at a few of the
-oldest and the shortest waiting ones. Only the loss of a node and a shutdown visit every request.
+1. Admit. The requests of one reply arrive as a group. If each can either start now or wait in the queue, all are
+   admitted. Otherwise all are refused, before any node has heard of them.
+2. Place. Whenever room may have been freed, waiting requests are tried in the order of `queue_policy`. If `placement`
+   finds nodes for one, it gets an attempt, which asks the decode node for a lease.
+3. Prefill. The lease means that the decode node has allocated the KV pages. The request leaves the queue. Unless the
+   decode node prefills the prompt itself, the prefill node is told to compute the KV and send it there.
+4. Relay. Tokens are accepted strictly in order, and emitted to the request's owner. If the client falls too far behind,
+   the request gives up its lease until the client has caught up.
+5. Retry. If a node declines, fails or is lost, the attempt ends and the request returns to its old position in the
+   queue. The next attempt continues from the tokens accepted so far, so the client sees one unbroken reply.
+6. End. A request ends with its last token, a cancellation or an error. `_end` releases all that it holds.
+
+No event scans the queue. An event visits the requests that have attempts, which the nodes' slots bound, and a few of
+the oldest and the shortest waiting ones. Only a node's crash and a shutdown visit every request.
 """
 
 import itertools
@@ -25,34 +37,34 @@ from router.errors import RequestError
 from wire.messages import AttemptId, Failed, Prefilled, Reason, RequestDeclined, Reserved, Role, TokenOutput
 
 MAX_FAILURES = 4
-"""In a row, with no token gained."""
+"""A request ends with an error after this many failed attempts in a row that gained no token."""
 
-OBJECTION_S = 5.0
-"""A reply's headers wait so long for another engine to call its request a bad one."""
+EXTERNAL_REJECTION_WAIT_S = 5.0
+"""A reply's headers wait up to this long for an external engine, which may still reject the request with a 400."""
 
 MAX_UNREAD_TOKENS = 1024
-"""A reader this far behind loses its lease, and gets a new one when it has caught up."""
+"""A request whose client is this far behind gives up its lease, and is queued again once the client has caught up."""
 
 log = logging.getLogger(__name__)
 
 
 class Dispatcher:
-    """After any event, `dispatch` starts the attempts that have become possible."""
+    """Owns every request in the router. The caller runs `dispatch` after each event that may have freed room."""
 
-    def __init__(self, pools: NodeRegistry, settings: RoutingSettings, send: SendToNode) -> None:
+    def __init__(self, registry: NodeRegistry, settings: RoutingSettings, send: SendToNode) -> None:
         self.retries = 0
         self.failovers = 0
-        self._pools = pools
+        self._registry = registry
         self._settings = settings
         self._send = send
         self._entries: dict[str, QueuedRequest] = {}
         self._active: dict[QueuedRequest, Attempt] = {}  # the entries that have an attempt
         self._queue = RequestQueue()
         self._numbers = itertools.count()
-        self._suspects = PoisonRequestTracker()
+        self._poison = PoisonRequestTracker()
         self._round = 0  # rises whenever room may have been freed
-        self._timeouts = QueueTimeouts(pools, settings.queue_timeout)
-        self.admission = AdmissionControl(pools, self._queue, settings.max_queue)
+        self._timeouts = QueueTimeouts(registry, settings.queue_timeout)
+        self.admission = AdmissionControl(registry, self._queue, settings.max_queue)
 
     @property
     def queued(self) -> int:
@@ -63,19 +75,23 @@ class Dispatcher:
         return not self._entries
 
     def queued_for(self) -> Counter[Role]:
-        """Those behind the first wait for what it does."""
+        """Counts the waiting requests by the role that they wait for.
+
+        All are assumed to wait for what the oldest does.
+        """
         first = next((entry for entry in self._queue.oldest_first() if entry.attempt is None), None)
-        return Counter({self._search(first).blocking_role(): self.queued} if first else {})
+        return Counter({self._selector(first).blocking_role(): self.queued} if first else {})
 
     def submit(self, request: Request, now: float) -> None:
         self.submit_group([request], now)
 
     def submit_group(self, requests: Sequence[Request], now: float, followers: int = 0) -> RequestGroup:
-        """Admits the requests of one reply and keeps places for its followers, or ends them all with one error."""
+        """Admits the requests of one reply and reserves places for its followers, or ends them all with one error."""
         group = RequestGroup(next(self._numbers))
         entries = [self._register(request, group, now) for request in requests]
-        error = next(filter(None, map(self._why_hopeless, entries)), None)
-        if error := error or self._start_excess(entries, followers, now):
+        unservable = next(filter(None, map(self._unservable_reason, entries)), None)
+        error = unservable or self._start_excess(entries, followers, now)
+        if error is not None:
             self._end_group(group, error)
             return group
 
@@ -89,7 +105,7 @@ class Dispatcher:
         return group
 
     def submit_followers(self, group: RequestGroup, requests: Sequence[Request], now: float) -> None:
-        """Queues requests in the places that were kept for them, ahead of later groups."""
+        """Queues requests in the places that were reserved for them, ahead of later groups."""
         self.admission.set_followers(group, max(0, group.followers - len(requests)))
         for request in requests:
             self._enqueue(self._register(request, group, now))
@@ -107,6 +123,10 @@ class Dispatcher:
             self._end(entry, error.copy())
 
     def was_read(self, request: Request, tokens: int, now: float) -> None:
+        """Records that the client has taken some tokens.
+
+        A backpressured request is queued again once it has taken all.
+        """
         if entry := self._entries.get(request.id):
             entry.unread_tokens -= tokens
             if entry.is_backpressured and entry.unread_tokens == 0:
@@ -114,17 +134,19 @@ class Dispatcher:
                 self._requeue(entry, now)
 
     def dispatch(self, now: float) -> None:
+        """Starts the attempts that have become possible."""
         self._round += 1
-        self._evacuate(now)
+        self._migrate_from_draining(now)
         self._start_waiting(now)
 
     def expire(self, now: float) -> None:
-        self._suspects.expire(now)
-        if any(node.hello.role == "decode" for node in self._pools.draining):
+        """Repeats unanswered lease requests, begins delayed replies, and times out waiting requests."""
+        self._poison.expire(now)
+        if any(node.hello.role == "decode" for node in self._registry.draining):
             self._timeouts.on_decode_node_leaving(now)
         for entry, attempt in self._active.items():
             attempt.send_reserve(now)
-            if entry.leased_at is not None and now - entry.leased_at >= OBJECTION_S:
+            if entry.leased_at is not None and now - entry.leased_at >= EXTERNAL_REJECTION_WAIT_S:
                 self._begin_reply(entry)
         while due := self._queue.first_due(now):
             self._review_timeout(due, now)
@@ -132,9 +154,13 @@ class Dispatcher:
     def receive(
         self, node: NodeState, message: Reserved | RequestDeclined | Prefilled | Failed | TokenOutput, now: float
     ) -> None:
-        """What a node says of an attempt that it no longer holds for this router changes nothing, but for a 400."""
+        """Handles a node's message about an attempt.
+
+        A message about an attempt that has ended is ignored, unless it is an external engine's rejection of the
+        request.
+        """
         if isinstance(message, Failed) and message.reason is Reason.INCOMPATIBLE:
-            self._take_objection(node, message)
+            self._on_external_rejection(node, message)
         if message.attempt not in node.assignments:
             return
         entry = self._entries[message.attempt.request]
@@ -143,24 +169,17 @@ class Dispatcher:
 
         match message:
             case TokenOutput() if node is attempt.decode:
-                self._take_tokens(entry, attempt, message, now)
+                self._on_tokens(entry, attempt, message, now)
             case Reserved() if node is attempt.decode and not attempt.leased:
-                self._take_lease(entry, attempt, message, now)
+                self._on_lease(entry, attempt, message, now)
             case Prefilled():
                 node.transfer_s = moving_average(node.transfer_s, message.transfer_s)
-                attempt.drop_prefill()
-                self._begin_reply(entry)
-                if (way := entry.request.trace.first_token_times) and not entry.request.generated:
-                    way.prefilled_at, way.waited_s, way.transfer_s = now, message.waited_s, message.transfer_s
+                self._on_prefilled(entry, attempt, message, now)
             case RequestDeclined(reason=Reason.BUSY) if node is attempt.prefill:
-                node.others_requests = node.hello.max_requests  # It is full for everyone, until its next heartbeat.
+                node.others_requests = node.hello.max_requests  # The node counts as full until its next heartbeat.
                 self._requeue(entry, now)
             case RequestDeclined(reason=Reason.BUSY):
-                entry.history.declined[node] = node.heartbeats
-                is_arrival = entry.group.served_at is None and not self._queue.has_place(entry)
-                self._requeue(entry, now)
-                if is_arrival and self.admission.free_places < 0:
-                    self._turn_away(entry, f"the queue of {self._settings.max_queue:,} has no room", now)
+                self._on_decode_node_full(entry, node, now)
             case RequestDeclined(reason=Reason.BAD_GRAMMAR) | Failed(reason=Reason.BAD_GRAMMAR):
                 param = entry.request.needs.get("grammar")
                 self._end(entry, errors.invalid(param, f"`{param}` cannot be enforced: {message.detail}"))
@@ -171,7 +190,10 @@ class Dispatcher:
                 self.retry(message.attempt, f"{node.hello.node}: {message.detail}", now)
 
     def retry(self, attempt: AttemptId, why: str, now: float) -> None:
-        """Ends a live attempt. The next one resumes from the tokens accepted so far."""
+        """Ends a live attempt and queues its request again, unless that has failed too often.
+
+        A drain counts as no failure.
+        """
         entry = self._entries[attempt.request]
         assert entry.attempt is not None
         if not any(node.is_draining for node in entry.attempt.nodes):
@@ -182,7 +204,7 @@ class Dispatcher:
             entry.history.failures += 1
             entry.history.failed_on |= dict.fromkeys(entry.attempt.nodes, Interval(entry.attempt.began_at, now))
 
-        if self._refuse_if_hopeless(entry):
+        if self._reject_if_unservable(entry):
             return
         if entry.history.failures >= MAX_FAILURES:
             self._end(entry, errors.attempts_failed(MAX_FAILURES, why))
@@ -190,21 +212,29 @@ class Dispatcher:
             self._requeue(entry, now)
 
     def on_node_lost(self, node: NodeState, now: float, *, crashed: bool) -> None:
-        """Moves all that the node held, and blames a crash on what it was computing."""
+        """Retries every attempt that the node held.
+
+        After a crash, the prompts that it was computing become suspects.
+        """
         if node.hello.role == "decode":
             self._timeouts.on_decode_node_leaving(now)
+        if crashed:
+            self._poison.record_crash(self._requests_computing_on(node, now), node.hello.role)
+        for attempt in list(node.assignments):
+            self.retry(attempt, f"{node.hello.node} was lost: {node.lost_because}", now)
+
+    def _requests_computing_on(self, node: NodeState, now: float) -> dict[Request, Interval]:
+        """Returns the requests that may have crashed the node, each with the time that its attempt was there."""
         present = {}
-        for entry in self._entries.values() if crashed else ():
-            if entry.request.validates is not None:  # All checks have one prompt, and it is harmless.
+        for entry in self._entries.values():
+            if entry.request.validates is not None:  # Every validation has the same prompt, which is harmless.
                 continue
             if entry.attempt is not None and entry.attempt.computing_on is node:
                 present[entry.request] = Interval(entry.attempt.began_at, now)
             elif node.hello.role == "prefill" and node in entry.history.failed_on:
-                # Its death often reaches the router first as a decode node's report of a broken link.
+                # A prefill node's crash often reaches the router first as a decode node's report of a broken link.
                 present[entry.request] = entry.history.failed_on[node]
-        self._suspects.record_crash(present, node.hello.role)
-        for attempt in list(node.assignments):
-            self.retry(attempt, f"{node.hello.node} was lost: {node.lost_because}", now)
+        return present
 
     def _register(self, request: Request, group: RequestGroup, now: float) -> QueuedRequest:
         entry = QueuedRequest(request, group, next(self._numbers), now)
@@ -213,7 +243,9 @@ class Dispatcher:
         return entry
 
     def _start_excess(self, entries: list[QueuedRequest], followers: int, now: float) -> RequestError | None:
-        """Starts those of a new group that the queue has no places for, or else sends nothing and returns the refusal.
+        """Starts the requests of a new group that the queue has no places for.
+
+        If it cannot, it sends nothing and returns the refusal.
 
         Followers cannot start yet. Free slots count as room for them, unless requests wait in spite of those slots.
         """
@@ -229,73 +261,81 @@ class Dispatcher:
         excess = max(0, size - self.admission.free_places)
         shortest = sorted(entries, key=lambda entry: entry.prompt_tokens)[:excess]
         for num_placed, entry in enumerate(shortest):
-            placement = self._search(entry).place(self._settings.local_prefill_below) or self._place_locally(entry)
+            placement = self._selector(entry).place(self._settings.local_prefill_below) or self._place_locally(entry)
             if placement is None:
                 for placed in shortest[:num_placed]:
                     self._release(placed)
                 return self.admission.refusal(size, num_placed)
-            self._hold(entry, placement, now)
+            self._create_attempt(entry, placement, now)
         for entry in shortest:
             self._reserve(entry, now)
         return None
 
     def _start_waiting(self, now: float) -> None:
-        if self._queue.num_waiting and any(node.free_slots for node in self._pools.ready("decode")):
+        if self._queue.num_waiting and any(node.free_slots for node in self._registry.ready("decode")):
             queue_policy.try_waiting(self._queue, lambda entry: self._must_wait(entry, now))
 
     def _must_wait(self, entry: QueuedRequest, now: float) -> bool:
-        """Begins an attempt if it can. A request that found no room is not tried again in the same round."""
+        """Starts an attempt if there is room, and returns True if there is none.
+
+        A request is tried once in each round.
+        """
         if entry.attempt is not None:
             return False
         if entry.searched_in == self._round:
             return True
-        if self._refuse_if_hopeless(entry):
+        if self._reject_if_unservable(entry):
             return False
-        search = self._search(entry)
-        if placement := search.place(self._settings.local_prefill_below):
-            self._begin(entry, placement, now)
+        selector = self._selector(entry)
+        if placement := selector.place(self._settings.local_prefill_below):
+            self._start_attempt(entry, placement, now)
             return False
         entry.searched_in = self._round
-        entry.lacks_prefill = search.blocking_role() == "prefill"
-        entry.is_held_by_isolation = bool(search.excluded)
+        entry.lacks_prefill = selector.blocking_role() == "prefill"
+        entry.is_held_by_isolation = bool(selector.excluded)
         return True
 
-    def _search(self, entry: QueuedRequest) -> NodeSelector:
-        is_on_trial = self._suspects.is_isolated(entry.request)
-        barred: set[NodeState] = set()
-        for other, attempt in self._active.items() if is_on_trial else ():
-            if other is not entry and self._suspects.is_isolated(other.request):
-                barred.update(attempt.nodes)
-        return NodeSelector(self._pools, entry.request, entry.history, is_on_trial, barred)
+    def _selector(self, entry: QueuedRequest) -> NodeSelector:
+        """Starts a search for nodes. An isolated request may not use a node that has another one."""
+        is_isolated = self._poison.is_isolated(entry.request)
+        excluded: set[NodeState] = set()
+        if is_isolated:
+            for other, attempt in self._active.items():
+                if other is not entry and self._poison.is_isolated(other.request):
+                    excluded.update(attempt.nodes)
+        return NodeSelector(self._registry, entry.request, entry.history, is_isolated, excluded)
 
-    def _evacuate(self, now: float) -> None:
-        """A request stays on a draining node for as long as no other has room for it."""
-        for node in self._pools.draining:
+    def _migrate_from_draining(self, now: float) -> None:
+        """Moves requests off draining nodes.
+
+        A request stays where it is for as long as no other node has room for it.
+        """
+        for node in self._registry.draining:
             for entry in [self._entries[attempt.request] for attempt in node.assignments]:
-                if placement := self._search(entry).place(self._settings.local_prefill_below):
+                if placement := self._selector(entry).place(self._settings.local_prefill_below):
                     self._requeue(entry, now)
-                    self._begin(entry, placement, now)
+                    self._start_attempt(entry, placement, now)
 
-    def _why_hopeless(self, entry: QueuedRequest) -> RequestError | None:
-        if self._suspects.is_blocked(entry.request):
+    def _unservable_reason(self, entry: QueuedRequest) -> RequestError | None:
+        if self._poison.is_blocked(entry.request):
             return errors.prompt_crashes_nodes(REMEMBER_S)
-        return None if entry.attempts else unservable_reason(self._pools, entry.request)
+        return None if entry.attempts else unservable_reason(self._registry, entry.request)
 
-    def _refuse_if_hopeless(self, entry: QueuedRequest) -> bool:
-        if error := self._why_hopeless(entry):
+    def _reject_if_unservable(self, entry: QueuedRequest) -> bool:
+        if error := self._unservable_reason(entry):
             self._end(entry, error)
         return error is not None
 
-    def _begin(self, entry: QueuedRequest, placement: Placement, now: float) -> None:
-        self._hold(entry, placement, now)
+    def _start_attempt(self, entry: QueuedRequest, placement: Placement, now: float) -> None:
+        self._create_attempt(entry, placement, now)
         self._reserve(entry, now)
 
-    def _hold(self, entry: QueuedRequest, placement: Placement, now: float) -> None:
-        """Makes an attempt, which takes room in the router's own books. The nodes hear nothing yet."""
+    def _create_attempt(self, entry: QueuedRequest, placement: Placement, now: float) -> None:
+        """Creates an attempt, which takes room in the router's own records. The nodes hear nothing until `_reserve`."""
         request = entry.request
         if request.open_ended:
-            # At first the limit is that of the smallest pool, so that it does not depend on the node.
-            smallest = None if entry.attempts else smallest_suitable(self._pools, request)
+            # The first attempt takes the limit of the smallest KV pool, so that it does not depend on the chosen node.
+            smallest = None if entry.attempts else smallest_suitable(self._registry, request)
             limit = min(request.sampling.max_tokens, (smallest or placement.decode).pool_tokens - len(request.prompt))
             request.sampling = request.sampling.model_copy(update={"max_tokens": limit})
         entry.attempts += 1
@@ -304,22 +344,27 @@ class Dispatcher:
         entry.group.active.add(entry)
 
     def _reserve(self, entry: QueuedRequest, now: float) -> None:
+        """Asks the attempt's decode node for the lease."""
         attempt = self._active[entry]
         self._queue.set_reserving(entry)
         attempt.send_reserve(now)
         for node in attempt.nodes:
-            self._pools.pools[node.hello.role].record_pick(node)
+            self._registry.pools[node.hello.role].record_pick(node)
 
-    def _take_objection(self, node: NodeState, failure: Failed) -> None:
-        """The decode node's word that the writer has stopped may come first, and have ended the attempt."""
+    def _on_external_rejection(self, node: NodeState, failure: Failed) -> None:
+        """Ends a request with a 400 because an external engine rejected it, unless its reply has begun.
+
+        The attempt may have ended already, since the decode node's report that the writer stopped can arrive first.
+        """
         entry = self._entries.get(failure.attempt.request)
         if entry and not entry.has_begun and (failure.attempt in node.assignments or node in entry.history.failed_on):
             self._end(entry, errors.invalid(None, failure.detail))
 
-    def _take_lease(self, entry: QueuedRequest, attempt: Attempt, lease: Reserved, now: float) -> None:
+    def _on_lease(self, entry: QueuedRequest, attempt: Attempt, lease: Reserved, now: float) -> None:
+        """Starts the prefill, if the lease needs a transfer, and takes the request out of the queue."""
         if not lease.needs_transfer:
             attempt.drop_prefill()
-        elif prefill := attempt.prefill or self._search(entry).prefill_for(attempt.decode):
+        elif prefill := attempt.prefill or self._selector(entry).prefill_for(attempt.decode):
             attempt.start_prefill(prefill, lease.tenancy_id, now)
         else:
             entry.history.needs_prefill = True
@@ -334,20 +379,41 @@ class Dispatcher:
             entry.leased_at = now
         entry.request.trace.attempts += 1
         if not entry.request.generated:
-            names = attempt.decode.hello.node, attempt.prefill.hello.node if attempt.prefill else None
             entry.request.trace.first_token_times = FirstTokenTimes(
-                now, *names, len(entry.request.prompt) - lease.cached_tokens > 1
+                leased_at=now,
+                decode_node=attempt.decode.hello.node,
+                prefill_node=attempt.prefill.hello.node if attempt.prefill else None,
+                needs_prefill=len(entry.request.prompt) - lease.cached_tokens > 1,
             )
-        if not (attempt.prefill and attempt.prefill.is_external):  # Another engine may yet call it a bad request.
+        if not (attempt.prefill and attempt.prefill.is_external):  # An external engine may still reject the request.
             self._begin_reply(entry)
+
+    def _on_decode_node_full(self, entry: QueuedRequest, node: NodeState, now: float) -> None:
+        """Queues a request whose lease was declined. A new arrival that would overfill the queue is rejected."""
+        entry.history.declined[node] = node.heartbeats
+        is_arrival = entry.group.served_at is None and not self._queue.has_place(entry)
+        self._requeue(entry, now)
+        if is_arrival and self.admission.free_places < 0:
+            self._reject(entry, f"the queue of {self._settings.max_queue:,} has no room", now)
+
+    def _on_prefilled(self, entry: QueuedRequest, attempt: Attempt, message: Prefilled, now: float) -> None:
+        attempt.drop_prefill()
+        self._begin_reply(entry)
+        times = entry.request.trace.first_token_times
+        if times is not None and not entry.request.generated:
+            times.prefilled_at = now
+            times.waited_s = message.waited_s
+            times.transfer_s = message.transfer_s
 
     @staticmethod
     def _begin_reply(entry: QueuedRequest) -> None:
+        """Emits `Leased` once, which lets the API send the reply's headers."""
         if not entry.has_begun:
             entry.has_begun = True
             entry.request.emit(Leased())
 
-    def _take_tokens(self, entry: QueuedRequest, attempt: Attempt, output: TokenOutput, now: float) -> None:
+    def _on_tokens(self, entry: QueuedRequest, attempt: Attempt, output: TokenOutput, now: float) -> None:
+        """Emits tokens that continue the request exactly. Repeats are dropped, and a gap starts a new attempt."""
         request = entry.request
         if output.first_index < len(request.generated):
             return  # a repeat
@@ -362,13 +428,18 @@ class Dispatcher:
             entry.history = AttemptHistory(attempt.decode.hello.arithmetic_id)
             request.fingerprint = attempt.decode.hello.fingerprint
             entry.overtaken = 0
-        self._suspects.clear(request)
+        self._poison.clear(request)
         entry.unread_tokens += len(output.tokens)
         request.generated += [token.id for token in output.tokens]
-        first = output.cached_tokens, output.prompt_logprobs
-        request.emit(
-            Generated(output.tokens, output.finish, attempt.decode.peer, *first, used_sparse_kv=output.used_sparse_kv)
+        event = Generated(
+            output.tokens,
+            output.finish,
+            attempt.decode.peer,
+            output.cached_tokens,
+            output.prompt_logprobs,
+            used_sparse_kv=output.used_sparse_kv,
         )
+        request.emit(event)
 
         if output.finish is not None:
             self._end(entry)
@@ -380,6 +451,7 @@ class Dispatcher:
         self._queue.set_waiting(entry, due_at=self._timeouts.first_review_at(entry))
 
     def _requeue(self, entry: QueuedRequest, now: float) -> None:
+        """Ends the attempt and makes the request wait. Its timeout starts anew only if it had left the queue."""
         self._release(entry)
         entry.lacks_prefill = False
         if entry not in self._queue:
@@ -390,25 +462,28 @@ class Dispatcher:
         """Rejects a request that has timed out, or sets the time of its next review."""
         next_review_at = self._timeouts.review(entry, now)
         if next_review_at is None:
-            self._turn_away(entry, f"the request waited {now - entry.waiting_since:.0f} s", now)
+            self._reject(entry, f"the request waited {now - entry.waiting_since:.0f} s", now)
         else:
             self._queue.set_waiting(entry, due_at=next_review_at)
 
     def _place_locally(self, entry: QueuedRequest) -> Placement | None:
-        """Finds a decode node to prefill the prompt itself. A request gets this chance once."""
-        if entry.history.is_out_of_time:
-            return None
-        entry.history.is_out_of_time = True
-        return self._search(entry).place(local_below=0)
+        """Looks for a decode node to prefill the prompt itself, as the last chance before a rejection.
 
-    def _turn_away(self, entry: QueuedRequest, why: str, now: float) -> None:
-        """Ends the request's group, unless a decode node could prefill the prompt itself."""
+        A request gets it once.
+        """
+        if entry.history.is_last_chance:
+            return None
+        entry.history.is_last_chance = True
+        return self._selector(entry).place(local_below=0)
+
+    def _reject(self, entry: QueuedRequest, why: str, now: float) -> None:
+        """Ends the request's group with a 429 or a 503, unless a decode node can prefill the prompt itself."""
         if placement := self._place_locally(entry):
-            self._begin(entry, placement, now)
-        elif smallest_suitable(self._pools, entry.request):
+            self._start_attempt(entry, placement, now)
+        elif smallest_suitable(self._registry, entry.request):
             self._end_group(entry.group, pool_full(why))
         else:
-            which = "decode node that could go on with this reply" if self._pools.ready("decode") else "decode node"
+            which = "decode node that could go on with this reply" if self._registry.ready("decode") else "decode node"
             self._end_group(entry.group, no_decode_node(which, why))
 
     def _end_group(self, group: RequestGroup, error: RequestError | None = None) -> None:
@@ -417,6 +492,7 @@ class Dispatcher:
             self._end(entry, error)
 
     def _end(self, entry: QueuedRequest, error: RequestError | None = None) -> None:
+        """Forgets the request and releases all that it holds. An error, if given, is its last event."""
         self._release(entry)
         self._queue.discard(entry)
         del self._entries[entry.request.id]
@@ -425,6 +501,7 @@ class Dispatcher:
             entry.request.emit(error)
 
     def _release(self, entry: QueuedRequest) -> None:
+        """Ends the request's attempt, if it has one, and frees its room on the nodes."""
         if entry.attempt is not None:
             entry.attempt.release()
             entry.attempt = None

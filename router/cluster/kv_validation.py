@@ -1,4 +1,8 @@
-"""Has a decode node check the KV of each prefill node that runs another engine. No I/O or clock."""
+"""Validates the KV of each prefill node that runs an external engine, such as vLLM, before it serves users.
+
+The prefill node computes a fixed prompt and sends its KV to a decode node. The decode node computes the same prompt,
+compares the two, and reports the result. The prefill node is then approved or rejected.
+"""
 
 import logging
 import random
@@ -13,64 +17,78 @@ from router.errors import RequestError
 from wire.messages import Checked, SamplingParams
 
 RETRY_DELAY_S = 5.0
-"""From a check that reached no verdict to the next."""
+"""The delay before a validation that reached no result is tried again."""
 
 PROMPT_IDS = 256
-"""Every vocabulary has so many."""
+"""The prompt's token ids are below this, so that every vocabulary has them."""
 
 log = logging.getLogger(__name__)
 
 
 class KVValidations:
-    """A check is a request like any other, so it waits, fails over and gives back what it holds as they do."""
+    """Runs one validation for each unvalidated prefill node.
 
-    def __init__(self, pools: NodeRegistry, dispatcher: Dispatcher) -> None:
+    A validation is an ordinary request, so the dispatcher queues it, retries it and releases what it holds.
+    """
+
+    def __init__(self, registry: NodeRegistry, dispatcher: Dispatcher) -> None:
         self.rejected_nodes: list[tuple[NodeState, str]] = []
-        """For the cluster to act on."""
+        """The nodes that failed, each with the reason. The control plane takes them from here and removes them."""
 
-        self._pools = pools
+        self._registry = registry
         self._dispatcher = dispatcher
         self._running: dict[NodeState, Request] = {}
         self._failed: set[NodeState] = set()
-        self._again_at: dict[NodeState, float] = {}
+        self._retry_at: dict[NodeState, float] = {}
 
     def tick(self, now: float) -> None:
-        for node in [node for node in self._running if node not in self._pools.unvalidated]:
+        """Cancels the validations of nodes that have left, and starts those that are due."""
+        for node in [node for node in self._running if node not in self._registry.unvalidated]:
             self._dispatcher.cancel(self._running.pop(node))
-        self._again_at = {node: at for node, at in self._again_at.items() if at > now}
-        self._again_at |= dict.fromkeys(self._failed, now + RETRY_DELAY_S)
+        self._retry_at = {node: at for node, at in self._retry_at.items() if at > now}
+        self._retry_at |= dict.fromkeys(self._failed, now + RETRY_DELAY_S)
         self._failed.clear()
 
-        for node in self._pools.unvalidated:
-            is_due = node not in self._running and node not in self._again_at
-            if is_due and any(can_validate(decode, node) for decode in self._pools.ready("decode")):
-                self._running[node] = self._request(node)
+        for node in self._registry.unvalidated:
+            is_due = node not in self._running and node not in self._retry_at
+            if is_due and any(can_validate(decode, node) for decode in self._registry.ready("decode")):
+                self._running[node] = self._make_request(node)
                 self._dispatcher.submit(self._running[node], now)
 
-    def receive(self, decode: NodeState, verdict: Checked) -> None:
-        node = next((node for node, request in self._running.items() if request.id == verdict.attempt.request), None)
-        if node is None or verdict.attempt not in decode.assignments:
+    def receive(self, decode: NodeState, result: Checked) -> None:
+        """Approves or rejects a prefill node. A result from an attempt that has ended is ignored."""
+        node = next((node for node, request in self._running.items() if request.id == result.attempt.request), None)
+        if node is None or result.attempt not in decode.assignments:
             return
         self._dispatcher.cancel(self._running.pop(node))
-        if verdict.mismatch is not None:
-            self.rejected_nodes.append((node, f"its KV is not that of {decode.hello.node}: {verdict.mismatch}"))
+        if result.mismatch is not None:
+            self.rejected_nodes.append((node, f"its KV is not that of {decode.hello.node}: {result.mismatch}"))
         else:
             log.info("the KV of %r agrees with that of %r", node.hello.node, decode.hello.node)
-            self._pools.approve(node)
+            self._registry.approve(node)
 
-    def _request(self, node: NodeState) -> Request:
-        """The salt keeps what the node caches of it from every user."""
+    def _make_request(self, node: NodeState) -> Request:
+        """Makes the validation request.
+
+        Its random salt keeps the pages that it leaves in caches apart from all users'.
+        """
         prompt = tuple(random.Random(0).choices(range(PROMPT_IDS), k=node.hello.check_tokens + 1))
-        sampling, emit = SamplingParams(seed=0, max_tokens=1), partial(self._hear, node)
-        name, salt = f"check-{secrets.token_hex(8)}", secrets.token_bytes(16)
-        return Request(name, prompt, sampling, open_ended=False, emit=emit, salt=salt, validates=node.peer)
+        return Request(
+            id=f"check-{secrets.token_hex(8)}",
+            prompt=prompt,
+            sampling=SamplingParams(seed=0, max_tokens=1),
+            open_ended=False,
+            emit=partial(self._on_event, node),
+            salt=secrets.token_bytes(16),
+            validates=node.peer,
+        )
 
-    def _hear(self, node: NodeState, event: Event) -> None:
+    def _on_event(self, node: NodeState, event: Event) -> None:
         if not isinstance(event, RequestError):
             return
         del self._running[node]
         self._failed.add(node)
         if event.reason == "invalid":
-            self.rejected_nodes.append((node, f"it would not read the prompt of its check: {event.message}"))
+            self.rejected_nodes.append((node, f"it would not prefill the prompt of its check: {event.message}"))
         else:
             log.warning("the check of %r will be tried again: %r", node.hello.node, event.message)

@@ -1,4 +1,9 @@
-"""Chooses the nodes for a request's next attempt."""
+"""Chooses the decode node and the prefill node for a request's next attempt.
+
+The decode node is chosen first, as the cheapest one with room (see `NodeState.cost`). It prefills the prompt itself if
+few of its tokens are uncached there. Otherwise the cheapest compatible prefill node with room is added. If there is
+none, the next decode node is considered, and in the end the request waits.
+"""
 
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
@@ -11,43 +16,57 @@ from router.errors import RequestError, too_long, unavailable
 from wire.messages import CHECKS_KV, Role
 
 ALWAYS_LOCAL = 2**32
+"""A threshold that no prompt reaches."""
+
 FAILURES_BEFORE_LOCAL = 2
+"""After this many failed attempts in a row, a request does without a prefill node. An isolated one gets one more."""
+
 SPILL_FACTOR = 16
-"""While every prefill queue is full, decode nodes read suffixes this many times longer than the setting."""
+"""While every prefill queue is full, --local-prefill-below is multiplied by this."""
 
 
 @dataclass
 class AttemptHistory:
-    """What a request's attempts have found out since it last gained a token."""
+    """What a request's attempts have found out since it last gained a token. It steers the next placement."""
 
-    arithmetic_id: str | None = None  # of the node that made that token
+    arithmetic_id: str | None = None  # of the node that sampled that token
     failures: int = 0
     failed_on: dict[NodeState, Interval] = field(default_factory=dict)
-    needs_prefill: bool = False  # The hints promised a prefix that the decode node did not have.
-    is_out_of_time: bool = False
+    needs_prefill: bool = False  # The prefix hints promised pages that the decode node did not have.
+    is_last_chance: bool = False  # It was about to be rejected, so it may take any decode node for local prefill.
     declined: dict[NodeState, int] = field(default_factory=dict)
-    """Decode nodes that had no room, with their count of heartbeats then. The next one may bring news."""
+    """The decode nodes that had no room, each with its heartbeat count then. They are skipped until their next
+    heartbeat."""
 
 
 @dataclass(frozen=True)
 class Placement:
+    """The nodes for one attempt.
+
+    The decode node prefills the prompt itself if fewer than `local_below` tokens are uncached.
+    """
+
     decode: NodeState
     prefill: NodeState | None
     local_below: int
 
 
 def is_capable(decode: NodeState, request: Request) -> bool:
+    """Returns True if the node has the capabilities that the request needs, and the weights that it began with."""
     return request.needs.keys() <= decode.capabilities and request.fingerprint in (None, decode.hello.fingerprint)
 
 
 def suits(decode: NodeState, request: Request) -> bool:
-    """Whether it can honour the request, and its pool could hold it to its end."""
+    """Returns True if the node is capable of the request, and its empty KV pool could hold it to its end."""
     reply = len(request.generated) + 1 if request.open_ended else request.sampling.max_tokens
     return decode.pool_tokens >= len(request.prompt) + reply and is_capable(decode, request)
 
 
 def can_validate(decode: NodeState, prefill: NodeState) -> bool:
-    """It holds the prompt twice: as it came, and as it computes it."""
+    """Returns True if the decode node can validate the prefill node's KV.
+
+    It needs room for two copies of the prompt.
+    """
     has_room = decode.pool_tokens >= 2 * (prefill.hello.check_tokens + decode.hello.layout.page_tokens)
     return CHECKS_KV in decode.capabilities and has_room and _share_a_transport(prefill, decode)
 
@@ -56,18 +75,22 @@ def _share_a_transport(prefill: NodeState, decode: NodeState) -> bool:
     return not set(prefill.hello.transports).isdisjoint(decode.hello.transports)
 
 
-def smallest_suitable(pools: NodeRegistry, request: Request) -> NodeState | None:
-    return next((node for node in pools.pools["decode"].smallest_first if suits(node, request)), None)
+def smallest_suitable(registry: NodeRegistry, request: Request) -> NodeState | None:
+    """Returns the ready decode node with the smallest KV pool that suits the request, even if it is full now."""
+    return next((node for node in registry.pools["decode"].smallest_first if suits(node, request)), None)
 
 
-def unservable_reason(pools: NodeRegistry, request: Request) -> RequestError | None:
-    """Why none of the decode nodes would ever take the request. With no nodes there is no telling."""
-    nodes = pools.ready("decode")
-    if not nodes or smallest_suitable(pools, request):
+def unservable_reason(registry: NodeRegistry, request: Request) -> RequestError | None:
+    """Returns the error for a request that no ready decode node could ever serve.
+
+    With no such nodes it returns None.
+    """
+    nodes = registry.ready("decode")
+    if not nodes or smallest_suitable(registry, request):
         return None
-    if able := [node for node in nodes if is_capable(node, request)]:
+    if capable := [node for node in nodes if is_capable(node, request)]:
         max_tokens = None if request.open_ended else request.sampling.max_tokens
-        limit = max(node.pool_tokens for node in able)
+        limit = max(node.pool_tokens for node in capable)
         return too_long(limit, len(request.prompt), max_tokens, " here, as the KV pool holds no more")
     lacking = min((sorted(request.needs.keys() - node.capabilities) for node in nodes), key=len)[0]
     return unavailable(request.needs[lacking], lacking)
@@ -75,37 +98,46 @@ def unservable_reason(pools: NodeRegistry, request: Request) -> RequestError | N
 
 @dataclass(frozen=True)
 class NodeSelector:
+    """One search for one request's nodes.
+
+    It memoizes results, so it is valid only until the cluster's state changes.
+    """
+
     registry: NodeRegistry
     request: Request
     history: AttemptHistory
-    is_isolated: bool  # Then it goes to a prefill node if it can, which the cluster can better spare.
-    excluded: Collection[NodeState]
-    _prefills: dict[tuple[str, ...], NodeState | None] = field(
-        default_factory=dict
-    )  # by what a decode node asks of one
+    is_isolated: bool  # An isolated request uses a prefill node if it can, since losing one does less harm.
+    excluded: Collection[NodeState]  # the nodes that run another isolated request
+    _chosen_prefills: dict[tuple[str, ...], NodeState | None] = field(default_factory=dict)  # memoizes `prefill_for`
 
     def place(self, local_below: int | None) -> Placement | None:
-        """None if the request must wait. It takes no lease that it could only give back."""
+        """Returns the nodes for the next attempt, or None if the request must wait.
+
+        `local_below` is --local-prefill-below, and None leaves that choice to the cost model. A request that needs a
+        prefill node waits until one has room, so that it takes no lease that it would have to give back.
+        """
         request = self.request
         if request.validates is not None:
-            return self._place_check(self.registry.nodes.get(request.validates))
+            return self._place_validation(self.registry.nodes.get(request.validates))
 
+        # A prompt's later choice waits for the decode node that has just served its first, and so has its KV.
         is_new = not request.generated and not self.history.failures
-        home = self.registry.nodes.get(request.follows) if request.follows and is_new else None
-        if home and home.hello.layout.state_bytes and self._partner(home):
-            home = None  # A recurrent state that was sent is no checkpoint. The prefill node has one.
-        if home and not home.is_draining and suits(home, request):
-            return Placement(home, None, ALWAYS_LOCAL) if self._has_room(home) else None
+        leader_node = self.registry.nodes.get(request.follows) if request.follows and is_new else None
+        if leader_node and leader_node.hello.layout.state_bytes and self._compatible_prefill(leader_node):
+            leader_node = None  # A transferred recurrent state is not kept as a snapshot. The prefill node has one.
+        if leader_node and not leader_node.is_draining and suits(leader_node, request):
+            return Placement(leader_node, None, ALWAYS_LOCAL) if self._has_room(leader_node) else None
 
-        scores_prompt = request.sampling.prompt_logprobs and not request.generated
+        needs_prompt_logprobs = request.sampling.prompt_logprobs and not request.generated
         keeps_failing = self.history.failures >= FAILURES_BEFORE_LOCAL + self.is_isolated
-        must_be_local = self.history.is_out_of_time or keeps_failing or scores_prompt
-        for decode in self._best_first("decode", self._could_decode, self._decode_drawbacks):
-            if must_be_local or not (partner := self._partner(decode)):
+        must_be_local = self.history.is_last_chance or keeps_failing or needs_prompt_logprobs
+        for decode in self._best_first("decode", self._could_decode, self._decode_penalties):
+            compatible = None if must_be_local else self._compatible_prefill(decode)
+            if compatible is None:
                 return Placement(decode, None, ALWAYS_LOCAL)
 
             prefill = self.prefill_for(decode)
-            below = self._local_below(local_below, decode, prefill, partner)
+            below = self._local_threshold(local_below, decode, prefill, compatible)
             if not self.history.needs_prefill and decode.uncached_tokens(request) < max(1, below):
                 return Placement(decode, None, below)
             if prefill:
@@ -113,68 +145,78 @@ class NodeSelector:
         return None
 
     def blocking_role(self) -> Role:
-        """The pool that a request waits for, if it must."""
+        """Returns the role of the nodes that the request is waiting for, given that `place` found none."""
         return "prefill" if any(map(self._could_decode, self.registry.ready("decode"))) else "decode"
 
     def prefill_for(self, decode: NodeState) -> NodeState | None:
-        wants = (decode.hello.arithmetic_id, *decode.hello.transports)
-        if wants not in self._prefills:
+        """Returns the best prefill node that has room and can serve this decode node."""
+        requirements = (decode.hello.arithmetic_id, *decode.hello.transports)
+        if requirements not in self._chosen_prefills:
             may_mix = self._mixes_arithmetic(decode)
 
             def fits(node: NodeState) -> bool:
-                is_akin = may_mix or node.is_external or node.hello.arithmetic_id == decode.hello.arithmetic_id
-                return is_akin and self._has_room(node) and self._could_serve(node, decode)
+                is_compatible = may_mix or node.is_external or node.hello.arithmetic_id == decode.hello.arithmetic_id
+                return is_compatible and self._has_room(node) and self._could_serve(node, decode)
 
             ranked = self._best_first("prefill", fits, lambda node: (node in self.history.failed_on,))
-            self._prefills[wants] = next(ranked, None)
-        return self._prefills[wants]
+            self._chosen_prefills[requirements] = next(ranked, None)
+        return self._chosen_prefills[requirements]
 
-    def _place_check(self, prefill: NodeState | None) -> Placement | None:
+    def _place_validation(self, prefill: NodeState | None) -> Placement | None:
         if prefill is None or prefill not in self.registry.unvalidated or not self._has_room(prefill):
             return None
-        able = self._best_first("decode", self._could_decode, self._decode_drawbacks)
-        return next((Placement(decode, prefill, 0) for decode in able if can_validate(decode, prefill)), None)
+        capable = self._best_first("decode", self._could_decode, self._decode_penalties)
+        return next((Placement(decode, prefill, 0) for decode in capable if can_validate(decode, prefill)), None)
 
-    def _local_below(
-        self, setting: int | None, decode: NodeState, prefill: NodeState | None, partner: NodeState
+    def _local_threshold(
+        self, setting: int | None, decode: NodeState, prefill: NodeState | None, compatible: NodeState
     ) -> int:
+        """Returns the threshold for local prefill. It is higher if `prefill` is None, which means that all are full."""
         if self.is_isolated:
             return 0
         if setting is not None:
             return setting if prefill else setting * SPILL_FACTOR
-        below = costs.local_prefill_threshold(self.request, decode, prefill or partner)
+        below = costs.local_prefill_threshold(self.request, decode, prefill or compatible)
         return below if prefill else max(below, costs.SPILL_TOKENS - decode.backlog_tokens)
 
     def _best_first(
-        self, role: Role, fits: Callable[[NodeState], bool], drawbacks: Callable[[NodeState], tuple[bool, ...]]
+        self, role: Role, fits: Callable[[NodeState], bool], penalties: Callable[[NodeState], tuple[bool, ...]]
     ) -> Iterator[NodeState]:
-        """The whole pool is looked at only if no node of its shortlist will do."""
-        pool, request = self.registry.pools[role], self.request
-        flawless = [node for node in pool.shortlist(request) if fits(node) and not any(drawbacks(node))]
-        yield from sorted(flawless, key=lambda node: node.cost(request))
-        others = [node for node in pool.nodes if node not in flawless and fits(node)]
-        yield from sorted(others, key=lambda node: (drawbacks(node), node.cost(request)))
+        """Yields the nodes that fit, best first.
 
-    def _decode_drawbacks(self, decode: NodeState) -> tuple[bool, ...]:
-        """The worst first."""
+        The whole pool is ranked only if the caller takes none of its shortlist.
+        """
+        pool = self.registry.pools[role]
+        request = self.request
+        preferred = [node for node in pool.shortlist(request) if fits(node) and not any(penalties(node))]
+        yield from sorted(preferred, key=lambda node: node.cost(request))
+        others = [node for node in pool.nodes if node not in preferred and fits(node)]
+        yield from sorted(others, key=lambda node: (penalties(node), node.cost(request)))
+
+    def _decode_penalties(self, decode: NodeState) -> tuple[bool, ...]:
+        """Returns the reasons to avoid a decode node, as a sort key with the worst reason first."""
         request = self.request
         changes_arithmetic = self.history.arithmetic_id not in (None, decode.hello.arithmetic_id)
         cuts_short = bool(request.generated) and decode.pool_tokens < len(request.prompt) + request.sampling.max_tokens
         return changes_arithmetic, cuts_short, decode in self.history.failed_on, self._mixes_arithmetic(decode)
 
     def _mixes_arithmetic(self, decode: NodeState) -> bool:
-        partner = self._partner(decode)
-        return partner is not None and partner.hello.arithmetic_id != decode.hello.arithmetic_id
+        """Returns True if only prefill nodes with another arithmetic id could serve this decode node."""
+        compatible = self._compatible_prefill(decode)
+        return compatible is not None and compatible.hello.arithmetic_id != decode.hello.arithmetic_id
 
-    def _partner(self, decode: NodeState) -> NodeState | None:
-        """Some prefill node that could serve this decode node: one of its own arithmetic, if there is any."""
-        partner = None
+    def _compatible_prefill(self, decode: NodeState) -> NodeState | None:
+        """Returns a prefill node that could serve this decode node, full or not.
+
+        One with the same arithmetic id is preferred.
+        """
+        compatible = None
         for node in self.registry.ready("prefill"):
             if self._could_serve(node, decode):
-                partner = node
+                compatible = node
                 if node.hello.arithmetic_id == decode.hello.arithmetic_id:
                     break
-        return partner
+        return compatible
 
     def _could_serve(self, prefill: NodeState, decode: NodeState) -> bool:
         return (

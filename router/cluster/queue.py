@@ -1,4 +1,4 @@
-"""The router's queue of requests that have no lease. No operation scans it. No I/O or clock.
+"""The router's queue, which holds the requests that have no lease. No operation scans it.
 
 An entry is in the queue until it gets a lease. It is *waiting* while it has no attempt, and *reserving* while its
 attempt asks a decode node for the lease. The decode nodes' slots bound the number of reserving entries.
@@ -27,22 +27,26 @@ class RequestGroup:
 
 @dataclass(eq=False)
 class QueuedRequest:
-    """A request, and what the dispatcher knows of it."""
+    """The dispatcher's record of a request, from its arrival to its end.
+
+    It outlives the request's stay in the queue.
+    """
 
     request: Request
     group: RequestGroup
     number: int
     waiting_since: float
-    due_at: float = 0.0  # when its timeout is next looked at
+    due_at: float = 0.0  # when its timeout is next reviewed
     attempt: Attempt | None = None
     attempts: int = 0
-    overtaken: int = 0
-    unread_tokens: int = 0
-    leased_at: float | None = None  # first
-    has_begun: bool = False
-    is_backpressured: bool = False
-    lacks_prefill: bool = False  # The next open place there is its own, so those that pass it take nothing from it.
-    is_held_by_isolation: bool = False  # It is on trial, and some nodes are taken by other trials.
+    overtaken: int = 0  # how many later requests have got their leases first
+    unread_tokens: int = 0  # tokens that were emitted, and that the client has not taken yet
+    leased_at: float | None = None  # when it got its first lease
+    has_begun: bool = False  # `Leased` was emitted, so the reply's headers may have been sent.
+    is_backpressured: bool = False  # It gave up its lease, and stays out of the queue until its client catches up.
+    # It waits for a prefill node and gets the next general slot there, so overtaking it does no harm.
+    lacks_prefill: bool = False
+    is_held_by_isolation: bool = False  # It is isolated, and other isolated requests occupy some nodes.
     searched_in: int = -1  # the dispatcher's round in which it last found no room
     history: AttemptHistory = field(default_factory=AttemptHistory)
     prompt_tokens: int = field(init=False)
@@ -52,7 +56,7 @@ class QueuedRequest:
 
 
 class _SortedEntries:
-    """Entries in the order of some attributes, which must not change while an entry is here."""
+    """Entries sorted by some of their attributes, which must not change while an entry is here."""
 
     def __init__(self, *attributes: str) -> None:
         self._key = attrgetter(*attributes, "number")
@@ -87,7 +91,7 @@ class _SortedEntries:
 
 
 class RequestQueue:
-    """The entries by arrival, and the waiting ones also by prompt length and by the time that they are due."""
+    """Indexes the entries by arrival, and the waiting ones also by prompt length and by their next review."""
 
     def __init__(self) -> None:
         self._by_arrival = _SortedEntries("group.arrival")
@@ -104,7 +108,7 @@ class RequestQueue:
 
     @property
     def num_places_taken(self) -> int:
-        """The entries that count against --max-queue: all but those that have been reserving since they arrived."""
+        """The number of entries that count against --max-queue. Those that were reserving from the start do not."""
         return len(self._place_holders)
 
     def has_place(self, entry: QueuedRequest) -> bool:
@@ -119,6 +123,7 @@ class RequestQueue:
         return iter(self._by_length)
 
     def first_due(self, now: float) -> QueuedRequest | None:
+        """Returns a waiting entry whose timeout is due for review, if there is one."""
         entry = next(iter(self._by_due_time), None)
         return entry if entry is not None and entry.due_at <= now else None
 
@@ -138,6 +143,7 @@ class RequestQueue:
         self._by_arrival.add(entry)
 
     def free_place(self, entry: QueuedRequest) -> None:
+        """Stops counting a reserving entry against --max-queue."""
         self._place_holders.discard(entry)
 
     def discard(self, entry: QueuedRequest) -> None:

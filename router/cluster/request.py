@@ -1,7 +1,4 @@
-"""One request's times, as its router saw them. It holds no text and no tokens.
-
-A request as the cluster sees it: token ids in, and events out.
-"""
+"""A request as the cluster sees it: token ids go in, and events come out. Its trace records where its time went."""
 
 import hashlib
 from array import array
@@ -15,17 +12,17 @@ from router.errors import RequestError
 from wire.messages import FinishReason, SamplingParams, Token
 
 PHASES = ("queue", "prefill", "transfer", "first_step")
-"""They add up to the time to the first token."""
+"""The phases of a request that add up to its time to first token (TTFT)."""
 
 
 @dataclass
 class FirstTokenTimes:
-    """How far the attempt that makes the first token has come. Earlier attempts count as waiting."""
+    """The progress of the attempt that produces the first token. The time of earlier attempts counts as queueing."""
 
     leased_at: float
     decode_node: str
     prefill_node: str | None
-    needs_prefill: bool
+    needs_prefill: bool  # False if the decode node had the whole prompt cached
     prefilled_at: float | None = None
     waited_s: float = 0.0  # in the prefill node's queue
     transfer_s: float = 0.0  # after the last chunk was computed
@@ -33,6 +30,8 @@ class FirstTokenTimes:
 
 @dataclass(eq=False)
 class RequestTrace:
+    """One request's times and counts, as its router saw them. It holds no text and no token ids."""
+
     id: str = ""
     arrived_at: float = 0.0
     prompt_tokens: int = 0
@@ -47,22 +46,27 @@ class RequestTrace:
     client: bytes = b""  # the digest of its API key
 
     def phases(self, now: float) -> dict[str, float]:
-        """A decode node that reads a prompt samples as it reads the last chunk, so that is all prefill."""
-        end, way = self.first_token_at or self.ended_at or now, self.first_token_times
-        if way is None:
+        """Splits the time to the first token, or the time so far, into PHASES.
+
+        A decode node that prefills a prompt samples the first token in the same step, so all of that counts as prefill.
+        """
+        end = self.first_token_at or self.ended_at or now
+        times = self.first_token_times
+        if times is None:
             return dict.fromkeys(PHASES, 0.0) | {"queue": end - self.arrived_at}
 
-        prefilled_at = (way.prefilled_at or end) if way.needs_prefill else way.leased_at
-        waited_s = min(way.waited_s, prefilled_at - way.leased_at)
-        transfer_s = min(way.transfer_s, prefilled_at - way.leased_at - waited_s)
+        prefilled_at = (times.prefilled_at or end) if times.needs_prefill else times.leased_at
+        waited_s = min(times.waited_s, prefilled_at - times.leased_at)
+        transfer_s = min(times.transfer_s, prefilled_at - times.leased_at - waited_s)
         return {
-            "queue": way.leased_at - self.arrived_at + waited_s,
-            "prefill": prefilled_at - way.leased_at - waited_s - transfer_s,
+            "queue": times.leased_at - self.arrived_at + waited_s,
+            "prefill": prefilled_at - times.leased_at - waited_s - transfer_s,
             "transfer": transfer_s,
             "first_step": end - prefilled_at,
         }
 
     def describe(self, now: float) -> dict[str, Any]:
+        """Returns the request's entry in /overview."""
         generation_s = (self.ended_at or now) - self.first_token_at if self.first_token_at else 0.0
         return {
             "id": self.id,
@@ -80,51 +84,58 @@ class RequestTrace:
 
 @dataclass(frozen=True)
 class Leased:
-    """The request has room, so its reply may begin."""
+    """The event that says that the request has a lease, so its reply may begin."""
 
 
 @dataclass(slots=True)
 class Generated:
+    """The event that carries new tokens from the decode node `node`."""
+
     tokens: tuple[Token, ...]
     finish: FinishReason | None
     node: bytes
     used_sparse_kv: bool = field(default=False, kw_only=True)
 
-    # With the first token:
+    # These come with the first token:
     cached_tokens: int = 0
     prompt_logprobs: tuple[Token, ...] = ()
 
 
 Event = Leased | Generated | RequestError
-"""A request's last event is an error, or has a finish."""
+"""What a request emits. Its last event is an error, or a `Generated` that has a finish reason."""
 
 
 @dataclass(eq=False)
 class Request:
+    """One choice of one prompt. The dispatcher reports its progress through `emit`."""
+
     id: str
     prompt: tuple[int, ...]
     sampling: SamplingParams
     open_ended: bool
-    """The client set no limit, so `max_tokens` may shrink to what a pool holds."""
+    """True if the client set no limit, so that `max_tokens` may shrink to what a KV pool holds."""
 
     emit: Callable[[Event], None]
     salt: bytes = b""
     needs: dict[str, str] = field(default_factory=dict)
     """The capabilities that its decode node must have, each with the field that asks for it."""
 
-    follows: bytes | None = None  # the decode node that has just read the same prompt
-    validates: bytes | None = None  # the prefill node whose KV it is there to check
+    follows: bytes | None = None  # the decode node that has just prefilled the same prompt for another choice
+    validates: bytes | None = None  # the prefill node whose KV this request validates
     trace: RequestTrace = field(default_factory=RequestTrace)
 
-    fingerprint: str | None = None  # of the weights that made its tokens
+    fingerprint: str | None = None  # of the weights that generated its tokens
     generated: list[int] = field(default_factory=list)
-    _keys: dict[int, list[bytes]] = field(default_factory=dict)
+    _page_hashes: dict[int, list[bytes]] = field(default_factory=dict)
 
     def page_hashes(self, page_tokens: int) -> list[bytes]:
-        """Those of the prompt's pages that a cache could supply."""
-        if page_tokens not in self._keys:
-            self._keys[page_tokens] = hash_pages([], self.prompt, len(self.prompt) - 1, page_tokens, self.salt)
-        return self._keys[page_tokens]
+        """Returns the hashes of the prompt's pages that a prefix cache could supply.
+
+        The last token is always computed.
+        """
+        if page_tokens not in self._page_hashes:
+            self._page_hashes[page_tokens] = hash_pages([], self.prompt, len(self.prompt) - 1, page_tokens, self.salt)
+        return self._page_hashes[page_tokens]
 
     @property
     def length(self) -> int:
@@ -132,4 +143,5 @@ class Request:
 
     @cached_property
     def digest(self) -> bytes:
+        """A hash that identifies the prompt across requests."""
         return hashlib.sha256(array("I", self.prompt)).digest()

@@ -1,6 +1,8 @@
-"""Shortens long prompts before they ask for leases, so that all that follows sees ordinary ones.
+"""Runs a query on the cluster, and gives its API the deltas of its choices.
 
-Generation as an API sees it, whichever API that is: a query goes in, and pieces of its choices come out.
+Each choice of each prompt is one request. A prompt's first choice, the *leader*, is submitted at once. Its other
+choices, the *followers*, are submitted when the leader has its first token. They go to the leader's decode node, which
+has the prompt's KV by then, so the prompt is prefilled and transferred only once.
 """
 
 import asyncio
@@ -24,81 +26,52 @@ from router.text.vocabulary import Vocabulary
 from wire.messages import CompressPrompt, Token
 
 SALT_PREFIX = b"compressed:"
-"""A plan's salt is empty or a whole digest, so none has the length of one that starts so."""
-
-
-class PromptCompressor:
-    def __init__(self, selections: CompressionDispatcher, patience_s: float) -> None:
-        self._selections = selections
-        self._patience_s = patience_s
-
-    async def compress(self, id: str, plans: list[TokenizedPrompt]) -> list[TokenizedPrompt]:
-        """Leaving, in any way, withdraws what is unanswered."""
-        questions: list[CompressionJob] = []
-        answers: dict[int, asyncio.Queue[CompressionResult]] = {}
-        try:
-            for number, plan in enumerate(plans):
-                if self._selections.should_compress(len(plan.tokens), set(plan.needs)):
-                    order = CompressPrompt.model_construct(request=f"{id}-{number}", tokens=plan.tokens, salt=plan.salt)
-                    answers[number] = asyncio.Queue(1)
-                    questions.append(CompressionJob(order, self._patience_s, answers[number].put_nowait))
-                    self._selections.submit(questions[-1], time.monotonic())
-            return [
-                _shortened(plan, await answers[number].get()) if number in answers else plan
-                for number, plan in enumerate(plans)
-            ]
-        finally:
-            for question in questions:
-                self._selections.cancel(question)
-
-
-def _shortened(plan: TokenizedPrompt, answer: CompressionResult) -> TokenizedPrompt:
-    if isinstance(answer, RequestError):
-        raise answer
-    dropped = len(plan.tokens) - len(answer)
-    return replace(plan, tokens=answer, salt=SALT_PREFIX + plan.salt, num_dropped_tokens=dropped) if dropped else plan
-
+"""Keeps compressed prompts apart in the KV caches. An ordinary salt is empty or one digest long, so none can equal a
+prefixed one."""
 
 MAX_EVENTS_TAKEN = 64
 MAX_TOKENS_PER_TURN = 4096
-"""A reply that has taken so many tokens without waiting, echoed ones included, lets other tasks run."""
+"""A reply that has processed this many tokens without waiting, echoed ones included, yields to the event loop."""
 
 
 @dataclass
 class TokenUsage:
+    """The token counts of a reply, over all its prompts and choices."""
+
     prompt_tokens: int
     cached_tokens: int = 0
     completion_tokens: int = 0
 
 
 class Generation:
-    """Each choice is a request of its own. A prompt's other choices follow its first, to the node that has its KV."""
+    """The requests of one reply, and the events that they have emitted and the API has not yet taken."""
 
     def __init__(
         self,
         id: str,
         query: Query,
-        plans: list[TokenizedPrompt],
+        prompts: list[TokenizedPrompt],
         vocabulary: Vocabulary,
         dispatcher: Dispatcher,
         monitor: Monitor,
     ) -> None:
         self.id = id
-        self.usage = TokenUsage(sum(plan.prompt_tokens for plan in plans))
-        self.lossy: tuple[str, ...] = ("prompt_compression",) if any(plan.num_dropped_tokens for plan in plans) else ()
-        """The lossy modes that have touched any of its choices so far."""
+        self.usage = TokenUsage(sum(tokenized.prompt_tokens for tokenized in prompts))
+        is_compressed = any(tokenized.num_dropped_tokens for tokenized in prompts)
+        self.lossy: tuple[str, ...] = ("prompt_compression",) if is_compressed else ()
+        """The lossy modes that have affected any of its choices so far."""
 
-        self.num_choices = len(plans) * query.n
+        self.num_choices = len(prompts) * query.n
         self._query = query
-        self._plans = plans
+        self._prompts = prompts
         self._vocabulary = vocabulary
         self._dispatcher = dispatcher
         self._monitor = monitor
         self._open: dict[int, tuple[Request, OutputProcessor]] = {}
         self._events: deque[tuple[int, Event]] = deque()  # The dispatcher bounds what is unread.
-        self._news: asyncio.Future[None] | None = None
+        self._waiter: asyncio.Future[None] | None = None
         self._group: RequestGroup | None = None
-        self._prompt_scores: dict[int, tuple[Token, ...]] = {}  # by prompt, for its choices' echoes
+        self._prompt_logprobs: dict[int, tuple[Token, ...]] = {}  # by prompt, for its choices' echoes
         self._tokens_this_turn = 0
 
     @property
@@ -108,14 +81,15 @@ class Generation:
     def submit(self, arrived_at: float) -> None:
         """Submits each prompt's first choice. The dispatcher admits or refuses all the choices together."""
         leaders = [
-            self._open_choice(number * self._query.n, plan, arrived_at, follows=None)
-            for number, plan in enumerate(self._plans)
+            self._open_choice(number * self._query.n, tokenized, arrived_at, follows=None)
+            for number, tokenized in enumerate(self._prompts)
         ]
         self._group = self._dispatcher.submit_group(
             leaders, time.monotonic(), followers=self.num_choices - len(leaders)
         )
 
     async def wait_for_lease(self) -> None:
+        """Waits until one of the requests has a lease, or raises the error that refused them."""
         if not self._events:
             await self._wait()
         _, first = self._events.popleft()
@@ -123,30 +97,34 @@ class Generation:
             raise first
 
     async def take(self) -> list[ChoiceDelta]:
-        """Waits for news, which may be none, and returns what has come. An error is raised only after all before it."""
+        """Waits for events, and returns their deltas. The list may be empty, as it is after `wake`.
+
+        An error is raised only once the deltas before it have been returned.
+        """
         if not self._events:
             await self._wait()
             self._tokens_this_turn = 0
         elif self._tokens_this_turn >= MAX_TOKENS_PER_TURN:
             await asyncio.sleep(0)
             self._tokens_this_turn = 0
-        pieces: list[ChoiceDelta] = []
-        while self._events and len(pieces) < MAX_EVENTS_TAKEN and self._tokens_this_turn < MAX_TOKENS_PER_TURN:
-            if pieces and isinstance(self._events[0][1], RequestError):
+        deltas: list[ChoiceDelta] = []
+        while self._events and len(deltas) < MAX_EVENTS_TAKEN and self._tokens_this_turn < MAX_TOKENS_PER_TURN:
+            if deltas and isinstance(self._events[0][1], RequestError):
                 break
             index, event = self._events.popleft()
             if index in self._open and isinstance(event, Generated):
-                pieces += self._read(index, event)
+                deltas += self._process_tokens(index, event)
             elif index in self._open and isinstance(event, RequestError):
                 raise event
-        return pieces
+        return deltas
 
     def wake(self) -> None:
         """Ends the wait in `take`."""
-        if self._news is not None and not self._news.done():
-            self._news.set_result(None)
+        if self._waiter is not None and not self._waiter.done():
+            self._waiter.set_result(None)
 
     def cancel(self) -> None:
+        """Ends the requests that are still open, and releases what they hold."""
         if self._group is not None:
             self._dispatcher.cancel_group(self._group)
         for request, _ in self._open.values():
@@ -156,68 +134,72 @@ class Generation:
         self._events.clear()
 
     def _wait(self) -> asyncio.Future[None]:
-        self._news = asyncio.get_running_loop().create_future()
-        return self._news
+        self._waiter = asyncio.get_running_loop().create_future()
+        return self._waiter
 
-    def _read(self, index: int, event: Generated) -> list[ChoiceDelta]:
+    def _process_tokens(self, index: int, event: Generated) -> list[ChoiceDelta]:
+        """Returns the deltas for one event, and tells the dispatcher that its tokens were taken."""
         if event.used_sparse_kv and "bounded_residency" not in self.lossy:
             self.lossy += ("bounded_residency",)
 
-        request, choice = self._open[index]
-        pieces = []
-        if not choice.num_generated and not request.sampling.choice:
-            self._follow(index, request, event)
-        if not choice.num_generated and self._query.echo:
-            pieces.append(self._echo(choice, request))
-        pieces.append(choice.process(event.tokens, event.finish))
+        request, processor = self._open[index]
+        deltas = []
+        if not processor.num_generated and not request.sampling.choice:
+            self._submit_followers(index, request, event)
+        if not processor.num_generated and self._query.echo:
+            deltas.append(self._echo(processor, request))
+        deltas.append(processor.process(event.tokens, event.finish))
         self._tokens_this_turn += len(event.tokens)
-        self.usage.completion_tokens += len(pieces[-1].tokens)
-        if pieces[-1].finish is None:
+        self.usage.completion_tokens += len(deltas[-1].tokens)
+        if deltas[-1].finish is None:
             self._dispatcher.was_read(request, len(event.tokens), time.monotonic())
         else:
             del self._open[index]
             self._dispatcher.cancel(request)
-            self._monitor.on_end(request.trace, "length" if pieces[-1].finish == "length" else "stop", time.monotonic())
-        return pieces
+            self._monitor.on_end(request.trace, "length" if deltas[-1].finish == "length" else "stop", time.monotonic())
+        return deltas
 
-    def _follow(self, index: int, leader: Request, first: Generated) -> None:
+    def _submit_followers(self, index: int, leader: Request, first: Generated) -> None:
         """Submits a prompt's other choices, now that a decode node has its KV."""
         assert self._group is not None
         self.usage.cached_tokens += first.cached_tokens
-        self._prompt_scores[index // self._query.n] = first.prompt_logprobs
-        plan = self._plans[index // self._query.n]
+        self._prompt_logprobs[index // self._query.n] = first.prompt_logprobs
+        tokenized = self._prompts[index // self._query.n]
         followers = []
         for number in range(1, self._query.n):
             sampling = leader.sampling.model_copy(update={"choice": number, "prompt_logprobs": False})
-            own_plan = replace(plan, sampling=sampling)
-            followers.append(self._open_choice(index + number, own_plan, leader.trace.arrived_at, follows=first.node))
+            own_prompt = replace(tokenized, sampling=sampling)
+            followers.append(self._open_choice(index + number, own_prompt, leader.trace.arrived_at, follows=first.node))
         if followers:
             self._dispatcher.submit_followers(self._group, followers, time.monotonic())
 
-    def _echo(self, choice: OutputProcessor, request: Request) -> ChoiceDelta:
-        number = choice.index // self._query.n
+    def _echo(self, processor: OutputProcessor, request: Request) -> ChoiceDelta:
+        number = processor.index // self._query.n
         prompt = self._query.prompts[number]
         self._tokens_this_turn += len(request.prompt)
-        return choice.echo(request.prompt, prompt if isinstance(prompt, str) else None, self._prompt_scores[number])
+        return processor.echo(
+            request.prompt, prompt if isinstance(prompt, str) else None, self._prompt_logprobs[number]
+        )
 
-    def _open_choice(self, index: int, plan: TokenizedPrompt, arrived_at: float, follows: bytes | None) -> Request:
+    def _open_choice(self, index: int, tokenized: TokenizedPrompt, arrived_at: float, follows: bytes | None) -> Request:
+        """Makes the request and the output processor of one choice."""
         id = self.id if self.num_choices == 1 else f"{self.id}-{index}"
         request = Request(
             id=id,
-            prompt=plan.tokens,
-            sampling=plan.sampling,
-            open_ended=plan.open_ended,
-            emit=partial(self._emit, index),
-            salt=plan.salt,
-            needs=plan.needs,
+            prompt=tokenized.tokens,
+            sampling=tokenized.sampling,
+            open_ended=tokenized.open_ended,
+            emit=partial(self._on_event, index),
+            salt=tokenized.salt,
+            needs=tokenized.needs,
             follows=follows,
-            trace=RequestTrace(id, arrived_at, plan.prompt_tokens, client=self._query.client),
+            trace=RequestTrace(id, arrived_at, tokenized.prompt_tokens, client=self._query.client),
         )
         self._monitor.on_arrival(request.trace)
-        self._open[index] = request, OutputProcessor(index, self._query, plan.parser_config, self._vocabulary)
+        self._open[index] = request, OutputProcessor(index, self._query, tokenized.parser_config, self._vocabulary)
         return request
 
-    def _emit(self, index: int, event: Event) -> None:
+    def _on_event(self, index: int, event: Event) -> None:
         request, _ = self._open[index]
         if isinstance(event, Generated):
             self._monitor.on_tokens(request, event, time.monotonic())
@@ -227,16 +209,56 @@ class Generation:
         self.wake()
 
 
+class PromptCompressor:
+    """Compresses long prompts before they become requests, so that everything after it sees ordinary prompts."""
+
+    def __init__(self, dispatcher: CompressionDispatcher, queue_timeout_s: float) -> None:
+        self._dispatcher = dispatcher
+        self._queue_timeout_s = queue_timeout_s
+
+    async def compress(self, id: str, prompts: list[TokenizedPrompt]) -> list[TokenizedPrompt]:
+        """Returns the prompts, with the long ones compressed. Unfinished jobs are cancelled however this call ends."""
+        jobs: list[CompressionJob] = []
+        results: dict[int, asyncio.Queue[CompressionResult]] = {}
+        try:
+            for number, tokenized in enumerate(prompts):
+                if self._dispatcher.should_compress(len(tokenized.tokens), set(tokenized.needs)):
+                    command = CompressPrompt.model_construct(
+                        request=f"{id}-{number}", tokens=tokenized.tokens, salt=tokenized.salt
+                    )
+                    results[number] = asyncio.Queue(1)
+                    jobs.append(CompressionJob(command, self._queue_timeout_s, results[number].put_nowait))
+                    self._dispatcher.submit(jobs[-1], time.monotonic())
+            return [
+                _apply_compression(tokenized, await results[number].get()) if number in results else tokenized
+                for number, tokenized in enumerate(prompts)
+            ]
+        finally:
+            for job in jobs:
+                self._dispatcher.cancel(job)
+
+
+def _apply_compression(tokenized: TokenizedPrompt, result: CompressionResult) -> TokenizedPrompt:
+    if isinstance(result, RequestError):
+        raise result
+    dropped = len(tokenized.tokens) - len(result)
+    if not dropped:
+        return tokenized
+    return replace(tokenized, tokens=result, salt=SALT_PREFIX + tokenized.salt, num_dropped_tokens=dropped)
+
+
 class GenerationService:
+    """Starts generations. `wake` is set whenever one is submitted, so that an idle router starts ticking faster."""
+
     def __init__(
         self,
-        compression: PromptCompressor,
+        compressor: PromptCompressor,
         vocabulary: Vocabulary,
         dispatcher: Dispatcher,
         monitor: Monitor,
         wake: asyncio.Event,
     ) -> None:
-        self._compression = compression
+        self._compressor = compressor
         self._vocabulary = vocabulary
         self._dispatcher = dispatcher
         self._monitor = monitor
@@ -244,18 +266,20 @@ class GenerationService:
 
     @asynccontextmanager
     async def generate(
-        self, id: str, query: Query, make_plans: Callable[[], Awaitable[list[TokenizedPrompt]]]
+        self, id: str, query: Query, tokenize: Callable[[], Awaitable[list[TokenizedPrompt]]]
     ) -> AsyncIterator[Generation]:
-        """Enters once the reply has a lease. Leaving, in any way, gives back all that it holds.
+        """Starts a generation, and enters the context once it has a lease.
 
-        `make_plans` passes the query through the gate. It is not called if the queue has no room.
+        Leaving it in any way releases all that it holds.
+
+        `tokenize` runs the input processor on the query. It is not called if the queue has no room.
         """
         arrived_at = time.monotonic()
         with self._dispatcher.admission.tokenizing(len(query.prompts) * query.n):
-            plans = await make_plans()
+            prompts = await tokenize()
         if not query.echo:
-            plans = await self._compression.compress(id, plans)
-        generation = Generation(id, query, plans, self._vocabulary, self._dispatcher, self._monitor)
+            prompts = await self._compressor.compress(id, prompts)
+        generation = Generation(id, query, prompts, self._vocabulary, self._dispatcher, self._monitor)
         try:
             generation.submit(arrived_at)
             self._wake.set()

@@ -1,8 +1,7 @@
-"""Bounds the memory that requests hold in the router, and gives freed memory back to the operating system.
+"""Bounds the memory that requests hold in the router, and returns freed memory to the operating system.
 
-Estimates the memory that JSON will take once it is parsed, and refuses JSON that has too many parts.
-
-A parser holds the GIL until it is done, and `{},` becomes 70 bytes of objects, so the text is measured first.
+A request reserves its estimated size from a budget, and gets a 429 if the budget is spent. JSON is measured before it
+is parsed, because the parser holds the GIL until it is done, and the three bytes `{},` become 70 bytes of objects.
 """
 
 import asyncio
@@ -30,16 +29,22 @@ _M_MMAP_THRESHOLD = -3
 _libc = ctypes.CDLL(None)
 _IS_GLIBC = hasattr(_libc, "malloc_trim")
 
+MAX_JSON_PARTS = 250_000
+"""The most objects, arrays and strings (keys included) in one body. A chat of 10,000 messages with tool calls has about
+150,000."""
 
-def tune_malloc() -> None:
-    """Fixes two thresholds that glibc raises after each large block, until every thread keeps up to 64 MiB."""
-    if _IS_GLIBC:
-        _libc.mallopt(_M_MMAP_THRESHOLD, 2**20)
-        _libc.mallopt(_M_TRIM_THRESHOLD, 2 * 2**20)
+_PART_BYTES = 256  # with the pydantic model that may be made of it
+_ELEMENT_BYTES = 16
+
+
+@dataclass
+class _Budget:
+    limit: int
+    used: int = 0
 
 
 class MallocTrimmer:
-    """Has malloc return its free pages. glibc would keep most of what the tokenizer and large bodies have freed."""
+    """Makes malloc return its free pages. glibc would keep most of what the tokenizer and large bodies have freed."""
 
     def __init__(self) -> None:
         self._is_scheduled = False
@@ -54,14 +59,8 @@ class MallocTrimmer:
         asyncio.get_running_loop().run_in_executor(None, _libc.malloc_trim, 0)
 
 
-@dataclass
-class _Budget:
-    limit: int
-    used: int = 0
-
-
 class MemoryReservation:
-    """One request's share of the memory. Medium and large requests have separate budgets."""
+    """The memory that one request is charged for. `made_at` also serves as the request's time of arrival."""
 
     def __init__(self, medium: _Budget, large: _Budget, trimmer: MallocTrimmer) -> None:
         self.size = 0
@@ -72,7 +71,10 @@ class MemoryReservation:
         self._budget: _Budget | None = None
 
     def resize(self, size: int) -> None:
-        """Raises a 429 if there is no room. A request that is alone always has room."""
+        """Sets the reserved size, or raises a 429 if its budget has no room.
+
+        A request that is alone always has room.
+        """
         self.shrink_by(self.size)
         if size > UNCOUNTED_BYTES:
             budget = self._medium if size <= MEDIUM_BYTES else self._large
@@ -93,6 +95,11 @@ class MemoryReservation:
 
 
 class RequestMemory:
+    """The memory budgets of all requests.
+
+    Medium and large requests have one each, so large ones cannot crowd out the rest.
+    """
+
     def __init__(self, trimmer: MallocTrimmer) -> None:
         self._medium = _Budget(MEDIUM_BUDGET_BYTES)
         self._large = _Budget(LARGE_BUDGET_BYTES)
@@ -107,15 +114,21 @@ class RequestMemory:
             reservation.shrink_by(reservation.size)
 
 
-MAX_JSON_PARTS = 250_000
-"""Objects, arrays and strings, keys among them. A chat of 10,000 messages with tool calls has about 150,000."""
+def tune_malloc() -> None:
+    """Pins two of glibc's thresholds.
 
-_PART_BYTES = 256  # with the pydantic model that may be made of it
-_ELEMENT_BYTES = 16
+    It would raise them after each large block, until every thread keeps up to 64 MiB.
+    """
+    if _IS_GLIBC:
+        _libc.mallopt(_M_MMAP_THRESHOLD, 2**20)
+        _libc.mallopt(_M_TRIM_THRESHOLD, 2 * 2**20)
 
 
 def measure_json(text: bytes) -> int:
-    """Returns the estimate for a body, in bytes. Text that is not JSON is left for the parser to refuse."""
+    """Estimates the bytes that a body takes once it is parsed, and raises a 400 if it has too many parts.
+
+    Text that is not JSON is left for the parser to refuse.
+    """
     syntax = _without_strings(text)
     parts = _count_parts(syntax)
     _check_parts(parts, None)
@@ -130,7 +143,7 @@ def check_json_texts(texts: Iterable[str], param: str) -> None:
 
 
 def _without_strings(text: bytes) -> bytes:
-    """Leaves of each string only its closing quote."""
+    """Returns the JSON text with each string reduced to its closing quote."""
     unescaped = text.replace(b"\\\\", b"").replace(b'\\"', b"")
     codes = np.frombuffer(unescaped, np.uint8)
     in_string = np.logical_xor.accumulate(codes == ord('"'))

@@ -1,4 +1,4 @@
-"""The last two minutes, second by second. No I/O or clock."""
+"""The cluster's load over the last two minutes, in one sample a second."""
 
 from collections import Counter, deque
 from collections.abc import Callable
@@ -13,12 +13,14 @@ from wire.messages import NodeStats, Role
 
 SAMPLE_S = 1.0
 SAMPLES = 120
-RECENT = 10
-"""How many samples the waits are taken from."""
+RECENT_SAMPLES = 10
+"""How many of the latest samples the current load is averaged over."""
 
 
 @dataclass
 class RunningStats:
+    """The count, the mean and the maximum of a series of values."""
+
     count: int = 0
     total: float = 0.0
     highest: float = 0.0
@@ -35,6 +37,8 @@ class RunningStats:
 
 @dataclass
 class HistorySample:
+    """What happened in one interval of about a second."""
+
     began_at: float
     seconds: float = 0.0
     prompt_tokens: int = 0  # that any node computed, for any router
@@ -45,6 +49,7 @@ class HistorySample:
     queued: Counter[Role] = field(default_factory=Counter)  # at its end, by the pool that lacked room
 
     def describe(self, now: float) -> dict[str, Any]:
+        """Returns the sample's entry in /overview."""
         return {
             "age_s": now - self.began_at - self.seconds,
             "prompt_tokens_per_s": self.prompt_tokens / self.seconds,
@@ -55,57 +60,65 @@ class HistorySample:
         }
 
 
-class _Reading(NamedTuple):
+class _StatsSnapshot(NamedTuple):
     at: float
-    load: NodeStats
+    stats: NodeStats
 
 
 class LoadHistory:
-    def __init__(self, pools: NodeRegistry, dispatcher: Dispatcher, now: float) -> None:
+    """Keeps the samples, and each node's recent counters. The monitor adds to `current`, and `tick` completes it."""
+
+    def __init__(self, registry: NodeRegistry, dispatcher: Dispatcher, now: float) -> None:
         self.current = HistorySample(now)
         self.samples: deque[HistorySample] = deque(maxlen=SAMPLES)
-        self._pools = pools
+        self._registry = registry
         self._dispatcher = dispatcher
-        self._readings: dict[NodeState, deque[_Reading]] = {}
+        self._snapshots: dict[NodeState, deque[_StatsSnapshot]] = {}
 
     def tick(self, now: float) -> None:
         sample = self.current
         if now - sample.began_at < SAMPLE_S:
             return
 
-        heard = (node for node in self._pools.nodes.values() if node.heartbeats)
-        self._readings = {node: self._readings.get(node) or deque(maxlen=RECENT + 1) for node in heard}
-        for node, readings in self._readings.items():
-            if readings:
-                sample.prompt_tokens += node.load.prompt_tokens_computed - readings[-1].load.prompt_tokens_computed
-            readings.append(_Reading(now, node.load))
+        reporting = (node for node in self._registry.nodes.values() if node.heartbeats)
+        self._snapshots = {node: self._snapshots.get(node) or deque(maxlen=RECENT_SAMPLES + 1) for node in reporting}
+        for node, snapshots in self._snapshots.items():
+            if snapshots:
+                sample.prompt_tokens += node.stats.prompt_tokens_computed - snapshots[-1].stats.prompt_tokens_computed
+            snapshots.append(_StatsSnapshot(now, node.stats))
 
-        sample.seconds, sample.queued = now - sample.began_at, self._dispatcher.queued_for()
+        sample.seconds = now - sample.began_at
+        sample.queued = self._dispatcher.queued_for()
         self.samples.append(sample)
         self.current = HistorySample(now)
 
     def busy(self, node: NodeState) -> float:
-        """A long step is reported whole when it ends, so the rate can pass 1."""
-        return min(1.0, self._rate(node, lambda load: load.busy_s))
+        """Returns the share of time that the node spent in steps.
+
+        It is capped, since a long step is reported whole at its end.
+        """
+        return min(1.0, self._rate(node, lambda stats: stats.busy_s))
 
     def cluster_load(self) -> ClusterLoad:
-        recent = list(self.samples)[-RECENT:] or [HistorySample(0.0, SAMPLE_S)]
+        """Returns the load of both pools over the latest samples."""
+        recent = list(self.samples)[-RECENT_SAMPLES:] or [HistorySample(0.0, SAMPLE_S)]
 
         def pool(role: Role) -> PoolLoad:
-            nodes = self._pools.ready(role)
+            nodes = self._registry.ready(role)
             busy = fmean(map(self.busy, nodes)) if nodes else 0.0
-            slowed = sum(self._rate(node, lambda load: load.waited_s) for node in nodes)
+            slowed = sum(self._rate(node, lambda stats: stats.waited_s) for node in nodes)
             return PoolLoad(len(nodes), busy, fmean(sample.queued[role] for sample in recent), slowed)
 
         transfer = sum(sample.transfer_s for sample in recent) / sum(sample.seconds for sample in recent)
-        more_read = sum(
-            self._rate(node, lambda load: load.prompt_tokens_computed - load.tokens_generated)
-            for node in self._pools.ready("decode")
+        excess_prefill = sum(
+            self._rate(node, lambda stats: stats.prompt_tokens_computed - stats.tokens_generated)
+            for node in self._registry.ready("decode")
         )
-        return ClusterLoad(pool("prefill"), pool("decode"), transfer, decode_mostly_prefills=more_read > 0)
+        return ClusterLoad(pool("prefill"), pool("decode"), transfer, decode_mostly_prefills=excess_prefill > 0)
 
     def _rate(self, node: NodeState, counter: Callable[[NodeStats], float]) -> float:
-        readings = self._readings.get(node, deque())
-        if len(readings) < 2:
+        """Returns how fast one of the node's counters has grown lately, per second."""
+        snapshots = self._snapshots.get(node, deque())
+        if len(snapshots) < 2:
             return 0.0
-        return (counter(readings[-1].load) - counter(readings[0].load)) / (readings[-1].at - readings[0].at)
+        return (counter(snapshots[-1].stats) - counter(snapshots[0].stats)) / (snapshots[-1].at - snapshots[0].at)

@@ -12,36 +12,45 @@ from router.errors import REASONS
 from router.monitor.bottleneck import diagnose
 from router.monitor.history import LoadHistory
 
-_WAITS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2, 4, 8, 16, 32, 64, 128)
-_GAPS = (0.0025, 0.005, 0.01, 0.015, 0.02, 0.03, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 1, 2.5, 10)
+_TTFT_BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2, 4, 8, 16, 32, 64, 128)
+_ITL_BUCKETS = (0.0025, 0.005, 0.01, 0.015, 0.02, 0.03, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 1, 2.5, 10)
 
 
 class RouterMetrics:
-    """The counts have fixed keys, which bounds the labels."""
+    """Holds the router's counters and histograms.
 
-    def __init__(self, cluster: ControlPlane, history: LoadHistory) -> None:
-        self._cluster = cluster
+    The counters' keys are fixed, which bounds the number of label values.
+    """
+
+    def __init__(self, control_plane: ControlPlane, history: LoadHistory) -> None:
+        self._control_plane = control_plane
         self._history = history
         self.tokens = dict.fromkeys(("prompt", "cached", "generated"), 0)
         self.requests = dict.fromkeys(("finished", "cancelled", "failed"), 0)
         self.rejections = dict.fromkeys(REASONS, 0)
 
-        self.registry = make_registry(self._read)
-        self.ttft = self._histogram("pd_first_token_seconds", "From arrival to the first token.", _WAITS)
-        self.itl = self._histogram("pd_token_gap_seconds", "Between two tokens of a reply.", _GAPS)
+        self.registry = make_registry(self._collect)
+        self.ttft = self._histogram("pd_first_token_seconds", "From arrival to the first token.", _TTFT_BUCKETS)
+        self.itl = self._histogram("pd_token_gap_seconds", "Between two tokens of a reply.", _ITL_BUCKETS)
         phases = self._histogram(
-            "pd_first_token_phase_seconds", "The parts of the first token's time.", _WAITS, "phase"
+            "pd_first_token_phase_seconds", "The parts of the first token's time.", _TTFT_BUCKETS, "phase"
         )
         self.phases = {phase: phases.labels(phase) for phase in PHASES}
 
-    def _histogram(self, name: str, meaning: str, buckets: tuple[float, ...], *labels: str) -> Histogram:
-        return Histogram(name, meaning, labels, buckets=buckets, registry=self.registry)
+    def _histogram(self, name: str, help_text: str, buckets: tuple[float, ...], *labels: str) -> Histogram:
+        return Histogram(name, help_text, labels, buckets=buckets, registry=self.registry)
 
-    def _read(self) -> Iterator[Metric]:
-        pools, dispatcher, waits = self._cluster.registry, self._cluster.dispatcher, self._history.cluster_load()
-        yield _by("kind", "pd_tokens_total", "Tokens of prompts, those of them cached, and of replies.", self.tokens)
-        yield _by("outcome", "pd_requests_total", "Requests that have ended.", self.requests)
-        yield _by("reason", "pd_rejections_total", "Errors given to clients.", self.rejections)
+    def _collect(self) -> Iterator[Metric]:
+        pools, dispatcher, load = (
+            self._control_plane.registry,
+            self._control_plane.dispatcher,
+            self._history.cluster_load(),
+        )
+        yield _labelled_family(
+            "kind", "pd_tokens_total", "Tokens of prompts, those of them cached, and of replies.", self.tokens
+        )
+        yield _labelled_family("outcome", "pd_requests_total", "Requests that have ended.", self.requests)
+        yield _labelled_family("reason", "pd_rejections_total", "Errors given to clients.", self.rejections)
         yield metric_family("pd_retries_total", "Attempts that failed.", ({}, dispatcher.retries))
         yield metric_family(
             "pd_failovers_total", "Attempts that failed as their node was lost.", ({}, dispatcher.failovers)
@@ -50,9 +59,11 @@ class RouterMetrics:
         yield metric_family("pd_queued_requests", "Requests that wait in this router.", ({}, dispatcher.queued))
         yield metric_family("pd_exact", "Whether all nodes give one answer.", ({}, "exact" in pools.capabilities()))
 
-        named = {pool: pool == diagnose(waits).pool for pool in waits.by_pool()}
-        yield _by("pool", "pd_waiting_requests", "Requests that waited, on average over 10 s.", waits.by_pool())
-        yield _by("pool", "pd_bottleneck", "1 for what requests wait for most.", named)
+        is_bottleneck = {pool: pool == diagnose(load).pool for pool in load.by_pool()}
+        yield _labelled_family(
+            "pool", "pd_waiting_requests", "Requests that waited, on average over 10 s.", load.by_pool()
+        )
+        yield _labelled_family("pool", "pd_bottleneck", "1 for what requests wait for most.", is_bottleneck)
 
         nodes: Counter[tuple[str, str]] = Counter((node.hello.role, node.state) for node in pools.listed())
         kinds = [(role, state) for role in ("prefill", "decode") for state in ("checking", "ready", "draining", "lost")]
@@ -60,5 +71,5 @@ class RouterMetrics:
         yield metric_family("pd_nodes", "Nodes that this router knows.", *counts)
 
 
-def _by(label: str, name: str, meaning: str, values: Mapping[str, float]) -> Metric:
-    return metric_family(name, meaning, *(({label: key}, value) for key, value in values.items()))
+def _labelled_family(label: str, name: str, help_text: str, values: Mapping[str, float]) -> Metric:
+    return metric_family(name, help_text, *(({label: key}, value) for key, value in values.items()))

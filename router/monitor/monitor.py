@@ -1,4 +1,4 @@
-"""Hears of each request's tokens and end, and keeps the traces, the history and the metrics. No I/O or clock."""
+"""Records each request's arrival, tokens and end in its trace, the history and the metrics. It does no I/O."""
 
 from collections import deque
 from dataclasses import asdict
@@ -16,23 +16,26 @@ _OUTCOMES = {"stop": "finished", "length": "finished", "cancelled": "cancelled"}
 
 
 class Monitor:
-    def __init__(self, cluster: ControlPlane, now: float) -> None:
-        self.history = LoadHistory(cluster.registry, cluster.dispatcher, now)
-        self.metrics = RouterMetrics(cluster, self.history)
-        self._cluster = cluster
+    """Observes requests, and answers the status routes."""
+
+    def __init__(self, control_plane: ControlPlane, now: float) -> None:
+        self.history = LoadHistory(control_plane.registry, control_plane.dispatcher, now)
+        self.metrics = RouterMetrics(control_plane, self.history)
+        self._control_plane = control_plane
         self._traces: deque[RequestTrace] = deque(maxlen=TRACES_SHOWN)
 
     def on_arrival(self, trace: RequestTrace) -> None:
         self._traces.appendleft(trace)
 
     def on_tokens(self, request: Request, event: Generated, now: float) -> None:
-        trace, sample = request.trace, self.history.current
+        trace = request.trace
+        sample = self.history.current
         if trace.first_token_at is None:
-            self._first_token(request, event, now)
+            self._record_first_token(request, event, now)
         else:
-            self._gap(now - trace.last_token_at)
-        for _ in event.tokens[1:]:  # Accepted guesses come together.
-            self._gap(0.0)
+            self._record_itl(now - trace.last_token_at)
+        for _ in event.tokens[1:]:  # Accepted draft tokens arrive together.
+            self._record_itl(0.0)
 
         trace.last_token_at = now
         trace.generated_tokens += len(event.tokens)
@@ -40,34 +43,40 @@ class Monitor:
         self.metrics.tokens["generated"] += len(event.tokens)
 
     def on_end(self, trace: RequestTrace, outcome: str, now: float) -> None:
-        """Only the first end counts."""
+        """Records how a request ended. Only the first call for a request counts."""
         if trace.ended_at is None:
-            trace.ended_at, trace.outcome = now, outcome
+            trace.ended_at = now
+            trace.outcome = outcome
             self.metrics.requests[_OUTCOMES.get(outcome, "failed")] += 1
 
     def on_rejection(self, error: RequestError) -> None:
         self.metrics.rejections[error.reason] += 1
 
     def status(self) -> dict[str, Any]:
-        nodes = [node.describe() | {"busy": self.history.busy(node)} for node in self._cluster.registry.listed()]
+        """Returns the queue's length, the bottleneck and the nodes, for /pool_status."""
+        nodes = [node.describe() | {"busy": self.history.busy(node)} for node in self._control_plane.registry.listed()]
         bottleneck = asdict(diagnose(self.history.cluster_load()))
-        return {"queued": self._cluster.dispatcher.queued, "bottleneck": bottleneck, "nodes": nodes}
+        return {"queued": self._control_plane.dispatcher.queued, "bottleneck": bottleneck, "nodes": nodes}
 
     def recent(self, now: float, client: bytes) -> dict[str, Any]:
-        """A client sees only its own key's requests, since their lengths and cache hits tell of their text."""
+        """Returns the history and the latest requests, for the status page.
+
+        A client sees only the requests of its own API key, since lengths and cache hits reveal something of their text.
+        """
         return {
             "samples": [sample.describe(now) for sample in self.history.samples],
             "requests": [trace.describe(now) for trace in self._traces if trace.client == client],
         }
 
-    def _gap(self, seconds: float) -> None:
+    def _record_itl(self, seconds: float) -> None:
         self.metrics.itl.observe(seconds)
         self.history.current.itl_s.add(seconds)
 
-    def _first_token(self, request: Request, event: Generated, now: float) -> None:
+    def _record_first_token(self, request: Request, event: Generated, now: float) -> None:
         trace = request.trace
-        trace.first_token_at, trace.cached_tokens = now, event.cached_tokens
-        if request.sampling.choice == 0:  # As in usage, a prompt's choices count it once.
+        trace.first_token_at = now
+        trace.cached_tokens = event.cached_tokens
+        if request.sampling.choice == 0:  # As in `usage`, a prompt counts once for all its choices.
             self.metrics.tokens["prompt"] += trace.prompt_tokens
             self.metrics.tokens["cached"] += trace.cached_tokens
 

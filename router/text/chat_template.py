@@ -1,8 +1,7 @@
-"""Lays a chat out as chat templates expect it.
+"""Renders a chat into a prompt with the checkpoint's Jinja template, in a sandbox and as transformers does.
 
-Many templates take one system message, at the start, and refuse or drop any other.
-
-A checkpoint's chat template, rendered in a sandbox with what transformers gives such templates.
+Two kinds of template would lose part of a chat, so the chat is rewritten for them. If a template ignores tools, they
+are written into the messages' text. If it takes only one system message, at the start, the system messages are merged.
 """
 
 import json
@@ -24,17 +23,94 @@ from router.text.template_sources import TemplateSource
 
 Json = dict[str, Any]
 
-_TOOL_ADVICE = (
+_TOOL_INSTRUCTIONS = (
     "You may call these functions:\n{tools}\n\n"
     'To call one, write <tool_call>{{"name": NAME, "arguments": {{...}}}}</tool_call>'
 )
 
+Render = Callable[[Chat], str]
+
+_SYSTEM_A = ConversationMessage("system", "Speak of herons.")
+_SYSTEM_B = ConversationMessage("system", "Speak of otters.")
+_USER = ConversationMessage("user", "Well?")
+_ASSISTANT = ConversationMessage("assistant", "Yes.")
+_TOOL = Tool("count", "Counts.", {"type": "object", "properties": {}})
+_PROBES = [
+    Chat(messages, tools)
+    for messages in (
+        (_SYSTEM_A, _SYSTEM_B, _USER),
+        (_SYSTEM_A, _USER, _ASSISTANT, _SYSTEM_B, _USER),
+        (_USER, _ASSISTANT, _SYSTEM_A, _USER),
+    )
+    for tools in ((), (_TOOL,))
+]
+
+
+class ChatTemplate:
+    """One compiled chat template."""
+
+    def __init__(self, source: TemplateSource, special_tokens: dict[str, str]) -> None:
+        environment = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
+        )
+        environment.filters["tojson"] = _to_json
+        helpers = {"raise_exception": _raise, "strftime_now": lambda form: datetime.now().strftime(form)}
+        try:
+            self._template = environment.from_string(source.text, globals=special_tokens | helpers)
+            variables = meta.find_undeclared_variables(environment.parse(source.text))
+        except (TemplateError, SyntaxError, RecursionError) as error:
+            raise StartupError(f"{source.origin}: the chat template does not parse: {error}") from error
+
+        self.text = source.text
+        self.knows_tools = "tools" in variables
+        self._merges_system = needs_merging(self._render)
+
+    def render(self, chat: Chat) -> str:
+        return self._render(merge_system(chat) if self._merges_system else chat)
+
+    def _render(self, chat: Chat) -> str:
+        variables = template_variables(chat, knows_tools=self.knows_tools)
+        try:
+            return self._template.render(variables)
+        except Exception as error:  # A template can raise anything over what a client gave it.
+            raise invalid("messages", f"the model's chat template refused the messages: {error!s:.300}") from error
+
+
+class _GenerationTag(Extension):
+    """Accepts `{% generation %}`, which marks the assistant's text for training.
+
+    Here it only limits the scope of variables.
+    """
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> nodes.Node:
+        next(parser.stream)
+        return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
+
+
+def _to_json(
+    value: Any,
+    ensure_ascii: bool = False,
+    indent: int | str | None = None,
+    separators: tuple[str, str] | None = None,
+    sort_keys: bool = False,
+) -> str:
+    """Replaces Jinja's `tojson` filter, which would put HTML escapes into the prompt."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
+
+
+def _raise(message: str) -> NoReturn:
+    raise TemplateError(message)
+
 
 def template_variables(chat: Chat, *, knows_tools: bool) -> Json:
+    """Returns the variables that a chat template expects. `knows_tools` says whether the template uses `tools`."""
     tools = [_tool(tool) for tool in chat.tools]
     messages = list(map(_message, chat.messages))
     if not knows_tools:
-        messages, tools = _spell_out(messages, tools), []
+        messages = _inline_tools(messages, tools)
+        tools = []
 
     variables: Json = {} if chat.thinking is None else dict.fromkeys(("enable_thinking", "thinking"), chat.thinking)
     own = {"messages": messages, "tools": tools or None, "add_generation_prompt": chat.add_generation_prompt}
@@ -69,8 +145,8 @@ def _call(call: FunctionCall) -> Json:
     return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": arguments}}
 
 
-def _spell_out(messages: list[Json], tools: list[Json]) -> list[Json]:
-    """For a template that would drop tools, calls and results: they go into the text, in Hermes' format."""
+def _inline_tools(messages: list[Json], tools: list[Json]) -> list[Json]:
+    """Writes tools, tool calls and their results into the messages' text, in Hermes' format."""
     for message in messages:
         calls = (f"<tool_call>{_dump(call['function'])}</tool_call>" for call in message.pop("tool_calls", ()))
         message["content"] += "".join(calls)
@@ -79,10 +155,10 @@ def _spell_out(messages: list[Json], tools: list[Json]) -> list[Json]:
     if not tools:
         return messages
 
-    advice = _TOOL_ADVICE.format(tools="\n".join(_dump(tool["function"]) for tool in tools))
+    instructions = _TOOL_INSTRUCTIONS.format(tools="\n".join(_dump(tool["function"]) for tool in tools))
     if messages[0]["role"] != "system":
-        return [{"role": "system", "content": advice}, *messages]
-    messages[0]["content"] += f"\n\n{advice}"
+        return [{"role": "system", "content": instructions}, *messages]
+    messages[0]["content"] += f"\n\n{instructions}"
     return messages
 
 
@@ -94,28 +170,18 @@ def _without_nulls(fields: Json) -> Json:
     return {name: value for name, value in fields.items() if value is not None}
 
 
-Render = Callable[[Chat], str]
-
-_ONE, _OTHER = ConversationMessage("system", "Speak of herons."), ConversationMessage("system", "Speak of otters.")
-_ASKED, _ANSWERED = ConversationMessage("user", "Well?"), ConversationMessage("assistant", "Yes.")
-_TOOL = Tool("count", "Counts.", {"type": "object", "properties": {}})
-_PROBES = [
-    Chat(messages, tools)
-    for messages in (
-        (_ONE, _OTHER, _ASKED),
-        (_ONE, _ASKED, _ANSWERED, _OTHER, _ASKED),
-        (_ASKED, _ANSWERED, _ONE, _ASKED),
-    )
-    for tools in ((), (_TOOL,))
-]
-
-
 def needs_merging(render: Render) -> bool:
-    """Whether merging saves any system text that the template would lose."""
-    return any(not _is_kept(chat, render) and _is_kept(merge_system(chat), render) for chat in _PROBES)
+    """Returns True if the template loses system text that it would keep after `merge_system`.
+
+    It renders sample chats to see.
+    """
+    return any(
+        not _keeps_system_text(chat, render) and _keeps_system_text(merge_system(chat), render) for chat in _PROBES
+    )
 
 
 def merge_system(chat: Chat) -> Chat:
+    """Returns the chat with all its system messages joined into one, at the start."""
     system = [message for message in chat.messages if message.role == "system"]
     if not system:
         return chat
@@ -124,63 +190,10 @@ def merge_system(chat: Chat) -> Chat:
     return replace(chat, messages=(merged, *(message for message in chat.messages if message.role != "system")))
 
 
-def _is_kept(chat: Chat, render: Render) -> bool:
+def _keeps_system_text(chat: Chat, render: Render) -> bool:
     try:
         prompt = render(chat)
     except RequestError:
         return False
     texts = (message.content for message in chat.messages if message.role == "system")
     return all(part in prompt for text in texts for part in text.split("\n\n"))
-
-
-class _GenerationTag(Extension):
-    """`{% generation %}` marks the assistant's text for training, and only limits the scope of its variables."""
-
-    tags = {"generation"}  # noqa: RUF012
-
-    def parse(self, parser: Parser) -> nodes.Node:
-        next(parser.stream)
-        return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
-
-
-class ChatTemplate:
-    def __init__(self, source: TemplateSource, special_tokens: dict[str, str]) -> None:
-        environment = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
-        )
-        environment.filters["tojson"] = _to_json
-        helpers = {"raise_exception": _raise, "strftime_now": lambda form: datetime.now().strftime(form)}
-        try:
-            self._template = environment.from_string(source.text, globals=special_tokens | helpers)
-            variables = meta.find_undeclared_variables(environment.parse(source.text))
-        except (TemplateError, SyntaxError, RecursionError) as error:
-            raise StartupError(f"{source.origin}: the chat template does not parse: {error}") from error
-
-        self.text = source.text
-        self.knows_tools = "tools" in variables
-        self._merges_system = needs_merging(self._render)
-
-    def render(self, chat: Chat) -> str:
-        return self._render(merge_system(chat) if self._merges_system else chat)
-
-    def _render(self, chat: Chat) -> str:
-        variables = template_variables(chat, knows_tools=self.knows_tools)
-        try:
-            return self._template.render(variables)
-        except Exception as error:  # A template can raise anything over what a client gave it.
-            raise invalid("messages", f"the model's chat template refused the messages: {error!s:.300}") from error
-
-
-def _to_json(
-    value: Any,
-    ensure_ascii: bool = False,
-    indent: int | str | None = None,
-    separators: tuple[str, str] | None = None,
-    sort_keys: bool = False,
-) -> str:
-    """Jinja's own filter escapes HTML, which a prompt must not have."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
-
-
-def _raise(message: str) -> NoReturn:
-    raise TemplateError(message)

@@ -1,4 +1,4 @@
-"""Writes the grammar for a structured reply or an enforced tool call. Decode nodes compile it."""
+"""Writes the llguidance grammar for structured output or a required tool call. Decode nodes compile and enforce it."""
 
 import json
 from collections.abc import Callable, Sequence
@@ -15,30 +15,36 @@ MAX_ENUM_VALUES = 10_000
 MAX_SOURCE_CHARACTERS = 2**20
 
 _JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": ", "coerce_one_of": True}
-"""With white space left free, a model can write nothing else until it runs out of tokens."""
+"""Fixes the JSON's white space. If it were free, a model could emit nothing else until it ran out of tokens."""
 
 _NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": False}
-_HOLD_NAMED_SCHEMAS = ("properties", "patternProperties", "dependentSchemas", "$defs", "definitions")
-_HOLD_DATA = ("enum", "const", "default", "examples")
+_KEYWORDS_WITH_NAMED_SCHEMAS = ("properties", "patternProperties", "dependentSchemas", "$defs", "definitions")
+_KEYWORDS_WITH_DATA = ("enum", "const", "default", "examples")
 
 
 def write_grammar(
-    structure: OutputConstraint | None, chat: Chat | None, is_token: Callable[[str], bool]
+    constraint: OutputConstraint | None, chat: Chat | None, is_token: Callable[[str], bool]
 ) -> tuple[str, str] | None:
-    """The source, and the field that asked for it."""
+    """Returns the grammar's source and the field that asked for it, or None if the reply is unconstrained.
+
+    `is_token` says whether a text is a single token of the model.
+    """
     if chat is not None and chat.must_call:
-        source, param = f"start: calls\n{_calls(chat)}", "tools"
-    elif structure is None:
+        param = "tools"
+        source = f"start: calls\n{_tool_calls_rules(chat)}"
+    elif constraint is None:
         return None
     elif chat is not None and chat.callable_tools:
-        if structure.kind != "json":
+        if constraint.kind != "json":
             raise invalid(
-                structure.param, f"`{structure.param}` goes with tools only as JSON, or with tool_choice none"
+                constraint.param, f"`{constraint.param}` goes with tools only as JSON, or with tool_choice none"
             )
-        reply = _json(structure.value, structure.param)
-        source, param = f"start: reply | calls\nreply: {reply}\n{_calls(chat)}", structure.param
+        reply = _json_rule(constraint.value, constraint.param)
+        param = constraint.param
+        source = f"start: reply | calls\nreply: {reply}\n{_tool_calls_rules(chat)}"
     else:
-        source, param = _of_structure(structure, is_token), structure.param
+        param = constraint.param
+        source = _constraint_grammar(constraint, is_token)
 
     if len(source) > MAX_SOURCE_CHARACTERS:
         raise invalid(
@@ -47,12 +53,13 @@ def write_grammar(
     return source, param
 
 
-def _of_structure(structure: OutputConstraint, is_token: Callable[[str], bool]) -> str:
-    param, value = structure.param, structure.value
+def _constraint_grammar(constraint: OutputConstraint, is_token: Callable[[str], bool]) -> str:
+    param = constraint.param
+    value = constraint.value
     try:
-        match structure.kind:
+        match constraint.kind:
             case "json":
-                return f"start: {_json(value, param)}"
+                return f"start: {_json_rule(value, param)}"
             case "regex":
                 return LLMatcher.grammar_from_regex(value)
             case "choice":
@@ -62,69 +69,76 @@ def _of_structure(structure: OutputConstraint, is_token: Callable[[str], bool]) 
                 _check_limit(param, "characters", len(value), MAX_SOURCE_CHARACTERS)
                 return grammar_from("ebnf", value)
             case "structural_tag":
-                return _of_tags(value, param, is_token)
+                return _structural_tag_grammar(value, param, is_token)
     except ValueError as error:
         raise invalid(param, f"`{param}` is no valid grammar: {error!s:.300}") from error
 
 
-def _of_tags(value: dict[str, Any], param: str, is_token: Callable[[str], bool]) -> str:
-    tags, triggers = [], [trigger for trigger in value["triggers"] if trigger]
+def _structural_tag_grammar(value: dict[str, Any], param: str, is_token: Callable[[str], bool]) -> str:
+    tags = []
+    triggers = [trigger for trigger in value["triggers"] if trigger]
     for each in value["structures"]:
         trigger = next((trigger for trigger in triggers if each["begin"].startswith(trigger)), None)
         if trigger is None:
             raise ValueError(f"no trigger starts {each['begin']!r:.80}")
         tags.append(
-            StructTag(trigger=trigger, begin=each["begin"], grammar=_styled(each["schema"], param), end=each["end"])
+            StructTag(
+                trigger=trigger, begin=each["begin"], grammar=_checked_schema(each["schema"], param), end=each["end"]
+            )
         )
     return StructTag.to_grammar(
         tags, assume_special=all(is_token(tag.trigger) for tag in tags if tag.trigger.endswith(">"))
     )
 
 
-def _calls(chat: Chat) -> str:
+def _tool_calls_rules(chat: Chat) -> str:
+    """Returns the rule `calls`, which matches a JSON array of tool calls, and the rules that it uses."""
     more = "" if chat.max_calls == 1 else '(", " call)*'
     names = [f"call_{index}" for index in range(len(chat.callable_tools))]
     rules = [f'calls: "[" call {more} "]"', f"call: {' | '.join(names)}"]
-    return "\n".join([*rules, *map(_call, names, chat.callable_tools)])
+    return "\n".join([*rules, *map(_tool_call_rule, names, chat.callable_tools)])
 
 
-def _call(rule: str, tool: Tool) -> str:
+def _tool_call_rule(rule: str, tool: Tool) -> str:
     head = _literal(f'{{"name": {_literal(tool.name)}, "arguments": ')
     schema: dict[str, Any] = {"type": "object"} | tool.parameters if tool.parameters else _NO_PARAMETERS
     if schema["type"] != "object":
         raise invalid("tools", f"the parameters of `{tool.name}` in `tools` should have the type object")
     if "properties" in schema:  # A function takes no argument that it does not list.
         schema = _NO_PARAMETERS | schema
-    return f'{rule}: {head} {rule}_arguments "}}"\n{rule}_arguments: {_json(schema, "tools")}'
+    return f'{rule}: {head} {rule}_arguments "}}"\n{rule}_arguments: {_json_rule(schema, "tools")}'
 
 
 def _literal(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)
 
 
-def _json(schema: dict[str, Any], param: str) -> str:
-    return f"%json {json.dumps(_styled(schema, param))}"
+def _json_rule(schema: dict[str, Any], param: str) -> str:
+    return f"%json {json.dumps(_checked_schema(schema, param))}"
 
 
-def _styled(schema: dict[str, Any], param: str) -> dict[str, Any]:
-    level, subschemas, enum_values = [schema], 0, 0
+def _checked_schema(schema: dict[str, Any], param: str) -> dict[str, Any]:
+    """Checks a JSON schema against the limits on its size, and returns it with the fixed white space."""
+    level = [schema]
+    subschemas = 0
+    enum_values = 0
     for _ in range(MAX_DEPTH):
         subschemas += len(level)
         enum_values += sum(len(each["enum"]) for each in level if isinstance(each.get("enum"), list))
         _check_limit(param, "subschemas", subschemas, MAX_SUBSCHEMAS)
         _check_limit(param, "enum values", enum_values, MAX_ENUM_VALUES)
-        level = [child for each in level for child in _children(each) if isinstance(child, dict)]
+        level = [child for each in level for child in _subschemas(each) if isinstance(child, dict)]
     if level:
         raise invalid(param, f"`{param}` nests schemas deeper than {MAX_DEPTH}")
     return schema | {"x-guidance": _JSON_STYLE}
 
 
-def _children(schema: dict[str, Any]) -> Sequence[object]:
+def _subschemas(schema: dict[str, Any]) -> Sequence[object]:
     found: list[object] = []
     for keyword, value in schema.items():
-        if keyword in _HOLD_NAMED_SCHEMAS and isinstance(value, dict):
+        if keyword in _KEYWORDS_WITH_NAMED_SCHEMAS and isinstance(value, dict):
             found += value.values()
-        elif keyword not in _HOLD_DATA:
+        elif keyword not in _KEYWORDS_WITH_DATA:
             found += value if isinstance(value, list) else [value]
     return found
 

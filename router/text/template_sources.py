@@ -1,4 +1,4 @@
-"""Finds the text of a model's chat templates: from `--chat-template`, else the checkpoint, else pd's own."""
+"""Finds a model's chat templates: in --chat-template, or else in the checkpoint, or else among pd's own."""
 
 import json
 import os
@@ -22,7 +22,7 @@ class TemplateSource:
 
 
 Sources = dict[str, TemplateSource]
-"""By name. A chat with tools takes `tool_use` if there is one, and every other chat takes `default`."""
+"""Templates by name. A chat with tools takes `tool_use` if there is one, and every other chat takes `default`."""
 
 
 def find_templates(setting: str | None, files: ModelFiles, model_type: str) -> Sources:
@@ -36,9 +36,11 @@ def find_templates(setting: str | None, files: ModelFiles, model_type: str) -> S
 
 
 def _stored_templates(files: ModelFiles) -> Sources:
-    """As in transformers, any template file replaces all the templates in tokenizer_config.json.
+    """Returns the checkpoint's templates.
 
-    transformers' tokenizers do not read chat_template.json, and its processors do. So that file comes last.
+    As in transformers, any template file replaces all those in tokenizer_config.json.
+
+    chat_template.json comes last, because only transformers' processors read it, and its tokenizers do not.
     """
     sources = {name: _read_source(path) for file, name in TEMPLATE_FILES.items() if (path := files.optional(file))}
     sources = sources or _templates_in(files.optional_json(TOKENIZER_CONFIG), TOKENIZER_CONFIG)
@@ -46,6 +48,7 @@ def _stored_templates(files: ModelFiles) -> Sources:
 
 
 def _given_templates(setting: str) -> Sources:
+    """Returns the templates of --chat-template, which is a path or the text itself, as Jinja or as JSON."""
     path = Path(os.path.expanduser(setting))  # noqa: PTH111 (pathlib's forms raise on odd names)
     if setting and os.path.exists(path):  # noqa: PTH110
         origin = f"--chat-template {path}"
@@ -70,7 +73,7 @@ def _given_templates(setting: str) -> Sources:
 
 
 def _templates_in(fields: dict[str, Any], origin: str) -> Sources:
-    """`chat_template` is one template, a list of names and templates, or an object from names to templates."""
+    """Reads the key `chat_template`: one template, a list of names and templates, or an object of them by name."""
     value = fields.get("chat_template")
     if value is None:
         return {}

@@ -19,18 +19,21 @@ WINDOW_CHARACTERS = 2**16
 
 _MARGIN = 1.25
 _TOKENS_PER_CUT = 64
-"""With the margin, far more than the cuts add to an estimate."""
+"""An allowance for the tokens that a cut adds to a window. With the margin, it is far more than enough."""
 
 
 def tokenize(model: ModelTokenizer, text: str, add_special_tokens: bool) -> list[int]:
+    """Returns the text's token ids, or raises a 400 if the text is too large to be worth tokenizing."""
     size = len(text.encode())
     if size > ALWAYS_TOKENIZED_BYTES and _is_far_too_long(model, text):
         message = (
-            f"This model's maximum context length is {model.max_model_len} tokens. The prompt has {size} bytes, and more "
-            f"tokens than that. Such a text is counted only up to {ALWAYS_TOKENIZED_BYTES} bytes; shorten or split it."
+            f"This model's maximum context length is {model.max_model_len} tokens. The prompt has {size} bytes, "
+            f"and more tokens than that. Such a text is counted only up to {ALWAYS_TOKENIZED_BYTES} bytes; "
+            "shorten or split it."
         )
         raise RequestError(400, message, code="context_length_exceeded")
-    if size > (limit := max(ALWAYS_TOKENIZED_BYTES, MAX_BYTES_PER_TOKEN * model.max_model_len)):
+    limit = max(ALWAYS_TOKENIZED_BYTES, MAX_BYTES_PER_TOKEN * model.max_model_len)
+    if size > limit:
         message = f"the prompt has {size:,} bytes, and this model's limit is {limit:,}; shorten it, or send token ids"
         raise RequestError(400, message, code="context_length_exceeded")
     return model.encode(text, add_special_tokens)

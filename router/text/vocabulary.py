@@ -1,4 +1,4 @@
-"""Each token's bytes, and from them text that is never cut inside a character."""
+"""Incremental detokenization. It works on each token's bytes, so text is never cut inside a UTF-8 character."""
 
 import codecs
 import functools
@@ -15,9 +15,11 @@ _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 
 
 class Vocabulary:
+    """Maps each token id to its bytes, for byte-level and SentencePiece tokenizers."""
+
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
-        to_bytes = _spelling(tokenizer)
+        to_bytes = _choose_byte_decoder(tokenizer)
         self._bytes = {token: to_bytes(piece) for piece, token in tokenizer.get_vocab(False).items()}
         self._special: dict[int, str] = {}
         for token, added in tokenizer.get_added_tokens_decoder().items():
@@ -28,38 +30,38 @@ class Vocabulary:
             if added.special or tokenizer.decode([token]) != tokenizer.decode([token], skip_special_tokens=False):
                 self._special[token] = added.content
         self.longest_token = max(map(len, self._bytes.values()))
-        self.special_tokens_except = functools.cache(self._special_but)
+        self.special_tokens_except = functools.cache(self._special_tokens_except)
 
     def token_bytes(self, token: int) -> bytes:
-        """Models pad their vocabulary with ids that have no text."""
+        """Returns the token's bytes. They are empty for the ids with which a model pads its vocabulary."""
         return self._bytes.get(token, b"")
 
     def first_token_bytes(self, token: int) -> bytes:
-        """The token's bytes at the start of a text, where SentencePiece drops the space that encoding adds."""
-        spelling = self.token_bytes(token)
-        if not spelling.startswith(b" "):
-            return spelling
+        """Returns the token's bytes at the start of a text, where SentencePiece drops the space that encoding adds."""
+        data = self.token_bytes(token)
+        if not data.startswith(b" "):
+            return data
         alone = self._tokenizer.decode([token], skip_special_tokens=False).encode()
-        return alone if alone.strip(b" ") == spelling.strip(b" ") else spelling
+        return alone if alone.strip(b" ") == data.strip(b" ") else data
 
     def name(self, token: int) -> str:
-        """As OpenAI spells a token in logprobs."""
-        spelling = self.token_bytes(token)
+        """Returns the token as OpenAI writes it in logprobs: as text, or as escaped bytes if it is not valid UTF-8."""
+        data = self.token_bytes(token)
         try:
-            return spelling.decode()
+            return data.decode()
         except UnicodeDecodeError:
-            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in spelling)
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
 
-    def _special_but(self, markup: tuple[str, ...]) -> frozenset[int]:
-        """The special tokens, less those that a parser must see."""
+    def _special_tokens_except(self, markup: tuple[str, ...]) -> frozenset[int]:
+        """Returns the special tokens, without those that occur in `markup`, which a parser must see."""
         return frozenset(token for token, text in self._special.items() if not any(text in tag for tag in markup))
 
 
 class Detokenizer:
-    """Holds back an unfinished character. The pieces join to the same text however tokens are grouped."""
+    """Turns tokens into text one at a time, and holds back an unfinished character. Tokens in `hidden` give no text."""
 
     def __init__(self, vocabulary: Vocabulary, hidden: frozenset[int], *, starts_text: bool = False) -> None:
-        """`starts_text`: the tokens begin a text, and do not continue one."""
+        """`starts_text` is True if the tokens begin a text, and False if they continue one."""
         self._at_start = starts_text
         self._vocabulary = vocabulary
         self._hidden = hidden
@@ -68,17 +70,19 @@ class Detokenizer:
     def add(self, token: int) -> str:
         if token in self._hidden:
             return ""
-        spelling = self._vocabulary.token_bytes(token)
-        if self._at_start and spelling:
+        data = self._vocabulary.token_bytes(token)
+        if self._at_start and data:
             self._at_start = False
-            spelling = self._vocabulary.first_token_bytes(token)
-        return self._decoder.decode(spelling)
+            data = self._vocabulary.first_token_bytes(token)
+        return self._decoder.decode(data)
 
     def finish(self) -> str:
+        """Returns what was held back, as a replacement character."""
         return self._decoder.decode(b"", final=True)
 
 
-def _spelling(tokenizer: Tokenizer) -> Callable[[str], bytes]:
+def _choose_byte_decoder(tokenizer: Tokenizer) -> Callable[[str], bytes]:
+    """Returns the function that turns one of this tokenizer's pieces into bytes."""
     decoder: Any = tokenizer.decoder
     description = json.loads(decoder.__getstate__()) if decoder is not None else {"type": "none"}
     kinds = {step["type"] for step in description.get("decoders", [description])}
@@ -90,9 +94,9 @@ def _spelling(tokenizer: Tokenizer) -> Callable[[str], bytes]:
 
 
 def _byte_level() -> Callable[[str], bytes]:
-    """A printable byte stands for itself, and the others are numbered from U+0100."""
-    hidden = [byte for byte in range(256) if byte <= 0x20 or 0x7F <= byte <= 0xA0 or byte == 0xAD]
-    table = {0x100 + index: byte for index, byte in enumerate(hidden)}
+    """Returns the decoder of byte-level BPE. A printable byte stands for itself, and the others count from U+0100."""
+    unprintable = [byte for byte in range(256) if byte <= 0x20 or 0x7F <= byte <= 0xA0 or byte == 0xAD]
+    table = {0x100 + index: byte for index, byte in enumerate(unprintable)}
 
     def to_bytes(piece: str) -> bytes:
         try:

@@ -1,4 +1,4 @@
-"""The fields that make up a chat: messages, tools, and what the template is told."""
+"""The fields of a chat body: messages, tools, reasoning options and template variables."""
 
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal
@@ -14,13 +14,15 @@ from router.api.validation import ApiModel, resolve_synonyms
 from router.errors import invalid, unavailable
 from router.query import Chat, ConversationMessage, FunctionCall, Tool
 
-_OWN_VARIABLES = ("messages", "tools", "add_generation_prompt")
+_RESERVED_VARIABLES = ("messages", "tools", "add_generation_prompt")
 _THINKING_FIELDS = ("reasoning_effort", "enable_thinking", "thinking", "reasoning")
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 
 class Part(ApiModel):
+    """One part of a message's content. Only text and refusals are supported."""
+
     type: Literal["text", "refusal", "image_url", "input_audio", "file", "audio_url", "video_url"]
     text: str | None = None
     refusal: str | None = None
@@ -40,6 +42,8 @@ class CalledFunction(ApiModel):
 
 
 class ToolCall(ApiModel):
+    """A tool call in an earlier assistant message."""
+
     id: str = ""
     index: int | None = None
     type: Literal["function"] = "function"
@@ -47,6 +51,8 @@ class ToolCall(ApiModel):
 
 
 class ChatMessage(ApiModel):
+    """One message of the conversation."""
+
     unsupported = UNSUPPORTED_MESSAGE_FIELDS
 
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
@@ -60,7 +66,7 @@ class ChatMessage(ApiModel):
 
     @field_validator("content", mode="before", json_schema_input_type=str | list[Part] | None)
     @classmethod
-    def _text_is_one_part(cls, content: Any) -> Any:
+    def _wrap_text_content(cls, content: Any) -> Any:
         if not isinstance(content, str | list):
             raise ValueError("Input should be a string or a list of parts")
         return [{"type": "text", "text": content}] if isinstance(content, str) else content
@@ -85,6 +91,8 @@ class ChatMessage(ApiModel):
 
 
 class Function(ApiModel):
+    """A function that the model may call."""
+
     unsupported = UNSUPPORTED_TOOL_FIELDS
 
     name: str = Field(pattern=r"^[^\s\"<>\\]{1,128}$")
@@ -105,6 +113,8 @@ class FunctionName(ApiModel):
 
 
 class ToolChoice(ApiModel):
+    """Whether the model may or must call a tool, and which."""
+
     type: Literal["none", "auto", "required", "function"] = "function"
     function: FunctionName | None = None
 
@@ -134,6 +144,8 @@ class Reasoning(ApiModel):
 
 
 class ChatFields(ApiModel):
+    """The fields that describe a chat, which /v1/chat/completions and /tokenize share."""
+
     messages: list[ChatMessage] = Field(min_length=1, max_length=10_000, fail_fast=True)
     tools: list[ChatTool] = Field(default=[], max_length=512, fail_fast=True)
     tool_choice: ToolChoice = Field(default="auto", validate_default=True)
@@ -149,13 +161,13 @@ class ChatFields(ApiModel):
         "tool_choice", mode="before", json_schema_input_type=Literal["none", "auto", "required"] | ToolChoice
     )
     @classmethod
-    def _a_word_is_a_type(cls, choice: Any) -> Any:
+    def _wrap_tool_choice(cls, choice: Any) -> Any:
         if isinstance(choice, str) and choice not in ("none", "auto", "required"):
             raise ValueError("Input should be 'none', 'auto', 'required' or an object that names a function")
         return {"type": choice} if isinstance(choice, str) else choice
 
     def unknown_fields(self, path: str = "") -> Iterator[str]:
-        """`strict` is honoured only where a grammar makes the calls."""
+        """Also yields a tool's `strict` where no grammar enforces the calls, since it is not honoured there."""
         yield from super().unknown_fields(path)
         for index, tool in enumerate(self.tools):
             if tool.function.strict and self.tool_choice.type == "auto":
@@ -163,7 +175,7 @@ class ChatFields(ApiModel):
 
     def to_chat(self) -> Chat:
         variables = self.chat_template_kwargs
-        for name in variables.keys() & _OWN_VARIABLES:
+        for name in variables.keys() & _RESERVED_VARIABLES:
             raise invalid(
                 "chat_template_kwargs", f"`chat_template_kwargs` cannot set `{name}`; the request's field does"
             )
@@ -178,7 +190,7 @@ class ChatFields(ApiModel):
         return Chat(
             messages=tuple(message.read(f"messages[{index}]") for index, message in enumerate(self.messages)),
             tools=tools,
-            callable_tools=self._callable(tools),
+            callable_tools=self._callable_tools(tools),
             must_call=choice in ("required", "function"),
             max_calls=1 if choice == "function" or not self.parallel_tool_calls else None,
             thinking=thinking,
@@ -188,7 +200,10 @@ class ChatFields(ApiModel):
         )
 
     def _thinking(self) -> tuple[bool | None, Effort | None]:
-        """Returns whether the model is asked to think, and how hard. A switch beats what an effort implies."""
+        """Returns whether the model is asked to reason, and with what effort.
+
+        An explicit switch overrides what an effort implies.
+        """
         is_on = resolve_synonyms(
             {
                 "enable_thinking": self.enable_thinking,
@@ -209,7 +224,8 @@ class ChatFields(ApiModel):
             is_on = effort != "none"
         return is_on, effort
 
-    def _callable(self, tools: tuple[Tool, ...]) -> tuple[Tool, ...]:
+    def _callable_tools(self, tools: tuple[Tool, ...]) -> tuple[Tool, ...]:
+        """Returns the tools that `tool_choice` lets the reply call."""
         choice = self.tool_choice
         if choice.type == "function":
             name = choice.function.name if choice.function else None

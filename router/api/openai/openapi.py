@@ -1,4 +1,4 @@
-"""The OpenAPI document. Bodies come from the models that read them."""
+"""Generates /openapi.json. The schemas of the bodies come from the pydantic models that validate them."""
 
 from importlib.metadata import version
 
@@ -30,14 +30,14 @@ _LOSSY = {
 
 
 def openapi_document() -> Json:
-    bodies = [body for _, forms, _ in _POSTS.values() for body in forms]
+    bodies = [body for _, body_types, _ in _POSTS.values() for body in body_types]
     references, schemas = models_json_schema(
         [(body, "validation") for body in bodies], ref_template="#/components/schemas/{model}"
     )
 
     paths = {path: {"get": _operation(summary, keys)} for path, (summary, keys) in _GETS.items()}
-    for path, (summary, forms, keys) in _POSTS.items():
-        schema = {"anyOf": [references[form, "validation"] for form in forms]}
+    for path, (summary, body_types, keys) in _POSTS.items():
+        schema = {"anyOf": [references[body_type, "validation"] for body_type in body_types]}
         body = {"required": True, "content": {"application/json": {"schema": schema}}}
         paths[path] = {"post": _operation(summary, keys) | {"requestBody": body}}
         if path.startswith("/v1"):
@@ -55,6 +55,8 @@ def openapi_document() -> Json:
 
 
 def _operation(summary: str, keys: list[str]) -> Json:
+    """Describes one route. `keys` are those that its successful reply always has."""
+
     def reply(description: str, required: list[str]) -> Json:
         schema = {"type": "object", "required": required}
         return {"description": description, "content": {"application/json": {"schema": schema}}}

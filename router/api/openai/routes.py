@@ -36,37 +36,45 @@ from router.limits.thread_pools import SizedThreadPools
 from router.query import Query
 from router.text.model import ModelTokenizer
 
-_NAMED_FIELDS = 32
+_MAX_UNKNOWN_FIELDS_NAMED = 32
 _PARSED_INLINE_BYTES = 8192
-"""A body of up to this size is parsed in about the time of a hop to a thread and back."""
+"""A body of up to this size is parsed on the event loop, which takes about as long as a hop to a thread and back."""
 
 _WORK_BYTES_PER_PROMPT = 128
-"""Planning even an empty prompt takes about as long as tokenizing this much text."""
+"""Processing even an empty prompt takes about as long as tokenizing this much text."""
 
 _BYTES_PER_QUEUED_TOKEN = 8
 _BYTES_PER_RUNNING_TOKEN = 256
-"""A request that has its lease is not charged this much for each prompt token, since the nodes' KV bounds those."""
+"""Once a request has its lease, its reservation shrinks by this much for each prompt token, since the nodes' KV
+capacity bounds such requests."""
 
-Kind = TypeVar("Kind", bound=ModelField)
+BodyType = TypeVar("BodyType", bound=ModelField)
 Result = TypeVar("Result")
 
 
 class OpenAiRoutes:
-    """What grows with a body or a reply runs in a lane, so that it holds up no other client."""
+    """The route handlers.
+
+    Work that grows with a body or a reply runs in a thread pool, so that it holds up no other client.
+    """
 
     def __init__(
-        self, settings: ApiSettings, model: ModelTokenizer, gate: InputProcessor, generator: GenerationService
+        self,
+        settings: ApiSettings,
+        model: ModelTokenizer,
+        input_processor: InputProcessor,
+        generation_service: GenerationService,
     ) -> None:
         self._settings = settings
         self._model = model
-        self._gate = gate
-        self._generator = generator
+        self._input_processor = input_processor
+        self._generation_service = generation_service
         self._created = int(time.time())
 
         trimmer = MallocTrimmer()
-        self._lanes = SizedThreadPools(trimmer)
+        self._thread_pools = SizedThreadPools(trimmer)
         self._memory = RequestMemory(trimmer)
-        self._transfers = BodyIO(trimmer)
+        self._body_io = BodyIO(trimmer)
 
     def route_table(self) -> list[web.RouteDef]:
         return [
@@ -79,110 +87,117 @@ class OpenAiRoutes:
         ]
 
     async def _models(self, request: web.Request) -> web.StreamResponse:
-        return web.json_response({"object": "list", "data": list(map(self._card, self._model.names))})
+        return web.json_response({"object": "list", "data": list(map(self._model_card, self._model.names))})
 
     async def _one_model(self, request: web.Request) -> web.StreamResponse:
         self._check_model(request.match_info["name"])
-        return web.json_response(self._card(request.match_info["name"]))
+        return web.json_response(self._model_card(request.match_info["name"]))
 
     async def _chat(self, request: web.Request) -> web.StreamResponse:
-        return await self._answer(request, ChatBody, ChatResponseBuilder)
+        return await self._generate(request, ChatBody, ChatResponseBuilder)
 
     async def _completion(self, request: web.Request) -> web.StreamResponse:
-        return await self._answer(request, CompletionBody, CompletionResponseBuilder)
+        return await self._generate(request, CompletionBody, CompletionResponseBuilder)
 
     async def _tokenize(self, request: web.Request) -> web.StreamResponse:
-        def choose_form(fields: Json) -> type[TokenizeBody]:
+        def choose_body_type(fields: Json) -> type[TokenizeBody]:
             return TokenizeChatBody if fields.get("messages") is not None else TokenizeTextBody
 
         def tokenize(body: TokenizeBody) -> bytes:
-            tokens, _ = self._gate.encode(body.to_prompt(), body.add_special_tokens)
+            tokens, _ = self._input_processor.encode(body.to_prompt(), body.add_special_tokens)
             names = self._model.token_strings(tokens) if body.return_token_strs else None
             counts = {"count": len(tokens), "max_model_len": self._model.max_model_len}
             return json.dumps(counts | {"tokens": tokens, "token_strs": names}).encode()
 
-        return await self._transfers.send_json(request, await self._convert(request, choose_form, tokenize))
+        return await self._body_io.send_json(request, await self._convert(request, choose_body_type, tokenize))
 
     async def _detokenize(self, request: web.Request) -> web.StreamResponse:
         def detokenize(body: DetokenizeBody) -> bytes:
-            self._gate.check_ids("tokens", body.tokens)
+            self._input_processor.check_ids("tokens", body.tokens)
             size = sum(len(self._model.vocabulary.token_bytes(token)) for token in body.tokens)
             if size > MAX_BODY_BYTES:
                 raise invalid("tokens", f"`tokens` make {size:,} bytes of text; the limit is {MAX_BODY_BYTES:,}")
             return json.dumps({"prompt": self._model.decode(body.tokens)}).encode()
 
         reply = await self._convert(request, lambda _: DetokenizeBody, detokenize)
-        return await self._transfers.send_json(request, reply)
+        return await self._body_io.send_json(request, reply)
 
     async def _convert(
-        self, request: web.Request, choose_form: Callable[[Json], type[Kind]], convert: Callable[[Kind], bytes]
+        self,
+        request: web.Request,
+        choose_body_type: Callable[[Json], type[BodyType]],
+        convert: Callable[[BodyType], bytes],
     ) -> bytes:
-        """Reads a body, and makes its reply in a lane."""
+        """Serves a route that needs no node: reads the body, and runs `convert` on it in a thread pool."""
         with self._memory.reserve() as reservation:
-            body, size = await self._read(request, choose_form, reservation)
-            return await self._lanes.run(size, lambda: convert(body), reservation.made_at)
+            body, size = await self._read_body(request, choose_body_type, reservation)
+            return await self._thread_pools.run(size, lambda: convert(body), reservation.made_at)
 
-    async def _answer(
-        self, request: web.Request, form: type[GenerationBody], kind: type[ResponseBuilder]
+    async def _generate(
+        self, request: web.Request, body_type: type[GenerationBody], builder_type: type[ResponseBuilder]
     ) -> web.StreamResponse:
+        """Serves a chat or a completion, from reading its body to writing the end of its reply."""
         with self._memory.reserve() as reservation:
-            body, size = await self._read(request, lambda _: form, reservation)
-            query = await self._parse(size, body.to_query, reservation)
+            body, size = await self._read_body(request, lambda _: body_type, reservation)
+            query = await self._run_parser(size, body.to_query, reservation)
             if client := client_id_of(request):
                 query = replace(query, client=client)
             if request.transport is not None:
-                # A reply counts as finished only once the kernel has all of it. With 0, TLS would pause when empty.
+                # Writes wait until the kernel has every byte, so that a reply counts as finished only then.
+                # The limit is not 0, at which TLS would pause even with an empty buffer.
                 request.transport.set_write_buffer_limits(high=1, low=0)
 
             request_id = response_headers(request)[REQUEST_ID_HEADER]
-            make_plans = partial(self._plan, query, size, reservation)
-            async with self._generator.generate(request_id, query, make_plans) as generation:
+            tokenize = partial(self._process_input, query, size, reservation)
+            async with self._generation_service.generate(request_id, query, tokenize) as generation:
                 reservation.shrink_by(_BYTES_PER_RUNNING_TOKEN * generation.usage.prompt_tokens)
-                reply = kind(body, self._model, generation, force_usage=self._settings.force_include_usage)
+                builder = builder_type(body, self._model, generation, force_usage=self._settings.force_include_usage)
                 if body.stream:
-                    return await stream_response(request, reply, generation, self._lanes)
-                return await self._transfers.send_json(request, await self._collect(reply, generation))
+                    return await stream_response(request, builder, generation, self._thread_pools)
+                return await self._body_io.send_json(request, await self._collect(builder, generation))
 
-    async def _plan(self, query: Query, size: int, reservation: MemoryReservation) -> list[TokenizedPrompt]:
-        """Passes a query through the gate, in a lane, and reserves the memory of its tokens."""
+    async def _process_input(self, query: Query, size: int, reservation: MemoryReservation) -> list[TokenizedPrompt]:
+        """Tokenizes a query in a thread pool, and reserves the memory of its tokens."""
         work_size = size + _WORK_BYTES_PER_PROMPT * len(query.prompts)
-        plans = await self._lanes.run(work_size, partial(self._gate.process, query), reservation.made_at)
-        reservation.resize(reservation.size + _BYTES_PER_QUEUED_TOKEN * sum(len(plan.tokens) for plan in plans))
-        return plans
+        prompts = await self._thread_pools.run(
+            work_size, partial(self._input_processor.process, query), reservation.made_at
+        )
+        reservation.resize(reservation.size + _BYTES_PER_QUEUED_TOKEN * sum(len(prompt.tokens) for prompt in prompts))
+        return prompts
 
-    async def _collect(self, reply: ResponseBuilder, generation: Generation) -> bytes:
-        """Waits for all of a reply that is not streamed."""
-        pieces = []
+    async def _collect(self, builder: ResponseBuilder, generation: Generation) -> bytes:
+        """Waits for the whole of a non-streaming reply, and returns it as JSON."""
+        deltas = []
         while not generation.is_done:
-            pieces += await generation.take()
-        size = reply.work_size(pieces)
-        return await self._lanes.run(size, lambda: reply.full_response_json(pieces), time.monotonic())
+            deltas += await generation.take()
+        size = builder.work_size(deltas)
+        return await self._thread_pools.run(size, lambda: builder.full_response_json(deltas), time.monotonic())
 
-    async def _parse(self, size: int, work: Callable[[], Result], reservation: MemoryReservation) -> Result:
-        return work() if size <= _PARSED_INLINE_BYTES else await self._lanes.run(size, work, reservation.made_at)
+    async def _run_parser(self, size: int, work: Callable[[], Result], reservation: MemoryReservation) -> Result:
+        return work() if size <= _PARSED_INLINE_BYTES else await self._thread_pools.run(size, work, reservation.made_at)
 
-    async def _read(
-        self, request: web.Request, choose_form: Callable[[Json], type[Kind]], reservation: MemoryReservation
-    ) -> tuple[Kind, int]:
-        """Returns the checked body and its size in bytes, and reserves the memory that it holds."""
-        raw = await self._transfers.read_body(request)
+    async def _read_body(
+        self, request: web.Request, choose_body_type: Callable[[Json], type[BodyType]], reservation: MemoryReservation
+    ) -> tuple[BodyType, int]:
+        """Returns the validated body and its size in bytes, and reserves the memory that it holds."""
+        raw = await self._body_io.read_body(request)
         if is_overloaded(request):
             raise overloaded("this router has as many connections with a request in hand as it can hold")
         reservation.resize(len(raw))
 
-        def parse() -> tuple[Kind, list[str], int]:
+        def parse() -> tuple[BodyType, list[str], int]:
             footprint = measure_json(raw) if len(raw) > _PARSED_INLINE_BYTES else len(raw)
             fields = load_json(raw)
-            body = validate(choose_form(fields), fields)
+            body = validate(choose_body_type(fields), fields)
             self._check_model(body.model)
             return body, list(body.unknown_fields()), footprint
 
-        body, unknown, footprint = await self._parse(len(raw), parse, reservation)
+        body, unknown, footprint = await self._run_parser(len(raw), parse, reservation)
         reservation.resize(footprint)
         if unknown and self._settings.strict_fields:
             raise invalid(unknown[0][:200], f"`{unknown[0]:.200}` is not a field that this server knows")
         if unknown:
-            names = (quote(name[:80], safe="[]")[:80] for name in itertools.islice(unknown, _NAMED_FIELDS))
+            names = (quote(name[:80], safe="[]")[:80] for name in itertools.islice(unknown, _MAX_UNKNOWN_FIELDS_NAMED))
             response_headers(request)[UNKNOWN_FIELDS_HEADER] = ", ".join(names)
         return body, len(raw)
 
@@ -192,6 +207,6 @@ class OpenAiRoutes:
             message = f"the model {name!r:.200} is not served here; this cluster serves {served}"
             raise RequestError(404, message, code="model_not_found", param="model")
 
-    def _card(self, name: str) -> Json:
+    def _model_card(self, name: str) -> Json:
         own = {"max_model_len": self._model.max_model_len, "eos_token_ids": self._model.stop_tokens}
         return {"id": name, "object": "model", "created": self._created, "owned_by": "pd"} | own

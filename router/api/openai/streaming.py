@@ -1,4 +1,4 @@
-"""A reply as server-sent events."""
+"""Streams a reply as OpenAI's chunks, in server-sent events."""
 
 import json
 import time
@@ -17,67 +17,73 @@ from router.limits.thread_pools import SizedThreadPools
 from router.text.parsers.stream import TextDelta
 
 _INLINE_TOKENS = 64
-_BLANK = "\0"
+"""Deltas with up to this many tokens in all are rendered on the event loop."""
+
+_PLACEHOLDER = "\0"
 _to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
-class _Renderer:
-    """Most events differ from their choice's others only in their text, so what surrounds that is made once."""
+class _ChunkRenderer:
+    """Renders deltas as events.
 
-    def __init__(self, reply: ResponseBuilder, lanes: SizedThreadPools) -> None:
-        self._lanes = lanes
-        self._reply = reply
-        self._frames: dict[tuple[int, tuple[str, ...]], tuple[str, str]] = {}
+    Most chunks of a choice differ only in their text, so the JSON around it is encoded once.
+    """
 
-    async def render(self, pieces: list[ChoiceDelta]) -> str:
-        events = map(self._event, pieces)
-        if sum([len(piece.tokens) for piece in pieces]) <= _INLINE_TOKENS:
+    def __init__(self, builder: ResponseBuilder, thread_pools: SizedThreadPools) -> None:
+        self._thread_pools = thread_pools
+        self._builder = builder
+        self._templates: dict[tuple[int, tuple[str, ...]], tuple[str, str]] = {}
+
+    async def render(self, deltas: list[ChoiceDelta]) -> str:
+        events = map(self._event, deltas)
+        if sum([len(delta.tokens) for delta in deltas]) <= _INLINE_TOKENS:
             return "".join(events)
-        return await self._lanes.run(self._reply.work_size(pieces), lambda: "".join(events), time.monotonic())
+        return await self._thread_pools.run(self._builder.work_size(deltas), lambda: "".join(events), time.monotonic())
 
-    def _event(self, piece: ChoiceDelta) -> str:
-        is_content = len(piece.deltas) == 1 and piece.deltas[0].kind == "content"
-        if not is_content or piece.finish or self._reply.shows_logprobs or self._reply.counts_in_each_chunk:
-            return _events([self._reply.chunk(piece)])
-        kind = piece.choice, self._reply.lossy
-        if kind not in self._frames:
-            sample = ChoiceDelta(piece.choice, deltas=[TextDelta("content", _BLANK)])
-            before, _, after = _events([self._reply.chunk(sample)]).rpartition(_to_json(_BLANK))
-            self._frames[kind] = before, after
-        before, after = self._frames[kind]
-        return before + _to_json(piece.deltas[0].text) + after
+    def _event(self, delta: ChoiceDelta) -> str:
+        is_content = len(delta.parts) == 1 and delta.parts[0].kind == "content"
+        if not is_content or delta.finish or self._builder.shows_logprobs or self._builder.counts_in_each_chunk:
+            return _events([self._builder.chunk(delta)])
+        key = delta.choice, self._builder.lossy
+        if key not in self._templates:
+            sample = ChoiceDelta(delta.choice, parts=[TextDelta("content", _PLACEHOLDER)])
+            before, _, after = _events([self._builder.chunk(sample)]).rpartition(_to_json(_PLACEHOLDER))
+            self._templates[key] = before, after
+        before, after = self._templates[key]
+        return before + _to_json(delta.parts[0].text) + after
 
 
 async def stream_response(
-    request: web.Request, reply: ResponseBuilder, generation: Generation, lanes: SizedThreadPools
+    request: web.Request, builder: ResponseBuilder, generation: Generation, thread_pools: SizedThreadPools
 ) -> web.StreamResponse:
+    """Streams a generation to its end. An error after the headers is sent as the last event before `[DONE]`."""
     response = web.StreamResponse(headers=SSE_HEADERS)
-    with closing(EventStreamWriter(request, response, generation.wake)) as outlet:
+    with closing(EventStreamWriter(request, response, generation.wake)) as writer:
         try:
             await response.prepare(request)
-            await _send_events(request, outlet, reply, generation, lanes)
+            await _send_events(request, writer, builder, generation, thread_pools)
         except ConnectionError:
-            outlet.drop_client()
+            writer.drop_client()
     return response
 
 
 async def _send_events(
     request: web.Request,
-    outlet: EventStreamWriter,
-    reply: ResponseBuilder,
+    writer: EventStreamWriter,
+    builder: ResponseBuilder,
     generation: Generation,
-    lanes: SizedThreadPools,
+    thread_pools: SizedThreadPools,
 ) -> None:
-    renderer = _Renderer(reply, lanes)
+    renderer = _ChunkRenderer(builder, thread_pools)
     try:
-        await outlet.write(_events(reply.first_chunks()))
+        await writer.write(_events(builder.first_chunks()))
         while not generation.is_done:
-            await outlet.write(await renderer.render(await generation.take()))
-        last = reply.last_chunks()
+            await writer.write(await renderer.render(await generation.take()))
+        last = builder.last_chunks()
     except RequestError as error:
         record_failure(request, error)
         last = [error_body(error)]
-    await outlet.write(_events(last) + "data: [DONE]\n\n")
+    await writer.write(_events(last) + "data: [DONE]\n\n")
 
 
 def _events(events: Iterable[Json]) -> str:

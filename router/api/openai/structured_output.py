@@ -16,6 +16,8 @@ _ANY_OBJECT = {"type": "object"}
 
 
 class NamedSchema(ApiModel):
+    """The `json_schema` object of `response_format`."""
+
     name: str | None = None
     description: str | None = None
     schema_: Schema = Field(default=_ANY_OBJECT, alias="schema")
@@ -23,16 +25,20 @@ class NamedSchema(ApiModel):
 
 
 class Tag(ApiModel):
+    """A span of the reply between two markers, whose content follows a JSON schema."""
+
     begin: str
     schema_: Schema = Field(alias="schema")
     end: str
 
 
 class Tags(ApiModel):
+    """Structural tags: the reply is free text, until a trigger starts one of the structures."""
+
     structures: list[Tag] = Field(min_length=1, max_length=128, fail_fast=True)
     triggers: Texts = Field(max_length=128)
 
-    def structure(self, param: str) -> OutputConstraint:
+    def to_constraint(self, param: str) -> OutputConstraint:
         return OutputConstraint("structural_tag", self.model_dump(by_alias=True), param)
 
 
@@ -44,10 +50,12 @@ def _read_tags(text: str | None, param: str) -> OutputConstraint | None:
     for name in sorted(fields.keys() & UNSUPPORTED_STRUCTURED_OUTPUT_FIELDS):
         if fields[name] is not None:
             UNSUPPORTED_STRUCTURED_OUTPUT_FIELDS[name].check(fields[name], f"{param}.{name}")
-    return validate(Tags, fields, param).structure(param)
+    return validate(Tags, fields, param).to_constraint(param)
 
 
 class ResponseFormat(ApiModel):
+    """OpenAI's `response_format`, with the additions of vLLM and SGLang."""
+
     unsupported = UNSUPPORTED_STRUCTURED_OUTPUT_FIELDS
 
     type: Literal["text", "json_object", "json_schema", "structural_tag"]
@@ -56,7 +64,7 @@ class ResponseFormat(ApiModel):
     structures: Annotated[list[Tag], Field(fail_fast=True)] | None = None
     triggers: Texts | None = None
 
-    def structure(self) -> OutputConstraint | None:
+    def to_constraint(self) -> OutputConstraint | None:
         for name, value, needed in (
             ("json_schema", self.json_schema, "json_schema"),
             ("schema", self.schema_, "json_schema"),
@@ -66,7 +74,7 @@ class ResponseFormat(ApiModel):
             if value is not None and self.type != needed:
                 raise invalid("response_format.type", f"`response_format.{name}` needs the type {needed}")
         if self.type == "structural_tag":
-            return validate(Tags, self.model_dump(by_alias=True), "response_format").structure("response_format")
+            return validate(Tags, self.model_dump(by_alias=True), "response_format").to_constraint("response_format")
         if self.type == "json_schema":
             return OutputConstraint("json", self._schema(), "response_format")
         return OutputConstraint("json", _ANY_OBJECT, "response_format") if self.type == "json_object" else None
@@ -82,6 +90,8 @@ class ResponseFormat(ApiModel):
 
 
 class StructuredOutputs(ApiModel):
+    """vLLM's `structured_outputs` object."""
+
     unsupported = UNSUPPORTED_STRUCTURED_OUTPUT_FIELDS
 
     json_: Schema | None = Field(default=None, alias="json")
@@ -93,7 +103,7 @@ class StructuredOutputs(ApiModel):
 
     @field_validator("json_", mode="before", json_schema_input_type=Schema | str | None)
     @classmethod
-    def _may_be_text(cls, schema: Any) -> Any:
+    def _parse_json_text(cls, schema: Any) -> Any:
         return load_json(schema, "structured_outputs.json") if isinstance(schema, str) else schema
 
     def structures(self) -> list[OutputConstraint | None]:
@@ -108,6 +118,8 @@ class StructuredOutputs(ApiModel):
 
 
 class StructuredOutputFields(ApiModel):
+    """Every field of a body that can ask for structured output."""
+
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs = Field(default_factory=StructuredOutputs)
 
@@ -125,14 +137,15 @@ class StructuredOutputFields(ApiModel):
 
     @field_validator("guided_json", "json_schema", mode="before", json_schema_input_type=Schema | str | None)
     @classmethod
-    def _may_be_text(cls, schema: Any, field: ValidationInfo) -> Any:
+    def _parse_json_text(cls, schema: Any, field: ValidationInfo) -> Any:
         return load_json(schema, field.field_name) if isinstance(schema, str) else schema
 
     def to_structured_output(self) -> OutputConstraint | None:
+        """Returns the constraint that the body asks for, if any. Asking for two is an error."""
         if self.model_fields_set.isdisjoint(_FIELD_NAMES):
             return None
         asked = [
-            self.response_format.structure() if self.response_format else None,
+            self.response_format.to_constraint() if self.response_format else None,
             *self.structured_outputs.structures(),
             OutputConstraint("json", self.guided_json, "guided_json"),
             OutputConstraint("regex", self.guided_regex, "guided_regex"),
@@ -143,7 +156,9 @@ class StructuredOutputFields(ApiModel):
             OutputConstraint("regex", self.regex, "regex"),
             OutputConstraint("ebnf", self.ebnf, "ebnf"),
         ]
-        found = [structure for structure in asked if structure is not None and structure.value is not None]
+        found = [
+            to_constraint for to_constraint in asked if to_constraint is not None and to_constraint.value is not None
+        ]
         if len(found) > 1:
             raise invalid(
                 found[1].param, f"`{found[0].param}` and `{found[1].param}` each ask for a structure; give one"

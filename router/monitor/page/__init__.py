@@ -1,4 +1,15 @@
-"""The page at /. Its style and script are served inside it, and the browser may load nothing else."""
+"""Serves the status page at /.
+
+The page is three static files, with no build step and no dependencies:
+
+- index.html has the layout, and a template for each kind of row.
+- page.css has the style.
+- page.js polls /overview once a second, and draws the charts, the nodes and the latest requests. Its chat box calls
+  /v1/chat/completions like any other client.
+
+The style and the script are inlined into one response. Its Content-Security-Policy names them by their hashes, so the
+browser loads and runs nothing else. The page itself needs no API key, but /overview does if the router has one.
+"""
 
 import base64
 import hashlib

@@ -1,4 +1,5 @@
-// The operator's page. Whatever comes from the router or the user reaches the document as text, never as markup.
+// The status page. It polls /overview and draws the charts, the nodes and the latest requests, and it has a chat box.
+// Whatever comes from the router or the user reaches the document as text, never as markup.
 "use strict";
 
 const POLL_MS = 1000;
@@ -23,7 +24,7 @@ const BASE = location.origin + location.pathname.replace(/\/?$/, "/");
 const session = { key: "", isLocked: false, isPaused: false, heardAt: null, polling: null };
 const chat = { messages: [], replying: null };
 
-// Figures
+// Formatting numbers
 
 const sum = (values) => values.reduce((total, value) => total + value, 0);
 const count = (value) => value.toLocaleString("en", { maximumFractionDigits: value < 10 ? 1 : 0 });
@@ -41,14 +42,14 @@ function roundUp(value) {
   return power * [1, 1.5, 2, 3, 4, 6, 8, 10].find((step) => step * power >= value || step === 10);
 }
 
-// The document
+// DOM helpers
 
 const find = (selector, within = document) => within.querySelector(selector);
 const copyOf = (template) => find(template).content.firstElementChild.cloneNode(true);
 const element = (tag, className, textContent = "") =>
   Object.assign(document.createElement(tag), { className, textContent });
 
-/** Text that has not changed is left alone, so that it stays selected. */
+/** Sets the text of each selector's element. Unchanged text is left alone, so that a selection in it survives. */
 function write(within, texts) {
   for (const [selector, text] of Object.entries(texts)) {
     const target = find(selector, within);
@@ -56,7 +57,7 @@ function write(within, texts) {
   }
 }
 
-/** An item keeps its row from one poll to the next, and with it the focus and whether it is open. */
+/** Makes a list's rows match the items. An item keeps its row between polls, and so its focus and open state. */
 function showRows(list, items, keyOf, create, update) {
   const wanted = new Map(items.map((item) => [keyOf(item), item]));
   const rows = new Map([...list.children].map((row) => [row.dataset.key, row]));
@@ -88,7 +89,7 @@ function createChart(chart) {
   return figure;
 }
 
-/** Prompts are counted a chunk at a time, so single seconds would jump between nothing and a burst. */
+/** Returns a moving average of a field. Prefill is counted a chunk at a time, so single seconds are too spiky. */
 function smoothed(samples, field) {
   return samples.map((sample, index) => {
     const first = Math.max(0, index + 1 - RECENT_S);
@@ -97,8 +98,8 @@ function smoothed(samples, field) {
   });
 }
 
-/** The stretches of samples that have a value, as points. A second with nothing to measure breaks the line. */
-function stretches(samples, field, top) {
+/** Returns a field's line segments, as lists of points. A sample without a value breaks the line. */
+function segments(samples, field, top) {
   const found = [[]];
   for (const sample of samples) {
     if (sample[field] === null) found.push([]);
@@ -107,6 +108,7 @@ function stretches(samples, field, top) {
   return found.filter((points) => points.length);
 }
 
+/** Returns the chart's latest figure, and the remark that stands beside it. */
 function headline(chart, samples) {
   const latest = samples.findLast((sample) => sample[chart.field] !== null);
   if (!latest) return ["–", "none lately"];
@@ -120,14 +122,14 @@ function headline(chart, samples) {
 function plot(svg, chart, samples, top) {
   const draw = (path, shapes) => find(path, svg).setAttribute("d", shapes.join(""));
   const line = (points) => `M${points.join("L")}`;
-  const found = stretches(samples, chart.field, top);
+  const found = segments(samples, chart.field, top);
   const lines = found.filter((points) => points.length > 1 && !chart.isScatter);
   const dots = found.filter((points) => !lines.includes(points)).flat();
 
   draw(".line", lines.map(line));
   draw(".area", chart.isRate ? lines.map((points) => `${line(points)}V100H${points[0][0]}Z`) : []);
   draw(".dots", dots.map((point) => `M${point}h0`));
-  draw(".peak", chart.peak ? stretches(samples, chart.peak, top).map(line) : []);
+  draw(".peak", chart.peak ? segments(samples, chart.peak, top).map(line) : []);
 }
 
 function showChart(figure, chart, measured) {
@@ -240,7 +242,7 @@ function showRequest(row, request, scales) {
   showWaterfall(find(".waterfall", row), phases);
 }
 
-/** Generation has a scale of its own, since it would dwarf the waits. An opened row has one scale for all. */
+/** Shows the latest requests. Generation has its own scale, as it would dwarf TTFT, except in an opened row. */
 function showRequests(requests) {
   const scales = {
     wait: Math.max(...requests.map(waitOf)),
@@ -253,10 +255,12 @@ function showRequests(requests) {
   write(document, { "#requests-note": requests.length ? "" : "No requests yet. Send one from the chat." });
 }
 
-// The router
+// Polling the router
 
-class Refusal extends Error {}
+/** An error that the router sent, as opposed to a failure of the network. */
+class RouterError extends Error {}
 
+/** Fetches one of the router's routes with the API key. Throws on an error status, and locks the page on a 401. */
 async function call(path, options) {
   // A header's value is bytes, and the router reads them as UTF-8.
   const key = String.fromCharCode(...new TextEncoder().encode(session.key));
@@ -266,7 +270,7 @@ async function call(path, options) {
 
   if (response.status === 401) lock();
   const body = await response.json().catch(() => null);
-  throw new Refusal(body?.error?.message ?? `HTTP ${response.status}`);
+  throw new RouterError(body?.error?.message ?? `HTTP ${response.status}`);
 }
 
 function showState(state, trouble = "") {
@@ -293,6 +297,7 @@ function showLocked(isLocked) {
   for (const part of ["#cluster", "#model", "#pause"]) find(part).hidden = isLocked;
 }
 
+/** Hides the figures and asks for an API key. */
 function lock() {
   write(document, { "#refusal": session.key ? "That key was not accepted." : "" });
   Object.assign(session, { key: "", isLocked: true, isPaused: false, heardAt: null });
@@ -321,13 +326,13 @@ async function poll(stopped) {
     session.heardAt = new Date();
   } catch (error) {
     if (stopped.aborted) return;
-    const cause = error instanceof Refusal ? ` (${error.message})` : "";
+    const cause = error instanceof RouterError ? ` (${error.message})` : "";
     const age = session.heardAt ? ` These figures are from ${session.heardAt.toLocaleTimeString()}.` : "";
     showState("Disconnected", `The router does not answer${cause}. Trying again.${age}`);
   }
 }
 
-/** Ends the loop that is running, and starts another if there is anyone to show the figures to. */
+/** Stops the polling loop, and starts a new one unless the page is hidden, paused or locked. */
 async function restartPolling() {
   session.polling?.abort();
   if (document.hidden || session.isPaused || session.isLocked) return;
@@ -346,6 +351,7 @@ function togglePause() {
 
 // Chat
 
+/** Yields the chunks of a streaming reply, parsed from its server-sent events. */
 async function* chunksOf(response) {
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   let unfinished = "";
@@ -355,14 +361,14 @@ async function* chunksOf(response) {
     for (const line of lines.filter((line) => line.startsWith("data: "))) {
       if (line === "data: [DONE]") return;
       const chunk = JSON.parse(line.slice("data: ".length));
-      if (chunk.error) throw new Refusal(chunk.error.message);
+      if (chunk.error) throw new RouterError(chunk.error.message);
       yield chunk;
     }
   }
   throw new Error("the stream ended early");
 }
 
-/** The conversation follows its end, unless the reader has scrolled away from it. */
+/** Redraws one turn of the chat. The view scrolls to the end, unless the reader has scrolled away from it. */
 function showTurn(turn) {
   const turns = find("#turns");
   const isAtEnd = turns.scrollHeight - turns.scrollTop - turns.clientHeight < 32;
@@ -423,7 +429,7 @@ async function send(event) {
     await streamReply(turn, [...chat.messages, asked], chat.replying.signal);
   } catch (error) {
     if (chat.replying.signal.aborted) turn.ending = "Stopped";
-    else turn.error = error instanceof Refusal ? error.message : "The connection to the router was lost.";
+    else turn.error = error instanceof RouterError ? error.message : "The connection to the router was lost.";
   }
   showTurn(turn);
   showReplying(null);

@@ -1,17 +1,22 @@
-"""Finds markers in text that comes in pieces. It goes by characters, so how the text is split cannot matter."""
+"""Finds markers, such as tags and stop strings, in text that arrives in pieces."""
 
 from collections.abc import Sequence
 
 
 class MarkerMatcher:
+    """Matches a set of markers one character at a time, so the result does not depend on how the text is split."""
+
     def __init__(self, markers: Sequence[str]) -> None:
         self.held = ""
-        """Text that a marker may start with."""
+        """The text that is held back because it may be the start of a marker."""
 
         self._markers = sorted(markers, key=len, reverse=True)
 
     def step(self, character: str) -> tuple[str, str | None]:
-        """The text that is now known to be no marker, and the marker that ends here: the longest, if several do."""
+        """Consumes one character. Returns the text that is now known to be no marker, and the marker that ends here.
+
+        If several markers end here, the longest is returned.
+        """
         text = self.held + character
         for marker in self._markers:
             if text.endswith(marker):
@@ -25,7 +30,7 @@ class MarkerMatcher:
         return text[:start], None
 
     def scan(self, text: str) -> tuple[str, str | None]:
-        """The same for many characters. What follows a marker is dropped."""
+        """Does `step` for each character of the text, up to the first marker. What follows that marker is dropped."""
         passed = []
         for character in text:
             released, marker = self.step(character)

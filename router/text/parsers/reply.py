@@ -1,4 +1,4 @@
-"""The table of tool-call formats, and the parser of a whole reply."""
+"""The table of tool-call formats, and the parser that splits one reply into reasoning, content and tool calls."""
 
 import contextlib
 from collections.abc import Callable
@@ -8,13 +8,16 @@ from typing import Any
 from router.text.parsers.stream import CharStream, DeltaWriter, EndOfText, Parsing, TextDelta
 from router.text.parsers.tool_calls import DSML, ToolCallParsers
 
-THINK, END_THINK = "<think>", "</think>"
+THINK = "<think>"
+END_THINK = "</think>"
 
 
 @dataclass(frozen=True)
 class ToolFormat:
+    """How one model family writes tool calls."""
+
     parse: Callable[[ToolCallParsers], Parsing[bool]]
-    opening: str | None  # None: calls stand at the start of the reply
+    opening: str | None  # the tag that opens a call, or None if calls stand at the start of the reply
     template_markers: tuple[str, ...]  # what a chat template for this format contains
     tags: tuple[str, ...] = ()  # its other markup, which a tokenizer may count as special
 
@@ -35,18 +38,19 @@ TOOL_FORMATS = {
         ToolCallParsers.bare_json, None, ("<|start_header_id|>", '"parameters"'), ("<|python_tag|>",)
     ),
 }
-"""The first whose signs a template has is its format."""
+"""The formats by their names in --tool-call-parser. With `auto`, a template gets the first whose markers it
+contains."""
 
 GRAMMAR_TOOL_FORMAT = TOOL_FORMATS["llama3_json"]
-"""What calls look like when a grammar makes them."""
+"""The format of the tool calls that a grammar enforces, whatever the model's own format is."""
 
 
 @dataclass(frozen=True)
 class ParserConfig:
-    """What a reply may hold."""
+    """What a reply may contain besides plain content. `schemas` has the parameters of each callable tool."""
 
     may_think: bool = False
-    is_thinking: bool = False  # The prompt has opened a thought.
+    is_thinking: bool = False  # The prompt ends inside an open reasoning block.
     tool_format: ToolFormat | None = None
     schemas: dict[str, dict[str, Any]] = field(default_factory=dict)
     only_calls: bool = False
@@ -54,65 +58,74 @@ class ParserConfig:
 
     @property
     def markup(self) -> tuple[str, ...]:
-        of_calls = (self.tool_format.opening or "", *self.tool_format.tags) if self.tool_format else ()
-        return (*of_calls, *((THINK, END_THINK) if self.may_think else ()))
+        """The tags that the parser must see, even if they are special tokens."""
+        tool_tags = (self.tool_format.opening or "", *self.tool_format.tags) if self.tool_format else ()
+        return (*tool_tags, *((THINK, END_THINK) if self.may_think else ()))
 
 
 class ReplyParser:
-    def __init__(self, expected: ParserConfig) -> None:
-        self._expected = expected
-        self._is_plain = not expected.markup
-        self._tape = CharStream()
-        self._out = DeltaWriter(expected.max_calls)
-        self._calls = ToolCallParsers(self._tape, self._out, expected.schemas)
+    """Parses one choice's text while it streams."""
+
+    def __init__(self, config: ParserConfig) -> None:
+        self._config = config
+        self._is_plain = not config.markup
+        self._stream = CharStream()
+        self._out = DeltaWriter(config.max_calls)
+        self._tool_call_parsers = ToolCallParsers(self._stream, self._out, config.schemas)
         self._ended_in_a_call = False
-        self._reading = self._read()
+        self._parser = self._parse()
 
     @property
     def has_complete_tool_calls(self) -> bool:
+        """True if the reply has tool calls, and was not cut off inside one."""
         return self._out.num_calls > 0 and not self._ended_in_a_call
 
     def feed(self, text: str, *, last: bool) -> list[TextDelta]:
+        """Takes the next text, and returns the deltas that are now certain. `last` says that the reply ends here."""
         if self._is_plain:
             return [TextDelta("content", text)] if text else []
-        self._tape.characters += text
-        self._tape.is_complete = last
-        next(self._reading, None)
+        self._stream.characters += text
+        self._stream.is_complete = last
+        next(self._parser, None)
         return self._out.take()
 
-    def _read(self) -> Parsing[None]:
+    def _parse(self) -> Parsing[None]:
         with contextlib.suppress(EndOfText):
-            yield from self._read_thought()
-            yield from self._read_answer()
+            yield from self._parse_reasoning()
+            yield from self._parse_answer()
         self._out.finish()
 
-    def _read_thought(self) -> Parsing[None]:
-        if self._expected.may_think and ((yield from self._tape.take(THINK)) or self._expected.is_thinking):
+    def _parse_reasoning(self) -> Parsing[None]:
+        if self._config.may_think and ((yield from self._stream.take(THINK)) or self._config.is_thinking):
             self._out.mark_boundary()
-            yield from self._tape.pass_until([END_THINK], self._out.reasoning)
+            yield from self._stream.pass_until([END_THINK], self._out.reasoning)
 
-    def _read_answer(self) -> Parsing[None]:
-        form = self._expected.tool_format
-        if form is not None and form.opening is None:
-            yield from self._try_calls(form)
+    def _parse_answer(self) -> Parsing[None]:
+        tool_format = self._config.tool_format
+        if tool_format is not None and tool_format.opening is None:
+            yield from self._try_tool_calls(tool_format)
 
-        openings = [form.opening] if form and form.opening else []
-        content = (lambda text: None) if self._expected.only_calls else self._out.content
+        openings = [tool_format.opening] if tool_format and tool_format.opening else []
+        content = (lambda text: None) if self._config.only_calls else self._out.content
         while True:
-            opening = yield from self._tape.pass_until(openings, content)
-            assert form is not None
-            if not (yield from self._try_calls(form)):
+            opening = yield from self._stream.pass_until(openings, content)
+            assert tool_format is not None
+            if not (yield from self._try_tool_calls(tool_format)):
                 content(opening)
 
-    def _try_calls(self, form: ToolFormat) -> Parsing[bool]:
-        """What turns out to be no call is read again as content."""
-        start, calls = self._tape.position, self._out.num_calls
+    def _try_tool_calls(self, tool_format: ToolFormat) -> Parsing[bool]:
+        """Parses tool calls, and returns True if it found any.
+
+        Otherwise it backtracks, so that the text becomes content.
+        """
+        start = self._stream.position
+        num_calls = self._out.num_calls
         try:
-            if (yield from form.parse(self._calls)):
+            if (yield from tool_format.parse(self._tool_call_parsers)):
                 return True
         except EndOfText:
-            if self._out.num_calls > calls:
+            if self._out.num_calls > num_calls:
                 self._ended_in_a_call = True
                 raise
-        self._tape.position = start
+        self._stream.position = start
         return False
