@@ -22,7 +22,7 @@ def cluster(tiny):
 
 def chat(cluster, **options):
     fixed = {"seed": 3, "max_tokens": 60, "logprobs": True, "top_logprobs": 2, "extra_body": {"ignore_eos": True}}
-    return cluster.client.to_chat.completions.create(model=cluster.model, messages=MESSAGES, **fixed | options)
+    return cluster.client.chat.completions.create(model=cluster.model, messages=MESSAGES, **fixed | options)
 
 
 def test_a_chat_stream_joins_to_the_whole_reply(cluster):
@@ -71,7 +71,7 @@ def test_each_sampling_field_reaches_the_sampler(cluster, options):
     assert not always_the_likeliest()
 
 
-def test_a_short_suffix_is_read_by_the_decode_node(cluster):
+def test_a_short_suffix_is_prefilled_by_the_decode_node(cluster):
     def computed_remotely(length):
         cluster.wait_until_idle()
         before = cluster.total("prompt_tokens_computed", "prefill")

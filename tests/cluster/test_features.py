@@ -63,7 +63,7 @@ def arguments(cluster, fields):
 
 
 def chat(cluster, messages=HELLO, **fields):
-    return cluster.client.to_chat.completions.create(messages=messages, **arguments(cluster, fields))
+    return cluster.client.chat.completions.create(messages=messages, **arguments(cluster, fields))
 
 
 def complete(cluster, prompt="Once", **fields):
@@ -163,11 +163,11 @@ def test_parse_gives_a_pydantic_model_with_both_clients(cluster):
     async def parse_streamed():
         async with (
             openai.AsyncOpenAI(base_url=cluster.client.base_url, api_key="unused") as client,
-            client.to_chat.completions.stream(**request) as stream,
+            client.chat.completions.stream(**request) as stream,
         ):
             return await stream.get_final_completion()
 
-    parsed = cluster.client.to_chat.completions.parse(**request).choices[0].message.parsed
+    parsed = cluster.client.chat.completions.parse(**request).choices[0].message.parsed
     assert isinstance(parsed, Home)
     assert asyncio.run(parse_streamed()).choices[0].message.parsed == parsed
 
@@ -183,18 +183,18 @@ def test_parse_gives_a_pydantic_model_with_both_clients(cluster):
     ids=["text", "sampling", "grammar", "tools"],
 )
 async def test_the_async_client_streams_what_the_sync_one_gets_whole(cluster, fields):
-    def said(choice):
+    def summary(choice):
         calls = [(call.function.name, call.function.arguments) for call in choice.message.tool_calls or ()]
         return choice.message.content or "", calls, choice.finish_reason, choice.logprobs and choice.logprobs.content
 
     state = ChatCompletionStreamState()
     async with openai.AsyncOpenAI(base_url=cluster.client.base_url, api_key="unused") as client:
-        async for chunk in await client.to_chat.completions.create(
+        async for chunk in await client.chat.completions.create(
             messages=HELLO, stream=True, **arguments(cluster, fields)
         ):
             state.handle_chunk(chunk)
-    assert list(map(said, state.current_completion_snapshot.choices)) == list(
-        map(said, chat(cluster, **fields).choices)
+    assert list(map(summary, state.current_completion_snapshot.choices)) == list(
+        map(summary, chat(cluster, **fields).choices)
     )
 
 
@@ -211,7 +211,7 @@ TAGS = {"structures": [{"begin": "<f=1>", "schema": {"enum": [7]}, "end": "</f>"
         ({"guided_choice": ["ab"], "min_tokens": 20}, "ab"),
     ],
 )
-def test_a_reply_has_its_structure(cluster, fields, pattern):
+def test_a_reply_obeys_its_constraint(cluster, fields, pattern):
     for choice in chat(cluster, n=3, **fields).choices:
         assert (bool(re.fullmatch(pattern, choice.message.content)), choice.finish_reason) == (True, "stop")
 

@@ -74,7 +74,7 @@ def test_metrics_count_what_clients_got(cluster, tiny):
 
 
 @pytest.mark.parametrize(("pool", "prompt_tokens", "max_tokens"), [("prefill", 3000, 1), ("decode", 20, 2000)])
-def test_the_sentence_names_the_pool_that_the_load_leans_on(cluster, pool, prompt_tokens, max_tokens):
+def test_the_bottleneck_advice_names_the_pool_that_the_load_leans_on(cluster, pool, prompt_tokens, max_tokens):
     def sentence_that_names_it():
         sentence = subprocess.check_output([PD, "status", cluster.url], text=True).splitlines()[-1]
         return sentence.startswith(f"requests wait for {pool};") and sentence
@@ -87,7 +87,7 @@ def test_the_sentence_names_the_pool_that_the_load_leans_on(cluster, pool, promp
 
 def test_logs_are_json_and_hold_no_prompt(cluster):
     words = "my own private words"
-    cluster.client.to_chat.completions.create(
+    cluster.client.chat.completions.create(
         model=cluster.model, messages=[{"role": "user", "content": words}], max_tokens=2
     )
     assert fetch(f"{cluster.url}/v1/completions", {"prompt": words, "guided_regex": f"({words}"})[0] == 400

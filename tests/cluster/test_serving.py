@@ -27,12 +27,12 @@ ORIGIN = "https://app.example"
 
 
 class Site:
-    def __init__(self, cluster, folder, tokenizer, authority):
+    def __init__(self, cluster, directory, tokenizer, authority):
         self.url = cluster.url
         self.tokenizer = tokenizer
         self.authority = authority
         self.tls = ssl.create_default_context(cafile=authority)
-        self._folder = folder
+        self._directory = directory
         self.client = self.connect("second-key")
 
     def connect(self, key):
@@ -46,10 +46,10 @@ class Site:
     def script(self, text, **fields):
         """Makes the model begin its next reply with this text."""
         script = dict(enumerate(self.tokenizer.encode(text), self.prompt(**fields)[1]))
-        (self._folder / "script").write_text(json.dumps(script))
+        (self._directory / "script").write_text(json.dumps(script))
 
-    def to_chat(self, **fields):
-        return self.client.to_chat.completions.create(model="alias", messages=HELLO, seed=1, extra_body=fields)
+    def chat(self, **fields):
+        return self.client.chat.completions.create(model="alias", messages=HELLO, seed=1, extra_body=fields)
 
     def ask(self, path, method="GET", **headers):
         try:
@@ -62,55 +62,55 @@ class Site:
 
 @pytest.fixture(scope="module")
 def site(tiny, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("site")
-    model = shutil.copytree(tiny, folder / "model")
+    directory = tmp_path_factory.mktemp("site")
+    model = shutil.copytree(tiny, directory / "model")
     tokenizer = AutoTokenizer.from_pretrained(model)
     tokenizer.add_tokens(["<think>", "</think>", "<tool_call>", "</tool_call>"], special_tokens=True)
     tokenizer.save_pretrained(model)
-    (folder / "template.jinja").write_text(TEMPLATE)
+    (directory / "template.jinja").write_text(TEMPLATE)
 
     authority = trustme.CA()
-    authority.cert_pem.write_to_path(folder / "ca.pem")
-    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(folder / "server.pem")
-    (folder / "pd.toml").write_text(
+    authority.cert_pem.write_to_path(directory / "ca.pem")
+    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(directory / "server.pem")
+    (directory / "pd.toml").write_text(
         f'served_model_name = ["name", "alias"]\nforce_include_usage = true\nallowed_origins = "{ORIGIN}"\n'
     )
 
-    settings = {"config": folder / "pd.toml", "api_key": "first-key,second-key", "max_model_len": 500, "prefill": 0}
-    settings |= {"chat_template": folder / "template.jinja", "ssl_certfile": folder / "server.pem"}
-    with serve(model, options={"env": trap_environment(folder)}, **settings) as cluster:
-        yield Site(cluster, folder, tokenizer, str(folder / "ca.pem"))
+    settings = {"config": directory / "pd.toml", "api_key": "first-key,second-key", "max_model_len": 500, "prefill": 0}
+    settings |= {"chat_template": directory / "template.jinja", "ssl_certfile": directory / "server.pem"}
+    with serve(model, options={"env": trap_environment(directory)}, **settings) as cluster:
+        yield Site(cluster, directory, tokenizer, str(directory / "ca.pem"))
 
 
-def test_thoughts_content_and_parallel_calls_come_apart_streamed_or_not(site):
+def test_reasoning_content_and_parallel_calls_come_apart_streamed_or_not(site):
     calls = "".join(
         f'<tool_call>{{"name": "weather", "arguments": {{"city": "{city}"}}}}</tool_call>' for city in "京🙂"
     )
     site.script(f"<think>\nRain?\n</think>\n\nI will look.\n{calls}<end>", tools=TOOLS)
-    [whole] = site.to_chat(tools=TOOLS).choices
-    with site.client.to_chat.completions.stream(model="name", messages=HELLO, tools=TOOLS) as stream:
+    [whole] = site.chat(tools=TOOLS).choices
+    with site.client.chat.completions.stream(model="name", messages=HELLO, tools=TOOLS) as stream:
         pieces = [event.arguments_delta for event in stream if event.type == "tool_calls.function.arguments.delta"]
         streamed = stream.get_final_completion()
 
     assert len(pieces) > 10
     assert streamed.usage.completion_tokens > 20
     for choice in (whole, streamed.choices[0]):
-        said = choice.message
-        assert (said.reasoning, said.reasoning_content, said.content) == ("Rain?", "Rain?", "I will look.")
-        assert [call.function.arguments for call in said.tool_calls] == ['{"city": "京"}', '{"city": "🙂"}']
-        assert (len({call.id for call in said.tool_calls}), choice.finish_reason) == (2, "tool_calls")
+        message = choice.message
+        assert (message.reasoning, message.reasoning_content, message.content) == ("Rain?", "Rain?", "I will look.")
+        assert [call.function.arguments for call in message.tool_calls] == ['{"city": "京"}', '{"city": "🙂"}']
+        assert (len({call.id for call in message.tool_calls}), choice.finish_reason) == (2, "tool_calls")
 
-    assert len(site.to_chat(tools=TOOLS, parallel_tool_calls=False).choices[0].message.tool_calls) == 1
-    assert site.to_chat(tools=TOOLS, tool_choice="none").choices[0].message.tool_calls is None
+    assert len(site.chat(tools=TOOLS, parallel_tool_calls=False).choices[0].message.tool_calls) == 1
+    assert site.chat(tools=TOOLS, tool_choice="none").choices[0].message.tool_calls is None
     replayed = site.prompt(messages=[*HELLO, whole.message.to_dict() | {"reasoning_content": None}])[0]
     assert "<think>Rain?</think>I will look.weather(京)weather(🙂)" in replayed
 
 
 @pytest.mark.parametrize(("fields", "opening"), [({"enable_thinking": True}, ""), ({}, "<think>")])
-def test_a_grammar_binds_only_after_the_thinking(site, fields, opening):
+def test_a_grammar_binds_only_after_the_reasoning(site, fields, opening):
     site.script(f"{opening}Not JSON.</think>", **fields)
-    said = site.to_chat(guided_choice=["yes"], **fields).choices[0].message
-    assert (said.reasoning, said.content) == ("Not JSON.", "yes")
+    message = site.chat(guided_choice=["yes"], **fields).choices[0].message
+    assert (message.reasoning, message.content) == ("Not JSON.", "yes")
 
 
 @pytest.mark.parametrize(
@@ -152,12 +152,12 @@ def test_only_the_allowed_origin_gets_cors_headers(site):
 
 
 def test_names_limits_and_the_request_id(site):
-    reply = site.to_chat(max_tokens=1)
+    reply = site.chat(max_tokens=1)
     assert (reply.model, reply.id) == ("name", f"chatcmpl-{reply._request_id}")
     with pytest.raises(openai.NotFoundError, match=r"'name', .*'alias"):
-        site.client.to_chat.completions.create(model="other", messages=HELLO)
+        site.client.chat.completions.create(model="other", messages=HELLO)
     with pytest.raises(openai.BadRequestError, match="maximum context length is 500 tokens") as caught:
-        site.to_chat(max_tokens=500)
+        site.chat(max_tokens=500)
     assert (caught.value.code, len(caught.value.request_id)) == ("context_length_exceeded", 24)
 
 

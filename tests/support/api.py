@@ -22,6 +22,7 @@ from tests.support.routers import RouterHarness
 
 
 async def until(condition):
+    """Waits until the condition is true, and returns its value."""
     async with asyncio.timeout(30):
         while not (result := condition()):  # noqa: ASYNC110
             await asyncio.sleep(0.005)
@@ -30,7 +31,7 @@ async def until(condition):
 
 @contextlib.asynccontextmanager
 async def serving(app, max_connections=100, host="127.0.0.1", tls=None):
-    """Gives the server, and `connect`, which opens a raw connection and sends some bytes."""
+    """Serves an application. Yields the server, and `connect`, which opens a raw connection and sends some bytes."""
     server, writers = HttpServer(app, max_connections), []
     await server.listen(host, 0, "--port", tls)
 
@@ -56,7 +57,7 @@ def post_head(path, length):
 
 
 async def read_reply(reader):
-    """The status and JSON of the next reply on a raw connection."""
+    """Returns the status and the JSON of the next reply on a raw connection."""
     async with asyncio.timeout(30):
         first, *lines = (await reader.readuntil(b"\r\n\r\n")).decode().splitlines()
         [length] = [int(line.split()[1]) for line in lines if line.startswith("Content-Length")]
@@ -72,10 +73,11 @@ async def is_closed(reader):
 
 
 @contextlib.asynccontextmanager
-async def api(folder, cache, max_connections=100, tls=None, **settings):
-    settings, files, story = RoutingSettings(**settings), ModelFiles(str(folder), cache), RouterHarness()
+async def api(directory, cache, max_connections=100, tls=None, **settings):
+    """Serves the OpenAI routes in front of a `RouterHarness` with one decode node. `begin` starts a chat."""
+    settings, files, story = RoutingSettings(**settings), ModelFiles(str(directory), cache), RouterHarness()
     model, monitor = ModelTokenizer(files, settings), Monitor(story.cluster, 0)
-    gate = InputProcessor(model, load_defaults(settings, files))
+    input_processor = InputProcessor(model, load_defaults(settings, files))
     compression = PromptCompressor(story.cluster.compression, settings.queue_timeout)
     generator = GenerationService(compression, model.vocabulary, story.cluster.dispatcher, monitor, asyncio.Event())
     story.join("decode", capabilities={"seed": True, "exact": True, "cache_salt": True})
@@ -84,7 +86,7 @@ async def api(folder, cache, max_connections=100, tls=None, **settings):
         request.transport.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1)
 
     app = make_app(settings, monitor.on_rejection)
-    app.add_routes(OpenAiRoutes(settings, model, gate, generator).route_table())
+    app.add_routes(OpenAiRoutes(settings, model, input_processor, generator).route_table())
     app.on_response_prepare.append(shrink_buffer)
     async with (
         serving(app, max_connections, settings.host, tls) as (server, connect),
@@ -101,7 +103,7 @@ async def api(folder, cache, max_connections=100, tls=None, **settings):
         yield SimpleNamespace(
             story=story,
             model=model,
-            gate=gate,
+            input_processor=input_processor,
             monitor=monitor,
             generator=generator,
             client=client,

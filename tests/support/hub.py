@@ -1,4 +1,4 @@
-"""A stand-in for the Hugging Face Hub, which serves one folder as `test/tiny` and has a gated `test/gated`."""
+"""A stand-in for the Hugging Face Hub, which serves one directory as `test/tiny` and has a gated `test/gated`."""
 
 import contextlib
 import hashlib
@@ -15,7 +15,7 @@ class Handler(BaseHTTPRequestHandler):
         self.server.asked.append(self.path)
         model, _, rest = self.path.removeprefix("/").partition("/resolve/")
         name = rest.partition("/")[2]
-        path = self.server.folder / name
+        path = self.server.directory / name
         data = b""
         if name in self.server.failures:
             status, headers = self.server.failures[name]
@@ -41,8 +41,10 @@ class Handler(BaseHTTPRequestHandler):
 
     def _describe(self):
         """What `hf download` asks for before it fetches a whole model."""
-        folder = self.server.folder
-        sizes = {str(path.relative_to(folder)): path.stat().st_size for path in folder.rglob("*") if path.is_file()}
+        directory = self.server.directory
+        sizes = {
+            str(path.relative_to(directory)): path.stat().st_size for path in directory.rglob("*") if path.is_file()
+        }
         if "/tree/" in self.path:
             return [{"type": "file", "path": name, "size": size, "oid": COMMIT} for name, size in sizes.items()]
         return {"id": "test/tiny", "sha": COMMIT, "siblings": [{"rfilename": name} for name in sizes]}
@@ -55,13 +57,13 @@ class Handler(BaseHTTPRequestHandler):
 
 
 @contextlib.contextmanager
-def hub(folder, home):
+def hub(directory, home):
     """`asked` lists the paths that were requested. `variables` point a process here, with its cache in `home`.
 
     `failures` maps a file's name to the status and the headers that a request for it gets.
     """
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.folder, server.asked, server.is_mirror = folder, [], False
+        server.directory, server.asked, server.is_mirror = directory, [], False
         server.failures = {}
         server.variables = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
         server.variables |= {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HOME": str(home)}

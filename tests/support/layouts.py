@@ -58,7 +58,7 @@ def sentencepiece():
     return tokenizer.to_str()
 
 
-def write_layout(folder, base=byte_level, options=None, files=None, config=None, tokenizer=None):
+def write_layout(directory, base=byte_level, options=None, files=None, config=None, tokenizer=None):
     """`options`, `config` and `tokenizer` change the three JSON files. `files` maps other names to text or to JSON."""
     contents = {
         "config.json": CONFIG | (config or {}),
@@ -67,7 +67,7 @@ def write_layout(folder, base=byte_level, options=None, files=None, config=None,
     }
     for name, content in (contents | (files or {})).items():
         if content is not None:
-            path = folder / name
+            path = directory / name
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_text(content if isinstance(content, str) else json.dumps(content), encoding="utf-8")
-    return folder
+    return directory

@@ -24,7 +24,7 @@ from wire.messages import (
 )
 
 PAGE = 4
-TICKET = TenancyId("incarnation", 0, 1)
+TENANCY_ID = TenancyId("incarnation", 0, 1)
 
 
 def layout(dtype="bfloat16"):
@@ -32,7 +32,7 @@ def layout(dtype="bfloat16"):
 
 
 def hello(name, **changes):
-    """The name starts with the role."""
+    """Returns a node's Hello. The name must start with the role, as in `decode-1`."""
     role = name.partition("-")[0]
     target = TransferTarget(control=f"{name}:1", key="", endpoints=(), layout=layout()) if role == "decode" else None
     fields = {
@@ -59,6 +59,8 @@ def hello(name, **changes):
 
 
 class RouterHarness:
+    """A real `ControlPlane` on a fake clock. The test plays its nodes and clients, and reads what they were sent."""
+
     def __init__(self, **settings):
         self.now = 0.0
         self.events = defaultdict(list)
@@ -66,16 +68,16 @@ class RouterHarness:
         self.disconnected = set()
         self.silent = set()
         self._mail = defaultdict(list)
-        self._beats = Counter()
+        self._hint_sequences = Counter()
         self.cluster = ControlPlane(RoutingSettings(**{"local_prefill_below": 0} | settings), "config", self._send)
 
     def _send(self, peer, message):
         self._mail[peer.decode()].append(message)
         return Delivery.DISCONNECTED if peer.decode() in self.disconnected else Delivery.QUEUED
 
-    def mail(self, name, rosters=False):
-        """What the router has sent the node since the last look."""
-        return [message for message in self._mail.pop(name, []) if isinstance(message, RouterHeartbeat) == rosters]
+    def mail(self, name, heartbeats=False):
+        """Returns what the router has sent the node since the last call: its commands, or else its heartbeats."""
+        return [message for message in self._mail.pop(name, []) if isinstance(message, RouterHeartbeat) == heartbeats]
 
     def reserves(self, name="decode"):
         return [message for message in self.mail(name) if isinstance(message, Reserve)]
@@ -91,14 +93,15 @@ class RouterHarness:
         [answer] = self.mail(name)[:1]
         return answer
 
-    def send_heartbeats(self, name, *attempts, prefixes=(), **load):
-        load = NodeStats(**{"requests": len(attempts)} | load)
-        hints = {"hint_sequence": self._beats[name], "prefixes_added": tuple(prefixes)}
-        self._beats[name] += 1
-        self.say(name, Heartbeat(stats=load, attempts=attempts, **hints))
+    def heartbeat(self, name, *attempts, prefixes=(), **stats):
+        """Delivers a node's heartbeat, which lists these attempts and adds these prefix hints."""
+        node_stats = NodeStats(**{"requests": len(attempts)} | stats)
+        hints = {"hint_sequence": self._hint_sequences[name], "prefixes_added": tuple(prefixes)}
+        self._hint_sequences[name] += 1
+        self.say(name, Heartbeat(stats=node_stats, attempts=attempts, **hints))
 
     def wait(self, seconds):
-        """The router ticks twice a second, and hears from each node that is not silent."""
+        """Advances the clock. The router ticks twice a second, and hears from each node that is not in `silent`."""
         end = self.now + seconds
         while self.now < end:
             self.now = min(end, self.now + 0.5)
@@ -123,8 +126,10 @@ class RouterHarness:
         return self.cluster.dispatcher.submit_group(requests, self.now, followers)
 
     def grant(self, name, reserve, needs_transfer=False):
+        """Answers a Reserve with a lease."""
         self.say(
-            name, Reserved(attempt=reserve.attempt, tenancy_id=TICKET, cached_tokens=0, needs_transfer=needs_transfer)
+            name,
+            Reserved(attempt=reserve.attempt, tenancy_id=TENANCY_ID, cached_tokens=0, needs_transfer=needs_transfer),
         )
 
     def generate(self, name, attempt, index, token, finish=None):

@@ -1,3 +1,5 @@
+"""The bottleneck that the monitor names, and the phases of a request's first token."""
+
 import pytest
 
 from router.monitor.monitor import Monitor
@@ -18,7 +20,7 @@ class Watched(RouterHarness):
             self.now += 1
             for name, node in rates.items():
                 attempts = self.cluster.registry.nodes[name.encode()].assignments
-                self.send_heartbeats(name, *attempts, **{counter: rate * self.now for counter, rate in node.items()})
+                self.heartbeat(name, *attempts, **{counter: rate * self.now for counter, rate in node.items()})
             self.monitor.history.tick(self.now)
         return self.monitor.status()["bottleneck"]["sentence"]
 
@@ -41,7 +43,7 @@ class Watched(RouterHarness):
         ),
     ],
 )
-def test_the_sentence_follows_the_nodes_waits(prefill, decode, sentence):
+def test_the_bottleneck_advice_follows_the_nodes_waits(prefill, decode, sentence):
     assert Watched("prefill", "decode").sentence_after({"prefill": prefill, "decode": decode}) == sentence
 
 
@@ -51,12 +53,12 @@ def test_a_wait_is_forgotten_once_it_has_ended():
     total = 9 * story.now
     for _ in range(10):
         story.now += 1
-        story.send_heartbeats("decode", waited_s=total)
+        story.heartbeat("decode", waited_s=total)
         story.monitor.history.tick(story.now)
     assert story.monitor.status()["bottleneck"]["pool"] is None
 
 
-def test_decode_nodes_that_mostly_read_prompts_want_a_prefill_node():
+def test_decode_nodes_that_mostly_prefill_want_a_prefill_node():
     rates = {"decode": {"waited_s": 2, "prompt_tokens_computed": 300, "tokens_generated": 20}}
     assert Watched("decode").sentence_after(rates).endswith("add a prefill node")
 

@@ -47,13 +47,13 @@ EXCHANGE = f"{CALLS}{END}\n\n<function_results>\n<result>yes</result>\n<result>n
 
 
 @pytest.fixture(scope="module")
-def folder(tiny, tmp_path_factory):
-    folder = shutil.copytree(tiny, tmp_path_factory.mktemp("deepseek") / "model")
-    (folder / "chat_template.jinja").unlink()
-    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+def directory(tiny, tmp_path_factory):
+    directory = shutil.copytree(tiny, tmp_path_factory.mktemp("deepseek") / "model")
+    (directory / "chat_template.jinja").unlink()
+    tokenizer = Tokenizer.from_file(str(directory / "tokenizer.json"))
     tokenizer.add_special_tokens([START, END, USER, ASSISTANT, D, "<think>", "</think>"])
-    tokenizer.save(str(folder / "tokenizer.json"))
-    return folder
+    tokenizer.save(str(directory / "tokenizer.json"))
+    return directory
 
 
 @pytest.fixture
@@ -62,12 +62,12 @@ def load(cache, monkeypatch):
     monkeypatch.setattr(
         "router.text.model.parse_config", lambda fields: parse_config(fields).model_copy(update=changes)
     )
-    return lambda folder, **settings: ModelTokenizer(ModelFiles(str(folder), cache), RoutingSettings(**settings))
+    return lambda directory, **settings: ModelTokenizer(ModelFiles(str(directory), cache), RoutingSettings(**settings))
 
 
 @pytest.fixture
-def model(load, folder):
-    return load(folder)
+def model(load, directory):
+    return load(directory)
 
 
 @pytest.mark.parametrize(
@@ -86,7 +86,7 @@ def model(load, folder):
         ),
     ],
 )
-def test_only_thoughts_since_the_last_question_are_shown(model, messages, thinking, prompt):
+def test_only_reasoning_since_the_last_question_is_shown(model, messages, thinking, prompt):
     assert model.render(Chat((ASKED, *messages), thinking=thinking)) == f"{START}{USER}Wet?{ASSISTANT}{prompt}"
 
 
@@ -136,12 +136,12 @@ def test_what_the_format_cannot_hold_is_refused(model, messages, cause):
         model.render(Chat(messages))
 
 
-def test_the_operators_template_and_the_checkpoints_come_first(load, folder, tiny):
-    assert load(folder, chat_template="{{ messages[0].content }}!").render(Chat((ASKED,))) == "Wet?!"
+def test_the_operators_template_and_the_checkpoints_come_first(load, directory, tiny):
+    assert load(directory, chat_template="{{ messages[0].content }}!").render(Chat((ASKED,))) == "Wet?!"
     assert START not in load(tiny).render(Chat((ASKED,)))
 
 
-def plan(model, **choice):
+def process(model, **choice):
     chat = Chat((ASKED,), TOOLS, callable_tools=TOOLS, thinking=True, **choice)
     return InputProcessor(model, SamplingDefaults({}, None)).process(Query((chat,)))[0]
 
@@ -152,7 +152,7 @@ def read(model, expected, reply):
 
 
 def test_the_parsers_are_chosen_by_themselves(model):
-    assert read(model, plan(model).parser_config, f"Look.</think>Wait.{CALLS}{END}") == [
+    assert read(model, process(model).parser_config, f"Look.</think>Wait.{CALLS}{END}") == [
         ("reasoning", "Look."),
         ("content", "Wait."),
         ("call", "rain"),
@@ -162,16 +162,16 @@ def test_the_parsers_are_chosen_by_themselves(model):
     ]
 
 
-def test_a_required_call_is_enforced_after_the_thought(model, folder):
-    required, call = plan(model, must_call=True), f'[{{"name": "rain", "arguments": {ARGUMENTS}}}]'
+def test_a_required_call_is_enforced_after_the_reasoning(model, directory):
+    required, call = process(model, must_call=True), f'[{{"name": "rain", "arguments": {ARGUMENTS}}}]'
     grammar = required.sampling.grammar
     assert (grammar.starts_in_reasoning, model.token_strings(grammar.reasoning_tokens)) == (
         True,
         ["<think>", "</think>"],
     )
 
-    matcher = LLMatcher(LLTokenizer(str(folder / "tokenizer.json"), eos_token=0), grammar.source)
+    matcher = LLMatcher(LLTokenizer(str(directory / "tokenizer.json"), eos_token=0), grammar.source)
     assert matcher.consume_tokens(model.encode(call, False))
     assert matcher.is_accepting()
-    deltas = read(model, required.expected, f"Look.</think>{call}")
+    deltas = read(model, required.parser_config, f"Look.</think>{call}")
     assert deltas == [("reasoning", "Look."), ("call", "rain"), ("arguments", ARGUMENTS)]

@@ -1,4 +1,4 @@
-"""A model on the Hub has the prompts that its folder has, and only a 404 says that a file is missing."""
+"""A model on the Hub has the prompts that its directory has, and only a 404 says that a file is missing."""
 
 import shutil
 
@@ -102,7 +102,7 @@ def test_a_cache_without_the_tokenizer_config_does_not_start_offline(load, monke
         load()
 
 
-def test_a_whole_download_needs_no_question(server, load):
+def test_a_whole_download_needs_no_request_to_the_hub(server, load):
     snapshot_download(MODEL, endpoint=constants.ENDPOINT)
     server.asked.clear()
     assert is_whole(load())
@@ -118,17 +118,17 @@ def test_a_file_that_a_download_left_out_is_missed_offline(load, monkeypatch):
 
 def test_a_read_only_cache_starts_only_if_it_lacks_nothing(server, load, monkeypatch):
     fetch("tokenizer_config.json", *(name for name in FILES if "tool_use" not in name))
-    monkeypatch.setattr("pd.checkpoint.files.is_writable", lambda folder: False)
+    monkeypatch.setattr("pd.checkpoint.files.is_writable", lambda directory: False)
     with pytest.raises(StartupError, match=r"tool_use\.jinja of test/tiny is not in .* cannot be written"):
         load()
-    shutil.rmtree(server.folder / "additional_chat_templates")
+    shutil.rmtree(server.directory / "additional_chat_templates")
     assert load().render(CHAT) == "plain<x>"
 
 
 @pytest.mark.parametrize("name", ["tokenizer.json", "model.safetensors.index.json", "shard.safetensors"])
 def test_a_needed_file_that_a_mirror_lacked_is_asked_for_again(server, cache, name):
-    (server.folder / "model.safetensors.index.json").write_text('{"weight_map": {"a": "shard.safetensors"}}')
-    (server.folder / "shard.safetensors").write_text("weights")
+    (server.directory / "model.safetensors.index.json").write_text('{"weight_map": {"a": "shard.safetensors"}}')
+    (server.directory / "shard.safetensors").write_text("weights")
 
     def fetch_needed():
         files = ModelFiles(MODEL, cache)

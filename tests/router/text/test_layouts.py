@@ -115,16 +115,16 @@ LAYOUTS = {
 @pytest.fixture
 def load(tmp_path, cache):
     def load(chat_template=None, **layout):
-        folder = write_layout(tmp_path / "model", **layout)
-        return ModelTokenizer(ModelFiles(str(folder), cache), RoutingSettings(chat_template=chat_template))
+        directory = write_layout(tmp_path / "model", **layout)
+        return ModelTokenizer(ModelFiles(str(directory), cache), RoutingSettings(chat_template=chat_template))
 
     return load
 
 
 def reply(model, prompt, tokens, **query):
     choice = OutputProcessor(0, Query((prompt,), **query), ParserConfig(), model.vocabulary)
-    piece = choice.process(tuple(Token(id=each, logprob=0) for each in tokens), "length")
-    return "".join(delta.text for delta in piece.deltas)
+    delta = choice.process(tuple(Token(id=each, logprob=0) for each in tokens), "length")
+    return "".join(part.text for part in delta.parts)
 
 
 @pytest.mark.parametrize("name", LAYOUTS)
@@ -158,12 +158,12 @@ def test_a_reply_loses_its_leading_space_only_where_it_starts_a_text(load, tmp_p
         assert reply(model, prompt, tokens) == alone
     for prompt in "the", words[-1:], Chat(CHAT.messages, add_generation_prompt=False):
         assert reply(model, prompt, tokens) == continued
-    assert reply(model, CHAT, tokens, structure=OutputConstraint("regex", " .*", "guided_regex")) == continued
+    assert reply(model, CHAT, tokens, structured_output=OutputConstraint("regex", " .*", "guided_regex")) == continued
 
     echo = OutputProcessor(0, Query((tokens,), echo=True), ParserConfig(), model.vocabulary).echo(
         tuple(tokens), None, ()
     )
-    assert echo.deltas[0].text == alone
+    assert echo.parts[0].text == alone
 
 
 def test_the_format_of_calls_is_that_of_the_tool_template(load):

@@ -31,7 +31,7 @@ def model_of(tokenizer, context):
         return tokenizer.encode_batch_fast(texts, **options)
 
     return SimpleNamespace(
-        context=context,
+        max_model_len=context,
         lengths=lengths,
         tokenizer=SimpleNamespace(encode_batch_fast=encode_batch_fast),
         encode=lambda text, special: encode_batch_fast([text], add_special_tokens=special)[0].ids,

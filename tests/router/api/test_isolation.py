@@ -40,7 +40,7 @@ PROXIED = {"allowed_hosts": "LLM.example"}
     ],
     ids=str,
 )
-async def test_a_foreign_origin_or_host_is_refused_with_the_setting_that_allows_it(
+async def test_a_cross_site_origin_or_host_is_refused_with_the_setting_that_allows_it(
     tiny, cache, settings, headers, advice
 ):
     async with api(tiny, cache, **settings) as rig:

@@ -1,3 +1,5 @@
+"""How request bodies are validated and converted to queries."""
+
 import json
 
 import pytest
@@ -5,7 +7,7 @@ from openai.types.chat.completion_create_params import CompletionCreateParamsBas
 from openai.types.completion_create_params import CompletionCreateParamsBase as CompletionParams
 
 from pd.config import capabilities
-from router.api.openai import unsupported as unbuilt
+from router.api.openai import unsupported
 from router.api.openai.requests import ChatBody, CompletionBody
 from router.api.validation import load_json, validate
 from router.errors import RequestError
@@ -85,7 +87,7 @@ def test_a_prompt_is_text_or_token_ids(prompt):
         ("modalities", ["text"], ["text", "audio"]),
     ],
 )
-def test_a_field_that_is_not_built_is_refused_by_name_unless_neutral(name, neutral, asking):
+def test_a_field_that_is_unsupported_is_refused_by_name_unless_neutral(name, neutral, asking):
     assert read(**{name: neutral}) == read(**{name: None}) == read()
     assert refusal(**{name: asking}) == (501, name)
 
@@ -160,7 +162,7 @@ def structure(**fields):
         ({"structural_tag": json.dumps(TAGS)}, ("structural_tag", TAGS)),
     ],
 )
-def test_sglangs_fields_ask_for_a_structure(fields, expected):
+def test_sglangs_fields_ask_for_structured_output(fields, expected):
     assert structure(**fields) == expected
 
 
@@ -255,7 +257,7 @@ def test_a_nested_field_that_would_change_the_reply_is_refused_by_its_path(field
 
 
 def test_each_refusal_names_a_capability_that_the_cluster_lists():
-    tables = [table for name, table in vars(unbuilt).items() if name.startswith("OF_")]
+    tables = [table for name, table in vars(unsupported).items() if name.startswith("UNSUPPORTED_")]
     assert {field.capability for table in tables for field in table.values()} == set(
         capabilities.UNSUPPORTED_CAPABILITIES
     )

@@ -4,7 +4,7 @@ import pytest
 
 from pd.core.page_pool import hash_pages
 from router.cluster.request import Leased
-from tests.support.routers import PAGE, TICKET, RouterHarness
+from tests.support.routers import PAGE, TENANCY_ID, RouterHarness
 from wire.messages import AttemptId, Failed, Prefill, Prefilled, Reason, Release, RequestDeclined
 
 
@@ -26,8 +26,8 @@ def test_the_lease_comes_first_then_the_prefill_then_tokens_and_one_release():
     assert story.mail("prefill") == story.events["a"] == []
 
     story.grant("decode", reserve, needs_transfer=True)
-    [order] = story.mail("prefill")
-    assert (order.tokens, order.ticket, order.target.control) == (tuple(range(9)), TICKET, "decode:1")
+    [command] = story.mail("prefill")
+    assert (command.tokens, command.tenancy_id, command.target.control) == (tuple(range(9)), TENANCY_ID, "decode:1")
     assert story.events["a"] == [Leased()]
 
     story.say("prefill", Prefilled(attempt=reserve.attempt))
@@ -41,7 +41,7 @@ def test_the_lease_comes_first_then_the_prefill_then_tokens_and_one_release():
 @pytest.mark.parametrize("stage", ["queued", "reserving", "prefilling", "generating"])
 def test_a_cancel_releases_whatever_the_request_holds(stage):
     story = pair()
-    story.send_heartbeats("decode", pages_held=100 if stage == "queued" else 0)
+    story.heartbeat("decode", pages_held=100 if stage == "queued" else 0)
     request, attempt = story.submit("a"), AttemptId("a", 1)
     if stage in ("prefilling", "generating"):
         story.grant("decode", *story.mail("decode"), needs_transfer=True)
@@ -53,13 +53,13 @@ def test_a_cancel_releases_whatever_the_request_holds(stage):
     assert released == {"queued": set(), "generating": {"decode"}}.get(stage, {"decode", "prefill"})
 
     story.wait(1)
-    assert [story.mail(node, rosters=True)[-1].attempts for node in ("decode", "prefill")] == [(), ()]
+    assert [story.mail(node, heartbeats=True)[-1].attempts for node in ("decode", "prefill")] == [(), ()]
     assert story.cluster.dispatcher.is_idle
 
 
 def test_a_request_waits_for_room_and_gets_a_429_only_after_the_timeout():
     story = pair(queue_timeout=3)
-    story.send_heartbeats("decode", pages_held=98)
+    story.heartbeat("decode", pages_held=98)
     story.submit("a")
     story.wait(2)
     story.submit("b")
@@ -67,7 +67,7 @@ def test_a_request_waits_for_room_and_gets_a_429_only_after_the_timeout():
 
     story.wait(1)
     assert (story.errors("a"), story.errors("b")) == ([(429, "pool_full")], [])
-    story.send_heartbeats("decode", pages_held=97)
+    story.heartbeat("decode", pages_held=97)
     assert [reserve.attempt.request for reserve in story.mail("decode")] == ["b"]
 
 
@@ -99,7 +99,7 @@ def test_what_no_pool_can_hold_is_refused_and_an_open_end_shrinks_to_the_pool():
 
 def test_a_long_prompt_is_overtaken_eight_times_and_no_more():
     story = pair()
-    story.send_heartbeats("decode", pages_held=50)
+    story.heartbeat("decode", pages_held=50)
     story.submit("long", prompt_tokens=300)
 
     served = 0
@@ -111,7 +111,7 @@ def test_a_long_prompt_is_overtaken_eight_times_and_no_more():
             served += 1
     assert served == 8
 
-    story.send_heartbeats("decode", pages_held=0)
+    story.heartbeat("decode", pages_held=0)
     assert story.reserves()[0].attempt.request == "long"
 
 
@@ -124,7 +124,7 @@ def test_a_busy_prefill_node_costs_the_lease_but_not_the_place():
 
     story.say("prefill", busy(reserve.attempt))
     assert story.mail("decode") == [Release(attempt=reserve.attempt)]
-    story.send_heartbeats("prefill")
+    story.heartbeat("prefill")
     assert [reserve.attempt for reserve in story.mail("decode")] == [("first", 2)]
 
 
@@ -134,7 +134,7 @@ def test_a_declined_request_is_asked_again_only_when_there_is_news():
     story.say("decode", busy(AttemptId("a", 1)))
     story.wait(0.1)
     assert len(story.reserves()) == 1
-    story.send_heartbeats("decode")
+    story.heartbeat("decode")
     assert [reserve.attempt for reserve in story.reserves()] == [("a", 2)]
 
 
@@ -152,7 +152,7 @@ def test_no_lease_is_taken_while_every_prefill_queue_is_full():
 @pytest.mark.parametrize(("prompt_tokens", "wait_s"), [(20, 0), (300, 3)])
 def test_full_prefill_queues_are_no_cause_for_a_429(prompt_tokens, wait_s):
     story = pair(queue_timeout=3, local_prefill_below=16)
-    story.send_heartbeats("prefill", requests=16)
+    story.heartbeat("prefill", requests=16)
     story.submit("a", prompt_tokens)
     if wait_s:
         story.wait(wait_s - 0.5)
@@ -171,13 +171,13 @@ def test_requests_spread_over_nodes_unless_one_has_the_prefix():
     assert [len(story.reserves(node)) for node in ("decode-0", "decode-1")] == [2, 2]
 
     attempts = story.cluster.registry.nodes[b"decode-1"].assignments
-    story.send_heartbeats("decode-1", *attempts, prefixes=hash_pages([], range(300), 300, PAGE))
+    story.heartbeat("decode-1", *attempts, prefixes=hash_pages([], range(300), 300, PAGE))
     story.submit("e", prompt_tokens=310)
     assert [len(story.reserves(node)) for node in ("decode-0", "decode-1")] == [0, 1]
 
 
 @pytest.mark.parametrize("prefill", [None, {"pages_total": 2}, {"transports": ("shm",)}])
-def test_the_decode_node_reads_a_prompt_that_no_prefill_node_can(prefill):
+def test_the_decode_node_prefills_a_prompt_that_no_prefill_node_can(prefill):
     story = RouterHarness()
     story.join("decode")
     if prefill:
@@ -188,7 +188,7 @@ def test_the_decode_node_reads_a_prompt_that_no_prefill_node_can(prefill):
 
 def test_a_prefix_hint_that_was_wrong_still_gets_a_prefill_node():
     story = pair(local_prefill_below=8)
-    story.send_heartbeats("decode", prefixes=hash_pages([], range(40), 40, PAGE))
+    story.heartbeat("decode", prefixes=hash_pages([], range(40), 40, PAGE))
     story.submit("a", prompt_tokens=42)
     story.grant("decode", *story.mail("decode"), needs_transfer=True)
     assert [type(message) for message in story.mail("prefill")] == [Prefill]
@@ -237,7 +237,7 @@ def test_a_request_goes_only_to_a_node_that_can_honour_it_or_is_refused_before_a
     assert story.mail("decode") == story.mail("prefill") == []
 
     story.join("decode-1", capabilities={"seed": True, "grammar": True})
-    story.send_heartbeats("decode-1", requests=9)
+    story.heartbeat("decode-1", requests=9)
     story.submit("served", needs={"grammar": "response_format"})
     assert [len(story.reserves(node)) for node in ("decode", "decode-1")] == [0, 1]
 
@@ -249,9 +249,9 @@ def test_another_choice_waits_for_the_node_that_has_its_prompt():
     [leader] = story.reserves()
     story.grant("decode", leader)
     story.generate("decode", leader.attempt, 0, 70, "stop")
-    story.send_heartbeats("decode", requests=16)
+    story.heartbeat("decode", requests=16)
     story.cluster.dispatcher.submit_followers(group, [story.request("a", follows=b"decode")], story.now)
     story.wait(5)
-    story.send_heartbeats("decode")
+    story.heartbeat("decode")
     assert [reserve.local_below > 10 for reserve in story.reserves()] == [True]
     assert story.mail("decode-1") == story.errors("a") == []

@@ -105,7 +105,7 @@ def partial_token(attempt, index, finish=None):
     return Tokens(outputs=(output.model_copy(update={"used_sparse_kv": True}),))
 
 
-async def test_chunks_name_bounded_residency_from_when_it_is_known(rig):
+async def test_chunks_name_sparse_kv_from_when_it_is_known(rig):
     async def mark():
         return json.loads((await response.content.readuntil(b"\n\n")).removeprefix(b"data: ")).get("lossy", "absent")
 
@@ -121,10 +121,10 @@ async def test_a_whole_reply_names_both_lossy_modes_and_counts_every_prompt_whol
     rig.story.join("prefill", compress_above=20)
     body = {"prompt": [list(range(30)), [1, 2]], "max_tokens": 1}
     response = asyncio.ensure_future(rig.client.post("/v1/completions", json=body))
-    [question] = await until(lambda: rig.story.mail("prefill"))
+    [command] = await until(lambda: rig.story.mail("prefill"))
     assert not rig.story.reserves()
 
-    rig.story.say("prefill", PromptCompressed(request=question.request, kept=((0, 2), (28, 30))))
+    rig.story.say("prefill", PromptCompressed(request=command.request, kept=((0, 2), (28, 30))))
     long, short = await until(rig.story.reserves)
     assert (long.prompt, short.prompt, short.salt) == ((0, 1, 28, 29), (1, 2), b"")
     assert long.salt
@@ -137,11 +137,11 @@ async def test_a_whole_reply_names_both_lossy_modes_and_counts_every_prompt_whol
 
 
 @pytest.mark.parametrize("kept", [(), ((0, 30),)], ids=["no answer", "all of it"])
-async def test_a_prompt_that_is_read_whole_after_all_has_no_mark(rig, kept):
+async def test_a_prompt_that_is_prefilled_whole_after_all_has_no_mark(rig, kept):
     rig.story.join("prefill", compress_above=20)
     response = asyncio.ensure_future(rig.client.post("/v1/completions", json={"prompt": list(range(30))}))
-    [question] = await until(lambda: rig.story.mail("prefill"))
-    rig.story.say("prefill", PromptCompressed(request=question.request, kept=kept))
+    [command] = await until(lambda: rig.story.mail("prefill"))
+    rig.story.say("prefill", PromptCompressed(request=command.request, kept=kept))
 
     [reserve] = await until(rig.story.reserves)
     rig.story.grant("decode", reserve)
@@ -151,11 +151,11 @@ async def test_a_prompt_that_is_read_whole_after_all_has_no_mark(rig, kept):
 
 
 async def scoring(rig):
-    """A request's task, and the question that it waits on."""
+    """A request's task, and the command that it waits on."""
 
     async def generate():
         query = CompletionBody(prompt=list(range(30))).to_query()
-        async with rig.generator.generate("id", query, lambda: asyncio.to_thread(rig.gate.process, query)):
+        async with rig.generator.generate("id", query, lambda: asyncio.to_thread(rig.input_processor.process, query)):
             pytest.fail("it got a lease")
 
     rig.story.join("prefill", compress_above=20)
@@ -163,10 +163,10 @@ async def scoring(rig):
     return task, *await until(lambda: rig.story.mail("prefill"))
 
 
-async def test_a_client_that_leaves_withdraws_its_question(rig):
-    task, question = await scoring(rig)
+async def test_a_client_that_leaves_cancels_its_compression_job(rig):
+    task, command = await scoring(rig)
     task.cancel()
-    assert await until(lambda: rig.story.mail("prefill")) == [CompressPrompt(request=question.request)]
+    assert await until(lambda: rig.story.mail("prefill")) == [CompressPrompt(request=command.request)]
 
 
 async def test_a_router_that_stops_tells_those_who_wait_for_a_scorer(rig):

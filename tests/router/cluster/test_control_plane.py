@@ -29,9 +29,9 @@ def test_a_node_that_does_not_fit_is_refused_with_both_values(story, changes, va
     assert story.states() == {"decode": "ready"}
 
 
-def test_a_repeated_hello_gets_the_same_reply_and_a_stranger_is_told_so(story):
+def test_a_repeated_hello_gets_the_same_reply_and_an_unknown_node_is_told_so(story):
     assert isinstance(story.join("decode"), Welcome)
-    story.send_heartbeats("prefill")
+    story.heartbeat("prefill")
     assert story.mail("prefill") == [UnknownNode()]
     assert story.states() == {"decode": "ready"}
 
@@ -67,14 +67,14 @@ def test_a_closed_connection_moves_its_requests_with_their_tokens(story):
     assert [(reserve.attempt, reserve.generated) for reserve in story.mail("decode-1")] == [(("a", 2), (70,))]
 
 
-def test_rosters_renew_attempts_and_one_that_the_node_never_got_is_tried_again(story):
+def test_heartbeats_renew_attempts_and_one_that_the_node_never_got_is_tried_again(story):
     story.submit("heard")
     story.submit("dropped")
     heard, dropped = (reserve.attempt for reserve in story.mail("decode"))
     story.wait(5)
-    assert story.mail("decode", rosters=True)[0].attempts == (heard, dropped)
+    assert story.mail("decode", heartbeats=True)[0].attempts == (heard, dropped)
 
-    story.send_heartbeats("decode", heard)
+    story.heartbeat("decode", heard)
     assert [(message.type, message.attempt) for message in story.mail("decode")] == [
         ("release", ("dropped", 1)),
         ("reserve", ("dropped", 2)),

@@ -11,7 +11,7 @@ import zlib
 
 import pytest
 
-from router.api import body_io as transfers
+from router.api import body_io
 from router.errors import stopping
 from router.limits import memory
 from tests.support.api import api, is_closed, post_head, read_reply, until
@@ -36,15 +36,15 @@ async def post(rig, path, data, **options):
 
 
 async def test_an_upload_that_stalls_gets_a_408(rig, monkeypatch):
-    monkeypatch.setattr(transfers, "UPLOAD_SILENCE_S", 0.2)
+    monkeypatch.setattr(body_io, "UPLOAD_SILENCE_S", 0.2)
     reader, _ = await rig.connect(post_head("/v1/completions", 100) + b"{")
     status, reply = await read_reply(reader)
     assert (status, "after 1 bytes" in reply["error"]["message"]) == (408, True)
 
 
 async def test_an_upload_that_trickles_gets_a_408(rig, monkeypatch):
-    monkeypatch.setattr(transfers, "UPLOAD_TIMEOUT_S", 0.1)
-    monkeypatch.setattr(transfers, "UPLOAD_SILENCE_S", 3600)
+    monkeypatch.setattr(body_io, "UPLOAD_TIMEOUT_S", 0.1)
+    monkeypatch.setattr(body_io, "UPLOAD_SILENCE_S", 3600)
     reader, writer = await rig.connect(post_head("/v1/completions", 10**6))
     reply = asyncio.ensure_future(read_reply(reader))
     await until(lambda: reply.done() or writer.write(b" "))
@@ -52,7 +52,7 @@ async def test_an_upload_that_trickles_gets_a_408(rig, monkeypatch):
 
 
 async def test_stalled_uploads_are_bounded_together_and_yield_to_new_ones(tiny, cache, monkeypatch, caplog):
-    monkeypatch.setattr(transfers, "MAX_UPLOADS_BYTES", 1000 * KIB)
+    monkeypatch.setattr(body_io, "MAX_UPLOADS_BYTES", 1000 * KIB)
     async with api(tiny, cache) as rig:
         small, small_writer = await rig.connect(post_head("/tokenize", 15) + b'{"prompt"')
         stalled = [await rig.connect(post_head("/tokenize", 10**6) + b" " * 300 * KIB) for _ in range(10)]
@@ -164,8 +164,10 @@ async def test_large_requests_share_a_budget_until_they_end_and_smaller_ones_do_
 
 @pytest.mark.parametrize("ending", ["refused", "failed", "finished"])
 async def test_a_request_that_has_ended_is_freed_without_the_garbage_collector(rig, monkeypatch, ending):
-    plan, queries = rig.gate.process, []
-    monkeypatch.setattr(rig.gate, "plan", lambda query: queries.append(weakref.ref(query)) or plan(query))
+    process, queries = rig.input_processor.process, []
+    monkeypatch.setattr(
+        rig.input_processor, "process", lambda query: queries.append(weakref.ref(query)) or process(query)
+    )
     gc.disable()
     try:
         body = padded(50 * KIB, max_tokens=10**6 if ending == "refused" else 1)
@@ -198,8 +200,8 @@ async def test_requests_that_a_shutdown_fails_do_not_clear_each_others_frames(ri
 
 
 async def test_unread_replies_are_bounded_together(tiny, cache, monkeypatch):
-    monkeypatch.setattr(transfers, "MAX_UNREAD_BYTES", 500 * KIB)
-    monkeypatch.setattr(transfers, "REPLY_GRACE_S", 0)
+    monkeypatch.setattr(body_io, "MAX_UNREAD_BYTES", 500 * KIB)
+    monkeypatch.setattr(body_io, "REPLY_GRACE_S", 0)
     async with api(tiny, cache) as rig:
         tokens = rig.model.encode("字") * 60_000
         body = json.dumps({"tokens": tokens}).encode()

@@ -44,7 +44,7 @@ def test_a_list_is_admitted_if_each_member_can_start_or_wait_and_else_refused_wh
 
 def test_a_list_that_lacks_pages_is_refused_before_any_node_hears_of_it():
     story = cluster(slots=16, max_queue=2)
-    story.send_heartbeats("decode", occupy(story), pages_held=50)
+    story.heartbeat("decode", occupy(story), pages_held=50)
     story.submit_list("list", 5, prompt_tokens=100)
     assert (outcomes(story, "list"), story.mail("decode")) == ({(FULL,)}, [])
 
@@ -74,7 +74,7 @@ def test_with_no_queue_a_list_is_prefilled_on_the_decode_node_where_the_prefill_
     assert [reserve.local_below > 10 for reserve in story.reserves()] == [False, True, True]
 
 
-def test_places_are_kept_for_later_choices_until_they_come_or_their_reply_ends():
+def test_places_are_reserved_for_later_choices_until_they_come_or_their_reply_ends():
     story = cluster(slots=1, max_queue=4)
     dispatcher = story.cluster.dispatcher
     group = story.submit_list("leader", 1, followers=3)
@@ -102,7 +102,7 @@ def test_later_choices_come_before_later_requests():
     assert [reserve.attempt.request for reserve in story.reserves()] == ["follower"]
 
 
-def test_with_no_queue_free_slots_are_kept_for_later_choices():
+def test_with_no_queue_free_slots_are_reserved_for_later_choices():
     story = cluster(slots=4, max_queue=0)
     story.submit_list("leader", 1, followers=2)
     for name in "ab":
@@ -112,7 +112,7 @@ def test_with_no_queue_free_slots_are_kept_for_later_choices():
 
 def test_free_slots_are_no_room_for_later_choices_while_requests_wait_for_pages():
     story = cluster(slots=16, max_queue=2)
-    story.send_heartbeats("decode", pages_held=90)
+    story.heartbeat("decode", pages_held=90)
     story.submit("waits", prompt_tokens=100)
     story.submit_list("leader", 1, followers=2)
     assert story.errors("leader-0") == [FULL]
@@ -120,9 +120,9 @@ def test_free_slots_are_no_room_for_later_choices_while_requests_wait_for_pages(
 
 def test_a_request_keeps_its_place_while_it_asks_for_a_lease():
     story = cluster(slots=1, max_queue=1)
-    story.send_heartbeats("decode", requests=1)
+    story.heartbeat("decode", requests=1)
     story.submit("first")
-    story.send_heartbeats("decode")
+    story.heartbeat("decode")
     story.submit("second")
     decline(story, *story.reserves())
     assert (story.errors("first"), story.errors("second"), story.cluster.dispatcher.queued) == ([], [FULL], 1)
@@ -137,7 +137,7 @@ def test_an_arrival_that_its_node_declines_does_not_join_a_full_queue():
 
 def test_arrivals_at_a_full_queue_overtake_a_long_prompt_eight_times_and_no_more():
     story = cluster(slots=16, max_queue=1)
-    story.send_heartbeats("decode", pages_held=50)
+    story.heartbeat("decode", pages_held=50)
     story.submit("long", prompt_tokens=300)
     for index in range(12):
         story.submit(f"short-{index}")
@@ -182,7 +182,7 @@ def test_members_wait_behind_their_own_list_for_any_time_and_behind_others_for_a
     assert outcomes(story, "list") == {()}
 
     story.generate("decode", first.attempt, 0, 70, "stop")
-    story.send_heartbeats("decode", requests=1)  # Another router has taken the slot.
+    story.heartbeat("decode", requests=1)  # Another router has taken the slot.
     story.wait(RESUME_WAIT_S)
     assert story.errors("list-1") == []
     story.wait(3)
@@ -191,7 +191,7 @@ def test_members_wait_behind_their_own_list_for_any_time_and_behind_others_for_a
 
 def test_a_lists_first_prompt_is_kept_when_a_shorter_one_of_its_own_has_overtaken_it():
     story = cluster(slots=4, queue_timeout=3)
-    story.send_heartbeats("decode", pages_held=50)
+    story.heartbeat("decode", pages_held=50)
     story.cluster.dispatcher.submit_group([story.request("list-0", 300), story.request("list-1")], story.now)
     story.grant("decode", *story.reserves())
     story.wait(10)

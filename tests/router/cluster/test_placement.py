@@ -1,4 +1,4 @@
-"""Which nodes get a request, and which of them reads its prompt. Pages hold 4 tokens."""
+"""Which nodes get a request, and which of them prefills its prompt. Pages hold 4 tokens."""
 
 from collections import Counter
 
@@ -11,47 +11,49 @@ from wire.messages import Prefilled, StepTimes
 LARGE = {"pages_total": 100_000}
 
 
-def keys(tokens):
+def page_hashes(tokens):
     return hash_pages([], range(tokens), tokens, PAGE)
 
 
-def is_read_locally(prompt, on_decode=0, on_prefill=0, streams=0, backlog=0, decode_token_s=0.0, token_s=0.003):
+def is_prefilled_locally(prompt, on_decode=0, on_prefill=0, decoding=0, backlog=0, decode_token_s=0.0, token_s=0.003):
     story = RouterHarness(local_prefill_below=None)
     story.join("decode", **LARGE)
     story.join("prefill", **LARGE)
-    pace = StepTimes(num_decoding=streams, prefill_token_s=decode_token_s, decode_step_s=0.013 + 0.004 * streams)
-    story.send_heartbeats("decode", prefixes=keys(on_decode), pace=pace)
-    pace = StepTimes(backlog_tokens=backlog, prefill_token_s=token_s, prefill_step_s=256 * token_s)
-    story.send_heartbeats("prefill", prefixes=keys(on_prefill), pace=pace)
+    step_times = StepTimes(
+        num_decoding=decoding, prefill_token_s=decode_token_s, decode_step_s=0.013 + 0.004 * decoding
+    )
+    story.heartbeat("decode", prefixes=page_hashes(on_decode), step_times=step_times)
+    step_times = StepTimes(backlog_tokens=backlog, prefill_token_s=token_s, prefill_step_s=256 * token_s)
+    story.heartbeat("prefill", prefixes=page_hashes(on_prefill), step_times=step_times)
     story.submit("a", prompt)
     return story.reserves()[0].local_below > prompt - 1 - on_decode
 
 
 CHOICES = {
-    "a few tokens": (True, {"prompt": 3, "streams": 4}),
+    "a few tokens": (True, {"prompt": 3, "decoding": 4}),
     "a long prompt in an idle cluster": (False, {"prompt": 2000}),
     "a long prompt behind another": (False, {"prompt": 2000, "backlog": 4000}),
     "a short prompt behind a long one": (True, {"prompt": 90, "backlog": 4000}),
     "the same, with a slow decode node": (False, {"prompt": 90, "backlog": 4000, "decode_token_s": 0.03}),
-    "the same, with a stream": (True, {"prompt": 90, "backlog": 4000, "streams": 1}),
-    "the same, behind one last chunk": (False, {"prompt": 90, "backlog": 200, "streams": 1}),
-    "a middling prompt behind a long one": (True, {"prompt": 900, "backlog": 4000, "streams": 3}),
-    "the same, behind a shorter one": (False, {"prompt": 900, "backlog": 800, "streams": 3}),
-    "the same, cached by prefill": (False, {"prompt": 900, "on_prefill": 880, "backlog": 4000, "streams": 3}),
-    "a second turn": (True, {"prompt": 640, "on_decode": 600, "on_prefill": 400, "streams": 3}),
-    "the same, with many streams": (False, {"prompt": 640, "on_decode": 600, "on_prefill": 400, "streams": 15}),
-    "a long second turn": (False, {"prompt": 4400, "on_decode": 4000, "streams": 1}),
+    "the same, with one decoding": (True, {"prompt": 90, "backlog": 4000, "decoding": 1}),
+    "the same, behind one last chunk": (False, {"prompt": 90, "backlog": 200, "decoding": 1}),
+    "a middling prompt behind a long one": (True, {"prompt": 900, "backlog": 4000, "decoding": 3}),
+    "the same, behind a shorter one": (False, {"prompt": 900, "backlog": 800, "decoding": 3}),
+    "the same, cached by prefill": (False, {"prompt": 900, "on_prefill": 880, "backlog": 4000, "decoding": 3}),
+    "a second turn": (True, {"prompt": 640, "on_decode": 600, "on_prefill": 400, "decoding": 3}),
+    "the same, with many decoding": (False, {"prompt": 640, "on_decode": 600, "on_prefill": 400, "decoding": 15}),
+    "a long second turn": (False, {"prompt": 4400, "on_decode": 4000, "decoding": 1}),
     "unmeasured and short": (True, {"prompt": 16, "token_s": 0}),
     "unmeasured and longer": (False, {"prompt": 17, "token_s": 0}),
 }
 
 
 @pytest.mark.parametrize(("expected", "case"), CHOICES.values(), ids=CHOICES)
-def test_measured_costs_choose_who_reads_a_prompt(expected, case):
-    assert is_read_locally(**case) == expected
+def test_measured_costs_choose_who_prefills_a_prompt(expected, case):
+    assert is_prefilled_locally(**case) == expected
 
 
-def test_a_long_prompt_gets_the_next_open_place_although_short_ones_fill_the_kept():
+def test_a_long_prompt_gets_the_next_general_slot_although_short_ones_fill_the_reserved():
     story = RouterHarness()
     story.join("decode", max_requests=64, **LARGE)
     story.join("prefill", max_requests=8, **LARGE)
@@ -91,8 +93,8 @@ def test_a_prefill_node_is_chosen_by_the_tokens_that_wait_there_and_not_by_their
     story = RouterHarness()
     for name in ("decode", "prefill-0", "prefill-1"):
         story.join(name, **LARGE)
-    story.send_heartbeats("prefill-0", requests=1, pace=StepTimes(backlog_tokens=4000))
-    story.send_heartbeats("prefill-1", requests=3, pace=StepTimes(backlog_tokens=300))
+    story.heartbeat("prefill-0", requests=1, step_times=StepTimes(backlog_tokens=4000))
+    story.heartbeat("prefill-1", requests=3, step_times=StepTimes(backlog_tokens=300))
     story.submit("a", 100)
     story.grant("decode", *story.reserves(), needs_transfer=True)
     assert [len(story.mail(name)) for name in ("prefill-0", "prefill-1")] == [0, 1]
@@ -109,8 +111,8 @@ def large_pool(nodes):
 def test_in_a_large_pool_the_longest_prefix_wins_unless_its_node_is_swamped(backlog, goes_there):
     story, names = large_pool(30)
     for index, name in enumerate(names):
-        story.send_heartbeats(name, prefixes=keys(4 * index))
-    story.send_heartbeats("decode-17", prefixes=keys(900), pace=StepTimes(backlog_tokens=backlog))
+        story.heartbeat(name, prefixes=page_hashes(4 * index))
+    story.heartbeat("decode-17", prefixes=page_hashes(900), step_times=StepTimes(backlog_tokens=backlog))
     story.submit("a", 1000)
     assert bool(story.reserves("decode-17")) == goes_there
 
@@ -118,14 +120,14 @@ def test_in_a_large_pool_the_longest_prefix_wins_unless_its_node_is_swamped(back
 def test_in_a_large_pool_the_one_node_that_can_honour_a_request_is_found():
     story, _ = large_pool(30)
     story.join("decode-able", capabilities={"grammar": True})
-    story.send_heartbeats("decode-able", requests=9)
+    story.heartbeat("decode-able", requests=9)
     story.submit("a", needs={"grammar": "response_format"})
     assert len(story.reserves("decode-able")) == 1
 
 
 def test_a_prefix_that_all_share_draws_no_node_far_over_its_share_even_in_an_idle_cluster():
     story, names = large_pool(4)
-    story.send_heartbeats("decode-0", prefixes=keys(500))
+    story.heartbeat("decode-0", prefixes=page_hashes(500))
     taken = Counter()
     for index in range(400):
         story.cluster.dispatcher.cancel(story.submit(f"request-{index}", 520))

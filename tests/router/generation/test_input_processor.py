@@ -16,52 +16,52 @@ from router.text.model import ModelTokenizer
 
 
 @pytest.fixture
-def plan(tiny, tmp_path, cache):
+def process(tiny, tmp_path, cache):
     def make(stored=None, flags=None, **fields):
         shutil.copytree(tiny, tmp_path, dirs_exist_ok=True)
         (tmp_path / "generation_config.json").write_text(json.dumps(stored or {}))
         settings, files = RoutingSettings(**flags or {}), ModelFiles(str(tmp_path), cache)
-        gate = InputProcessor(ModelTokenizer(files, settings), load_defaults(settings, files))
-        return gate.process(CompletionBody.model_validate({"prompt": [1, 2]} | fields).to_query())[0]
+        input_processor = InputProcessor(ModelTokenizer(files, settings), load_defaults(settings, files))
+        return input_processor.process(CompletionBody.model_validate({"prompt": [1, 2]} | fields).to_query())[0]
 
     return make
 
 
-def test_the_request_beats_the_flags_which_beat_the_checkpoint(plan):
+def test_the_request_beats_the_flags_which_beat_the_checkpoint(process):
     stored = {"temperature": 0.1, "top_p": 0.1, "top_k": 1, "max_new_tokens": 99, "do_sample": True}
     flags = {"default_temperature": 0.2, "default_top_p": 0.2}
-    found = plan(stored, flags, temperature=0, top_p=None).sampling
+    found = process(stored, flags, temperature=0, top_p=None).sampling
     assert (found.temperature, found.top_p, found.top_k, found.min_p, found.max_tokens) == (0, 0.2, 1, 0, 99)
 
-    found = plan(stored, {"generation_config": "none"}).sampling
+    found = process(stored, {"generation_config": "none"}).sampling
     assert (found.temperature, found.top_p, found.top_k, found.max_tokens) == (1, 1, 0, 16)
 
 
-def test_a_default_limit_gives_way_to_the_context_and_a_requested_one_does_not(plan):
+def test_a_default_limit_gives_way_to_the_context_and_a_requested_one_does_not(process):
     flags = {"max_model_len": 50, "default_max_tokens": 99}
-    assert plan(flags=flags).sampling.max_tokens == 48
+    assert process(flags=flags).sampling.max_tokens == 48
     with pytest.raises(RequestError, match="maximum context length is 50 tokens"):
-        plan(flags=flags, max_tokens=49)
+        process(flags=flags, max_tokens=49)
 
 
-def test_a_bad_stored_default_ends_start_up(plan):
+def test_a_bad_stored_default_ends_start_up(process):
     with pytest.raises(StartupError, match=r"generation_config\.json: top_p is 7"):
-        plan({"top_p": 7})
+        process({"top_p": 7})
 
 
-def test_a_request_needs_only_what_it_uses(plan):
-    assert plan(presence_penalty=0, logit_bias={}).needs == {}
-    assert plan(presence_penalty=1, guided_regex="a").needs == {
+def test_a_request_needs_only_what_it_uses(process):
+    assert process(presence_penalty=0, logit_bias={}).needs == {}
+    assert process(presence_penalty=1, guided_regex="a").needs == {
         "penalties": "presence_penalty",
         "grammar": "guided_regex",
     }
 
 
-def test_an_echo_is_bounded_over_all_choices(plan):
+def test_an_echo_is_bounded_over_all_choices(process):
     fields = {"prompt": [1] * 2048, "echo": True, "logprobs": 1}
-    assert plan(**fields, n=64).sampling.prompt_logprobs
+    assert process(**fields, n=64).sampling.prompt_logprobs
     with pytest.raises(RequestError, match="`echo` would give 266,240"):
-        plan(**fields, n=65)
+        process(**fields, n=65)
 
 
 def nested(depth):
@@ -76,10 +76,10 @@ def nested(depth):
         (lambda count: {"anyOf": [{"enum": [1]}, {"enum": list(range(count - 1))}]}, 10_000, "10,000 enum values"),
     ],
 )
-def test_a_schema_may_reach_each_limit_and_not_pass_it(plan, make, limit, words):
-    assert plan(guided_json=make(limit)).sampling.grammar
+def test_a_schema_may_reach_each_limit_and_not_pass_it(process, make, limit, words):
+    assert process(guided_json=make(limit)).sampling.grammar
     with pytest.raises(RequestError, match=words) as caught:
-        plan(guided_json=make(limit + 1))
+        process(guided_json=make(limit + 1))
     assert (caught.value.status, caught.value.param) == (400, "guided_json")
 
 
@@ -90,9 +90,13 @@ def test_a_list_shares_one_grammar_and_each_prompt_has_its_own_room_and_seed(tin
         lambda *_: written.append(1) or ('start: "a"', "guided_regex"),
     )
     settings, files = RoutingSettings(max_model_len=10), ModelFiles(str(tiny), cache)
-    gate = InputProcessor(ModelTokenizer(files, settings), load_defaults(settings, files))
+    input_processor = InputProcessor(ModelTokenizer(files, settings), load_defaults(settings, files))
 
-    plans = gate.process(CompletionBody(prompt=[[1], [2, 3], [4, 5, 6]]).to_query())
-    assert [(plan.tokens, plan.sampling.max_tokens) for plan in plans] == [((1,), 9), ((2, 3), 8), ((4, 5, 6), 7)]
-    assert len({plan.sampling.seed for plan in plans}) == 3
-    assert (len(written), {plan.sampling.grammar.source for plan in plans}) == (1, {'start: "a"'})
+    tokenized = input_processor.process(CompletionBody(prompt=[[1], [2, 3], [4, 5, 6]]).to_query())
+    assert [(prompt.tokens, prompt.sampling.max_tokens) for prompt in tokenized] == [
+        ((1,), 9),
+        ((2, 3), 8),
+        ((4, 5, 6), 7),
+    ]
+    assert len({prompt.sampling.seed for prompt in tokenized}) == 3
+    assert (len(written), {prompt.sampling.grammar.source for prompt in tokenized}) == (1, {'start: "a"'})

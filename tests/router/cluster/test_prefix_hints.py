@@ -1,4 +1,4 @@
-"""A router's copy of a node's prefix keys, when heartbeats are lost, late or repeated."""
+"""A router's copy of a node's prefix hints, when heartbeats are lost, late or repeated."""
 
 from types import SimpleNamespace
 
@@ -94,14 +94,14 @@ def test_a_lost_full_list_is_asked_for_again():
     assert network.hints() == {b"key"}
 
 
-def test_only_the_router_that_missed_a_heartbeat_gets_all_keys_again_and_only_once():
+def test_only_the_router_that_missed_a_heartbeat_gets_all_hashes_again_and_only_once():
     network = Network("a", "b")
     network.cache(b"key")
     network.deliver([(name, message) for name, message in network.send_heartbeats() if name == "b"])
     network.deliver(network.send_heartbeats())
-    network.routers["a"].wait(2)  # Four rosters ask before the node answers.
-    for roster in network.routers["a"].mail("decode", rosters=True):
-        network.node.receive("a", roster)
+    network.routers["a"].wait(2)  # Four heartbeats ask before the node answers.
+    for heartbeat in network.routers["a"].mail("decode", heartbeats=True):
+        network.node.receive("a", heartbeat)
         network.node.send_heartbeats()
 
     assert [name for name, heartbeat in network.run() if heartbeat.prefixes_added] == ["a"]
@@ -109,7 +109,7 @@ def test_only_the_router_that_missed_a_heartbeat_gets_all_keys_again_and_only_on
 
 
 @pytest.mark.parametrize("name", ["a", "b"], ids=["restarted", "joined later"])
-def test_a_new_router_learns_all_keys_although_the_first_list_is_lost(name):
+def test_a_new_router_learns_all_hashes_although_the_first_list_is_lost(name):
     network = Network("a")
     network.cache(b"key")
     network.run()
@@ -138,7 +138,7 @@ def test_a_router_that_drops_too_many_hints_gets_the_true_ones_back():
     assert network.hints() == {b"hot"}
 
 
-def test_many_keys_arrive_whole_in_heartbeats_of_a_bounded_size(monkeypatch):
+def test_many_hashes_arrive_whole_in_heartbeats_of_a_bounded_size(monkeypatch):
     monkeypatch.setattr("pd.node.hints.MAX_HINTS", 8)
     network = Network()
     keys = [b"%d" % number for number in range(60)]

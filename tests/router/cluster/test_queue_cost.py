@@ -44,7 +44,7 @@ def congested(waiting, lacking, **settings):
     [reserve] = story.reserves()
     story.grant("decode", reserve, needs_transfer=True)
     story.running = reserve.attempt
-    story.send_heartbeats("decode", reserve.attempt, pages_held=100 if lacking == "pages" else 3)
+    story.heartbeat("decode", reserve.attempt, pages_held=100 if lacking == "pages" else 3)
     for index in range(waiting):
         story.submit(f"waiting-{index}", prompt_tokens=20 + index % 7)
     assert story.cluster.dispatcher.queued == waiting
@@ -59,7 +59,7 @@ def submit_past_the_limit(story):
 def finish_and_start_the_next(story):
     story.say("prefill", Prefilled(attempt=story.running))
     story.generate("decode", story.running, 0, 70, "stop")
-    story.send_heartbeats("decode")
+    story.heartbeat("decode")
     story.grant("decode", story.reserves()[0])
 
 
@@ -67,7 +67,7 @@ EVENTS = {
     "submit": lambda story: story.submit("new"),
     "overflow": submit_past_the_limit,
     "tick": lambda story: story.wait(0.5),
-    "heartbeat": lambda story: story.send_heartbeats("prefill", story.running),
+    "heartbeat": lambda story: story.heartbeat("prefill", story.running),
     "finish": finish_and_start_the_next,
     "cancel": lambda story: story.cluster.dispatcher.cancel(next(reversed(story.requests.values()))),
     "status": lambda story: story.cluster.dispatcher.queued_for(),
@@ -90,7 +90,7 @@ def test_a_lease_from_the_back_of_the_queue_costs_the_same_however_long_it_is():
     assert cost(LONG) <= 1.1 * cost(SHORT)
 
 
-def test_a_heartbeat_costs_the_same_however_many_suspects_wait_for_their_trial():
+def test_a_heartbeat_costs_the_same_however_many_suspects_wait_in_isolation():
     def cost(waiting):
         story = RouterHarness()
         story.join("decode-0")
@@ -102,7 +102,7 @@ def test_a_heartbeat_costs_the_same_however_many_suspects_wait_for_their_trial()
         for index in range(waiting):
             story.submit(f"same-prompt-{index}")
         assert story.cluster.dispatcher.queued == waiting
-        return count_lines(story.send_heartbeats, "decode-1")
+        return count_lines(story.heartbeat, "decode-1")
 
     assert cost(400) <= 1.1 * cost(100)
 

@@ -1,3 +1,5 @@
+"""System messages are merged only for the templates that would lose one."""
+
 import pytest
 
 from router.errors import RequestError

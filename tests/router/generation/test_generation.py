@@ -32,28 +32,30 @@ async def rig(tiny, cache, monkeypatch):
     model, tokenized, tasks = ModelTokenizer(files, settings), [], []
     encode = model.encode
     monkeypatch.setattr(model, "encode", lambda text, *rest: tokenized.append(text) or encode(text, *rest))
-    gate = InputProcessor(model, load_defaults(settings, files))
+    input_processor = InputProcessor(model, load_defaults(settings, files))
     compression = PromptCompressor(story.cluster.compression, settings.queue_timeout)
     dispatcher, monitor = story.cluster.dispatcher, Monitor(story.cluster, 0)
-    generator = GenerationService(compression, model.vocabulary, dispatcher, monitor, asyncio.Event())
+    service = GenerationService(compression, model.vocabulary, dispatcher, monitor, asyncio.Event())
     story.join("decode", max_requests=SLOTS, pages_total=100_000)
 
-    async def generate(name, query, pieces):
-        async with generator.generate(name, query, lambda: asyncio.to_thread(gate.process, query)) as generation:
+    async def generate(name, query, deltas):
+        async with service.generate(
+            name, query, lambda: asyncio.to_thread(input_processor.process, query)
+        ) as generation:
             while not generation.is_done:
-                pieces += await generation.take()
-        return pieces
+                deltas += await generation.take()
+        return deltas
 
-    def start(prompts, pieces=None, **fields):
+    def start(prompts, deltas=None, **fields):
         query = Query(tuple(prompts), max_tokens=1, **fields)
-        tasks.append(asyncio.create_task(generate(f"reply{len(tasks)}", query, [] if pieces is None else pieces)))
+        tasks.append(asyncio.create_task(generate(f"reply{len(tasks)}", query, [] if deltas is None else deltas)))
         return tasks[-1]
 
     def answer(reserves):
         for reserve in reserves:
             story.grant("decode", reserve)
             story.generate("decode", reserve.attempt, 0, 50, "length")
-        story.send_heartbeats("decode")
+        story.heartbeat("decode")
 
     yield SimpleNamespace(story=story, dispatcher=dispatcher, start=start, answer=answer, tokenized=tokenized)
     for task in tasks:
@@ -63,7 +65,7 @@ async def rig(tiny, cache, monkeypatch):
 
 @pytest.mark.parametrize(("prompts", "choices"), [(30, 1), (3, 10)])
 async def test_of_lists_that_come_together_one_is_served_and_the_others_are_never_tokenized(rig, prompts, choices):
-    first, *others = (rig.start([name] * prompts, choices=choices) for name in "abcd")
+    first, *others = (rig.start([name] * prompts, n=choices) for name in "abcd")
     await until(lambda: rig.tokenized)
     assert [task.done() and task.exception().status for task in others] == [429] * 3
 
@@ -73,7 +75,7 @@ async def test_of_lists_that_come_together_one_is_served_and_the_others_are_neve
         return first.done()
 
     await until(serve)
-    assert sorted(piece.choice for piece in first.result()) == list(range(30))
+    assert sorted(delta.choice for delta in first.result()) == list(range(30))
     assert (set(rig.tokenized), rig.dispatcher.admission.free_places) == ({"a"}, MAX_QUEUE)
 
 
@@ -87,7 +89,7 @@ async def test_a_list_that_could_never_fit_gets_a_400(rig):
 
 
 async def test_a_hang_up_frees_the_places_of_choices_that_had_not_started(rig):
-    task = rig.start(["a", "b"], choices=10)
+    task = rig.start(["a", "b"], n=10)
     await until(rig.story.reserves)
     assert rig.dispatcher.admission.free_places == MAX_QUEUE - 18
     task.cancel()
@@ -96,15 +98,15 @@ async def test_a_hang_up_frees_the_places_of_choices_that_had_not_started(rig):
 
 
 async def test_other_tasks_run_between_the_echoes_of_many_choices(rig):
-    pieces, prompt = [], [7] * 3000
-    task = rig.start([prompt], pieces, choices=12, echo=True)
+    deltas, prompt = [], [7] * 3000
+    task = rig.start([prompt], deltas, n=12, echo=True)
     echoed = [0]  # in tokens, at each turn of this task
     async with asyncio.timeout(30):
         while not task.done():
             rig.answer(rig.story.reserves())
             await asyncio.sleep(0)
-            echoed.append(sum(len(piece.tokens) for piece in pieces))
+            echoed.append(sum(len(delta.tokens) for delta in deltas))
 
     assert max(after - before for before, after in pairwise(echoed)) < 3 * len(prompt)
     for choice in range(12):
-        assert [token.id for piece in pieces if piece.choice == choice for token in piece.tokens] == [*prompt, 50]
+        assert [token.id for delta in deltas if delta.choice == choice for token in delta.tokens] == [*prompt, 50]

@@ -37,7 +37,7 @@ def test_a_reply_that_has_begun_outwaits_a_full_pool_but_not_an_empty_one():
     story = cluster("decode-0", queue_timeout=2)
     story.generate("decode-0", start(story, "decode-0", "a"), 0, 70)
     story.join("decode-1")
-    story.send_heartbeats("decode-1", pages_held=100)
+    story.heartbeat("decode-1", pages_held=100)
     kill(story, "decode-0")
     story.wait(100)
     assert story.errors("a") == []
@@ -54,7 +54,7 @@ def test_that_wait_too_has_an_end():
     story = cluster("decode-0", queue_timeout=2)
     start(story, "decode-0", "a")
     story.join("decode-1")
-    story.send_heartbeats("decode-1", pages_held=100)
+    story.heartbeat("decode-1", pages_held=100)
     kill(story, "decode-0")
     story.wait(602)
     assert story.errors("a") == [(429, "pool_full")]
@@ -74,7 +74,7 @@ def test_the_routers_own_pause_loses_no_node_and_no_attempt():
     start(story, "decode", "a")
     story.now += 60
     story.cluster.tick(story.now)
-    story.send_heartbeats("decode")
+    story.heartbeat("decode")
     assert (story.states(), story.mail("decode")) == ({"decode": "ready"}, [])
 
 
@@ -92,16 +92,16 @@ def test_nodes_of_one_arithmetic_are_paired_and_a_reply_stays_with_its_own():
     story = cluster("prefill-old")
     story.join("decode-new", arithmetic_id="new")
     story.join("decode-old")
-    story.send_heartbeats("decode-old", requests=5)
+    story.heartbeat("decode-old", requests=5)
     story.generate("decode-old", start(story, "decode-old", "a"), 0, 70)
 
     story.join("prefill-new", arithmetic_id="new")
-    story.send_heartbeats("prefill-new", requests=5)
+    story.heartbeat("prefill-new", requests=5)
     start(story, "decode-new", "b", needs_transfer=True)
     assert (len(story.mail("prefill-new")), story.mail("prefill-old")) == (1, [])
 
     story.join("decode-old-too")
-    story.send_heartbeats("decode-old-too", requests=9)
+    story.heartbeat("decode-old-too", requests=9)
     kill(story, "decode-old")
     assert [reserve.generated for reserve in story.reserves("decode-old-too")] == [(70,)]
 
@@ -116,13 +116,13 @@ def test_a_loss_is_shown_with_its_cause_also_after_a_restart():
     assert (back["state"], back["lost_because"], back["earlier_loss"]) == ("ready", None, "its engine was stuck")
 
 
-def test_an_operators_drain_reaches_the_node_in_every_roster():
+def test_an_operators_drain_reaches_the_node_in_every_heartbeat():
     story = cluster("decode")
     story.say("operator", Drain(incarnation="decode"))
     story.say("operator", Drain(incarnation="an earlier one"))
     story.wait(0.5)
     assert [type(message) for message in story.mail("operator")] == [Draining, MessageRefused]
-    assert [roster.drain for roster in story.mail("decode", rosters=True)] == [True, True]
+    assert [heartbeat.drain for heartbeat in story.mail("decode", heartbeats=True)] == [True, True]
     assert story.states() == {"decode": "draining"}
 
 
@@ -179,7 +179,7 @@ def test_a_prompt_that_kills_two_decode_nodes_is_refused_for_a_while_and_bystand
     assert [reserve.attempt.request for reserve in story.reserves("decode-2")] == ["later"]
 
 
-def test_one_outage_convicts_nobody_although_it_takes_two_nodes_that_had_the_same_prompt():
+def test_one_outage_blocks_no_prompt_although_it_takes_two_nodes_that_had_the_same_prompt():
     story = cluster("decode-0", "decode-1")
     start(story, "decode-0", "a")
     start(story, "decode-1", "b")
@@ -199,7 +199,7 @@ def test_silence_is_blamed_on_no_prompt():
     assert story.errors("a") == []
 
 
-def test_running_streams_resume_together_and_are_tried_singly_only_after_a_second_death():
+def test_decoding_requests_resume_together_and_are_isolated_only_after_a_second_crash():
     story = cluster("decode-0")
     for index in range(10):
         story.generate("decode-0", start(story, "decode-0", f"stream-{index}", prompt_tokens=5 + index), 0, 70)
@@ -288,6 +288,6 @@ def test_a_lease_whose_grant_was_lost_is_asked_for_again():
     story.submit("a")
     [reserve] = story.mail("decode")
     for _ in range(2):
-        story.send_heartbeats("decode", reserve.attempt)
+        story.heartbeat("decode", reserve.attempt)
         story.wait(3)
     assert story.mail("decode") == [reserve]

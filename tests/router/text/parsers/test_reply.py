@@ -1,3 +1,5 @@
+"""Reasoning and tool calls are parsed alike, however a reply is split."""
+
 import itertools
 import json
 
@@ -68,9 +70,11 @@ def loaded(calls):
 @pytest.mark.parametrize("form", TOOL_FORMATS)
 @given(cuts=st.lists(st.integers(0, 700)))
 def test_each_format_reads_the_same_however_it_is_split(form, cuts):
-    said = "" if form == "llama3_json" else "Let me look, 好。"
-    reasoning, content, calls = parse(split(f"<think>\n雨? 🤔\n</think>\n\n{said}\n\n{REPLIES[form]}\n", cuts), form)
-    assert (reasoning, content, loaded(calls)) == ("雨? 🤔", said, CALLS)
+    preamble = "" if form == "llama3_json" else "Let me look, 好。"
+    reasoning, content, calls = parse(
+        split(f"<think>\n雨? 🤔\n</think>\n\n{preamble}\n\n{REPLIES[form]}\n", cuts), form
+    )
+    assert (reasoning, content, loaded(calls)) == ("雨? 🤔", preamble, CALLS)
 
 
 FRAGMENTS = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<", " ", "\n", "字", "🙂", '"', "{", "}", "[", "\\"]
@@ -124,7 +128,7 @@ def test_a_plain_value_takes_its_type_from_the_schema(schema, text, value):
     assert parse(reply, "glm47", schemas=schemas)[2] == [["f", json.dumps({"a": value})]]
 
 
-def test_a_thought_may_be_opened_by_the_prompt_or_never_closed():
+def test_reasoning_may_be_opened_by_the_prompt_or_never_closed():
     assert parse("Hm.</think>Yes", is_thinking=True) == ("Hm.", "Yes", [])
     assert parse("<think>Hm.</thi") == ("Hm.</thi", "", [])
     assert parse("<think>Hm.</think>", may_think=False) == ("", "<think>Hm.</think>", [])

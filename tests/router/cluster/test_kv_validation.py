@@ -23,8 +23,8 @@ def begin_check(story, decode="decode"):
     [reserve] = story.reserves(decode)
     assert reserve.check and reserve.local_below == 0
     story.grant(decode, reserve, needs_transfer=True)
-    [order] = [message for message in story.mail("prefill-vllm") if isinstance(message, Prefill)]
-    assert len(order.tokens) == 21 and order.salt
+    [command] = [message for message in story.mail("prefill-vllm") if isinstance(message, Prefill)]
+    assert len(command.tokens) == 21 and command.salt
     return reserve.attempt
 
 
@@ -45,7 +45,7 @@ def is_exact(story):
     return "exact" in story.cluster.registry.capabilities()
 
 
-def test_it_waits_for_a_decode_node_that_can_check_it_and_takes_no_request_meanwhile(story):
+def test_it_waits_for_a_decode_node_that_can_validate_it_and_takes_no_request_meanwhile(story):
     story.wait(60)
     story.join("decode-old")
     story.join("decode-small", pages_total=10, **CHECKER)
@@ -53,7 +53,7 @@ def test_it_waits_for_a_decode_node_that_can_check_it_and_takes_no_request_meanw
     story.wait(1)
     [reserve] = story.reserves("decode-old") + story.reserves("decode-small")
     assert not reserve.check and reserve.local_below > 10
-    assert story.mail("prefill-vllm", rosters=True)[-1].checking
+    assert story.mail("prefill-vllm", heartbeats=True)[-1].checking
     assert story.states()["prefill-vllm"] == "checking"
 
 
@@ -61,7 +61,7 @@ def test_once_approved_it_shares_the_work_with_a_native_node(story):
     approve(story)
     story.join("prefill-native")
     story.wait(0.5)
-    assert not story.mail("prefill-vllm", rosters=True)[-1].checking
+    assert not story.mail("prefill-vllm", heartbeats=True)[-1].checking
     for number in range(4):
         lease(story, f"user-{number}")
     assert [len(node.assignments) for node in story.cluster.registry.ready("prefill")] == [2, 2]
@@ -78,7 +78,7 @@ def test_a_mismatch_refuses_it_for_good_and_frees_the_lease(story):
     assert is_exact(story)
 
 
-def test_a_check_moves_to_another_decode_node_and_an_old_verdict_counts_for_nothing(story):
+def test_a_validation_moves_to_another_decode_node_and_an_old_result_counts_for_nothing(story):
     first = begin_check(story)
     story.say("decode", Failed(attempt=first, detail="the tenancy ended", retry=True))
     story.say("decode", Checked(attempt=first, mismatch=None))
@@ -91,7 +91,7 @@ def test_a_check_moves_to_another_decode_node_and_an_old_verdict_counts_for_noth
     assert story.states()["prefill-vllm"] == "ready"
 
 
-def test_a_check_that_ends_without_a_verdict_is_made_again(story):
+def test_a_validation_that_ends_without_a_result_is_made_again(story):
     story.say("decode", Failed(attempt=begin_check(story), detail="the model failed", retry=False))
     story.wait(4)
     assert not story.reserves()
@@ -99,7 +99,7 @@ def test_a_check_that_ends_without_a_verdict_is_made_again(story):
     assert story.reserves()[0].check
 
 
-def test_a_check_ends_with_its_node(story):
+def test_a_validation_ends_with_its_node(story):
     begin_check(story)
     story.disconnected.add("prefill-vllm")
     story.wait(0.5)
@@ -111,7 +111,7 @@ def test_the_cluster_is_not_exact_while_a_decode_node_may_cache_its_kv(story):
     story.disconnected.add("prefill-vllm")
     story.wait(0.5)
     assert story.states()["prefill-vllm"] == "lost" and is_exact(story)
-    story.send_heartbeats("decode", foreign_handoffs=1)
+    story.heartbeat("decode", foreign_handoffs=1)
     assert not is_exact(story)
 
 
@@ -128,7 +128,7 @@ def test_a_request_that_loses_it_waits_for_room_as_one_that_loses_a_native_node(
     assert not story.errors("user")
 
 
-def test_a_reply_begins_while_it_reads_a_long_prompt(story):
+def test_a_reply_begins_while_it_prefills_a_long_prompt(story):
     approve(story)
     lease(story, "user")
     story.wait(4)
@@ -137,7 +137,7 @@ def test_a_reply_begins_while_it_reads_a_long_prompt(story):
     assert story.events["user"] == [Leased()]
 
 
-def test_nodes_that_died_in_their_checks_keep_no_later_one_out():
+def test_nodes_that_died_in_their_validations_keep_no_later_one_out():
     story = RouterHarness()
     story.join("decode", **CHECKER)
     for number in range(5):
