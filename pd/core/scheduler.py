@@ -1,7 +1,7 @@
 """The scheduler: continuous batching with chunked prefill, prefix caching and preemption.
 
-There are no prefill and decode phases. A sequence has tokens, and some of them are not computed yet. It decodes when
-only its last token is, and otherwise it prefills. Each call of `schedule` builds a new batch:
+There are no prefill and decode phases. A sequence has tokens, and some of them are not computed yet. With just its
+last token left to compute, it decodes. With more, it prefills. Each call of `schedule` builds a new batch:
 
 1. Every decoding sequence gets one token, oldest first. If that needs a page and the pool is full, the youngest
    sequence that has pages is preempted: it loses its pages, and is later prefilled again. So the oldest always

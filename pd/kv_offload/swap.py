@@ -18,9 +18,6 @@ class SwapSpace:
     """Keeps copies of pages in host memory that it reserves from the store."""
 
     def __init__(self, store: TieredStore, copier: PageCopier) -> None:
-        self.capacity = store.reservable_bytes // copier.size
-        """How many pages can be swapped out at once, whatever else the store holds."""
-
         self._store = store
         self._copier = copier
         self._pages: dict[Hashable, Bytes] = {}
