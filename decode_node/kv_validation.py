@@ -1,7 +1,7 @@
 """Validates an external engine's KV: the node prefills the same prompt itself, and compares the two up to rounding.
 
 A router asks for this once before it gives requests to a vLLM prefill node. Checksums show only that the bytes arrived;
-this shows that they are in the right order and from the right model.
+this shows that they are in the right order and from the right model. The protocol and the logs call it a *check*.
 
 Validation needs a second copy of the prompt's KV. The received copy cannot be preempted, so waiting for more pages
 could deadlock. If the pool is full, the validation fails and the router retries.
@@ -79,6 +79,7 @@ def _plane_values(layout: Layout, plane: Plane, pages: NDArray[np.uint8]) -> Flo
     start = layout.plane_offset(plane)
     layers = len(plane.layers)
     stored = pages[:, start : start + layers * layout.layer_stride(plane)]
+    # A bfloat16 is the upper half of a float32.
     words = stored.view("<u2").astype("<u4") << 16 if plane.dtype == "bfloat16" else stored
 
     heads = len(plane.heads_on(0, layout.ranks))
@@ -96,9 +97,8 @@ def _error_scale(expected: Floats) -> Floats:
         return np.asarray(np.sqrt(np.square(vectors).sum(-1).mean(-1, keepdims=True)), np.float32)
 
     spread = rms_length(expected - expected.mean(2, keepdims=True))
-    return np.maximum(
-        np.maximum(spread, rms_length(expected) * ROUNDING_ERROR / MAX_RELATIVE_ERROR), 1e-12, dtype=np.float32
-    )
+    floor = rms_length(expected) * ROUNDING_ERROR / MAX_RELATIVE_ERROR
+    return np.maximum(np.maximum(spread, floor), 1e-12, dtype=np.float32)
 
 
 def _describe(plane: Plane, layer: int, where: str, error: float) -> str:
@@ -117,12 +117,14 @@ class PendingValidation:
 
 
 class KVValidator:
-    """Runs a decode node's validations."""
+    """Prefills the node's own copy of each prompt that is being validated, and has the ranks compare the two.
+
+    `on_result` gets each validation's result, and must then call `end` for it.
+    """
 
     def __init__(
         self, loaded: LoadedEngine, ranks: Collection[RankHandler], on_result: Callable[[Checked | Failed], None]
     ) -> None:
-        """`on_result` gets each validation's result, and must then call `end` for it."""
         self._loaded = loaded
         self._engine = loaded.engine
         self._ranks = ranks

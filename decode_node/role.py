@@ -179,9 +179,8 @@ class DecodeRole(NodeRole):
         """
         if isinstance(matcher, Exception):
             reason = Reason.BAD_GRAMMAR if isinstance(matcher, GrammarError) else Reason.INCOMPATIBLE
-            self._context.to_router(
-                router, RequestDeclined(attempt=request.attempt, reason=reason, detail=str(matcher))
-            )
+            declined = RequestDeclined(attempt=request.attempt, reason=reason, detail=str(matcher))
+            self._context.to_router(router, declined)
             return
 
         reply = self._reserve(router, request, matcher)
@@ -224,9 +223,10 @@ class DecodeRole(NodeRole):
         """
         if not self._tenancies.has_free_slot or self._engine.metrics().waiting:
             return False
-        spare_pages = (
-            self._engine.pages_needed_for(num_to_transfer // PREFILL_TOKENS_PER_STEP) if num_to_transfer else 0
-        )
+        spare_pages = 0
+        if num_to_transfer:
+            steps_meanwhile = num_to_transfer // PREFILL_TOKENS_PER_STEP
+            spare_pages = self._engine.pages_needed_for(steps_meanwhile)
         return self._engine.allocate(sequence, spare_pages, for_transfer=num_to_transfer > 0)
 
     def _apply_effects(self) -> None:

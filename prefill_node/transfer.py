@@ -23,7 +23,7 @@ class KVSender:
     """
 
     def __init__(self, transports: tuple[Transport, ...], memory: Callable[[], Memory]) -> None:
-        """`memory` returns the memory that a new link will read from."""
+        """Starts with no links. Each new link reads from the memory that a call to `memory` returns."""
         self._transports = transports
         self._memory = memory
         self._copy_threads: dict[str, ThreadPoolExecutor] = {}

@@ -78,15 +78,16 @@ class HandoffSender:
     """The state machine of one writer: one pair of ranks, in one transfer."""
 
     def __init__(self, admit: Admit, jitter: random.Random, now: float, span_tokens: int | None = None) -> None:
-        """`span_tokens` is the most tokens that one copy takes. None sets no limit."""
+        """Starts a writer that waits for its link. `span_tokens` limits how many tokens one copy takes."""
         self.effects: deque[Effect] = deque()
         self.phase = WriterPhase.LINKING
         self.admit = admit
+
         self._jitter = jitter
         self._span_tokens = span_tokens or admit.end_token
         self._tries = 0
         self._give_up_at = now + WINDOW_S
-        self._repeat_at = now
+        self._repeat_at = now  # when to send Admit or Done again
         self._target = PageTable(())
         self._computed_tokens = 0
         self._cached_tokens = 0
@@ -152,9 +153,8 @@ class HandoffSender:
             self._give_up_at = now + WINDOW_S
             self._send_awaiting_reply(self._done, now)
         else:
-            self.effects.append(
-                SendMessage(Written(writer_id=self.writer_id, start=span.start, end=span.end, checksum=checksum))
-            )
+            written = Written(writer_id=self.writer_id, start=span.start, end=span.end, checksum=checksum)
+            self.effects.append(SendMessage(written))
             self._write_next()
 
     def on_write_failed(self, error: str) -> None:
@@ -193,6 +193,7 @@ class HandoffSender:
         self.effects.append(SendMessage(message))
 
     def _back_off(self, rejection: WriterRejected, now: float) -> None:
+        """Schedules another Admit with exponential back-off and jitter, or gives up after ADMISSION_TRIES."""
         self._tries += 1
         if self._tries >= ADMISSION_TRIES:
             self.stop(f"the decode node said {rejection.reason} {self._tries} times: {rejection.detail}")

@@ -12,18 +12,7 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from wire.kv.plan import (
-    Ranges,
-)
-
-
-def xxh3_checksum(pool: NDArray[np.uint8], ranges: Ranges) -> int:
-    """Returns the XXH3-64 of the ranges' bytes, in their order."""
-    digest = xxhash.xxh3_64()
-    for piece in ranges.slices():
-        digest.update(pool[piece].data)
-    return digest.intdigest()
-
+from wire.kv.plan import Ranges
 
 WORD_BYTES = 4
 LINE_WORDS = 2048
@@ -34,6 +23,14 @@ MULTIPLIERS = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
 
 _LINE_BYTES = LINE_WORDS * WORD_BYTES
 _WINDOW_BYTES = 64 * _LINE_BYTES  # what is gathered at once
+
+
+def xxh3_checksum(pool: NDArray[np.uint8], ranges: Ranges) -> int:
+    """Returns the XXH3-64 of the ranges' bytes, in their order."""
+    digest = xxhash.xxh3_64()
+    for piece in ranges.slices():
+        digest.update(pool[piece].data)
+    return digest.intdigest()
 
 
 def weighted_sum(pool: NDArray[np.uint8], ranges: Ranges) -> int:

@@ -19,6 +19,10 @@ HANDSHAKE_TIMEOUT_S = 5.0
 FIELD_BYTES = 32
 """The size of a link's name, of a nonce and of a proof."""
 
+MAX_HANDSHAKES = 128
+MIN_SLOT_S = 0.25
+"""A connection holds its slot for this long unless it proves the key, so a port takes at most 512 others a second."""
+
 
 def handshake_as_writer(connection: socket.socket, transport: str, key: str, link: str, deadline: float) -> None:
     """Proves the key and sends the link's name. It raises LinkError unless the receiver proves the key too."""
@@ -61,11 +65,6 @@ def handshake_as_receiver(connection: socket.socket, transport: str, key: str, d
 def _proof(key: str, transport: str, role: str, transcript: bytes) -> bytes:
     """Returns one end's HMAC. It covers the role, so neither end's proof can be replayed as the other's."""
     return hmac.digest(key.encode(), f"pd {transport} {role}".encode() + transcript, "sha256")
-
-
-MAX_HANDSHAKES = 128
-MIN_SLOT_S = 0.25
-"""A connection holds its slot for this long unless it proves the key, so a port takes at most 512 others a second."""
 
 
 @dataclass(eq=False)

@@ -25,7 +25,7 @@ from wire.transports.tls import TlsServer, accept_tls, connect_tls
 
 MAX_FRAME_RANGES = 65_536
 MAX_SEND_BYTES = 4 * 2**20
-"""TLS may send all that it is given before it returns, and the timeout is for each call."""
+"""The most for one `send`. The socket's timeout is for each call, and TLS may send everything before it returns."""
 
 _HEADER = struct.Struct("<QQQ")  # slot, generation, count of ranges
 _WORD = np.dtype("<i8")
@@ -130,6 +130,7 @@ class TcpListener(SocketListener):
             self._grants.setdefault((tenancy_id.slot, tenancy_id.generation), _WriteGrant(allowed)).links.add(link)
 
     def revoke(self, tenancy_id: TenancyId) -> None:
+        """Withdraws the tenancy's grant, and waits for any read into the pool that is under way."""
         if grant := self._grants.pop((tenancy_id.slot, tenancy_id.generation), None):
             grant.revoked = True  # Set first, or a reader that never runs dry could keep taking the lock.
             with grant.lock:
@@ -142,7 +143,7 @@ class TcpListener(SocketListener):
         """Reads frames into the pool and acknowledges each, until the connection ends."""
         target = _host_side(self._pool)
         confirm()
-        # Closing then resets the connection. A mere end of file would leave a writer that is sending blocked.
+        # With this, closing resets the connection. A mere end of file would leave a writer blocked in `send`.
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
         readable = select.poll()
         readable.register(connection, select.POLLIN)

@@ -9,7 +9,7 @@ talk through files in the directory that the variable TRAPS names. The test sets
 - `grant on rank 1`: before rank 1 allows a writer.
 - `sum on rank N`: before an all-reduce.
 
-The files `script`, `ignore penalties`, `free guesses` and `free restoring` change how a node behaves, and hold nothing.
+The files `script`, `ignore penalties`, `free guesses` and `free restoring` are no traps: they change how a node acts.
 """
 
 import json
