@@ -1,4 +1,4 @@
-"""Each family through real processes."""
+"""Each model family, served by real processes."""
 
 import pytest
 
@@ -13,7 +13,7 @@ LENGTHS = (2, 17, 33, INDEX_TOPK + 60, 300)
 
 
 def sent_bytes(family):
-    """For each token and each sequence, in float32, from the tiny configs."""
+    """Returns the bytes transferred for each token and for each sequence, in float32, from the tiny configs."""
     state = 4 * 2 * (4 * 16 * 32 + 3 * (2 * 2 * 16 + 4 * 32))
     sizes = {"qwen2": 2 * 2 * 2 * 16, "qwen3": 2 * 2 * 2 * 32, "qwen3_moe": 2 * 2 * 32, "deepseek_v3": 2 * (32 + 16)}
     sizes |= {"deepseek_v32": 2 * (32 + 16 + 32), "glm_moe_dsa": 4 * (32 + 16) + 2 * 32}
@@ -21,8 +21,9 @@ def sent_bytes(family):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_a_family_follows_transformers_and_has_one_answer_when_cached_or_failing_over(family_model, family, tmp_path):
-    model, prompts = family_model(family), [random_prompt(length) for length in LENGTHS]
+def test_a_family_follows_transformers_and_gives_the_same_bits_when_cached_or_failing_over(family_model, family, tmp_path):
+    model = family_model(family)
+    prompts = [random_prompt(length) for length in LENGTHS]
     with rig(model, tmp_path, "prefill-0", "decode-0", dtype="float32") as made:
         cluster = made.cluster
         assert fetch(f"{cluster.url}/capabilities")[2]["profile"] == family
@@ -30,7 +31,8 @@ def test_a_family_follows_transformers_and_has_one_answer_when_cached_or_failing
         replies = [cluster.complete(prompt) for prompt in prompts]
         assert max(max(logprob_errors(model, *pair)) for pair in zip(prompts, replies, strict=True)) < 1e-3
         cluster.wait_until_idle()
-        (token_bytes, state_bytes), sent = sent_bytes(family), sum(LENGTHS) - len(LENGTHS)
+        token_bytes, state_bytes = sent_bytes(family)
+        sent = sum(LENGTHS) - len(LENGTHS)
         assert cluster.total("prompt_tokens_computed", "decode") == len(LENGTHS)
         assert cluster.total("kv_bytes_received") == sent * token_bytes + len(LENGTHS) * state_bytes
 
@@ -50,7 +52,7 @@ def test_a_family_follows_transformers_and_has_one_answer_when_cached_or_failing
 
 
 @pytest.mark.parametrize("nodes", [{"prefill": 1}, {"prefill": 0, "decode": 2}], ids=str)
-def test_choices_of_a_recurrent_model_share_their_prompts_checkpoint(family_model, nodes):
+def test_choices_of_a_recurrent_model_share_their_prompts_state_snapshot(family_model, nodes):
     with serve(family_model("qwen3_5"), local_prefill_below=0, kv_tokens=8192, **nodes) as cluster:
         options = {"model": cluster.model, "prompt": random_prompt(200), "max_tokens": 4, "temperature": 0}
         reply = cluster.client.completions.create(n=3, **options)
@@ -60,7 +62,8 @@ def test_choices_of_a_recurrent_model_share_their_prompts_checkpoint(family_mode
 
 
 def test_an_8_bit_cache_halves_the_transfer_and_refuses_a_node_with_another(family_model, tmp_path):
-    model, prompt = family_model("deepseek_v32"), random_prompt(INDEX_TOPK - 10)
+    model = family_model("deepseek_v32")
+    prompt = random_prompt(INDEX_TOPK - 10)
     with rig(model, tmp_path, "prefill-0", "decode-0", kv_cache_dtype="fp8") as made:
         errors = logprob_errors(model, prompt, made.cluster.complete(prompt))
         assert sorted(errors)[len(errors) // 2] < 0.1

@@ -1,4 +1,4 @@
-"""The same tokens and logprobs, bit for bit, whichever way a request goes."""
+"""Batch invariance across a cluster: the same tokens and logprobs, bit for bit, whichever way a request goes."""
 
 from concurrent.futures import ThreadPoolExecutor
 
@@ -24,7 +24,7 @@ def answers(cluster, clients):
 
 
 def counters(cluster):
-    """Tokens that prefill nodes computed, and tokens whose KV arrived."""
+    """Returns how many tokens the prefill nodes computed, and for how many the KV arrived."""
     return cluster.total("prompt_tokens_computed", "prefill"), cluster.total("kv_bytes_received") / KV_BYTES_PER_TOKEN
 
 
@@ -38,7 +38,7 @@ def alone(tiny):
 
 
 @pytest.mark.parametrize(("transport", "chunk_tokens", "threads"), [("shm", 256, 1), ("tcp", 7, 3)])
-def test_a_crowd_prefilled_remotely_and_then_cached(tiny, alone, transport, chunk_tokens, threads):
+def test_concurrent_requests_prefilled_remotely_and_then_cached(tiny, alone, transport, chunk_tokens, threads):
     with serve(tiny, transport=transport, chunk_tokens=chunk_tokens, threads=threads, local_prefill_below=0) as cluster:
         assert answers(cluster, clients=16) == alone
         assert counters(cluster) == (HANDED_OVER, HANDED_OVER)

@@ -12,7 +12,7 @@ pytestmark = pytest.mark.models
 PROMPTS = [random_prompt(length) for length in (150, 97, 34, 2)]
 REPLY = 12
 
-# Float32 numbers, from the configs: for a token if dealt out, for a token if on each rank, and for a sequence.
+# Float32 numbers, from the configs: for a token if sharded, for a token if replicated, and for a sequence.
 CACHES = {
     "llama": (2 * 2 * 2 * 32, 0, 0),
     "qwen3_moe": (0, 2 * 2 * 1 * 32, 0),  # one KV head
@@ -32,17 +32,19 @@ def assert_close(replies, expected):
 
 
 def hand_over(nodes, family, prefill_tp, decode_tp):
-    """Asks all prompts at once. Only their last tokens are computed on the decode node."""
-    cluster, salt = nodes.cluster, f"{prefill_tp} to {decode_tp}"
+    """Sends all prompts at once. Only their last tokens are computed on the decode node."""
+    cluster = nodes.cluster
+    salt = f"{prefill_tp} to {decode_tp}"
     assert [node["tp"] for node in cluster.nodes()] == [prefill_tp, decode_tp]
     assert fetch(f"{cluster.url}/capabilities")[2]["exact"] == (prefill_tp == decode_tp)
     cluster.wait_until_idle()
-    received, computed = cluster.total("kv_bytes_received"), cluster.total("prompt_tokens_computed", "decode")
+    received = cluster.total("kv_bytes_received")
+    computed = cluster.total("prompt_tokens_computed", "decode")
 
     replies = [each.result() for each in [nodes.in_background(answer, cluster, prompt, salt) for prompt in PROMPTS]]
 
-    dealt, repeated, state = CACHES[family]
-    size = 4 * sum((len(prompt) - 1) * (dealt + decode_tp * repeated) + state for prompt in PROMPTS)
+    sharded, replicated, state = CACHES[family]
+    size = 4 * sum((len(prompt) - 1) * (sharded + decode_tp * replicated) + state for prompt in PROMPTS)
     wait_until(lambda: cluster.total("prompt_tokens_computed", "decode") >= computed + len(PROMPTS))
     cluster.wait_until_idle()
     assert cluster.total("prompt_tokens_computed", "decode") == computed + len(PROMPTS)

@@ -23,7 +23,7 @@ def listening(process):
 
 
 def free_ports(count):
-    """The first of several in a row."""
+    """Returns the first of several consecutive free ports."""
     while True:
         first = free_port()
         with contextlib.suppress(OSError, OverflowError), contextlib.ExitStack() as held:
@@ -40,7 +40,8 @@ def test_a_size_that_does_not_divide_the_heads_is_refused_before_anything_starts
 @pytest.mark.models
 def test_pd_serve_starts_a_node_again_that_lost_a_rank_and_no_rank_outlives_it(tiny):
     with serve(tiny, prefill=0, decode_tp=2, kv_tokens=1024) as cluster:
-        right, [entry] = cluster.complete(PROMPT), cluster.nodes()
+        right = cluster.complete(PROMPT)
+        [entry] = cluster.nodes()
         first = ranks_of(entry)
         assert (entry["tp"], entry["pid"], first[1].ppid()) == (2, first[0].pid, first[0].pid)
         assert {address.ip for rank in first for address in listening(rank)} == {"127.0.0.1"}
@@ -109,7 +110,7 @@ def test_ranks_with_other_weights_are_refused(tiny, tmp_path):
 @pytest.mark.models
 def test_a_rank_with_another_secret_never_joins_and_both_sides_give_up(tiny, tmp_path):
     (tmp_path / "secret").write_text("not-the-clusters-secret")
-    stranger = {"local_ranks": 1, "secret_file": tmp_path / "secret", "stall_timeout": 1}
-    first, second = errors_of((tiny, {"local_ranks": 0, "stall_timeout": 1}), (tiny, stranger))
+    other_secret = {"local_ranks": 1, "secret_file": tmp_path / "secret", "stall_timeout": 1}
+    first, second = errors_of((tiny, {"local_ranks": 0, "stall_timeout": 1}), (tiny, other_secret))
     assert first.startswith("pd: error: rank 1 did not join at 127.0.0.1:") and first.endswith("within 10 s")
     assert second.startswith("pd: error: rank 0 did not answer at") and second.endswith("another secret?")

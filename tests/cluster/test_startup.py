@@ -49,7 +49,7 @@ def test_a_router_fetches_no_weights_and_a_cached_model_needs_no_hub(mock_hub):
     assert mock_hub.asked == []
 
 
-def test_a_revision_is_fetched_by_its_name_and_a_folder_has_none(mock_hub, tiny):
+def test_a_revision_is_fetched_by_its_name_and_a_directory_has_none(mock_hub, tiny):
     command = [PD, "router", "test/tiny", "--revision", "v2", "--port", 0, "--control-port", 0]
     with Process(command, env=mock_hub.variables) as process:
         process.allocate_for_transfer("listening on")
@@ -96,9 +96,9 @@ def test_parts_start_in_any_order_and_a_node_with_other_weights_is_refused(tiny,
         prefill.allocate_for_transfer("ready")
         assert fetch(f"{cluster.url}/health")[0] == 503
 
-        with node("decode", save_tiny_llama(tmp_path, seed=1), control) as misfit:
-            misfit.allocate_for_transfer("pd: error: .* it has other weights")
-            assert misfit.popen.wait(30) == 1
+        with node("decode", save_tiny_llama(tmp_path, seed=1), control) as mismatched:
+            mismatched.allocate_for_transfer("pd: error: .* it has other weights")
+            assert mismatched.popen.wait(30) == 1
 
         with node("decode", tiny, control) as decode:
             decode.allocate_for_transfer("ready")
