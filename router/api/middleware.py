@@ -31,12 +31,12 @@ def make_app(settings: ApiSettings, on_failure: Callable[[RequestError], None]) 
     `on_failure` is called for each error that a POST gets.
     """
 
-    def is_allowed(request: web.Request) -> bool:
+    def is_origin_allowed(request: web.Request) -> bool:
         return "Origin" in request.headers and not {"*", request.headers["Origin"]}.isdisjoint(settings.allowed_origins)
 
     @web.middleware
     async def answer_preflight(request: web.Request, handler: Handler) -> web.StreamResponse:
-        if request.method != "OPTIONS" or not is_allowed(request):
+        if request.method != "OPTIONS" or not is_origin_allowed(request):
             return await handler(request)
         wanted = request.headers.get("Access-Control-Request-Headers", "")
         allowed = {"Access-Control-Allow-Methods": "GET, POST", "Access-Control-Allow-Headers": _ascii(wanted)}
@@ -46,7 +46,7 @@ def make_app(settings: ApiSettings, on_failure: Callable[[RequestError], None]) 
         response.headers.update(response_headers(request))
         if settings.allowed_origins:
             response.headers["Vary"] = "Origin"
-        if is_allowed(request):
+        if is_origin_allowed(request):
             response.headers["Access-Control-Allow-Origin"] = _ascii(request.headers["Origin"])
             response.headers["Access-Control-Expose-Headers"] = "*"
 
@@ -60,7 +60,7 @@ def make_app(settings: ApiSettings, on_failure: Callable[[RequestError], None]) 
 
 
 def error_body(error: RequestError) -> dict[str, Any]:
-    """Returns the error as JSON, in OpenAI's format. Every route of the router uses that format."""
+    """Returns the error as JSON, in OpenAI's format."""
     kind = _ERROR_TYPES.get(error.status, "invalid_request_error")
     return {"error": {"message": error.message, "type": kind, "param": error.param, "code": error.code}}
 
@@ -83,6 +83,7 @@ def response_headers(request: web.Request) -> dict[str, str]:
 
 @web.middleware
 async def _handle_errors(request: web.Request, handler: Handler) -> web.StreamResponse:
+    """Turns any exception from a handler into an error response."""
     try:
         return await handler(request)
     except RequestError as error:

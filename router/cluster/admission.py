@@ -1,4 +1,4 @@
-"""Admission control: decides whether there is room for all the requests of a reply, and words the refusal."""
+"""Admission control: decides whether there is room for all the requests of a reply, and builds the error if not."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -17,6 +17,8 @@ REMEMBER_S = 600.0
 MAX_SUSPECTS = 10_000
 
 MAX_CRASHES = 3
+"""A prompt that was present at this many crashes is blocked."""
+
 MAX_DECODE_CRASHES = 2
 """The limit is lower for decode nodes, because a cluster can serve without prefill nodes but not without these."""
 

@@ -34,7 +34,7 @@ class QueuedRequest:
 
     request: Request
     group: RequestGroup
-    number: int
+    number: int  # unique and rising, which breaks ties in the queue's orders
     waiting_since: float
     due_at: float = 0.0  # when its timeout is next reviewed
     attempt: Attempt | None = None

@@ -29,7 +29,9 @@ SALT_PREFIX = b"compressed:"
 """Keeps compressed prompts apart in the KV caches. An ordinary salt is empty or one digest long, so none can equal a
 prefixed one."""
 
-MAX_EVENTS_TAKEN = 64
+MAX_DELTAS_TAKEN = 64
+"""One call of `Generation.take` stops collecting once it has this many deltas."""
+
 MAX_TOKENS_PER_TURN = 4096
 """A reply that has processed this many tokens without waiting, echoed ones included, yields to the event loop."""
 
@@ -108,7 +110,7 @@ class Generation:
             await asyncio.sleep(0)
             self._tokens_this_turn = 0
         deltas: list[ChoiceDelta] = []
-        while self._events and len(deltas) < MAX_EVENTS_TAKEN and self._tokens_this_turn < MAX_TOKENS_PER_TURN:
+        while self._events and len(deltas) < MAX_DELTAS_TAKEN and self._tokens_this_turn < MAX_TOKENS_PER_TURN:
             if deltas and isinstance(self._events[0][1], RequestError):
                 break
             index, event = self._events.popleft()

@@ -37,9 +37,8 @@ class SizedThreadPools:
     async def run(self, size: int, work: Callable[[], Result], arrived_at: float) -> Result:
         """Runs `work` in the pool for its size, and returns its result.
 
-        Work that is cancelled while it waits is not run.
-
         `arrived_at` is when the request arrived, so that its next piece of work goes before those of later requests.
+        Work that is cancelled while it waits is not run.
         """
         if size <= INLINE_BYTES:
             return work()

@@ -30,22 +30,20 @@ class RouterMetrics:
         self.rejections = dict.fromkeys(REASONS, 0)
 
         self.registry = make_registry(self._collect)
-        self.ttft = self._histogram("pd_first_token_seconds", "From arrival to the first token.", _TTFT_BUCKETS)
-        self.itl = self._histogram("pd_token_gap_seconds", "Between two tokens of a reply.", _ITL_BUCKETS)
-        phases = self._histogram(
-            "pd_first_token_phase_seconds", "The parts of the first token's time.", _TTFT_BUCKETS, "phase"
+        self.ttft = self._histogram(
+            "pd_first_token_seconds", "Time to first token (TTFT), from a request's arrival.", _TTFT_BUCKETS
         )
+        self.itl = self._histogram("pd_token_gap_seconds", "Inter-token latency (ITL).", _ITL_BUCKETS)
+        phases = self._histogram("pd_first_token_phase_seconds", "TTFT, split into its phases.", _TTFT_BUCKETS, "phase")
         self.phases = {phase: phases.labels(phase) for phase in PHASES}
 
     def _histogram(self, name: str, help_text: str, buckets: tuple[float, ...], *labels: str) -> Histogram:
         return Histogram(name, help_text, labels, buckets=buckets, registry=self.registry)
 
     def _collect(self) -> Iterator[Metric]:
-        pools, dispatcher, load = (
-            self._control_plane.registry,
-            self._control_plane.dispatcher,
-            self._history.cluster_load(),
-        )
+        registry = self._control_plane.registry
+        dispatcher = self._control_plane.dispatcher
+        load = self._history.cluster_load()
         yield _labelled_family(
             "kind", "pd_tokens_total", "Tokens of prompts, those of them cached, and of replies.", self.tokens
         )
@@ -55,9 +53,11 @@ class RouterMetrics:
         yield metric_family(
             "pd_failovers_total", "Attempts that failed as their node was lost.", ({}, dispatcher.failovers)
         )
-        yield metric_family("pd_nodes_lost_total", "Nodes that left without a drain.", ({}, pools.num_lost))
+        yield metric_family("pd_nodes_lost_total", "Nodes that left without a drain.", ({}, registry.num_lost))
         yield metric_family("pd_queued_requests", "Requests that wait in this router.", ({}, dispatcher.queued))
-        yield metric_family("pd_exact", "Whether all nodes give one answer.", ({}, "exact" in pools.capabilities()))
+        yield metric_family(
+            "pd_exact", "1 if replies are batch-invariant, on any node.", ({}, "exact" in registry.capabilities())
+        )
 
         is_bottleneck = {pool: pool == diagnose(load).pool for pool in load.by_pool()}
         yield _labelled_family(
@@ -65,7 +65,7 @@ class RouterMetrics:
         )
         yield _labelled_family("pool", "pd_bottleneck", "1 for what requests wait for most.", is_bottleneck)
 
-        nodes: Counter[tuple[str, str]] = Counter((node.hello.role, node.state) for node in pools.listed())
+        nodes: Counter[tuple[str, str]] = Counter((node.hello.role, node.state) for node in registry.listed())
         kinds = [(role, state) for role in ("prefill", "decode") for state in ("checking", "ready", "draining", "lost")]
         counts = (({"role": role, "state": state}, nodes[role, state]) for role, state in kinds)
         yield metric_family("pd_nodes", "Nodes that this router knows.", *counts)

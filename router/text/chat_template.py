@@ -30,6 +30,7 @@ _TOOL_INSTRUCTIONS = (
 
 Render = Callable[[Chat], str]
 
+# The sample chats with which `needs_merging` tests a template.
 _SYSTEM_A = ConversationMessage("system", "Speak of herons.")
 _SYSTEM_B = ConversationMessage("system", "Speak of otters.")
 _USER = ConversationMessage("user", "Well?")

@@ -106,7 +106,8 @@ class StructuredOutputs(ApiModel):
     def _parse_json_text(cls, schema: Any) -> Any:
         return load_json(schema, "structured_outputs.json") if isinstance(schema, str) else schema
 
-    def structures(self) -> list[OutputConstraint | None]:
+    def to_constraints(self) -> list[OutputConstraint | None]:
+        """Returns one entry for each field. That of an unset field is None, or has None as its value."""
         return [
             OutputConstraint("json", self.json_, "structured_outputs.json"),
             OutputConstraint("json", _ANY_OBJECT if self.json_object else None, "structured_outputs.json_object"),
@@ -146,7 +147,7 @@ class StructuredOutputFields(ApiModel):
             return None
         asked = [
             self.response_format.to_constraint() if self.response_format else None,
-            *self.structured_outputs.structures(),
+            *self.structured_outputs.to_constraints(),
             OutputConstraint("json", self.guided_json, "guided_json"),
             OutputConstraint("regex", self.guided_regex, "guided_regex"),
             OutputConstraint("choice", self.guided_choice, "guided_choice"),
@@ -156,9 +157,7 @@ class StructuredOutputFields(ApiModel):
             OutputConstraint("regex", self.regex, "regex"),
             OutputConstraint("ebnf", self.ebnf, "ebnf"),
         ]
-        found = [
-            to_constraint for to_constraint in asked if to_constraint is not None and to_constraint.value is not None
-        ]
+        found = [constraint for constraint in asked if constraint is not None and constraint.value is not None]
         if len(found) > 1:
             raise invalid(
                 found[1].param, f"`{found[0].param}` and `{found[1].param}` each ask for a structure; give one"

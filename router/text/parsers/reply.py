@@ -53,7 +53,7 @@ class ParserConfig:
     is_thinking: bool = False  # The prompt ends inside an open reasoning block.
     tool_format: ToolFormat | None = None
     schemas: dict[str, dict[str, Any]] = field(default_factory=dict)
-    only_calls: bool = False
+    only_calls: bool = False  # A tool call is required, so any content is dropped.
     max_calls: int | None = None
 
     @property
@@ -101,6 +101,7 @@ class ReplyParser:
             yield from self._stream.pass_until([END_THINK], self._out.reasoning)
 
     def _parse_answer(self) -> Parsing[None]:
+        """Parses the content and the tool calls that follow the reasoning, until EndOfText is raised."""
         tool_format = self._config.tool_format
         if tool_format is not None and tool_format.opening is None:
             yield from self._try_tool_calls(tool_format)

@@ -19,9 +19,10 @@ _TYPES = {bool: "boolean", int: "integer", float: "number", list: "array", dict:
 
 @dataclass(frozen=True)
 class ToolCallParsers:
-    """Has one parser for each format. It starts after the format's opening tag, and writes the calls to `out`.
+    """The parsers, as one method for each format.
 
-    A parser that finds no call returns False, and has written nothing.
+    A parser starts after its format's opening tag, and writes the calls to `out`. If it finds no call, it returns False
+    and has written nothing.
     """
 
     stream: CharStream
@@ -182,7 +183,8 @@ def _types_of(schema: object, root: object) -> set[str]:
         values = [each["const"]] if "const" in each else _as_list(each.get("enum", []))
         types.update(_TYPES.get(type(value), "string") for value in values)
         found += [option for keyword in ("anyOf", "oneOf", "allOf") for option in _as_list(each.get(keyword, []))]
-        if isinstance(reference := each.get("$ref"), str):
+        reference = each.get("$ref")
+        if isinstance(reference, str):
             found.append(_follow(root, reference.split("/")[1:]))
     return types
 
@@ -209,6 +211,7 @@ def _convert(text: str, types: set[str]) -> Any:
 
 
 def _load(text: str) -> Any:
+    """Parses JSON, or returns _NOT_JSON."""
     try:
         value = pydantic_core.from_json(text, allow_inf_nan=False)
         _dump(value)  # 1e999 reads as infinity, which cannot be written.
