@@ -14,7 +14,7 @@ from wire.transports.base import Binding, Transport
 def make_sender(
     rank: int, memory: Memory, layout: Layout, transports: tuple[Transport, ...], binding: Binding
 ) -> KVSender:
-    """A sender listens nowhere, and each command tells it the rest, so it needs only the pool and the transports."""
+    """Makes one rank's KVSender. It listens nowhere and each command has its layouts, so some arguments are unused."""
     return KVSender(transports, lambda: memory)
 
 

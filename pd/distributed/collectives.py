@@ -37,7 +37,7 @@ class _RendezvousStore(distributed.Store):  # type: ignore[name-defined, misc]
         return stored.value
 
     def wait(self, keys: list[str], timeout: timedelta | None = None) -> None:
-        """Needs no timeout: a rank that never sets its key has died or is silent, which ends the node."""
+        """Blocks until the keys are set. It needs no timeout, since a dead or silent rank ends the node."""
         for key in keys:
             self.get(key)
 

@@ -53,11 +53,11 @@ class FollowerRank(RankProcess):
         self._all_loaded.wait()
 
     def forward_sigterm(self) -> None:
-        """From now on, SIGTERM asks rank 0 to drain the whole node."""
+        """Installs a handler for SIGTERM that asks rank 0 to drain the whole node."""
         asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, self._channel.submit, Terminate())
 
     def _open(self) -> str:
-        """The client queues while it is disconnected, so that rank 0's Leave outlasts the connection."""
+        """Dials rank 0. The client queues while it is disconnected, so that rank 0's Leave outlasts the connection."""
         try:
             self._client = ControlClient(self.info.leader, secrets.token_hex(8), self._secrets, queue_while_down=True)
         except OSError as error:

@@ -126,7 +126,7 @@ class LeaderRank(RankProcess):
                     channel.on_envelope(envelope)
 
     def _on_join(self, peer: bytes, join: Join) -> None:
-        """A surplus process is turned away, so that a mistake does not end a node that has all its ranks."""
+        """Admits a rank. A surplus process is turned away, so that a mistake does not end a complete node."""
         channel = RankChannel(join.rank, partial(self._server.send, peer), self.submit)
         if join.rank in self.joins or len(self.joins) == self.info.world_size - 1:
             channel.leave(f"the node at {self._server.address} has no place left for a rank {join.rank}")

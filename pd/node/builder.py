@@ -48,6 +48,7 @@ class EngineBuilder:
         return self.worker.config
 
     def build(self, transports: tuple[Transport, ...], tokenizer: Path | None) -> LoadedEngine:
+        """Creates the engine. It overlaps its steps if the device is asynchronous and no feature has added a hook."""
         worker = self.worker
         overlap = self.runner.overlap if worker.device.is_asynchronous else None
         return LoadedEngine(

@@ -87,6 +87,6 @@ class WorkerProcess:
         self._report(StartupEvent("progress", text))
 
     def _start_watchdog(self) -> None:
-        """Watches only the event loop. Rank 0 notices any other stall here, and this rank ends with it."""
+        """Starts a watchdog for the event loop alone. Rank 0 notices any other stall, and ends the node."""
         checks = {"event loop": ProgressCheck(lambda: self._follower.num_heartbeats, STARTUP_STALL_TIMEOUTS)}
         start_watchdog(checks, self._spec.settings.stall_timeout, lambda cause: None)

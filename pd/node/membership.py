@@ -98,7 +98,7 @@ class Membership:
             case Reserve() | Prefill():
                 self._role.on_request(router, message)
             case CompressPrompt():
-                self._role.on_select(router, message)
+                self._role.on_compress_prompt(router, message)
             case Release():
                 self._role.release(message.attempt)
             case RouterHeartbeat():

@@ -56,7 +56,8 @@ class NodeRole(ABC):
     """Where prefill nodes send KV. A decode role sets it in `open`."""
 
     @abstractmethod
-    def capabilities(self) -> set[str]: ...
+    def capabilities(self) -> set[str]:
+        """Returns the names of the capabilities that the role adds to those of its engine."""
 
     async def open(self) -> None:  # noqa: B027 (few roles need it)
         """Opens the role's own sockets, before the node says Hello."""
@@ -69,7 +70,7 @@ class NodeRole(ABC):
     def on_request(self, router: str, command: Reserve | Prefill) -> None:
         """Starts a router's attempt, or declines it."""
 
-    def on_select(self, router: str, command: CompressPrompt) -> None:  # noqa: B027 (only a compressing node is asked)
+    def on_compress_prompt(self, router: str, command: CompressPrompt) -> None:  # noqa: B027 (most roles get none)
         """Selects which tokens of a prompt to keep, and replies with PromptCompressed."""
 
     @abstractmethod
@@ -120,8 +121,8 @@ class RoleWrapper(NodeRole):
     def on_request(self, router: str, command: Reserve | Prefill) -> None:
         self._role.on_request(router, command)
 
-    def on_select(self, router: str, command: CompressPrompt) -> None:
-        self._role.on_select(router, command)
+    def on_compress_prompt(self, router: str, command: CompressPrompt) -> None:
+        self._role.on_compress_prompt(router, command)
 
     def renew(self, attempt: AttemptId) -> None:
         self._role.renew(attempt)
@@ -178,6 +179,7 @@ class LoadedEngine:
 
     @property
     def capabilities(self) -> set[str]:
+        """The capabilities of the engine and its features. A lossy feature withdraws "exact"."""
         names = set(self.feature_capabilities)
         if self.exact and names.isdisjoint(LOSSY_FEATURES):
             names.add("exact")

@@ -24,7 +24,7 @@ class AuxiliaryModel(Worker):
     def __init__(
         self, main: Worker, model: str, kv_tokens: int, max_sequences: int, report: Callable[[str], None]
     ) -> None:
-        """`max_sequences` is the most in one forward pass. The pool holds `kv_tokens`, on a GPU too."""
+        """Loads the model, with a pool of `kv_tokens` (on a GPU too) and room for `max_sequences` in a batch."""
         cache_dir = main.spec.cache_dir
         files = ModelFiles(model, cache_dir)
         config = parse_config(files.config())

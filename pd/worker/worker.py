@@ -50,7 +50,7 @@ class Worker:
     def __init__(
         self, spec: WorkerSpec, tp: TPGroup, report: Callable[[str], None], cores: CoreAllocation | None = None
     ) -> None:
-        """`report` shows the progress of start-up. A second worker in a process takes the `cores` of the first."""
+        """Loads the weights. `report` shows progress. A second worker in a process takes the `cores` of the first."""
         self.spec = spec
         self.config = spec.config
         self.tp = tp
@@ -179,7 +179,7 @@ class Worker:
         return Device(CpuBackend(dtype, isa, self.cores, cache_dir, packed_dir, int8=int8, confirm_source=confirm))
 
     def _set_fingerprint(self) -> None:
-        """Each rank has hashed only what it read, so several ranks first exchange their digests."""
+        """Computes the fingerprint. Each rank has hashed only what it read, so the ranks first exchange digests."""
         if self.tp.size > 1:
             with self._hasher:
                 self._hasher.exchange(self.tp.rank, self._all_gather_digests)

@@ -32,7 +32,10 @@ log = logging.getLogger(__name__)
 
 
 def install_compression(builder: EngineBuilder) -> None:
-    """Does nothing on a decode node, which may well have been given the same settings as the prefill nodes."""
+    """Loads the scorer, and puts a CompressingRole before the prefill role.
+
+    It does nothing on a decode node, which may well have been given the same settings as the prefill nodes.
+    """
     settings = builder.settings
     if settings.compress_above is None or settings.compress_model is None or builder.role != "prefill":
         return
@@ -115,7 +118,7 @@ class CompressingRole(RoleWrapper):
     async def serve(self) -> None:
         await asyncio.gather(super().serve(), self._scoring_loop())
 
-    def on_select(self, router: str, command: CompressPrompt) -> None:
+    def on_compress_prompt(self, router: str, command: CompressPrompt) -> None:
         """Starts a job, or renews it if the command is a repeat. A command without tokens withdraws the job."""
         key = ScoringKey(router, command.request)
         now = self._context.now()

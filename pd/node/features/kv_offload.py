@@ -44,6 +44,7 @@ EVENTS = (
 
 
 def install_kv_offload(builder: EngineBuilder) -> None:
+    """Opens the host and disk tiers, connects them to the scheduler's pools, and puts a prefetcher before the role."""
     if not builder.settings.offload:
         return
     worker = builder.worker

@@ -14,6 +14,7 @@ EVENTS = ("scorings", "failures", "parked", "not_parked", "recalled", "lost")
 
 
 def install_sparse_kv(builder: EngineBuilder) -> None:
+    """Adds the step hook that keeps only each sequence's most important pages in the pool, and swaps out the rest."""
     resident_tokens = builder.settings.resident_tokens
     if resident_tokens is None or builder.role != "decode":
         return

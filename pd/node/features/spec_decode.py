@@ -38,6 +38,7 @@ DRAFTERS: dict[str, Callable[[EngineBuilder], Drafter]] = {
 
 
 def install_spec_decode(builder: EngineBuilder) -> None:
+    """Makes the drafter that --speculate names, and adds the step hook that drafts and verifies tokens."""
     settings = builder.settings
     if settings.speculate == "none" or builder.role != "decode":
         return

@@ -46,7 +46,7 @@ class ScoringNode:
             yield scores
 
     def request(self, token, length=400, router="router"):
-        self.role.on_select(router, CompressPrompt(request=str(token), tokens=(token,) * length))
+        self.role.on_compress_prompt(router, CompressPrompt(request=str(token), tokens=(token,) * length))
 
     async def begun(self):
         while not self.passes:  # noqa: ASYNC110

@@ -3,12 +3,12 @@
 from types import SimpleNamespace
 
 import pytest
-from tests.support.offload import Rig
 
 from decode_node.role import DecodeRole
 from pd.node.features.kv_offload import PrefetchingRole
 from pd.node.role import LoadedEngine, NodeContext
 from tests.support.engines import PAGE
+from tests.support.offload import Rig
 from wire.kv.layout import Layout, Plane
 from wire.messages import AttemptId, Reason, RequestDeclined, Reserve, Reserved, SamplingParams
 from wire.transports.base import Binding
