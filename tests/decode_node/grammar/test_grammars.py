@@ -219,7 +219,7 @@ def test_a_worker_lives_as_long_as_its_lease(pool, monkeypatch):
         assert (await replies.get()).reason is Reason.BUSY
         await asyncio.to_thread(wait_until, lambda: len(kept) == 1 and workers(pool) == kept)
 
-        matcher = role._leases[leased.attempt].matcher  # The worker must end though something still refers to it.
+        matcher = role.leases[leased.attempt].matcher  # The worker must end though something still refers to it.
         role.release(leased.attempt)
         await asyncio.to_thread(wait_until, lambda: not workers(pool))
         with pytest.raises(GrammarWorkerLost):

@@ -19,6 +19,7 @@ from tests.support.published import PUBLISHED
 from wire.kv.layout import Layout
 from wire.kv.memory import DeviceError
 from wire.kv.plan import PageTable, RankPair, RankRoute, Span
+from wire.transports.base import Binding
 
 GIB = 2**30
 
@@ -129,11 +130,12 @@ async def test_a_device_that_fails_in_a_checksum_ends_its_rank(monkeypatch, capl
     def fail(ranges, peer_on_device):
         raise DeviceError("planted")
 
-    layout, exits = Layout(planes=parse_config(PUBLISHED["Qwen3-0.6B"].fields).planes("float32"), page_tokens=4), []
+    layout = Layout(planes=parse_config(PUBLISHED["Qwen3-0.6B"].fields).planes("float32"), page_tokens=4)
+    exits = []
     monkeypatch.setattr("os._exit", exits.append)
     command = SimpleNamespace(
         route=RankRoute(layout, layout, RankPair(0, 0)), table=PageTable((0,)), span=Span(0, 4, True)
     )
     command.from_device = True
-    KVReceiver(SimpleNamespace(memory=SimpleNamespace(checksum=fail)))._hash(command)
+    KVReceiver(0, SimpleNamespace(checksum=fail), layout, (), Binding())._compute_checksum(command)
     assert exits == [1] and "its device has failed: planted" in caplog.text
