@@ -70,7 +70,8 @@ def test_a_cache_that_another_program_filled_in_part_is_completed(mock_hub):
 @pytest.mark.parametrize("is_mirror", [False, True], ids=["hub", "mirror with bare 404s"])
 def test_an_optional_file_may_be_missing_and_a_model_may_not(mock_hub, copy, is_mirror):
     (copy / "generation_config.json").unlink()
-    mock_hub.folder, mock_hub.is_mirror = copy, is_mirror
+    mock_hub.directory = copy
+    mock_hub.is_mirror = is_mirror
     with Process([PD, "router", "test/tiny", "--port", 0, "--control-port", 0], env=mock_hub.variables) as process:
         process.allocate_for_transfer("listening on")
     assert "test/unknown is neither a directory nor on" in error_line("serve", "test/unknown", env=mock_hub.variables)
