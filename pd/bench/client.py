@@ -92,8 +92,6 @@ class TimedReply:
 class _BadStream(Exception):
     """The server's response is an error, or is not a whole stream in OpenAI's format."""
 
-    pass
-
 
 def connect() -> aiohttp.ClientSession:
     """Returns an HTTP session that opens a new connection for each request.

@@ -1,7 +1,7 @@
 """The results of a benchmark, and the JSON file in which they are saved.
 
-Every later release must open a saved file. The fields' names are its keys: add only fields with defaults, and change
-none.
+Every later release must open a saved file, whose keys are these fields' names. So rename no field, and give each new
+one a default.
 """
 
 import contextlib
@@ -175,9 +175,8 @@ def client_versions() -> dict[str, str]:
 def client_hardware() -> dict[str, str | int]:
     """Describes the machine that sends the requests, which need not be a server's."""
     processors = _proc_values(Path("/proc/cpuinfo"), "model name")
-    gpus = [
-        name for path in Path("/proc/driver/nvidia/gpus").glob("*/information") for name in _proc_values(path, "Model")
-    ]
+    gpu_files = Path("/proc/driver/nvidia/gpus").glob("*/information")
+    gpus = [name for path in gpu_files for name in _proc_values(path, "Model")]
     return {
         "system": platform.platform(),
         "processor": processors[0] if processors else platform.machine(),

@@ -35,7 +35,10 @@ _BETWEEN_OBJECTS = re.compile(r"(?:[\s,\[\]\ufeff\x1a]|(?:#|//).*)*")  # a list'
 _SECONDS = re.compile(r"(?<=\d:\d\d:)[0-5]\d(?:[.,]\d+)?(?!\d)")
 _YEAR_LAST = re.compile(r"(?<![\d:+])(\d\d?)[-/. ]+(\d\d?)[-/. ]+(?:\d{4}|\d\d)(?![\d:])")  # such as 01/02/2024
 _DATE_NOISE = re.compile(r",|(?:\b|(?<=[AP]M))(?:Z|UTC|GMT)\b|\b(?:MON|TUE|WED|THU|FRI|SAT|SUN)[A-Z]*")
-"""What adds nothing and misleads dateutil. It reads `30,2024` as one number, `UTC+2` as behind UTC, and no `Tues`."""
+"""Commas, names of UTC and weekdays, which are removed before dateutil sees a timestamp.
+
+It would read `30,2024` as one number and `UTC+2` as two hours behind UTC, and it does not know `Tues`.
+"""
 
 
 @dataclass(frozen=True)

@@ -39,8 +39,6 @@ class _OpenRequest:
 class _CannotPass(Exception):
     """Too many requests have missed, so the trial stops early."""
 
-    pass
-
 
 @dataclass
 class TrialRunner:
@@ -115,11 +113,9 @@ class TrialRunner:
             history.append(PromptMessage("user", self.prompts.text(turn.blocks)))
             return tuple(history)
         blocks = conversation.prefix + turn.blocks
-        return (
-            self.prompts.text(blocks)
-            if self.prompt_format == "text"
-            else self.prompts.token_ids(blocks, self.prompt_format)
-        )
+        if self.prompt_format == "text":
+            return self.prompts.text(blocks)
+        return self.prompts.token_ids(blocks, self.prompt_format)
 
     @contextlib.contextmanager
     def _track(self, request: _OpenRequest) -> Iterator[TimedReply]:
