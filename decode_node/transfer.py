@@ -71,11 +71,11 @@ class KVReceiver:
             case Grant():
                 ranges = page_ranges(self._layout, command.table)
                 for listener in self._listeners:
-                    listener.allow(command.link, command.ticket, ranges)
+                    listener.allow(command.link, command.tenancy_id, ranges)
                 on_reply(Finished())
             case Revoke():
                 for listener in self._listeners:
-                    listener.revoke(command.ticket)
+                    listener.revoke(command.tenancy_id)
             case FenceLink():
                 for listener in self._listeners:
                     listener.fence(command.link)
@@ -189,7 +189,7 @@ class TransferServer:
                 self._server.send(effect.peer, effect.message)
             case AllowWrites(tenancy, writer_id):
                 self._pending_accepts[writer_id] = None
-                grant = Grant(link=writer_id.link, ticket=writer_id.tenancy_id, table=tenancy.table)
+                grant = Grant(link=writer_id.link, tenancy_id=writer_id.tenancy_id, table=tenancy.table)
                 self._receivers[writer_id.ranks.target].submit(grant, lambda _: self._on_granted(writer_id))
             case VerifySpan():
                 command = ComputeChecksum(
@@ -204,7 +204,7 @@ class TransferServer:
     def revoke(self, tenancy_id: TenancyId) -> None:
         """Withdraws the permission to write to a tenancy, on every rank."""
         for receiver in self._receivers:
-            receiver.submit(Revoke(ticket=tenancy_id))
+            receiver.submit(Revoke(tenancy_id=tenancy_id))
 
     async def _listen(self, receiver: RankHandler) -> tuple[Endpoint, ...]:
         """Has one rank start to listen, and returns its endpoints. Its link events go to the tenancies from then on."""

@@ -290,7 +290,7 @@ class PrefillRole(NodeRole):
                 source = self._info.page_table(job.sequence, 0, span.end)
                 command = Copy(
                     link=link,
-                    ticket=tenancy_id,
+                    tenancy_id=tenancy_id,
                     route=writer.route,
                     source=source,
                     target=target,

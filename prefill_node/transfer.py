@@ -68,7 +68,7 @@ class KVSender:
         link, memory = self._links[command.link]
         copies = plan_copies(command.route, self._source_table(command, memory), command.target, command.span)
         began_at = time.monotonic()
-        link.write(command.ticket, copies)
+        link.write(command.tenancy_id, copies)
         seconds = time.monotonic() - began_at
         checksum = memory.checksum(copies.source, peer_on_device=command.to_device)
         return Copied(checksum=checksum, size=copies.source.size, seconds=seconds)

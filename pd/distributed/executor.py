@@ -36,9 +36,9 @@ class RankExecutor:
         with self._tp.in_step(("forward", kv_only), sum(len(sequence.tokens) for sequence in batch)):
             self._local.forward(batch, kv_only=kv_only)
 
-    def predict(self, batch: Sequence[ScheduledSequence], sources: list[int] | None, *, kv_only: bool) -> None:
+    def forward_mtp(self, batch: Sequence[ScheduledSequence], sources: list[int] | None, *, kv_only: bool) -> None:
         with self._tp.in_step(("forward_mtp", kv_only), sum(len(sequence.tokens) for sequence in batch)):
-            self._local.predict(batch, sources, kv_only=kv_only)
+            self._local.forward_mtp(batch, sources, kv_only=kv_only)
 
     def logits(self, rows: list[int]) -> Tensor:
         with self._tp.in_step("logits", len(rows)):
@@ -50,7 +50,7 @@ class RankExecutor:
             if isinstance(command, Forward):
                 self.forward(_unpack(command.batch), kv_only=command.kv_only)
             elif isinstance(command, ForwardMTP):
-                self.predict(_unpack(command.batch), command.sources, kv_only=command.kv_only)
+                self.forward_mtp(_unpack(command.batch), command.sources, kv_only=command.kv_only)
             else:
                 self.logits(command.rows)
         except Exception as error:
@@ -75,9 +75,9 @@ class DistributedExecutor:
         command = Forward(batch=_pack(batch), kv_only=kv_only)
         self._on_all_ranks(command, lambda: self._own.forward(batch, kv_only=kv_only))
 
-    def predict(self, batch: Sequence[ScheduledSequence], sources: list[int] | None, *, kv_only: bool) -> None:
+    def forward_mtp(self, batch: Sequence[ScheduledSequence], sources: list[int] | None, *, kv_only: bool) -> None:
         command = ForwardMTP(batch=_pack(batch), sources=sources, kv_only=kv_only)
-        self._on_all_ranks(command, lambda: self._own.predict(batch, sources, kv_only=kv_only))
+        self._on_all_ranks(command, lambda: self._own.forward_mtp(batch, sources, kv_only=kv_only))
 
     def logits(self, rows: list[int]) -> Tensor:
         return self._on_all_ranks(ComputeLogits(rows=rows), lambda: self._own.logits(rows))

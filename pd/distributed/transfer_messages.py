@@ -35,7 +35,7 @@ class Copy(RankMessage):
 
     type: Literal["copy"] = "copy"
     link: str
-    ticket: TenancyId
+    tenancy_id: TenancyId
     route: RankRoute
     source: PageTable
     target: PageTable
@@ -94,7 +94,7 @@ class Grant(RankMessage):
 
     type: Literal["grant"] = "grant"
     link: str
-    ticket: TenancyId
+    tenancy_id: TenancyId
     table: PageTable
 
 
@@ -102,7 +102,7 @@ class Revoke(RankMessage):
     """Withdraws every Grant of a tenancy. There is no reply."""
 
     type: Literal["revoke"] = "revoke"
-    ticket: TenancyId
+    tenancy_id: TenancyId
 
 
 class FenceLink(RankMessage):

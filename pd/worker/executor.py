@@ -33,7 +33,7 @@ class Executor(Protocol):
         be running, and ends before its logits are sampled from.
         """
 
-    def predict(self, batch: Sequence[ScheduledSequence], sources: list[int] | None, *, kv_only: bool) -> None:
+    def forward_mtp(self, batch: Sequence[ScheduledSequence], sources: list[int] | None, *, kv_only: bool) -> None:
         """Runs the multi-token-prediction (MTP) layer, which takes a hidden state beside each token.
 
         Without `sources`, each row takes the same row of the last forward pass, and the pass has ended when the call
@@ -109,7 +109,7 @@ class LocalExecutor:
         if kv_only:
             self._device.synchronize()
 
-    def predict(self, batch: Sequence[ScheduledSequence], sources: list[int] | None, *, kv_only: bool) -> None:
+    def forward_mtp(self, batch: Sequence[ScheduledSequence], sources: list[int] | None, *, kv_only: bool) -> None:
         rows = self._pack(self._padded(batch))
         if sources is None:
             self._mtp_input[:rows] = self._hidden

@@ -32,7 +32,7 @@ class ModelRunner:
 
     def __init__(self, executor: Executor, device: Device, sampled_tokens: Tensor) -> None:
         """`sampled_tokens` is the executor's buffer from which placeholders are filled."""
-        self._passes = executor
+        self._executor = executor
         self._device = device
         self._sampled_tokens = sampled_tokens
         self._is_forward_launched = False  # True if the previous step has launched the coming step's forward pass
@@ -43,7 +43,7 @@ class ModelRunner:
 
     def overlap(self, next_batch: list[ScheduledSequence], batch: list[ScheduledSequence]) -> list[Token | None]:
         """Runs one step, and launches the next step's forward pass before it waits for this one's tokens."""
-        with self._quiet_on_error():
+        with self._synchronize_on_error():
             outputs = self._launch(batch)
             if next_batch:
                 self._launch_next_forward(next_batch, outputs[0].ids)
@@ -51,20 +51,20 @@ class ModelRunner:
 
     def verify(self, batch: list[ScheduledSequence]) -> SampleFn:
         """Computes the logits of every token, and returns a function that samples from them until the next pass."""
-        with self._quiet_on_error():
-            self._passes.forward(batch, kv_only=False)
-            logits = self._passes.logits(list(range(sum(len(sequence.tokens) for sequence in batch))))
+        with self._synchronize_on_error():
+            self._executor.forward(batch, kv_only=False)
+            logits = self._executor.logits(list(range(sum(len(sequence.tokens) for sequence in batch))))
 
         def sample(requests: list[SampleRequest]) -> list[Token | None]:
             rows = [request.row for request in requests]
-            with self._quiet_on_error():
+            with self._synchronize_on_error():
                 selected = logits if len(rows) == len(logits) else logits[self._device.upload(np.array(rows))]
-                return self._draw(selected, requests).read()
+                return self._sample(selected, requests).read()
 
         return sample
 
     @contextlib.contextmanager
-    def _quiet_on_error(self) -> Iterator[None]:
+    def _synchronize_on_error(self) -> Iterator[None]:
         """Waits for the device after an error, so that no kernel is left that could touch the batch's pages."""
         try:
             yield
@@ -81,20 +81,20 @@ class ModelRunner:
             for index, sampling in sequence.samplings.items()
         ]
         if not self._is_forward_launched:
-            self._passes.forward(batch, kv_only=not requests)
+            self._executor.forward(batch, kv_only=not requests)
         self._is_forward_launched = False
 
         max_rows = len(self._sampled_tokens)
         slices = (requests[first : first + max_rows] for first in range(0, len(requests), max_rows))
-        return [self._draw(self._passes.logits([request.row for request in part]), part) for part in slices]
+        return [self._sample(self._executor.logits([request.row for request in part]), part) for part in slices]
 
     def _launch_next_forward(self, batch: list[ScheduledSequence], sampled_ids: Tensor) -> None:
         with contextlib.suppress(Exception):  # The error belongs to the next step, which starts afresh and meets it.
             self._sampled_tokens[: len(sampled_ids)] = sampled_ids
-            self._passes.forward(batch, kv_only=False)
+            self._executor.forward(batch, kv_only=False)
             self._is_forward_launched = True
 
-    def _draw(self, logits: Tensor, requests: list[SampleRequest]) -> SamplerOutput:
+    def _sample(self, logits: Tensor, requests: list[SampleRequest]) -> SamplerOutput:
         processed = logits.clone() if any(request.context for request in requests) else logits
         for index, request in enumerate(requests):
             if request.context is not None:

@@ -54,15 +54,15 @@ class VllmProcess:
     """
 
     def __init__(self) -> None:
-        self.folder = Path(tempfile.mkdtemp(prefix="pd-vllm-"))
+        self.directory = Path(tempfile.mkdtemp(prefix="pd-vllm-"))
         self._guard = ChildProcess(
-            ["/bin/sh", "-c", _GUARD_SCRIPT, "pd-guard", self.folder],
+            ["/bin/sh", "-c", _GUARD_SCRIPT, "pd-guard", self.directory],
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
             process_group=0,
         )
         self._key = secrets.token_hex(16)
-        self._socket = str(self.folder / "http")
+        self._socket = str(self.directory / "http")
         self._session = aiohttp.ClientSession(
             "http://vllm",
             connector=aiohttp.UnixConnector(self._socket, force_close=True, limit=0),

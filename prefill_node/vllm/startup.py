@@ -76,7 +76,7 @@ class _VllmStartup:
 
     async def run(self, flags: list[str]) -> None:
         await self._server.listen()
-        environment = await asyncio.to_thread(VllmEnvironment, self._settings.vllm_python, self._vllm.folder)
+        environment = await asyncio.to_thread(VllmEnvironment, self._settings.vllm_python, self._vllm.directory)
         files, config = await asyncio.to_thread(self._find_model)
         hasher = await asyncio.to_thread(WeightHasher, files.weights(), cache_directory(self._settings.cache_dir))
         connector_config = self._connector_config(files, config)
@@ -109,7 +109,7 @@ class _VllmStartup:
         planes = config.planes(config.served_dtype(settings.dtype))
         pages = min(SPAN_PAGES, max(1, SPAN_BYTES // Layout(planes=planes, page_tokens=PAGE_TOKENS).page_bytes))
         return ConnectorConfig(
-            socket=str(self._vllm.folder / "connectors"),
+            socket=str(self._vllm.directory / "connectors"),
             model=str(files.directory),
             planes=planes,
             page_tokens=PAGE_TOKENS,

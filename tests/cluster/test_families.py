@@ -21,7 +21,9 @@ def sent_bytes(family):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_a_family_follows_transformers_and_gives_the_same_bits_when_cached_or_failing_over(family_model, family, tmp_path):
+def test_a_family_follows_transformers_and_gives_the_same_bits_when_cached_or_failing_over(
+    family_model, family, tmp_path
+):
     model = family_model(family)
     prompts = [random_prompt(length) for length in LENGTHS]
     with rig(model, tmp_path, "prefill-0", "decode-0", dtype="float32") as made:
@@ -71,4 +73,4 @@ def test_an_8_bit_cache_halves_the_transfer_and_refuses_a_node_with_another(fami
         assert made.cluster.total("kv_bytes_received") == (len(prompt) - 1) * sent_bytes("deepseek_v32")[0] // 4
 
         with node("prefill", model, made.cluster.control) as other:
-            other.allocate_for_transfer(r"its cache is latents in bfloat16.* is latents in float8_e4m3fn")
+            other.expect(r"its cache is latents in bfloat16.* is latents in float8_e4m3fn")

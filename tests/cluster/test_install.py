@@ -49,9 +49,7 @@ def install(place, source):
 
 def chat(cluster):
     messages = [{"role": "user", "content": "What is the capital of France?"}]
-    reply = cluster.client.to_chat.completions.create(
-        model=cluster.model, messages=messages, max_tokens=12, temperature=0
-    )
+    reply = cluster.client.chat.completions.create(model=cluster.model, messages=messages, max_tokens=12, temperature=0)
     wait_until(lambda: cluster.total("kv_bytes_received"))
     return reply.choices[0].message.content
 

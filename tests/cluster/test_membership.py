@@ -105,13 +105,13 @@ def test_pd_serve_restarts_its_children_and_finishes_its_streams_on_sigterm(tiny
         expected = cluster.complete(prompt, 20)
         for backoff in ("0.25", "0.5"):
             os.kill(cluster.nodes()[0]["pid"], signal.SIGKILL)
-            cluster.process.allocate_for_transfer(f"decode-0 was killed.* again in {backoff} s")
+            cluster.process.expect(f"decode-0 was killed.* again in {backoff} s")
             assert cluster.complete(prompt, 20) == expected
         assert "back after a loss: its connection closed" in subprocess.getoutput(f"{PD} status {cluster.url}")
 
         [old] = [child for child in psutil.Process(cluster.process.popen.pid).children() if "router" in child.cmdline()]
         old.kill()
-        cluster.process.allocate_for_transfer(r"(?s)router was killed.*router: listening")
+        cluster.process.expect(r"(?s)router was killed.*router: listening")
         assert cluster.complete(prompt, 20) == expected
 
         trap = Trap(tmp_path, MID_REPLY)

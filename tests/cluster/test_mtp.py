@@ -10,7 +10,7 @@ from tests.support import drafts
 from tests.support.checkpoints import random_prompt
 from tests.support.engines import load_model, run, sequence
 from tests.support.families import INDEX_TOPK
-from tests.support.predictors import MTPOracle, save_with_mtp
+from tests.support.mtp import MTPOracle, save_with_mtp
 from tests.support.processes import node, router, wait_until
 
 pytestmark = pytest.mark.models
@@ -54,6 +54,4 @@ def test_a_node_without_the_layer_cannot_join_one_that_has_it(tmp_path):
     with router(model) as cluster, node("decode", model, cluster.control, speculate="mtp"):
         wait_until(cluster.nodes, 240)
         with node("prefill", model, cluster.control) as other:
-            other.allocate_for_transfer(
-                r"its cache is latents in \w+ and rotary keys in \w+, and .* and mtp latents in"
-            )
+            other.expect(r"its cache is latents in \w+ and rotary keys in \w+, and .* and mtp latents in")

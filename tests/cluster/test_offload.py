@@ -30,7 +30,7 @@ def cluster(tiny, directory, tmp_path_factory):
     settings = {"port": 0, "threads": 1, "kv_tokens": 832, "local_prefill_below": 32, "speculate": "ngram"}
     settings |= {"offload_host_gib": 0, "offload_dir": directory}
     with Process([PD, "serve", tiny, "--offload", *flags(settings)], env=trap_environment(hooks)) as process:
-        yield Cluster(process.allocate_for_transfer(r"ready at (\S+)/v1")[1], tiny, process)
+        yield Cluster(process.expect(r"ready at (\S+)/v1")[1], tiny, process)
 
 
 @pytest.fixture(scope="module")

@@ -79,7 +79,7 @@ def test_a_lost_rank_takes_its_node_out_and_the_reply_goes_on_elsewhere(nodes, n
     trap.release()
 
     assert process.popen.wait(30) == 1
-    process.allocate_for_transfer(cause)
+    process.expect(cause)
     wait_until(lambda: has_ended(rank_1))
     nodes.start("decode-0")
     assert reply.result() == nodes.right

@@ -47,7 +47,7 @@ def test_pd_serve_starts_a_node_again_that_lost_a_rank_and_no_rank_outlives_it(t
         assert {address.ip for rank in first for address in listening(rank)} == {"127.0.0.1"}
 
         first[1].kill()
-        cluster.process.allocate_for_transfer("decode-0: rank 1 (was killed|has gone)")
+        cluster.process.expect("decode-0: rank 1 (was killed|has gone)")
         [entry] = wait_until(lambda: [each for each in cluster.nodes() if each["pid"] != first[0].pid], 240)
         assert cluster.complete(PROMPT) == right
 
@@ -77,7 +77,7 @@ def test_ranks_that_are_started_apart_serve_on_known_ports_and_drain_together(ti
         assert for_kv == {("127.0.0.2", port), ("127.0.0.2", port + 1), ("127.0.0.3", port + 4)}
 
         with node("decode", tiny, cluster.control, local_ranks=1, **shared) as extra:
-            extra.allocate_for_transfer("pd: error: the node at .* has no place left for a rank 1")
+            extra.expect("pd: error: the node at .* has no place left for a rank 1")
 
         os.kill(second.popen.pid, signal.SIGTERM)
         assert (first.popen.wait(30), second.popen.wait(30)) == (0, 0)

@@ -53,7 +53,7 @@ def test_bfloat16_stays_near_transformers(cluster, tokenizer):
 
 def test_the_openai_client_chats_and_the_reply_ends_by_itself(cluster, tokenizer):
     messages = [{"role": "user", "content": "What is the capital of France?"}]
-    reply = cluster.client.to_chat.completions.create(model=SMOL, messages=messages, temperature=0)
+    reply = cluster.client.chat.completions.create(model=SMOL, messages=messages, temperature=0)
     text = reply.choices[0].message.content
     assert "Paris" in text
     assert reply.choices[0].finish_reason == "stop"

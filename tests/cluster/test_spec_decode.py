@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.support.checkpoints import random_prompt
-from tests.support.predictors import save_with_mtp
+from tests.support.mtp import save_with_mtp
 from tests.support.processes import fetch, scrape, serve
 from tests.support.traps import Trap, trap_environment
 
@@ -47,7 +47,7 @@ def test_a_reply_that_outlives_its_decode_node_is_the_non_speculative_one(tiny, 
 
     settings = {"decode": 2, "threads": 1, "kv_tokens": 4096, "local_prefill_below": 0, "speculate": speculate}
     settings |= {"draft_model": tiny} if speculate == "draft" else {}
-    (tmp_path / "free guesses").touch()
+    (tmp_path / "free drafting").touch()
     with (
         serve(model, options={"env": trap_environment(tmp_path)}, **settings) as cluster,
         ThreadPoolExecutor(3) as clients,

@@ -37,7 +37,7 @@ def has_ended(process):
 def test_a_router_fetches_no_weights_and_a_cached_model_needs_no_hub(mock_hub):
     options = {"env": mock_hub.variables}
     with Process([PD, "router", "test/tiny", "--port", 0, "--control-port", 0], **options) as process:
-        process.allocate_for_transfer("listening on")
+        process.expect("listening on")
     assert any("tokenizer.json" in path for path in mock_hub.asked)
     assert not any("safetensors" in path for path in mock_hub.asked)
 
@@ -52,7 +52,7 @@ def test_a_router_fetches_no_weights_and_a_cached_model_needs_no_hub(mock_hub):
 def test_a_revision_is_fetched_by_its_name_and_a_directory_has_none(mock_hub, tiny):
     command = [PD, "router", "test/tiny", "--revision", "v2", "--port", 0, "--control-port", 0]
     with Process(command, env=mock_hub.variables) as process:
-        process.allocate_for_transfer("listening on")
+        process.expect("listening on")
     assert "/test/tiny/resolve/v2/config.json" in mock_hub.asked
     assert not any("/main/" in path for path in mock_hub.asked)
     assert "has no revision v2" in error_line("serve", tiny, "--revision", "v2")
@@ -73,7 +73,7 @@ def test_an_optional_file_may_be_missing_and_a_model_may_not(mock_hub, copy, is_
     mock_hub.directory = copy
     mock_hub.is_mirror = is_mirror
     with Process([PD, "router", "test/tiny", "--port", 0, "--control-port", 0], env=mock_hub.variables) as process:
-        process.allocate_for_transfer("listening on")
+        process.expect("listening on")
     assert "test/unknown is neither a directory nor on" in error_line("serve", "test/unknown", env=mock_hub.variables)
 
 
@@ -81,7 +81,7 @@ def test_an_optional_file_may_be_missing_and_a_model_may_not(mock_hub, copy, is_
 def test_start_up_ends_with_a_curl_line_and_stopping_leaves_nothing(tiny, stop):
     shared_memory = set(Path("/dev/shm").glob("*"))
     with serve(tiny, local_prefill_below=0) as cluster:
-        _, url, *_, body = shlex.split(cluster.process.allocate_for_transfer(r"curl .*\n")[0])
+        _, url, *_, body = shlex.split(cluster.process.expect(r"curl .*\n")[0])
         assert fetch(url, body.encode())[0] == 200
 
         children = psutil.Process(cluster.process.popen.pid).children(recursive=True)
@@ -94,15 +94,15 @@ def test_start_up_ends_with_a_curl_line_and_stopping_leaves_nothing(tiny, stop):
 def test_parts_start_in_any_order_and_a_node_with_other_weights_is_refused(tiny, tmp_path):
     control = f"127.0.0.1:{free_port()}"
     with node("prefill", tiny, control) as prefill, router(tiny, control_port=control.split(":")[1]) as cluster:
-        prefill.allocate_for_transfer("ready")
+        prefill.expect("ready")
         assert fetch(f"{cluster.url}/health")[0] == 503
 
         with node("decode", save_tiny_llama(tmp_path, seed=1), control) as mismatched:
-            mismatched.allocate_for_transfer("pd: error: .* it has other weights")
+            mismatched.expect("pd: error: .* it has other weights")
             assert mismatched.popen.wait(30) == 1
 
         with node("decode", tiny, control) as decode:
-            decode.allocate_for_transfer("ready")
+            decode.expect("ready")
             assert len(cluster.complete(random_prompt(100))) == 8
             wait_until(lambda: cluster.total("kv_bytes_received"))
 

@@ -32,8 +32,8 @@ def test_a_rotation_goes_through_two_valid_secrets_and_then_shuts_out_the_old_on
 
         with router(tiny, secret_file=new, control_port=before.control.split(":")[1]) as after:
             assert after.complete(random_prompt(50)) == expected
-            after.process.allocate_for_transfer("refused a control connection: it has another secret")
-            prefill.allocate_for_transfer("does it have another secret")
+            after.process.expect("refused a control connection: it has another secret")
+            prefill.expect("does it have another secret")
             assert [each["role"] for each in after.nodes()] == ["decode"]
 
             for process in (before.process, after.process, decode, prefill):
@@ -64,12 +64,12 @@ def test_garbage_and_a_node_of_another_dtype_are_refused_and_the_cluster_serves_
                 assert address.ip == "127.0.0.1"
                 with socket.create_connection(address) as connection:
                     connection.sendall(b"garbage " * 100)
-            process.allocate_for_transfer("refused a control connection")
-        decode.allocate_for_transfer("refused a tcp link")
+            process.expect("refused a control connection")
+        decode.expect("refused a tcp link")
 
         with node("prefill", tiny, cluster.control, dtype="float32") as misfit:
-            misfit.allocate_for_transfer("pd: error: .*float32.*bfloat16")
-        cluster.process.allocate_for_transfer("refused .*float32.*bfloat16")
+            misfit.expect("pd: error: .*float32.*bfloat16")
+        cluster.process.expect("refused .*float32.*bfloat16")
 
         assert len(cluster.complete(random_prompt(50))) == 8
         wait_until(lambda: cluster.total("kv_bytes_received"))

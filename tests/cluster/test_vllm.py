@@ -100,8 +100,8 @@ class Scene:
     def decode_node(self, name, **settings):
         settings = {"dtype": self.setup.dtype, "kv_tokens": POOL, "node_id": name} | settings
         with node("decode", self.setup.model, self.cluster.control, **settings) as process:
-            process.allocate_for_transfer("ready, with")
-            self.process.allocate_for_transfer("ready, with")
+            process.expect("ready, with")
+            self.process.expect("ready, with")
             self.cluster.wait_until_idle()
             yield process
         wait_until(lambda: name not in [each["id"] for each in self.cluster.nodes()])
@@ -252,7 +252,7 @@ def test_a_vllm_that_does_not_fit_is_refused(stand_in, flags, cause):
         if "--order" in flags:
             stack.enter_context(node("decode", stand_in.model, cluster.control, dtype=stand_in.dtype))
         process = stack.enter_context(vllm_node(stand_in, cluster.control, *flags))
-        process.allocate_for_transfer(f"pd: error: .*{cause}")
+        process.expect(f"pd: error: .*{cause}")
         assert process.popen.wait(30) == 1
         assert "ready, with" not in process.log
 
@@ -265,7 +265,7 @@ def test_a_decode_node_of_several_ranks_makes_the_check(stand_in, flags, outcome
         node("decode", stand_in.model, cluster.control, dtype=stand_in.dtype, decode_tp=2),
         vllm_node(stand_in, cluster.control, *flags) as process,
     ):
-        process.allocate_for_transfer(outcome)
+        process.expect(outcome)
 
 
 def test_killing_vllm_loses_no_request_and_leaves_nothing_behind(scene):

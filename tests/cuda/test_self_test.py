@@ -11,7 +11,7 @@ from pd.errors import StartupError
 from tests.cuda.test_generation import SMALLEST
 from tests.support.engines import load_model
 from tests.support.families import FAMILIES, edit_config, read_tensors, to_fp8, write_tensors
-from tests.support.predictors import save_with_mtp
+from tests.support.mtp import save_with_mtp
 from tests.support.processes import PD, fetch, flags, serve
 
 pytestmark = [pytest.mark.triton, pytest.mark.filterwarnings("ignore::RuntimeWarning")]

@@ -8,7 +8,7 @@ from tests.pd.spec_decode.test_families import drafting_is_free  # noqa: F401
 from tests.support.checkpoints import random_prompt
 from tests.support.drafts import recording
 from tests.support.engines import load_model, run, sequence
-from tests.support.predictors import MTPOracle, save_with_mtp
+from tests.support.mtp import MTPOracle, save_with_mtp
 
 pytestmark = [pytest.mark.triton, pytest.mark.gpu]
 

@@ -69,7 +69,7 @@ def test_the_services_become_healthy_serve_and_stop(tiny, cache, tmp_path):
             return router.host.run("sh", "-c", '"$@" && echo healthy', "sh", *check, check=False)
 
         router, *nodes = map(start, ("router", "prefill", "decode"))
-        router.process.allocate_for_transfer("listening on")
+        router.process.expect("listening on")
         assert not is_healthy()
 
         network.publish({each.name: [each] for each in (router, *nodes)})

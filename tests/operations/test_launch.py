@@ -214,7 +214,7 @@ class TestADetachedCluster:
 
         wait_until(are_back, 120)
         with Process(site.command("--logs")) as logs:
-            logs.allocate_for_transfer(r"decode-0 \| .* was killed.*starting it again")
+            logs.expect(r"decode-0 \| .* was killed.*starting it again")
 
     def test_stopping_finishes_the_request_in_flight_and_leaves_nothing(self, site, cluster, expected):
         stream = stream_reply(cluster, 9, LONG_REPLY)
@@ -232,7 +232,7 @@ class TestADetachedCluster:
 def test_an_attached_cluster_keeps_http_on_loopback_takes_a_key_from_a_variable_and_ends_with_ctrl_c(site):
     site.write(SMALL)
     with Process(site.command(), env=os.environ | {"PD_API_KEY": "the-key-itself"}) as launcher:
-        url = launcher.allocate_for_transfer(r"ready at (\S+)/v1 on one, for that host alone")[1]
+        url = launcher.expect(r"ready at (\S+)/v1 on one, for that host alone")[1]
         assert [host.listening("127.0.0.1") for host in site.hosts[:2]] == [{8000}, {8100}]
         status = subprocess.run(site.hosts[0].command(PD, "status", "--url", url), capture_output=True, text=True)
         assert "wants a key" in status.stderr
@@ -247,7 +247,7 @@ def test_an_attached_cluster_keeps_http_on_loopback_takes_a_key_from_a_variable_
 def test_killing_the_launcher_in_mid_start_leaves_nothing(site):
     site.write(SMALL)
     with Process(site.command("--detach")) as launcher:
-        launcher.allocate_for_transfer(r"router-0 \| .*listening")
+        launcher.expect(r"router-0 \| .*listening")
         launcher.popen.kill()
     wait_until(lambda: not site.processes())
 

@@ -170,9 +170,7 @@ def test_names_prompts_and_replies_stay_text_and_fit_a_phone(page, cluster):
 
 def test_a_chat_has_turns_and_the_replies_of_the_api(page, cluster):
     first, second = ({"role": "user", "content": text} for text in ("Tell me a story.", "And then?"))
-    expected = (
-        cluster.client.to_chat.completions.create(model=cluster.model, messages=[first]).choices[0].message.content
-    )
+    expected = cluster.client.chat.completions.create(model=cluster.model, messages=[first]).choices[0].message.content
     page.goto(cluster.url)
 
     assert say(page, first["content"]) == [first]

@@ -156,7 +156,7 @@ def prometheus(cluster, urls, tmp_path_factory):
     address = f"127.0.0.1:{free_port()}"
     flags = ["--config.file=prometheus.yml", "--storage.tsdb.path=data", f"--web.listen-address={address}"]
     with Process(["prometheus", *flags], cwd=folder) as process:
-        process.allocate_for_transfer("Server is ready")
+        process.expect("Server is ready")
         prometheus = Prometheus(f"http://{address}")
         wait_until(lambda: prometheus.values("up") == [1, 1, 1], 120)
 

@@ -102,7 +102,7 @@ class SimulatedConnection:
             self._on_message(self, message)
 
     def write(self, command: Copy, on_done):
-        attempt = self.node.attempt_writing(command.link, command.ticket)
+        attempt = self.node.attempt_writing(command.link, command.tenancy_id)
         copies = plan_copies(command.route, command.source, command.target, command.span)
         pieces = list(zip(copies.source.slices(), copies.target.slices(), strict=True))
         begin = max(self._free_at, self._world.now) + 0.05 * self._world.rng.random()

@@ -90,7 +90,7 @@ class Process:
     def log(self):
         return Path(self._log.name).read_text()
 
-    def allocate_for_transfer(self, pattern):
+    def expect(self, pattern):
         """Waits until the log matches a pattern, and returns the match."""
 
         def found():
@@ -162,13 +162,13 @@ def tokens_of(chunks):
 @contextlib.contextmanager
 def serve(model, command=(PD,), options=None, **settings):
     with Process([*command, "serve", model, *flags({"port": 0} | settings)], **options or {}) as process:
-        yield Cluster(process.allocate_for_transfer(r"ready at (\S+)/v1")[1], model, process)
+        yield Cluster(process.expect(r"ready at (\S+)/v1")[1], model, process)
 
 
 @contextlib.contextmanager
 def router(model, options=None, **settings):
     with Process([PD, "router", model, *flags({"port": 0, "control_port": 0} | settings)], **options or {}) as process:
-        url, control = process.allocate_for_transfer(r"listening on (\S+); nodes join at (\S+)\n").groups()
+        url, control = process.expect(r"listening on (\S+); nodes join at (\S+)\n").groups()
         cluster = Cluster(url, model, process)
         cluster.control = control
         yield cluster

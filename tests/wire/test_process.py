@@ -18,7 +18,7 @@ print("child", child.pid, flush=True)
 signal.pause()
 """
     with Process([sys.executable, "-c", parent]) as process:
-        pid = int(process.allocate_for_transfer(r"child (\d+)\n")[1])
+        pid = int(process.expect(r"child (\d+)\n")[1])
         assert not has_ended(pid)
     wait_until(lambda: has_ended(pid))
 

@@ -52,8 +52,8 @@ class MTPRunner(ModelRunner):
                 )
             )
 
-        with self._quiet_on_error():
-            self._passes.predict(entries, None, kv_only=not sampled)
+        with self._synchronize_on_error():
+            self._executor.forward_mtp(entries, None, kv_only=not sampled)
 
     def row_before(self, sequence: Sequence) -> int | None:
         """Returns the row from which the sequence's latest token was sampled, if that was in the latest batch."""
@@ -63,13 +63,13 @@ class MTPRunner(ModelRunner):
 
     def predict(self, entries: list[ScheduledSequence], sources: list[int]) -> None:
         """Runs the MTP layer over draft tokens. `sources` says where each token's input hidden state lies."""
-        with self._quiet_on_error():
-            self._passes.predict(entries, sources, kv_only=False)
+        with self._synchronize_on_error():
+            self._executor.forward_mtp(entries, sources, kv_only=False)
 
     def sample(self, requests: list[SampleRequest]) -> list[Token | None]:
         """Samples from rows of the MTP layer's latest output."""
-        with self._quiet_on_error():
-            return self._draw(self._passes.logits([each.row for each in requests]), requests).read()
+        with self._synchronize_on_error():
+            return self._sample(self._executor.logits([each.row for each in requests]), requests).read()
 
     def _location(self, pages: list[int], position: int) -> tuple[int, int]:
         return pages[position // self.page_tokens], position

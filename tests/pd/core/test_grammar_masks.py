@@ -18,7 +18,7 @@ from tests.pd.spec_decode.test_decoder import RandomDrafter, TreeRunner, specula
 from tests.support.checkpoints import TINY_VOCABULARY, random_prompt
 from tests.support.constraints import Scripted
 from tests.support.engines import cheap_engine, load_model, run, sequence, step_until
-from tests.support.predictors import save_with_mtp
+from tests.support.mtp import save_with_mtp
 from tests.support.prices import make_drafting_free
 from tests.support.processes import wait_until
 from tests.support.queued import QueuedDevice

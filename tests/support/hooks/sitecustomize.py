@@ -9,7 +9,7 @@ talk through files in the directory that the variable TRAPS names. The test sets
 - `grant on rank 1`: before rank 1 allows a writer.
 - `sum on rank N`: before an all-reduce.
 
-The files `script`, `ignore penalties`, `free guesses` and `free restoring` are no traps: they change how a node acts.
+The files `script`, `ignore penalties`, `free drafting` and `free restoring` are no traps: they change how a node acts.
 """
 
 import json
@@ -115,7 +115,7 @@ install_handler("rank.message", before_rank_message)
 install_handler("rank.all_reduce", before_all_reduce)
 
 # These imports load torch, which the other tests' routers and supervisors can do without.
-if (DIRECTORY / "free guesses").exists():
+if (DIRECTORY / "free drafting").exists():
     from tests.support.prices import make_drafting_free
 
     make_drafting_free()

@@ -18,7 +18,7 @@ signal.pause()
 def test_a_lock_has_one_holder_which_is_killed_if_it_will_not_end(tmp_path):
     locks = PidLocks(tmp_path)
     with Process([sys.executable, "-c", HOLD, tmp_path]) as holder:
-        holder.allocate_for_transfer("True")
+        holder.expect("True")
         assert not locks.acquire("decode-0")
         assert locks.holders("*") == {"decode-0": psutil.Process(holder.popen.pid)}
 

@@ -17,7 +17,7 @@ from tests.support.checkpoints import random_prompt
 from tests.support.drafts import recording
 from tests.support.engines import load_model, run, sequence
 from tests.support.families import INDEX_TOPK, edit_config
-from tests.support.predictors import DONORS, MTPOracle, save_with_mtp
+from tests.support.mtp import DONORS, MTPOracle, save_with_mtp
 from tests.support.prices import make_restoring_free
 from tests.support.published import PUBLISHED
 from tests.support.queued import QueuedDevice
