@@ -16,15 +16,15 @@ settings.load_profile("seeded")
 def cache(tmp_path_factory):
     """Keeps the developer's own settings and cache out of the tests, and out of the processes that they start.
 
-    TEST_CACHE names a folder to keep between runs, which saves compiling the kernels again.
+    TEST_CACHE names a directory to keep between runs, which saves compiling the kernels again.
     """
-    folder = Path(os.environ.get("TEST_CACHE") or tmp_path_factory.mktemp("cache"))
+    directory = Path(os.environ.get("TEST_CACHE") or tmp_path_factory.mktemp("cache"))
     with pytest.MonkeyPatch.context() as patch:
         for name in [name for name in os.environ if name.startswith("PD_")]:
             patch.delenv(name)
-        patch.setenv("PD_CACHE_DIR", str(folder))
+        patch.setenv("PD_CACHE_DIR", str(directory))
         patch.setenv("PD_DEVICE", "cpu")
-        yield folder
+        yield directory
 
 
 @pytest.fixture(scope="session")
@@ -34,5 +34,5 @@ def tiny(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def family_model(tmp_path_factory):
-    """From a name in FAMILIES to a tiny checkpoint's folder."""
+    """From a name in FAMILIES to a tiny checkpoint's directory."""
     return functools.cache(lambda name: save_family(name, tmp_path_factory.mktemp(name)))

@@ -21,9 +21,7 @@ def sent_bytes(family):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_a_family_follows_transformers_and_gives_the_same_bits_when_cached_or_failing_over(
-    family_model, family, tmp_path
-):
+def test_a_family_follows_transformers_and_keeps_its_bits_when_cached_or_failing_over(family_model, family, tmp_path):
     model = family_model(family)
     prompts = [random_prompt(length) for length in LENGTHS]
     with rig(model, tmp_path, "prefill-0", "decode-0", dtype="float32") as made:

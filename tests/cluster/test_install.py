@@ -29,9 +29,9 @@ UNSHARE = ["unshare", "--map-root-user", "--mount"]
 
 @pytest.fixture(scope="module")
 def place():
-    with tempfile.TemporaryDirectory() as folder:
-        subprocess.run([sys.executable, "-m", "venv", f"{folder}/venv"], check=True)
-        yield Path(folder)
+    with tempfile.TemporaryDirectory() as directory:
+        subprocess.run([sys.executable, "-m", "venv", f"{directory}/venv"], check=True)
+        yield Path(directory)
 
 
 @pytest.fixture(scope="module")
@@ -57,7 +57,7 @@ def chat(cluster):
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_an_installed_pd_answers_the_openai_client(place, wheel, source, tmp_path):
     pd = install(place, wheel if source == "wheel" else f"git+{PROJECT.as_uri()}")
-    (tmp_path / "router.py").write_text("raise SystemExit('the working folder was imported')")
+    (tmp_path / "router.py").write_text("raise SystemExit('the working directory was imported')")
     with serve(SMOL, command=[pd], options={"cwd": tmp_path}) as cluster:
         assert "Paris" in chat(cluster)
 
@@ -73,4 +73,9 @@ def test_it_needs_no_home_no_writable_install_and_little_shared_memory(place, wh
     with serve(SMOL, command=[*confined, install(place, wheel)], options=options) as cluster:
         assert "Paris" in chat(cluster)
         assert "over shm" in cluster.process.log
-    assert {folder.name for folder in (tmp_path / "pd-54321").iterdir()} == {"hub", "kernels", "secret", "weights"}
+    assert {directory.name for directory in (tmp_path / "pd-54321").iterdir()} == {
+        "hub",
+        "kernels",
+        "secret",
+        "weights",
+    }

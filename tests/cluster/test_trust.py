@@ -11,8 +11,8 @@ from tests.support.processes import PD, error_line, node, router, wait_until
 OLD, NEW = "old-secret-0123456789", "new-secret-0123456789"
 
 
-def secret_file(folder, *secrets):
-    path = folder / "-".join(secret[:3] for secret in secrets)
+def secret_file(directory, *secrets):
+    path = directory / "-".join(secret[:3] for secret in secrets)
     path.write_text("\n".join(secrets) + "\n")
     return path
 
