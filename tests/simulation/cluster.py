@@ -184,7 +184,8 @@ def _arrive(cluster):
 
 
 def _disturb(cluster):
-    world, rng = cluster.world, cluster.world.rng
+    world = cluster.world
+    rng = world.rng
     victim = rng.choice([*cluster.living, *cluster.living, *cluster.routers.values()])
     seconds = rng.choice((0.5, 2, 2, 7, 10, 20))
     match rng.choice(("crash", "pause", "pause", "cut off", "drain")):

@@ -101,8 +101,8 @@ class Node(Process):
         pool = self.loaded.engine.pool
         holders = self.role.leases if isinstance(self.role, DecodeRole) else self.role.jobs
         sequences = {holder.sequence for holder in holders.values()}
-        if self.step is not None:  # An aborted sequence keeps its pages until the step in flight has ended.
-            sequences |= {chunk.sequence for chunk in self.step.chunks}
+        # Only a sequence that was aborted during a step may hold pages without a lease or a job, until that step ends.
+        sequences |= set(self.loaded.engine._scheduler._aborted_in_flight)
         owners = Counter(page for sequence in sequences for page in sequence.pages)
         assert len(owners) + self.lent_pages == pool.held, "a page is held by nobody, or used and not held"
         assert all(owners[page] == 1 for page in written), "a page that is written has two owners, or none"
