@@ -3,6 +3,7 @@
 import itertools
 import os
 import random
+import re
 import signal
 import threading
 import time
@@ -31,7 +32,8 @@ FAULTS = [
 
 
 def keep_asking(cluster, questions, seed, over):
-    rng, outcomes = random.Random(seed), Counter()
+    rng = random.Random(seed)
+    outcomes = Counter()
     while not over.is_set():
         question = rng.choice(questions)
         with cluster.stream(question.prompt, **question.options) as stream:
@@ -57,7 +59,9 @@ def disturb(cluster, rng):
 
 
 def test_no_reply_is_wrong_or_fails_and_nothing_leaks(tiny):
-    engine, rng, over = load_model(tiny).engine, random.Random(0), threading.Event()
+    engine = load_model(tiny).engine
+    rng = random.Random(0)
+    over = threading.Event()
     questions = [CheckedRequest(engine, rng.choice((1, 30, 200)), temperature=rng.choice((0, 1))) for _ in range(300)]
 
     settings = {"prefill": 2, "decode": 2, "kv_tokens": 2048, "chunk_tokens": 32, "local_prefill_below": 0}
@@ -67,7 +71,9 @@ def test_no_reply_is_wrong_or_fails_and_nothing_leaks(tiny):
         survivors = [parent, *(child for child in parent.children() if child.pid not in mortal)]
         clients = [pool.submit(keep_asking, cluster, questions, seed, over) for seed in range(CLIENTS)]
 
-        memory, descriptors, start = [], [], time.monotonic()
+        memory = []
+        descriptors = []
+        start = time.monotonic()
         try:
             for index in range(ROUNDS):
                 memory.append([process.memory_info().rss >> 20 for process in survivors])
@@ -79,7 +85,7 @@ def test_no_reply_is_wrong_or_fails_and_nothing_leaks(tiny):
 
         outcomes = sum((client.result() for client in clients), Counter())
         cluster.wait_until_idle()
-        failed_attempts = cluster.process.log.count(" failed: ")
+        failed_attempts = len(re.findall(r"attempt \d+ of \S+ failed on ", cluster.process.log))
 
     print(outcomes, f"{failed_attempts} attempts failed", "MiB:", *memory, "descriptors:", *descriptors, sep="\n")
     assert failed_attempts > ROUNDS / 2
