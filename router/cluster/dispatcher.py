@@ -77,7 +77,7 @@ class Dispatcher:
     def queued_for(self) -> Counter[Role]:
         """Counts the waiting requests by the role that they wait for.
 
-        All are assumed to wait for what the oldest does.
+        All of them are counted under the role that the oldest one waits for.
         """
         first = next((entry for entry in self._queue.oldest_first() if entry.attempt is None), None)
         return Counter({self._selector(first).blocking_role(): self.queued} if first else {})
@@ -125,7 +125,7 @@ class Dispatcher:
     def was_read(self, request: Request, tokens: int, now: float) -> None:
         """Records that the client has taken some tokens.
 
-        A backpressured request is queued again once it has taken all.
+        A backpressured request is queued again once its client has no unread tokens left.
         """
         if entry := self._entries.get(request.id):
             entry.unread_tokens -= tokens
@@ -469,7 +469,7 @@ class Dispatcher:
     def _place_locally(self, entry: QueuedRequest) -> Placement | None:
         """Looks for a decode node to prefill the prompt itself, as the last chance before a rejection.
 
-        A request gets it once.
+        A request gets this chance only once until it gains another token.
         """
         if entry.history.is_last_chance:
             return None

@@ -218,7 +218,7 @@ class NodeState:
     def _apply_hints(self, heartbeat: Heartbeat) -> None:
         """Applies a heartbeat's changes to `prefixes`.
 
-        After a lost heartbeat they stay in use until the node resends all.
+        If a heartbeat was lost, the incomplete hints stay in use until the node has sent all its page hashes again.
         """
         epoch, sequence = heartbeat.hint_epoch, heartbeat.hint_sequence
         if (epoch, sequence) < self._next_hints:
@@ -337,8 +337,9 @@ class NodeRegistry:
 
         member = next((node.hello for node in self.nodes.values()), hello)
         if hello.layout.planes != member.layout.planes:
-            its, members = _describe_layout(hello.layout), _describe_layout(member.layout)
-            return f"its cache is {its}, and {member.node}'s is {members}"
+            offered = _describe_layout(hello.layout)
+            expected = _describe_layout(member.layout)
+            return f"its cache is {offered}, and {member.node}'s is {expected}"
         if hello.fingerprint != member.fingerprint:
             return f"it has other weights: fingerprint {hello.fingerprint}, and {member.node} has {member.fingerprint}"
         return None

@@ -83,7 +83,7 @@ def smallest_suitable(registry: NodeRegistry, request: Request) -> NodeState | N
 def unservable_reason(registry: NodeRegistry, request: Request) -> RequestError | None:
     """Returns the error for a request that no ready decode node could ever serve.
 
-    With no such nodes it returns None.
+    It returns None while no decode node is ready.
     """
     nodes = registry.ready("decode")
     if not nodes or smallest_suitable(registry, request):

@@ -56,7 +56,7 @@ class RouterMetrics:
         yield metric_family("pd_nodes_lost_total", "Nodes that left without a drain.", ({}, registry.num_lost))
         yield metric_family("pd_queued_requests", "Requests that wait in this router.", ({}, dispatcher.queued))
         yield metric_family(
-            "pd_exact", "1 if replies are batch-invariant, on any node.", ({}, "exact" in registry.capabilities())
+            "pd_exact", "1 while the cluster is batch-invariant.", ({}, "exact" in registry.capabilities())
         )
 
         is_bottleneck = {pool: pool == diagnose(load).pool for pool in load.by_pool()}
