@@ -11,8 +11,8 @@ class Container:
     def __init__(self, network, name, arguments, variables, cache, scratch):
         self.host = network.add_host(name)
         self.name, self.address = name, self.host.address
-        for folder in (cache, scratch):
-            self.host.run("mount", "--bind", folder, folder)
+        for directory in (cache, scratch):
+            self.host.run("mount", "--bind", directory, directory)
         self.host.run("mount", "--options", "remount,bind,ro", "/")
 
         user, group = instruction("USER").split(":")

@@ -59,12 +59,12 @@ class Host:
 class Network(contextlib.ExitStack):
     """Inside its context the calling thread is on the bridge too."""
 
-    def __init__(self, folder, **variables):
+    def __init__(self, directory, **variables):
         super().__init__()
         self._variables = {"PATH": os.pathsep.join([str(Path(PD).parent), SEARCH_PATH])} | variables
         self._hosts = []
-        self._names = folder / "hosts"
-        self._lookup = folder / "nsswitch.conf"
+        self._names = directory / "hosts"
+        self._lookup = directory / "nsswitch.conf"
         self._lookup.write_text("passwd: files\ngroup: files\nhosts: files\n")
         self.publish({})
 

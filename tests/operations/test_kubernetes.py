@@ -26,16 +26,16 @@ SERVICE_ADDRESS = "192.0.2.250"
 SECRET_LINE = f"PD_SECRET={secrets.token_hex(32)}\n"
 
 
-def kustomize(folder, variant, secret_lines):
-    shutil.copytree(DEPLOY / "kubernetes", folder, dirs_exist_ok=True, ignore=shutil.ignore_patterns("secrets.env"))
+def kustomize(directory, variant, secret_lines):
+    shutil.copytree(DEPLOY / "kubernetes", directory, dirs_exist_ok=True, ignore=shutil.ignore_patterns("secrets.env"))
     if secret_lines is not None:
-        (folder / "base/secrets.env").write_text(secret_lines)
-    return subprocess.run(["kubectl", "kustomize", folder / variant], capture_output=True, text=True, timeout=60)
+        (directory / "base/secrets.env").write_text(secret_lines)
+    return subprocess.run(["kubectl", "kustomize", directory / variant], capture_output=True, text=True, timeout=60)
 
 
 class Manifests:
-    def __init__(self, folder, variant="base", secret_lines=SECRET_LINE):
-        result = kustomize(folder, variant, secret_lines)
+    def __init__(self, directory, variant="base", secret_lines=SECRET_LINE):
+        result = kustomize(directory, variant, secret_lines)
         assert (result.returncode, result.stderr) == (0, "")
         self.objects = list(yaml.safe_load_all(result.stdout))
 
@@ -171,10 +171,10 @@ class Kubelet:
         variables |= {"PD_MODEL": str(self._model), "PD_KV_TOKENS": "8192", "PD_THREADS": "1"}
         pod = Container(self._network, name, self._manifests.container(role)["args"], variables, *self._folders)
         self._roles[pod] = role
-        wait_until(lambda: self.executor(pod, "startupProbe") or pod.process.popen.poll() is not None, START_WAIT_S)
+        wait_until(lambda: self.passes(pod, "startupProbe") or pod.process.popen.poll() is not None, START_WAIT_S)
         return pod
 
-    def executor(self, pod, probe):
+    def passes(self, pod, probe):
         request = self._manifests.container(self._roles[pod])[probe]["httpGet"]
         return self._answers(self._url(pod, request["port"]) + request["path"])
 
@@ -183,7 +183,7 @@ class Kubelet:
         return self._answers(f"http://{pod.address}:{notes['prometheus.io/port']}{notes['prometheus.io/path']}")
 
     def wait_until_ready(self, *pods):
-        wait_until(lambda: all(self.executor(pod, "readinessProbe") for pod in pods), START_WAIT_S)
+        wait_until(lambda: all(self.passes(pod, "readinessProbe") for pod in pods), START_WAIT_S)
 
     def publish(self):
         services = {name: each["spec"] for name, each in self._manifests.of_kind("Service").items()}
@@ -197,7 +197,7 @@ class Kubelet:
     def _endpoints(self, service):
         roles = self._manifests.selected(service["selector"])
         pods = [pod for pod, role in self._roles.items() if role in roles and pod.process.popen.poll() is None]
-        return [pod for pod in pods if service.get("publishNotReadyAddresses") or self.executor(pod, "readinessProbe")]
+        return [pod for pod in pods if service.get("publishNotReadyAddresses") or self.passes(pod, "readinessProbe")]
 
     def _url(self, pod, port):
         return f"http://{pod.address}:{self._manifests.ports(self._roles[pod])[port]}"
@@ -223,7 +223,7 @@ def test_the_pods_find_each_other_serve_and_drain(network, tiny, cache, tmp_path
     prefill, *decoders = nodes = [kubelet.start(role) for role in ("prefill", "decode", "decode")]
     old_router = kubelet.start("router")
     for pod in (old_router, *nodes):
-        assert kubelet.executor(pod, "livenessProbe") and not kubelet.executor(pod, "readinessProbe")
+        assert kubelet.passes(pod, "livenessProbe") and not kubelet.passes(pod, "readinessProbe")
 
     kubelet.publish()
     kubelet.wait_until_ready(old_router, *nodes)
@@ -254,7 +254,7 @@ def test_the_pods_find_each_other_serve_and_drain(network, tiny, cache, tmp_path
     assert tokens_of([first, *stream]) == expected
     assert leaving.exit_status() == 0
     for pod in (new_router, prefill, staying):
-        assert kubelet.executor(pod, "readinessProbe") and kubelet.can_be_scraped(pod)
+        assert kubelet.passes(pod, "readinessProbe") and kubelet.can_be_scraped(pod)
 
 
 @needs_hosts

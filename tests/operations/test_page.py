@@ -267,7 +267,7 @@ def test_behind_a_prefix_it_loads_nothing_from_outside_it(page, cluster, path):
 
     def proxy(route):
         asked.add(route.request.url)
-        route.fulfill(response=route.copy_from_pool(url=cluster.url + route.request.url.removeprefix(prefix)))
+        route.fulfill(response=route.fetch(url=cluster.url + route.request.url.removeprefix(prefix)))
 
     page.route(f"{cluster.url}/**", proxy)
     page.on("request", lambda request: asked.add(request.url))

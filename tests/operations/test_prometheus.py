@@ -74,7 +74,7 @@ def promtool(*arguments, text=None):
     assert result.returncode == 0, result.stdout + result.stderr
 
 
-def expect_alerts(folder, series, names):
+def expect_alerts(directory, series, names):
     """These alerts, and no others, fire at some time in the two hours."""
 
     def in_job(selector):
@@ -88,8 +88,10 @@ def expect_alerts(folder, series, names):
     }
     inputs = [{"series": in_job(selector), "values": values} for selector, values in series.items()]
     case = {"interval": "1m", "input_series": inputs, "promql_expr_test": [fired]}
-    (folder / "case.yml").write_text(yaml.safe_dump({"rule_files": [str(MONITORING / "alerts.yml")], "tests": [case]}))
-    promtool("test", "rules", folder / "case.yml")
+    (directory / "case.yml").write_text(
+        yaml.safe_dump({"rule_files": [str(MONITORING / "alerts.yml")], "tests": [case]})
+    )
+    promtool("test", "rules", directory / "case.yml")
 
 
 def test_promtool_accepts_the_example_and_its_rules():
@@ -146,16 +148,16 @@ def urls(cluster):
 @pytest.fixture(scope="module")
 def prometheus(cluster, urls, tmp_path_factory):
     """The example, with this cluster's ports and a faster clock. It has seen the cluster before and after requests."""
-    folder = tmp_path_factory.mktemp("prometheus")
+    directory = tmp_path_factory.mktemp("prometheus")
     config = yaml.safe_load((MONITORING / "prometheus.yml").read_text())
     config["global"] = {"scrape_interval": "1s", "evaluation_interval": "1s"}
     config["scrape_configs"][0]["static_configs"] = [{"targets": [url.removeprefix("http://") for url in urls]}]
-    (folder / "prometheus.yml").write_text(yaml.safe_dump(config))
-    shutil.copy(MONITORING / "alerts.yml", folder)
+    (directory / "prometheus.yml").write_text(yaml.safe_dump(config))
+    shutil.copy(MONITORING / "alerts.yml", directory)
 
     address = f"127.0.0.1:{free_port()}"
     flags = ["--config.file=prometheus.yml", "--storage.tsdb.path=data", f"--web.listen-address={address}"]
-    with Process(["prometheus", *flags], cwd=folder) as process:
+    with Process(["prometheus", *flags], cwd=directory) as process:
         process.expect("Server is ready")
         prometheus = Prometheus(f"http://{address}")
         wait_until(lambda: prometheus.values("up") == [1, 1, 1], 120)

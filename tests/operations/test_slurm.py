@@ -24,11 +24,11 @@ CONFIG = """
 ClusterName=test
 SlurmctldHost=head
 SlurmUser=root
-AuthInfo=socket={folder}/munge
-StateSaveLocation={folder}/state
-SlurmdSpoolDir={folder}/spool-%n
-SlurmctldPidFile={folder}/head.pid
-SlurmdPidFile={folder}/%n.pid
+AuthInfo=socket={directory}/munge
+StateSaveLocation={directory}/state
+SlurmdSpoolDir={directory}/spool-%n
+SlurmctldPidFile={directory}/head.pid
+SlurmdPidFile={directory}/%n.pid
 MailProg=/bin/true
 MpiDefault=none
 ProctrackType=proctrack/linuxproc
@@ -52,7 +52,7 @@ class KeyedCluster(Cluster):
 
 @dataclass
 class Slurm:
-    lm_head: Host
+    head: Host
     hosts: list[Host]
 
     def commands(self):
@@ -63,7 +63,7 @@ class Job:
     def __init__(self, slurm, model, output, variables):
         self._slurm, self._output, self._before = slurm, output, slurm.commands()
         command = ["sbatch", "--parsable", "--nodes=3", f"--output={output}", BATCH_SCRIPT, model]
-        self.id = slurm.lm_head.run(*command, PD_API_KEY=KEY, **variables).strip()
+        self.id = slurm.head.run(*command, PD_API_KEY=KEY, **variables).strip()
         self.cluster = KeyedCluster(f"http://{slurm.hosts[0].address}:8000", model)
 
     @property
@@ -78,34 +78,32 @@ class Job:
         wait_until(joined, START_WAIT_S)
 
     def cancel(self, *options):
-        self._slurm.lm_head.run("scancel", *options, self.id, check=False)
+        self._slurm.head.run("scancel", *options, self.id, check=False)
 
     def end(self):
         """Its last state, once nothing of it runs anywhere."""
         wait_until(lambda: self._slurm.commands() == self._before, 90)
-        wait_until(lambda: not self._slurm.lm_head.run("squeue", "--noheader"))
-        return self._slurm.lm_head.run(
-            "squeue", "--noheader", "--states=all", f"--jobs={self.id}", "--format=%T"
-        ).strip()
+        wait_until(lambda: not self._slurm.head.run("squeue", "--noheader"))
+        return self._slurm.head.run("squeue", "--noheader", "--states=all", f"--jobs={self.id}", "--format=%T").strip()
 
 
 @pytest.fixture(scope="module")
 def slurm(cache):
-    with tempfile.TemporaryDirectory() as name:  # pytest's folders are too deep for a Unix socket's name.
-        folder = Path(name)
-        (folder / "slurm.conf").write_text(CONFIG.format(folder=folder))
-        (folder / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")  # Version 2 would ask systemd for a scope.
-        (folder / "key").write_bytes(secrets.token_bytes(64))
-        (folder / "key").chmod(0o600)
+    with tempfile.TemporaryDirectory() as name:  # pytest's directories are too deep for a Unix socket's name.
+        directory = Path(name)
+        (directory / "slurm.conf").write_text(CONFIG.format(directory=directory))
+        (directory / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")  # Version 2 would ask systemd for a scope.
+        (directory / "key").write_bytes(secrets.token_bytes(64))
+        (directory / "key").chmod(0o600)
 
         variables = {"PD_CACHE_DIR": str(cache), "PD_KV_TOKENS": "8192", "PD_THREADS": "1"}
-        with Network(folder, SLURM_CONF=str(folder / "slurm.conf"), **variables) as network:
+        with Network(directory, SLURM_CONF=str(directory / "slurm.conf"), **variables) as network:
             head, *hosts = [network.add_host(name) for name in ("head", "host1", "host2", "host3")]
             network.publish({host.name: [host] for host in (head, *hosts)})
 
-            files = [f"--{kind}-file={folder / kind}" for kind in ("key", "pid", "seed")]
-            head.start("munged", "--foreground", "--force", f"--socket={folder}/munge", *files)
-            wait_until((folder / "munge").exists)
+            files = [f"--{kind}-file={directory / kind}" for kind in ("key", "pid", "seed")]
+            head.start("munged", "--foreground", "--force", f"--socket={directory}/munge", *files)
+            wait_until((directory / "munge").exists)
             head.start("slurmctld", "-D")
             for host in hosts:
                 host.start("slurmd", "-D")

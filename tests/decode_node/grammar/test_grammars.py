@@ -210,7 +210,7 @@ def test_a_worker_lives_as_long_as_its_lease(pool, monkeypatch):
         shell = NodeContext(
             "node", None, lambda: 0.0, lambda router, message: replies.put_nowait(message), lambda: None, []
         )
-        role = DecodeRole(parts, shell, lambda *_: SimpleNamespace(revoke=lambda ticket: None))
+        role = DecodeRole(parts, shell, lambda *_: SimpleNamespace(revoke=lambda tenancy_id: None))
         role.on_request("router", leased := reserve(0, 'start: "1"'))
         assert isinstance(await replies.get(), Reserved)
         kept = workers(pool)

@@ -23,7 +23,7 @@ def test_an_exception_that_may_quote_a_client_is_logged_without_its_message(form
     log = subprocess.run([sys.executable, "-c", SCRIPT, form], capture_output=True, text=True).stderr
     assert log.count("KeyError") == 2
     assert "pd.core.engine saw this" in log
-    assert "envelope saw this" not in log
+    assert "router.api.middleware saw this" not in log
     if form == "json":
         assert [json.loads(line)["message"] for line in log.splitlines()] == ["it crashed"] * 2
 
