@@ -145,8 +145,8 @@ class AsyncChannel(Generic[Incoming, Outgoing]):
     async def messages(self) -> AsyncIterator[Incoming]:
         """Yields messages until the stream ends.
 
-        A line that is invalid or too long raises ValueError. If the format has a prefix, such a line is taken for
-        another program's output, and skipped.
+        A line that is invalid or too long raises ValueError, unless the format has a prefix. Such a line is then taken
+        for another program's output, and skipped.
         """
         while True:
             try:

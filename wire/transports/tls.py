@@ -24,7 +24,7 @@ class TlsServer:
         certificate, private_key = _self_signed()
         self.fingerprint = _fingerprint(ssl.PEM_cert_to_DER_cert(certificate.decode("ascii")))
         self._context = _context(ssl.PROTOCOL_TLS_SERVER)
-        self._context.num_tickets = 0  # A writer would mistake a session tenancy_id's bytes for the link's end.
+        self._context.num_tickets = 0  # A writer would mistake a session ticket's bytes for the link's end.
         with _as_file(certificate) as certificate_file, _as_file(private_key) as key_file:
             self._context.load_cert_chain(certificate_file, key_file)
 

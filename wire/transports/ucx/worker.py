@@ -63,9 +63,7 @@ class UcpWorker:
             raise
 
     def _start(self, devices: UcxDevices, kind: MemoryKind) -> None:
-        """Creates the context and the worker, limited to these devices, and gets the descriptor that signals its
-        events.
-        """
+        """Creates the context and the worker on these devices, and gets the descriptor that signals events."""
         settings = {
             "TLS": _LANES[devices.lane] + _GPU_MODULES[kind],
             "NET_DEVICES": ",".join(devices.names),
@@ -198,9 +196,8 @@ class UcpEndpoint:
 
     def put(self, source: MemoryRegistration, piece: slice, address: int, key: c_void_p) -> None:
         """Starts a write, which may read the source until `flush` or `close` has returned."""
-        params = bindings.UcpRequestParams(
-            bindings.REQUEST_MEMORY, memh=source.handle
-        )  # Else UCX registers each piece.
+        # Without the registration's handle, UCX would register each piece.
+        params = bindings.UcpRequestParams(bindings.REQUEST_MEMORY, memh=source.handle)
         start = source.memory.address + piece.start
         length = piece.stop - piece.start
         self._track(self._library.ucp_put_nbx(self._handle, start, length, address, key, byref(params)))
