@@ -6,7 +6,7 @@ live in base classes.
 
 A field's rules stand beside it, as annotations from `rules.py`: which other setting it needs, whether all ranks must
 share it, its default on a GPU, and whether a vLLM prefill node can honour it. So a new setting is one new field, and
-one row in docs/settings.md.
+one row in docs/reference/settings.md.
 
 `loading.py` merges flags, variables and the file into one frozen instance, and turns an instance back into variables
 for a child process. `compatibility.py` then checks the rules between settings, before anything is downloaded or loaded.
