@@ -174,10 +174,6 @@ class ModelConfig(BaseModel, ABC):
         self.build(counter.loader, with_mtp=with_mtp)
         return counter
 
-    def parameter_count(self) -> int:
-        """Returns the number of parameters in the whole model, without its MTP layer."""
-        return self.count_weights().parameters
-
     def served_dtype(self, setting: Dtype | Literal["auto"]) -> Dtype:
         """Resolves the --dtype setting. `auto` means bfloat16, unless the checkpoint is in float32."""
         if setting != "auto":

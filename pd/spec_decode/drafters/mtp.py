@@ -92,7 +92,7 @@ class MTPDrafter(Drafter):
         self._runner = runner
         self._pages: list[int] = []
         self._trees: defaultdict[Sequence, list[DraftNode]] = defaultdict(list)  # parents first, and without the roots
-        self._sources: dict[DraftNode | None, int] = {}  # where each node's hidden state lies, for `Executor.predict`
+        self._sources: dict[DraftNode | None, int] = {}  # where each node's hidden state lies, for `forward_mtp`
 
     def begin_step(self, pages: list[int], spare_s: float) -> None:
         self._pages = pages

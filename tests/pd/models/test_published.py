@@ -41,7 +41,7 @@ def test_a_model_builds_with_the_published_count_of_parameters(name):
     with torch.device("meta"):
         theirs = AutoModelForCausalLM.from_config(AutoConfig.for_model(**fields))
     biases = sum(each.numel() for key, each in theirs.named_buffers() if "correction" in key)
-    assert ops.num_parameters == config.parameter_count() == theirs.num_parameters() + biases == parameters
+    assert ops.num_parameters == config.count_weights().parameters == theirs.num_parameters() + biases == parameters
 
 
 @pytest.mark.parametrize("name", PUBLISHED)
@@ -60,7 +60,7 @@ def test_the_cache_is_as_large_as_the_docs_say(name):
 
 def test_eight_ranks_hold_little_more_than_an_eighth_each():
     config = parse_config(PUBLISHED["Qwen3-30B-A3B"].fields)
-    assert 1 < 8 * config.count_weights(8).shard_parameters / config.parameter_count() < 1.01
+    assert 1 < 8 * config.count_weights(8).shard_parameters / config.count_weights().parameters < 1.01
 
 
 @pytest.mark.parametrize(

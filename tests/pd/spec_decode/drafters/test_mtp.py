@@ -89,14 +89,15 @@ def test_a_prefix_that_was_offloaded_brings_the_layers_kv_along(model_of, answer
 )
 def test_sizing_counts_the_layer_as_large_as_it_is_published(name, parameters, token_bytes):
     config = parse_config(PUBLISHED[name].fields | {"num_nextn_predict_layers": 1})
-    assert config.count_weights(with_mtp=True).parameters - config.parameter_count() == parameters
+    without_mtp = config.count_weights().parameters
+    assert config.count_weights(with_mtp=True).parameters - without_mtp == parameters
 
     def size(speculate, memory):
         settings = load_settings(EngineSettings, {"model": name, "speculate": speculate, "kv_tokens": 256})
         return plan_node(settings, config, nodes=1, cores=1, memory=memory)
 
     assert size("mtp", 2**50).layout.page_bytes - size("none", 2**50).layout.page_bytes == 16 * token_bytes
-    with pytest.raises(StartupError, match=f"weights {2 * (config.parameter_count() + parameters) / 2**30:,.2f} GiB"):
+    with pytest.raises(StartupError, match=f"weights {2 * (without_mtp + parameters) / 2**30:,.2f} GiB"):
         size("mtp", 0)
 
 
