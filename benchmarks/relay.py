@@ -77,7 +77,7 @@ class QuickNode(SimulatedNode):
         self._has_work = asyncio.Event()
         super().__init__(role, name, self._scheduler.pool, shared, self.client.send)
 
-    def load(self) -> NodeStats:
+    def stats(self) -> NodeStats:
         return NodeStats(requests=len(self.sequences), pages_held=self._scheduler.pool.held)
 
     def allocate(self, sequence: Sequence) -> bool:

@@ -89,8 +89,8 @@ class TimedNode(SimulatedNode):
         self._is_stepping = False
         super().__init__(role, name, self.engine.pool, replay.shared, partial(replay.to_router, name.encode()))
 
-    def load(self) -> NodeStats:
-        return self.engine.metrics().model_copy(update={"requests": len(self.sequences)})
+    def stats(self) -> NodeStats:
+        return self.engine.stats().model_copy(update={"requests": len(self.sequences)})
 
     def allocate(self, sequence: Sequence) -> bool:
         return self.engine.allocate(sequence)
@@ -118,7 +118,7 @@ class TimedNode(SimulatedNode):
             self._replay.clock.after(seconds, partial(self._end_step, step))
 
     def _end_step(self, step: Step) -> None:
-        step.launch()
+        step.execute()
         self.on_step(self.engine.commit(step))
         self._is_stepping = False
         self._begin_step()
@@ -217,7 +217,7 @@ def replay(trace: list[TraceRequest], pages: int, token_s: float) -> Outcome:
     gc.set_threshold(1_000_000)  # Each collection would walk through millions of tokens and pages.
     run = Replay(pages, token_s)
     run.run(trace)
-    computed = sum(node.load().prompt_tokens_computed for node in run.nodes.values())
+    computed = sum(node.stats().prompt_tokens_computed for node in run.nodes.values())
     taken = {role: [node.taken for node in run.nodes.values() if node.role == role] for role in ROLES}
     return Outcome(computed, run.endings["refused"], taken, run.first_token_s)
 

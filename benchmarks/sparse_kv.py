@@ -100,7 +100,7 @@ def generate(source: LoadedEngine, prompt: list[int], mode: Mode, max_tokens: in
         assert step is not None
         reply.seen.append(len(step.batch[0].pages))
         reply.held.append(engine.pool.held)
-        step.launch()
+        step.execute()
         reply.tokens += [token.id for token in engine.commit(step)[0].tokens]
         reply.seconds.append(time.perf_counter() - began_at)
 

@@ -37,7 +37,7 @@ def compare(engines: dict[str, Engine], turns: list[list[list[int]]]) -> None:
     tokens.
     """
     spent_s = dict.fromkeys(engines, 0.0)
-    before = {name: Counter(engine.metrics().events) for name, engine in engines.items()}
+    before = {name: Counter(engine.stats().events) for name, engine in engines.items()}
     for number, prompts in enumerate(turns):
         sequences = {name: start(engine, prompts, bytes([number, len(prompts)])) for name, engine in engines.items()}
         while num_generated := {
@@ -49,7 +49,7 @@ def compare(engines: dict[str, Engine], turns: list[list[list[int]]]) -> None:
             spent_s[name] += seconds(engines[name].step)
 
     for name in ("ngram", "draft"):
-        events = Counter(engines[name].metrics().events) - before[name]
+        events = Counter(engines[name].stats().events) - before[name]
         ratio = spent_s["plain"] / spent_s[name]
         figures = f"{ratio:.3f}x; {events['speculation_accepted']} of {events['speculation_guesses']} drafts accepted"
         print_result(f"{len(turns[0])} at once: {name}", figures, f"{TARGET}x", ratio >= TARGET)

@@ -9,5 +9,6 @@
 - `__main__` starts the process, through `pd.node`.
 
 The rules on who may write to which pages, and when they can be reused, are in `wire.handoff.tenancy`. Every sequence
-has a tenancy, even without a transfer, and its pages are released in one place: when that tenancy is freed.
+has a tenancy, even without a transfer. Until the tenancy is complete, only freeing it releases the pages. After that
+the engine may release them too, when the sequence ends or is preempted.
 """

@@ -139,7 +139,7 @@ class DecodeRole(NodeRole):
         compiling = [attempt for attempt, pending in self._compiling.items() if pending.router == router]
         return (*leased, *compiling)
 
-    def load(self) -> NodeStats:
+    def stats(self) -> NodeStats:
         own = {
             "requests": len(self.leases) + len(self._compiling),
             "kv_bytes_received": self._transfer_server.bytes_received,
@@ -148,7 +148,7 @@ class DecodeRole(NodeRole):
             "fences": self._tenancies.fences,
             "rejections": dict(self._tenancies.rejections),
         }
-        return self._engine.metrics().model_copy(update=own)
+        return self._engine.stats().model_copy(update=own)
 
     def routes(self) -> dict[str, Callable[[], Any]]:
         return {"tenancies": lambda: {"tenancies": list(map(self._describe, self._tenancies.by_attempt.values()))}}
@@ -221,7 +221,7 @@ class DecodeRole(NodeRole):
         Preempted sequences get their pages back before a new one gets any. A tenancy that waits for KV cannot be
         preempted, so it must leave the pages that decoding sequences will need in the meantime.
         """
-        if not self._tenancies.has_free_slot or self._engine.metrics().waiting:
+        if not self._tenancies.has_free_slot or self._engine.stats().waiting:
             return False
         spare_pages = 0
         if num_to_transfer:

@@ -8,7 +8,7 @@
 - `__main__` starts the process, through `pd.node`.
 
 After each step of chunked prefill, the role tells every writer how many tokens are computed. The writer's state
-machine (`wire.handoff.sender`) then sends those tokens while the next chunk computes. When all of a prompt's writers
+machine (`wire.handoff.writer`) then sends those tokens while the next chunk computes. When all of a prompt's writers
 have ended, the role frees its pages and reports Prefilled or Failed to the router.
 
 The decode node computes the prompt's last token itself and samples from it, so a prefill node never samples.

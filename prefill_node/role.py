@@ -13,9 +13,9 @@ from pd.distributed.transfer_messages import Copied, Copy
 from pd.node.role import NodeContext, NodeRole
 from prefill_node.decode_connection import DecodeConnection
 from prefill_node.engine import PrefillEngineInfo
-from wire.handoff.sender import HandoffSender, SendMessage, WriterEnded, WriterPhase, WriteSpan
 from wire.handoff.tenancy import LEASE_TTL_S
 from wire.handoff.tombstones import Tombstones
+from wire.handoff.writer import SendMessage, WriterEnded, WriterPhase, WriterStateMachine, WriteSpan
 from wire.kv.plan import RankPair, RankRoute, writer_pairs
 from wire.messages import (
     Admit,
@@ -41,7 +41,7 @@ class PrefillWriter:
 
     route: RankRoute
     connection: DecodeConnection
-    sender: HandoffSender
+    state: WriterStateMachine
 
 
 @dataclass
@@ -63,7 +63,7 @@ class PrefillJob:
     def stop(self, error: str) -> None:
         """Stops every writer. The job ends once none has a copy in flight."""
         for writer in self.writers:
-            writer.sender.stop(error)
+            writer.state.stop(error)
 
     def note_progress(self, now: float) -> None:
         """Records when prefill began and ended, and tells the writers how many tokens they can send."""
@@ -72,7 +72,7 @@ class PrefillJob:
         if self.computed_at is None and not self.sequence.num_uncomputed_tokens:
             self.computed_at = now
         for writer in self.writers:
-            writer.sender.on_computed(self.sequence.num_computed_tokens, self.sequence.num_cached_tokens or 0)
+            writer.state.on_computed(self.sequence.num_computed_tokens, self.sequence.num_cached_tokens or 0)
 
     def report(self, now: float) -> Prefilled:
         """Returns the message that tells the router of success, with the time spent queued and transferring."""
@@ -169,7 +169,7 @@ class PrefillRole(NodeRole):
         self._probe_connections()
         for job in self.jobs.values():
             for writer in job.writers:
-                writer.sender.tick(now)
+                writer.state.tick(now)
             if now - job.renewed_at >= LEASE_TTL_S:
                 job.stop("its lease expired")
         self._apply_effects()
@@ -177,9 +177,9 @@ class PrefillRole(NodeRole):
     def attempts(self, router: str) -> tuple[AttemptId, ...]:
         return tuple(attempt for attempt, job in self.jobs.items() if job.router == router)
 
-    def load(self) -> NodeStats:
+    def stats(self) -> NodeStats:
         own = {"requests": len(self.jobs), "sent_bytes": dict(self._sent_bytes), "sending_s": dict(self._sending_s)}
-        return self._engine.metrics().model_copy(update=own)
+        return self._engine.stats().model_copy(update=own)
 
     def _rejection_reason(self, request: Prefill) -> tuple[Reason, str] | None:
         """Returns why this node cannot take the request, or None if it can."""
@@ -210,8 +210,8 @@ class PrefillRole(NodeRole):
             from_external_engine=self._is_external_engine,
         )
         route = RankRoute(self._info.layout, request.target.layout, ranks)
-        sender = HandoffSender(admit, self._jitter, self._context.now(), self._info.span_tokens)
-        return PrefillWriter(route, connection, sender)
+        state = WriterStateMachine(admit, self._jitter, self._context.now(), self._info.span_tokens)
+        return PrefillWriter(route, connection, state)
 
     def _writers(self) -> Iterator[PrefillWriter]:
         return (writer for job in self.jobs.values() for writer in job.writers)
@@ -230,9 +230,9 @@ class PrefillRole(NodeRole):
 
     def _on_writer_message(self, connection: DecodeConnection, message: ToWriter) -> None:
         """Passes a decode node's message to its writer. A writer that has ended answers Cancel with Stopped again."""
-        writer = next((writer for writer in self._writers() if writer.sender.writer_id == message.writer_id), None)
+        writer = next((writer for writer in self._writers() if writer.state.writer_id == message.writer_id), None)
         if writer is not None:
-            writer.sender.on_message(message, self._context.now())
+            writer.state.on_message(message, self._context.now())
             self._apply_effects()
         elif isinstance(message, Cancel):
             connection.send(Stopped(writer_id=message.writer_id))
@@ -241,11 +241,11 @@ class PrefillRole(NodeRole):
         """Takes the result of a copy, which is None if the link failed."""
         self._context.transfers.end(transfer)
         if copied is None:
-            writer.sender.on_write_failed(writer.connection.error or "the write failed")
+            writer.state.on_write_failed(writer.connection.error or "the write failed")
         else:
             self._sent_bytes[writer.connection.transport] += copied.size
             self._sending_s[writer.connection.transport] += copied.seconds
-            writer.sender.on_written(copied.checksum, self._context.now())
+            writer.state.on_written(copied.checksum, self._context.now())
         self._apply_effects()
 
     def _apply_effects(self) -> None:
@@ -254,8 +254,8 @@ class PrefillRole(NodeRole):
             for writer in job.writers:
                 self._sync_with_link(job, writer)
             # One writer's effect can stop the others, which gives them new effects, so each search starts anew.
-            while pending := next((writer for writer in job.writers if writer.sender.effects), None):
-                self._perform(job, pending, pending.sender.effects.popleft())
+            while pending := next((writer for writer in job.writers if writer.state.effects), None):
+                self._perform(job, pending, pending.state.effects.popleft())
         self._close_broken_connections()
 
     def _close_broken_connections(self) -> None:
@@ -270,15 +270,15 @@ class PrefillRole(NodeRole):
 
     def _sync_with_link(self, job: PrefillJob, writer: PrefillWriter) -> None:
         """Tells a writer that its link has come up or failed. One that is only backing off moves to a new link."""
-        sender = writer.sender
-        if writer.connection.error is not None and sender.phase is WriterPhase.BACKING_OFF:
-            tenancy_id, ranks, _ = sender.writer_id
+        state = writer.state
+        if writer.connection.error is not None and state.phase is WriterPhase.BACKING_OFF:
+            tenancy_id, ranks, _ = state.writer_id
             writer.connection = self._connection_to(tenancy_id.incarnation, ranks, job.target)
-            sender.relink(writer.connection.link_name)
+            state.relink(writer.connection.link_name)
         if writer.connection.error is not None:
-            sender.stop(writer.connection.error)
+            state.stop(writer.connection.error)
         elif writer.connection.is_linked:
-            sender.on_link_ready(self._context.now())
+            state.on_link_ready(self._context.now())
 
     def _perform(self, job: PrefillJob, writer: PrefillWriter, effect: SendMessage | WriteSpan | WriterEnded) -> None:
         """Performs one effect of a writer. The first writer to fail stops the job's others."""
@@ -286,7 +286,7 @@ class PrefillRole(NodeRole):
             case SendMessage(message):
                 writer.connection.send(message)
             case WriteSpan(target, span):
-                tenancy_id, _, link = writer.sender.writer_id
+                tenancy_id, _, link = writer.state.writer_id
                 source = self._info.page_table(job.sequence, 0, span.end)
                 command = Copy(
                     link=link,

@@ -1,4 +1,4 @@
-"""Everything that crosses a process boundary: control messages, KV cache layouts, the KV handoff and its transports.
+"""What routers and nodes send each other: control messages, KV cache layouts, the KV handoff and its transports.
 
 The package imports neither torch nor any other part of pd, so routers and vLLM's plugin can use it too.
 docs/internals/protocol.md specifies the protocol.

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any, Literal, TypeVar, get_args
 
 FaultPoint = Literal[
-    "step.launch",  # A step is about to run. The value is the Step.
+    "step.execute",  # A step is about to run. The value is the Step.
     "rank.message",  # A message from another rank is about to be handled. The value is the message.
     "rank.all_reduce",  # A rank is about to join an all-reduce. The value is its number.
     "link.write",  # A link is about to copy. The value is an iterator over the slices of one side.

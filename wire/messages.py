@@ -1,6 +1,7 @@
 """Defines every control message, grouped by sender and receiver. docs/internals/protocol.md says when each is sent.
 
 The fields of NodeStats and Hello, and the values of Reason, reach users through `/pool_status` and the metrics.
+In messages, KV validation (comparing an external engine's KV with a decode node's own) is called a *check*.
 """
 
 from enum import StrEnum
@@ -15,7 +16,7 @@ PROTOCOL_VERSION = 2
 MAX_TOP_LOGPROBS = 20
 MAX_CHECK_TOKENS = 2**16
 CHECKS_KV = "checks_kv"
-"""The capability of a decode node that takes a Reserve with `check`."""
+"""The capability of a decode node that can validate KV, and so takes a Reserve with `check`."""
 
 DRAINED = "it was drained"
 """The detail of a goodbye at the end of a drain."""
@@ -65,7 +66,7 @@ class TransferTarget(Frozen):
     key: str = Field(repr=False)  # Writers prove it on every connection. It is new at each start.
     endpoints: tuple[Endpoint, ...]
     layout: Layout
-    on_device: bool = False  # If this pool or the writer's is on a GPU, the checksum is the weighted sum.
+    on_device: bool = False  # whether the pool is on a GPU, which selects the checksum (see wire.kv.checksum)
 
 
 class Grammar(Frozen):
@@ -156,7 +157,7 @@ class StepTimes(Frozen):
     """The backlog and step times from which a router predicts a node's delays. A time is 0 until it is measured."""
 
     backlog_tokens: NonNegativeInt = 0  # prompt tokens that are still to be prefilled
-    num_decoding: NonNegativeInt = 0  # sequences that are generating tokens
+    num_decoding: NonNegativeInt = 0  # sequences that generate here, including those still to be prefilled
     prefill_token_s: Seconds = 0.0  # what a prompt token adds to a step
     decode_step_s: Seconds = 0.0  # a step that only decodes
     prefill_step_s: Seconds = 0.0  # a step that prefills
@@ -175,11 +176,11 @@ class NodeStats(Frozen):
     tokens_generated: int = 0
     steps: int = 0
     busy_s: Seconds = 0.0
-    waited_s: Seconds = 0.0  # the time that sequences were delayed by each other
+    waited_s: Seconds = 0.0  # summed over sequences: the time that each would have saved by running alone
     sent_bytes: dict[str, int] = Field(default_factory=dict)  # by transport
     sending_s: dict[str, Seconds] = Field(default_factory=dict)
     kv_bytes_received: int = 0
-    foreign_handoffs: int = 0  # from external engines, such as vLLM
+    foreign_handoffs: int = 0  # handoffs from external engines, such as vLLM; "foreign" means external
     bad_checksums: int = 0
     fences: int = 0
     rejections: dict[Reason, int] = Field(default_factory=dict)  # of writers
@@ -201,14 +202,15 @@ class Hello(Frozen):
     config_digest: str  # a hash of the model's architecture
     fingerprint: str  # a hash of the architecture, weights and dtypes, which nodes must share to exchange KV
     arithmetic_id: str  # Nodes with the same one compute the same bits.
-    profile: str
+    profile: str  # the model's `model_type`
     engine: str
     capabilities: dict[str, bool]
     layout: Layout
     pages_total: PositiveInt
     pages_offloaded: NonNegativeInt = 0  # the most that KV offloading holds
     compress_above: PositiveInt | None = None  # It answers CompressPrompt for longer prompts.
-    check_tokens: int = Field(default=0, ge=0, le=MAX_CHECK_TOKENS)  # It gets no work until this many are validated.
+    # An external engine gets no work until its KV for a prompt this long is validated.
+    check_tokens: int = Field(default=0, ge=0, le=MAX_CHECK_TOKENS)
     max_requests: PositiveInt
     transports: tuple[str, ...]
     target: TransferTarget | None  # on a decode node

@@ -38,7 +38,7 @@ class PromptBlock:
     """A part of a prompt. Blocks with the same name begin with the same tokens, which is how prompts share a prefix."""
 
     name: str
-    tokens: int
+    num_tokens: int
 
 
 @dataclass(frozen=True)
@@ -60,9 +60,9 @@ class PromptGenerator:
     def _sample(self, alphabet: Sequence[Item], blocks: Iterable[PromptBlock]) -> list[Item]:
         items: list[Item] = []
         for block in blocks:
-            salted = min(block.tokens, SALTED_TOKENS)
+            salted = min(block.num_tokens, SALTED_TOKENS)
             items += random.Random(f"{self.salt} {block.name}").choices(alphabet, k=salted)
-            items += random.Random(f"{self.seed} {block.name}").choices(alphabet, k=block.tokens - salted)
+            items += random.Random(f"{self.seed} {block.name}").choices(alphabet, k=block.num_tokens - salted)
         return items
 
 

@@ -196,7 +196,10 @@ class WeightHasher:
             file.require_unchanged()
 
     def finish(self) -> None:
-        """Waits for the hashing that was started, and keeps the digests for the next start."""
+        """Waits for the hashing that was started, and saves the digests for the next start.
+
+        It raises StartupError if a file has changed meanwhile.
+        """
         for future in self._started:
             future.result()
         self._started = []

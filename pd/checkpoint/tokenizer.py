@@ -207,7 +207,10 @@ def _rebuild(stored: Tokenizer, tokenizer_class: _TokenizerClass, options: Optio
 
 
 def _add_listed_tokens(tokenizer: Tokenizer, listed: dict[int, AddedToken], named: set[str]) -> None:
-    """Adds tokens in the order of their ids. One that exists with other flags keeps its id and gets the new flags."""
+    """Adds tokens in the order of their ids. One that exists with other flags keeps its id and gets the new flags.
+
+    Those that it adds become special if they are in `named`, as the EOS token is.
+    """
     present = set(map(repr, tokenizer.get_added_tokens_decoder().values()))
     tokens = [listed[token_id] for token_id in sorted(listed) if repr(listed[token_id]) not in present]
     for token in tokens:

@@ -22,7 +22,8 @@ SAMPLER_CAPABILITIES = (
     "top_k",
     "top_p",
 )
-LOSSY_FEATURES = ("bounded_residency", "prompt_compression")
+SPARSE_KV = "bounded_residency"  # the API's name for sparse KV
+LOSSY_FEATURES = (SPARSE_KV, "prompt_compression")
 OPTIONAL_FEATURES = ("speculation", "offload", *LOSSY_FEATURES)
 NODE_CAPABILITIES = (
     *CACHE_CAPABILITIES,

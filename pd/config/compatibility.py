@@ -51,7 +51,7 @@ class Conflict(NamedTuple):
 
 
 def conditions_of(rule_type: type[Rule]) -> list[Condition]:
-    """Returns the condition under which each rule of this type applies, in the order of the fields."""
+    """Returns the setting and the values at which each rule of this type applies, in the order of the settings."""
     return [condition for condition, _ in _rules(rule_type)]
 
 

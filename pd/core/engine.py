@@ -1,7 +1,7 @@
 """The engine that both roles run. Each step has three parts:
 
 1. `Engine.schedule` asks the scheduler for chunks, and describes them as a batch of `ScheduledSequence`s.
-2. `Step.launch` gives the batch to the runner, which does one forward pass and samples. If that raises, the batch is
+2. `Step.execute` gives the batch to the runner, which does one forward pass and samples. If that raises, the batch is
    bisected and run again, so only the request at fault fails.
 3. `Engine.commit` appends the sampled tokens, caches the pages that were filled, and frees the sequences that ended.
 
@@ -9,7 +9,7 @@ Overlap scheduling: on a GPU, a step in which every sequence decodes also schedu
 its input tokens. The runner starts that next step before it waits for this one's tokens, so the device computes while
 the host commits and schedules. If a sequence turns out to have ended, its row in the next step is discarded.
 
-Threads: one thread calls everything here, except that `launch` may run on another. `launch` changes neither the pool
+Threads: one thread calls everything here, except that `execute` may run on another. `execute` changes neither the pool
 nor the scheduler, but it does use the step's live sequences: the logits processors read their tokens and fill their
 `LogitsCache`, and speculative decoding reads their tokens and pages. That is safe because only `schedule` and `commit`
 change the tokens and pages of a sequence in flight. One that is aborted keeps its pages until the commit.
@@ -81,12 +81,12 @@ class Step:
     began_at: float
     num_waiting: int  # the runnable sequences that are not in this step
     runner_override: Runner | None = None  # runs in place of `runner`, which takes over if it raises
-    results: list[SampleResult] | None = None  # set by `launch`
+    results: list[SampleResult] | None = None  # set by `execute`
     errors: list[Exception] = field(default_factory=list)
 
-    def launch(self) -> None:
+    def execute(self) -> None:
         """Runs the model, and sets `results`. An error becomes a sequence's result, unless the device is lost."""
-        fault_point("step.launch", self)
+        fault_point("step.execute", self)
         results = self._run(self.batch)
         if self.errors:
             ids = ", ".join(chunk.sequence.attempt.request for chunk in self.chunks)
@@ -131,7 +131,7 @@ class StepHook:
         """Runs before the scheduler, while no step is in flight, so it may move pages."""
 
     def after_schedule(self, step: Step) -> None:
-        """Runs before the launch. It may set the step's `runner_override`, if no earlier hook has."""
+        """Runs before the step executes. It may set the step's `runner_override`, if no earlier hook has."""
 
     def after_commit(self, step: Step, outputs: list[SequenceOutput]) -> list[SequenceOutput]:
         """Runs after the commit, and returns the step's outputs, which it may change."""
@@ -175,7 +175,10 @@ class Engine:
         self.masks.start(sequence)
 
     def abort(self, sequence: Sequence) -> None:
-        """Removes a sequence. Its pages are freed as soon as no step can touch them."""
+        """Removes a sequence. Its pages are freed as soon as no step can touch them.
+
+        It ends a finished sequence too, and not only a cancelled one.
+        """
         self._scheduler.abort(sequence)
         self.masks.drop(sequence)
 
@@ -185,7 +188,7 @@ class Engine:
         if step is None:
             self.masks.wait_for_paused()
             return []
-        step.launch()
+        step.execute()
         return self.commit(step)
 
     def schedule(self) -> Step | None:
@@ -211,7 +214,7 @@ class Engine:
         return step
 
     def commit(self, step: Step) -> list[SequenceOutput]:
-        """Applies a launched step's results, and returns an output for each sequence that was not aborted meanwhile.
+        """Applies an executed step's results, and returns an output for each sequence that was not aborted meanwhile.
 
         A sequence that finishes or fails is aborted here, so its pages are freed at once.
         """
@@ -236,7 +239,7 @@ class Engine:
                 self.masks.drop(output.sequence)
         return outputs
 
-    def metrics(self) -> NodeStats:
+    def stats(self) -> NodeStats:
         """Returns the engine's part of the statistics that the node sends with its heartbeats."""
         return NodeStats(
             pages_held=self.pool.held,
@@ -286,7 +289,7 @@ class Engine:
         if isinstance(result, Discarded):
             return SequenceOutput(sequence)
 
-        tokens = (result.pop(),) if chunk.samples else ()
+        tokens = (result.pop(),) if chunk.does_sample else ()
         sequence.prompt_logprobs += result
         sequence.tokens += [token.id for token in tokens]
         if tokens and sequence.finish is not None:
@@ -296,7 +299,7 @@ class Engine:
 
 def is_decode(chunk: Chunk) -> bool:
     """Returns whether the chunk computes one token and samples the next."""
-    return chunk.samples and chunk.end - chunk.start == 1
+    return chunk.does_sample and chunk.end - chunk.start == 1
 
 
 def _batch_entry(chunk: Chunk, mask: GrammarMask | None, placeholder: int = 0) -> ScheduledSequence:
@@ -312,7 +315,7 @@ def _batch_entry(chunk: Chunk, mask: GrammarMask | None, placeholder: int = 0) -
         pending = sequence.pending_prompt_logprobs
         for position in range(max(chunk.start, pending.start), min(chunk.end, pending.stop)):
             samplings[position - chunk.start] = prompt_logprob_of(sampling, sequence.tokens[position + 1])
-        if chunk.samples:
+        if chunk.does_sample:
             samplings[chunk.end - 1 - chunk.start] = sampling_at(sampling, chunk.end)
             if not chunk.has_placeholder_token and not sequence.finish:
                 context = sequence.logits_context(mask)

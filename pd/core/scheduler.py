@@ -38,7 +38,7 @@ class TokenBudget:
     """The limit for any step."""
 
     shared_chunk_tokens: int
-    """The limit for a step that also decodes, and so keeps running sequences waiting."""
+    """The limit for a step that prefill shares with decodes, and so keeps running sequences waiting."""
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class Chunk:
     state_slots: tuple[int, int]  # the slots that recurrent state is read from and written to
 
     @property
-    def samples(self) -> bool:
+    def does_sample(self) -> bool:
         """True if a token is sampled after this chunk."""
         return self.sequence.sampling is not None and self.end >= len(self.sequence.tokens)
 
@@ -68,14 +68,14 @@ class KVLoader:
         """Returns how many of the sequence's tokens may need no computing once its KV is loaded."""
         return 0
 
-    def is_loading(self, sequence: Sequence) -> bool:
+    def start_or_poll_load(self, sequence: Sequence) -> bool:
         """Starts or checks the load for a sequence whose turn has come, and returns whether it must wait.
 
         A loader that makes a sequence wait allocates it later.
         """
         return False
 
-    def cancel(self, sequence: Sequence) -> None:
+    def release(self, sequence: Sequence) -> None:
         """Releases what was loaded for a sequence that is about to be allocated, or has been aborted."""
 
 
@@ -140,7 +140,7 @@ class Scheduler:
         Returns False, and takes nothing, unless `spare_pages` would stay available. `for_transfer` says that the new
         pages will be filled by a prefill node, and not computed here.
         """
-        self.kv_loader.cancel(sequence)
+        self.kv_loader.release(sequence)
         states = self.states
         page_tokens = self.pool.page_tokens
         hashes = self.reusable_hashes(sequence)
@@ -171,7 +171,7 @@ class Scheduler:
     def abort(self, sequence: Sequence) -> None:
         """Removes a sequence, and frees its pages as soon as no step can touch them."""
         self._sequences.pop(sequence, None)
-        self.kv_loader.cancel(sequence)
+        self.kv_loader.release(sequence)
         if self._is_in_flight(sequence):
             self._aborted_in_flight[sequence] = None
         else:
@@ -278,7 +278,7 @@ class Scheduler:
 
         chunks: dict[Sequence, Chunk] = {}
         for candidate in sorted(prefills, key=lambda each: (each is not starving, self._num_tokens_to_prefill(each))):
-            # A prompt that ends in this step is not kept waiting for a part of another.
+            # Only the step's first prompt may be cut. A partial one would delay the prompts that finish in this step.
             if chunks and self._num_tokens_to_prefill(candidate) > token_budget:
                 break
             page_hash = self._next_page_hash(candidate)
@@ -289,7 +289,7 @@ class Scheduler:
             if not sequence.pages:
                 if next_for_pages not in (None, sequence):
                     continue
-                is_loading = self.kv_loader.is_loading(sequence)
+                is_loading = self.kv_loader.start_or_poll_load(sequence)
                 if is_loading and page_hash:
                     computing[page_hash] = sequence
                 if is_loading or not self.allocate(sequence):

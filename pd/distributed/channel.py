@@ -96,7 +96,7 @@ class RankChannel:
     def heartbeat(self, timeout_s: float) -> None:
         """Sends a heartbeat, and raises RankLost if the other rank has gone or has been silent for too long.
 
-        It counts heartbeats and not seconds, so ranks that were stopped and continued together go on.
+        It counts heartbeats and not seconds, so suspending all ranks at once (SIGSTOP) causes no timeout.
         """
         self._post(RankHeartbeat())
         self._silent_heartbeats += 1

@@ -1,4 +1,7 @@
-"""What every rank does about the others: it starts those of its host, exchanges heartbeats, and ends if one is lost."""
+"""A rank's link to the others: it exchanges heartbeats, and exits if one is lost.
+
+A host's first rank also starts the other ranks of that host.
+"""
 
 import asyncio
 import contextlib

@@ -193,10 +193,10 @@ class Prefetcher(KVLoader):
     def num_external_tokens(self, sequence: Sequence) -> int:
         return len(self._cache.resumable_prefix(self._scheduler.reusable_hashes(sequence))) * self._pool.page_tokens
 
-    def is_loading(self, sequence: Sequence) -> bool:
+    def start_or_poll_load(self, sequence: Sequence) -> bool:
         return sequence.attempt in self._loads or self.prefetch(sequence, partial(self._scheduler.allocate, sequence))
 
-    def cancel(self, sequence: Sequence) -> None:
+    def release(self, sequence: Sequence) -> None:
         self.drop(sequence.attempt)
 
     def prefetch(self, sequence: Sequence, then: Callable[[], object]) -> bool:

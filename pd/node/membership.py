@@ -49,6 +49,7 @@ class Membership:
         self._send = send
         self._refusals: dict[str, str] = {}  # the latest of each router, so that it is logged once
         self._validating: set[str] = set()  # the routers that have yet to validate this node's KV (vLLM only)
+        # Prefix hints are the cached page hashes that a node reports, like vLLM's KV events.
         self._hints: dict[str, HintStream] = {}  # by router, from its Welcome on
         self._hint_epochs = itertools.count(1)
 
@@ -145,7 +146,7 @@ class Membership:
         hints = self._hints[router]
         batch = hints.next_batch()
         heartbeat = Heartbeat(
-            stats=self._role.load(),
+            stats=self._role.stats(),
             attempts=self._role.attempts(router),
             hint_epoch=hints.epoch,
             hint_sequence=batch.sequence,

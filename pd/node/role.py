@@ -94,7 +94,7 @@ class NodeRole(ABC):
         """Returns the router's attempts that are alive on this node."""
 
     @abstractmethod
-    def load(self) -> NodeStats:
+    def stats(self) -> NodeStats:
         """Returns the node's load and counters, for heartbeats and metrics."""
 
     def routes(self) -> dict[str, Callable[[], Any]]:
@@ -139,8 +139,8 @@ class RoleWrapper(NodeRole):
     def attempts(self, router: str) -> tuple[AttemptId, ...]:
         return self._role.attempts(router)
 
-    def load(self) -> NodeStats:
-        return self._role.load()
+    def stats(self) -> NodeStats:
+        return self._role.stats()
 
     def routes(self) -> dict[str, Callable[[], Any]]:
         return self._role.routes()

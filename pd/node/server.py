@@ -61,7 +61,7 @@ class StatusRoutes:
     def _read_metrics(self) -> Iterable[Metric]:
         if self.service is None:
             return ()
-        return read_metrics(self.service.hello, self.service.role.load(), len(self.service.membership.joined))
+        return read_metrics(self.service.hello, self.service.role.stats(), len(self.service.membership.joined))
 
 
 class NodeServer:

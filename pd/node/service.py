@@ -61,6 +61,7 @@ class EngineLoop:
         while True:
             self._may_have_work.clear()
             step = self._engine.schedule()
+            # Scheduling may have allocated a sequence from the prefix cache, whose KV can be sent at once.
             role.on_step([])
             self._is_stepping = step is not None
             self._cores.set_busy(self._is_stepping)
@@ -68,7 +69,7 @@ class EngineLoop:
                 await self._may_have_work.wait()
                 continue
 
-            await loop.run_in_executor(self._step_thread, step.launch)
+            await loop.run_in_executor(self._step_thread, step.execute)
             self._steps += 1
             held_before = self._engine.pool.held
             role.on_step(self._engine.commit(step))
@@ -155,4 +156,4 @@ class NodeService:
                 self.membership.send_heartbeats()
             if self.membership.is_draining:
                 leave_at = min(leave_at, now + self._settings.drain_timeout)
-            await asyncio.sleep(BUSY_TICK_S if self.role.load().requests else HEARTBEAT_S)
+            await asyncio.sleep(BUSY_TICK_S if self.role.stats().requests else HEARTBEAT_S)

@@ -58,9 +58,10 @@ def busy_flags_descriptors() -> list[int]:
 
 
 def allocate_cores(own: int, limit: int, nodes: int) -> CoreAllocation:
-    """Returns a node's cores, with the busy flags that it has inherited.
+    """Returns how many cores a node owns, and the shared flags by which it borrows idle nodes' cores.
 
-    A node that was started by hand has no flags, and borrows nothing.
+    It may use `limit` cores in all, and `nodes` is how many nodes share the flags. The flags' variable is removed from
+    the environment. A node that was started by hand has no flags, and borrows nothing.
     """
     if BUSY_FLAGS_VARIABLE not in os.environ:
         return CoreAllocation(own)

@@ -165,7 +165,7 @@ class SparseKVPolicy(StepHook):
     def _is_long(self, chunk: Chunk) -> bool:
         """Returns whether the sequence will have another step, in which all its pages would exceed the budget."""
         budget = self._limits.resident * self._pool.page_tokens
-        return chunk.samples and budget <= chunk.end < chunk.sequence.max_length - 1
+        return chunk.does_sample and budget <= chunk.end < chunk.sequence.max_length - 1
 
     def _state_of(self, sequence: Sequence) -> _SequenceState:
         if sequence not in self._states:

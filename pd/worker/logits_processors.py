@@ -38,7 +38,7 @@ def _add(logits: Tensor, ids: NDArray[np.int64], amounts: NDArray[np.float32]) -
 
 
 def _penalize(logits: Tensor, sampling: SamplingParams, tokens: NDArray[np.intc], generated: NDArray[np.intc]) -> None:
-    """Applies the repetition penalty to all the tokens, and the frequency and presence penalties to generated ones."""
+    """Applies the repetition penalty to prompt and generated tokens, and the other two to generated ones only."""
     penalty = sampling.repetition_penalty
     if penalty != 1:
         seen = upload(_count(tokens)[0], logits.device)

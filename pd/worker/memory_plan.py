@@ -41,7 +41,7 @@ def state_area_offset(layout: Layout, pages: int) -> int:
 
 @dataclass(frozen=True)
 class MemoryPlan:
-    """The pool and the threads of one rank."""
+    """The size of one rank's KV pool, and its number of threads."""
 
     dtype: Dtype
     layout: Layout
@@ -94,7 +94,8 @@ def plan_nodes(
 ) -> list[MemoryPlan]:
     """Returns a plan for each node of a host. The nodes get equal cores, and pools with equal numbers of tokens.
 
-    It raises StartupError if the weights, the processes, the pools and the offload tiers do not fit in `memory`.
+    On the CPU, it raises StartupError if the weights, the processes, the pools and the offload tiers do not fit in
+    `memory`. On a GPU it checks nothing, since the pool is fitted to the device after loading.
     """
     dtype = config.served_dtype(settings.dtype)
     cache_dtype: CacheDtype = "float8_e4m3fn" if settings.kv_cache_dtype == "fp8" else dtype

@@ -42,7 +42,10 @@ class ModelRunner:
         return self.overlap([], batch)
 
     def overlap(self, next_batch: list[ScheduledSequence], batch: list[ScheduledSequence]) -> list[Token | None]:
-        """Runs one step, and launches the next step's forward pass before it waits for this one's tokens."""
+        """Runs one step, and launches the next step's forward pass before it waits for this one's tokens.
+
+        With an empty `next_batch`, this is an ordinary step.
+        """
         with self._synchronize_on_error():
             outputs = self._launch(batch)
             if next_batch:

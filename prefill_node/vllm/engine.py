@@ -126,7 +126,7 @@ class VllmEngine:
                     role.fail(prefill.sequence.attempt, rejection.detail, retry=reason is None, reason=reason)
             role.on_step([])
 
-    def metrics(self) -> NodeStats:
+    def stats(self) -> NodeStats:
         held = self._usage.blocks_held * self._hello.block_tokens // self.pool.page_tokens
         backlog = sum(len(each.sequence.tokens) - (each.sequence.num_cached_tokens or 0) for each in self._computing)
         unmeasured_s = time.monotonic() - self._measured_at if self._computing else 0

@@ -9,23 +9,23 @@ from router.errors import RequestError
 
 
 class AdmissionControl:
-    """Counts the room for new requests, which is the queue's free places plus the decode nodes' free slots."""
+    """Counts the room for new requests, which is the queue's free capacity plus the decode nodes' free slots."""
 
     def __init__(self, registry: NodeRegistry, queue: RequestQueue, max_queue: int) -> None:
         self._registry = registry
         self._queue = queue
         self._max_queue = max_queue
-        self._num_followers = 0  # of all groups
+        self._num_later_choices = 0  # of all groups
         self._num_tokenizing = 0
 
     @property
-    def free_places(self) -> int:
+    def free_capacity(self) -> int:
         """The number of requests that may still join the queue. It is negative while the queue is over its limit."""
-        return self._max_queue - self._queue.num_places_taken - self._num_followers
+        return self._max_queue - self._queue.num_counted - self._num_later_choices
 
     def has_room(self, num_requests: int) -> bool:
         """Returns True if this many requests could wait or start. It errs towards yes, since it ignores KV pages."""
-        excess = num_requests - self.free_places
+        excess = num_requests - self.free_capacity
         return excess <= 0 or excess <= sum(node.free_slots for node in self._registry.ready("decode"))
 
     @contextmanager
@@ -42,10 +42,10 @@ class AdmissionControl:
         finally:
             self._num_tokenizing -= num_requests
 
-    def set_followers(self, group: RequestGroup, followers: int) -> None:
-        """Reserves places in the queue for the group's requests that have yet to be submitted."""
-        self._num_followers += followers - group.followers
-        group.followers = followers
+    def set_later_choices(self, group: RequestGroup, num_later_choices: int) -> None:
+        """Reserves capacity in the queue for the group's requests that have yet to be submitted."""
+        self._num_later_choices += num_later_choices - group.num_later_choices
+        group.num_later_choices = num_later_choices
 
     def refusal(self, num_requests: int, num_placed: int | None = None) -> RequestError:
         """Returns the error for requests that do not fit: a 400 if they never could, and otherwise a 429 or a 503.
@@ -54,7 +54,7 @@ class AdmissionControl:
         """
         nodes = self._registry.ready("decode")
         at_once = sum(node.hello.max_requests for node in nodes)
-        if num_placed and self.free_places == self._max_queue and all(node.is_empty for node in nodes):
+        if num_placed and self.free_capacity == self._max_queue and all(node.is_empty for node in nodes):
             at_once = num_placed  # Even the empty KV pools have pages for no more.
 
         if nodes and num_requests > self._max_queue + at_once:

@@ -15,7 +15,7 @@ SendToNode = Callable[[NodeState, FromRouter], None]
 class Attempt:
     """Sends an attempt's commands to its nodes, and keeps the router's record of what it holds there.
 
-    From its creation until `release`, an attempt counts as a slot on its decode node and as a place in its prefill
+    From its creation until `release`, an attempt counts as a slot on its decode node and as an entry in its prefill
     node's queue. The nodes hear nothing until `send_reserve`.
     """
 

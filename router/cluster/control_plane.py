@@ -100,7 +100,7 @@ class ControlPlane:
 
         self._update_validations(now)
         self.dispatcher.dispatch(now)
-        self.dispatcher.expire(now)
+        self.dispatcher.tick(now)
         self.compression.tick(now)
 
     def _on_member_message(self, node: NodeState, message: ControlMessage, now: float) -> None:

@@ -12,18 +12,18 @@ from router.cluster.request import Request
 UNMEASURED_BELOW = 16
 """The threshold until the prefill node has measured its speed."""
 
-SLIGHT_SHARE = 0.25
-"""Local prefill that lengthens one decode step by at most this share is always worth saving a handoff."""
+NEGLIGIBLE_STEP_FRACTION = 0.25
+"""Local prefill that lengthens one decode step by at most this fraction is always worth saving a handoff."""
 
-MAX_DISTURBANCE_S = 0.25
+MAX_DECODE_DELAY_S = 0.25
 """The most that one prompt may delay the running sequences in total, while the prefill nodes keep up."""
 
-SPILL_TOKENS = 1024
+OVERFLOW_PREFILL_TOKENS = 1024
 """While the prefill nodes are behind, a decode node takes a backlog of up to this many prompt tokens, since decode
 steps leave compute unused."""
 
-SPILL_SLOWDOWN = 4
-"""A decode node takes none of that spill if it prefills more than this many times slower than the prefill node."""
+OVERFLOW_MAX_SLOWDOWN = 4
+"""A decode node takes none of that overflow if it prefills more than this many times slower than the prefill node."""
 
 
 def local_prefill_threshold(request: Request, decode: NodeState, prefill: NodeState) -> int:
@@ -43,11 +43,11 @@ def local_prefill_threshold(request: Request, decode: NodeState, prefill: NodeSt
     # Local prefill delays the request and each running sequence alike. At least one is assumed, as one may soon start.
     local_budget_s = remote_s / (1 + max(1, local.num_decoding))
     if local.num_decoding:
-        local_budget_s = min(local_budget_s, MAX_DISTURBANCE_S)
-    tokens = max(local_budget_s, SLIGHT_SHARE * local.decode_step_s) / token_s - decode.backlog_tokens
+        local_budget_s = min(local_budget_s, MAX_DECODE_DELAY_S)
+    tokens = max(local_budget_s, NEGLIGIBLE_STEP_FRACTION * local.decode_step_s) / token_s - decode.backlog_tokens
 
     # The prefill node is behind if its backlog is larger than both this prompt and one of its steps.
     is_behind = prefill.backlog_tokens > max(uncached, remote.prefill_step_s / remote.prefill_token_s)
-    if is_behind and token_s <= SPILL_SLOWDOWN * remote.prefill_token_s:
-        tokens = max(tokens, min(uncached + 1, SPILL_TOKENS - decode.backlog_tokens))
+    if is_behind and token_s <= OVERFLOW_MAX_SLOWDOWN * remote.prefill_token_s:
+        tokens = max(tokens, min(uncached + 1, OVERFLOW_PREFILL_TOKENS - decode.backlog_tokens))
     return math.ceil(min(max(0, tokens), request.length))

@@ -1,7 +1,7 @@
 """Takes each request from its arrival, through as many attempts as it needs, to exactly one end.
 
-1. Admit. The requests of one reply arrive as a group. If each can either start now or wait in the queue, all are
-   admitted. Otherwise all are refused, before any node has heard of them.
+1. Admit. One API call makes a request for each choice of each prompt, and they arrive as a group. If each can either
+   start now or wait in the queue, all are admitted. Otherwise all are refused, before any node has heard of them.
 2. Place. Whenever room may have been freed, waiting requests are tried in the order of `queue_policy`. If `placement`
    finds nodes for one, it gets an attempt, which asks the decode node for a lease.
 3. Prefill. The lease means that the decode node has allocated the KV pages. The request leaves the queue. Unless the
@@ -30,7 +30,7 @@ from router.cluster.attempts import Attempt, SendToNode
 from router.cluster.nodes import NodeRegistry, NodeState
 from router.cluster.placement import AttemptHistory, NodeSelector, Placement, smallest_suitable, unservable_reason
 from router.cluster.poison import REMEMBER_S, Interval, PoisonRequestTracker
-from router.cluster.queue import QueuedRequest, RequestGroup, RequestQueue
+from router.cluster.queue import RequestEntry, RequestGroup, RequestQueue
 from router.cluster.request import FirstTokenTimes, Generated, Leased, Request
 from router.cluster.timeouts import QueueTimeouts
 from router.errors import RequestError
@@ -57,8 +57,8 @@ class Dispatcher:
         self._registry = registry
         self._settings = settings
         self._send = send
-        self._entries: dict[str, QueuedRequest] = {}
-        self._active: dict[QueuedRequest, Attempt] = {}  # the entries that have an attempt
+        self._entries: dict[str, RequestEntry] = {}
+        self._active: dict[RequestEntry, Attempt] = {}  # the entries that have an attempt
         self._queue = RequestQueue()
         self._numbers = itertools.count()
         self._poison = PoisonRequestTracker()
@@ -85,28 +85,28 @@ class Dispatcher:
     def submit(self, request: Request, now: float) -> None:
         self.submit_group([request], now)
 
-    def submit_group(self, requests: Sequence[Request], now: float, followers: int = 0) -> RequestGroup:
-        """Admits the requests of one reply and reserves places for its followers, or ends them all with one error."""
+    def submit_group(self, requests: Sequence[Request], now: float, num_later_choices: int = 0) -> RequestGroup:
+        """Admits one API call's requests and reserves capacity for its later choices, or ends all with one error."""
         group = RequestGroup(next(self._numbers))
         entries = [self._register(request, group, now) for request in requests]
         unservable = next(filter(None, map(self._unservable_reason, entries)), None)
-        error = unservable or self._start_excess(entries, followers, now)
+        error = unservable or self._start_queue_overflow(entries, num_later_choices, now)
         if error is not None:
             self._end_group(group, error)
             return group
 
-        self.admission.set_followers(group, followers)
+        self.admission.set_later_choices(group, num_later_choices)
         for entry in entries:
             if entry.attempt is None:
                 self._enqueue(entry)
         self._start_waiting(now)
         for entry in group.active:  # They never had to wait.
-            self._queue.free_place(entry)
+            self._queue.stop_counting(entry)
         return group
 
-    def submit_followers(self, group: RequestGroup, requests: Sequence[Request], now: float) -> None:
-        """Queues requests in the places that were reserved for them, ahead of later groups."""
-        self.admission.set_followers(group, max(0, group.followers - len(requests)))
+    def submit_later_choices(self, group: RequestGroup, requests: Sequence[Request], now: float) -> None:
+        """Queues requests in the capacity that was reserved for them, ahead of later groups."""
+        self.admission.set_later_choices(group, max(0, group.num_later_choices - len(requests)))
         for request in requests:
             self._enqueue(self._register(request, group, now))
         self._start_waiting(now)
@@ -139,7 +139,7 @@ class Dispatcher:
         self._migrate_from_draining(now)
         self._start_waiting(now)
 
-    def expire(self, now: float) -> None:
+    def tick(self, now: float) -> None:
         """Repeats unanswered lease requests, begins delayed replies, and times out waiting requests."""
         self._poison.expire(now)
         if any(node.hello.role == "decode" for node in self._registry.draining):
@@ -149,7 +149,7 @@ class Dispatcher:
             if entry.leased_at is not None and now - entry.leased_at >= EXTERNAL_REJECTION_WAIT_S:
                 self._begin_reply(entry)
         while due := self._queue.first_due(now):
-            self._review_timeout(due, now)
+            self._check_timeout(due, now)
 
     def receive(
         self, node: NodeState, message: Reserved | RequestDeclined | Prefilled | Failed | TokenOutput, now: float
@@ -192,7 +192,7 @@ class Dispatcher:
     def retry(self, attempt: AttemptId, why: str, now: float) -> None:
         """Ends a live attempt and queues its request again, unless that has failed too often.
 
-        A drain counts as no failure.
+        An attempt on a draining node does not count towards MAX_FAILURES.
         """
         entry = self._entries[attempt.request]
         assert entry.attempt is not None
@@ -214,7 +214,7 @@ class Dispatcher:
     def on_node_lost(self, node: NodeState, now: float, *, crashed: bool) -> None:
         """Retries every attempt that the node held.
 
-        After a crash, the prompts that it was computing become suspects.
+        After a crash, the prompts that it was computing become suspects. See `poison`.
         """
         if node.hello.role == "decode":
             self._timeouts.on_decode_node_leaving(now)
@@ -236,29 +236,31 @@ class Dispatcher:
                 present[entry.request] = entry.history.failed_on[node]
         return present
 
-    def _register(self, request: Request, group: RequestGroup, now: float) -> QueuedRequest:
-        entry = QueuedRequest(request, group, next(self._numbers), now)
+    def _register(self, request: Request, group: RequestGroup, now: float) -> RequestEntry:
+        entry = RequestEntry(request, group, next(self._numbers), now)
         self._entries[request.id] = entry
         group.members[entry] = None
         return entry
 
-    def _start_excess(self, entries: list[QueuedRequest], followers: int, now: float) -> RequestError | None:
-        """Starts the requests of a new group that the queue has no places for.
+    def _start_queue_overflow(
+        self, entries: list[RequestEntry], num_later_choices: int, now: float
+    ) -> RequestError | None:
+        """Starts the requests of a new group that the queue has no capacity for.
 
         If it cannot, it sends nothing and returns the refusal.
 
-        Followers cannot start yet. Free slots count as room for them, unless requests wait in spite of those slots.
+        Later choices cannot start yet. Free decode slots count as room for them only while no request is waiting.
         """
-        size = len(entries) + followers
-        if size <= self.admission.free_places:
+        size = len(entries) + num_later_choices
+        if size <= self.admission.free_capacity:
             return None
         self._start_waiting(now)  # Earlier requests come first.
         if not self.admission.has_room(size) or queue_policy.has_starving_request(self._queue):
             return self.admission.refusal(size)
-        if self.queued and followers > max(0, self.admission.free_places):
+        if self.queued and num_later_choices > max(0, self.admission.free_capacity):
             return self.admission.refusal(size)
 
-        excess = max(0, size - self.admission.free_places)
+        excess = max(0, size - self.admission.free_capacity)
         shortest = sorted(entries, key=lambda entry: entry.prompt_tokens)[:excess]
         for num_placed, entry in enumerate(shortest):
             placement = self._selector(entry).place(self._settings.local_prefill_below) or self._place_locally(entry)
@@ -273,29 +275,29 @@ class Dispatcher:
 
     def _start_waiting(self, now: float) -> None:
         if self._queue.num_waiting and any(node.free_slots for node in self._registry.ready("decode")):
-            queue_policy.try_waiting(self._queue, lambda entry: self._must_wait(entry, now))
+            queue_policy.try_waiting(self._queue, lambda entry: self._try_start(entry, now))
 
-    def _must_wait(self, entry: QueuedRequest, now: float) -> bool:
-        """Starts an attempt if there is room, and returns True if there is none.
+    def _try_start(self, entry: RequestEntry, now: float) -> bool:
+        """Starts an attempt if there is room, and returns False if the request must go on waiting.
 
-        A request is tried once in each round.
+        A request is tried once in each round. One that has become unservable is ended here.
         """
         if entry.attempt is not None:
-            return False
-        if entry.searched_in == self._round:
             return True
-        if self._reject_if_unservable(entry):
+        if entry.last_tried_round == self._round:
             return False
+        if self._reject_if_unservable(entry):
+            return True
         selector = self._selector(entry)
         if placement := selector.place(self._settings.local_prefill_below):
             self._start_attempt(entry, placement, now)
-            return False
-        entry.searched_in = self._round
-        entry.lacks_prefill = selector.blocking_role() == "prefill"
+            return True
+        entry.last_tried_round = self._round
+        entry.waits_for_prefill_node = selector.blocking_role() == "prefill"
         entry.is_held_by_isolation = bool(selector.excluded)
-        return True
+        return False
 
-    def _selector(self, entry: QueuedRequest) -> NodeSelector:
+    def _selector(self, entry: RequestEntry) -> NodeSelector:
         """Starts a search for nodes. An isolated request may not use a node that has another one."""
         is_isolated = self._poison.is_isolated(entry.request)
         excluded: set[NodeState] = set()
@@ -316,21 +318,21 @@ class Dispatcher:
                     self._requeue(entry, now)
                     self._start_attempt(entry, placement, now)
 
-    def _unservable_reason(self, entry: QueuedRequest) -> RequestError | None:
+    def _unservable_reason(self, entry: RequestEntry) -> RequestError | None:
         if self._poison.is_blocked(entry.request):
             return errors.prompt_crashes_nodes(REMEMBER_S)
         return None if entry.attempts else unservable_reason(self._registry, entry.request)
 
-    def _reject_if_unservable(self, entry: QueuedRequest) -> bool:
+    def _reject_if_unservable(self, entry: RequestEntry) -> bool:
         if error := self._unservable_reason(entry):
             self._end(entry, error)
         return error is not None
 
-    def _start_attempt(self, entry: QueuedRequest, placement: Placement, now: float) -> None:
+    def _start_attempt(self, entry: RequestEntry, placement: Placement, now: float) -> None:
         self._create_attempt(entry, placement, now)
         self._reserve(entry, now)
 
-    def _create_attempt(self, entry: QueuedRequest, placement: Placement, now: float) -> None:
+    def _create_attempt(self, entry: RequestEntry, placement: Placement, now: float) -> None:
         """Creates an attempt, which takes room in the router's own records. The nodes hear nothing until `_reserve`."""
         request = entry.request
         if request.open_ended:
@@ -343,7 +345,7 @@ class Dispatcher:
         self._active[entry] = entry.attempt
         entry.group.active.add(entry)
 
-    def _reserve(self, entry: QueuedRequest, now: float) -> None:
+    def _reserve(self, entry: RequestEntry, now: float) -> None:
         """Asks the attempt's decode node for the lease."""
         attempt = self._active[entry]
         self._queue.set_reserving(entry)
@@ -360,7 +362,7 @@ class Dispatcher:
         if entry and not entry.has_begun and (failure.attempt in node.assignments or node in entry.history.failed_on):
             self._end(entry, errors.invalid(None, failure.detail))
 
-    def _on_lease(self, entry: QueuedRequest, attempt: Attempt, lease: Reserved, now: float) -> None:
+    def _on_lease(self, entry: RequestEntry, attempt: Attempt, lease: Reserved, now: float) -> None:
         """Starts the prefill, if the lease needs a transfer, and takes the request out of the queue."""
         if not lease.needs_transfer:
             attempt.drop_prefill()
@@ -388,15 +390,15 @@ class Dispatcher:
         if not (attempt.prefill and attempt.prefill.is_external):  # An external engine may still reject the request.
             self._begin_reply(entry)
 
-    def _on_decode_node_full(self, entry: QueuedRequest, node: NodeState, now: float) -> None:
+    def _on_decode_node_full(self, entry: RequestEntry, node: NodeState, now: float) -> None:
         """Queues a request whose lease was declined. A new arrival that would overfill the queue is rejected."""
         entry.history.declined[node] = node.heartbeats
-        is_arrival = entry.group.served_at is None and not self._queue.has_place(entry)
+        is_arrival = entry.group.served_at is None and not self._queue.is_counted(entry)
         self._requeue(entry, now)
-        if is_arrival and self.admission.free_places < 0:
+        if is_arrival and self.admission.free_capacity < 0:
             self._reject(entry, f"the queue of {self._settings.max_queue:,} has no room", now)
 
-    def _on_prefilled(self, entry: QueuedRequest, attempt: Attempt, message: Prefilled, now: float) -> None:
+    def _on_prefilled(self, entry: RequestEntry, attempt: Attempt, message: Prefilled, now: float) -> None:
         attempt.drop_prefill()
         self._begin_reply(entry)
         times = entry.request.trace.first_token_times
@@ -406,13 +408,13 @@ class Dispatcher:
             times.transfer_s = message.transfer_s
 
     @staticmethod
-    def _begin_reply(entry: QueuedRequest) -> None:
+    def _begin_reply(entry: RequestEntry) -> None:
         """Emits `Leased` once, which lets the API send the reply's headers."""
         if not entry.has_begun:
             entry.has_begun = True
             entry.request.emit(Leased())
 
-    def _on_tokens(self, entry: QueuedRequest, attempt: Attempt, output: TokenOutput, now: float) -> None:
+    def _on_tokens(self, entry: RequestEntry, attempt: Attempt, output: TokenOutput, now: float) -> None:
         """Emits tokens that continue the request exactly. Repeats are dropped, and a gap starts a new attempt."""
         request = entry.request
         if output.first_index < len(request.generated):
@@ -447,26 +449,26 @@ class Dispatcher:
             entry.is_backpressured = True
             self._release(entry)
 
-    def _enqueue(self, entry: QueuedRequest) -> None:
-        self._queue.set_waiting(entry, due_at=self._timeouts.first_review_at(entry))
+    def _enqueue(self, entry: RequestEntry) -> None:
+        self._queue.enqueue(entry, due_at=self._timeouts.first_check_at(entry))
 
-    def _requeue(self, entry: QueuedRequest, now: float) -> None:
+    def _requeue(self, entry: RequestEntry, now: float) -> None:
         """Ends the attempt and makes the request wait. Its timeout starts anew only if it had left the queue."""
         self._release(entry)
-        entry.lacks_prefill = False
+        entry.waits_for_prefill_node = False
         if entry not in self._queue:
             entry.waiting_since = now
         self._enqueue(entry)
 
-    def _review_timeout(self, entry: QueuedRequest, now: float) -> None:
-        """Rejects a request that has timed out, or sets the time of its next review."""
-        next_review_at = self._timeouts.review(entry, now)
-        if next_review_at is None:
+    def _check_timeout(self, entry: RequestEntry, now: float) -> None:
+        """Rejects a request that has timed out, or sets the time of its next check."""
+        next_check_at = self._timeouts.check(entry, now)
+        if next_check_at is None:
             self._reject(entry, f"the request waited {now - entry.waiting_since:.0f} s", now)
         else:
-            self._queue.set_waiting(entry, due_at=next_review_at)
+            self._queue.enqueue(entry, due_at=next_check_at)
 
-    def _place_locally(self, entry: QueuedRequest) -> Placement | None:
+    def _place_locally(self, entry: RequestEntry) -> Placement | None:
         """Looks for a decode node to prefill the prompt itself, as the last chance before a rejection.
 
         A request gets this chance only once until it gains another token.
@@ -476,7 +478,7 @@ class Dispatcher:
         entry.history.is_last_chance = True
         return self._selector(entry).place(local_below=0)
 
-    def _reject(self, entry: QueuedRequest, why: str, now: float) -> None:
+    def _reject(self, entry: RequestEntry, why: str, now: float) -> None:
         """Ends the request's group with a 429 or a 503, unless a decode node can prefill the prompt itself."""
         if placement := self._place_locally(entry):
             self._start_attempt(entry, placement, now)
@@ -487,11 +489,11 @@ class Dispatcher:
             self._end_group(entry.group, no_decode_node(which, why))
 
     def _end_group(self, group: RequestGroup, error: RequestError | None = None) -> None:
-        self.admission.set_followers(group, 0)
+        self.admission.set_later_choices(group, 0)
         for entry in list(group.members):
             self._end(entry, error)
 
-    def _end(self, entry: QueuedRequest, error: RequestError | None = None) -> None:
+    def _end(self, entry: RequestEntry, error: RequestError | None = None) -> None:
         """Forgets the request and releases all that it holds. An error, if given, is its last event."""
         self._release(entry)
         self._queue.discard(entry)
@@ -500,7 +502,7 @@ class Dispatcher:
         if error is not None:
             entry.request.emit(error)
 
-    def _release(self, entry: QueuedRequest) -> None:
+    def _release(self, entry: RequestEntry) -> None:
         """Ends the request's attempt, if it has one, and frees its room on the nodes."""
         if entry.attempt is not None:
             entry.attempt.release()

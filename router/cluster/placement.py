@@ -21,7 +21,7 @@ ALWAYS_LOCAL = 2**32
 FAILURES_BEFORE_LOCAL = 2
 """After this many failed attempts in a row, a request does without a prefill node. An isolated one gets one more."""
 
-SPILL_FACTOR = 16
+OVERFLOW_FACTOR = 16
 """While every prefill queue is full, --local-prefill-below is multiplied by this."""
 
 
@@ -32,7 +32,8 @@ class AttemptHistory:
     arithmetic_id: str | None = None  # of the node that sampled that token
     failures: int = 0
     failed_on: dict[NodeState, Interval] = field(default_factory=dict)
-    needs_prefill: bool = False  # The prefix hints promised pages that the decode node did not have.
+    # The decode node's prefix hints (the cached page hashes that it reports) promised pages that it did not have.
+    needs_prefill: bool = False
     is_last_chance: bool = False  # It was about to be rejected, so it may take any decode node for local prefill.
     declined: dict[NodeState, int] = field(default_factory=dict)
     """The decode nodes that had no room, each with its heartbeat count then. They are skipped until their next
@@ -51,15 +52,15 @@ class Placement:
     local_below: int
 
 
-def is_capable(decode: NodeState, request: Request) -> bool:
+def has_capabilities(decode: NodeState, request: Request) -> bool:
     """Returns True if the node has the capabilities that the request needs, and the weights that it began with."""
     return request.needs.keys() <= decode.capabilities and request.fingerprint in (None, decode.hello.fingerprint)
 
 
-def suits(decode: NodeState, request: Request) -> bool:
+def could_ever_serve(decode: NodeState, request: Request) -> bool:
     """Returns True if the node is capable of the request, and its empty KV pool could hold it to its end."""
     reply = len(request.generated) + 1 if request.open_ended else request.sampling.max_tokens
-    return decode.pool_tokens >= len(request.prompt) + reply and is_capable(decode, request)
+    return decode.pool_tokens >= len(request.prompt) + reply and has_capabilities(decode, request)
 
 
 def can_validate(decode: NodeState, prefill: NodeState) -> bool:
@@ -76,8 +77,8 @@ def _share_a_transport(prefill: NodeState, decode: NodeState) -> bool:
 
 
 def smallest_suitable(registry: NodeRegistry, request: Request) -> NodeState | None:
-    """Returns the ready decode node with the smallest KV pool that suits the request, even if it is full now."""
-    return next((node for node in registry.pools["decode"].smallest_first if suits(node, request)), None)
+    """Returns the ready decode node with the smallest KV pool that could ever serve the request, full or not."""
+    return next((node for node in registry.pools["decode"].smallest_first if could_ever_serve(node, request)), None)
 
 
 def unservable_reason(registry: NodeRegistry, request: Request) -> RequestError | None:
@@ -88,7 +89,7 @@ def unservable_reason(registry: NodeRegistry, request: Request) -> RequestError 
     nodes = registry.ready("decode")
     if not nodes or smallest_suitable(registry, request):
         return None
-    if capable := [node for node in nodes if is_capable(node, request)]:
+    if capable := [node for node in nodes if has_capabilities(node, request)]:
         max_tokens = None if request.open_ended else request.sampling.max_tokens
         limit = max(node.pool_tokens for node in capable)
         return too_long(limit, len(request.prompt), max_tokens, " here, as the KV pool holds no more")
@@ -124,14 +125,15 @@ class NodeSelector:
         is_new = not request.generated and not self.history.failures
         leader_node = self.registry.nodes.get(request.follows) if request.follows and is_new else None
         if leader_node and leader_node.hello.layout.state_bytes and self._compatible_prefill(leader_node):
-            leader_node = None  # A transferred recurrent state is not kept as a snapshot. The prefill node has one.
-        if leader_node and not leader_node.is_draining and suits(leader_node, request):
+            # A hybrid model's decode node cannot reuse a state that it received. The prefill node has cached it.
+            leader_node = None
+        if leader_node and not leader_node.is_draining and could_ever_serve(leader_node, request):
             return Placement(leader_node, None, ALWAYS_LOCAL) if self._has_room(leader_node) else None
 
         needs_prompt_logprobs = request.sampling.prompt_logprobs and not request.generated
         keeps_failing = self.history.failures >= FAILURES_BEFORE_LOCAL + self.is_isolated
         must_be_local = self.history.is_last_chance or keeps_failing or needs_prompt_logprobs
-        for decode in self._best_first("decode", self._could_decode, self._decode_penalties):
+        for decode in self._best_first("decode", self._can_decode_now, self._decode_penalties):
             compatible = None if must_be_local else self._compatible_prefill(decode)
             if compatible is None:
                 return Placement(decode, None, ALWAYS_LOCAL)
@@ -146,17 +148,17 @@ class NodeSelector:
 
     def blocking_role(self) -> Role:
         """Returns the role of the nodes that the request is waiting for, given that `place` found none."""
-        return "prefill" if any(map(self._could_decode, self.registry.ready("decode"))) else "decode"
+        return "prefill" if any(map(self._can_decode_now, self.registry.ready("decode"))) else "decode"
 
     def prefill_for(self, decode: NodeState) -> NodeState | None:
         """Returns the best prefill node that has room and can serve this decode node."""
         requirements = (decode.hello.arithmetic_id, *decode.hello.transports)
         if requirements not in self._chosen_prefills:
-            may_mix = self._mixes_arithmetic(decode)
+            may_mix = self._lacks_bit_identical_prefill(decode)
 
             def fits(node: NodeState) -> bool:
                 is_compatible = may_mix or node.is_external or node.hello.arithmetic_id == decode.hello.arithmetic_id
-                return is_compatible and self._has_room(node) and self._could_serve(node, decode)
+                return is_compatible and self._has_room(node) and self._can_prefill_for(node, decode)
 
             ranked = self._best_first("prefill", fits, lambda node: (node in self.history.failed_on,))
             self._chosen_prefills[requirements] = next(ranked, None)
@@ -165,7 +167,7 @@ class NodeSelector:
     def _place_validation(self, prefill: NodeState | None) -> Placement | None:
         if prefill is None or prefill not in self.registry.unvalidated or not self._has_room(prefill):
             return None
-        capable = self._best_first("decode", self._could_decode, self._decode_penalties)
+        capable = self._best_first("decode", self._can_decode_now, self._decode_penalties)
         return next((Placement(decode, prefill, 0) for decode in capable if can_validate(decode, prefill)), None)
 
     def _local_threshold(
@@ -175,9 +177,9 @@ class NodeSelector:
         if self.is_isolated:
             return 0
         if setting is not None:
-            return setting if prefill else setting * SPILL_FACTOR
+            return setting if prefill else setting * OVERFLOW_FACTOR
         below = costs.local_prefill_threshold(self.request, decode, prefill or compatible)
-        return below if prefill else max(below, costs.SPILL_TOKENS - decode.backlog_tokens)
+        return below if prefill else max(below, costs.OVERFLOW_PREFILL_TOKENS - decode.backlog_tokens)
 
     def _best_first(
         self, role: Role, fits: Callable[[NodeState], bool], penalties: Callable[[NodeState], tuple[bool, ...]]
@@ -198,9 +200,14 @@ class NodeSelector:
         request = self.request
         changes_arithmetic = self.history.arithmetic_id not in (None, decode.hello.arithmetic_id)
         cuts_short = bool(request.generated) and decode.pool_tokens < len(request.prompt) + request.sampling.max_tokens
-        return changes_arithmetic, cuts_short, decode in self.history.failed_on, self._mixes_arithmetic(decode)
+        return (
+            changes_arithmetic,
+            cuts_short,
+            decode in self.history.failed_on,
+            self._lacks_bit_identical_prefill(decode),
+        )
 
-    def _mixes_arithmetic(self, decode: NodeState) -> bool:
+    def _lacks_bit_identical_prefill(self, decode: NodeState) -> bool:
         """Returns True if only prefill nodes with another arithmetic id could serve this decode node."""
         compatible = self._compatible_prefill(decode)
         return compatible is not None and compatible.hello.arithmetic_id != decode.hello.arithmetic_id
@@ -212,21 +219,21 @@ class NodeSelector:
         """
         compatible = None
         for node in self.registry.ready("prefill"):
-            if self._could_serve(node, decode):
+            if self._can_prefill_for(node, decode):
                 compatible = node
                 if node.hello.arithmetic_id == decode.hello.arithmetic_id:
                     break
         return compatible
 
-    def _could_serve(self, prefill: NodeState, decode: NodeState) -> bool:
+    def _can_prefill_for(self, prefill: NodeState, decode: NodeState) -> bool:
         return (
             prefill.pool_tokens >= self.request.length - 1
             and (not self.request.salt or "cache_salt" in prefill.capabilities)
             and _share_a_transport(prefill, decode)
         )
 
-    def _could_decode(self, node: NodeState) -> bool:
-        return self._has_room(node) and suits(node, self.request)
+    def _can_decode_now(self, node: NodeState) -> bool:
+        return self._has_room(node) and could_ever_serve(node, self.request)
 
     def _has_room(self, node: NodeState) -> bool:
         is_allowed = node not in self.excluded and self.history.declined.get(node) != node.heartbeats

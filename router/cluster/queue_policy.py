@@ -4,13 +4,14 @@ Requests are tried oldest first. One that must wait is passed over, so a long pr
 After LOOK_AHEAD requests have been passed over, the rest are tried shortest first, until one must wait. This keeps the
 cost of an event independent of the queue's length.
 
-A request that has been overtaken MAX_OVERTAKES times is starving. Nothing behind it is tried until it has started.
+A request that waits for a decode node is starving once it has been overtaken MAX_OVERTAKES times. Nothing behind it is
+tried until it has its lease.
 """
 
 import itertools
 from collections.abc import Callable
 
-from router.cluster.queue import QueuedRequest, RequestQueue
+from router.cluster.queue import RequestEntry, RequestQueue
 
 MAX_OVERTAKES = 8
 """How many later requests may get their leases before a request that waits for a decode node."""
@@ -22,12 +23,12 @@ MAX_ISOLATED_PASSED = 64
 """How many more it passes over if they wait only for a node without another isolated request. See `poison`."""
 
 
-def try_waiting(queue: RequestQueue, must_wait: Callable[[QueuedRequest], bool]) -> None:
-    """Calls `must_wait` on requests in the policy's order. That function starts a request if it can."""
-    passed: set[QueuedRequest] = set()
+def try_waiting(queue: RequestQueue, try_start: Callable[[RequestEntry], bool]) -> None:
+    """Calls `try_start` on requests in the policy's order. It returns False for one that must go on waiting."""
+    passed: set[RequestEntry] = set()
     num_isolated = 0
     for entry in queue.oldest_first():
-        if must_wait(entry):
+        if not try_start(entry):
             passed.add(entry)
             num_isolated += entry.is_held_by_isolation
         if _is_starving(entry):
@@ -36,19 +37,19 @@ def try_waiting(queue: RequestQueue, must_wait: Callable[[QueuedRequest], bool])
             break
 
     for entry in queue.shortest_first():
-        if entry not in passed and must_wait(entry):
+        if entry not in passed and not try_start(entry):
             num_isolated += entry.is_held_by_isolation
             if not entry.is_held_by_isolation or num_isolated > MAX_ISOLATED_PASSED:
                 return
 
 
-def count_overtakes(queue: RequestQueue, leased: QueuedRequest) -> None:
+def count_overtakes(queue: RequestQueue, leased: RequestEntry) -> None:
     """Records that `leased` has overtaken the earlier requests, as far as the oldest LOOK_AHEAD waiting ones."""
     num_waiting = 0
     for earlier in queue.oldest_first():
         if earlier is leased or num_waiting == LOOK_AHEAD:
             return
-        earlier.overtaken += not earlier.lacks_prefill
+        earlier.overtaken += not earlier.waits_for_prefill_node
         num_waiting += earlier.attempt is None
 
 
@@ -58,5 +59,5 @@ def has_starving_request(queue: RequestQueue) -> bool:
     return any(map(_is_starving, itertools.islice(waiting, LOOK_AHEAD)))
 
 
-def _is_starving(entry: QueuedRequest) -> bool:
-    return entry.overtaken >= MAX_OVERTAKES and not entry.lacks_prefill
+def _is_starving(entry: RequestEntry) -> bool:
+    return entry.overtaken >= MAX_OVERTAKES and not entry.waits_for_prefill_node

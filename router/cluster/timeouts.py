@@ -9,13 +9,13 @@ import math
 
 from router.cluster.nodes import NodeRegistry
 from router.cluster.placement import smallest_suitable
-from router.cluster.queue import QueuedRequest
+from router.cluster.queue import RequestEntry
 
 RESUME_WAIT_S = 600.0
 """The extra time that a request may wait once its reply has had a lease."""
 
 MIN_REVIEW_S = 1.0
-"""A request with extra time is reviewed once in each --queue-timeout, but no more often than this."""
+"""A request with extra time is checked once in each --queue-timeout, but no more often than this."""
 
 
 class QueueTimeouts:
@@ -30,11 +30,11 @@ class QueueTimeouts:
         """Records that a decode node is draining or was lost. Its replacement gets one timeout from now to join."""
         self._decode_left_at = now
 
-    def first_review_at(self, entry: QueuedRequest) -> float:
+    def first_check_at(self, entry: RequestEntry) -> float:
         return entry.waiting_since + self._timeout_s
 
-    def review(self, entry: QueuedRequest, now: float) -> float | None:
-        """Returns the time of the request's next review, or None if it has timed out."""
+    def check(self, entry: RequestEntry, now: float) -> float | None:
+        """Returns the time of the request's next check, or None if it has timed out."""
         group = entry.group
         if any(member.attempt is not None and member.attempt.leased for member in group.active):
             group.served_at = now
@@ -46,7 +46,7 @@ class QueueTimeouts:
             return None
         return min(deadline, now + max(self._timeout_s, MIN_REVIEW_S))
 
-    def _deadline(self, entry: QueuedRequest) -> float:
+    def _deadline(self, entry: RequestEntry) -> float:
         served_at = entry.group.served_at
         if served_at is None:
             return entry.waiting_since + self._timeout_s

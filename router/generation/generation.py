@@ -1,8 +1,8 @@
 """Runs a query on the cluster, and gives its API the deltas of its choices.
 
 Each choice of each prompt is one request. A prompt's first choice, the *leader*, is submitted at once. Its other
-choices, the *followers*, are submitted when the leader has its first token. They go to the leader's decode node, which
-has the prompt's KV by then, so the prompt is prefilled and transferred only once.
+choices, the *later choices*, are submitted when the leader has its first token. They go to the leader's decode node,
+which has the prompt's KV by then, so the prompt is prefilled and transferred only once.
 """
 
 import asyncio
@@ -13,6 +13,7 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 
+from pd.config.capabilities import SPARSE_KV
 from router.cluster.compression import CompressionDispatcher, CompressionJob, CompressionResult
 from router.cluster.dispatcher import Dispatcher
 from router.cluster.queue import RequestGroup
@@ -87,7 +88,7 @@ class Generation:
             for number, tokenized in enumerate(self._prompts)
         ]
         self._group = self._dispatcher.submit_group(
-            leaders, time.monotonic(), followers=self.num_choices - len(leaders)
+            leaders, time.monotonic(), num_later_choices=self.num_choices - len(leaders)
         )
 
     async def wait_for_lease(self) -> None:
@@ -141,8 +142,8 @@ class Generation:
 
     def _process_tokens(self, index: int, event: Generated) -> list[ChoiceDelta]:
         """Returns the deltas for one event, and tells the dispatcher that its tokens were taken."""
-        if event.used_sparse_kv and "bounded_residency" not in self.lossy:
-            self.lossy += ("bounded_residency",)
+        if event.used_sparse_kv and SPARSE_KV not in self.lossy:
+            self.lossy += (SPARSE_KV,)
 
         request, processor = self._open[index]
         deltas = []
@@ -167,13 +168,15 @@ class Generation:
         self.usage.cached_tokens += first.cached_tokens
         self._prompt_logprobs[index // self._query.n] = first.prompt_logprobs
         tokenized = self._prompts[index // self._query.n]
-        followers = []
+        later_choices = []
         for number in range(1, self._query.n):
             sampling = leader.sampling.model_copy(update={"choice": number, "prompt_logprobs": False})
             own_prompt = replace(tokenized, sampling=sampling)
-            followers.append(self._open_choice(index + number, own_prompt, leader.trace.arrived_at, follows=first.node))
-        if followers:
-            self._dispatcher.submit_followers(self._group, followers, time.monotonic())
+            later_choices.append(
+                self._open_choice(index + number, own_prompt, leader.trace.arrived_at, follows=first.node)
+            )
+        if later_choices:
+            self._dispatcher.submit_later_choices(self._group, later_choices, time.monotonic())
 
     def _echo(self, processor: OutputProcessor, request: Request) -> ChoiceDelta:
         number = processor.index // self._query.n

@@ -66,7 +66,10 @@ class _StatsSnapshot(NamedTuple):
 
 
 class LoadHistory:
-    """Keeps the samples, and each node's recent counters. The monitor adds to `current`, and `tick` completes it."""
+    """Keeps recent samples of the cluster's load, and each node's recent counters.
+
+    The monitor adds to the `current` sample, and `tick` closes it every SAMPLE_S.
+    """
 
     def __init__(self, registry: NodeRegistry, dispatcher: Dispatcher, now: float) -> None:
         self.current = HistorySample(now)

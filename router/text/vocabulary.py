@@ -61,7 +61,7 @@ class Detokenizer:
     """Turns tokens into text one at a time, and holds back an unfinished character. Tokens in `hidden` give no text."""
 
     def __init__(self, vocabulary: Vocabulary, hidden: frozenset[int], *, starts_text: bool = False) -> None:
-        """`starts_text` is True if the tokens begin a text, and False if they continue one."""
+        """With `starts_text`, the first token is decoded as a text's start, where a tokenizer may drop its space."""
         self._at_start = starts_text
         self._vocabulary = vocabulary
         self._hidden = hidden

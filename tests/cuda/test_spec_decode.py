@@ -25,8 +25,8 @@ def test_the_bits_are_the_same_and_the_draft_tokens_are_the_oracles(tmp_path, mo
         run(engine, [sequence(random_prompt(12), 8, temperature=200)]) for engine in (plain, speculating)
     )
     assert found == expected
-    assert speculating.metrics().events["speculation_accepted"] > 1
-    assert "speculation_failures" not in speculating.metrics().events
+    assert speculating.stats().events["speculation_accepted"] > 1
+    assert "speculation_failures" not in speculating.stats().events
 
     oracle = MTPOracle(family, model)
     for proposal in proposals:

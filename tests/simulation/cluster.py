@@ -30,7 +30,7 @@ class Router(Process):
     @property
     def is_free(self):
         dispatcher = self.control_plane.dispatcher
-        return dispatcher.is_idle and dispatcher.admission.free_places == self.cluster.settings.max_queue
+        return dispatcher.is_idle and dispatcher.admission.free_capacity == self.cluster.settings.max_queue
 
     def receive(self, node, message):
         self.control_plane.receive(node.encode(), message, self.world.now)
@@ -241,7 +241,7 @@ def simulate(seed):
         assert world.now < deadline, "a router's prefix hints stay wrong"
         world.run_for(0.5)
 
-    for load in (node.role.load() for node in cluster.nodes.values()):
+    for load in (node.role.stats() for node in cluster.nodes.values()):
         happened.update(load.rejections, preemptions=load.preemptions, fences=load.fences)
         happened.update(bad_checksums=load.bad_checksums)
     return happened

@@ -61,7 +61,7 @@ class Node(Process):
 
     @property
     def is_free(self):
-        return not (self.role.load().requests or self.role.load().pages_held)
+        return not (self.role.stats().requests or self.role.stats().pages_held)
 
     def receive(self, router, message):
         if isinstance(message, Release):
@@ -77,10 +77,10 @@ class Node(Process):
 
     def attempt_of(self, message):
         """Returns the attempt for which a writer of this node sends an Admit, or None for any other message."""
-        return next((attempt for attempt, sender in self._senders() if sender.admit is message), None)
+        return next((attempt for attempt, state in self._writer_states() if state.admit is message), None)
 
     def attempt_writing(self, link, tenancy_id):
-        return next(attempt for attempt, sender in self._senders() if sender.writer_id[::2] == (tenancy_id, link))
+        return next(attempt for attempt, state in self._writer_states() if state.writer_id[::2] == (tenancy_id, link))
 
     def check_reply(self, message, attempt):
         if isinstance(message, Accepted):
@@ -93,8 +93,8 @@ class Node(Process):
         assert lease and pages <= set(lease.sequence.pages), "a write landed outside its tenancy"
         self._check_owners(pages)
 
-    def _senders(self):
-        return ((attempt, writer.sender) for attempt, job in self.role.jobs.items() for writer in job.writers)
+    def _writer_states(self):
+        return ((attempt, writer.state) for attempt, job in self.role.jobs.items() for writer in job.writers)
 
     def _check_owners(self, written):
         """Checks that each held page belongs to a live sequence, and each written page to exactly one."""
@@ -154,7 +154,7 @@ class Node(Process):
             for position in (scheduled.start, scheduled.start + len(scheduled.tokens) - 1)
         )
         self._check_owners({scheduled.pages[position // size] for scheduled, position in positions})
-        step.launch()
+        step.execute()
         self.step = None
 
         engine = self.loaded.engine

@@ -51,7 +51,7 @@ def test_a_hang_up_at_any_stage_gives_every_page_back_on_both_nodes(stage, exhau
     taken = [[pool.allocate() for _ in range(pool.available)] for pool in pools]
     pair.prefill.lent_pages, pair.decode.lent_pages = map(len, taken or [[], []])
     client.hang_up()
-    pair.run_until(lambda: all(node.role.load().pages_held == node.lent_pages for node in pair.living))
+    pair.run_until(lambda: all(node.role.stats().pages_held == node.lent_pages for node in pair.living))
     assert len(client.tokens) < REPLY
 
     for pool, pages in zip(pools, taken, strict=True):
@@ -68,14 +68,14 @@ def test_a_long_prompt_does_not_take_the_pages_that_a_decoding_sequence_needs():
     pair.run_until(lambda: decoding.tokens)
     long = Client(pair.router, list(range(POOL_TOKENS - 5)), 1)
     pair.run_until(lambda: long.outcome)
-    assert (decoding.outcome, long.outcome, pair.decode.role.load().preemptions) == ("answered", "answered", 0)
+    assert (decoding.outcome, long.outcome, pair.decode.role.stats().preemptions) == ("answered", "answered", 0)
 
 
 def test_a_dead_routers_leases_expire():
     pair = Pair()
     Client(pair.router, PROMPT, REPLY)
     pair.prefill.pause(100)
-    pair.run_until(lambda: pair.decode.role.load().pages_held)
+    pair.run_until(lambda: pair.decode.role.stats().pages_held)
     pair.router.die()
     pair.world.run_for(14)
     assert not pair.decode.is_free

@@ -10,7 +10,6 @@ import numpy as np
 from tests.support.devices import fill
 from tests.support.links import PROCESSES, SIZE, WAIT_S, Receiver, RemoteObject, Writer, midway, stop_this_process
 from wire.codec import decode, encode
-from wire.handoff.sender import HandoffSender, SendMessage, WriterEnded, WriteSpan
 from wire.handoff.tenancy import (
     AllowWrites,
     ReplyToWriter,
@@ -20,6 +19,7 @@ from wire.handoff.tenancy import (
     TenancyFreed,
     VerifySpan,
 )
+from wire.handoff.writer import SendMessage, WriterEnded, WriterStateMachine, WriteSpan
 from wire.kv.layout import Layout, Plane
 from wire.kv.plan import PageTable, RankPair, RankRoute, page_ranges, plan_copies, target_ranges
 from wire.messages import Admit, WriterId
@@ -60,30 +60,30 @@ class PrefillEnd(Writer):
         self.connect(endpoint, writer_id.link)
 
         own = {"incarnation": "writer", "fingerprint": "print", "layout": LAYOUT, "on_device": self.pool.on_device}
-        sender = HandoffSender(Admit(writer_id=writer_id, end_token=TOKENS, **own), random.Random(), 0)
-        sender.on_link_ready(0)
-        sender.on_computed(CHUNK_TOKENS)
+        writer = WriterStateMachine(Admit(writer_id=writer_id, end_token=TOKENS, **own), random.Random(), 0)
+        writer.on_link_ready(0)
+        writer.on_computed(CHUNK_TOKENS)
         with midway(stop_this_process) if stop_midway else contextlib.nullcontext():
             while True:
-                while not sender.effects:
-                    sender.on_message(decode(self._control.recv_bytes()), 0)
-                match sender.effects.popleft():
+                while not writer.effects:
+                    writer.on_message(decode(self._control.recv_bytes()), 0)
+                match writer.effects.popleft():
                     case SendMessage(message):
                         self._control.send_bytes(encode(message))
                     case WriteSpan(target, span):
-                        self._write_span(sender, target, span)
+                        self._write_span(writer, target, span)
                     case WriterEnded(error):
                         return error
 
-    def _write_span(self, sender, target, span):
-        copies = plan_copies(RankRoute(LAYOUT, LAYOUT, sender.writer_id.ranks), PageTable(SOURCE_PAGES), target, span)
+    def _write_span(self, writer, target, span):
+        copies = plan_copies(RankRoute(LAYOUT, LAYOUT, writer.writer_id.ranks), PageTable(SOURCE_PAGES), target, span)
         try:
-            self.link.write(sender.writer_id.tenancy_id, copies)
+            self.link.write(writer.writer_id.tenancy_id, copies)
         except LinkError as error:
-            sender.on_write_failed(str(error))
+            writer.on_write_failed(str(error))
         else:
-            sender.on_written(self.pool.checksum(copies.source, peer_on_device=self._to_device), 0)
-            sender.on_computed(min(span.end + CHUNK_TOKENS, TOKENS))
+            writer.on_written(self.pool.checksum(copies.source, peer_on_device=self._to_device), 0)
+            writer.on_computed(min(span.end + CHUNK_TOKENS, TOKENS))
 
 
 class DecodeEnd(Receiver):

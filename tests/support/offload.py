@@ -131,9 +131,9 @@ class Rig:
 
     def computed_for(self, prompt, max_tokens=1, salt=b""):
         """Checks the answer, and says how many of the prompt's tokens were computed."""
-        before, request = self.engine.metrics().prompt_tokens_computed, sequence(prompt, max_tokens)
+        before, request = self.engine.stats().prompt_tokens_computed, sequence(prompt, max_tokens)
         request.salt = salt
         self.engine.submit(request)
         self.until(lambda: request.finish)
         assert request.tokens[len(prompt) :] == cheap_answer(prompt, max_tokens)
-        return self.engine.metrics().prompt_tokens_computed - before
+        return self.engine.stats().prompt_tokens_computed - before

@@ -120,10 +120,10 @@ class RouterHarness:
         self.cluster.dispatcher.submit(request, self.now)
         return request
 
-    def submit_list(self, name, prompts, followers=0, **fields):
+    def submit_list(self, name, prompts, num_later_choices=0, **fields):
         """Submits the prompts of one reply, as `name-0`, `name-1` and so on. Returns their group."""
         requests = [self.request(f"{name}-{index}", **fields) for index in range(prompts)]
-        return self.cluster.dispatcher.submit_group(requests, self.now, followers)
+        return self.cluster.dispatcher.submit_group(requests, self.now, num_later_choices)
 
     def grant(self, name, reserve, needs_transfer=False):
         """Answers a Reserve with a lease."""

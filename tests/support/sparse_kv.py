@@ -24,15 +24,15 @@ class Witness:
 
     @property
     def events(self):
-        return self.engine.metrics().events
+        return self.engine.stats().events
 
     def step(self, meanwhile=lambda: None):
         if (step := self.engine.schedule()) is None:
             return
         hidden = [self._left_out(entry) for entry in step.batch]
-        sampled = {chunk.sequence for chunk in step.chunks if chunk.samples}
+        sampled = {chunk.sequence for chunk in step.chunks if chunk.does_sample}
         meanwhile()
-        step.launch()
+        step.execute()
         for chunk, entry in zip(step.chunks, step.batch, strict=True):
             self._note_new_pages(entry, chunk.start, chunk.end)
         for output in self.engine.commit(step):

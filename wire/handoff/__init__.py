@@ -2,7 +2,7 @@
 
 - `tenancy` is the decode node's side. It preallocates pages, admits writers, has each span verified, and decides
   when the pages can be reused. Read it first: it opens with the algorithm.
-- `sender` is one writer's side. It asks for admission, writes each span as prefill computes it, and stops cleanly.
+- `writer` is one writer's side. It asks for admission, writes each span as prefill computes it, and stops cleanly.
 - `tombstones` remembers ended attempts on both sides, so that a late message cannot revive one.
 
 A transfer that succeeds is Admit, Accepted, any number of Written, Done and Received. The decode node ends one early

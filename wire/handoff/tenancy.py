@@ -9,7 +9,8 @@ A tenancy is the KV memory that is preallocated for one attempt. Its life goes l
 3. Writers announce spans of tokens in order, each with a checksum, and the node verifies the bytes that arrived.
 4. Once every expected writer is done and every span is verified, the tenancy is complete, and the sequence may run.
 5. A release, an expired lease or a failed transfer ends it. If no writer is live, its pages are free at once.
-   Otherwise it repeats Cancel, then fences the writers' links, and holds the pages until the last writer is gone.
+   Otherwise it repeats Cancel, then fences (forcibly closes) the writers' links, and holds the pages until the last
+   writer is gone.
 
 The invariant is that pages are neither used nor freed while a writer is live. Time alone never frees a page, because
 a paused writer would wake and finish its copy into another sequence's KV.

@@ -10,7 +10,7 @@ Per = Literal["token", "sequence"]
 
 
 class Frozen(BaseModel):
-    """The base of every value that crosses the wire. It is immutable, and an unknown field is an error."""
+    """The base of the messages and their pydantic parts. It is immutable, and an unknown field is an error."""
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 

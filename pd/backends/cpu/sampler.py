@@ -1,4 +1,8 @@
-"""Runs the sampling kernel. Its graph is built once, since Python is slow after a step has swept the CPU's caches."""
+"""Runs the sampling kernel.
+
+The call is prepared ahead and reused while the logits stay in one buffer and the batch fits, since Python runs slowly
+on the cold caches that a step leaves.
+"""
 
 from typing import Any
 

@@ -39,7 +39,10 @@ class EventWriter:
             self._send(event)
 
     def exit_stopped(self) -> NoReturn:
-        """Tells the launcher that this agent was stopped, and exits. A launcher that does not read barely delays it."""
+        """Tells the launcher that this agent was stopped, and exits.
+
+        It waits at most EXIT_NOTICE_WAIT_S for the message to be sent.
+        """
         sender = threading.Thread(target=self.reply, args=[AgentEvent(kind="stopped")], daemon=True)
         sender.start()
         sender.join(EXIT_NOTICE_WAIT_S)

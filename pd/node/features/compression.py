@@ -144,8 +144,8 @@ class CompressingRole(RoleWrapper):
             if self._context.now() - job.renewed_at >= LEASE_TTL_S:
                 self._withdraw(job.key)
 
-    def load(self) -> NodeStats:
-        stats = super().load()
+    def stats(self) -> NodeStats:
+        stats = super().stats()
         return stats.model_copy(update={"busy_s": stats.busy_s + self._busy_s})
 
     def _rejection_reason(self, router: str, tokens: tuple[int, ...]) -> str | None:
@@ -203,9 +203,9 @@ class CompressingRole(RoleWrapper):
         An engine step that waited for the pass has counted that time already, so the engine's time is subtracted.
         """
         began_at = self._context.now()
-        engine_busy_s = super().load().busy_s
+        engine_busy_s = super().stats().busy_s
         scores = await asyncio.get_running_loop().run_in_executor(self._context.step_thread, next, run)
-        self._busy_s += max(0.0, self._context.now() - began_at - (super().load().busy_s - engine_busy_s))
+        self._busy_s += max(0.0, self._context.now() - began_at - (super().stats().busy_s - engine_busy_s))
         return scores
 
     def _is_wanted(self, job: ScoringJob) -> bool:

@@ -140,20 +140,20 @@ class PrefetchingRole(RoleWrapper):
 
     def tick(self) -> None:
         self._role.tick()
-        self._prefetcher.token_s = self._role.load().step_times.prefill_token_s or self._prefetcher.token_s
+        self._prefetcher.token_s = self._role.stats().step_times.prefill_token_s or self._prefetcher.token_s
         self._poll_is_due.set()
 
     def attempts(self, router: str) -> tuple[AttemptId, ...]:
         held = (attempt for attempt, its_router in self._held.items() if its_router == router)
         return (*self._role.attempts(router), *held)
 
-    def load(self) -> NodeStats:
-        stats = self._role.load()
+    def stats(self) -> NodeStats:
+        stats = self._role.stats()
         return stats.model_copy(update={"requests": stats.requests + len(self._held)})
 
     def _may_hold(self, router: str, command: Reserve) -> bool:
         """Returns False for an attempt that the role has already, or would decline."""
-        stats = self.load()
+        stats = self.stats()
         has_room = stats.requests < self._max_requests and not stats.waiting
         is_valid = max(command.prompt + command.generated) < self._vocab_size
         return has_room and is_valid and command.attempt not in self._role.attempts(router)

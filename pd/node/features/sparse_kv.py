@@ -1,5 +1,6 @@
 """Installs sparse KV (--resident-tokens). Prefill always attends to every page, so only a decode node has it."""
 
+from pd.config.capabilities import SPARSE_KV
 from pd.models.layers.attention import AttentionConfig
 from pd.node.builder import EngineBuilder
 from pd.sparse_kv.policy import SparseKVLimits, SparseKVPolicy
@@ -29,4 +30,4 @@ def install_sparse_kv(builder: EngineBuilder) -> None:
     scorer = PageScorer(worker.config, worker.executor, worker.device, worker.limits.tokens)
     builder.hooks.append(SparseKVPolicy(builder.scheduler.pool, builder.swap_space, scorer, limits, builder.events))
     builder.events.update({f"residency_{name}": 0 for name in EVENTS})
-    builder.capabilities.add("bounded_residency")
+    builder.capabilities.add(SPARSE_KV)

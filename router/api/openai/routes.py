@@ -44,7 +44,7 @@ _WORK_BYTES_PER_PROMPT = 128
 """Processing even an empty prompt takes about as long as tokenizing this much text."""
 
 _BYTES_PER_QUEUED_TOKEN = 8
-_BYTES_PER_RUNNING_TOKEN = 256
+_BYTES_RELEASED_PER_LEASED_TOKEN = 256
 """Once a request has its lease, its reservation shrinks by this much for each prompt token, since the nodes' KV
 capacity bounds such requests."""
 
@@ -150,7 +150,7 @@ class OpenAiRoutes:
             request_id = response_headers(request)[REQUEST_ID_HEADER]
             tokenize = partial(self._process_input, query, size, reservation)
             async with self._generation_service.generate(request_id, query, tokenize) as generation:
-                reservation.shrink_by(_BYTES_PER_RUNNING_TOKEN * generation.usage.prompt_tokens)
+                reservation.shrink_by(_BYTES_RELEASED_PER_LEASED_TOKEN * generation.usage.prompt_tokens)
                 builder = builder_type(body, self._model, generation, force_usage=self._settings.force_include_usage)
                 if body.stream:
                     return await stream_response(request, builder, generation, self._thread_pools)

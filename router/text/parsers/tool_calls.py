@@ -203,7 +203,7 @@ def _as_list(value: object) -> list[object]:
 def _convert(text: str, types: set[str]) -> Any:
     """Converts a value's text to a JSON value.
 
-    It stays a string if it is not JSON, or if only a string fits `types`.
+    It stays a string if it is not JSON, or if `types` allows a string but not the parsed value.
     """
     value = _load({"True": "true", "False": "false", "None": "null"}.get(text.strip(), text))
     fits = _TYPES.get(type(value)) in types or (type(value) is int and "number" in types)

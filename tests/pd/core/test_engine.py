@@ -46,7 +46,7 @@ def test_an_abort_at_any_stage_gives_every_page_back(position, moment, exhausted
     if step:
         assert is_about_to_compute(step, target, position)
         assert engine.pool.held == held, "the kernels still write to these pages"
-        step.launch()
+        step.execute()
         assert target not in [output.sequence for output in engine.commit(step)]
     assert engine.pool.held == held - own
 
@@ -63,12 +63,12 @@ def test_a_preempted_sequence_can_be_aborted():
     older, younger = sequence(range(8), 8), sequence(range(50, 57), 8)
     engine.submit(older)
     engine.submit(younger)
-    step_until(engine, lambda: engine.metrics().preemptions)
-    assert (younger.pages, engine.metrics().waiting) == ([], 1)
+    step_until(engine, lambda: engine.stats().preemptions)
+    assert (younger.pages, engine.stats().waiting) == ([], 1)
 
     engine.abort(younger)
     step_until(engine, lambda: older.finish)
-    assert (engine.pool.held, engine.metrics().waiting, engine.schedule()) == (0, 0, None)
+    assert (engine.pool.held, engine.stats().waiting, engine.schedule()) == (0, 0, None)
 
 
 def test_a_sequence_waits_for_pages_that_cannot_be_preempted():
@@ -97,7 +97,7 @@ def test_overload_with_no_limit_but_the_pool_makes_steady_progress():
         assert barren <= 16 * PAGE // 8, "no longer without a token than it takes to refill the pool"
         assert [bool(each.finish) for each in sequences] == sorted((bool(e.finish) for e in sequences), reverse=True)
 
-    assert engine.metrics().preemptions > 0
+    assert engine.stats().preemptions > 0
     assert engine.pool.held == 0
     for prompt, each in zip(prompts, sequences, strict=True):
         assert each.tokens[len(prompt) :] == cheap_answer(prompt, 16 * PAGE - len(prompt))
@@ -108,7 +108,7 @@ def test_a_known_prefix_is_not_computed_again(length, computed_again):
     engine = cheap_engine(pages=20)
     first, second = (run(engine, [sequence(PROMPT[:length])]) for _ in range(2))
     assert first == second
-    assert engine.metrics().prompt_tokens_computed == length + computed_again
+    assert engine.stats().prompt_tokens_computed == length + computed_again
 
 
 def test_generated_tokens_are_a_prefix_for_the_next_turn():
@@ -117,7 +117,7 @@ def test_generated_tokens_are_a_prefix_for_the_next_turn():
     run(engine, [first])
     turn = [*first.tokens, 7]
     assert ids(run(engine, [sequence(turn, 3)])[0]) == cheap_answer(turn, 3)
-    assert engine.metrics().prompt_tokens_computed == len(PROMPT) + 2
+    assert engine.stats().prompt_tokens_computed == len(PROMPT) + 2
 
 
 def test_a_step_mixes_decodes_with_a_smaller_budget_of_prefill_tokens():
@@ -129,7 +129,7 @@ def test_a_step_mixes_decodes_with_a_smaller_budget_of_prefill_tokens():
     for _ in range(2):
         step = engine.schedule()
         sizes.append([len(entry.tokens) for entry in step.batch])
-        step.launch()
+        step.execute()
         engine.commit(step)
     assert sizes == [[5], [1, 3]]
 
@@ -201,7 +201,7 @@ def test_any_mix_of_arrivals_and_aborts_gives_the_right_tokens(seed):
         if live and rng.random() < 0.03:
             engine.abort(live.pop(rng.randrange(len(live))))
         if step:
-            step.launch()
+            step.execute()
             engine.commit(step)
         for done in [each for each in live if each.finish]:
             prompt = done.tokens[: done.prompt_length]

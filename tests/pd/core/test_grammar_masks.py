@@ -41,7 +41,7 @@ def step(engine):
     """Unlike Engine.step, it never waits for a paused sequence."""
     if (scheduled := engine.schedule()) is None:
         return []
-    scheduled.launch()
+    scheduled.execute()
     return engine.commit(scheduled)
 
 
@@ -89,7 +89,7 @@ def test_masks_that_come_in_time_cost_no_step(kind, monkeypatch):
     monkeypatch.setattr("pd.core.grammar_masks.MAX_WAIT_S", 60)
     engine = ENGINES[kind](40, 0)
     run(engine, [constrained(Scripted(), [number], 20) for number in range(4)])
-    assert engine.metrics().steps == 20
+    assert engine.stats().steps == 20
 
 
 def test_a_paused_sequence_that_is_preempted_keeps_no_newcomer_out():
@@ -98,10 +98,10 @@ def test_a_paused_sequence_that_is_preempted_keeps_no_newcomer_out():
     engine.submit(older)
     engine.submit(paused)
     step_until(engine, lambda: older.finish)
-    assert engine.metrics().preemptions == 1
+    assert engine.stats().preemptions == 1
 
     run(engine, [sequence([9], 4)])
-    assert (engine.metrics().waiting, paused.num_generated_tokens) == (0, 5)
+    assert (engine.stats().waiting, paused.num_generated_tokens) == (0, 5)
     paused.constraint.released.set()
     step_until(engine, lambda: paused.finish)
     assert is_right(paused)
@@ -131,7 +131,7 @@ def test_a_grammar_fails_at_its_own_token_and_no_pass_is_run_again(kind, monkeyp
     engine.submit(other)
     failures = []
     while scheduled := engine.schedule():
-        scheduled.launch()
+        scheduled.execute()
         assert not scheduled.errors
         failures += [(each.sequence, each.error.reason) for each in engine.commit(scheduled) if each.error]
     assert (failures, failing.num_generated_tokens) == ([(failing, Reason.BAD_GRAMMAR)], 7)
@@ -207,7 +207,7 @@ def test_any_mix_of_late_masks_aborts_and_preemptions_gives_the_right_tokens(kin
                 live.append(arriving.pop())
                 engine.submit(live[-1])
             if scheduled:
-                scheduled.launch()
+                scheduled.execute()
                 assert not scheduled.errors
                 assert not any(output.error for output in engine.commit(scheduled))
             if jobs.open and rng.random() < 0.5:

@@ -54,7 +54,7 @@ def test_each_decode_step_is_started_ahead_and_none_past_the_last_token(slots):
     (engine, device), requests = overlapping(20, slots), [sequence([1], 10), sequence([2], 6)]
     run(engine, requests)
     assert all(map(is_right, requests))
-    assert (engine.metrics().steps, device.started_ahead, engine.pool.held) == (10, 9, 0)
+    assert (engine.stats().steps, device.started_ahead, engine.pool.held) == (10, 9, 0)
 
 
 @pytest.mark.parametrize("ending", ["abort", "stop token"])
@@ -67,7 +67,7 @@ def test_a_sequence_that_ends_keeps_its_pages_until_the_step_ahead_has_ended(end
     step = engine.schedule()
     if ending == "abort":
         engine.abort(request)
-    step.launch()
+    step.execute()
     engine.commit(step)
     assert engine.pool.held == 2
     assert (engine.step(), engine.pool.held, engine.schedule()) == ([], 0, None)
@@ -78,7 +78,7 @@ def test_a_preemption_that_falls_due_in_flight_waits_for_that_step():
     (engine, device), requests = overlapping(4), [sequence([1], 15), sequence([2], 15)]
     for request in requests:
         engine.submit(request)
-    step_until(engine, lambda: engine.metrics().preemptions)
+    step_until(engine, lambda: engine.stats().preemptions)
     assert (device.started_ahead, requests[1].num_generated_tokens) == (7, 8)
     step_until(engine, lambda: requests[1].finish)
     assert all(map(is_right, requests))
@@ -110,7 +110,7 @@ def test_any_mix_of_arrivals_aborts_stops_and_preemptions_gives_the_right_tokens
             live.append(arriving.pop())
             engine.submit(live[-1])
         if step:
-            step.launch()
+            step.execute()
             assert not any(output.error for output in engine.commit(step))
             assert all(engine.pool._ref_counts[page] for page in device.touching)
         live = [each for each in live if not each.finish]

@@ -23,9 +23,9 @@ def recurrent_engine(slots=12, pages=400, chunk=8, runner=None):
 
 
 def computed_for(engine, prompt, max_tokens=1):
-    before, request = engine.metrics().prompt_tokens_computed, sequence(prompt, max_tokens)
+    before, request = engine.stats().prompt_tokens_computed, sequence(prompt, max_tokens)
     assert [token.id for token in run(engine, [request])[0]] == cheap_answer(prompt, max_tokens)
-    return engine.metrics().prompt_tokens_computed - before
+    return engine.stats().prompt_tokens_computed - before
 
 
 def test_a_prompt_and_a_reply_each_leave_a_snapshot_at_their_last_page_boundary():
@@ -72,7 +72,7 @@ def test_a_sequence_waits_until_it_can_have_two_slots():
     for request in requests:
         engine.submit(request)
     engine.step()
-    assert engine.metrics().waiting == 1
+    assert engine.stats().waiting == 1
     step_until(engine, lambda: all(request.finish for request in requests))
     assert engine.states.slots.held == 0
 
@@ -113,7 +113,7 @@ def test_any_mix_of_arrivals_and_aborts_gives_the_right_tokens(seed):
             engine.abort(live.pop(rng.randrange(len(live))))
         if step:
             assert not {entry.states[1] for entry in step.batch} & set(engine.states.slots.cached.values())
-            step.launch()
+            step.execute()
             assert not any(output.error for output in engine.commit(step))
         for done in [each for each in live if each.finish]:
             prompt = done.tokens[: done.prompt_length]

@@ -47,7 +47,7 @@ def test_prompts_that_share_a_prefix_compute_it_once(head_start):
             prefill_step(engine)
     while prefill_step(engine):
         pass
-    assert engine.metrics().prompt_tokens_computed == 100 + 40 + 9 + 2
+    assert engine.stats().prompt_tokens_computed == 100 + 40 + 9 + 2
 
 
 def test_a_cached_prefix_does_not_count_as_work():
@@ -55,7 +55,7 @@ def test_a_cached_prefix_does_not_count_as_work():
     run(engine, [sequence(range(60), 1)])
     submit(engine, 20)
     engine.submit(turn := sequence(range(64), 1))
-    assert engine.metrics().step_times.backlog_tokens == 20 + 4
+    assert engine.stats().step_times.backlog_tokens == 20 + 4
     assert prefill_step(engine) == [turn]
 
 

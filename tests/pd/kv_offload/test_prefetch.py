@@ -63,7 +63,7 @@ def test_a_preempted_sequence_computes_only_its_last_partial_page_again(tmp_path
             rig.engine.submit(request)
         rig.until(lambda: all(request.finish for request in requests))
         assert [request.tokens[20:] for request in requests] == [cheap_answer(chat[:20], 26) for chat in CHATS[:2]]
-        assert (rig.scheduler.preemptions, rig.engine.metrics().prompt_tokens_computed) == (1, 40)
+        assert (rig.scheduler.preemptions, rig.engine.stats().prompt_tokens_computed) == (1, 40)
 
 
 def test_prompts_that_wait_for_a_prefetch_still_share_what_they_have_in_common(tmp_path):
@@ -73,7 +73,7 @@ def test_prompts_that_wait_for_a_prefetch_still_share_what_they_have_in_common(t
         for request in requests:
             rig.engine.submit(request)
         rig.until(lambda: all(request.finish for request in requests))
-        assert rig.engine.metrics().prompt_tokens_computed == 4 * 41 + 40 + 2
+        assert rig.engine.stats().prompt_tokens_computed == 4 * 41 + 40 + 2
 
 
 def test_restored_pages_are_held_until_their_sequence_is_allocated_or_never_comes(tmp_path):
@@ -215,7 +215,7 @@ def test_under_preemption_aborts_and_trouble_answers_are_the_same_and_nothing_le
             make_trouble(rig, rng)
             rig.tick()
             if step:
-                step.launch()
+                step.execute()
                 assert all(output.error is None for output in rig.engine.commit(step))
 
             added, evicted = rig.pool.take_kv_events()

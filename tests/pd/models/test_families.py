@@ -79,14 +79,14 @@ def test_replies_are_invariant_to_batch_chunk_threads_cache_and_preemption(famil
     lone = engine()
     alone = [run(lone, [request])[0] for request in requests()]
     assert run(lone, requests()) == alone
-    assert lone.metrics().prompt_tokens_computed - sum(lengths) == sum((length - 1) % 16 + 1 for length in lengths)
+    assert lone.stats().prompt_tokens_computed - sum(lengths) == sum((length - 1) % 16 + 1 for length in lengths)
 
     for chunk_tokens, threads in [(1, 1), (7, 3)]:
         assert run(engine(chunk_tokens=chunk_tokens, threads=threads), requests()) == alone
 
     cramped = engine(kv_tokens=256)
     assert run(cramped, requests()) == alone
-    assert cramped.metrics().preemptions > 0
+    assert cramped.stats().preemptions > 0
 
     resumed = requests()
     for request, tokens in zip(resumed, alone, strict=True):

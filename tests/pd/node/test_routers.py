@@ -30,7 +30,7 @@ class Network:
         self.records = []
         self.lookups = 0
         self.routers = module.RouterConnections([f"routers.test:{self.port}"], "node", [SECRET])
-        role = SimpleNamespace(load=NodeStats, attempts=lambda router: ())
+        role = SimpleNamespace(stats=NodeStats, attempts=lambda router: ())
         self.membership = Membership(hello("decode"), role, PagePool(1, 1), self.routers.send)
         self._stack = stack
 

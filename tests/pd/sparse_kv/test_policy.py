@@ -194,7 +194,7 @@ def test_a_preempted_sequence_is_prefilled_in_full_and_then_made_sparse(tiny, wi
     witness.until(lambda: younger.num_dropped_tokens and len(older.tokens) == 3 * PAGE + 1)
     taken = [witness.pool.allocate() for _ in range(witness.pool.available)]
     witness.step(meanwhile=lambda: taken.extend(witness.pool.allocate() for _ in range(witness.pool.available)))
-    assert (witness.engine.metrics().preemptions, younger.pages) == (1, [])
+    assert (witness.engine.stats().preemptions, younger.pages) == (1, [])
     assert len(swap_spaces[0]) == 0
 
     witness.pool.release(taken)
@@ -228,7 +228,7 @@ def test_a_scoring_whose_step_is_discarded_for_a_late_mask_changes_nothing(tiny,
     target.constraint.released.set()
     tokens += run(engine, [target])[0]
 
-    assert engine.metrics().events["residency_lost"] == 0
+    assert engine.stats().events["residency_lost"] == 0
     assert tokens == expected
 
 

@@ -107,7 +107,7 @@ def test_answers_and_pages_survive_aborts_preemption_and_failed_passes(slots):
                 alive.remove(victim := min(alive, key=requests.index))
                 engine.abort(victim)
             if step:
-                step.launch()
+                step.execute()
             for output in engine.commit(step) if step else ():
                 assert output.error is None
                 got[output.sequence] += ids(output.tokens)
@@ -120,7 +120,7 @@ def test_answers_and_pages_survive_aborts_preemption_and_failed_passes(slots):
             assert got[each] == (whole if each.finish else whole[: len(got[each])])
         assert engine.pool.held == 0
         assert not slots or engine.states.slots.held == 0
-        totals += Counter(engine.metrics().events, preemptions=engine.metrics().preemptions)
+        totals += Counter(engine.stats().events, preemptions=engine.stats().preemptions)
     assert min(totals[name] for name in ("speculation_accepted", "speculation_failures", "preemptions")) > 0
 
 
@@ -131,7 +131,7 @@ def test_pages_that_drafts_filled_serve_the_next_turn():
     assert second.num_cached_tokens == 60
     assert ids(reply) == cheap_answer([*first.tokens, 9], 10)
     assert engine.pool.held == 0
-    assert engine.metrics().tokens_generated == 71
+    assert engine.stats().tokens_generated == 71
 
 
 def seconds(right, row_s, batch_size=1, round_s=0.0, tokens=300):
@@ -139,7 +139,7 @@ def seconds(right, row_s, batch_size=1, round_s=0.0, tokens=300):
     runner = TreeRunner(row_s)
     engine = speculating(RandomDrafter(0, right, 1, runner, round_s), runner, pages=2000)
     run(engine, [sequence([number], tokens) for number in range(batch_size)])
-    return runner.clock / (tokens * (1 + row_s * batch_size)), engine.metrics().events
+    return runner.clock / (tokens * (1 + row_s * batch_size)), engine.stats().events
 
 
 def test_good_drafts_fill_the_budget_where_rows_are_cheap():
@@ -193,9 +193,9 @@ def test_a_requests_own_fault_does_not_stop_speculation_for_others(has_cooldown)
     engine.submit(request)
     step_until(engine, lambda: request.num_generated_tokens and not request.pages)
     assert request.num_generated_tokens == (3 if has_cooldown else 1)
-    runner.fails, before = lambda: False, engine.metrics().steps
+    runner.fails, before = lambda: False, engine.stats().steps
     run(engine, [sequence([3], 100)])
-    assert (engine.metrics().steps - before == 100) is has_cooldown
+    assert (engine.stats().steps - before == 100) is has_cooldown
 
 
 def drafting_fives(pauses_s=()):
@@ -218,9 +218,9 @@ def drafting_fives(pauses_s=()):
 
 def accepted_after(engine, prompt):
     """Returns how many draft tokens are accepted in a reply of 300 tokens."""
-    before = engine.metrics().events.get("speculation_accepted", 0)
+    before = engine.stats().events.get("speculation_accepted", 0)
     run(engine, [sequence(prompt, 300)])
-    return engine.metrics().events.get("speculation_accepted", 0) - before
+    return engine.stats().events.get("speculation_accepted", 0) - before
 
 
 def test_a_prompt_that_the_draft_model_cannot_afford_to_prefill_leaves_time_for_the_next():

@@ -38,7 +38,7 @@ def check_same_bits(model, drafter, **settings):
 
     engine = load_model(model, **settings | drafter).engine
     assert [run(engine, [request])[0] for request in requests()] == plain
-    events = engine.metrics().events
+    events = engine.stats().events
     assert events["speculation_guesses"] > events["speculation_accepted"] > 20
     assert "speculation_failures" not in events
 
@@ -47,7 +47,7 @@ def check_same_bits(model, drafter, **settings):
     step_until(cramped, lambda: dropped.num_generated_tokens > 20)
     cramped.abort(dropped)
     assert run(cramped, requests()) == plain
-    assert cramped.metrics().preemptions > 0
+    assert cramped.stats().preemptions > 0
     assert cramped.pool.held == 0
 
 
@@ -72,7 +72,7 @@ def test_an_8_bit_cache_gives_the_same_bits(family_model):
 def test_a_model_that_drafts_for_itself_is_right_at_every_depth(tiny):
     engine = load_model(tiny, speculate="draft", draft_model=str(tiny)).engine
     run(engine, [sequence(random_prompt(300), 600, temperature=0)])
-    assert engine.metrics().steps < 600 / 8
+    assert engine.stats().steps < 600 / 8
 
 
 def test_a_grammar_holds_also_when_a_step_is_run_again(tiny, monkeypatch, request):
@@ -89,14 +89,14 @@ def test_a_grammar_holds_also_when_a_step_is_run_again(tiny, monkeypatch, reques
     [plain] = run(load_model(tiny).engine, [constrained()])
     engine = load_model(tiny, speculate="ngram").engine
     assert run(engine, [constrained()]) == [plain]
-    assert engine.metrics().events["speculation_accepted"] > 30
+    assert engine.stats().events["speculation_accepted"] > 30
 
     def fail_after_a_long_path(self, root, sampled):
         assert len(sampled) < 3
 
     monkeypatch.setattr("pd.spec_decode.budget.AcceptanceRates.update", fail_after_a_long_path)
     assert run(engine, [constrained()]) == [plain]
-    assert engine.metrics().events["speculation_failures"] == 1
+    assert engine.stats().events["speculation_failures"] == 1
 
 
 def test_a_draft_model_with_damaged_weights_is_refused(tiny, tmp_path):

@@ -30,7 +30,7 @@ def test_the_answers_are_the_same_bits_also_with_preemption(engines):
 
     cramped = make(kv_tokens=160)
     assert run(cramped, requests()) == expected
-    assert cramped.metrics().preemptions > 0
+    assert cramped.stats().preemptions > 0
 
 
 def test_an_abort_and_an_error_in_an_overlapped_step_leave_the_others_alone(engines):
@@ -50,7 +50,7 @@ def test_an_abort_and_an_error_in_an_overlapped_step_leave_the_others_alone(engi
     step = engine.schedule()
     assert step.runner_override is not None
     engine.abort(aborted)
-    step.launch()
+    step.execute()
     engine.commit(step)
     step_until(engine, lambda: engine.pool.held == 0)
     assert failing.num_generated_tokens == 9

@@ -77,12 +77,12 @@ def test_with_no_queue_a_list_is_prefilled_on_the_decode_node_where_the_prefill_
 def test_places_are_reserved_for_later_choices_until_they_come_or_their_reply_ends():
     story = cluster(slots=1, max_queue=4)
     dispatcher = story.cluster.dispatcher
-    group = story.submit_list("leader", 1, followers=3)
+    group = story.submit_list("leader", 1, num_later_choices=3)
     for name in "ab":
         story.submit(name)
     assert (story.errors("a"), story.errors("b")) == ([], [FULL])
 
-    dispatcher.submit_followers(group, [story.request("follower")], story.now)
+    dispatcher.submit_later_choices(group, [story.request("follower")], story.now)
     story.submit("c")
     assert story.errors("c") == [FULL]
 
@@ -93,18 +93,18 @@ def test_places_are_reserved_for_later_choices_until_they_come_or_their_reply_en
 
 def test_later_choices_come_before_later_requests():
     story = cluster(slots=1)
-    group = story.submit_list("leader", 1, followers=1)
+    group = story.submit_list("leader", 1, num_later_choices=1)
     [leader] = story.reserves()
     story.grant("decode", leader)
     story.submit("later")
     story.generate("decode", leader.attempt, 0, 70, "stop")
-    story.cluster.dispatcher.submit_followers(group, [story.request("follower", follows=b"decode")], story.now)
+    story.cluster.dispatcher.submit_later_choices(group, [story.request("follower", follows=b"decode")], story.now)
     assert [reserve.attempt.request for reserve in story.reserves()] == ["follower"]
 
 
 def test_with_no_queue_free_slots_are_reserved_for_later_choices():
     story = cluster(slots=4, max_queue=0)
-    story.submit_list("leader", 1, followers=2)
+    story.submit_list("leader", 1, num_later_choices=2)
     for name in "ab":
         story.submit(name)
     assert [story.errors(name) for name in ("leader-0", "a", "b")] == [[], [], [FULL]]
@@ -114,7 +114,7 @@ def test_free_slots_are_no_room_for_later_choices_while_requests_wait_for_pages(
     story = cluster(slots=16, max_queue=2)
     story.heartbeat("decode", pages_held=90)
     story.submit("waits", prompt_tokens=100)
-    story.submit_list("leader", 1, followers=2)
+    story.submit_list("leader", 1, num_later_choices=2)
     assert story.errors("leader-0") == [FULL]
 
 
@@ -153,7 +153,7 @@ def test_requests_count_while_they_are_tokenized():
         pass
     assert refusal.value.status == 429
     with admission.tokenizing(5):
-        assert admission.free_places == 3
+        assert admission.free_capacity == 3
 
 
 def test_a_list_that_never_got_a_lease_times_out_whole():

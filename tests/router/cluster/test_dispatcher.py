@@ -245,12 +245,12 @@ def test_a_request_goes_only_to_a_node_that_can_honour_it_or_is_refused_before_a
 def test_another_choice_waits_for_the_node_that_has_its_prompt():
     story = pair(queue_timeout=1, max_queue=0)
     story.join("decode-1")
-    group = story.submit_list("leader", 1, followers=1)
+    group = story.submit_list("leader", 1, num_later_choices=1)
     [leader] = story.reserves()
     story.grant("decode", leader)
     story.generate("decode", leader.attempt, 0, 70, "stop")
     story.heartbeat("decode", requests=16)
-    story.cluster.dispatcher.submit_followers(group, [story.request("a", follows=b"decode")], story.now)
+    story.cluster.dispatcher.submit_later_choices(group, [story.request("a", follows=b"decode")], story.now)
     story.wait(5)
     story.heartbeat("decode")
     assert [reserve.local_below > 10 for reserve in story.reserves()] == [True]

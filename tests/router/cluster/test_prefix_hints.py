@@ -17,7 +17,7 @@ class Network:
         self.pool = PagePool(100, PAGE)
         self.routers = {}
         self.in_flight = []
-        role = SimpleNamespace(load=NodeStats, attempts=lambda router: ())
+        role = SimpleNamespace(stats=NodeStats, attempts=lambda router: ())
         self.node = Membership(hello("decode"), role, self.pool, lambda *sent: self.in_flight.append(sent))
         for name in routers:
             self.add_router(name)

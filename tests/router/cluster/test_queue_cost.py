@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from router.cluster.queue import QueuedRequest
+from router.cluster.queue import RequestEntry
 from router.errors import stopping
 from tests.support.routers import RouterHarness
 from wire.messages import Prefilled
@@ -15,7 +15,7 @@ SHORT, LONG = 100, 1000
 @pytest.fixture(autouse=True)
 def visible_scans(monkeypatch):
     """Makes a scan such as `entry in entries` run Python, so that it is counted too."""
-    monkeypatch.setattr(QueuedRequest, "__eq__", lambda self, other: self is other)
+    monkeypatch.setattr(RequestEntry, "__eq__", lambda self, other: self is other)
 
 
 def count_lines(action, *arguments):

@@ -76,7 +76,7 @@ async def test_of_lists_that_come_together_one_is_served_and_the_others_are_neve
 
     await until(serve)
     assert sorted(delta.choice for delta in first.result()) == list(range(30))
-    assert (set(rig.tokenized), rig.dispatcher.admission.free_places) == ({"a"}, MAX_QUEUE)
+    assert (set(rig.tokenized), rig.dispatcher.admission.free_capacity) == ({"a"}, MAX_QUEUE)
 
 
 async def test_a_list_that_could_never_fit_gets_a_400(rig):
@@ -91,10 +91,10 @@ async def test_a_list_that_could_never_fit_gets_a_400(rig):
 async def test_a_hang_up_frees_the_places_of_choices_that_had_not_started(rig):
     task = rig.start(["a", "b"], n=10)
     await until(rig.story.reserves)
-    assert rig.dispatcher.admission.free_places == MAX_QUEUE - 18
+    assert rig.dispatcher.admission.free_capacity == MAX_QUEUE - 18
     task.cancel()
     await until(task.done)
-    assert (rig.dispatcher.admission.free_places, rig.dispatcher.is_idle) == (MAX_QUEUE, True)
+    assert (rig.dispatcher.admission.free_capacity, rig.dispatcher.is_idle) == (MAX_QUEUE, True)
 
 
 async def test_other_tasks_run_between_the_echoes_of_many_choices(rig):

@@ -108,7 +108,7 @@ def before_all_reduce(rank):
         raise ArithmeticError("planted between two collectives")
 
 
-install_handler("step.launch", before_step)
+install_handler("step.execute", before_step)
 install_handler("link.write", halve_each_slice)
 install_handler("kv.checksum", before_checksum)
 install_handler("rank.message", before_rank_message)

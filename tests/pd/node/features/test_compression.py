@@ -27,7 +27,7 @@ class ScoringNode:
         self.replies = asyncio.Queue()
         self.may_go_on = threading.Event()
         role = SimpleNamespace(
-            serve=asyncio.Event().wait, load=NodeStats, tick=lambda: None, on_step=lambda outputs: None
+            serve=asyncio.Event().wait, stats=NodeStats, tick=lambda: None, on_step=lambda outputs: None
         )
         context = NodeContext("", None, lambda: self.now, self._send, lambda: self.cores.set_busy(False), [])
         self.role = CompressingRole(
@@ -121,7 +121,7 @@ async def test_a_node_that_scores_is_busy_and_keeps_its_cores(node):
 
     node.now = 2
     await node.wait_for_replies(1)
-    assert (node.cores.busy_flags[0], node.role.load().busy_s) == (0, 2)
+    assert (node.cores.busy_flags[0], node.role.stats().busy_s) == (0, 2)
 
 
 async def test_a_node_can_stop_in_the_middle_of_a_pass():

@@ -18,14 +18,14 @@ def reply(loaded, prompt):
     engine = loaded.engine
     request = sequence(prompt, 4)
     tokens = []
-    before = engine.metrics().prompt_tokens_computed
+    before = engine.stats().prompt_tokens_computed
     deadline = time.monotonic() + 60
     engine.submit(request)
     while not request.finish:
         assert time.monotonic() < deadline
         engine._scheduler.kv_loader.poll()
         tokens += [token for output in engine.step() for token in output.tokens]
-    return tokens, engine.metrics().prompt_tokens_computed - before
+    return tokens, engine.stats().prompt_tokens_computed - before
 
 
 @pytest.mark.features
@@ -40,7 +40,7 @@ def test_a_real_model_gives_the_same_bits_from_restored_pages_and_snapshots(tiny
     loaded = load_model(model, kv_tokens=256, offload=True, offload_host_gib=0.1, offload_disk_gib=0)
     for computed in (101, 101 - 96):
         assert [reply(loaded, prompt) for prompt in prompts] == [(tokens, computed) for tokens in expected]
-    assert loaded.engine.metrics().events["offload_restored_host"] == 20 * (6 + bool(family))
+    assert loaded.engine.stats().events["offload_restored_host"] == 20 * (6 + bool(family))
     assert "offload" in loaded.capabilities
 
 

@@ -43,7 +43,7 @@ def test_a_held_reserve_counts_as_a_request_and_a_repeat_changes_nothing(node):
     command = reserve(CHATS[0])
     for _ in range(2):
         node.role.on_request("router", command)
-    assert (node.sent, node.role.load().requests) == ([], 1)
+    assert (node.sent, node.role.stats().requests) == ([], 1)
     assert (node.role.attempts("router"), node.role.attempts("other")) == ((command.attempt,), ())
 
     node.rig.finish_disk_jobs()
@@ -51,7 +51,7 @@ def test_a_held_reserve_counts_as_a_request_and_a_repeat_changes_nothing(node):
     first, repeat = node.sent
     expected = Reserved(attempt=command.attempt, tenancy_id=first.tenancy_id, cached_tokens=40, needs_transfer=False)
     assert first == repeat == expected
-    assert (node.role.attempts("router"), node.role.load().pages_held) == ((command.attempt,), 11)
+    assert (node.role.attempts("router"), node.role.stats().pages_held) == ((command.attempt,), 11)
 
 
 def test_a_released_reserve_gives_back_its_pages_and_cannot_come_back(node):
@@ -60,7 +60,7 @@ def test_a_released_reserve_gives_back_its_pages_and_cannot_come_back(node):
     node.rig.until(lambda: node.rig.pool.held)
     node.role.release(command.attempt)
     node.rig.finish_disk_jobs()
-    assert (node.sent, node.role.load().requests, node.rig.pool.held) == ([], 0, 0)
+    assert (node.sent, node.role.stats().requests, node.rig.pool.held) == ([], 0, 0)
 
     node.role.on_request("router", command)
     node.rig.until(lambda: node.sent)

@@ -60,8 +60,8 @@ def test_the_drafts_at_every_node_are_the_oracles(model_of, answers, monkeypatch
     for answer in answers:
         oracle.check(*answer)
     assert {len(path) for _, path, _ in answers} >= {0, 1, 2}
-    assert engine.metrics().events["speculation_accepted"] > 3
-    assert "speculation_failures" not in engine.metrics().events
+    assert engine.stats().events["speculation_accepted"] > 3
+    assert "speculation_failures" not in engine.stats().events
 
 
 def test_a_prefix_that_was_offloaded_brings_the_layers_kv_along(model_of, answers, monkeypatch):
@@ -73,7 +73,7 @@ def test_a_prefix_that_was_offloaded_brings_the_layers_kv_along(model_of, answer
     answers.clear()
     _, computed = reply(parts, [*random_prompt(50), 7, 8])
 
-    assert computed == 52 - 48 and parts.engine.metrics().events["offload_restored_host"] == 3 and answers
+    assert computed == 52 - 48 and parts.engine.stats().events["offload_restored_host"] == 3 and answers
     oracle = MTPOracle("deepseek_v3", model_of("deepseek_v3"))
     for answer in answers:
         oracle.check(*answer)

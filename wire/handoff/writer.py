@@ -33,7 +33,7 @@ ADMISSION_TRIES = 5
 FIRST_BACKOFF_S = 0.2
 JITTER = 0.25
 REPLY_WAIT_S = 2.0
-WINDOW_S = 10.0
+GIVE_UP_AFTER_S = 10.0
 """The longest wait for admission, and for the answer to Done."""
 
 
@@ -74,7 +74,7 @@ class WriterEnded:
 Effect = SendMessage | WriteSpan | WriterEnded
 
 
-class HandoffSender:
+class WriterStateMachine:
     """The state machine of one writer: one pair of ranks, in one transfer."""
 
     def __init__(self, admit: Admit, jitter: random.Random, now: float, span_tokens: int | None = None) -> None:
@@ -86,7 +86,7 @@ class HandoffSender:
         self._jitter = jitter
         self._span_tokens = span_tokens or admit.end_token
         self._tries = 0
-        self._give_up_at = now + WINDOW_S
+        self._give_up_at = now + GIVE_UP_AFTER_S
         self._repeat_at = now  # when to send Admit or Done again
         self._target = PageTable(())
         self._computed_tokens = 0
@@ -150,7 +150,7 @@ class HandoffSender:
                 checksum=checksum,
                 cached_tokens=self._cached_tokens,
             )
-            self._give_up_at = now + WINDOW_S
+            self._give_up_at = now + GIVE_UP_AFTER_S
             self._send_awaiting_reply(self._done, now)
         else:
             written = Written(writer_id=self.writer_id, start=span.start, end=span.end, checksum=checksum)
@@ -178,7 +178,7 @@ class HandoffSender:
             return
         if now >= self._give_up_at:
             awaited = "answer Done" if self._done else "admit the writer"
-            self.stop(f"the decode node did not {awaited} within {WINDOW_S:g} s")
+            self.stop(f"the decode node did not {awaited} within {GIVE_UP_AFTER_S:g} s")
         elif now >= self._repeat_at and self._done is not None:
             self._send_awaiting_reply(self._done, now)
         elif now >= self._repeat_at and self.phase is not WriterPhase.LINKING:

@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from wire.handoff.sender import HandoffSender, SendMessage, WriterEnded, WriteSpan
+from wire.handoff.writer import SendMessage, WriterEnded, WriterStateMachine, WriteSpan
 from wire.kv.layout import Layout, Plane
 from wire.kv.plan import PageTable, RankPair, Span
 from wire.messages import (
@@ -36,7 +36,7 @@ def take_effects(sender):
 
 @pytest.fixture
 def sender():
-    sender = HandoffSender(ADMIT, random.Random(0), now=0)
+    sender = WriterStateMachine(ADMIT, random.Random(0), now=0)
     sender.on_link_ready(now=0)
     return sender
 
@@ -55,7 +55,7 @@ def test_nothing_is_written_before_admission_and_then_only_what_is_lacking(sende
 
 
 def test_no_span_is_longer_than_the_limit():
-    sender = HandoffSender(ADMIT, random.Random(0), now=0, span_tokens=4)
+    sender = WriterStateMachine(ADMIT, random.Random(0), now=0, span_tokens=4)
     sender.on_link_ready(now=0)
     sender.on_computed(10)
     sender.on_message(ACCEPTED, now=0)
