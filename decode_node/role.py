@@ -34,7 +34,7 @@ from wire.messages import (
 )
 
 PREFILL_TOKENS_PER_STEP = 4
-"""Even the slowest prefill node computes about this many tokens in the time of one decode step."""
+"""A deliberately low estimate of how many tokens a prefill node computes in the time of one decode step."""
 
 
 @dataclass(frozen=True)
@@ -83,7 +83,7 @@ class DecodeRole(NodeRole):
         await self._transfer_server.serve()
 
     def on_request(self, router: str, request: Reserve | Prefill) -> None:
-        """Grants or declines a Reserve, once any grammar is compiled. A repeated request gets the same reply."""
+        """Grants or declines a Reserve, once any grammar is compiled. A repeat of a granted one gets the same reply."""
         if not isinstance(request, Reserve):
             return
         if rejection := self._rejection_reason(request):
@@ -255,7 +255,7 @@ class DecodeRole(NodeRole):
             sequence.num_computed_tokens = tenancy.end_token
             if tenancy.from_external_engine:
                 self._external_handoffs += 1
-            if tenancy.writers:  # The prefill node computed all that its own cache lacked, whatever was cached here.
+            if tenancy.writers:  # Report the prefill node's cache hit, since a hit here saved it no compute.
                 sequence.num_cached_tokens = tenancy.writers_cached_tokens
             self._engine.submit(sequence)
         self._context.notify_load_changed()

@@ -120,7 +120,7 @@ class KVReceiver:
             fault_point("kv.checksum", (self._rank, self._memory, ranges))
             checksum = self._memory.checksum(ranges, peer_on_device=command.from_device)
             return ChecksumComputed(checksum=checksum, size=ranges.size)
-        except DeviceError as error:  # No handoff could succeed, so no step would ever notice.
+        except DeviceError as error:  # No handoff could succeed, so no step would run and notice the failure.
             log.error("exiting, as its device has failed: %s", error)
             os._exit(1)
         except Exception:
@@ -141,7 +141,7 @@ class KVReceiver:
 class TransferServer:
     """Feeds writers' messages and ranks' replies to the tenancies, and performs the effects that need I/O.
 
-    It runs on the node's event loop, and calls `apply_effects` after each event.
+    It runs on the node's event loop, and calls `apply_effects` after each event that can produce effects.
     """
 
     def __init__(

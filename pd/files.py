@@ -95,7 +95,8 @@ def other_writers(status: os.stat_result) -> str | None:
 def _is_shared_group(gid: int) -> bool:
     """Returns whether a group may include other users.
 
-    A umask of 002 lets the user's own group write. Kubernetes lets a pod's fsGroup write, which has no name.
+    Two kinds count as private: the user's own group, which a umask of 002 lets write, and a group without a name, such
+    as the fsGroup that Kubernetes gives a pod.
     """
     try:
         group = grp.getgrgid(gid)

@@ -68,7 +68,7 @@ class DecodeConnection:
     def probe(self) -> None:
         """Checks an idle link, and sets `error` if the decode node has died or has fenced it.
 
-        Otherwise an idle link's mapping would keep a dead node's pool in memory.
+        Without this check, an idle link that maps a dead node's pool would keep that pool in memory.
         """
         if self.is_linked and self._writes_in_flight == 0 and not self._is_probing:
             self._is_probing = True

@@ -44,4 +44,4 @@ class PrefillEngineInfo(Protocol):
         """Returns where a range of the sequence's tokens lies in the engine's cache."""
 
     def rejection_reason(self, tokens: tuple[int, ...], length: int) -> tuple[Reason, str] | None:
-        """Returns why the engine cannot compute a prompt of this length that names these token ids."""
+        """Returns why the engine cannot compute a prompt of this length with these token ids, or None if it can."""

@@ -269,7 +269,10 @@ class PrefillRole(NodeRole):
                 connection.close()
 
     def _sync_with_link(self, job: PrefillJob, writer: PrefillWriter) -> None:
-        """Tells a writer that its link has come up or failed. One that is only backing off moves to a new link."""
+        """Tells a writer that its link has come up or failed.
+
+        A writer whose link fails while it waits to retry its admission gets a new link, and is not stopped.
+        """
         state = writer.state
         if writer.connection.error is not None and state.phase is WriterPhase.BACKING_OFF:
             tenancy_id, ranks, _ = state.writer_id

@@ -177,7 +177,7 @@ def _tls_context(settings: RouterSettings) -> ssl.SSLContext | None:
 
 async def run_router(settings: RouterSettings, report: StartupReporter) -> None:
     """Loads the tokenizer, starts the servers, reports that the router is ready, and serves until it is stopped."""
-    secret, *_ = load_secrets(settings, [settings.cluster_host])  # CURVE gives a server one key.
+    secret, *_ = load_secrets(settings, [settings.cluster_host])  # A CURVE server can use only one secret.
     files = ModelFiles(settings.model, cache_directory(settings.cache_dir), settings.revision)
     model = ModelTokenizer(files, settings)
     service = RouterService(settings, model, load_defaults(settings, files), secret)

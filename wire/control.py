@@ -35,7 +35,7 @@ UNACKNOWLEDGED_MS = 15_000
 
 REDIAL_S = 0.5
 READ_SLICE_S = 0.1
-"""The longest that a reader keeps the event loop. Awaiting a message that is already queued lets no other task run.
+"""How often a busy reader yields to the event loop, since awaiting an already queued message lets no other task run.
 
 A router that is behind reads several steps' tokens in one slice, and catches up by writing them together.
 """

@@ -84,7 +84,7 @@ class SamplingParams(Frozen):
     """How one sequence's tokens are sampled, and when it stops."""
 
     seed: Uint64
-    choice: Uint64 = 0  # which of a request's `n` replies this is
+    choice: Uint64 = 0  # which of the prompt's `n` choices this is
     temperature: float = Field(default=1.0, ge=0, allow_inf_nan=False)
     top_k: NonNegativeInt = 0
     top_p: float = Field(default=1.0, gt=0, le=1)
@@ -149,7 +149,7 @@ class Reason(StrEnum):
 
     @property
     def is_final(self) -> bool:
-        """True unless the cause is temporary, so that the same message may succeed later."""
+        """True if sending the same message again cannot succeed. Only BUSY and CANCELLING are temporary."""
         return self not in (Reason.BUSY, Reason.CANCELLING)
 
 
@@ -169,7 +169,7 @@ class NodeStats(Frozen):
     requests: int = 0
     pages_held: int = 0
     pages_cached: int = 0  # in the prefix cache, and held by no sequence
-    waiting: int = 0  # sequences that wait for pages: on a decode node, the preempted
+    waiting: int = 0  # sequences that wait for pages; on a decode node, those that were preempted
     preemptions: int = 0
     prompt_tokens_computed: int = 0
     tokens_cached: int = 0
@@ -466,7 +466,7 @@ class Received(Frozen):
 
 
 class Cancel(Frozen):
-    """The decode node asks the writer to stop, and holds the pages until it has."""
+    """The decode node asks the writer to stop, and holds the pages until the writer has stopped or its link is down."""
 
     type: Literal["cancel"] = "cancel"
     writer_id: WriterId

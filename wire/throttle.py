@@ -94,7 +94,8 @@ class ThrottledListener:
         now = time.monotonic()
         if len(self._accepted_at) == MAX_ACCEPTS_PER_S and now - self._accepted_at[0] < 1:
             return True
-        # An entry that has outlived the deadline belongs to a peer whose proof was credited to another.
+        # libzmq ends a handshake at the timeout. So an older entry is that of an authenticated peer, for which
+        # `on_authenticated` removed another entry, and it is not counted.
         return sum(now - at < self._handshake_timeout_s for at in self._handshakes.values()) >= MAX_HANDSHAKES
 
     def _pause(self, cause: str) -> None:

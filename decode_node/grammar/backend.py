@@ -17,7 +17,7 @@ from pd.errors import GrammarError
 from wire.messages import Grammar
 
 MAX_CRASHES = 2
-"""A worker that was killed from outside is replaced. A grammar that ends this many at one token is at fault."""
+"""A lost worker may have been killed from outside. If one call loses this many, the grammar is blamed."""
 
 
 class GrammarMatcher:
@@ -28,7 +28,7 @@ class GrammarMatcher:
         self._grammar = grammar
         self._worker = GrammarWorker(pool)
         self._is_closed = False
-        self._lock = threading.Lock()  # keeps a worker from being replaced while the matcher is closed
+        self._lock = threading.Lock()  # keeps `close` from racing with the replacement of the worker
         self._consumed: list[int] = []
         self._last_mask: tuple[MaskStatus, bytes] | None = None  # after the consumed tokens; None until compiled
 

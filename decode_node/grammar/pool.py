@@ -1,9 +1,10 @@
 """Starts grammar workers, and shares the CPU among them so that slow grammars cannot starve cheap ones.
 
-A worker computes only while it holds a slot in a lane. Compiling and masking each have a fast lane and a slow lane. A
-call that outlasts its CPU time in the fast lane is stopped with SIGSTOP, and goes on at low priority when its turn
-comes in the slow lane. A worker whose masks are costly on average starts each in a middle lane, which has the fast
-lane's time limit and the slow lane's width and priority. Lanes only delay a call.
+A lane is a queue with a fixed number of slots, and a worker computes only while it holds a slot. Compiling and masking
+each have a fast lane and a slow lane. A call that exceeds the fast lane's limit on CPU time is stopped with SIGSTOP,
+and goes on at low priority when its turn comes in the slow lane. A worker whose masks are costly on average starts each
+in a middle lane, which has the fast lane's time limit, and the slow lane's number of slots and priority. Lanes delay a
+call, but never fail it. Only a compile has a total limit, MAX_COMPILE_S.
 """
 
 import contextlib
@@ -29,7 +30,7 @@ MAX_COMPILE_S = 5
 FAST_COMPILE_S = 0.1
 FAST_MASK_S = 0.03
 FAST_MEAN_MASK_S = 0.002
-"""All four are CPU time, so a busy host does not bring a grammar closer to any of them."""
+"""The four limits above count CPU time, so a busy host does not bring a grammar closer to any of them."""
 
 SLOW_COMPILE_NICENESS = 5
 SLOW_MASK_NICENESS = 10

@@ -8,7 +8,8 @@ The fork server is the node's child. It loads the tokenizer once, and forks a wo
 it. A worker first sends its process id. It then receives a grammar, and after that one token at a time. It replies to
 each with a HEADER and the next mask, in which bit i stands for token i, or with a HEADER and an error's text.
 
-Those messages are binary, and no `wire.channel`: a mask is tens of kilobytes, and a step waits for one at every token.
+Those messages are binary and do not use `wire.channel`, since a mask is tens of kilobytes and a step waits for one at
+every token.
 """
 
 import contextlib
@@ -72,7 +73,7 @@ def _next_mask(tokenizer: LLTokenizer, matcher: LLMatcher) -> tuple[MaskStatus, 
         return MaskStatus.FAILED, " ".join(_DIAGNOSTICS.split(matcher.get_error())[0].split())[:300].encode()
     if not matcher.is_accepting():
         return MaskStatus.OPEN, bytes(mask)
-    for token in tokenizer.eos_tokens:  # llguidance's own idea of them may be wrong. The request names them.
+    for token in tokenizer.eos_tokens:  # llguidance may have the wrong ones. GrammarMatcher adds the request's.
         mask[token // 8] &= ~(1 << token % 8)
     return MaskStatus.ACCEPTING, bytes(mask)
 

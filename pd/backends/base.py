@@ -1,7 +1,8 @@
 """Declares the operations that models are written in, and the values that they take.
 
-Activations are float32 tensors shaped [tokens, width], so a row is one token. Weights and the KV cache have the
-served dtype. In a batch-invariant backend, a token's result depends neither on the other rows nor on the thread count.
+Activations are float32 tensors shaped [tokens, width], so a row is one token. Weight matrices and the KV cache have
+the served dtype, unless they are quantized or kept in float32. In a batch-invariant backend, a token's result depends
+neither on the other sequences of the batch nor on the thread count.
 """
 
 from __future__ import annotations
@@ -49,7 +50,7 @@ class Batch:
     page_table: Tensor  # [sequences, pages]
     state_slots: Tensor  # [sequences, 2], where recurrent state is read from (negative: it is zero) and written to
     rope_positions: Tensor  # [tokens]; higher than `positions` where sparse KV leaves pages out of the table
-    parents: Tensor | None = None  # [sequences + 1], the sequence with the token before a branch's first, or else -1
+    parents: Tensor | None = None  # [sequences + 1], the sequence that each branch continues; -1 for a non-branch
 
     def first_rows(self, rows: int) -> Batch:
         """Returns a view whose per-token tensors are cut to this many rows."""
@@ -342,4 +343,5 @@ class Backend(ABC):
         """Samples a token for each row, or returns None for a row whose logits are not numbers.
 
         The token is sampled from the processed logits, if they are given. Logprobs always come from the raw logits.
+        A row with a `target_token` returns that token instead of a sampled one.
         """

@@ -21,7 +21,10 @@ Replay = Callable[[int], Tensor]
 
 
 def upload(values: Tensor | NDArray[Any], device: torch.device) -> Tensor:
-    """Starts a copy to the device, and does not wait for it. torch reuses the pinned copy only once it is read."""
+    """Starts a copy to the device, and does not wait for it. On the CPU the values are not copied.
+
+    A GPU reads from a temporary copy in pinned memory, which torch does not reuse until the transfer has finished.
+    """
     tensor = values if isinstance(values, Tensor) else torch.from_numpy(values)
     if device.type == "cpu":
         return tensor

@@ -186,7 +186,7 @@ class ReferenceBackend(Backend):
 
     def causal_conv1d(self, x: Tensor, weight: Tensor, states: Tensor, batch: Batch) -> Tensor:
         window = len(weight)
-        history = torch.unflatten(states, 2, (window - 1, -1)).transpose(1, 2)  # [slots, window - 1, heads, channels]
+        history = torch.unflatten(states, 2, (window - 1, -1)).transpose(1, 2)  # [slots, window - 1, heads, head size]
         outputs = []
         for (rows, _), (read_slot, write_slot) in zip(_sequences(batch), batch.state_slots.tolist(), strict=False):
             inputs = torch.cat([_initial_state(history, read_slot).flatten(1), x[rows]])

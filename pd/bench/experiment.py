@@ -65,7 +65,7 @@ class Experiment:
             yield OfferedLoad(rate=rate)
 
     async def _measure(self, probed: ProbedServer, server: ServerResults, trial: Trial) -> None:
-        """Runs one trial. If it left requests unfinished, waits for the server to become idle before the next."""
+        """Runs one trial. If any request failed or was cancelled, it then waits for the server to become idle."""
         server.trials.append(trial)
         try:
             with self.progress.trial(probed.label, trial) as on_progress:
@@ -74,7 +74,7 @@ class Experiment:
                     probed.server,
                     probed.prompt_format,
                     trial,
-                    prompts=PromptGenerator(self.plan.seed),  # Its new salt keeps earlier trials out of the cache.
+                    prompts=PromptGenerator(self.plan.seed),  # A new salt prevents cache hits from earlier trials.
                     targets=self.results.targets,
                     stops_early=self.results.is_search,
                     on_progress=on_progress,

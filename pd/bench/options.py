@@ -104,7 +104,10 @@ def _build_parser() -> CommandParser:
 
 
 def _group(parser: CommandParser, title: str) -> Callable[..., None]:
-    """Adds a group of flags to the help, and returns a function that adds a flag to it. No metavar makes a switch."""
+    """Adds a group of flags to the help, and returns a function that adds a flag to it.
+
+    A flag whose metavar is empty takes no value.
+    """
     group = parser.add_argument_group(title)
 
     def add(flag: str, metavar: str, summary: str, **options: Any) -> None:

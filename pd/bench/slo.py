@@ -44,7 +44,7 @@ class SLO:
     def misses_itl(self, times_s: Sequence[float], output_tokens: int) -> bool:
         """Returns whether a request's p99 ITL misses the target.
 
-        Given only the first of a reply's token times, it returns True only if the remaining tokens cannot change that.
+        If the reply is still streaming, it returns True only if the remaining tokens cannot prevent the miss.
         """
         gaps = max(0, output_tokens - 1)
         slow = sum(0 < self.gap_ms <= (later - earlier) * 1000 for earlier, later in itertools.pairwise(times_s))

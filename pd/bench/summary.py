@@ -82,7 +82,10 @@ def goodput(server: ServerResults) -> float | None:
 
 
 def compare(results: BenchResults) -> dict[str, list[TrialSummary]]:
-    """Returns, for each load, one summary for each server, with all rounds taken together."""
+    """Returns, for each load, one summary for each server, with all rounds taken together.
+
+    A search for goodput gives a single entry, which covers each server's passing trials at its own goodput.
+    """
     if results.is_search:
         return {
             "each server's goodput": [

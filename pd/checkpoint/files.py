@@ -50,7 +50,7 @@ log = logging.getLogger(__name__)
 
 
 class ModelFiles:
-    """The files of one model. Each method downloads only what it returns, so a router never holds weights.
+    """The files of one model. Only `weights` downloads the weight files, so a router never holds them.
 
     Downloads go to Hugging Face's usual cache, or to `hub/` under pd's own cache if the usual one cannot be written.
     """
@@ -90,7 +90,11 @@ class ModelFiles:
         return self._require(TOKENIZER)
 
     def optional(self, name: str) -> Path | None:
-        """Returns a file's path as `find` does, but takes the file for absent if a cached model has no network."""
+        """Returns a file's path as `find` does. If the tokenizer is cached and the Hub is unreachable, it does not
+        fail.
+
+        A file of which the cache has no record then counts as absent.
+        """
         if self._is_unknown(name) and self._has_cached_tokenizer() and not self._ask_hub(name):
             return None
         path = self.find(name)
@@ -149,7 +153,7 @@ class ModelFiles:
             marker.touch()
 
     def _ask_hub(self, name: str) -> bool:
-        """Asks once, without retries, whether the Hub has the file. Returns False if there is no network."""
+        """Returns whether the Hub has the file, asking once without retries. With no network it returns False."""
         if self._is_offline:
             return False
         try:

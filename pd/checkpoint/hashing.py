@@ -2,8 +2,9 @@
 
 Each tensor is split into blocks at fixed offsets from its own start, so how tensors are spread over files has no
 bearing on a hash. Each block has an xxh3-128 digest, and the table of all digests is what the fingerprint is made from.
-A block is hashed when it is first wanted, so a rank reads only the blocks that it loads. Each tensor's first block is
-small, and every rank hashes it: checkpoints that differ throughout a tensor then differ in `summary` on any rank.
+A block is hashed when it is first wanted, so a rank reads little beyond the blocks that it loads (`exchange` divides
+the blocks that no rank loads). Each tensor's first block is small, and every rank hashes it: checkpoints that differ
+throughout a tensor then differ in `summary` on any rank.
 
 Digests are kept in the cache directory, under the stamp of their file.
 """
@@ -72,7 +73,7 @@ class _WeightFile:
     def __init__(self, path: Path, cache: Path) -> None:
         self.path = path
         self.target = path.resolve()  # The Hub's cache holds links.
-        self.names: list[str] = []  # of its tensors, less those that a later file also has
+        self.names: list[str] = []  # its tensors' names, without those that a later file also has
         self.blocks: list[int] = []  # its rows in the table of digests
         self._digest_cache = cache / "hashes" / hashlib.sha256(os.fsencode(self.target)).hexdigest()[:32]
         with _reading(path):
@@ -191,7 +192,7 @@ class WeightHasher:
         return self._digest_of_blocks(self._blocks_of_slices(slices))
 
     def require_unchanged(self) -> None:
-        """Raises unless all that has been read from the files so far is what their digests describe."""
+        """Raises StartupError if a file has changed since this hasher was created, as its digests may then be wrong."""
         for file in self._files:
             file.require_unchanged()
 
@@ -264,9 +265,7 @@ class WeightHasher:
         return sorted(blocks)
 
     def _digest_of_blocks(self, blocks: list[int]) -> str:
-        """Hashes those of these blocks that have no digest yet, waits for them, and returns a hash of all their
-        digests.
-        """
+        """Returns a hash of these blocks' digests. Blocks that have no digest yet are hashed first."""
         for future in self._submit(self._urgent, blocks):
             future.result()
         with self._table_lock:

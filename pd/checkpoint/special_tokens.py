@@ -65,7 +65,7 @@ def read_special_tokens(files: ModelFiles, in_tokenizer_json: dict[int, AddedTok
         return SpecialTokens(named, extra, {token_id: token.build() for token_id, token in stored.items()})
 
     token_map = files.optional_json(SPECIAL_TOKENS_MAP)
-    # The map wins, except over a name of the model's own that the config gives as a string.
+    # special_tokens_map.json overrides the config, except for a non-standard name that the config gives as a string.
     custom_names = (name for name, token in named.items() if token is not None and name not in _STANDARD_NAMES)
     fixed_by_config = {name for name in custom_names if not isinstance(config.get(name), dict)}
     named |= _named_tokens({key: token_map[key] for key in token_map if key not in fixed_by_config}, SPECIAL_TOKENS_MAP)
@@ -101,7 +101,7 @@ def _named_tokens(fields: dict[str, Any], file: str) -> dict[str, AddedToken | N
 
 def _token_list(fields: dict[str, Any], key: str, file: str) -> list[AddedToken]:
     values = fields.get(key)
-    if values is None or isinstance(values, dict):  # An object holds named tokens.
+    if values is None or isinstance(values, dict):  # A dict holds named tokens, which `_named_tokens` reads.
         return []
     return [_special_token(value, file, key) for value in _validate(_LIST, values, f"{file}: {key}")]
 

@@ -20,7 +20,7 @@ _MAX_CLOCK_SKEW_S = 3600
 RELIABLE_FILE_SYSTEMS = frozenset(
     {"ext3", "ext4", "xfs", "btrfs", "zfs", "f2fs", "apfs", "nfs", "nfs4", "lustre", "gpfs", "ceph"}
 )
-"""These keep a true change time. Images and FUSE mounts make one up, and tmpfs misses writes through a mapping."""
+"""These keep a true change time. Images and FUSE mounts invent one, and tmpfs misses writes through mmap."""
 
 
 class FileStamp(NamedTuple):

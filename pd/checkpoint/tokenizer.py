@@ -118,7 +118,7 @@ def load_tokenizer(files: ModelFiles) -> LoadedTokenizer:
     tokens = read_special_tokens(files, tokenizer.get_added_tokens_decoder())
     defaults = {"pad_token": tokenizer.padding["pad_token"]} if tokenizer.padding else {}
 
-    # A class for another kind of vocabulary would turn text into nonsense, so there the file counts as it is.
+    # A class that is meant for another kind of vocabulary would garble text, so tokenizer.json is then used unchanged.
     tokenizer_class = _choose_class(files.config(), options)
     resets_special_tokens = False
     if tokenizer_class is not None and is_bpe and tokenizer_class.is_byte_level == ('"ByteLevel"' in source):

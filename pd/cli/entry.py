@@ -16,7 +16,7 @@ def run() -> None:
 
 
 def _use_utf8() -> None:
-    """Makes any text fit into output, paths, arguments and variables, here and in child processes.
+    """Lets output, paths, arguments and variables hold any Unicode text, here and in child processes.
 
     Python's UTF-8 mode can only be chosen as the interpreter starts, so in another locale the command starts again.
     """

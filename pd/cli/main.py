@@ -72,7 +72,7 @@ TOOLS = {
     "launch": ("Start, stop or restart a cluster on many hosts, over ssh.", "pd.launch.command"),
     "bench": ("Benchmark the latency and throughput of any OpenAI-compatible server.", "pd.bench.command"),
 }
-"""Commands that are no part of a cluster. Each module's `main` parses its own arguments."""
+"""The subcommands whose flags do not come from a settings class. Each module's `main` parses its own arguments."""
 
 
 def build_parser() -> CommandParser:

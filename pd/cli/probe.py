@@ -1,4 +1,7 @@
-"""`pd probe` tests each capability that a router claims, with requests that only a working one can answer correctly."""
+"""`pd probe` tests the capabilities that a router claims, with real requests.
+
+A capability that has no test, such as speculation or offload, is reported as not tried.
+"""
 
 import json
 import math

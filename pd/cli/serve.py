@@ -79,7 +79,7 @@ def serve(settings: ServeSettings) -> None:
 
 def _run(settings: ServeSettings, console: ServeConsole, supervisor: Supervisor) -> None:
     """Checks the settings and the model, starts the router and then the nodes, and keeps them running."""
-    # What can fail is tried here, once, and before the weights are fetched.
+    # The secret, the model's config and the memory plan are checked here, once, before the weights are fetched.
     supervisor.variables[SECRET_VARIABLE] = " ".join(load_secrets(settings, [settings.cluster_host]))
     console.say(f"finding {settings.model}")
     cache = cache_directory(settings.cache_dir)

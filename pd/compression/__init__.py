@@ -1,7 +1,7 @@
 """Prompt compression: a small model picks the parts of a long prompt that the large model prefills. It is lossy.
 
 A `ChunkSelector` (selection.py) splits the prompt into a head, a body and a tail, and cuts the body into parts. Each
-part, between the head and the tail, makes one window. So the cost is linear in the prompt's length.
+window is the head, one part and the tail. So the cost is linear in the prompt's length.
 
 The `TokenImportanceScorer` (scorer.py) runs the small model over a window, and scores each token by the attention that
 the window's last tokens pay to it. It yields after every forward pass, so the node's own steps can run in between.

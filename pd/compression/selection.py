@@ -72,7 +72,7 @@ class ChunkSelector:
     def _chunk_scores(self) -> NDArray[np.float64]:
         """Scores each chunk by the best chunk-long stretch whose middle lies in it.
 
-        So a sentence that crosses a chunk boundary keeps both chunks.
+        So an important sentence that crosses a chunk boundary raises the scores of both chunks.
         """
         padded = np.pad(np.concatenate(self._scores), CHUNK_TOKENS // 2)
         stretches = np.convolve(padded, np.ones(CHUNK_TOKENS + 1), "valid")

@@ -1,7 +1,7 @@
 """The settings of every command, and the features that a process reports.
 
 `settings.py` declares each setting once, as a field of a pydantic class. The field's name gives its flag, its PD_*
-variable and its TOML key, and its docstring is its help text. There is one class for each command, and shared fields
+variable and its TOML key, and its docstring is its help text. Each command uses one class, and shared fields
 live in base classes.
 
 A field's rules stand beside it, as annotations from `rules.py`: which other setting it needs, whether all ranks must

@@ -3,6 +3,7 @@
     draft_tokens: Annotated[int, Needs("speculate"), GpuDefault(128), SameOnAllRanks()] = 22
 
 A rule applies when its setting has any value but the default. With `when`, it applies to that one value instead.
+SameOnAllRanks, GpuDefault and IgnoredByVllm are the exceptions, as their docstrings say.
 `compatibility.py` checks the rules between settings, and lists the others for the code that enforces them.
 """
 

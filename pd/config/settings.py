@@ -31,7 +31,7 @@ ANY_ADDRESS = "0.0.0.0"
 LAST_PORT = 65535
 MAX_RANKS = 128
 KV_PORTS = 3
-"""A decode node listens for writers' control messages, for tcp links and for ucx links, in that order.
+"""A decode node listens on three consecutive ports: for writers' control messages, for tcp links and for ucx links.
 
 Each further rank takes the next three, and uses the last two of them.
 """
@@ -119,7 +119,8 @@ class ClusterSettings(KeySettings):
     """The settings of every command that speaks the cluster's protocol."""
 
     secret_file: UserPath | None = None
-    """A file with the cluster secret, or two during a rotation. Unset: PD_SECRET, or on loopback this user's own."""
+    """A file with the cluster secret, or with two secrets during a rotation. Unset: PD_SECRET, or on loopback a
+    secret that is generated for this user."""
 
     cache_dir: UserPath | None = None
     """The directory for compiled kernels, packed weights and this user's secret. Unset: the user's cache directory."""
@@ -141,8 +142,8 @@ class ProcessSettings(ClusterSettings):
     """The address that the HTTP server listens on."""
 
     allowed_hosts: Annotated[StringList, AfterValidator(_check_hosts)] = ()
-    """The host names by which clients or a proxy reach the HTTP server, or *. Unset: any name, but only local names
-    on loopback without an API key."""
+    """The host names by which clients or a proxy reach the HTTP server, or *. Unset: any name is accepted, unless
+    the server listens on loopback without an API key. Then only local names are."""
 
     cluster_host: str = Field(default="127.0.0.1", min_length=1)
     """The IPv4 address that receives control messages and KV, or 0.0.0.0. Any but loopback needs a secret."""

@@ -19,7 +19,7 @@ class ScheduledSequence:
     """With overlap scheduling, ~n is a placeholder for the n-th token that the previous step samples."""
 
     start: int
-    """The index of the first token in the page table."""
+    """How many tokens come before this entry's first one in `pages`."""
 
     pages: list[int]
 

@@ -216,7 +216,8 @@ class Engine:
     def commit(self, step: Step) -> list[SequenceOutput]:
         """Applies an executed step's results, and returns an output for each sequence that was not aborted meanwhile.
 
-        A sequence that finishes or fails is aborted here, so its pages are freed at once.
+        A sequence that finishes or fails is aborted here. Its pages are freed at once, or after the next step if that
+        step was scheduled ahead with the sequence in it.
         """
         assert step.results is not None
         self._measure(step)

@@ -68,8 +68,9 @@ class StateCache:
 class RecurrentStateCache(StateCache):
     """Keeps states in a pool of slots, whose prefix cache holds the snapshots.
 
-    A sequence leaves a lasting snapshot every SNAPSHOT_INTERVAL_TOKENS, at the end of its prompt, and where it diverges
-    from a cached prompt. It also keeps one rolling snapshot, at the latest page boundary where a step ended.
+    A sequence leaves a lasting snapshot every SNAPSHOT_INTERVAL_TOKENS, at its prompt's last page boundary, and where
+    it diverges from a cached prompt. It also keeps one rolling snapshot, at the latest page boundary where a step
+    ended.
     """
 
     def __init__(self, slots: int, pages: PagePool) -> None:

@@ -10,7 +10,7 @@ last token left to compute, it decodes. With more, it prefills. Each call of `sc
    budget is smaller if the step also decodes, which bounds the inter-token latency. A sequence gets pages for all its
    tokens when its first chunk is scheduled, and its cached prefix is not computed.
 3. Against starvation, the oldest prompt goes first once it has been passed over MAX_STARVED_STEPS times. While it or a
-   preempted sequence waits for pages, no other sequence gets any.
+   preempted sequence waits for pages, no other waiting sequence gets any. Decoding sequences still do.
 
 `schedule_ahead` is overlap scheduling: it builds the next decode batch while the current one still runs, with a
 placeholder for each token that is yet to be sampled. `commit` ends the oldest step in flight. Pages are freed only when

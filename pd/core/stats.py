@@ -3,7 +3,7 @@
 import math
 
 DECAY = 0.995
-"""The weight that a measurement keeps with each step. So an estimate expires unless it is measured again."""
+"""The weight that earlier prefills keep with each step. So the time for a token expires unless it is measured again."""
 
 MIN_MEASURED_TOKENS = 32
 SMOOTHING = 0.1

@@ -14,5 +14,6 @@ Start-up: each follower sends Join, and rank 0 checks that the settings agree. I
 that any rank has room for. Each rank loads, and replies ModelLoaded. Rank 0 checks that weights and arithmetic agree,
 and sends InitProcessGroup. From then on the ranks can run collectives.
 
-A node of one rank uses only `transfer_messages` and the RankHandler interface, so roles need not count their ranks.
+A node of one rank has no leader, channels or collectives. Its role still sends `transfer_messages` through the
+RankHandler interface, so a role works the same way with any number of ranks.
 """

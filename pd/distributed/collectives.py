@@ -83,9 +83,10 @@ class TorchTPGroup(TPGroup):
     def in_step(self, kind: Hashable, rows: int) -> Iterator[None]:
         """Wraps one pass, so that an error on this rank does not leave the others waiting in a collective.
 
-        All passes of one kind have the same collectives, which are recorded here. A rank that raises sends zeros to
-        those that remain. The other ranks then finish and learn of the error, and what they wrote is written again or
-        never read. On a GPU it is not known which collectives remain, so an error ends the node.
+        All passes of one kind have the same collectives, which are recorded here. A rank that raises takes part in the
+        pass's remaining collectives with zeros. The other ranks then finish and rank 0 learns of the error, and what
+        they wrote is written again or never read. On a GPU, and in the first pass of a kind, it is not known which
+        collectives remain, so an error ends the node.
         """
         self._widths = []
         try:

@@ -1,4 +1,4 @@
-"""The end of a node's membership on a rank other than 0: it joins rank 0, and passes on the commands that arrive."""
+"""Connects a rank other than 0 to its node: it joins rank 0, and passes on the commands that arrive."""
 
 import asyncio
 import secrets
@@ -57,7 +57,8 @@ class FollowerRank(RankProcess):
         asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, self._channel.submit, Terminate())
 
     def _open(self) -> str:
-        """Dials rank 0. The client queues while it is disconnected, so that rank 0's Leave outlasts the connection."""
+        """Dials rank 0. The client keeps its queues while disconnected, so rank 0's Leave is read after it has exited.
+        """
         try:
             self._client = ControlClient(self.info.leader, secrets.token_hex(8), self._secrets, queue_while_down=True)
         except OSError as error:

@@ -1,4 +1,4 @@
-"""Rank 0's end of a node's membership: it admits the other ranks, and keeps a channel to each."""
+"""Connects rank 0 to the rest of its node: it admits the other ranks, and keeps a channel to each."""
 
 import asyncio
 import contextlib
@@ -74,7 +74,7 @@ class LeaderRank(RankProcess):
         self.broadcast(InitProcessGroup())
 
     def broadcast(self, command: AnyRankMessage) -> list[Future[Any]]:
-        """Sends a command to all other ranks, and returns their replies in rank order.
+        """Sends a command to all other ranks, and returns a future for each one's reply, in rank order.
 
         Any thread may call it, once all ranks have joined.
         """

@@ -1,4 +1,4 @@
-"""Starts a node's other ranks on this host, as child processes. They end with this process, and it with any one."""
+"""Starts a node's other ranks on this host as child processes. If the parent or any child dies, they all exit."""
 
 import asyncio
 
@@ -13,8 +13,8 @@ from wire.process import describe_exit
 class LocalRank:
     """One rank's child process. It takes its settings from the environment, as this process did.
 
-    Only its start-up failure and its exit come this way. Its commands go over the ranks' ZeroMQ channel, which unlike
-    a child's socket also reaches the ranks on other hosts.
+    The parent learns only of the child's start-up failure and its exit through this class. Commands go over the ranks'
+    ZeroMQ channel, which unlike a child's socket also reaches the ranks on other hosts.
     """
 
     def __init__(self, parent: RankInfo, rank: int, leader: str) -> None:

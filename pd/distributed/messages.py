@@ -16,7 +16,7 @@ class RankMessage(Frozen):
 
 
 class Finished(RankMessage):
-    """The reply to a command that has no result."""
+    """The reply to a command that has no result, or that has failed."""
 
     type: Literal["finished"] = "finished"
     error: str | None = None

@@ -10,11 +10,11 @@ BATCH_BYTES = 8 * 2**20
 """Writes, reads and copies are made in batches of about this size."""
 
 FREE_DIVISOR = 4
-"""With a disk tier, the store keeps 1 / FREE_DIVISOR of its host memory free, and at least two batches."""
+"""The store writes to disk while less than 1 / FREE_DIVISOR of its host memory, or less than two batches, is free."""
 
 
 class TieredStore:
-    """An LRU store over host memory and an optional disk tier. When both are full, the oldest entries are dropped.
+    """An LRU store over host memory and an optional disk tier. A full tier drops its oldest entries.
 
     An entry is in one of three places: in host memory, being written (and still readable from memory), or on disk. The
     store starts writing before host memory is full, so that `put` seldom has to drop anything and never waits.
@@ -42,7 +42,7 @@ class TieredStore:
             disk.on_loss = self._forget
 
     def is_congested(self, size: int) -> bool:
-        """Returns whether `size` more bytes would drop entries that could go to disk after the current write."""
+        """Returns whether storing `size` more bytes would drop entries that waiting for the disk's write could save."""
         is_writing = self.disk is not None and self.disk.writing is not None and not self.disk.is_stalled
         return is_writing and self._host_used_bytes + size > self._spare_bytes
 

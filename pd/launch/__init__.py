@@ -10,5 +10,5 @@ An action works on `hosts`, which has one `session` for each host. A session run
 commands to the host's `agent`, and waits for each reply; `messages` defines both. Settings and secrets travel in those
 messages, and never in a command line. All that the launcher prints goes through `console`.
 
-Of the files here only `command` imports `agent`, and nothing that the agent imports leads back to it.
+Of the files here, only `command` imports `agent`. The agent imports some of the others, so they must not import it.
 """

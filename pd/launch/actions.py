@@ -179,7 +179,7 @@ def _restartable_without_downtime(cluster: ClusterPlan) -> list[str]:
 
 
 async def _check_for_restart(hosts: HostGroup, names: list[str]) -> set[str]:
-    """Checks the hosts of these members, and returns the names of all members that run anywhere."""
+    """Checks the hosts of these members, and returns the names of the members that run on any reachable host."""
     needed = list(dict.fromkeys(map(hosts.session_of, names)))
     sessions, failures = await hosts.open_reachable()
     if not set(needed) <= set(sessions):
@@ -237,7 +237,7 @@ async def show_logs(hosts: HostGroup) -> None:
 async def watch(sessions: list[AgentSession], stop_watching: asyncio.Event) -> list[AgentSession]:
     """Waits until the event is set or every session has ended, and returns the sessions that are left.
 
-    The cluster can do without a host, so losing one ends nothing else.
+    The cluster can do without a host, so losing one ends nothing else. Losing all of them raises StartupError.
     """
     left = {asyncio.create_task(session.wait_for_end()): session for session in sessions}
     interruption = asyncio.create_task(stop_watching.wait())

@@ -74,7 +74,7 @@ class TomlTable:
         return StartupError(f"{self.file}: {key}{place} {text}")
 
     def validate(self, kind: type[ModelT], defaults: dict[str, Any] | None = None) -> ModelT:
-        """Builds a model from those of the table's keys that it has. Raises StartupError for the first bad one."""
+        """Builds a `kind` from the table's keys that are fields of it. Raises StartupError for the first bad value."""
         given = {name: value for name, value in self.values.items() if name in kind.model_fields}
         try:
             return kind(**(defaults or {}) | given)

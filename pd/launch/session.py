@@ -25,8 +25,9 @@ _SSH_FAILED = 255
 class AgentSession:
     """Runs ssh to one host, and sends commands to the agent at its far end, one at a time.
 
-    The agent stops what it still owns when its input ends, which the kernel sees to if the launcher is killed. ssh runs
-    on three pipes and not as a `ChildProcess`, since it relays the agent's output and writes errors of its own.
+    When its input ends, the agent stops the members that it launched and has not detached. That happens even if the
+    launcher is killed, since the kernel then closes the pipe. ssh runs on three pipes and not as a `ChildProcess`,
+    since it relays the agent's output and writes errors of its own.
     """
 
     def __init__(self, host: HostPlan) -> None:

@@ -25,8 +25,8 @@ class SshLogin:
     def command(self) -> list[str]:
         """Returns the command that runs the host's agent.
 
-        Of two values for an option ssh takes the first, so the operator can override the timeout but not batch mode. -T
-        asks for no terminal, which would echo the secret.
+        ssh takes the first of two values for an option, so the operator can override the timeout but not batch mode.
+        -T prevents a terminal from being allocated, since a terminal would echo the secret.
         """
         options = ["-o", "BatchMode=yes", *self.options, "-o", f"ConnectTimeout={CONNECT_WAIT_S}", "-T"]
         return ["ssh", *options, "--", self.destination, f"{self._pd_for_the_shell()} launch {AGENT_FLAG}"]

@@ -181,7 +181,7 @@ class ModelConfig(BaseModel, ABC):
         return "float32" if self.stored_dtype == "float32" else "bfloat16"
 
     def digest(self) -> str:
-        """Returns a hash that is equal for configs that mean the same, however they are spelled."""
+        """Returns a hash of the parsed fields. Aliases, key order and explicit defaults do not affect it."""
         # Defaults are left out, so that a new field changes no existing digest.
         fields = self.model_dump(exclude={"stored_dtype"}, exclude_defaults=True)
         return hashlib.sha256(json.dumps(fields, sort_keys=True, separators=(",", ":")).encode()).hexdigest()[:16]

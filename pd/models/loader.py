@@ -34,7 +34,7 @@ def weight_slice(
 
 
 def head_rows(heads: range, head_size: int, rows_of_head: Sequence[int]) -> list[int]:
-    """Returns the rows of a weight that are these rows of each of these heads. A ZERO_ROW stays one."""
+    """Returns the weight's row indices for `rows_of_head` within each of these heads. ZERO_ROW passes through."""
     return [row if row < 0 else head * head_size + row for head in heads for row in rows_of_head]
 
 

@@ -141,7 +141,7 @@ def gather_rope(fields: dict[str, Any]) -> dict[str, Any]:
     rope["rope_type"] = nested.get("type")
     parameters = fields.get("rope_parameters")
     if fields.get("rope_scaling") and isinstance(parameters, dict):
-        # A user has added a scaling to a newer config, whose base must not be lost.
+        # A user has added `rope_scaling` to a newer config. The base values in `rope_parameters` must not be lost.
         rope |= {name: parameters[name] for name in ("rope_theta", "partial_rotary_factor") if name in parameters}
     rope |= nested
     if nested and fields.get("original_max_position_embeddings"):

@@ -1,14 +1,14 @@
 """A node process, whether it prefills or decodes. This is the only package that puts the rest of pd together.
 
-Start-up runs in `startup`, and passes through four values:
+Start-up runs in `startup`, and has three stages:
 
 1. `planning` reads the model's config, and makes a WorkerSpec with a MemoryPlan. `preflight` checks the features.
 2. `loading.load_rank` builds the Worker and its BatchLimits, on every rank. On a GPU, `self_test` follows.
 3. On rank 0, `builder.EngineBuilder` adds the scheduler, and each module of `features` installs itself if it is turned
    on. The result is a LoadedEngine. Every other rank goes on to run rank 0's commands, in `follower`.
 
-A role (prefill_node.role or decode_node.role) then speaks the protocol around that engine. It does no I/O itself, and
-`role` defines its interface and the NodeContext through which it reaches the process:
+A role (prefill_node.role or decode_node.role) then speaks the protocol around that engine. `role` defines its
+interface, and the NodeContext through which it reaches the routers and the ranks. These run around it:
 
 - `server` has the status routes and `metrics`, and makes the node's Hello.
 - `service` is the event loop: it runs the engine's steps, ticks the role, and drains on SIGTERM.

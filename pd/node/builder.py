@@ -37,7 +37,7 @@ class EngineBuilder:
     pages_offloaded: int = 0
     compress_above: int | None = None
     events: Counter[str] = field(default_factory=Counter)
-    """The counters of pd_node_events_total. Only the engine's own thread may count."""
+    """The counters of pd_node_events_total. Only the event loop's thread, which owns the engine, may change them."""
 
     @property
     def settings(self) -> NodeSettings:

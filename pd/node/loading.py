@@ -80,7 +80,7 @@ def load_builder(
 
 
 def _make_runner(worker: Worker, executor: Executor) -> ModelRunner:
-    """Returns the model runner. With MTP, both roles run that layer after each pass, since every page has its KV."""
+    """Returns the model runner. With MTP, both roles run that layer after each pass, since pages hold its KV too."""
     sampled_tokens = worker.executor.sampled_tokens
     if worker.limits.with_mtp:
         return MTPRunner(executor, worker.device, sampled_tokens, worker.plan.layout.page_tokens)

@@ -164,7 +164,10 @@ class Membership:
             self.has_joined = True
 
     def _on_refused(self, router: str, detail: str) -> None:
-        """Ends a node that is starting. Later the router may be the one that is wrong, so the node keeps trying."""
+        """Handles a router's refusal of this node. It raises StartupError if the node has never joined a router.
+
+        After that the router may be the one that is wrong, so the node logs the refusal and keeps saying Hello.
+        """
         text = f"the router at {router} refused this node: {detail}"
         if not self.has_joined:
             raise StartupError(text)

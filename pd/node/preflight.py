@@ -45,7 +45,7 @@ def blamed_on(flag: str) -> Iterator[None]:
 
 
 def _check_offload(settings: EngineSettings, largest_bytes: int) -> None:
-    """Checks that the last tier holds at least one page, or one recurrent state."""
+    """Checks that the last tier can hold one page or one recurrent state, whichever is larger."""
     flag = "--offload-disk-gib" if settings.offload_disk_gib else "--offload-host-gib"
     gib = settings.offload_disk_gib or settings.offload_host_gib
     if gib * 2**30 < on_disk(largest_bytes):
@@ -62,7 +62,8 @@ def _check_scorer(scorer: ModelFiles, served: ModelFiles) -> None:
 
 
 def _check_auxiliary_model(second: ModelFiles, served: ModelFiles) -> ModelConfig:
-    """Checks that a second model has no recurrent state and the served model's vocabulary, and returns its config."""
+    """Returns a second model's config. The model must share the served one's vocabulary, and have no recurrent state.
+    """
     config = parse_config(second.config())
     if any(plane.per == "sequence" for plane in config.planes("float32")):
         raise StartupError(f"{second.model} has recurrent state, and that is not built for a second model")

@@ -1,4 +1,4 @@
-"""The boundary between a node's role, which is protocol logic without I/O, and the process around it.
+"""The boundary between a node's role, which holds the protocol logic, and the process around it.
 
 A role is built from a LoadedEngine and a NodeContext, and the process calls it through the NodeRole interface. The
 simulator builds the same roles around a simulated engine and context.
@@ -174,7 +174,7 @@ class LoadedEngine:
     # What the features add.
     feature_capabilities: frozenset[str] = frozenset()
     role_wrappers: tuple[WrapRole, ...] = ()  # innermost first
-    pages_offloaded: int = 0  # how many pages the offload tiers hold
+    pages_offloaded: int = 0  # how many pages the offload tiers can hold
     compress_above: int | None = None  # the node compresses prompts that are longer than this
 
     @property

@@ -63,7 +63,10 @@ class RouterConnections:
             connection.client.send(message)
 
     async def serve(self, membership: Membership, on_joined: Callable[[], None]) -> None:
-        """Follows every name for ever. `on_joined` is called once, when a router is first ready to give work."""
+        """Keeps resolving every router name and dialling its new addresses, and never returns.
+
+        `on_joined` is called once, when a router is first ready to give work.
+        """
 
         async def follow(name: str) -> NoReturn:
             while True:

@@ -31,7 +31,10 @@ MAX_STATUS_CONNECTIONS = 256
 
 
 class StatusRoutes:
-    """Answers /health, /capabilities, /ranks, /metrics and the role's own routes, also while the node is loading."""
+    """Answers /health, /capabilities, /ranks, /metrics and the role's own routes.
+
+    While the node is loading, all but /metrics answer 503.
+    """
 
     def __init__(self, joins: Mapping[int, Join]) -> None:
         self.service: NodeService | None = None  # None until the node has loaded

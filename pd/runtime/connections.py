@@ -1,9 +1,10 @@
 """Accepts an HTTP server's connections, and bounds their number and how long each may wait on its client.
 
 A connection is either busy, while the server owes it a reply, or waiting on its client: for a TLS handshake, for a
-request's headers or body, or to read what was sent. Every wait has a deadline. At the cap, the connections that have
-waited longest are closed to make room for new ones. Some slots are never given to long requests, so that health
-checks and refusals always find one.
+request's headers or body, or to read what was sent. Every wait has a deadline here, except the wait for a body, which
+the handler that reads it must bound. At the cap, the connections that have waited longest are closed to make room for
+new ones. Some slots are kept for health checks and refusals, so the handler of a long request must check
+`is_overloaded` and refuse it.
 """
 
 import asyncio
@@ -30,7 +31,7 @@ UNREAD_TIMEOUT_S = 600.0
 """The time for which a client may read none of its reply."""
 
 MAX_HEADERS_BYTES = 64 * 2**10
-"""Unfinished headers that are larger than this do not get their whole time."""
+"""A connection whose unfinished headers exceed this size is closed after SWEEP_INTERVAL_S, not HEADERS_TIMEOUT_S."""
 
 GRACE_S = 0.5
 """A connection must have waited this long before it can be evicted, so that a new one can send its request."""
@@ -48,7 +49,7 @@ log = logging.getLogger(__name__)
 
 
 def connection_cap(wanted: int) -> int:
-    """Lowers the wanted cap so that it leaves a quarter of the process's file descriptors, or 1,024, for other work."""
+    """Returns the wanted cap, lowered to leave a quarter of the file descriptors (at most 1,024) for other work."""
     files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
     return min(wanted, files - min(files // 4, _MAX_RESERVED_FILES))
 

@@ -15,7 +15,7 @@ from pd.config.settings import EngineSettings
 from pd.errors import StartupError
 
 HOST_RANKS_VARIABLE = "_PD_HOST_RANKS"
-"""How many of the host's ranks belong to the nodes before this one, and how many it has in all."""
+"""Holds two numbers: how many of the host's ranks belong to the nodes before this one, and the host's total."""
 
 UNTESTED_CUDA_WARNING = "the cuda backend has never run on a GPU; `make test-gpu` checks it on yours"
 PROBE_WAIT_S = 120

@@ -88,7 +88,10 @@ class HttpServer:
 
     @web.middleware
     async def _track_request(self, request: web.Request, handler: Handler) -> web.StreamResponse:
-        """Marks the request's connection as busy until its reply is written. It ends keep-alive if slots are scarce."""
+        """Marks the request's connection as busy until its reply is written.
+
+        The connection is closed after the reply if the server is stopping, or is near its cap on connections.
+        """
         task = asyncio.current_task()  # It goes on to write the reply.
         assert task is not None
         self._handlers.add(task)

@@ -65,7 +65,7 @@ def run_service(
     name: str, settings_type: type[SettingsT], main: Callable[[SettingsT, StartupReporter], Awaitable[None]]
 ) -> NoReturn:
     """Loads a service's settings from the environment, runs its `main`, and exits the process."""
-    # A signal may end a service at any point. It leaves at most its offloaded pages, which others sweep away.
+    # A signal may end a service at any point. It leaves at most its offloaded pages, which other processes delete.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     faulthandler.enable()
     _raise_file_limit()

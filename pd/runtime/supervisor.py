@@ -16,7 +16,7 @@ from wire.process import ChildProcess, describe_exit
 FIRST_BACKOFF_S = 0.25
 LONGEST_BACKOFF_S = 30.0
 STEADY_S = 10.0
-"""A service that has been ready for this long restarts after the first backoff again."""
+"""Once a service has been ready for this long, its backoff is reset to FIRST_BACKOFF_S."""
 
 DRAIN_GRACE_S = 5.0
 """The time that a service gets beyond its drain timeout, for a router to end the replies that are left."""

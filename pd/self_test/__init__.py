@@ -10,6 +10,6 @@ The first part checks each operation by itself, on every rank:
 The second part, `probe`, runs one prompt through the whole model alone, in chunks and in large batches, and compares
 the bits. It covers what lies between the operations: CUDA graphs, padding and the all-reduce.
 
-A wrong result stops the start-up. Bits that depend on the batch only make the node report `exact: false`.
+A wrong result stops the start-up. If the bits depend on the batch, the node starts but reports `exact: false`.
 Nothing here depends on the cuda backend, so the tests also run it on the CPU.
 """

@@ -36,7 +36,7 @@ _LIKELY_PROBS = (0.10, 0.35, 0.05, 0.30, 0.20)
 """The probabilities of the sampler's five likely tokens, in the order of their ids."""
 
 _TAIL_PROB = 0.003
-# Each cut-off is at least 0.02 of the probability mass away from a boundary between two tokens.
+# Each cut-off and `uniform` lies at least 0.003 of the probability mass from a boundary between two likely tokens.
 _SAMPLING_PARAMS = (
     RowSampling(temperature=1.0, top_k=0, top_p=0.75, uniform=0.9, top_logprobs=3),
     RowSampling(temperature=0.0, top_k=0, top_p=1.0, uniform=0.0, top_logprobs=0),
@@ -318,7 +318,7 @@ def _gated_delta_rule(
 
 
 def _sample(inputs: InputFactory, logits: Tensor, params: list[RowSampling], processed_logits: Tensor | None) -> Run:
-    """Builds logits with five likely tokens, and samples each row with other parameters.
+    """Builds logits with five likely tokens, and samples each row with different parameters.
 
     The results are the ids and the logprobs of each row's token, and of the first row's most likely tokens.
     """

@@ -48,8 +48,8 @@ class SyntheticBatch:
 class InputFactory:
     """Makes random tensors for one backend. Two instances that get the same calls return the same numbers.
 
-    Activations and weights are numbers that the served dtype holds exactly. A backend that rounds its inputs to that
-    dtype then multiplies the same numbers as the reference.
+    Activations and weight matrices are numbers that the served dtype holds exactly. A backend that rounds its inputs to
+    that dtype then multiplies the same numbers as the reference.
 
     `normal`, `uniform`, `integers`, `permutation` and `shared_table` return tensors on the host. The other methods
     return them on the device.
@@ -87,7 +87,7 @@ class InputFactory:
     def matrix(self, like: LinearWeight) -> LinearWeight:
         """Returns weights with the same number of matrices, input features and dtype.
 
-        Large ones lose whole tiles of output features, so that a partial last tile is still tested.
+        Large weights get fewer output features. Only whole tiles are removed, so a partial last tile is still tested.
         """
         count = len(like.data)
         excess = max(0, like.out_features - max(_OUTPUT_TILE, MAX_WEIGHT_ELEMENTS // (count * like.in_features)))

@@ -22,7 +22,7 @@ ROUNDING_EPSILONS = 8
 """The further error, in epsilons of the served dtype, of an operation that rounds intermediate results to it."""
 
 BATCH_SIZES = (64, 160, 544)
-"""The most tokens in each large batch. With one sequence and with one token, they reach every size of matmul tile."""
+"""The token limits of the large batches. These, the one sequence and the single token cover every matmul tile size."""
 
 
 class OperationResult(NamedTuple):
@@ -35,7 +35,8 @@ class OperationResult(NamedTuple):
 def check_operations(device: Device, executor: LocalExecutor, dtype: torch.dtype, limits: BatchLimits) -> list[str]:
     """Checks every call that the model makes, and returns a sentence for each one that is not batch-invariant.
 
-    A wrong result raises StartupError. All ranks must call this together, since it runs one forward pass.
+    A backend that does not claim to be exact gets no such sentences. A wrong result raises StartupError. All ranks must
+    call this together, since it runs one forward pass.
     """
     differences = []
     for call in model_calls(device, executor):
@@ -75,7 +76,7 @@ def check_call(call: TracedCall, device: Device, dtype: torch.dtype, limits: Bat
     expected = case.build(on_host, **call.arguments)(alone)
     run = case.build(InputFactory(device.ops, device.torch_device, dtype, limits.context), **call.arguments)
 
-    # Only the vendor's matmul makes a backend not exact, and it rounds its results to the dtype.
+    # The cuda backend is not exact only if it uses the vendor's matmul, which rounds its results to the dtype.
     rounds = case.rounds_to_dtype or not device.ops.exact
     tolerance = TOLERANCE + (ROUNDING_EPSILONS * torch.finfo(dtype).eps if rounds else 0)
 

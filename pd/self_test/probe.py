@@ -103,7 +103,10 @@ class BatchInvarianceProbe:
         return others
 
     def _fresh_pages(self) -> list[int]:
-        """Returns other pages for each run, so that a run cannot pass by reading the KV that an earlier one wrote."""
+        """Returns new pages for each run, so that a run cannot pass by reading the KV that an earlier one wrote.
+
+        The pages repeat only if the pool is too small for all the runs.
+        """
         first = self._next_page
         self._next_page += pages_for(len(self._prompt), self._plan.layout.page_tokens)
         return [page % self._plan.pages for page in range(first, self._next_page)]

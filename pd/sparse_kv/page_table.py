@@ -77,7 +77,7 @@ class SparsePageTable:
     def swap_out(self, limit: int) -> None:
         """Swaps out and releases up to `limit` dropped pages. If the swap space is full, they stay held.
 
-        The last page goes first, which is the order that the prefix cache prefers.
+        Of pages dropped together the last goes first, so the prefix cache evicts a prefix after what follows it.
         """
         for number in list(islice(reversed(self._pending_swap_out), limit)):
             if number not in self._swapped_out:

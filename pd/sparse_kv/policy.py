@@ -127,7 +127,8 @@ class SparseKVPolicy(StepHook):
     def after_schedule(self, step: Step) -> None:
         """Runs the step through the scorer if a sequence is due for scoring.
 
-        The other long sequences are then scored too, which leaves the steps in between to speculative decoding.
+        The other long sequences are then scored too, up to MAX_SCORED_SEQUENCES in all and the most overdue first.
+        That leaves the steps in between to speculative decoding.
         """
         self._drop_finished()
         for chunk in step.chunks:

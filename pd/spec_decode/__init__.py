@@ -10,5 +10,6 @@
 5. After the engine has committed each root's token, the decoder commits the rest of the accepted path.
 
 There is no rejection sampling. The random number for a token depends only on the seed, the choice and the position, so
-verification samples exactly the token that a non-speculative step would. Drafts affect the speed, and never the output.
+verification samples from given logits exactly the token that a non-speculative step would. With batch-invariant kernels
+the logits are the same too, so drafts affect the speed and never the output.
 """

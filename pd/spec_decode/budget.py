@@ -4,7 +4,8 @@ Time is counted in baseline steps. A baseline step decodes the same number of se
 
 The budget keeps a time credit. A step adds the time that its accepted tokens saved, and subtracts the time that
 drafting and verification added. Drafting goes on only while the credit is positive. Each step also earns
-EXPLORATION_RATE, so drafting is tried again now and then, and over time it can lose at most that fraction.
+EXPLORATION_RATE, so drafting is tried again now and then, and drafts that never pay off cost about that fraction of
+the time in the long run.
 """
 
 from collections import defaultdict, deque
@@ -61,7 +62,7 @@ class AcceptanceRates:
     def update(self, root: DraftNode, sampled: list[int]) -> None:
         """Updates the rates from the tokens that were sampled for one tree.
 
-        Draft tokens that were proposed but not verified count too, so a budget of zero can rise again.
+        Draft tokens that were proposed but not verified count too, so a rate that is too low to be chosen can recover.
         """
         for node, token in root.along(sampled):
             for child in (node.children or {}).values():

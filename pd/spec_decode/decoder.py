@@ -112,7 +112,7 @@ class SpecDecoder(StepHook):
     def before_schedule(self) -> None:
         """Releases the last step's draft allocation.
 
-        This does not happen at the commit, where a fall in the pages held would be reported to the routers as news.
+        This waits until after the commit, because a commit that frees pages sends the routers an extra heartbeat.
         """
         self._scheduler.pool.release(self._allocation.pages)
         self._scheduler.states.release_slots(*self._allocation.slots or ())

@@ -18,7 +18,7 @@ from pd.worker.worker import Worker
 class AuxiliaryModel(Worker):
     """A worker that rank 0 runs alone, on the main worker's cores, with its own pool, runner and scheduler.
 
-    Only the step thread may use it.
+    One thread at a time may use it. Once the node is serving, its forward passes run on the step thread.
     """
 
     def __init__(

@@ -139,7 +139,7 @@ class LocalExecutor:
     def with_query_hook(self, hook: QueryHook) -> Self:
         """Returns an executor over the same pool and buffers, whose forward passes show their queries to the hook.
 
-        On the CPU the hook runs only once, while the pass is captured.
+        A replayed pass does not call the hook again, so the hook does its work through the backend's `host_callback`.
         """
         other = copy.copy(self)
         other._forward = self._device.capture(

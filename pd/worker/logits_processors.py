@@ -16,7 +16,8 @@ from wire.messages import SamplingParams
 
 
 def apply_logits_processors(logits: Tensor, context: LogitsContext) -> None:
-    """Changes one token's logits in place, on their device. The host reads nothing back, so it need not wait."""
+    """Changes one token's logits in place, on their device. It may wait for the grammar mask, but reads nothing back.
+    """
     sampling = context.sampling
     if sampling.logit_bias:
         _add(logits, *context.biases())
@@ -52,7 +53,7 @@ def _penalize(logits: Tensor, sampling: SamplingParams, tokens: NDArray[np.intc]
 
 
 def _count(tokens: NDArray[np.intc]) -> tuple[NDArray[np.int64], NDArray[np.intp]]:
-    """Returns the distinct ids and their counts. Asked for counts, numpy sorts, which is faster than its hashing."""
+    """Returns the distinct ids and their counts. `return_counts` makes numpy sort, which is faster than its hashing."""
     ids, counts = np.unique(tokens, return_counts=True)
     return ids.astype(np.int64), counts
 

@@ -11,7 +11,7 @@ from pd.worker.memory_plan import MemoryPlan
 
 @dataclass(frozen=True)
 class WorkerSpec:
-    """Everything that a Worker is built from. The last three fields are all that the node's role decides."""
+    """Everything that a Worker is built from. Only the last three fields depend on the node's role."""
 
     settings: NodeSettings
     files: ModelFiles

@@ -1,4 +1,4 @@
-"""Loads one rank's shard of the model, and allocates its KV cache. This is where a node first imports torch."""
+"""Loads one rank's shard of the model, and allocates its KV cache. Importing this module imports torch."""
 
 import logging
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""Finds vLLM's Python, and makes pd's packages importable in it without installing or hiding anything."""
+"""Finds vLLM's Python, and makes pd's packages importable in it without installing any or shadowing vLLM's own."""
 
 import importlib
 import os

@@ -31,7 +31,7 @@ kill -TERM 0
 sleep 3
 kill -KILL 0
 """
-"""Waits for the end of its input, however the node dies. It then removes the directory and ends its process group."""
+"""Removes the directory and ends its process group once its input closes, which happens however the node exits."""
 
 
 class VllmLost(StartupError):

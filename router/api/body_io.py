@@ -1,7 +1,8 @@
 """Reads request bodies and writes non-streaming replies, with deadlines and with a bound on their total memory.
 
 Each upload or reply is charged for the bytes that the router holds for it. When the total passes its bound, the oldest
-large ones are dropped. So a stalled client loses its place to later ones, and nothing waits for room.
+large ones are dropped first. So a stalled client is dropped in favour of later ones, and nothing waits for room.
+Replies may exceed their bound for a while, since none is dropped within REPLY_GRACE_S.
 """
 
 import asyncio
@@ -70,7 +71,10 @@ class _BodyBudget:
                 self._trimmer.trim_soon()
 
     def charge(self, pending: _PendingBody, size: int) -> None:
-        """Adds to a body's size, and drops the oldest bodies, large ones first, while the total is over the limit."""
+        """Adds to a body's size, and drops the oldest bodies, large ones first, while the total is over the limit.
+
+        It stops at a body that is still within its grace period, so the total may stay over the limit.
+        """
         if pending.is_dropped:
             return
         pending.size += size

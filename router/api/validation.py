@@ -1,6 +1,6 @@
 """Parses and validates request bodies.
 
-A field is honoured, refused by name, or reported as unknown, but never dropped.
+A field that could change the reply is honoured, refused by name, or reported as unknown, but never ignored silently.
 """
 
 import itertools

@@ -55,7 +55,7 @@ class AdmissionControl:
         nodes = self._registry.ready("decode")
         at_once = sum(node.hello.max_requests for node in nodes)
         if num_placed and self.free_capacity == self._max_queue and all(node.is_empty for node in nodes):
-            at_once = num_placed  # Even the empty KV pools have pages for no more.
+            at_once = num_placed  # The cluster is idle, so its KV pools can never hold more of them at once.
 
         if nodes and num_requests > self._max_queue + at_once:
             message = (

@@ -169,7 +169,10 @@ class CompressionDispatcher:
         job.on_result(result)
 
     def _leave_node(self, job: CompressionJob) -> None:
-        """Cancels the job on its node. That is needed even after a reply, which a repeated command may have crossed."""
+        """Cancels the job on its node.
+
+        That is needed even after a reply, since a repeated command may have reached the node after it replied.
+        """
         node = job.node
         if node is not None:
             job.node = None

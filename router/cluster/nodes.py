@@ -78,7 +78,7 @@ class NodeState:
     heard_at: float
     stats: NodeStats = field(default_factory=NodeStats)
     heartbeats: int = 0
-    others_requests: int = 0  # other routers' requests, and leases in quarantine
+    others_requests: int = 0  # other routers' requests, and ended tenancies that still wait for a writer to stop
     prefixes: set[bytes] = field(default_factory=set)  # the prefix hints: hashes of the pages that it has cached
     incomplete_hint_epoch: int | None = None  # set while `prefixes` lacks some of the node's hints
     assignments: dict[AttemptId, Assignment] = field(default_factory=dict)
@@ -147,7 +147,10 @@ class NodeState:
         return "checking" if self.is_unvalidated else "ready"
 
     def on_heartbeat(self, heartbeat: Heartbeat, now: float) -> None:
-        """Takes over the node's own figures, and stops estimating for the attempts that they include."""
+        """Stores the node's statistics and prefix hints.
+
+        The statistics include the attempts that the heartbeat lists, so the router drops its own estimates for those.
+        """
         self.heartbeats += 1
         self.stats = heartbeat.stats
         self.others_requests = heartbeat.stats.requests - len(heartbeat.attempts)
@@ -255,7 +258,7 @@ class NodePool:
         self.smallest_first = sorted(nodes, key=attrgetter("pool_tokens"))
 
     def record_pick(self, node: NodeState) -> None:
-        """Records that the node got an attempt, and forgets the oldest pick."""
+        """Records that the node got an attempt. The pool remembers only its last PICKS_PER_NODE picks per node."""
         self._recent_picks.append(node)
         node.recent_picks += 1
         node.update_load_score()
@@ -265,7 +268,10 @@ class NodePool:
             earliest.update_load_score()
 
     def shortlist(self, request: Request) -> list[NodeState]:
-        """Returns the least loaded nodes, and the least loaded of those that cache the longest prefix of the prompt."""
+        """Returns the least loaded nodes, and the least loaded of those that cache the longest prefix of the prompt.
+
+        A pool of up to 2 * SHORTLIST nodes is returned whole.
+        """
         if len(self.nodes) <= 2 * SHORTLIST:
             return self.nodes
         lightest = holders = sorted(self.nodes, key=attrgetter("load_score"))
@@ -371,7 +377,7 @@ class NodeRegistry:
         arithmetics = {node.hello.arithmetic_id for node in self.nodes.values()}
         if len(arithmetics) > 1 or not all("exact" in node.capabilities for node in self.nodes.values()):
             offered.discard("exact")
-        # An external engine's KV may stay cached for ever.
+        # KV from an external engine has other bits, and may stay in a prefix cache after that engine has left.
         if any(node.stats.foreign_handoffs for node in self.nodes.values()):
             offered.discard("exact")
         if any(node.hello.compress_above for node in self.ready("prefill")):

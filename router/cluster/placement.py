@@ -1,8 +1,9 @@
 """Chooses the decode node and the prefill node for a request's next attempt.
 
 The decode node is chosen first, as the cheapest one with room (see `NodeState.cost`). It prefills the prompt itself if
-few of its tokens are uncached there. Otherwise the cheapest compatible prefill node with room is added. If there is
-none, the next decode node is considered, and in the end the request waits.
+few of its tokens are uncached there, or if no ready prefill node is compatible with it. Otherwise the cheapest
+compatible prefill node with room is added. If all of those are full, the next decode node is considered, and in the end
+the request waits.
 """
 
 from collections.abc import Callable, Collection, Iterator
@@ -58,7 +59,10 @@ def has_capabilities(decode: NodeState, request: Request) -> bool:
 
 
 def could_ever_serve(decode: NodeState, request: Request) -> bool:
-    """Returns True if the node is capable of the request, and its empty KV pool could hold it to its end."""
+    """Returns True if the node is capable of the request, and its empty KV pool could hold it to its end.
+
+    An open-ended request needs room for only one more token, since its limit shrinks to fit the pool.
+    """
     reply = len(request.generated) + 1 if request.open_ended else request.sampling.max_tokens
     return decode.pool_tokens >= len(request.prompt) + reply and has_capabilities(decode, request)
 

@@ -17,7 +17,7 @@ REMEMBER_S = 600.0
 MAX_SUSPECTS = 10_000
 
 MAX_CRASHES = 3
-"""A prompt that was present at this many crashes is blocked."""
+"""A prompt that was present at this many crashes is blocked, once it is the only earlier suspect at a crash."""
 
 MAX_DECODE_CRASHES = 2
 """The limit is lower for decode nodes, because a cluster can serve without prefill nodes but not without these."""

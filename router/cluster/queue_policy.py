@@ -44,7 +44,10 @@ def try_waiting(queue: RequestQueue, try_start: Callable[[RequestEntry], bool]) 
 
 
 def count_overtakes(queue: RequestQueue, leased: RequestEntry) -> None:
-    """Records that `leased` has overtaken the earlier requests, as far as the oldest LOOK_AHEAD waiting ones."""
+    """Counts one overtake for each request that is ahead of `leased` in the queue, unless it waits for a prefill node.
+
+    It stops after LOOK_AHEAD waiting requests.
+    """
     num_waiting = 0
     for earlier in queue.oldest_first():
         if earlier is leased or num_waiting == LOOK_AHEAD:

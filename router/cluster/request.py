@@ -22,7 +22,7 @@ class FirstTokenTimes:
     leased_at: float
     decode_node: str
     prefill_node: str | None
-    needs_prefill: bool  # False if the decode node had the whole prompt cached
+    needs_prefill: bool  # False if the decode node had all but the prompt's last token cached
     prefilled_at: float | None = None
     waited_s: float = 0.0  # in the prefill node's queue
     transfer_s: float = 0.0  # after the last chunk was computed
@@ -102,7 +102,7 @@ class Generated:
 
 
 Event = Leased | Generated | RequestError
-"""What a request emits. Its last event is an error, or a `Generated` that has a finish reason."""
+"""What a request emits. Unless it is cancelled, its last event is an error or a `Generated` with a finish reason."""
 
 
 @dataclass(eq=False)

@@ -73,7 +73,7 @@ class MemoryReservation:
     def resize(self, size: int) -> None:
         """Sets the reserved size, or raises a 429 if its budget has no room.
 
-        A request that is alone always has room.
+        A request that is alone in its budget always has room, whatever its size.
         """
         self.shrink_by(self.size)
         if size > UNCOUNTED_BYTES:
@@ -115,9 +115,9 @@ class RequestMemory:
 
 
 def tune_malloc() -> None:
-    """Pins two of glibc's thresholds.
+    """Fixes glibc's mmap and trim thresholds.
 
-    It would raise them after each large block, until every thread keeps up to 64 MiB.
+    Otherwise glibc raises them as large blocks are freed, until every thread keeps up to 64 MiB of free memory.
     """
     if _IS_GLIBC:
         _libc.mallopt(_M_MMAP_THRESHOLD, 2**20)

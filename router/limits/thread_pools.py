@@ -21,8 +21,8 @@ POOL_SIZES = ((32 * 2**10, 2), (256 * 2**10, 2), (math.inf, 1))
 """For each pool, the largest work that it takes in bytes, and its number of threads."""
 
 _DELAY_S_PER_BYTE = 4e-6
-"""Within a pool, work is queued as if it had arrived this much later. Smaller work overtakes larger, but not for
-ever."""
+"""Within a pool, work is queued as if it had arrived this much later for each of its bytes. So smaller work overtakes
+larger work, but cannot starve it."""
 
 Result = TypeVar("Result")
 
@@ -35,7 +35,7 @@ class SizedThreadPools:
         self._trimmer = trimmer
 
     async def run(self, size: int, work: Callable[[], Result], arrived_at: float) -> Result:
-        """Runs `work` in the pool for its size, and returns its result.
+        """Runs `work` in the pool for its size, or on the event loop up to INLINE_BYTES, and returns its result.
 
         `arrived_at` is when the request arrived, so that its next piece of work goes before those of later requests.
         Work that is cancelled while it waits is not run.

@@ -98,7 +98,7 @@ class LoadHistory:
     def busy(self, node: NodeState) -> float:
         """Returns the share of time that the node spent in steps.
 
-        It is capped, since a long step is reported whole at its end.
+        The share is capped at 1, since a node reports all of a long step's time when that step ends.
         """
         return min(1.0, self._rate(node, lambda stats: stats.busy_s))
 

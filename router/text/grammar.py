@@ -15,7 +15,7 @@ MAX_ENUM_VALUES = 10_000
 MAX_SOURCE_CHARACTERS = 2**20
 
 _JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": ", "coerce_one_of": True}
-"""Fixes the JSON's white space. If it were free, a model could emit nothing else until it ran out of tokens."""
+"""Fixes the JSON's white space. Otherwise a model could generate only white space until it reached its token limit."""
 
 _NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": False}
 _KEYWORDS_WITH_NAMED_SCHEMAS = ("properties", "patternProperties", "dependentSchemas", "$defs", "definitions")
@@ -104,7 +104,7 @@ def _tool_call_rule(rule: str, tool: Tool) -> str:
     schema: dict[str, Any] = {"type": "object"} | tool.parameters if tool.parameters else _NO_PARAMETERS
     if schema["type"] != "object":
         raise invalid("tools", f"the parameters of `{tool.name}` in `tools` should have the type object")
-    if "properties" in schema:  # A function takes no argument that it does not list.
+    if "properties" in schema:  # Unlisted arguments are forbidden, unless the schema sets `additionalProperties`.
         schema = _NO_PARAMETERS | schema
     return f'{rule}: {head} {rule}_arguments "}}"\n{rule}_arguments: {_json_rule(schema, "tools")}'
 

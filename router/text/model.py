@@ -73,7 +73,10 @@ class ModelTokenizer:
         return template.render(chat)
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        """Tokenizes a text. One that could not fit the context even in the longest tokens is refused first."""
+        """Tokenizes a text.
+
+        It first refuses a text that would exceed the context even if each token were the vocabulary's longest.
+        """
         if len(text) > self.max_model_len * self.vocabulary.longest_token:
             message = f"This model's maximum context length is {self.max_model_len} tokens. "
             raise RequestError(400, f"{message}The prompt has {len(text)} characters.", code="context_length_exceeded")

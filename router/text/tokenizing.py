@@ -12,14 +12,16 @@ ALWAYS_TOKENIZED_BYTES = 2**20
 """A text of up to this size is not counted first. /tokenize can count it even if it does not fit the context."""
 
 MAX_BYTES_PER_TOKEN = 32
-"""A longer text may have so many bytes for each token of the context. Prose has 4, and only long runs of one
-character have more. Without this bound, 8 MB of spaces would fit a context of 131,072 and take 700 MB to tokenize."""
+"""A text over ALWAYS_TOKENIZED_BYTES may have at most this many bytes for each token of the context. Prose has about 4
+bytes per token, and only long runs of one character exceed the bound. Without it, 8 MB of spaces would fit a context of
+131,072 tokens and take 700 MB to tokenize."""
 
 WINDOW_CHARACTERS = 2**16
 
 _MARGIN = 1.25
 _TOKENS_PER_CUT = 64
-"""An allowance for the tokens that a cut adds to a window. With the margin, it is far more than enough."""
+"""An allowance for the tokens that a cut adds to a window. With _MARGIN, it keeps a text that fits from being
+refused."""
 
 
 def tokenize(model: ModelTokenizer, text: str, add_special_tokens: bool) -> list[int]:

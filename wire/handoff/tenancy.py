@@ -4,7 +4,7 @@ A tenancy is the KV memory that is preallocated for one attempt. Its life goes l
 
 1. The router reserves it. It takes a slot and that slot's next generation, which together make its id, so a late
    message for an earlier tenant of the slot matches nothing.
-2. Each writer (a pair of a prefill rank and a decode rank) asks to be admitted. From then on it is *live*: it may
+2. Each writer (a pair of a prefill rank and a decode rank) asks to be admitted. Once admitted it is *live*: it may
    write to the pages at any moment, until it says Done or Stopped, or its link goes down.
 3. Writers announce spans of tokens in order, each with a checksum, and the node verifies the bytes that arrived.
 4. Once every expected writer is done and every span is verified, the tenancy is complete, and the sequence may run.
@@ -12,8 +12,8 @@ A tenancy is the KV memory that is preallocated for one attempt. Its life goes l
    Otherwise it repeats Cancel, then fences (forcibly closes) the writers' links, and holds the pages until the last
    writer is gone.
 
-The invariant is that pages are neither used nor freed while a writer is live. Time alone never frees a page, because
-a paused writer would wake and finish its copy into another sequence's KV.
+The invariant is that pages are neither used nor freed while a writer is live. No timeout overrides this, because a
+paused writer could wake and finish its copy into another sequence's KV.
 
 `TRANSITIONS` lists every change of state, as docs/internals/protocol.md does. The state machine has no I/O and no
 clock: its caller passes the time in, and performs whatever each call appends to `effects`.
@@ -387,7 +387,7 @@ class Tenancies:
         return None
 
     def _on_span(self, tenancy: Tenancy, writer: AdmittedWriter, message: Written | Done, now: float) -> None:
-        """Has an announced span verified, or fails the tenancy if the span is not the one that was due."""
+        """Starts to verify an announced span. A repeat is ignored, and a span out of order fails the tenancy."""
         span = Span(message.start, message.end, last=isinstance(message, Done))
         if span.last:
             self.effects.append(ReplyToWriter(writer.peer, Received(writer_id=writer.writer_id)))

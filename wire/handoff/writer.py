@@ -118,7 +118,11 @@ class WriterStateMachine:
         self._write_next()
 
     def on_message(self, message: ToWriter, now: float) -> None:
-        """Handles a decode node's message. One that does not fit the phase is late or repeated, and is ignored."""
+        """Handles a decode node's message.
+
+        Cancel and a final rejection stop the writer in any phase. Any other message that does not fit the phase is late
+        or repeated, and is ignored.
+        """
         match message:
             case Accepted() if self.phase in (WriterPhase.ADMITTING, WriterPhase.BACKING_OFF):
                 self.phase = WriterPhase.WRITING

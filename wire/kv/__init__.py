@@ -7,6 +7,6 @@
 - `memory`: the pool that those offsets point into, in the host's memory or on a GPU.
 - `checksum`: the hashes that the writer takes of its source ranges, and the receiver of its target ranges.
 
-Both sides list the ranges in the same order, so the two checksums agree exactly when the same bytes arrived. A
+Both sides list the ranges in the same order, so the two checksums agree if the same bytes arrived. A
 transport sees only ranges and memory, which is why a new model needs no change to any transport.
 """

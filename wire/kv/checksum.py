@@ -1,4 +1,4 @@
-"""The two checksums that verify a KV transfer, computed over host memory. Both guard against accidents alone.
+"""The two checksums that verify a KV transfer, computed over host memory. They detect corruption, but not tampering.
 
 Two host pools use XXH3. If either pool is on a GPU, both sides use a weighted sum, which a GPU can add up in parallel.
 For that sum, the ranges are laid end to end and read as little-endian 32-bit words, in lines of `LINE_WORDS`. The sum

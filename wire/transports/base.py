@@ -58,7 +58,7 @@ class Binding:
 class LinkEvents:
     """The callbacks by which a listener reports, by name, that a link has come up or gone down.
 
-    Each is called on a transport's thread, once for each link. After `down` the link writes no byte.
+    Each is called on a transport's thread, once for each link that comes up. After `down` the link writes no byte.
     """
 
     up: Callable[[str], None]

@@ -21,7 +21,8 @@ FIELD_BYTES = 32
 
 MAX_HANDSHAKES = 128
 MIN_SLOT_S = 0.25
-"""A connection holds its slot for this long unless it proves the key, so a port takes at most 512 others a second."""
+"""A connection that does not prove the key holds its slot for at least this long. So a port takes at most 512 such
+connections a second."""
 
 
 def handshake_as_writer(connection: socket.socket, transport: str, key: str, link: str, deadline: float) -> None:

@@ -1,8 +1,8 @@
 """The `shm` transport, between processes of one Linux host: the writer maps the receiver's pool and copies into it.
 
 The pool's descriptor is passed over a Unix socket in the abstract namespace, so there is no file to leave behind.
-Nothing can stop a writer from outside. The socket's end of file says that it has unmapped the pool or died, and only
-that ends a link.
+The receiver cannot take the mapping back. So a link ends only when the writer's end of the socket closes, which means
+that the writer has unmapped the pool or died.
 """
 
 import mmap

@@ -2,8 +2,8 @@
 
 1. The writer connects, TLS starts if the transport uses it, and both ends prove the key.
 2. The transport sets itself up, for example by passing the pool's descriptor or a remote key.
-3. The receiver, the writer and the receiver again send OK. Before its second OK, the receiver reports the link as up.
-4. The receiver serves the link on a thread of its own. Once it can write no more, that thread reports it as down.
+3. The receiver sends OK, and the writer answers OK. The receiver then reports the link as up, and sends a last OK.
+4. The receiver serves the link on a thread of its own. That thread reports it as down once no byte can arrive on it.
 
 During set-up either end may send REFUSED and a cause in place of OK.
 """
@@ -142,7 +142,7 @@ class SocketLink(Link):
             raise LinkError("the link has ended")
 
     def is_open(self) -> bool:
-        """Returns whether the link is still up. A receiver sends nothing unasked, so anything to read is the end."""
+        """Returns whether the link is still up. A receiver only sends replies, so a readable socket means it ended."""
         if self._socket.fileno() < 0:
             return False
         readable = select.poll()

@@ -8,7 +8,7 @@ import time
 from wire.transports.base import Binding
 
 BACKLOG = 1024
-"""A flooded port works through this many connections well within a writer's wait for its handshake."""
+"""The listen backlog. Even a flooded port accepts this many connections before a writer's handshake times out."""
 
 KEEPALIVE = {"TCP_KEEPIDLE": 30, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 3}
 """An idle link to a host that has vanished ends after a minute, and gives back its thread and registration."""

@@ -25,7 +25,8 @@ from wire.transports.tls import TlsServer, accept_tls, connect_tls
 
 MAX_FRAME_RANGES = 65_536
 MAX_SEND_BYTES = 4 * 2**20
-"""The most for one `send`. The socket's timeout is for each call, and TLS may send everything before it returns."""
+"""The most bytes for one `send`. The socket's timeout applies to each call, and under TLS a call may not return until
+it has sent all its bytes, so a larger one could time out while it is making progress."""
 
 _HEADER = struct.Struct("<QQQ")  # slot, generation, count of ranges
 _WORD = np.dtype("<i8")
@@ -132,7 +133,7 @@ class TcpListener(SocketListener):
     def revoke(self, tenancy_id: TenancyId) -> None:
         """Withdraws the tenancy's grant, and waits for any read into the pool that is under way."""
         if grant := self._grants.pop((tenancy_id.slot, tenancy_id.generation), None):
-            grant.revoked = True  # Set first, or a reader that never runs dry could keep taking the lock.
+            grant.revoked = True  # Set first, or a reader that always has data could keep taking the lock.
             with grant.lock:
                 pass
 

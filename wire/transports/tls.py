@@ -73,7 +73,7 @@ def _fingerprint(certificate_der: bytes) -> str:
 
 def _self_signed() -> tuple[bytes, bytes]:
     """Returns a new certificate and its private key, both as PEM."""
-    # Writers import this module too, and those inside vLLM may not have the package.
+    # This import is local because writers import this module too, and those inside vLLM may lack `cryptography`.
     from cryptography import x509
     from cryptography.hazmat.primitives import hashes, serialization
     from cryptography.hazmat.primitives.asymmetric import ec
@@ -95,7 +95,10 @@ def _self_signed() -> tuple[bytes, bytes]:
 
 @contextlib.contextmanager
 def _as_file(content: bytes) -> Iterator[str]:
-    """Yields the path of a pipe that holds a few hundred bytes. The ssl module loads keys only from paths."""
+    """Yields the path of a pipe that holds `content`, since the ssl module loads keys only from paths.
+
+    The content must fit the pipe's buffer, as a key or a certificate of a few hundred bytes does.
+    """
     source, sink = os.pipe()
     try:
         with os.fdopen(sink, "wb") as file:

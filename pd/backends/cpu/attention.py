@@ -36,7 +36,7 @@ from pd.backends.cpu.tiles import (
 )
 from pd.backends.cpu.vectors import LANES, load, prefetch, store
 
-KEYS_AT_ONCE = TRANSPOSED_ROWS  # They must lie in one page.
+KEYS_AT_ONCE = TRANSPOSED_ROWS  # Keys that are loaded together must lie in one page.
 BLOCK_M = 192  # the queries of a task, rounded down to whole tokens
 
 
@@ -87,7 +87,7 @@ def paged_attention(ops: CpuKernelLauncher, queries: Tensor, keys: Tensor, value
         out_stride=out.stride(0),
     )
     # The KV buffer holds a block's keys as [4 panels, head size, 16], and then its values as [BLOCK_N, padded size].
-    # They take turns, since L1 has no room for both.
+    # The values overwrite the keys, since the L1 cache has no room for both.
     scratch = state_floats(args.task_tokens * group_size, args.padded_size) + BLOCK_N * args.padded_size
     call = KernelCall(_paged_attention, args, task_rows=1, parts=num_kv_heads, scratch_floats=scratch)
     ops.launch(call, len(queries))
@@ -111,7 +111,7 @@ def _prefetch_rows(args: PagedAttentionArgs, rows: Floats) -> None:
 def _load_keys(
     args: PagedAttentionArgs, state: SoftmaxState, pages: Ints, kv_head: int, start: int, seq_len: int
 ) -> None:
-    """Converts a block's keys to float32 panels. What lies past the sequence's end comes along, and is masked later."""
+    """Converts a block's keys to float32 panels. Slots past the sequence's end may be copied too, and are masked."""
     for key in range(0, min(BLOCK_N, seq_len - start), KEYS_AT_ONCE):
         offset = _kv_offset(args, pages, kv_head, start + key)
         _prefetch_rows(args, args.values + offset)
@@ -183,7 +183,7 @@ def _decode_block(
     head_size = args.head_size
     per_word = args.line_size // LANES  # the cache's elements in four bytes
     visible = min(BLOCK_N, seq_len - start)
-    lines = head_size // per_word  # of a panel of keys
+    lines = head_size // per_word  # the number of lines in a panel of keys
     prefetch_limit = (seq_len - 1) // LANES * LANES
 
     # Transpose the keys into panels.
@@ -226,7 +226,10 @@ def _decode_block(
 def _paged_attention(
     args_ptr: Pointer[PagedAttentionArgs], row: int, row_end: int, kv_head: int, scratch: Floats
 ) -> None:
-    """Attends for one KV head and a run of tokens. It is called for each row, and only a run's first row works."""
+    """Computes attention for one KV head and a run of tokens.
+
+    It is called for each row, and returns at once unless the row starts a run.
+    """
     args = args_ptr[0]
     seq = args.seq_ids[row]
     if (row - args.query_start_loc[seq]) % args.task_tokens != 0:

@@ -105,8 +105,9 @@ def _convolve_row(args: CausalConvArgs, row: int, head: int) -> None:
 
 
 def _causal_conv1d(args_ptr: Pointer[CausalConvArgs], row_start: int, row_end: int, head: int, scratch: Floats) -> None:
-    """Convolves one head of some rows. The task with a root chain's last row also does the branches that read its
-    state.
+    """Convolves one head of some rows.
+
+    The task that has a root chain's last row also computes that chain's branches, since they read its new state.
     """
     args = args_ptr[0]
     for row in range(row_start, row_end):
@@ -225,8 +226,9 @@ def _delta_rule_step(
 def _gated_delta_rule(
     args_ptr: Pointer[DeltaRuleArgs], row_start: int, row_end: int, head: int, scratch: Floats
 ) -> None:
-    """Runs one head of one sequence and its branches. It is called for each row, and only a root chain's first row
-    works.
+    """Runs the recurrence for one head of one sequence and its branches.
+
+    It is called for each row, and returns at once unless the row starts a sequence that is not a branch.
     """
     args = args_ptr[0]
     root_seq = args.seq_ids[row_start]

@@ -36,7 +36,7 @@ def load_or_compile(function: Callable[..., None], signature: Any, options: dict
     compiled._cache = _KernelCacheEntry(path, key)
     try:
         directory.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with FileLock(directory / "lock", timeout=COMPILE_WAIT_S):  # A second node need only wait for the first.
+        with FileLock(directory / "lock", timeout=COMPILE_WAIT_S):  # Other nodes wait, then load the result.
             compiled.compile()
     except OSError as error:
         cause = error.strerror or error

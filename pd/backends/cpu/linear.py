@@ -24,9 +24,9 @@ class LinearArgs(NamedTuple):
     With int8 weights the input is int16, and an output is their integer product times its row's and column's scales.
     """
 
-    x: Floats  # [rows, in_features]
+    x: Floats  # [rows, in_features], or [rows, heads * in_features] for batched_linear
     x_stride: int
-    out: Floats  # [rows, out_features]
+    out: Floats  # [rows, out_features padded to whole tiles], or [rows, heads * out_features] for batched_linear
     out_stride: int
     residual: Floats  # [rows, residual_width]
     residual_stride: int
@@ -44,7 +44,7 @@ class LinearArgs(NamedTuple):
     scales: Floats  # [stack, num_tiles * 64]
     up_scales: Floats  # likewise
     has_runs: int
-    runs: Ints  # [rows, 2]: the length of the run that starts at this row, or 0, and that run's index in the stack
+    runs: Ints  # [rows, 2]: the length of the run that starts at this row, or 0, and its matrix's index in the stack
 
 
 def linear(

@@ -48,7 +48,7 @@ class MLAArgs(NamedTuple):
     page_tokens: int
     latent_size: int
     rotary_size: int
-    padded_size: int  # of both parts together, rounded up to whole tiles
+    padded_size: int  # latent_size + rotary_size, rounded up to whole tiles
     num_heads: int
     scale: float
 
@@ -101,7 +101,7 @@ def _to_float32(source: Floats, size: int, target: Floats) -> None:
 
 @inline
 def _to_panels(rows: Floats, stride: int, num_rows: int, size: int, panels: Floats) -> None:
-    """Transposes rows into panels. Rows past `num_rows` come along, up to a multiple of eight."""
+    """Transposes rows into panels. It rounds `num_rows` up to a multiple of eight, and so may read extra rows."""
     for key in range(0, num_rows, TRANSPOSED_ROWS):
         panel, column = divmod(key, LANES)
         for index in range(0, size, LANES):

@@ -1,8 +1,9 @@
 """Mixture of experts: top-k routing, and the experts' MLPs as grouped matmuls.
 
 A pair is a token and one expert that it is routed to. `fused_moe` sorts the pairs by expert, copies each token to its
-pairs (permute), runs the MLPs, and adds the results back (unpermute). Each selected expert's weights are thus read
-once, and no other's at all. A token's results are added in the order of its top-k, whatever else is in the batch.
+pairs (permute), runs the MLPs, and adds the results back (unpermute). A selected expert's weights are thus read once
+for every _MAX_RUN_PAIRS of its pairs, and the other experts' weights are not read. A token's results are added in the
+order of its top-k, whatever else is in the batch.
 """
 
 import math
@@ -206,7 +207,7 @@ def _sort_pairs(args_ptr: Pointer[MoESortArgs], row_start: int, num_pairs: int, 
         if 0 <= expert < args.num_local_experts:
             counts[expert] += 1
 
-    next_index = counts  # Each count gives way to the expert's next free index.
+    next_index = counts  # Each count is overwritten with the expert's next free index.
     start = 0
     for expert in range(args.num_local_experts):
         end = start + counts[expert]

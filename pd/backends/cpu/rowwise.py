@@ -28,7 +28,7 @@ from pd.backends.cpu.vectors import (
 TASK_ROWS = 16
 
 _MAX_INT16 = 32_766
-_MAX_ABS_SUM = 2**24  # of a quantized row: times 127, it still fits an int32
+_MAX_ABS_SUM = 2**24  # the limit on a quantized row's sum of magnitudes; times 127, it still fits an int32
 _MIN_SCALE = 1e-30
 
 
@@ -81,7 +81,7 @@ def _convert(args_ptr: Pointer[RowwiseArgs], row_start: int, row_end: int, part:
 def quantize_rows(ops: CpuKernelLauncher, x: Tensor) -> tuple[Tensor, Tensor]:
     """Quantizes each row to int16. Returns the rows, and [tokens, 16] with each row's scale in every lane.
 
-    A scale is the smallest with which no dot product of the row with int8 weights can overflow an int32.
+    A scale is large enough that the row fits in int16, and that its dot product with int8 weights fits in int32.
     """
     scales = ops.empty(len(x), LANES)
     return _map_rows(ops, _quantize_rows, x, scales, torch.int16), scales
@@ -182,7 +182,7 @@ def _silu_gate(args_ptr: Pointer[RowwiseArgs], row_start: int, row_end: int, par
 
 
 def apply_rope(ops: CpuKernelLauncher, x: Tensor, cos_sin: Tensor, head_size: int) -> Tensor:
-    assert cos_sin.stride(0) == cos_sin.shape[1] <= head_size  # The kernel takes the stride for the rotary size.
+    assert cos_sin.stride(0) == cos_sin.shape[1] <= head_size  # The kernel uses the stride as the rotary size.
     return _map_rows(ops, _apply_rope, x, cos_sin, size=head_size)
 
 

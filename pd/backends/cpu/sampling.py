@@ -38,7 +38,7 @@ class SampleArgs(NamedTuple):
 
 
 def scratch_floats(vocab_size: int) -> int:
-    """Returns room for three padded rows: the logits, the weights, and the ones that top-k counts."""
+    """Returns room for three padded rows: the logits, the weights, and a row of 1.0 for top-k to count."""
     return 3 * (vocab_size + _BLOCK)
 
 
@@ -84,7 +84,8 @@ def _keep_top(logits: Floats, size: int, row_max: float, amounts: Floats, goal: 
         if weights[token] > 0 and logits[token] < low:
             low = np.float32(logits[token])
 
-    # Tokens from `high` up fall short of the goal. When the two are neighbours, `low` is the last logit kept.
+    # The tokens at or above `high` fall short of the goal. Once `low` and `high` are adjacent floats, `low` is the
+    # lowest logit that is kept.
     high = np.float32(row_max + max(1.0, abs(row_max)))
     middle = np.float32(low / 2 + high / 2)
     while low < middle < high:

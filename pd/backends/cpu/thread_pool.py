@@ -2,7 +2,7 @@
 
 A pool thread stays in compiled code from one step to the next, and sleeps when no step comes. Nodes on one host lend
 each other their idle cores (see `pd.runtime.cpu_sharing`). A thread on a borrowed core reads the nodes' busy flags
-before each range of tasks, and leaves as soon as the lender has work.
+before each range of tasks, and leaves the run once this node's share of the cores no longer includes it.
 """
 
 import functools

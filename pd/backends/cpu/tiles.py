@@ -88,7 +88,8 @@ def emit_dot(builder: Any, left: Any, right: Any, addend: Any) -> Any:
 
 def _emit_int16_dot(builder: Any, left: Any, right: Any, addend: Any) -> Any:
     """Emits a dot product of int16 pairs, into lanes that hold int32. Without VNNI, LLVM picks the instructions."""
-    if has_integer_dot():  # No sum saturates, but for Intel LLVM would split the other form in two.
+    if has_integer_dot():
+        # No sum saturates. The saturating instruction is used because on Intel, LLVM splits the plain one in two.
         operands = builder.bitcast(addend, WORDS), left, right
         return builder.bitcast(emit_call(builder, "llvm.x86.avx512.vpdpwssds.512", WORDS, *operands), FLOATS)
 
@@ -149,10 +150,10 @@ class _MatmulEmitter:
         non_temporal = False
         if self.prefetch_offset is not None:
             prefetch_offset = self.prefetch_offset, 1
-        elif len(panels) > 1:  # Several streams keep memory busy by themselves.
+        elif len(panels) > 1:  # Several panels are read at once, so a short prefetch distance keeps memory busy.
             prefetch_offset = _PREFETCH_LINES, self.panels.line_stride
             non_temporal = rows < TILE_ROWS and prefers_non_temporal_prefetch()
-        else:  # A lone stream computes for longer, so it looks a whole panel ahead.
+        else:  # A pass over one panel does more arithmetic for each line, so it prefetches a whole panel ahead.
             prefetch_offset = self.panels.lines, self.panels.line_stride
         with cgutils.for_range(builder, self.panels.lines) as loop:
             lines = [self.address(start, (loop.index, self.panels.line_stride)) for start in starts]

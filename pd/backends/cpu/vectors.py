@@ -283,7 +283,7 @@ def silu(value: Vector) -> Vector:
 
 @inline
 def small_exp(power: Vector) -> Vector:
-    """Returns e to a power of up to 88, within 3e-7.
+    """Returns e to a power of up to 88, with a relative error of at most 3e-7.
 
     The result is exactly 1 at 0. It is 0 below -80, which keeps slow subnormals out of sums.
     """

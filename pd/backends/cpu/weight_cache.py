@@ -179,9 +179,10 @@ class PackedWeightCache:
                 data = piece.flatten().view(torch.uint8).numpy().data
                 checksum.update(data)
                 file.write(data)
-            file.truncate(max(HUGE_PAGE, 1 << file.tell().bit_length()))  # A hole, so that few mappings are needed.
+            # The file grows sparsely to a power of two, so that it seldom needs to be mapped again.
+            file.truncate(max(HUGE_PAGE, 1 << file.tell().bit_length()))
             os.fsync(file.fileno())
-            if hasattr(os, "posix_fadvise"):  # Writing has cached it in small pages.
+            if hasattr(os, "posix_fadvise"):  # Evict the small pages that writing left, so huge pages can be used.
                 os.posix_fadvise(file.fileno(), start // HUGE_PAGE * HUGE_PAGE, 0, os.POSIX_FADV_DONTNEED)
             return file.tell()
 

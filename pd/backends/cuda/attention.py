@@ -88,7 +88,7 @@ def paged_attention(ops: TritonLauncher, queries: Tensor, keys: Tensor, values: 
         DTYPE=tl.constexpr(TRITON_DTYPES[ops.dtype]),
     )
 
-    # A query of up to `short_query_len` tokens fits in one tile, whose KV splits are shared by `split_programs`.
+    # A query of up to `short_query_len` tokens fits in one tile. `split_programs` programs share its KV splits.
     num_seqs = min(num_tokens, len(batch.query_start_loc) - 1)
     short_query_len = min(num_tokens, block_m // group_size, max(1, _SCRATCH_TOKENS // num_seqs))
     max_segments = ceil_div(batch.page_table.shape[1] * page_tokens, SEGMENT_TOKENS.value)

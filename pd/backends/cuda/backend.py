@@ -49,7 +49,10 @@ class CudaBackend(TritonLauncher, Backend):
         self.arithmetic_id = "-".join(parts)
 
     def progress(self) -> int:
-        """Returns the number of launches. The host is at most one step ahead, so it stops when the device does."""
+        """Returns the number of `launch` calls and graph replays so far.
+
+        The host is at most one step ahead of the device, so the count stops rising if the device hangs.
+        """
         return self.launches
 
     def load_floats(self, read: Callable[[], Tensor | NDArray[np.float32]]) -> Tensor:

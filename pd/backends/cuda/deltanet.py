@@ -230,7 +230,11 @@ def _delta_rule_kernel(
 
 @triton.jit
 def _softplus(x: tl.tensor) -> tl.tensor:
-    """Returns `log(1 + exp(x))`. A slow decay needs digits that adding one would round away, so a series gives them."""
+    """Returns `log(1 + exp(x))`.
+
+    A series replaces the logarithm where `exp(-abs(x))` is small. Adding it to one would round away digits that a head
+    with a slow decay needs.
+    """
     small = tl.exp(-tl.abs(x))
     series = small * (1 - small * (1 / 2 - small * (1 / 3 - small / 4)))
     return tl.maximum(x, 0.0) + tl.where(small < 1 / 32, series, tl.log(1 + small))

@@ -118,7 +118,7 @@ class GpuDevice(TritonDevice):
 
 
 def count_gpus() -> int:
-    """Returns the number of visible GPUs, or raises StartupError if there is none. The interpreter has any number."""
+    """Returns the number of visible GPUs, or raises StartupError if there is none. The interpreter reports 1,024."""
     if triton.knobs.runtime.interpret:
         return 2**10
     if not torch.cuda.is_available():

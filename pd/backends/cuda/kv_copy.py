@@ -26,9 +26,9 @@ _ENTRY_FIELDS = tl.constexpr(4)
 class _RangeTable(NamedTuple):
     """The ranges of one launch, on the device."""
 
-    entries: Tensor  # [ranges, 4]: the first block, and in units the length, the source offset and the target offset
+    entries: Tensor  # [ranges, 4]: the first block, then the length, source offset and target offset in units
     num_blocks: int
-    unit_words: int  # a whole vector if every range is aligned to one, so that the compiler moves whole vectors
+    unit_words: int  # the words in a unit: one, or a vector's if all ranges are aligned, so that loads are vectorized
 
 
 def copy(source: Tensor, target: Tensor, copies: Copies) -> None:

@@ -1,7 +1,8 @@
 """Launches Triton kernels on one device, and defines the tuples in which tensors reach them.
 
 No operation waits for the device, and grids and allocations follow from shapes alone, so a CUDA graph can capture any
-of them. Kernels never specialize on the number of tokens, so a new batch size compiles nothing.
+of them. Kernels never specialize on the number of tokens. A new batch size compiles something only if it selects
+another of a matmul's few configurations, such as a larger tile.
 A kernel's argument may be None, but a field of a tuple may not: Triton 3.6 cannot compile that.
 """
 

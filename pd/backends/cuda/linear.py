@@ -67,7 +67,11 @@ def vendor_swiglu_linear(x: Tensor, gate: LinearWeight, up: LinearWeight) -> Ten
 
 
 def _split_k(weight: LinearWeight) -> int:
-    """Returns the number of splits along K: the largest power of two that a small batch needs to fill the GPU."""
+    """Returns the number of splits along K, which is a power of two.
+
+    It is the largest that gives a small batch at most _PROGRAMS_TO_FILL_GPU programs, and each split a multiple of 64
+    features and at least _MIN_SPLIT_FEATURES. It is 1 if no split meets those limits.
+    """
     programs = ceil_div(weight.out_features, _SMALL_BATCH_TILE.block_n)
     split_k = 1
     while (

@@ -19,7 +19,7 @@ from pd.backends.cuda.launcher import TritonLauncher, ceil_div, next_power_of_2
 from pd.backends.cuda.sampling import SCAN_BLOCK, SCAN_WARPS, select_top_k
 
 _SCRATCH_FLOATS = 2**26
-"""A batch is launched in slices whose scratch memory has this size. A slice always has at least one token."""
+"""A batch is launched in slices that need at most this much scratch memory, unless a single token needs more."""
 
 _SEGMENT_KEYS = tl.constexpr(512)
 _NUM_KV_SPLITS = tl.constexpr(32)

@@ -29,7 +29,7 @@ _BLOCK_K_BYTES = 128
 class WeightStack(NamedTuple):
     """A kernel argument for weights shaped [matrices, N, K].
 
-    FP8 weights have one scale for each block of [scale_block_n, scale_block_k]. For other weights both sides are 0.
+    FP8 weights have one scale for each block of [scale_block_n, scale_block_k]. For other weights both fields are 0.
     """
 
     ptr: Tensor

@@ -34,7 +34,10 @@ DIALS_AT_ONCE = 64
 
 
 def check_host(members: tuple[MemberSpec, ...], *, is_idle: bool) -> str:
-    """Checks that the host has the model, the device, the memory and a transport for its members. Returns a summary."""
+    """Checks that the host has the model, the device, the memory and a transport for its members. Returns a summary.
+
+    Of the model it checks the config, and the tokenizer if the host has a router. It does not look for the weights.
+    """
     settings = members[0].settings(ProcessSettings)
     if settings.model.startswith(".") and not Path(settings.model).is_dir():
         raise StartupError(

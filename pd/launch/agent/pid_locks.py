@@ -50,7 +50,10 @@ class PidLocks:
 
 
 def end_processes(processes: Iterable[psutil.Process], first: signal.Signals, wait_s: float = END_WAIT_S) -> None:
-    """Signals the processes, and returns once they and their descendants are gone. What outlasts the wait is killed."""
+    """Signals the processes, waits up to `wait_s` for them to exit, and then kills what is left of them.
+
+    Their descendants are killed too. It then waits up to END_WAIT_S for all of them to be gone.
+    """
     parents = list(processes)
     descendants = []
     for process in parents:
@@ -72,7 +75,11 @@ def _wait_for_exit(processes: list[psutil.Process], wait_s: float) -> None:
 
 
 def _is_alive(process: psutil.Process) -> bool:
-    """True unless the process has exited. A zombie holds no port or lock, and a container's init may never reap it."""
+    """True unless the process has exited.
+
+    A zombie counts as exited once its other threads have ended, since it then holds no port or lock, and a container's
+    init may never reap it.
+    """
     try:
         return process.is_running() and (process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1)
     except psutil.NoSuchProcess:

@@ -94,7 +94,10 @@ def _exit_with_agent_unless_detached(agent: _ChannelToAgent) -> None:
 
 
 def _supervise(member: MemberSpec, directory: Path, agent: _ChannelToAgent) -> AgentEvent | None:
-    """Runs the member until it has drained. If its first start fails, returns why: a restart would only fail again."""
+    """Keeps the member running until SIGTERM, and then drains it.
+
+    If its first start fails, this returns the failure instead, since a restart would only fail again.
+    """
     settings = member.settings(ProcessSettings)
     configure_logging("supervisor", settings.model_copy(update={"log_level": "info"}))
     with cleanup_on_exit(member.settings(EngineSettings)), Supervisor(directory / "cores") as supervisor:

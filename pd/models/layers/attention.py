@@ -66,8 +66,8 @@ class AttentionConfig(DecoderConfig):
 class Attention:
     """One rank's heads of a grouped-query attention layer.
 
-    `qkv_bias` adds biases to the projections, `qk_norm` applies RMSNorm to each query and key head, and `output_gate`
-    multiplies each head's output by a sigmoid gate that q_proj computes.
+    `qkv_bias` adds biases to the query, key and value projections. `qk_norm` applies RMSNorm to each query and key
+    head. `output_gate` multiplies each head's output by a sigmoid gate that q_proj computes.
     """
 
     def __init__(

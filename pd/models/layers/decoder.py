@@ -139,7 +139,7 @@ class MTPLayer:
         self.ops = loader.ops
         self.token_norm = config.norm(loader, names.token_norm)
         self.hidden_norm = config.norm(loader, names.hidden_norm)
-        # eh_proj takes the embedding and the hidden state side by side. Its two halves need no concatenation.
+        # eh_proj takes the concatenated embedding and hidden state. Loading it as two matrices avoids that copy.
         self.token_proj = loader.matrix(weight_slice(names.eh_proj, size, 2 * size, columns=range(size)))
         self.hidden_proj = loader.matrix(weight_slice(names.eh_proj, size, 2 * size, columns=range(size, 2 * size)))
         self.layer = DecoderLayer(config, loader, names.layer, config.num_hidden_layers)

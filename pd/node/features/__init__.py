@@ -2,7 +2,7 @@
 
 The logic of a feature lives in its own package, which knows nothing of nodes: pd.kv_offload, pd.sparse_kv,
 pd.spec_decode or pd.compression. The function here reads the settings, does nothing if the feature is off, and
-otherwise builds its parts and adds them to the EngineBuilder. There are two places to attach:
+otherwise builds its parts and adds them to the EngineBuilder. There are two main places to attach:
 
 - A StepHook runs around each step of the engine. Sparse KV and speculative decoding are hooks.
 - A RoleWrapper stands before the node's role, and sees the routers' messages first. KV offloading holds a request back

@@ -58,7 +58,8 @@ def install_compression(builder: EngineBuilder) -> None:
 def load_scorer(builder: EngineBuilder, name: str) -> TokenImportanceScorer:
     """Loads the named model beside the builder's worker, and returns a warm scorer."""
     with blamed_on("--compress-model"):
-        # A batch holds a chunk and one more token for each sequence. So the observation window fits with any chunk.
+        # A batch has room for --chunk-tokens plus one token for each sequence. With OBSERVATION_WINDOW as the number of
+        # sequences, the observation window fits in one batch however small --chunk-tokens is.
         model = AuxiliaryModel(builder.worker, name, POOL_TOKENS, OBSERVATION_WINDOW, builder.report)
     assert isinstance(model.config, AttentionConfig)
     scorer = TokenImportanceScorer(model, model.config, builder.settings.chunk_tokens)
@@ -135,7 +136,7 @@ class CompressingRole(RoleWrapper):
 
     def on_step(self, outputs: list[SequenceOutput]) -> None:
         super().on_step(outputs)
-        if self._jobs:  # If the engine has no step, the node is about to lend its cores to other nodes.
+        if self._jobs:  # An engine without a step lends its cores to other nodes after this call, so take them back.
             asyncio.get_running_loop().call_soon(self._keep_cores)
 
     def tick(self) -> None:

@@ -7,7 +7,7 @@ from pd.sparse_kv.policy import SparseKVLimits, SparseKVPolicy
 from pd.sparse_kv.scoring import PageScorer
 
 SWAP_OUT_BYTES_PER_STEP = 32 * 2**20
-"""The most that one sequence swaps out in a step. The copies hold up the node's event loop."""
+"""The most that one sequence swaps out in a step, unless the minimum below is more. The copies block the event loop."""
 
 MIN_SWAP_OUT_PAGES_PER_STEP = 8
 

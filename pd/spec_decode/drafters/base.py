@@ -61,7 +61,8 @@ class Drafter(ABC):
     def begin_step(self, pages: list[int], spare_s: float) -> None:  # noqa: B027
         """Prepares for a step's first `propose`. The drafter may write to `pages` until the trees are verified.
 
-        `spare_s` is the time credit. A drafter that spends it without getting tokens accepted is hardly asked any more.
+        `spare_s` is the time credit in seconds. If a drafter uses it up without getting tokens accepted, drafting stops
+        until the credit has recovered.
         """
 
     def on_verified(self, batch: list[ScheduledSequence], sampled: dict[int, int]) -> None:  # noqa: B027

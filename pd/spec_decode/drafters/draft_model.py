@@ -67,8 +67,8 @@ class DraftModelDrafter(Drafter):
     def _catch_up(self, roots: list[DraftNode]) -> dict[DraftNode, ScheduledSequence]:
         """Returns the batch that computes the tokens which the draft sequences lack.
 
-        It takes only sequences whose end it can reach within the time credit. Prefilling a part of a long one would
-        leave no time for any.
+        It takes only sequences that it expects to catch up with within the time credit. Prefilling just a part of a
+        long one would use up the credit and yield no draft token.
         """
         self._pool.release(self._scratch)
         self._scratch = []

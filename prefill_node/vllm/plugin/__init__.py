@@ -1,4 +1,4 @@
-"""The KV connector that runs in vLLM's own processes and environment. It needs nothing that vLLM lacks, but xxhash.
+"""The KV connector that runs in vLLM's own processes and environment. Its only dependency beyond vLLM's is xxhash.
 
 vLLM loads `connector.PdConnector` once in its scheduler and once in each rank. Each instance first checks vLLM's
 configuration with `compatibility`, and then connects to the prefill node over a Unix socket. `messages` defines what
@@ -8,5 +8,6 @@ they exchange, and `channels` serves the connection on a thread of its own, so t
 - A rank's instance sends KV to decode nodes on the node's commands. `caches` converts each span from vLLM's blocks into
   pd's pages, in a staging buffer, and pd's usual transports send it from there.
 
-Nothing is loaded into vLLM's cache, and nothing is sent during a forward pass.
+Nothing is loaded into vLLM's cache. A prompt's KV is sent only after its whole prefill, not layer by layer, and on
+threads that run alongside vLLM's later steps.
 """

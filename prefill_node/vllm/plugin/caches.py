@@ -78,7 +78,8 @@ class VllmKVCache:
         self._gather = _mla_gather(*self._sizes) if self._is_mla else KV_BACKENDS[backend]
         self._check_layers()
 
-        # Only one stream, as torch caches memory for each. Those of priority -1 come from another pool than vLLM's.
+        # All links share one CUDA stream, as torch caches memory for each stream. With priority -1, torch takes it from
+        # another pool of streams than vLLM's.
         device = layers[0].device
         self._stream = torch.cuda.Stream(device, -1) if device.type == "cuda" else None  # type: ignore[no-untyped-call]
 

@@ -37,8 +37,8 @@ def rejection_reason(config: Any, model: str) -> str | None:
 def _model_mismatch(model_config: Any, model: str) -> str | None:
     """Returns how vLLM's model differs from this node's, or None.
 
-    KV validation would miss these: its prompt is too short to show a changed RoPE scaling, and its tolerance too wide
-    for quantized weights.
+    KV validation could miss these: its prompt is too short to show a changed RoPE scaling, and its tolerance is too
+    wide to show quantized weights.
     """
     if Path(model_config.model).resolve() != Path(model).resolve():
         return f"it has other weights: those of {model_config.model}, and this node has {model}"

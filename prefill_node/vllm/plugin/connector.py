@@ -138,7 +138,7 @@ class PdConnector(KVConnectorBase_V1):  # type: ignore[misc]
         return freed, None
 
     def start_load_kv(self, *arguments: Any, **options: Any) -> None:
-        """Does nothing, since no KV is loaded or sent inside a step."""
+        """Does nothing, since no KV is loaded, and KV is sent by other threads and not from a step's hooks."""
 
     wait_for_layer_load = save_kv_layer = wait_for_save = start_load_kv
 

@@ -8,5 +8,5 @@
 - `responses` formats complete replies and chunks, and `streaming` sends the chunks as server-sent events.
 - `openapi` generates /openapi.json from the same models. Their class names and docstrings appear there.
 
-No field is dropped in silence: it is honoured, refused by name, or reported as unknown.
+A field that could change the reply is never ignored silently: it is honoured, refused by name, or reported as unknown.
 """

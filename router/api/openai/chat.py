@@ -167,7 +167,7 @@ class ChatFields(ApiModel):
         return {"type": choice} if isinstance(choice, str) else choice
 
     def unknown_fields(self, path: str = "") -> Iterator[str]:
-        """Also yields a tool's `strict` where no grammar enforces the calls, since it is not honoured there."""
+        """Also yields a tool's `strict` if `tool_choice` is "auto", which by itself puts no grammar on the calls."""
         yield from super().unknown_fields(path)
         for index, tool in enumerate(self.tools):
             if tool.function.strict and self.tool_choice.type == "auto":

@@ -154,7 +154,7 @@ class ChatResponseBuilder(ResponseBuilder):
     def _message_fields(self, delta: ChoiceDelta) -> Json:
         """Returns the content, the reasoning and the tool calls of a delta.
 
-        It numbers the calls, so each delta may pass only once.
+        It numbers the tool calls as it goes, so it must be called only once for each delta.
         """
         message: Json = {}
         if content := _text(delta, "content"):

@@ -61,7 +61,10 @@ class CharStream:
         return True
 
     def pass_until(self, markers: Sequence[str], sink: Sink) -> Parsing[str]:
-        """Passes text to `sink` up to the first of the markers. Consumes that marker and returns it."""
+        """Passes text to `sink` up to the first of the markers. Consumes that marker and returns it.
+
+        If the reply ends before any marker, it passes all the text and raises EndOfText.
+        """
         matcher = MarkerMatcher(markers)
         while (yield from self.peek()):
             released, marker = matcher.step((yield from self.next()))

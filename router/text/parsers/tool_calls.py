@@ -48,7 +48,10 @@ class ToolCallParsers:
         return found
 
     def qwen3_coder(self) -> Parsing[bool]:
-        """Parses `<tool_call><function=NAME><parameter=KEY>VALUE</parameter></function></tool_call>`, a tag a line."""
+        """Parses `<tool_call><function=NAME><parameter=KEY>VALUE</parameter></function></tool_call>`.
+
+        The model writes each tag on its own line, so one newline is dropped at each end of a value.
+        """
         if not (yield from self.stream.take("<function=")):
             return False
         arguments = self._begin_call((yield from self.stream.read_until(">")))

@@ -16,7 +16,7 @@ SYSTEM_LIBRARY = "libucp.so.0"
 API_VERSION = (1, 13)
 
 LOAD_SETTINGS = {
-    # Else UCX takes SIGSEGV and its kin from faulthandler, and SIGHUP from everyone.
+    # Otherwise UCX replaces faulthandler's handlers for SIGSEGV and other fatal signals, and any handler for SIGHUP.
     "UCX_HANDLE_ERRORS": "none",
     "UCX_ERROR_SIGNALS": "",
     "UCX_DEBUG_SIGNO": "0",
@@ -37,7 +37,7 @@ REQUEST_MEMORY = 1 << 8
 MEMORY_TYPES: dict[MemoryKind, int] = {"host": 0, "cuda": 1, "rocm": 3}
 
 ErrorHandler = ctypes.CFUNCTYPE(None, c_void_p, c_void_p, ctypes.c_int8)
-_NIC_KEY_BYTES = 8  # cuda_copy's keys have none, and rocm_copy's 16.
+_NIC_KEY_BYTES = 8  # The length identifies a NIC's key: cuda_copy's keys have 0 bytes, and rocm_copy's have 16.
 _SPARE = ("spare", c_uint64 * 32)  # room for the fields that follow, in any version
 
 
@@ -168,8 +168,8 @@ def check(library: ctypes.CDLL, status: int, doing: str) -> None:
 def names_a_nic(remote_key: bytes) -> bool:
     """Returns whether a packed remote key shows that a NIC has registered the memory.
 
-    Mapping a GPU's memory succeeds even if no NIC can, and no UCX call tells. A packed key has a 64-bit map of memory
-    domains, a byte for the memory's type, and then each domain's key after its length.
+    `ucp_mem_map` succeeds on GPU memory even if no NIC can register it, and no UCX call reports that. A packed key has
+    a 64-bit map of memory domains, a byte for the memory's type, and then each domain's key after its length.
     """
     offset = 9
     for _ in range(int.from_bytes(remote_key[:8], "little").bit_count()):

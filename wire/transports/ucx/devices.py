@@ -21,7 +21,7 @@ TCP_LANE_IS_LOCAL = (
 )
 
 _CAP_IPC_LOCK = 14
-_ALL_USERS = ["0", "0", str(2**32 - 1)]  # the map of the first user namespace
+_ALL_USERS = ["0", "0", str(2**32 - 1)]  # the uid_map of the initial user namespace
 
 
 class UcxLane(IntEnum):

@@ -20,9 +20,10 @@ CLOSE_WAIT_S = 1.0
 _LANES = {UcxLane.VERBS: "rc", UcxLane.TCP: "tcp"}
 """UCX_TLS for each lane. It never includes shared memory, since a peer's mapping would outlive the fence."""
 _PUTS_TAKE_REGISTRATIONS = (1, 16)
-"""An older put may ignore the registration that it is given, and must find it in the registration cache."""
+"""Before this version of libucp, a put may ignore the registration that it is given, and look in the registration
+cache instead."""
 _PUTS_TAKE_DEVICE_MEMORY = (1, 16)
-"""An older put has the CPU copy a short piece, wherever that lies."""
+"""Before this version of libucp, a put copies a short piece with the CPU, even if the piece is in a GPU's memory."""
 _GPU_MODULES: dict[MemoryKind, str] = {"host": "", "cuda": ",cuda_copy", "rocm": ",rocm_copy"}
 """UCX can use GPU memory only through these. cuda_ipc and rocm_ipc are left out, like shared memory."""
 
@@ -67,7 +68,7 @@ class UcpWorker:
         settings = {
             "TLS": _LANES[devices.lane] + _GPU_MODULES[kind],
             "NET_DEVICES": ",".join(devices.names),
-            "KEEPALIVE_INTERVAL": "inf",  # The link's socket tells of a death, and an idle writer cannot answer.
+            "KEEPALIVE_INTERVAL": "inf",  # The link's socket reveals a dead peer, and idle writers answer no probes.
         }
         if bindings.version(self.library) >= _PUTS_TAKE_REGISTRATIONS:
             settings["RCACHE_ENABLE"] = "n"  # The cache would watch every munmap of the process, for nothing.
