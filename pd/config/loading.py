@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from pydantic import ValidationError
 from pydantic_settings import EnvSettingsSource
 
-from pd.config.settings import ALL_FIELDS, Settings, flag, variable
+from pd.config.settings import ALL_FIELDS, SECRET_SETTINGS, Settings, flag, variable
 from pd.errors import StartupError
 from pd.files import read_text
 
@@ -37,7 +37,7 @@ def load_settings(kind: type[SettingsT], flags: dict[str, Any], file: Path | Non
         else:
             source = f"{name} in {file}"
         cause = first["msg"].removeprefix("Value error, ").replace("Input", "it")
-        shown = "given" if name in ("api_key", "vllm_flags") else f"{first['input']!r:.80}"
+        shown = "given" if name in SECRET_SETTINGS else f"{first['input']!r:.80}"
         raise StartupError(f"{source} is {shown}, but {cause}") from error
 
 

@@ -452,6 +452,9 @@ ALL_FIELDS = (
 )
 """The fields of all commands, by name."""
 
+SECRET_SETTINGS = frozenset(name for name, field in ALL_FIELDS.items() if not field.repr)
+"""The settings that may hold a key or a token. No message shows their values."""
+
 
 def flag(name: str) -> str:
     """Returns a setting's command-line flag."""

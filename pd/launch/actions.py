@@ -6,7 +6,7 @@ import shlex
 import signal
 
 from pd.config.loading import as_variables
-from pd.config.settings import ANY_ADDRESS, ProcessSettings, RouterSettings, flag, variable
+from pd.config.settings import ANY_ADDRESS, SECRET_SETTINGS, ProcessSettings, RouterSettings, flag, variable
 from pd.errors import StartupError
 from pd.launch.cluster_file import ClusterPlan, HostPlan
 from pd.launch.console import say
@@ -271,12 +271,13 @@ def dry_run(cluster: ClusterPlan) -> None:
 
 
 def _equivalent_command(member: MemberSpec) -> list[str]:
-    """Returns the command that would start the same member by hand, without its API key."""
+    """Returns the command that would start the same member by hand, without its API key and vLLM's flags."""
     settings_type = SETTINGS[member.role]
     defaults = as_variables(settings_type, {name: field.default for name, field in settings_type.model_fields.items()})
     words = ["pd", member.role]
     for name, field in settings_type.model_fields.items():
         text = member.variables[variable(name)]
-        if name != "api_key" and text != defaults[variable(name)]:
+        is_set = text not in ("", defaults[variable(name)])
+        if is_set and name not in SECRET_SETTINGS:
             words += [flag(name)] if field.annotation is bool else [flag(name), text]
     return words

@@ -9,7 +9,7 @@ from typing import Annotated, Any, TypeVar, get_args
 
 from pydantic import AfterValidator, BaseModel, Field, ValidationError
 
-from pd.config.settings import NodeSettings, RouterSettings, UserPath
+from pd.config.settings import SECRET_SETTINGS, NodeSettings, RouterSettings, UserPath
 from pd.errors import StartupError
 from pd.files import read_text
 from pd.launch.messages import Role
@@ -84,7 +84,7 @@ class TomlTable:
             if first["type"] == "missing":
                 raise self.error(key, "is missing") from None
 
-            shown = "given" if key == "api_key" else f"{first['input']!r:.80}"
+            shown = "given" if key in SECRET_SETTINGS else f"{first['input']!r:.80}"
             cause = first["msg"].removeprefix("Value error, ").replace("Input", "it")
             if first["type"] == "literal_error":
                 choices = get_args(Role if key == "roles" else kind.model_fields[key].annotation)

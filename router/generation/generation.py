@@ -2,8 +2,8 @@
 
 Each choice of each prompt is one request. A prompt's first choice, the *leader*, is submitted at once. Its other
 choices, the *later choices*, are submitted when the leader has its first token. They go to the leader's decode node,
-which has the prompt's KV by then, so the prompt is normally prefilled and transferred only once. The exceptions, such as
-models with recurrent state, are in `NodeSelector.place`.
+which has the prompt's KV by then, so the prompt is normally prefilled and transferred only once. The exceptions, such
+as models with recurrent state, are in `NodeSelector.place`.
 """
 
 import asyncio

@@ -43,9 +43,12 @@ def test_a_settings_file_gives_each_command_the_same_values(release):
 
 
 def commands_in(dry_run):
-    """Returns each process's arguments, without the address that it binds, which is now the one that it advertises."""
+    """Returns each process's arguments.
+
+    It leaves out unset flags, which 6d24b80 printed as '', and the address to bind, whose default has changed.
+    """
     lines = re.findall(r"^#   (\S+): (.*)$", dry_run, re.MULTILINE)
-    return {name: shlex.split(re.sub(r" --cluster-host \S+", "", command)) for name, command in lines}
+    return {name: shlex.split(re.sub(r" --cluster-host \S+| \S+ ''", "", command)) for name, command in lines}
 
 
 def test_a_cluster_file_starts_the_same_processes(release):

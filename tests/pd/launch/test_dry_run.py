@@ -1,11 +1,13 @@
 """`--dry-run`, whose commands a real shell reads here."""
 
 import json
+import re
 import shlex
 import subprocess
 
 import pytest
 
+from pd.cli.main import parse_command
 from pd.launch.command import main
 
 ODD = """it's "a b" $(touch hacked) `touch hacked`; *"""
@@ -42,3 +44,35 @@ def test_it_shows_settings_but_no_key_and_no_control_character(dry_run, monkeypa
     assert r"--model 'a\x1b[2J\nb'" in shown
     assert "--kv-tokens 4096" in shown
     assert "hunter2" not in shown
+
+
+def test_the_commands_that_it_shows_are_ones_that_pd_takes(dry_run):
+    commands = re.findall(r"^#   \S+: pd (.*)$", dry_run(kv_tokens=4096), re.MULTILINE)
+    _, decode = (parse_command(shlex.split(command))[1] for command in commands)
+    assert decode.kv_tokens == 4096
+
+
+def test_vllms_flags_are_not_shown_since_they_may_hold_a_token(tmp_path, capsys):
+    file = tmp_path / "cluster.toml"
+    hosts = """
+        [[hosts]]
+        ssh = "10.0.0.1"
+        roles = ["router", "decode"]
+
+        [[hosts]]
+        ssh = "10.0.0.2"
+        roles = ["prefill"]
+        engine = "vllm"
+    """
+    file.write_text(hosts + 'vllm_flags = "--hf-token hunter2"')
+    main([str(file), "--dry-run"])
+    shown = capsys.readouterr().out
+    assert "--engine vllm" in shown
+    assert "hunter2" not in shown
+
+    file.write_text(hosts + """vllm_flags = "--hf-token 'hunter2" """)
+    with pytest.raises(SystemExit):
+        main([str(file), "--dry-run"])
+    error = capsys.readouterr().err
+    assert "vllm_flags" in error
+    assert "hunter2" not in error
