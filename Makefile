@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --disable-pip-version-check -c constraints.txt
 OLDEST_TRITON := 3.6.0
 
-.PHONY: serve test test-models test-features test-vllm test-triton test-triton-oldest test-gpu test-install test-operations test-rdma test-long lint format bench bench-features bench-gpu
+.PHONY: serve test test-models test-features test-faults test-vllm test-triton test-triton-oldest test-gpu test-install test-operations test-rdma test-long lint format bench bench-features bench-gpu
 
 serve: $(VENV)/installed ## make serve MODEL=... ARGS="--port 9000"
 	@exec $(BIN)/pd serve $(MODEL) $(ARGS)
@@ -17,6 +17,9 @@ test-models: $(VENV)/installed-dev ## each family and each tensor-parallel size
 
 test-features: $(VENV)/installed-dev ## the optional features, through real clusters
 	$(BIN)/pytest --numprocesses 2 --dist loadfile -m features $(ARGS)
+
+test-faults: $(VENV)/installed-dev ## failover, fences and drains, through real clusters
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -m faults $(ARGS)
 
 test-vllm: $(VENV)/installed-dev ## a real vLLM as a prefill node: make test-vllm VLLM_ENV=PATH
 	@test -x "$(VLLM_ENV)/bin/python" || { echo "give an environment that has vLLM: make test-vllm VLLM_ENV=PATH"; exit 1; }

@@ -8,6 +8,8 @@ import pytest
 from tests.support.processes import PD, fetch, paused, tokens_of, wait_until
 from tests.support.traps import CRASHES, PROMPT_TOKENS, RAISES, REPLY, rig
 
+pytestmark = pytest.mark.faults
+
 NODES = ("prefill-0", "prefill-1", "decode-0", "decode-1")
 STAGES = {
     "first chunk": "step at 0",

@@ -7,6 +7,8 @@ from tests.support.traps import rig
 from wire.transports.base import TransportOptions, TransportUnavailable
 from wire.transports.registry import TRANSPORTS
 
+pytestmark = pytest.mark.faults
+
 
 @pytest.fixture(params=TRANSPORTS)
 def transport(request):

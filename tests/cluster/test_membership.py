@@ -7,10 +7,13 @@ import socket
 import subprocess
 
 import psutil
+import pytest
 
 from tests.support.checkpoints import SMOL
 from tests.support.processes import PD, fetch, open_request, router, serve, tokens_of, wait_until
 from tests.support.traps import PROMPT_TOKENS, Trap, rig, trap_environment
+
+pytestmark = pytest.mark.faults
 
 MID_REPLY = f"step at {PROMPT_TOKENS + 8}"
 
