@@ -57,7 +57,7 @@ class FollowerRank(RankProcess):
         asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, self._channel.submit, Terminate())
 
     def _open(self) -> str:
-        """Dials rank 0. The client keeps its queues while disconnected, so rank 0's Leave is read after it has exited."""
+        """Dials rank 0. The client keeps its queues while disconnected, so a last Leave is still read."""
         try:
             self._client = ControlClient(self.info.leader, secrets.token_hex(8), self._secrets, queue_while_down=True)
         except OSError as error:

@@ -62,7 +62,7 @@ def _check_scorer(scorer: ModelFiles, served: ModelFiles) -> None:
 
 
 def _check_auxiliary_model(second: ModelFiles, served: ModelFiles) -> ModelConfig:
-    """Returns a second model's config. The model must share the served one's vocabulary, and have no recurrent state."""
+    """Returns a second model's config. It must share the served model's vocabulary, and have no recurrent state."""
     config = parse_config(second.config())
     if any(plane.per == "sequence" for plane in config.planes("float32")):
         raise StartupError(f"{second.model} has recurrent state, and that is not built for a second model")

@@ -16,7 +16,7 @@ from wire.messages import SamplingParams
 
 
 def apply_logits_processors(logits: Tensor, context: LogitsContext) -> None:
-    """Changes one token's logits in place, on their device. It may wait for the grammar mask, but reads nothing back."""
+    """Changes one token's logits in place, on their device. It may wait for a grammar mask, but reads nothing back."""
     sampling = context.sampling
     if sampling.logit_bias:
         _add(logits, *context.biases())
