@@ -74,8 +74,10 @@ def test_it_needs_no_home_no_writable_install_and_little_shared_memory(place, wh
         assert "Paris" in chat(cluster)
         assert "over shm" in cluster.process.log
     assert {directory.name for directory in (tmp_path / "pd-54321").iterdir()} == {
+        "hashes",
         "hub",
         "kernels",
         "secret",
+        "tokenizers",
         "weights",
     }
