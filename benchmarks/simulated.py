@@ -24,10 +24,9 @@ from wire.messages import (
     Role,
     TenancyId,
     Token,
-    TokenOutput,
-    Tokens,
     TransferTarget,
 )
+from wire.token_outputs import TokenOutput, pack_outputs
 
 PAGE_TOKENS = 16
 ROUTER = "router"
@@ -122,7 +121,7 @@ class SimulatedNode(NodeRole):
     def on_step(self, outputs: list[SequenceOutput]) -> None:
         sampled = [item.sequence for item in outputs if item.tokens]
         if sampled:
-            self._send(Tokens(outputs=tuple(map(_output, sampled))))
+            self._send(pack_outputs(list(map(_output, sampled))))
         for sequence in [sequence for sequence in sampled if sequence.finish]:
             self.release(sequence.attempt)
         if self.role == "prefill":

@@ -29,9 +29,8 @@ from wire.messages import (
     Reserve,
     Reserved,
     Token,
-    TokenOutput,
-    Tokens,
 )
+from wire.token_outputs import TokenOutput, pack_outputs
 
 PREFILL_TOKENS_PER_STEP = 4
 """A deliberately low estimate of how many tokens a prefill node computes in the time of one decode step."""
@@ -110,19 +109,21 @@ class DecodeRole(NodeRole):
         """Sends the step's tokens, in one message for each router, and releases finished and failed sequences."""
         by_router: defaultdict[str, list[TokenOutput]] = defaultdict(list)
         for output in outputs:
-            sequence = output.sequence
-            attempt = sequence.attempt
+            attempt = output.sequence.attempt
             router = self.leases[attempt].router
+            has_ended = output.error is not None
             if output.error is not None:
                 failure = Failed(attempt=attempt, detail=output.error.detail, retry=False, reason=output.error.reason)
                 self._context.to_router(router, failure)
             elif output.tokens:
-                by_router[router].append(_token_output(sequence, output.tokens))
-            if output.error is not None or (output.tokens and sequence.finish is not None):
+                token_output = _token_output(output.sequence, output.tokens)
+                by_router[router].append(token_output)
+                has_ended = token_output.finish is not None
+            if has_ended:
                 self._tenancies.release(attempt, self._context.now())
 
         for router, batch in by_router.items():
-            self._context.to_router(router, Tokens(outputs=tuple(batch)))
+            self._context.to_router(router, pack_outputs(batch))
         self._validator.on_step()
         self._apply_effects()
 
@@ -289,14 +290,11 @@ class DecodeRole(NodeRole):
 
 
 def _token_output(sequence: Sequence, tokens: tuple[Token, ...]) -> TokenOutput:
-    """Returns the message for a sequence's new tokens. The first also has the prompt's cache hit and logprobs."""
-    is_first = sequence.num_generated_tokens == len(tokens)
-    return TokenOutput(
-        attempt=sequence.attempt,
-        first_index=sequence.num_generated_tokens - len(tokens),
-        tokens=tokens,
-        finish=sequence.finish,
-        used_sparse_kv=sequence.used_sparse_kv,
-        cached_tokens=(sequence.num_cached_tokens or 0) if is_first else 0,
-        prompt_logprobs=tuple(sequence.prompt_logprobs) if is_first else (),
+    """Returns the output for a sequence's new tokens. The first also has the prompt's cache hit and logprobs."""
+    first_index = sequence.num_generated_tokens - len(tokens)
+    output = TokenOutput(sequence.attempt, first_index, tokens, sequence.finish, sequence.used_sparse_kv)
+    if first_index > 0:
+        return output
+    return output._replace(
+        cached_tokens=sequence.num_cached_tokens or 0, prompt_logprobs=tuple(sequence.prompt_logprobs)
     )

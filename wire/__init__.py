@@ -3,7 +3,8 @@
 The package imports neither torch nor any other part of pd, so routers and vLLM's plugin can use it too.
 docs/internals/protocol.md specifies the protocol.
 
-- `messages` defines the control messages, and `codec` encodes them as msgpack.
+- `messages` defines the control messages, and `codec` encodes them as msgpack. `token_outputs` packs a step's tokens
+  into the arrays of one message.
 - `control` carries them over ZeroMQ. `auth` makes peers prove a secret, and `throttle` bounds those that have not.
 - `kv` describes how a KV cache lies in memory, and turns two page tables into a list of byte copies.
 - `handoff` has the two state machines of a KV transfer, the writer's and the receiver's. They do no I/O.

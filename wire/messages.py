@@ -5,9 +5,9 @@ In messages, KV validation (comparing an external engine's KV with a decode node
 """
 
 from enum import StrEnum
-from typing import Annotated, Literal, NamedTuple
+from typing import Annotated, Literal, NamedTuple, Self
 
-from pydantic import Field, FiniteFloat, NonNegativeInt, PositiveInt
+from pydantic import Field, FiniteFloat, NonNegativeInt, PositiveInt, model_validator
 
 from wire.kv.layout import Frozen, Layout
 from wire.kv.plan import RankPair
@@ -26,6 +26,7 @@ FinishReason = Literal["stop", "length"]
 Uint64 = Annotated[int, Field(ge=0, lt=2**64)]
 Seconds = Annotated[FiniteFloat, Field(ge=0)]
 TokenIds = Annotated[tuple[NonNegativeInt, ...], Field(fail_fast=True)]
+TopLogprobs = tuple[tuple[NonNegativeInt, float], ...]  # (token id, logprob)
 
 
 class AttemptId(NamedTuple):
@@ -114,26 +115,23 @@ class SamplingParams(Frozen):
         return tokens
 
 
-class Token(Frozen):
+class Token(NamedTuple):
     """A token with its logprob and the top alternatives. Logprobs are the model's own, before any logits processor."""
 
     id: NonNegativeInt
     logprob: float
-    top: tuple[tuple[NonNegativeInt, float], ...] = ()  # (token id, logprob)
+    top: TopLogprobs = ()
 
 
-class TokenOutput(Frozen):
-    """The tokens that one attempt generated in one step."""
+class TokenDetails(Frozen):
+    """The part of one attempt's output that most steps do not have. See `wire.token_outputs.TokenOutput`."""
 
-    attempt: AttemptId
-    first_index: NonNegativeInt  # counts generated tokens from 0, across attempts
-    tokens: tuple[Token, ...] = Field(min_length=1)
-    finish: FinishReason | None = None
-    used_sparse_kv: bool = False  # True once a token was sampled while some KV pages were left out.
-
-    # These two come only with the first token.
-    cached_tokens: NonNegativeInt = 0  # the prompt tokens that no node had to compute
-    prompt_logprobs: tuple[Token, ...] = ()  # each prompt token but the first, if asked for
+    row: NonNegativeInt  # which attempt of the Tokens message this is about
+    top: tuple[TopLogprobs, ...]  # for each of its new tokens
+    finish: FinishReason | None
+    used_sparse_kv: bool
+    cached_tokens: NonNegativeInt
+    prompt_logprobs: tuple[Token, ...]
 
 
 class Reason(StrEnum):
@@ -277,10 +275,32 @@ class Checked(Frozen):
 
 
 class Tokens(Frozen):
-    """A decode node delivers one step's tokens for this router's attempts."""
+    """A decode node delivers one step's tokens for this router's attempts, as arrays. See `wire.token_outputs`."""
 
     type: Literal["tokens"] = "tokens"
-    outputs: tuple[TokenOutput, ...]
+
+    # These have one row for each attempt.
+    requests: tuple[str, ...]
+    attempt_numbers: tuple[int, ...]
+    first_indices: tuple[NonNegativeInt, ...]
+    counts: tuple[PositiveInt, ...]
+
+    # These have all the tokens, attempt by attempt.
+    ids: TokenIds
+    logprobs: tuple[float, ...]
+
+    details: tuple[TokenDetails, ...] = ()
+
+    @model_validator(mode="after")
+    def _check_lengths(self) -> Self:
+        rows = len(self.requests)
+        if not rows == len(self.attempt_numbers) == len(self.first_indices) == len(self.counts):
+            raise ValueError("the arrays differ in their number of attempts")
+        if not sum(self.counts) == len(self.ids) == len(self.logprobs):
+            raise ValueError("the arrays differ in their number of tokens")
+        if any(each.row >= rows or len(each.top) != self.counts[each.row] for each in self.details):
+            raise ValueError("the details do not fit their attempt")
+        return self
 
 
 class Failed(Frozen):

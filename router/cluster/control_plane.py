@@ -30,6 +30,7 @@ from wire.messages import (
     UnknownNode,
     Welcome,
 )
+from wire.token_outputs import unpack_outputs
 
 HEARTBEAT_INTERVAL_S = 0.5
 QUIET_S = 2.0
@@ -106,8 +107,8 @@ class ControlPlane:
     def _on_member_message(self, node: NodeState, message: ControlMessage, now: float) -> None:
         match message:
             case Tokens():
-                for output in message.outputs:
-                    self.dispatcher.receive(node, output, now)
+                for output in unpack_outputs(message):
+                    self.dispatcher.on_tokens(node, output, now)
                 return  # Nothing is dispatched yet: the heartbeat that follows a sequence's end reports the freed room.
             case Heartbeat():
                 node.on_heartbeat(message, now)

@@ -34,7 +34,8 @@ from router.cluster.queue import RequestEntry, RequestGroup, RequestQueue
 from router.cluster.request import FirstTokenTimes, Generated, Leased, Request
 from router.cluster.timeouts import QueueTimeouts
 from router.errors import RequestError
-from wire.messages import AttemptId, Failed, Prefilled, Reason, RequestDeclined, Reserved, Role, TokenOutput
+from wire.messages import AttemptId, Failed, Prefilled, Reason, RequestDeclined, Reserved, Role
+from wire.token_outputs import TokenOutput
 
 MAX_FAILURES = 4
 """A request ends with an error after this many failed attempts in a row that gained no token."""
@@ -151,9 +152,7 @@ class Dispatcher:
         while due := self._queue.first_due(now):
             self._check_timeout(due, now)
 
-    def receive(
-        self, node: NodeState, message: Reserved | RequestDeclined | Prefilled | Failed | TokenOutput, now: float
-    ) -> None:
+    def receive(self, node: NodeState, message: Reserved | RequestDeclined | Prefilled | Failed, now: float) -> None:
         """Handles a node's message about an attempt.
 
         A message about an attempt that has ended is ignored, unless it is an external engine's rejection of the
@@ -168,8 +167,6 @@ class Dispatcher:
         assert attempt is not None
 
         match message:
-            case TokenOutput() if node is attempt.decode:
-                self._on_tokens(entry, attempt, message, now)
             case Reserved() if node is attempt.decode and not attempt.leased:
                 self._on_lease(entry, attempt, message, now)
             case Prefilled():
@@ -188,6 +185,47 @@ class Dispatcher:
                 self._end(entry, RequestError(500, message.detail, code="engine_error"))
             case RequestDeclined() | Failed():
                 self.retry(message.attempt, f"{node.hello.node}: {message.detail}", now)
+
+    def on_tokens(self, node: NodeState, output: TokenOutput, now: float) -> None:
+        """Emits tokens that continue the request exactly. Repeats are dropped, and a gap starts a new attempt."""
+        if output.attempt not in node.assignments:
+            return
+        entry = self._entries[output.attempt.request]
+        attempt = self._active[entry]
+        if node is not attempt.decode:
+            return
+        request = entry.request
+        if output.first_index < len(request.generated):
+            return  # a repeat
+        if output.first_index > len(request.generated) or not attempt.leased:
+            self.retry(attempt.id, "a message from the decode node was lost", now)
+            return
+
+        if not attempt.has_tokens:
+            attempt.has_tokens = True
+            self._begin_reply(entry)
+            attempt.drop_prefill()
+            entry.history = AttemptHistory(attempt.decode.hello.arithmetic_id)
+            request.fingerprint = attempt.decode.hello.fingerprint
+            entry.overtaken = 0
+        self._poison.clear(request)
+        entry.unread_tokens += len(output.tokens)
+        request.generated += [token.id for token in output.tokens]
+        event = Generated(
+            output.tokens,
+            output.finish,
+            attempt.decode.peer,
+            output.cached_tokens,
+            output.prompt_logprobs,
+            used_sparse_kv=output.used_sparse_kv,
+        )
+        request.emit(event)
+
+        if output.finish is not None:
+            self._end(entry)
+        elif entry.unread_tokens >= MAX_UNREAD_TOKENS:
+            entry.is_backpressured = True
+            self._release(entry)
 
     def retry(self, attempt: AttemptId, why: str, now: float) -> None:
         """Ends a live attempt and queues its request again, unless that has failed too often.
@@ -413,41 +451,6 @@ class Dispatcher:
         if not entry.has_begun:
             entry.has_begun = True
             entry.request.emit(Leased())
-
-    def _on_tokens(self, entry: RequestEntry, attempt: Attempt, output: TokenOutput, now: float) -> None:
-        """Emits tokens that continue the request exactly. Repeats are dropped, and a gap starts a new attempt."""
-        request = entry.request
-        if output.first_index < len(request.generated):
-            return  # a repeat
-        if output.first_index > len(request.generated) or not attempt.leased:
-            self.retry(attempt.id, "a message from the decode node was lost", now)
-            return
-
-        if not attempt.has_tokens:
-            attempt.has_tokens = True
-            self._begin_reply(entry)
-            attempt.drop_prefill()
-            entry.history = AttemptHistory(attempt.decode.hello.arithmetic_id)
-            request.fingerprint = attempt.decode.hello.fingerprint
-            entry.overtaken = 0
-        self._poison.clear(request)
-        entry.unread_tokens += len(output.tokens)
-        request.generated += [token.id for token in output.tokens]
-        event = Generated(
-            output.tokens,
-            output.finish,
-            attempt.decode.peer,
-            output.cached_tokens,
-            output.prompt_logprobs,
-            used_sparse_kv=output.used_sparse_kv,
-        )
-        request.emit(event)
-
-        if output.finish is not None:
-            self._end(entry)
-        elif entry.unread_tokens >= MAX_UNREAD_TOKENS:
-            entry.is_backpressured = True
-            self._release(entry)
 
     def _enqueue(self, entry: RequestEntry) -> None:
         self._queue.enqueue(entry, due_at=self._timeouts.first_check_at(entry))

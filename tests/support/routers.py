@@ -18,10 +18,10 @@ from wire.messages import (
     SamplingParams,
     TenancyId,
     Token,
-    TokenOutput,
     Tokens,
     TransferTarget,
 )
+from wire.token_outputs import TokenOutput, pack_outputs
 
 PAGE = 4
 TENANCY_ID = TenancyId("incarnation", 0, 1)
@@ -106,7 +106,9 @@ class RouterHarness:
         while self.now < end:
             self.now = min(end, self.now + 0.5)
             for name in {peer.decode() for peer in self.cluster.registry.nodes} - self.silent:
-                self.say(name, Tokens(outputs=()))
+                self.say(
+                    name, Tokens(requests=(), attempt_numbers=(), first_indices=(), counts=(), ids=(), logprobs=())
+                )
             self.cluster.tick(self.now)
 
     def request(self, name, prompt_tokens=10, max_tokens=4, open_ended=False, **fields):
@@ -134,7 +136,7 @@ class RouterHarness:
 
     def generate(self, name, attempt, index, token, finish=None):
         output = TokenOutput(attempt=attempt, first_index=index, tokens=(Token(id=token, logprob=0),), finish=finish)
-        self.say(name, Tokens(outputs=(output,)))
+        self.say(name, pack_outputs([output]))
 
     def tokens(self, request):
         return [token.id for event in self.events[request] for token in getattr(event, "tokens", ())]

@@ -53,9 +53,7 @@ def follow_script(batch, tokens):
     """Replaces the sampled tokens at the positions that the file `script` lists."""
     script = json.loads((DIRECTORY / "script").read_text()) if (DIRECTORY / "script").exists() else {}
     positions = [str(scheduled.start + index + 1) for scheduled in batch for index in scheduled.samplings]
-    return [
-        token.model_copy(update={"id": script.get(at, token.id)}) for at, token in zip(positions, tokens, strict=True)
-    ]
+    return [token._replace(id=script.get(at, token.id)) for at, token in zip(positions, tokens, strict=True)]
 
 
 def before_step(step):

@@ -12,7 +12,8 @@ from router.api import sse
 from router.api.openai.requests import CompletionBody
 from router.errors import RequestError, stopping
 from tests.support.api import api, until
-from wire.messages import CompressPrompt, PromptCompressed, Token, TokenOutput, Tokens
+from wire.messages import CompressPrompt, PromptCompressed, Token
+from wire.token_outputs import TokenOutput, pack_outputs
 
 
 @pytest.fixture
@@ -102,7 +103,7 @@ async def test_a_long_stream_over_tls_comes_to_its_end(tiny, cache):
 
 def partial_token(attempt, index, finish=None):
     output = TokenOutput(attempt=attempt, first_index=index, tokens=(Token(id=50, logprob=0),), finish=finish)
-    return Tokens(outputs=(output.model_copy(update={"used_sparse_kv": True}),))
+    return pack_outputs([output._replace(used_sparse_kv=True)])
 
 
 async def test_chunks_name_sparse_kv_from_when_it_is_known(rig):
