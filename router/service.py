@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import gc
 import logging
 import signal
 import ssl
@@ -19,7 +18,7 @@ from pd.errors import StartupError
 from pd.files import cache_directory
 from pd.runtime.http import HttpServer, cannot_listen, client_id_of
 from pd.runtime.metrics import metrics_response
-from pd.runtime.process import StartupEvent, StartupReporter
+from pd.runtime.process import StartupEvent, StartupReporter, tune_gc
 from pd.runtime.secret import load_secrets
 from router.api.middleware import make_app
 from router.api.openai.openapi import openapi_document
@@ -39,10 +38,6 @@ DISCONNECT_DELAY_S = 0.02
 """The pause after ZeroMQ reports a closed connection, which it does a moment before sending to it fails."""
 
 SHUTDOWN_FLUSH_S = 1.0
-GC_THRESHOLD = 50_000
-"""The garbage collector's first threshold. Tokens in flight make many short-lived objects, which a lower one would
-promote to an older generation."""
-
 MAX_CONNECTIONS = 16_384
 GIL_SWITCH_S = 0.0005
 """While a worker thread runs Python, the event loop waits this long for the GIL after each system call. Python's
@@ -182,8 +177,7 @@ async def run_router(settings: RouterSettings, report: StartupReporter) -> None:
     model = ModelTokenizer(files, settings)
     service = RouterService(settings, model, load_defaults(settings, files), secret)
     server = HttpServer(service.app, MAX_CONNECTIONS)
-    gc.freeze()
-    gc.set_threshold(GC_THRESHOLD)
+    tune_gc()
     sys.setswitchinterval(GIL_SWITCH_S)
     tune_malloc()
     await server.listen(settings.host, settings.port, "--port", _tls_context(settings))

@@ -1,6 +1,7 @@
 """Takes a node process from its settings to serving. The node says Hello only once its engine is loaded and warm."""
 
 import asyncio
+import gc
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -20,7 +21,7 @@ from pd.node.routers import RouterConnections
 from pd.node.server import NodeServer
 from pd.node.service import EngineLoop
 from pd.runtime.gpus import resolve_device
-from pd.runtime.process import StartupReporter, first_error
+from pd.runtime.process import StartupReporter, first_error, tune_gc
 from pd.runtime.resources import available_bytes, usable_cores
 from pd.worker.spec import WorkerSpec
 from wire.messages import Role
@@ -140,4 +141,7 @@ class _LeaderStartup:
         # torch takes seconds to import, so that waits until the cheap checks have passed.
         from pd.node.loading import build_engine
 
-        return build_engine(self._kind.role, spec, transports, self._server.report_progress, self._leader)
+        loaded = build_engine(self._kind.role, spec, transports, self._server.report_progress, self._leader)
+        gc.collect()  # Loading leaves tensors in reference cycles, which must not become permanent.
+        tune_gc()
+        return loaded

@@ -7,6 +7,7 @@ started by hand reports to the terminal.
 import asyncio
 import contextlib
 import faulthandler
+import gc
 import logging
 import os
 import resource
@@ -32,6 +33,10 @@ OPEN_FILES = 65_536
 """A service raises its soft limit on open files to this, or as far as the hard limit allows."""
 
 SettingsT = TypeVar("SettingsT", bound=ProcessSettings)
+
+GC_THRESHOLD = 50_000
+"""The garbage collector's first threshold. Tokens in flight make many short-lived objects, which a lower one would
+promote to an older generation."""
 
 
 @dataclass(frozen=True)
@@ -132,3 +137,9 @@ def _attach_to_parent() -> StartupReporter:
 
     threading.Thread(target=exit_with_parent, name="parent", daemon=True).start()
     return report
+
+
+def tune_gc() -> None:
+    """Readies the garbage collector for serving. It never again scans the objects that exist by now."""
+    gc.freeze()
+    gc.set_threshold(GC_THRESHOLD)

@@ -65,7 +65,7 @@ class Detokenizer:
         self._at_start = starts_text
         self._vocabulary = vocabulary
         self._hidden = hidden
-        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._unfinished = b""
 
     def add(self, token: int) -> str:
         if token in self._hidden:
@@ -74,11 +74,16 @@ class Detokenizer:
         if self._at_start and data:
             self._at_start = False
             data = self._vocabulary.first_token_bytes(token)
-        return self._decoder.decode(data)
+        data = self._unfinished + data
+        text, used = codecs.utf_8_decode(data, "replace", False)  # An IncrementalDecoder would only wrap this call.
+        self._unfinished = data[used:]
+        return text
 
     def finish(self) -> str:
         """Returns what was held back, as a replacement character."""
-        return self._decoder.decode(b"", final=True)
+        text = self._unfinished.decode(errors="replace")
+        self._unfinished = b""
+        return text
 
 
 def _choose_byte_decoder(tokenizer: Tokenizer) -> Callable[[str], bytes]:
