@@ -9,10 +9,10 @@ import threading
 from collections.abc import Sequence
 
 import numpy as np
-from numpy.typing import NDArray
 
 from decode_node.grammar.pool import GrammarPool, GrammarWorker, GrammarWorkerLost
 from decode_node.grammar.worker import MaskStatus
+from pd.core.sampling import Bitmask
 from pd.errors import GrammarError
 from wire.messages import Grammar
 
@@ -32,7 +32,7 @@ class GrammarMatcher:
         self._consumed: list[int] = []
         self._last_mask: tuple[MaskStatus, bytes] | None = None  # after the consumed tokens; None until compiled
 
-    def allowed(self, generated: Sequence[int]) -> NDArray[np.bool_] | None:
+    def allowed(self, generated: Sequence[int]) -> Bitmask | None:
         """Returns the mask for the reply's next token, or None while its reasoning is unconstrained.
 
         It first compiles the grammar if need be, and catches up with the reply, so it may block for long.
@@ -42,12 +42,13 @@ class GrammarMatcher:
         if constrained is None:
             return None
 
-        allowed = np.unpackbits(np.frombuffer(bits, np.uint8), count=self._pool.vocabulary, bitorder="little")
-        if status is MaskStatus.ACCEPTING:
-            allowed[list(self._grammar.end_tokens)] = True
+        also_allowed = list(self._grammar.end_tokens) if status is MaskStatus.ACCEPTING else []
         if self._grammar.reasoning_tokens is not None and not generated:
-            allowed[self._grammar.reasoning_tokens[0]] = True
-        return allowed.view(np.bool_)
+            also_allowed.append(self._grammar.reasoning_tokens[0])
+        allowed = np.frombuffer(bits, np.uint8, count=-(-self._pool.vocabulary // 8)).copy()
+        for token in also_allowed:
+            allowed[token // 8] |= 1 << token % 8
+        return allowed
 
     def close(self) -> None:
         """Ends the worker at once. A call in progress raises GrammarWorkerLost."""

@@ -30,6 +30,10 @@ L2_NORM_EPSILON = 1e-6
 CONTENT_HASH_SEPARATOR = " from "
 """In a weight's name, this separates which weight it is from the hash of the bytes that it is made from."""
 
+PROMPT_COUNT = 1
+GENERATED_COUNT = 2
+"""The units of the token counts that `apply_penalties` reads."""
+
 FP8_BLOCK_WIDTH_UNIT = 16
 """Weights can stay in FP8 only if the width of a block that shares a scale is a multiple of this."""
 
@@ -335,6 +339,22 @@ class Backend(ABC):
         """
 
     # Sampling
+
+    @abstractmethod
+    def apply_penalties(self, logits: Tensor, counts: Tensor, penalties: Tensor) -> None:
+        """Applies the repetition penalty, and then the frequency and presence penalties, to rows of logits in place.
+
+        `penalties` is float64, with a row for each penalized row of logits: that row's index, its slot in `counts`, and
+        its repetition, frequency and presence penalties. `counts` is [slots, vocabulary] in int32. It holds
+        GENERATED_COUNT for each time that a token was generated, plus PROMPT_COUNT if the token is in the prompt.
+        """
+
+    @abstractmethod
+    def apply_token_bitmask(self, logits: Tensor, rows: Tensor, bitmasks: Tensor) -> None:
+        """Sets the logits of the tokens that a row's `Bitmask` does not allow to minus infinity, in place.
+
+        `rows` is int32, and names a row of logits for each row of `bitmasks`.
+        """
 
     @abstractmethod
     def sample(

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn.functional import layer_norm, silu, softplus
 
 from pd.backends.base import (
+    GENERATED_COUNT,
     L2_NORM_EPSILON,
     Backend,
     Batch,
@@ -218,6 +219,20 @@ class ReferenceBackend(Backend):
                 outputs.append(torch.einsum("hk,hkv->hv", queries[row], state) / math.sqrt(key_size))
             states[write_slot] = state
         return torch.stack(outputs).flatten(1)
+
+    def apply_penalties(self, logits: Tensor, counts: Tensor, penalties: Tensor) -> None:
+        rows, slots = penalties[:, :2].long().unbind(1)
+        repetition, frequency, presence = penalties[:, 2:, None].unbind(1)
+        values = logits[rows]
+        repeated = torch.where(values > 0, values / repetition.float(), values * repetition.float())
+        values = torch.where(counts[slots] > 0, repeated, values)
+        generated = counts[slots] // GENERATED_COUNT
+        logits[rows] = torch.where(generated > 0, values - (generated * frequency + presence).float(), values)
+
+    def apply_token_bitmask(self, logits: Tensor, rows: Tensor, bitmasks: Tensor) -> None:
+        ids = torch.arange(logits.shape[1], device=logits.device)
+        is_banned = (bitmasks[:, ids // 8] >> ids % 8) & 1 == 0
+        logits[rows] = logits[rows].masked_fill(is_banned, -math.inf)
 
     def sample(
         self, logits: Tensor, params: list[RowSampling], processed_logits: Tensor | None = None

@@ -307,8 +307,13 @@ class EngineSettings(ProcessSettings):
     max_sequences: Annotated[int, GpuDefault(256), SameOnAllRanks()] = Field(default=64, ge=1, le=4096)
     """How many requests a decode node holds at once. On a GPU the default is 256."""
 
-    prefill_queue: Annotated[int, IgnoredWith("prefill", (0,)), SameOnAllRanks()] = Field(default=8, ge=1, le=4096)
-    """How many requests a prefill node holds at once."""
+    prefill_queue: Annotated[
+        int,
+        GpuDefault(32),
+        IgnoredWith("prefill", (0,)),
+        SameOnAllRanks(),
+    ] = Field(default=8, ge=1, le=4096)
+    """How many requests a prefill node holds at once. On a GPU the default is 32."""
 
     max_writers: int = Field(default=512, ge=1)
     """How many KV transfers a decode node admits at once. Further senders are told to retry."""

@@ -12,7 +12,7 @@ NO_PARENT = -1
 class ScheduledSequence:
     """The tokens that one sequence computes in a forward pass, where their KV goes, and what to sample from them.
 
-    Treat it as immutable. It is not frozen only because every step makes one for each sequence, and freezing is slow.
+    Runners treat it as immutable. It is not frozen only because freezing is slow, and every step makes many.
     """
 
     tokens: list[int]
@@ -22,6 +22,7 @@ class ScheduledSequence:
     """How many tokens come before this entry's first one in `pages`."""
 
     pages: list[int]
+    """The page table. The executor remembers the list, so pages may be appended to it later, but none replaced."""
 
     states: tuple[int, int] = (NO_STATE, NO_STATE)
     """The slots that recurrent state is read from and written to."""

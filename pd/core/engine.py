@@ -5,8 +5,8 @@
    bisected and run again, so only the request at fault fails.
 3. `Engine.commit` appends the sampled tokens, caches the pages that were filled, and frees the sequences that ended.
 
-Overlap scheduling: on a GPU, a step in which every sequence decodes also schedules the next one, with placeholders for
-its input tokens. The runner starts that next step before it waits for this one's tokens, so the device computes while
+Overlap scheduling: on a GPU, a step that samples also schedules the next one, with placeholders for the tokens that it
+has yet to sample. The runner starts that next step before it waits for this one's tokens, so the device computes while
 the host commits and schedules. If a sequence turns out to have ended, its row in the next step is discarded.
 
 Threads: one thread calls everything here, except that `execute` may run on another. `execute` changes neither the pool
@@ -21,7 +21,8 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import islice
+from itertools import accumulate, pairwise
+from typing import cast
 
 from pd.core.batch import ScheduledSequence
 from pd.core.grammar_masks import GrammarMasks
@@ -55,14 +56,14 @@ class SequenceError:
 
 @dataclass(frozen=True)
 class Discarded:
-    """The result of a chunk that does not count: its grammar mask was late, or its placeholder token never came."""
+    """The result of a chunk that does not count: its grammar mask was late, or it was stale."""
 
 
 SampleResult = list[Token] | SequenceError | Discarded
 """What a step made of one chunk. The list has any prompt logprobs, and then the sampled token if there is one."""
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class SequenceOutput:
     """What a committed step gives one sequence: new tokens, an error, or neither, as after a prefill chunk."""
 
@@ -97,7 +98,7 @@ class Step:
 
         for index, entry in enumerate(self.batch):
             mask = entry.logits_context.mask if entry.logits_context else None
-            if self.chunks[index].has_placeholder_token:
+            if self.chunks[index].is_stale:
                 results[index] = Discarded()
             elif mask is not None and not mask.wait():
                 results[index] = Discarded() if mask.error is None else _mask_error(mask.error)
@@ -110,7 +111,7 @@ class Step:
         """
         override = None if self.errors else self.runner_override
         try:
-            tokens = iter((override or self.runner)(batch))
+            tokens = (override or self.runner)(batch)
         except DeviceLost:
             raise
         except Exception as error:
@@ -121,7 +122,8 @@ class Step:
             if not half:
                 return [_model_error(error)]
             return self._run(batch[:half]) + self._run(batch[half:])
-        return [_result_of(list(islice(tokens, len(entry.samplings)))) for entry in batch]
+        bounds = accumulate([len(entry.samplings) for entry in batch], initial=0)
+        return [_result_of(tokens[start:end]) for start, end in pairwise(bounds)]
 
 
 class StepHook:
@@ -205,10 +207,8 @@ class Engine:
         num_waiting = max(0, self._scheduler.num_runnable - len(chunks))
         batch = [_batch_entry(chunk, self.masks.pending(chunk.sequence)) for chunk in chunks]
         step = Step(chunks, batch, self._runner, began_at, num_waiting)
-        if self._overlap and all(is_decode(chunk) for chunk in chunks):
-            next_batch = self._schedule_ahead(chunks)
-            if next_batch:
-                step.runner_override = partial(self._overlap, next_batch)
+        if self._overlap and (next_batch := self._schedule_ahead(chunks, batch)):
+            step.runner_override = partial(self._overlap, next_batch)
         for hook in self._hooks:
             hook.after_schedule(step)
         return step
@@ -224,7 +224,8 @@ class Engine:
         results = list(zip(step.chunks, step.results, strict=True))
         computed = [chunk for chunk, result in results if isinstance(result, list)]
         for chunk in computed:
-            self._prompt_tokens_computed += max(0, min(chunk.end, chunk.sequence.prompt_length) - chunk.start)
+            if chunk.start < chunk.sequence.prompt_length:
+                self._prompt_tokens_computed += min(chunk.end, chunk.sequence.prompt_length) - chunk.start
 
         aborted = self._scheduler.commit(computed)
         outputs = [self._apply(chunk, result) for chunk, result in results if chunk.sequence not in aborted]
@@ -263,21 +264,27 @@ class Engine:
             ),
         )
 
-    def _schedule_ahead(self, chunks: list[Chunk]) -> list[ScheduledSequence]:
-        """Schedules the step that follows these decode chunks, and returns its batch, which may be empty."""
-        for chunk in chunks:
-            # A chunk whose token has still not come will be discarded, so no further chunk can build on it.
-            chunk.sequence.is_paused |= chunk.has_placeholder_token
-        self._scheduled_ahead = self._scheduler.schedule_ahead()
+    def _schedule_ahead(self, chunks: list[Chunk], batch: list[ScheduledSequence]) -> list[ScheduledSequence]:
+        """Schedules the step that follows this one. Returns its batch, without samplings, if it can start early.
 
-        # The token id ~n stands for the n-th token that the current step samples.
-        placeholders = {chunk.sequence: ~index for index, chunk in enumerate(chunks)}
-        return [_batch_entry(chunk, None, placeholders.get(chunk.sequence, 0)) for chunk in self._scheduled_ahead]
+        Both steps must sample, since reading a token is how the host learns that a step has ended. This one must have
+        no prompt logprobs, whose rows would come between the tokens that the placeholders count.
+        """
+        sampled = [chunk.sequence for chunk in chunks if chunk.does_sample]
+        if not sampled or len(sampled) != sum([len(entry.samplings) for entry in batch]):
+            return []
+        self._scheduled_ahead = self._scheduler.schedule()
+        if not any(chunk.does_sample for chunk in self._scheduled_ahead):
+            return []
+
+        # The token id ~n stands for the n-th token that this step samples.
+        placeholders = {sequence: ~index for index, sequence in enumerate(sampled)}
+        return [_forward_entry(chunk, placeholders.get(chunk.sequence, 0)) for chunk in self._scheduled_ahead]
 
     def _measure(self, step: Step) -> None:
         seconds = self._now() - step.began_at
-        num_decodes = sum(is_decode(chunk) for chunk in step.chunks)
-        num_tokens = sum(len(entry.tokens) for entry in step.batch)
+        num_decodes = sum(map(is_decode, step.chunks))
+        num_tokens = sum([len(entry.tokens) for entry in step.batch])
         self._stats.add_step(seconds, len(step.chunks), step.num_waiting)
         self._step_times.add_step(seconds, num_decodes, num_tokens - num_decodes)
 
@@ -290,12 +297,16 @@ class Engine:
         if isinstance(result, Discarded):
             return SequenceOutput(sequence)
 
-        tokens = (result.pop(),) if chunk.does_sample else ()
+        if not chunk.does_sample:
+            sequence.prompt_logprobs += result
+            return SequenceOutput(sequence)
+
+        token = result.pop()
         sequence.prompt_logprobs += result
-        sequence.tokens += [token.id for token in tokens]
-        if tokens and sequence.finish is not None:
+        sequence.tokens.append(token.id)
+        if sequence.finish is not None:
             self.abort(sequence)
-        return SequenceOutput(sequence, tokens)
+        return SequenceOutput(sequence, (token,))
 
 
 def is_decode(chunk: Chunk) -> bool:
@@ -303,39 +314,39 @@ def is_decode(chunk: Chunk) -> bool:
     return chunk.does_sample and chunk.end - chunk.start == 1
 
 
-def _batch_entry(chunk: Chunk, mask: GrammarMask | None, placeholder: int = 0) -> ScheduledSequence:
-    """Describes a chunk for the runner. `placeholder` is the input if the chunk's token has not been sampled.
+def _forward_entry(chunk: Chunk, placeholder: int = 0) -> ScheduledSequence:
+    """Describes a chunk for the forward pass. `placeholder` is the input if the chunk's token has not been sampled."""
+    sequence = chunk.sequence
+    tokens = sequence.tokens[chunk.start : chunk.end] or [placeholder]
+    dropped = sequence.num_dropped_tokens
+    return ScheduledSequence(tokens, chunk.start - dropped, sequence.pages, chunk.state_slots, dropped)
+
+
+def _batch_entry(chunk: Chunk, mask: GrammarMask | None) -> ScheduledSequence:
+    """Describes a chunk for the runner, with all that is to be sampled from it.
 
     A sequence that has ended keeps its row in a step that was scheduled ahead, but gets no logits processors.
     """
     sequence = chunk.sequence
     sampling = sequence.sampling
-    samplings = {}
-    context = None
-    if sampling is not None:
+    entry = _forward_entry(chunk)
+    entry.next_token = sequence.tokens[chunk.end] if chunk.end < len(sequence.tokens) else sequence.next_token
+    if sampling is None:
+        return entry
+
+    if sampling.prompt_logprobs:
         pending = sequence.pending_prompt_logprobs
         for position in range(max(chunk.start, pending.start), min(chunk.end, pending.stop)):
-            samplings[position - chunk.start] = prompt_logprob_of(sampling, sequence.tokens[position + 1])
-        if chunk.does_sample:
-            samplings[chunk.end - 1 - chunk.start] = sampling_at(sampling, chunk.end)
-            if not chunk.has_placeholder_token and not sequence.finish:
-                context = sequence.logits_context(mask)
-
-    return ScheduledSequence(
-        tokens=sequence.tokens[chunk.start : chunk.end] or [placeholder],
-        start=chunk.start - sequence.num_dropped_tokens,
-        pages=list(sequence.pages),
-        states=chunk.state_slots,
-        num_dropped_tokens=sequence.num_dropped_tokens,
-        samplings=samplings,
-        logits_context=context,
-        next_token=sequence.tokens[chunk.end] if chunk.end < len(sequence.tokens) else sequence.next_token,
-    )
+            entry.samplings[position - chunk.start] = prompt_logprob_of(sampling, sequence.tokens[position + 1])
+    if chunk.does_sample:
+        entry.samplings[chunk.end - 1 - chunk.start] = sampling_at(sampling, chunk.end)
+        if not chunk.is_stale and not sequence.finish:
+            entry.logits_context = sequence.logits_context(mask)
+    return entry
 
 
 def _result_of(tokens: list[Token | None]) -> SampleResult:
-    valid = [token for token in tokens if token is not None]
-    return valid if len(valid) == len(tokens) else SequenceError("the model's logits are not numbers")
+    return SequenceError("the model's logits are not numbers") if None in tokens else cast(list[Token], tokens)
 
 
 def _model_error(error: Exception) -> SequenceError:

@@ -11,15 +11,12 @@ from collections.abc import Callable, Iterable
 from concurrent import futures
 from dataclasses import dataclass
 
-import numpy as np
-from numpy.typing import NDArray
-
-from pd.core.sampling import Constraint
+from pd.core.sampling import Bitmask, Constraint
 from pd.core.sequence import Sequence
 
 MAX_WAIT_S = 0.01
 
-MaskFuture = futures.Future[NDArray[np.bool_] | None]
+MaskFuture = futures.Future[Bitmask | None]
 
 
 @dataclass
@@ -69,7 +66,7 @@ class _MaskThread:
         self.is_late = False  # True once a step has gone on without the latest mask.
         self.future: MaskFuture = self._executor.submit(self._compute, generated, time.monotonic())
 
-    def _compute(self, generated: list[int], asked_at: float) -> NDArray[np.bool_] | None:
+    def _compute(self, generated: list[int], asked_at: float) -> Bitmask | None:
         allowed = self._constraint.allowed(generated)
         self._latency_s = time.monotonic() - asked_at
         return allowed
@@ -79,7 +76,7 @@ class PendingMask:
     """The mask for one sampled token, which implements `GrammarMask`. Only the step's thread uses it."""
 
     def __init__(self, thread: _MaskThread, budget: WaitBudget) -> None:
-        self.allowed: NDArray[np.bool_] | None = None
+        self.allowed: Bitmask | None = None
         self.error: BaseException | None = None
         self._thread = thread
         self._budget = budget

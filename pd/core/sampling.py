@@ -1,8 +1,7 @@
-"""Describes what a backend must do to sample one token. The random number is fixed here, and not in the backend."""
+"""What a backend must do to sample a token, and how its results are read. The random number is fixed here."""
 
 import hashlib
 import struct
-from array import array
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
@@ -10,14 +9,21 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from wire.messages import SamplingParams
+from wire.messages import SamplingParams, Token
 
 GREEDY_BELOW = 1e-5
 """A lower temperature counts as zero: dividing by it would overflow."""
 
+NO_TOKEN = -1
+"""The id that a sampling kernel writes for a row whose logits are not numbers."""
 
-@dataclass(frozen=True)
-class RowSampling:
+Bitmask = NDArray[np.uint8]
+"""One bit for each token of the vocabulary, set if the token is allowed. Token n has bit n % 8 of byte n // 8."""
+
+_pack_counter = struct.Struct("<QQQ").pack
+
+
+class RowSampling(NamedTuple):
     """The parameters for sampling from one row of logits.
 
     Min-p is applied first, then top-k, then top-p to what is left. Among equal logits the lower token id wins.
@@ -35,8 +41,8 @@ class RowSampling:
 class Constraint(Protocol):
     """A sequence's grammar, as the engine sees it."""
 
-    def allowed(self, generated: Sequence[int]) -> NDArray[np.bool_] | None:
-        """Returns for each token whether it may come next, or None if all may.
+    def allowed(self, generated: Sequence[int]) -> Bitmask | None:
+        """Returns the tokens that may come next, or None if all may.
 
         It may take any time, as it is called outside the step, by one thread at a time.
         """
@@ -45,7 +51,7 @@ class Constraint(Protocol):
 class GrammarMask(Protocol):
     """The tokens that a constraint allows at one position. It may still be being computed."""
 
-    allowed: NDArray[np.bool_] | None
+    allowed: Bitmask | None
     error: BaseException | None
 
     def wait(self) -> bool:
@@ -55,15 +61,14 @@ class GrammarMask(Protocol):
         """Starts the mask for the position that follows these further tokens."""
 
 
-@dataclass
+@dataclass(eq=False)
 class LogitsCache:
-    """A sequence's logit biases and tokens as arrays, so that no step converts them again. Only steps use it."""
+    """Lasts as long as its sequence, so that the logits processors can keep state for it. Only steps use it."""
 
     biases: tuple[NDArray[np.int64], NDArray[np.float32]] | None = None
-    tokens: "array[int]" = field(default_factory=lambda: array("i"))
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class LogitsContext:
     """What the logits processors (biases, penalties, `min_tokens`, the grammar) need to know about a sequence."""
 
@@ -77,12 +82,6 @@ class LogitsContext:
     @property
     def num_generated_tokens(self) -> int:
         return len(self.tokens) + len(self.draft_tokens) - self.prompt_length
-
-    def token_array(self) -> NDArray[np.intc]:
-        """Returns the prompt, the generated tokens and the accepted draft tokens."""
-        known = self.cache.tokens
-        known.extend(self.tokens[len(known) :])
-        return np.frombuffer(known + array("i", self.draft_tokens), np.intc)
 
     def biases(self) -> tuple[NDArray[np.int64], NDArray[np.float32]]:
         """Returns the ids that have a logit bias, each once, and their biases."""
@@ -105,18 +104,24 @@ def sampling_at(sampling: SamplingParams, position: int) -> RowSampling:
 
     The random number depends on the seed, the choice and the position alone, so any node can resume any sequence.
     """
-    counter = struct.pack("<QQQ", sampling.seed, sampling.choice, position)
-    bits = int.from_bytes(hashlib.sha256(counter).digest()[:8], "little")
-    return RowSampling(
-        temperature=sampling.temperature if sampling.temperature >= GREEDY_BELOW else 0.0,
-        top_k=sampling.top_k,
-        top_p=sampling.top_p,
-        uniform=(bits >> 11) / 2**53,
-        top_logprobs=sampling.top_logprobs,
-        min_p=sampling.min_p,
-    )
+    digest = hashlib.sha256(_pack_counter(sampling.seed, sampling.choice, position)).digest()
+    uniform = (int.from_bytes(digest[:8], "little") >> 11) / 2**53
+    temperature = sampling.temperature if sampling.temperature >= GREEDY_BELOW else 0.0
+    return RowSampling(temperature, sampling.top_k, sampling.top_p, uniform, sampling.top_logprobs, sampling.min_p)
 
 
 def prompt_logprob_of(sampling: SamplingParams, token: int) -> RowSampling:
     """Returns the parameters that ask for a prompt token's logprob instead of a sample."""
     return RowSampling(0.0, 0, 1.0, 0.0, sampling.top_logprobs, target_token=token)
+
+
+def read_tokens(ids: NDArray[np.int32], logprobs: NDArray[np.float32], top_counts: list[int]) -> list[Token | None]:
+    """Returns the tokens in a sampling kernel's results, where a row has the sampled token and then the likeliest."""
+    tokens: list[Token | None] = list(map(Token, ids[:, 0].tolist(), logprobs[:, 0].tolist()))
+    for row, count in enumerate(top_counts):
+        if count:
+            top = zip(ids[row, 1 : 1 + count].tolist(), logprobs[row, 1 : 1 + count].tolist(), strict=True)
+            tokens[row] = Token(int(ids[row, 0]), float(logprobs[row, 0]), tuple(top))
+    for row in (ids[:, 0] == NO_TOKEN).nonzero()[0].tolist():
+        tokens[row] = None
+    return tokens

@@ -12,9 +12,9 @@ last token left to compute, it decodes. With more, it prefills. Each call of `sc
 3. Against starvation, the oldest prompt goes first once it has been passed over MAX_STARVED_STEPS times. While it or a
    preempted sequence waits for pages, no other waiting sequence gets any. Decoding sequences still do.
 
-`schedule_ahead` is overlap scheduling: it builds the next decode batch while the current one still runs, with a
-placeholder for each token that is yet to be sampled. `commit` ends the oldest step in flight. Pages are freed only when
-no step in flight can touch them.
+With overlap scheduling, `schedule` is called while a step still runs. It then continues each sequence from the end of
+its chunk in that step, with a placeholder for a token that is yet to be sampled. `commit` ends the oldest step in
+flight. Pages are freed only when no step in flight can touch them.
 
 A sequence is paused while its grammar mask is late. It keeps its age and its pages, but its last token is not computed.
 """
@@ -24,7 +24,7 @@ from dataclasses import dataclass
 
 from pd.core.page_pool import PagePool, hash_pages, pages_for
 from pd.core.recurrent_state import StateCache
-from pd.core.sequence import Sequence
+from pd.core.sequence import NO_STATE, Sequence
 
 MAX_STARVED_STEPS = 15
 """Once this many steps in a row have prefilled only younger prompts, the oldest prompt goes first."""
@@ -40,10 +40,16 @@ class TokenBudget:
     shared_chunk_tokens: int
     """The limit for a step that prefill shares with decodes, and so keeps running sequences waiting."""
 
+    fills_steps: bool = False
+    """Whether any prompt may be cut to use up the limit, and not only the step's first.
 
-@dataclass(frozen=True)
+    That delays the prompts which end in the step. It pays on a GPU, where a fuller step costs less for each token.
+    """
+
+
+@dataclass(slots=True)
 class Chunk:
-    """The tokens of one sequence that a step computes, from position `start` up to `end`."""
+    """The tokens of one sequence that a step computes, from position `start` up to `end`. Treat it as immutable."""
 
     sequence: Sequence
     start: int
@@ -56,9 +62,12 @@ class Chunk:
         return self.sequence.sampling is not None and self.end >= len(self.sequence.tokens)
 
     @property
-    def has_placeholder_token(self) -> bool:
-        """True if the chunk was scheduled ahead, and its input token has not been sampled yet or never will be."""
-        return self.end > len(self.sequence.tokens)
+    def is_stale(self) -> bool:
+        """True if the chunk was scheduled ahead, on a result that the step before it did not give.
+
+        It may be asked only while the chunk's step is the oldest in flight.
+        """
+        return self.start != self.sequence.num_computed_tokens or self.end > len(self.sequence.tokens)
 
 
 class KVLoader:
@@ -90,7 +99,7 @@ class Scheduler:
         self.tokens_cached = 0
         self._budget = budget
         self._sequences: dict[Sequence, None] = {}  # waiting and running, oldest first
-        self._in_flight: list[set[Sequence]] = []  # the current step, and perhaps the next
+        self._in_flight: list[dict[Sequence, Chunk]] = []  # the current step, and perhaps the next
         self._aborted_in_flight: dict[Sequence, None] = {}  # These keep their pages until their steps end.
         self._starved_steps = 0  # of the oldest prompt
 
@@ -102,7 +111,7 @@ class Scheduler:
     @property
     def num_runnable(self) -> int:
         """How many sequences have tokens to compute and are not paused."""
-        return sum(sequence.num_uncomputed_tokens > 0 and not sequence.is_paused for sequence in self._sequences)
+        return sum([len(each.tokens) > each.num_computed_tokens and not each.is_paused for each in self._sequences])
 
     @property
     def num_decoding(self) -> int:
@@ -178,36 +187,35 @@ class Scheduler:
             self._release(sequence)
 
     def schedule(self) -> list[Chunk]:
-        """Returns the chunks of the next step: decodes first, and then prefills. No step may be in flight."""
-        assert not self._in_flight
-        youngest_first = reversed(self._sequences)
-        chunks = [
-            self._chunk(sequence, sequence.num_computed_tokens, 1)
-            for sequence in self._decodes()
-            if sequence.pages and self._ensure_next_page(sequence, youngest_first)
+        """Returns the chunks of the next step: decodes first, and then prefills.
+
+        One step may be in flight. The result is then empty if pages or state slots are short, because no sequence can
+        be preempted while a step may use its pages.
+        """
+        assert len(self._in_flight) < 2
+        decodes = self._decode_starts()
+        page_tokens = self.pool.page_tokens
+        need_a_page = [
+            sequence
+            for sequence, start in decodes.items()
+            if start - sequence.num_dropped_tokens >= len(sequence.pages) * page_tokens
         ]
+        if self._in_flight and not self._has_room_ahead(len(decodes), len(need_a_page)):
+            return []
+
+        youngest_first = reversed(self._sequences)
+        for sequence in need_a_page:
+            if sequence.pages and not self._add_page(sequence, youngest_first):
+                del decodes[sequence]
+        chunks = [self._chunk(sequence, start, 1) for sequence, start in decodes.items() if sequence.pages]
 
         token_budget = self._budget.chunk_tokens
         if chunks:
             token_budget = min(token_budget, self._budget.shared_chunk_tokens)
         chunks += self._schedule_prefills(token_budget)
-        return self._mark_in_flight(chunks)
-
-    def schedule_ahead(self) -> list[Chunk]:
-        """Returns the next decode step, before the tokens of the step in flight are known.
-
-        There is none while a prompt waits or pages are short, because only `schedule` prefills and preempts.
-        """
-        [in_flight] = self._in_flight
-        starts = {each: each.num_computed_tokens + (each in in_flight) for each in self._decodes()}
-        starts = {each: start for each, start in starts.items() if start + 1 < each.max_length}
-        need_a_page = [each for each, start in starts.items() if start == len(each.pages) * self.pool.page_tokens]
-        if self._prefills() or len(need_a_page) > self.pool.available or not self.states.has_spare(len(starts)):
-            return []
-
-        for sequence in need_a_page:
-            sequence.pages.append(self.pool.allocate())
-        return self._mark_in_flight([self._chunk(sequence, start, 1) for sequence, start in starts.items()])
+        if chunks:
+            self._in_flight.append({chunk.sequence: chunk for chunk in chunks})
+        return chunks
 
     def commit(self, computed: list[Chunk]) -> set[Sequence]:
         """Ends the oldest step in flight, and returns the sequences that were aborted while it ran.
@@ -234,21 +242,44 @@ class Scheduler:
         self.states.advance(sequence)
         self._cache_full_pages(sequence)
 
-    @staticmethod
-    def _is_decode(sequence: Sequence) -> bool:
-        return sequence.sampling is not None and sequence.num_uncomputed_tokens == 1
-
-    def _decodes(self) -> list[Sequence]:
-        """Returns the sequences that have only their last token to compute and are not paused, oldest first."""
-        return [each for each in self._sequences if self._is_decode(each) and not each.is_paused]
+    def _decode_starts(self) -> dict[Sequence, int]:
+        """Returns the sequences that can decode in the next step, oldest first, each with its token's position."""
+        in_flight = self._in_flight[0] if self._in_flight else {}
+        starts = {}
+        for sequence in self._sequences:
+            if sequence.sampling is None or sequence.is_paused or not sequence.pages:
+                continue
+            chunk = in_flight.get(sequence)
+            start = sequence.num_computed_tokens if chunk is None else chunk.end
+            if start < len(sequence.tokens) - 1:
+                continue
+            if chunk is None or (start + 1 < sequence.max_length and not chunk.is_stale):
+                starts[sequence] = start
+        return starts
 
     def _prefills(self) -> list[Sequence]:
         """Returns the sequences that need a prefill, oldest first. Every sequence without pages does."""
         return [
             each
             for each in self._sequences
-            if each.num_uncomputed_tokens and not (each.pages and self._is_decode(each))
+            if len(each.tokens) - each.num_computed_tokens > (1 if each.pages and each.sampling else 0)
         ]
+
+    def _has_room_ahead(self, num_decodes: int, num_new_pages: int) -> bool:
+        """Returns whether a second step can be in flight. A prefill may take a snapshot's slot and one to write."""
+        num_prefills = sum(map(self._can_continue_prefill, self._prefills()))
+        return num_new_pages <= self.pool.available and self.states.has_spare(num_decodes + 2 * num_prefills)
+
+    def _num_tokens_in_flight(self, sequence: Sequence) -> int:
+        chunk = self._in_flight[0].get(sequence) if self._in_flight else None
+        return 0 if chunk is None else chunk.end - chunk.start
+
+    def _can_continue_prefill(self, sequence: Sequence) -> bool:
+        """Returns whether the step in flight, if there is one, leaves the sequence a prefill to build on it."""
+        chunk = self._in_flight[0].get(sequence) if self._in_flight else None
+        if chunk is None:
+            return True
+        return len(sequence.tokens) - chunk.end > (sequence.sampling is not None) and not chunk.is_stale
 
     def _num_tokens_to_prefill(self, sequence: Sequence) -> int:
         """Returns the sequence's uncomputed tokens, less those that a cache would give it when it is allocated."""
@@ -259,7 +290,8 @@ class Scheduler:
 
     def _schedule_prefills(self, token_budget: int) -> list[Chunk]:
         """Spends the budget on prefill chunks: a starving prompt first, and then the shortest remaining prompts."""
-        prefills = self._prefills()
+        unfinished = self._prefills()
+        prefills = [sequence for sequence in unfinished if self._can_continue_prefill(sequence)]
         starving = prefills[0] if prefills and self._starved_steps >= MAX_STARVED_STEPS else None
 
         # While a preempted or a starving sequence waits for pages, no other gets any, or a long one would never fit.
@@ -272,14 +304,16 @@ class Scheduler:
         # A sequence without pages gives its turn to one that is about to compute the same page. It then finds that
         # page in the prefix cache, so a shared prefix is computed once.
         computing: dict[bytes, Sequence] = {}
-        for sequence in prefills:
+        for sequence in unfinished:
             if sequence.pages and (page_hash := self._next_page_hash(sequence)):
                 computing[page_hash] = sequence
 
+        def num_left(sequence: Sequence) -> int:
+            return self._num_tokens_to_prefill(sequence) - self._num_tokens_in_flight(sequence)
+
         chunks: dict[Sequence, Chunk] = {}
-        for candidate in sorted(prefills, key=lambda each: (each is not starving, self._num_tokens_to_prefill(each))):
-            # Only the step's first prompt may be cut. A partial one would delay the prompts that finish in this step.
-            if chunks and self._num_tokens_to_prefill(candidate) > token_budget:
+        for candidate in sorted(prefills, key=lambda each: (each is not starving, num_left(each))):
+            if chunks and token_budget < (1 if self._budget.fills_steps else num_left(candidate)):
                 break
             page_hash = self._next_page_hash(candidate)
             sequence = candidate
@@ -297,12 +331,13 @@ class Scheduler:
             if sequence is next_for_pages:
                 next_for_pages = next(needs_pages_first, None)
 
-            num_runnable_tokens = sequence.num_uncomputed_tokens
+            start = sequence.num_computed_tokens + self._num_tokens_in_flight(sequence)
+            num_runnable_tokens = len(sequence.tokens) - start
             if sequence.is_paused:
                 num_runnable_tokens -= 1
             num_tokens = min(token_budget, num_runnable_tokens)
-            if num_tokens and sequence not in chunks:
-                chunk = self._chunk(sequence, sequence.num_computed_tokens, num_tokens)
+            if num_tokens and sequence not in chunks and self._can_continue_prefill(sequence):
+                chunk = self._chunk(sequence, start, num_tokens)
                 chunks[sequence] = chunk
                 token_budget -= chunk.end - chunk.start
                 if page_hash:
@@ -323,18 +358,16 @@ class Scheduler:
     def _chunk(self, sequence: Sequence, start: int, num_tokens: int) -> Chunk:
         """Returns a chunk of up to `num_tokens`. It ends early where a snapshot of recurrent state is due."""
         end = self.states.begin_step(sequence, start, start + num_tokens)
-        # The chunk writes the newest slot and reads the one before. Without recurrent state both are NO_STATE.
-        slots = (sequence.state_slot, sequence.state_slot, *sequence.next_state_slots)
-        return Chunk(sequence, start, end, (slots[-2], slots[-1]))
+        if not sequence.next_state_slots:
+            return Chunk(sequence, start, end, (NO_STATE, NO_STATE))
+        *_, read_slot, write_slot = sequence.state_slot, *sequence.next_state_slots
+        return Chunk(sequence, start, end, (read_slot, write_slot))
 
-    def _ensure_next_page(self, sequence: Sequence, youngest_first: Iterator[Sequence]) -> bool:
-        """Makes room for the sequence's newest token, by preempting younger sequences if the pool is full.
+    def _add_page(self, sequence: Sequence, youngest_first: Iterator[Sequence]) -> bool:
+        """Gives the sequence a page for its newest token, by preempting younger sequences if the pool is full.
 
         Returns False if none is left to preempt, and the sequence must sit this step out.
         """
-        if len(sequence.tokens) - sequence.num_dropped_tokens <= len(sequence.pages) * self.pool.page_tokens:
-            return True
-
         while self.pool.available == 0:
             youngest = next((other for other in youngest_first if other.pages), sequence)
             if youngest is sequence:
@@ -343,11 +376,6 @@ class Scheduler:
             self.preemptions += 1
         sequence.pages.append(self.pool.allocate())
         return True
-
-    def _mark_in_flight(self, chunks: list[Chunk]) -> list[Chunk]:
-        if chunks:
-            self._in_flight.append({chunk.sequence for chunk in chunks})
-        return chunks
 
     def _is_in_flight(self, sequence: Sequence) -> bool:
         return any(sequence in step for step in self._in_flight)
@@ -358,9 +386,10 @@ class Scheduler:
             return
         page_tokens = self.pool.page_tokens
         num_full_pages = sequence.num_computed_tokens // page_tokens
-        hash_pages(sequence.page_hashes, sequence.tokens, sequence.num_computed_tokens, page_tokens, sequence.salt)
-        for index in range(sequence.num_hashed_pages, num_full_pages):
-            self.pool.cache_page(sequence.pages[index], sequence.page_hashes[index])
+        if num_full_pages > min(sequence.num_hashed_pages, len(sequence.page_hashes)):
+            hash_pages(sequence.page_hashes, sequence.tokens, sequence.num_computed_tokens, page_tokens, sequence.salt)
+            for index in range(sequence.num_hashed_pages, num_full_pages):
+                self.pool.cache_page(sequence.pages[index], sequence.page_hashes[index])
         sequence.num_hashed_pages = num_full_pages
         self.states.cache_snapshot(sequence)
 

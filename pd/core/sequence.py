@@ -39,7 +39,10 @@ class Sequence:
 
     num_computed_tokens: int = 0
     pages: list[int] = field(default_factory=list)
-    """The page table. It is empty until the sequence is allocated, and again after a preemption."""
+    """The page table. It is empty until the sequence is allocated, and again after a preemption.
+
+    The list only ever grows. Any other change must make a new list, as `ScheduledSequence.pages` requires.
+    """
 
     num_dropped_tokens: int = 0
     """How many computed tokens lie in full pages that sparse KV has left out of `pages`."""
@@ -96,8 +99,9 @@ class Sequence:
     @property
     def finish(self) -> FinishReason | None:
         """The finish reason, or None while the sequence goes on."""
-        if self.sampling is None or self.num_generated_tokens == 0:
+        num_generated = len(self.tokens) - self.prompt_length
+        if self.sampling is None or num_generated == 0:
             return None
         if self.tokens[-1] in self.sampling.stop_tokens:
             return "stop"
-        return "length" if self.num_generated_tokens >= self.sampling.max_tokens else None
+        return "length" if num_generated >= self.sampling.max_tokens else None

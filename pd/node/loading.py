@@ -92,4 +92,5 @@ def _make_scheduler(worker: Worker) -> Scheduler:
     plan = worker.plan
     pool = PagePool(plan.pages, plan.layout.page_tokens)
     states = RecurrentStateCache(plan.state_slots, pool) if plan.state_slots else None
-    return Scheduler(pool, TokenBudget(settings.chunk_tokens, settings.shared_chunk_tokens), states)
+    budget = TokenBudget(settings.chunk_tokens, settings.shared_chunk_tokens, worker.device.is_asynchronous)
+    return Scheduler(pool, budget, states)

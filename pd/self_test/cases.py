@@ -16,7 +16,16 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from pd.backends.base import Batch, ExpertWeights, LinearWeight, QKNorm, TensorPair, TopKConfig, TopKOutput
+from pd.backends.base import (
+    GENERATED_COUNT,
+    Batch,
+    ExpertWeights,
+    LinearWeight,
+    QKNorm,
+    TensorPair,
+    TopKConfig,
+    TopKOutput,
+)
 from pd.backends.reference import ReferenceBackend
 from pd.core.page_pool import pages_for
 from pd.core.sampling import RowSampling
@@ -317,6 +326,36 @@ def _gated_delta_rule(
     return _with_prefix(inputs, states, operation)
 
 
+def _apply_penalties(inputs: InputFactory, logits: Tensor) -> Run:
+    """Builds a row of token counts for each token of the sequence, and lists the batch's rows in reverse order."""
+    counts = inputs.upload(inputs.integers(0, 3 * GENERATED_COUNT, SEQUENCE_TOKENS, logits.shape[1]))
+    logits = inputs.activations(logits.shape[1], std=3)
+    amounts = 0.5 + inputs.uniform(SEQUENCE_TOKENS, 3).double()
+
+    def run(step: SyntheticBatch) -> list[Tensor]:
+        values = step.take(logits)
+        penalties = torch.column_stack([torch.arange(len(values)), step.rows, step.take(amounts)])
+        inputs.ops.apply_penalties(values, counts, inputs.upload(penalties.flip(0)))
+        return [values]
+
+    return run
+
+
+def _apply_token_bitmask(inputs: InputFactory, logits: Tensor) -> Run:
+    """Builds a random bitmask for each row. The results are the allowed tokens' logits, and which tokens are banned."""
+    bitmasks = inputs.upload(inputs.integers(0, 255, SEQUENCE_TOKENS, -(-logits.shape[1] // 8)).to(torch.uint8))
+    logits = inputs.activations(logits.shape[1], std=3)
+
+    def run(step: SyntheticBatch) -> list[Tensor]:
+        values = step.take(logits)
+        rows = inputs.upload(torch.arange(len(values), dtype=torch.int32).flip(0))
+        inputs.ops.apply_token_bitmask(values, rows, step.take(bitmasks).flip(0))
+        is_banned = values == -math.inf
+        return [values.masked_fill(is_banned, 0), is_banned]
+
+    return run
+
+
 def _sample(inputs: InputFactory, logits: Tensor, params: list[RowSampling], processed_logits: Tensor | None) -> Run:
     """Builds logits with five likely tokens, and samples each row with different parameters.
 
@@ -372,6 +411,8 @@ CASES = {
     "indexer_topk": OperationCase(_indexer_topk),
     "causal_conv1d": OperationCase(_causal_conv1d),
     "gated_delta_rule": OperationCase(_gated_delta_rule),
+    "apply_penalties": OperationCase(_apply_penalties, batched=False),
+    "apply_token_bitmask": OperationCase(_apply_token_bitmask, batched=False),
     "sample": OperationCase(_sample, num_tokens=len(_SAMPLING_PARAMS), batched=False),  # The probe batches it.
 }
 """The case of each operation, by the name of its method in `Backend`."""

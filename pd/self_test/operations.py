@@ -62,6 +62,7 @@ def model_calls(device: Device, executor: LocalExecutor) -> list[TracedCall]:
     logits: list[Tensor] = []
     with device.startup_errors():
         calls = trace_calls(device.ops, CASES, lambda: logits.append(executor.run_eagerly()))
+    calls += [TracedCall(name, {"logits": logits[0]}) for name in ("apply_penalties", "apply_token_bitmask")]
     return [*calls, TracedCall("sample", {"logits": logits[0], "params": [], "processed_logits": None})]
 
 

@@ -13,5 +13,8 @@ In each step the engine hands a list of ScheduledSequence to the parts below:
    parallelism, pd.distributed wraps it so that every rank runs the same pass.
 3. `logits_processors` applies bias, penalties and grammar masks before sampling.
 
+Two kinds of state stay on the device between steps, so that a step costs the host the same at any context length: each
+sequence's `page_tables`, and the `token_counts` that penalties need. `slots` assigns their rows.
+
 `auxiliary_model` is a second, small Worker on rank 0: a draft model, or the scorer of prompt compression.
 """

@@ -7,7 +7,7 @@ into those buffers, and replays. A "row" is a token's index in the packed batch.
 
 import copy
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Protocol, Self
+from typing import NamedTuple, Protocol, Self
 
 import numpy as np
 import torch
@@ -21,6 +21,7 @@ from pd.core.sequence import NO_STATE
 from pd.models.base import CausalLM, QueryHook
 from pd.models.parallel import TPGroup
 from pd.worker.memory_plan import MemoryPlan, state_area_offset
+from pd.worker.page_tables import PageTables
 
 
 class Executor(Protocol):
@@ -78,9 +79,12 @@ class LocalExecutor:
             "sequence": pool[states_start:].view(-1, layout.state_bytes or 1),
         }
 
-        self._host_inputs = [np.zeros(shape, np.int32) for shape in _input_shapes(limits, layout.page_tokens)]
-        self._device_inputs = [device.upload(array) for array in self._host_inputs]
-        inputs = self._batch = Batch(*self._device_inputs)
+        self._host_inputs = {name: np.zeros(shape, np.int32) for name, shape in _input_shapes(limits).items()}
+        self._device_inputs = {name: device.upload(array) for name, array in self._host_inputs.items()}
+        table_shape = limits.sequences + 1, pages_for(max(limits.context, limits.tokens), layout.page_tokens)
+        page_table = device.upload(np.zeros(table_shape, np.int32))
+        inputs = self._batch = Batch(page_table=page_table, **self._device_inputs)
+        self._page_tables = PageTables(device, page_table)
 
         self.sampled_tokens = device.upload(np.zeros(limits.sequences, np.int32))
         """On rank 0, the tokens of the latest step, from which an overlapped step's placeholders are filled."""
@@ -172,7 +176,7 @@ class LocalExecutor:
 
     def _fill_placeholders(self, rows: int) -> None:
         """Replaces each input token ~n with the n-th token that rank 0 has just sampled, all on the device."""
-        tokens = self._device_inputs[0][:rows]
+        tokens = self._batch.tokens[:rows]
         sampled = self.sampled_tokens
         if self._tp.size > 1:
             sampled = self._tp.all_gather(sampled[None])[0, 0]
@@ -185,54 +189,45 @@ class LocalExecutor:
 
     def _pack(self, batch: Sequence[ScheduledSequence]) -> int:
         """Writes the batch into the input buffers, and returns its number of tokens."""
-        tokens, positions, seq_ids, query_start_loc, page_table, state_slots, rope_positions, *parents = (
-            self._host_inputs
-        )
-        ends = [0]
-        for seq_id, sequence in enumerate(batch):
-            rows = slice(ends[-1], ends[-1] + len(sequence.tokens))
-            dropped = sequence.num_dropped_tokens
-            tokens[rows] = sequence.tokens
-            positions[rows] = range(sequence.start, sequence.start + len(sequence.tokens))
-            rope_positions[rows] = positions[rows] + dropped if dropped else positions[rows]  # Adding 0 costs time.
-            seq_ids[rows] = seq_id
-            page_table[seq_id, : len(sequence.pages)] = sequence.pages
-            state_slots[seq_id] = sequence.states
-            ends.append(rows.stop)
-        query_start_loc[: len(ends)] = ends
-        if parents:
-            parents[0][: len(ends)] = [*(sequence.parent for sequence in batch), NO_PARENT]
+        lengths = np.array([len(sequence.tokens) for sequence in batch])
+        query_start_loc = np.concatenate([[0], lengths.cumsum()])
+        starts = np.array([sequence.start for sequence in batch])
+        positions = np.arange(query_start_loc[-1]) + (starts - query_start_loc[:-1]).repeat(lengths)
+        dropped = np.array([sequence.num_dropped_tokens for sequence in batch])
+        inputs = {
+            "tokens": np.array([token for sequence in batch for token in sequence.tokens]),
+            "positions": positions,
+            "seq_ids": np.arange(len(batch)).repeat(lengths),
+            "query_start_loc": query_start_loc,
+            "state_slots": np.array([slot for sequence in batch for slot in sequence.states]).reshape(-1, 2),
+            "rope_positions": positions + dropped.repeat(lengths),
+        }
+        parents = [sequence.parent for sequence in batch]
+        if "parents" in self._host_inputs:
+            inputs["parents"] = np.array([*parents, NO_PARENT])
         else:
-            assert all(sequence.parent == NO_PARENT for sequence in batch)
+            assert set(parents) == {NO_PARENT}
 
-        if self._device.is_asynchronous:  # Otherwise the device's inputs are the host's arrays themselves.
-            self._upload_inputs(ends[-1], len(batch), max(len(sequence.pages) for sequence in batch))
-        return ends[-1]
-
-    def _upload_inputs(self, num_tokens: int, num_sequences: int, num_pages: int) -> None:
-        """Copies the used part of each input to the device. The parts are in the order of `_input_shapes`."""
-        per_token = np.s_[:num_tokens]
-        per_sequence = np.s_[:num_sequences]
-        per_boundary = np.s_[: num_sequences + 1]
-        table = np.s_[:num_sequences, :num_pages]
-        used: list[Any] = [per_token, per_token, per_token, per_boundary, table, per_sequence, per_token, per_boundary]
-        for array, tensor, part in zip(self._host_inputs, self._device_inputs, used, strict=False):
-            tensor[part] = self._device.upload(np.ascontiguousarray(array[part]))
+        for name, values in inputs.items():
+            used = self._host_inputs[name][: len(values)]
+            used[:] = values
+            if self._device.is_asynchronous:  # Otherwise the device's inputs are the host's arrays themselves.
+                self._device_inputs[name][: len(values)] = self._device.upload(used)
+        self._page_tables.fill([sequence.pages for sequence in batch])
+        return len(positions)
 
 
-def _input_shapes(limits: BatchLimits, page_tokens: int) -> list[tuple[int, ...]]:
-    """Returns the shape of each input buffer, in the order of Batch's fields."""
+def _input_shapes(limits: BatchLimits) -> dict[str, tuple[int, ...]]:
+    """Returns the shape of each input buffer but the page table, by its name in Batch."""
     sequences = limits.sequences + 1  # One more sequence pads a batch to its captured size.
-    pages = pages_for(max(limits.context, limits.tokens), page_tokens)
-    shapes: list[tuple[int, ...]] = [
-        (limits.tokens,),  # tokens
-        (limits.tokens,),  # positions
-        (limits.tokens,),  # seq_ids
-        (sequences + 1,),  # query_start_loc
-        (sequences, pages),  # page_table
-        (sequences, 2),  # state_slots
-        (limits.tokens,),  # rope_positions
-    ]
+    shapes: dict[str, tuple[int, ...]] = {
+        "tokens": (limits.tokens,),
+        "positions": (limits.tokens,),
+        "seq_ids": (limits.tokens,),
+        "query_start_loc": (sequences + 1,),
+        "state_slots": (sequences, 2),
+        "rope_positions": (limits.tokens,),
+    }
     if limits.draft_tokens > 0:
-        shapes.append((sequences + 1,))  # parents
+        shapes["parents"] = (sequences + 1,)
     return shapes

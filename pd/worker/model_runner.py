@@ -23,7 +23,7 @@ from pd.core.batch import ScheduledSequence
 from pd.core.engine import SampleFn
 from pd.core.sampling import SampleRequest
 from pd.worker.executor import Executor
-from pd.worker.logits_processors import apply_logits_processors
+from pd.worker.logits_processors import LogitsProcessors
 from wire.messages import Token
 
 
@@ -35,6 +35,7 @@ class ModelRunner:
         self._executor = executor
         self._device = device
         self._sampled_tokens = sampled_tokens
+        self._logits_processors = LogitsProcessors(device, len(sampled_tokens))
         self._is_forward_launched = False  # True if the previous step has launched the coming step's forward pass
 
     def __call__(self, batch: list[ScheduledSequence]) -> list[Token | None]:
@@ -44,7 +45,7 @@ class ModelRunner:
     def overlap(self, next_batch: list[ScheduledSequence], batch: list[ScheduledSequence]) -> list[Token | None]:
         """Runs one step, and launches the next step's forward pass before it waits for this one's tokens.
 
-        With an empty `next_batch`, this is an ordinary step.
+        With an empty `next_batch`, this is an ordinary step. Otherwise both steps must sample.
         """
         with self._synchronize_on_error():
             outputs = self._launch(batch)
@@ -98,8 +99,6 @@ class ModelRunner:
             self._is_forward_launched = True
 
     def _sample(self, logits: Tensor, requests: list[SampleRequest]) -> SamplerOutput:
-        processed = logits.clone() if any(request.context for request in requests) else logits
-        for index, request in enumerate(requests):
-            if request.context is not None:
-                apply_logits_processors(processed[index], request.context)
+        contexts = {index: request.context for index, request in enumerate(requests) if request.context is not None}
+        processed = self._logits_processors.apply(logits, contexts)
         return self._device.sample(logits, [request.sampling for request in requests], processed)

@@ -24,9 +24,11 @@ from pd.runtime.cpu_sharing import CoreAllocation, allocate_cores
 from pd.runtime.gpus import UNTESTED_CUDA_WARNING, assign_gpu
 from pd.runtime.resources import usable_cores
 from pd.worker.executor import BatchLimits, LocalExecutor
+from pd.worker.logits_processors import warm_up_logits_processors
 from pd.worker.memory_plan import MemoryPlan, fit_kv_cache, format_bytes
 from pd.worker.model_runner import ModelRunner
 from pd.worker.spec import WorkerSpec
+from pd.worker.token_counts import TokenCounts
 from wire.kv.memory import DeviceError, Memory
 from wire.messages import SamplingParams
 
@@ -117,6 +119,7 @@ class Worker:
             for samplings in ({}, dict.fromkeys(range(min(num_tokens, limits.sequences)), sampling)):
                 if None in runner([replace(padding, samplings=samplings)]):
                     raise StartupError("the model's logits are not numbers; its weights are damaged")
+        warm_up_logits_processors(self.device, self.config.vocab_size)
 
     def _load_model(self, cores: CoreAllocation | None) -> None:
         settings = self._settings
@@ -212,5 +215,7 @@ class Worker:
         """
         empty_plan = replace(self.plan, pages=0, max_sequences=0, draft_tokens=0)
         _, executor = self._make_executor(empty_plan, self.device.without_graphs())
+        counts = TokenCounts(self.device, self.limits.sequences, self.config.vocab_size)
         executor.forward([executor.padding_sequence(self.limits.tokens)], kv_only=False)
         executor.logits(list(range(self.limits.sequences))).clone()  # The logits processors work on a copy.
+        del counts  # A node keeps this table from its first penalty on, so the peak must include it.

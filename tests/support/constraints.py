@@ -25,4 +25,4 @@ class Scripted:
             raise GrammarError("planted")
         if self.vocabulary is None:
             return None
-        return np.arange(self.vocabulary) % 3 == len(generated) % 3
+        return np.packbits(np.arange(self.vocabulary) % 3 == len(generated) % 3, bitorder="little")

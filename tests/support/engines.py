@@ -40,6 +40,9 @@ class CheapRunner:
         for scheduled in batch:
             for position, token in enumerate(scheduled.tokens, scheduled.start):
                 self.cells[scheduled.pages[position // PAGE], position % PAGE] = (position, token)
+        return self.sample(batch)
+
+    def sample(self, batch):
         return [Token(id=_next_token(self._read(scheduled)), logprob=0.0) for scheduled in batch if scheduled.samplings]
 
     def _read(self, scheduled):

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from pd.backends.base import Backend, LinearWeight
-from pd.backends.cpu import attention, deltanet, embedding_kv, linear, mla, moe, rowwise
+from pd.backends.cpu import attention, deltanet, embedding_kv, linear, logits, mla, moe, rowwise
 from pd.backends.cpu.isa import Isa, has_bfloat16_dot
 from pd.backends.cpu.launcher import CpuKernelLauncher, require_whole_vectors, with_stride
 from pd.backends.cpu.packing import load_packed
@@ -52,6 +52,8 @@ class CpuBackend(CpuKernelLauncher, Backend):
     indexer_topk = mla.indexer_topk
     causal_conv1d = deltanet.causal_conv1d
     gated_delta_rule = deltanet.gated_delta_rule
+    apply_penalties = logits.apply_penalties
+    apply_token_bitmask = logits.apply_token_bitmask
 
     def __init__(
         self,

@@ -21,6 +21,8 @@ from pd.errors import StartupError
 
 _ELEMENTS: dict[torch.dtype, np.dtype[Any]] = {
     torch.float32: np.dtype(np.float32),
+    torch.float64: np.dtype(np.float64),
+    torch.uint8: np.dtype(np.uint8),
     torch.bfloat16: np.dtype(np.uint16),
     torch.float8_e4m3fn: np.dtype(np.uint8),
     torch.int8: np.dtype(np.int8),

@@ -12,7 +12,7 @@ from pd.backends.cpu import sampling
 from pd.backends.cpu.jit import Floats, Pointer
 from pd.backends.cpu.kernel_graph import KernelCall, KernelGraph
 from pd.backends.cpu.thread_pool import KernelThreadPool
-from pd.core.sampling import RowSampling
+from pd.core.sampling import NO_TOKEN, RowSampling, read_tokens
 from wire.messages import Token
 
 
@@ -43,24 +43,10 @@ class CpuSampler:
 
     def __call__(self, params: list[RowSampling]) -> list[Token | None]:
         rows = len(params)
-        top_counts = [min(row.top_logprobs, self._vocab_size) for row in params]
-        self._params[:rows] = [
-            (
-                row.temperature,
-                min(row.top_k, self._vocab_size),
-                row.top_p,
-                row.uniform,
-                row.min_p,
-                num_top,
-                sampling.NO_TOKEN if row.target_token is None else row.target_token,
-            )
-            for row, num_top in zip(params, top_counts, strict=True)
-        ]
+        temperatures, top_ks, top_ps, uniforms, top_logprobs, min_ps, targets = zip(*params, strict=True)
+        top_counts = [count and min(count, self._vocab_size) for count in top_logprobs]
+        top_limits = [top_k and min(top_k, self._vocab_size) for top_k in top_ks]
+        target_ids = [NO_TOKEN if target is None else target for target in targets]
+        self._params[:rows].T[:] = temperatures, top_limits, top_ps, uniforms, min_ps, top_counts, target_ids
         self._thread_pool.run(self._graph, rows)
-
-        results: list[Token | None] = []
-        outputs = zip(self._tokens[:rows].tolist(), self._logprobs[:rows].tolist(), top_counts, strict=True)
-        for ids, logprobs, num_top in outputs:
-            top = tuple(zip(ids[1 : 1 + num_top], logprobs[1:], strict=False))
-            results.append(None if ids[0] == sampling.NO_TOKEN else Token(id=ids[0], logprob=logprobs[0], top=top))
-        return results
+        return read_tokens(self._tokens[:rows], self._logprobs[:rows], top_counts)

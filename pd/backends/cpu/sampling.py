@@ -12,10 +12,10 @@ import numpy as np
 from pd.backends.cpu.jit import Floats, Ints, Pointer, inline, routine
 from pd.backends.cpu.scalars import log
 from pd.backends.cpu.vectors import LANES, load, maximum, reduce_max, reduce_sum, small_exp, splat, store, where_less
+from pd.core.sampling import NO_TOKEN
 from wire.messages import MAX_TOP_LOGPROBS
 
 RESULTS = 1 + MAX_TOP_LOGPROBS
-NO_TOKEN = -1
 
 # The columns of a row of sampling parameters.
 PARAM_FIELDS = 7

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from pd.backends.base import FP8_BLOCK_WIDTH_UNIT, Backend, Fp8Weight, LinearWeight
-from pd.backends.cuda import attention, deltanet, linear, mla, moe, rope_kv, rowwise, sampling
+from pd.backends.cuda import attention, deltanet, linear, logits, mla, moe, rope_kv, rowwise, sampling
 from pd.backends.cuda.launcher import TritonLauncher
 
 
@@ -38,6 +38,8 @@ class CudaBackend(TritonLauncher, Backend):
     indexer_topk = mla.indexer_topk
     causal_conv1d = deltanet.causal_conv1d
     gated_delta_rule = deltanet.gated_delta_rule
+    apply_penalties = logits.apply_penalties
+    apply_token_bitmask = logits.apply_token_bitmask
     sample = sampling.sample
 
     def __init__(self, dtype: torch.dtype, device: torch.device, *, vendor_matmul: bool = False) -> None:

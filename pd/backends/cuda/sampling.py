@@ -18,7 +18,7 @@ from torch import Tensor
 
 from pd.backends.cuda.launcher import TritonLauncher, next_power_of_2
 from pd.backends.device import upload
-from pd.core.sampling import RowSampling
+from pd.core.sampling import NO_TOKEN, RowSampling, read_tokens
 from wire.messages import MAX_TOP_LOGPROBS, Token
 
 SCAN_BLOCK = 4096
@@ -27,7 +27,7 @@ SCAN_BLOCK = 4096
 SCAN_WARPS = 16
 
 _RESULTS = tl.constexpr(1 + MAX_TOP_LOGPROBS)  # the sampled token, and then the most likely tokens
-_NO_TOKEN = tl.constexpr(-1)
+_NO_TOKEN = tl.constexpr(NO_TOKEN)
 _INFINITY = tl.constexpr(math.inf)
 
 # The columns of the parameters that `_pack_params` returns.
@@ -54,8 +54,7 @@ class CudaSamplerOutput:
             self._copied.synchronize()
 
         results = self._results.numpy()
-        rows = zip(results[:, 0].tolist(), results[:, 1].view(np.float32), self._num_logprobs, strict=True)
-        return [_token(ids, logprobs[: 1 + count].tolist()) for ids, logprobs, count in rows]
+        return read_tokens(results[:, 0], results[:, 1].view(np.float32), self._num_logprobs)
 
 
 def sample(
@@ -95,14 +94,8 @@ def _pack_params(row: RowSampling, vocab_size: int) -> tuple[float, ...]:
     inv_temperature = max(1 / row.temperature, 1e-37) if row.temperature else 0.0
     min_p_gap = -math.log(row.min_p) * row.temperature if row.min_p else math.inf
     top_k = row.top_k if row.top_k < vocab_size else 0
-    target_token = _NO_TOKEN.value if row.target_token is None else row.target_token
+    target_token = NO_TOKEN if row.target_token is None else row.target_token
     return inv_temperature, min_p_gap, top_k, row.top_p, row.uniform, row.top_logprobs, target_token
-
-
-def _token(ids: list[int], logprobs: list[float]) -> Token | None:
-    if ids[0] == _NO_TOKEN.value:
-        return None
-    return Token(id=ids[0], logprob=logprobs[0], top=tuple(zip(ids[1:], logprobs[1:], strict=False)))
 
 
 @triton.jit(do_not_specialize=["logits_stride", "processed_stride", "has_processed", "vocab_size"])

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from pd.core.batch import ScheduledSequence
@@ -82,7 +82,7 @@ def sampling_after(node: DraftNode) -> RowSampling:
     They have the random number that verification will use, so similar logits give the same token.
     """
     assert node.sequence.sampling is not None
-    return replace(sampling_at(node.sequence.sampling, node.position + 1), top_logprobs=NUM_CANDIDATES)
+    return sampling_at(node.sequence.sampling, node.position + 1)._replace(top_logprobs=NUM_CANDIDATES)
 
 
 def top_candidates(token: Token | None, state: Any) -> list[DraftToken]:

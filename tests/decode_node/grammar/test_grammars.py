@@ -65,7 +65,11 @@ def workers(pool):
 
 
 def ids(mask):
-    return set(np.flatnonzero(mask).tolist())
+    return set(np.flatnonzero(np.unpackbits(mask, bitorder="little")).tolist())
+
+
+def llguidances_ids(matcher):
+    return set(np.flatnonzero(np.frombuffer(matcher.compute_logit_bias(), np.uint8)).tolist())
 
 
 def spelled(tokenizer, text):
@@ -76,7 +80,7 @@ def test_masks_are_llguidances_own_with_the_requests_end_tokens(tokenizer, match
     source = 'start: %json {"type": "array", "items": {"type": "integer"}, "minItems": 3, "maxItems": 3}'
     ours, theirs, generated, rng = matcher(source), LLMatcher(tokenizer, source), [], random.Random(0)
     while not theirs.is_accepting():
-        expected = ids(np.frombuffer(theirs.compute_logit_bias(), np.uint8))
+        expected = llguidances_ids(theirs)
         assert ids(ours.allowed(generated)) == expected
         generated.append(rng.choice(sorted(expected)))
         theirs.consume_token(generated[-1])
@@ -111,7 +115,7 @@ def test_a_long_reply_is_replayed_within_the_limits_that_it_was_written_in(token
     for token in reply:
         original.compute_bitmask()
         assert original.consume_token(token)
-    assert ids(matcher(source).allowed(reply)) == ids(np.frombuffer(original.compute_logit_bias(), np.uint8))
+    assert ids(matcher(source).allowed(reply)) == llguidances_ids(original)
 
 
 def test_a_worker_that_is_killed_is_replaced(pool, tokenizer, matcher):
@@ -177,7 +181,7 @@ def test_masks_that_are_costly_but_short_do_not_wait_for_a_long_one(pool, tokeni
 def test_a_mask_is_the_same_after_the_slow_lane(tokenizer, matcher, monkeypatch):
     reply, theirs = spelled(tokenizer, "a" * 150), LLMatcher(tokenizer, AMBIGUOUS)
     theirs.consume_tokens(reply)
-    expected = ids(np.frombuffer(theirs.compute_logit_bias(), np.uint8)) - set(tokenizer.eos_tokens) | {END}
+    expected = llguidances_ids(theirs) - set(tokenizer.eos_tokens) | {END}
     for name in ("FAST_COMPILE_S", "FAST_MASK_S"):
         monkeypatch.setattr(f"decode_node.grammar.pool.{name}", -1)
     monkeypatch.setattr("decode_node.grammar.pool.POLL_S", 0)

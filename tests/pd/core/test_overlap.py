@@ -16,31 +16,32 @@ from tests.support.engines import PAGE, CheapRunner, RecurrentRunner, cheap_answ
 
 
 class Device:
-    """Stands in for a GPU: it runs the next step at once, on the tokens just sampled, and keeps the results."""
+    """Stands in for a GPU: it computes the next step's KV at once, on the tokens just sampled, and samples it later."""
 
     def __init__(self, model):
         self.model = model
         self.started_ahead = 0
         self.touching = set()  # the pages of the step that was started ahead
-        self._ready = None
 
     def __call__(self, batch):
-        ready, self._ready, self.touching = self._ready, None, set()
-        return self.model(batch) if ready is None else ready
+        was_started, self.touching = bool(self.touching), set()
+        return self.model.sample(batch) if was_started else self.model(batch)
 
     def overlap(self, ahead, batch):
         tokens = self(batch)
         fed = [
             replace(entry, tokens=[tokens[~each].id if each < 0 else each for each in entry.tokens]) for entry in ahead
         ]
-        self._ready, self.touching = self.model(fed), {page for entry in ahead for page in entry.pages}
+        self.model(fed)
+        self.touching = {page for entry in ahead for page in entry.pages}
         self.started_ahead += 1
         return tokens
 
 
-def overlapping(pages, slots=0, chunk=8):
-    pool, device = PagePool(pages, PAGE), Device(RecurrentRunner() if slots else CheapRunner())
-    scheduler = Scheduler(pool, TokenBudget(chunk, chunk), RecurrentStateCache(slots, pool) if slots else None)
+def overlapping(pages, slots=0, chunk=8, model=None, fills_steps=False):
+    pool, device = PagePool(pages, PAGE), Device(model or (RecurrentRunner() if slots else CheapRunner()))
+    budget = TokenBudget(chunk, chunk, fills_steps)
+    scheduler = Scheduler(pool, budget, RecurrentStateCache(slots, pool) if slots else None)
     return Engine(scheduler, device, overlap=device.overlap), device
 
 
@@ -55,6 +56,42 @@ def test_each_decode_step_is_started_ahead_and_none_past_the_last_token(slots):
     run(engine, requests)
     assert all(map(is_right, requests))
     assert (engine.stats().steps, device.started_ahead, engine.pool.held) == (10, 9, 0)
+
+
+@pytest.mark.parametrize("slots", [0, 16])
+def test_steps_still_start_ahead_while_a_prompt_is_prefilled_beside_a_decode(slots):
+    (engine, device), decoding = overlapping(30, slots), sequence([1], 20)
+    engine.submit(decoding)
+    step_until(engine, lambda: decoding.num_generated_tokens == 3)
+    engine.submit(arriving := sequence(range(2, 42), 4))
+    step_until(engine, lambda: decoding.finish)
+    assert arriving.finish and is_right(arriving) and is_right(decoding)
+    assert (engine.stats().steps, device.started_ahead) == (20, 19)
+
+
+def test_a_prompt_waits_for_the_step_in_flight_that_computes_its_prefix():
+    engine, _ = overlapping(30, chunk=16)
+    first, second = sequence([5] * 13, 3), sequence([5] * 12 + [6], 3)
+    run(engine, [first, second])
+    assert is_right(first) and is_right(second)
+    assert second.num_cached_tokens == 12
+
+
+def test_a_chunk_that_was_scheduled_on_a_failed_one_never_enters_the_prefix_cache():
+    class FailsFirstChunk(CheapRunner):
+        def __call__(self, batch):
+            if any(entry.start == 0 and entry.tokens[0] == 7 for entry in batch):
+                raise ArithmeticError("planted")
+            return super().__call__(batch)
+
+    (engine, _), decoding = overlapping(30, model=FailsFirstChunk()), sequence([1], 3)
+    engine.submit(decoding)
+    engine.submit(sequence([7] * 30, 1))
+    engine.submit(sequence([2], 3))
+    errors = [output.error for _ in range(5) for output in engine.step() if output.error]
+    assert len(errors) == 1 and is_right(decoding)
+    assert engine.cached_tokens(sequence([7] * 30, 1)) == 0
+    assert engine.pool.held == 0
 
 
 @pytest.mark.parametrize("ending", ["abort", "stop token"])
@@ -79,9 +116,23 @@ def test_a_preemption_that_falls_due_in_flight_waits_for_that_step():
     for request in requests:
         engine.submit(request)
     step_until(engine, lambda: engine.stats().preemptions)
-    assert (device.started_ahead, requests[1].num_generated_tokens) == (7, 8)
+    # Seven steps start ahead before the pool is full. The step that preempts does not, but it starts the next.
+    assert (device.started_ahead, requests[1].num_generated_tokens) == (7 + 1, 8)
     step_until(engine, lambda: requests[1].finish)
     assert all(map(is_right, requests))
+
+
+@pytest.mark.parametrize(("fills_steps", "expected"), [(False, [11] * 8), (True, [20, 20, 20, 20, 8])])
+def test_a_gpus_prefill_steps_are_filled_to_their_budget(fills_steps, expected):
+    engine, _ = overlapping(40, chunk=20, fills_steps=fills_steps)
+    for number in range(8):
+        engine.submit(replace(sequence([number] * 11), sampling=None))
+    sizes = []
+    while step := engine.schedule():
+        sizes.append(sum(len(entry.tokens) for entry in step.batch))
+        step.execute()
+        engine.commit(step)
+    assert sizes == expected
 
 
 def test_a_lost_device_fails_no_request_but_ends_the_node():
@@ -97,7 +148,8 @@ def test_a_lost_device_fails_no_request_but_ends_the_node():
 @given(st.integers(0, 2**32))
 def test_any_mix_of_arrivals_aborts_stops_and_preemptions_gives_the_right_tokens(seed):
     rng = random.Random(seed)
-    engine, device = overlapping(rng.randint(8, 16), rng.choice([0, rng.randint(2, 12)]), rng.randint(1, 12))
+    slots = rng.choice([0, rng.randint(2, 12), rng.randint(13, 40)])
+    engine, device = overlapping(rng.randint(8, 16), slots, rng.randint(1, 12), fills_steps=rng.random() < 0.5)
     prompts = [[rng.randint(0, 1)] * rng.randint(1, 9) for _ in range(10)]
     requests = [sequence(prompt, rng.randint(1, 20), stop_tokens=tuple(range(8))) for prompt in prompts]
     arriving, live = list(requests), []

@@ -1,6 +1,7 @@
 """Penalties and filters, against transformers' processors and OpenAI's formula."""
 
 import math
+import random
 from collections import Counter
 from dataclasses import replace
 from types import SimpleNamespace
@@ -10,8 +11,10 @@ import pytest
 import torch
 import transformers
 
+from pd.backends.device import Device
+from pd.backends.reference import ReferenceBackend
 from pd.core.sampling import LogitsContext
-from pd.worker.logits_processors import apply_logits_processors
+from pd.worker.logits_processors import LogitsProcessors
 from tests.support.checkpoints import oracle_logprobs, random_prompt
 from tests.support.engines import load_model, run, sequence
 from wire.messages import SamplingParams
@@ -19,12 +22,20 @@ from wire.messages import SamplingParams
 PROMPT, GENERATED = [1, 2, 2, 3], [3, 4, 4, 4, 5]
 
 
+def context_of(allowed=None, prompt=PROMPT, generated=GENERATED, **fields):
+    bitmask = allowed and np.packbits(np.isin(range(8), allowed), bitorder="little")
+    mask = allowed and SimpleNamespace(wait=lambda: True, allowed=bitmask)
+    return LogitsContext(SamplingParams(seed=0, max_tokens=99, **fields), prompt + generated, len(prompt), mask)
+
+
+def make_processors(rows=1, on="cpu"):
+    device = Device(ReferenceBackend(torch.float32))
+    device.torch_device = torch.device(on)
+    return LogitsProcessors(device, rows)
+
+
 def processed(logits, allowed=None, **fields):
-    scores = logits.clone()
-    mask = allowed and SimpleNamespace(wait=lambda: True, allowed=np.isin(range(8), allowed))
-    sampling = SamplingParams(seed=0, max_tokens=99, **fields)
-    apply_logits_processors(scores, LogitsContext(sampling, PROMPT + GENERATED, len(PROMPT), mask))
-    return scores
+    return make_processors(on=logits.device).apply(logits[None], {0: context_of(allowed, **fields)})[0]
 
 
 @pytest.fixture
@@ -118,9 +129,9 @@ def test_draft_tokens_count_as_generated_ones_and_are_not_remembered(logits):
     fields = {"repetition_penalty": 1.7, "frequency_penalty": 0.5, "min_tokens": 5, "stop_tokens": (7,)}
     request = sequence(PROMPT, 99, **fields)
     request.tokens += GENERATED[:2]
+    processors = make_processors()
     for drafts in ((6, 0), tuple(GENERATED[2:])):
-        scores = logits.clone()
-        apply_logits_processors(scores, replace(request.logits_context(None), draft_tokens=drafts))
+        [scores] = processors.apply(logits[None], {0: replace(request.logits_context(None), draft_tokens=drafts)})
     assert torch.equal(scores, processed(logits, **fields))
 
 
@@ -141,9 +152,45 @@ def test_a_step_converts_only_the_new_tokens_and_not_the_biases(logits):
 
     request = sequence([Token()] * 1000, 99, repetition_penalty=2, presence_penalty=1)
     request.sampling = request.sampling.model_copy(update={"logit_bias": ((Counted(6), 1.0),)})
-    apply_logits_processors(logits.clone(), request.logits_context(None))
+    processors = make_processors()
+    processors.apply(logits[None], {0: request.logits_context(None)})
     assert reads.pop("tokens") >= 1000 and reads.pop("biases")
 
     request.tokens.append(2)
-    apply_logits_processors(logits.clone(), request.logits_context(None))
+    processors.apply(logits[None], {0: request.logits_context(None)})
     assert not reads
+
+
+def by_formula(logits, context):
+    """Applies a bias, transformers' repetition penalty and OpenAI's formula, with no state kept."""
+    sampling, scores = context.sampling, logits.clone()
+    for token, bias in sampling.logit_bias:
+        scores[token] += bias
+    repetition = transformers.RepetitionPenaltyLogitsProcessor(sampling.repetition_penalty)
+    [scores] = repetition(torch.tensor([context.tokens]), scores[None])
+    for token, count in Counter(context.tokens[context.prompt_length :]).items():
+        scores[token] -= count * sampling.frequency_penalty + sampling.presence_penalty
+    return scores
+
+
+def test_sequences_that_come_go_and_change_rows_keep_their_own_counts():
+    rng, processors = random.Random(0), make_processors(rows=4)
+    options = [{"repetition_penalty": 1.5}, {"frequency_penalty": 0.5}, {"logit_bias": ((2, 1.0), (5, -3.0))}]
+    options += [{"presence_penalty": 0.25, "repetition_penalty": 0.5}]
+    contexts = [context_of(prompt=rng.choices(range(8), k=3), generated=[], **options[n % 4]) for n in range(10)]
+    for step in range(60):
+        logits = torch.randn(4, 8, generator=torch.Generator().manual_seed(step))
+        batch = dict(zip(sorted(rng.sample(range(4), 3)), rng.sample(contexts, 3), strict=True))
+        expected = [by_formula(row, batch[index]) if index in batch else row for index, row in enumerate(logits)]
+        assert torch.equal(processors.apply(logits, batch), torch.stack(expected))
+        for context in batch.values():
+            context.tokens += rng.choices(range(8), k=rng.randint(0, 2))
+
+
+def test_each_row_of_a_batch_gets_its_own_mask_and_ban(logits):
+    contexts = {
+        0: context_of([6], min_tokens=6, stop_tokens=(6,)),
+        2: context_of([1, 7], min_tokens=6, stop_tokens=(7,)),
+    }
+    scores = make_processors(rows=3).apply(logits.expand(3, -1), contexts)
+    assert [row.isfinite().nonzero().flatten().tolist() for row in scores] == [[6], list(range(8)), [1]]

@@ -95,6 +95,10 @@ def run_model(fields, dtype, cache_dtypes, batch_sizes):
             hidden = model.forward(batch, cache_of(config, cache_dtype))
         logits = model.compute_logits(hidden[:SEQUENCES])
         sampling.sample_async(ops, logits, len(logits) * [RowSampling(0.7, 50, 0.9, 0.5, 5)])
+        penalties = logits.new_empty(len(logits), 5, dtype=torch.float64)
+        ops.apply_penalties(logits, torch.empty_like(logits, dtype=torch.int32), penalties)
+        bitmasks = logits.new_empty(len(logits), -(-logits.shape[1] // 8), dtype=torch.uint8)
+        ops.apply_token_bitmask(logits, logits.new_empty(len(logits), dtype=torch.int32), bitmasks)
 
 
 def move_ranges():
