@@ -66,6 +66,7 @@ bench: $(VENV)/installed-dev ## needs two idle cores
 	$(BIN)/python -m benchmarks.transports
 	$(BIN)/python -m benchmarks.cluster
 	$(BIN)/python -m benchmarks.relay
+	$(BIN)/python -m benchmarks.host
 	$(BIN)/python -m benchmarks.startup
 	$(BIN)/python -m benchmarks.overload
 
