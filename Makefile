@@ -78,8 +78,8 @@ bench-features: $(VENV)/installed-dev ## speculative decoding, KV offloading and
 	$(BIN)/python -m benchmarks.sparse_kv
 	$(BIN)/python -m benchmarks.features
 
-bench-gpu: $(VENV)/installed-dev
-	$(BIN)/python -m benchmarks.gpu
+bench-gpu: $(VENV)/installed-dev ## needs one GPU, takes under 8 minutes, and saves bench-gpu.json
+	$(BIN)/python -m benchmarks.gpu $(ARGS)
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(None if sys.version_info >= (3, 11) else "pd needs Python 3.11 or newer: make PYTHON=python3.11")'
