@@ -87,7 +87,7 @@ _MOE = {  # 6 layers of Qwen3-30B-A3B
     "norm_topk_prob": True,
     "max_position_embeddings": 8192,
 }
-_DELTANET = {  # 8 layers of Qwen3.5-9B
+_DELTANET = {  # 8 layers of Qwen3.5
     "model_type": "qwen3_5_text",
     "vocab_size": 248_320,
     "hidden_size": 4096,
