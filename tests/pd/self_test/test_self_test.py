@@ -38,11 +38,14 @@ def test_every_operation_of_a_backend_has_a_case():
 
 
 def spoil(operation):
-    """Returns the operation with one wrong number in its result, or in the cache if it returns nothing."""
+    """Returns the operation with one wrong number in its result, or in the logits or the cache that it changes."""
 
     def spoiled(ops, *arguments):
         result = operation(ops, *arguments)
-        if result is None:
+        if operation.__name__ in ("apply_penalties", "apply_token_bitmask"):
+            logits = arguments[0]
+            logits[-1, logits[-1].argmax()] += 1
+        elif result is None:
             [cache] = [each for each in arguments if isinstance(each, torch.Tensor) and each.dim() == 4]
             cache[:, 0, -1, 0] += 1
         elif isinstance(result, list):
@@ -72,7 +75,8 @@ def test_one_wrong_number_in_any_operation_is_found(family_model, family, monkey
         "qwen3_5_moe_text": {"paged_attention", "causal_conv1d", "gated_delta_rule"},
         "deepseek_v32": {"mla_attention", "indexer_topk"},
     }
-    assert {call.operation for call in calls} >= {"embed", "moe_topk", "fused_moe", "sample", *mixers[family]}
+    sampling = {"apply_penalties", "apply_token_bitmask", "sample"}
+    assert {call.operation for call in calls} >= {"embed", "moe_topk", "fused_moe", *sampling, *mixers[family]}
 
 
 def test_a_result_that_is_nan_is_wrong(tiny):
