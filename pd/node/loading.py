@@ -6,6 +6,7 @@ from pd.checkpoint.tokenizer import export_tokenizer
 from pd.core.page_pool import PagePool
 from pd.core.recurrent_state import RecurrentStateCache
 from pd.core.scheduler import Scheduler, TokenBudget
+from pd.distributed.channel import STARTUP_STALL_TIMEOUTS
 from pd.distributed.collectives import TorchTPGroup
 from pd.distributed.executor import DistributedExecutor, RankExecutor
 from pd.distributed.leader import LeaderRank
@@ -27,15 +28,19 @@ from wire.transports.base import Transport
 
 FEATURES = (install_kv_offload, install_sparse_kv, install_spec_decode, install_compression)
 
+TUNING_BUDGET_S = 120.0
+
 
 def load_rank(spec: WorkerSpec, tp: TorchTPGroup | None, report: Callable[[str], None]) -> Worker:
-    """Loads this rank's shard, forms the process group, allocates the KV cache, and self-tests a GPU.
+    """Loads this rank's shard, forms the process group, allocates the KV cache, and tunes and self-tests a GPU.
 
     Every rank of a node calls it at the same time. A node of one rank passes no `tp`.
     """
     worker = Worker(spec, tp or TPGroup(), report)
     if tp is not None:
         tp.init_process_group(worker.device, worker.shared_config)
+    if spec.settings.device == "cuda":
+        _enable_tuning(worker, report)
     worker.allocate_cache()
     if spec.settings.device == "cuda":
         worker.exact &= check_rank(worker, report)
@@ -77,6 +82,18 @@ def load_builder(
     if spec.settings.device == "cuda" and worker.device.ops.exact:
         worker.exact &= check_model(worker, executor)
     return EngineBuilder(role, worker, executor, runner, _make_scheduler(worker), report)
+
+
+def _enable_tuning(worker: Worker, report: Callable[[str], None]) -> None:
+    """Lets a GPU tune its matmuls before it sizes its pool. The self-test comes later, and so runs what was chosen."""
+    from pd.backends.cuda.gpu import TritonDevice  # It needs Triton, which a CPU node does without.
+
+    budget_s = TUNING_BUDGET_S
+    if worker.tp.size > 1:  # A rank that has finished waits for the others in a collective, which has a timeout.
+        budget_s = min(budget_s, STARTUP_STALL_TIMEOUTS * worker.spec.settings.stall_timeout / 2)
+    assert isinstance(worker.device, TritonDevice)
+    with worker.device.startup_errors():
+        worker.device.enable_tuning(worker.spec.cache_dir, report, budget_s=budget_s, num_ranks=worker.tp.size)
 
 
 def _make_runner(worker: Worker, executor: Executor) -> ModelRunner:

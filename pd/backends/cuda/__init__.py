@@ -11,6 +11,9 @@ each operation of `Backend` to a host function, which lies in the module that ho
 The host functions take a `TritonLauncher` (`launcher`), and the kernels convert numbers with `dtypes`. `memory` holds
 the KV pool and serves KV transfers, through `kv_copy` and `cudart`. `kernel_cache` guards compiled kernels on disk.
 
+At start-up, `tuner` looks for faster ways to run each matmul with the same bits. It tries the candidates of
+`workloads`, puts the winners in the launcher's `choices`, and keeps them on disk through `tuning_cache`.
+
 Batch invariance means that a token's result has the same bits in any batch. So the order of every sum follows from the
 model's shapes and the token's position alone, and the compiler may not fuse a product with a sum on its own. A change
 to that order changes the answers, and needs a new numerics version.

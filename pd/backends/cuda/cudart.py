@@ -38,6 +38,12 @@ class CudaRuntime:
         """Makes the device's context current on this thread."""
         self._call("SetDevice", self._index)
 
+    def driver_version(self) -> int:
+        """Returns the newest version of CUDA or HIP that the driver supports."""
+        version = c_int()
+        self._call("DriverGetVersion", byref(version))
+        return version.value
+
     def allocate(self, size: int) -> int:
         address = c_void_p()
         self._call_attached("Malloc", byref(address), c_size_t(size))

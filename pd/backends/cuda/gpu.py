@@ -1,4 +1,4 @@
-"""Opens a GPU as a node's device: captures its CUDA graphs, measures its free memory, and explains its errors."""
+"""Opens a GPU as a node's device: captures CUDA graphs, times kernels, measures free memory, and explains errors."""
 
 import contextlib
 import gc
@@ -14,8 +14,11 @@ from torch import Tensor
 
 from pd.backends.cuda import sampling
 from pd.backends.cuda.backend import CudaBackend
+from pd.backends.cuda.cudart import CudaRuntime
 from pd.backends.cuda.kernel_cache import check_cached_kernels
 from pd.backends.cuda.memory import DeviceMemory
+from pd.backends.cuda.tuner import Timer, Timing, Tuner
+from pd.backends.cuda.tuning_cache import TuningCache
 from pd.backends.device import Device, Replay, SamplerOutput, upload
 from pd.core.sampling import RowSampling
 from pd.errors import DeviceLost, StartupError
@@ -24,6 +27,10 @@ from wire.kv.memory import DeviceError, Memory
 
 OUTSIDE_TORCH_BYTES = 2**30
 """Room for what torch's allocator does not count: the context, the kernels, the graphs' records and NCCL's buffers."""
+
+_TIMED_REPLAYS = 7
+_CACHE_FLUSH_BYTES = 2**28
+"""Writing this much evicts a matmul's weights from the L2 cache, as the other layers do in a real step."""
 
 
 class TritonDevice(Device):
@@ -35,6 +42,21 @@ class TritonDevice(Device):
     ops: CudaBackend
     is_asynchronous = True
     graph_batch_sizes: tuple[int, ...] = (1, 2, 4)
+
+    timer: Timer | None = None
+    """Without one, as under the interpreter, nothing is tuned."""
+
+    _tuner: Tuner | None = None
+
+    def enable_tuning(self, cache_dir: Path, report: Callable[[str], None], *, budget_s: float, num_ranks: int) -> None:
+        """Makes `available_pool_bytes` tune the matmuls first, so that it profiles the kernels that will serve."""
+        if self.timer is not None:
+            cache = TuningCache(cache_dir, f"{self.timer.card} {self.ops.dtype} {num_ranks} ranks")
+            self._tuner = Tuner(self.ops, self.timer, cache, report, budget_s=budget_s, num_ranks=num_ranks)
+
+    def available_pool_bytes(self, largest_forward: Callable[[], None]) -> int | None:
+        self._tune(largest_forward)
+        return None
 
     def upload(self, array: NDArray[Any]) -> Tensor:
         if self.torch_device.type != "cuda":
@@ -48,6 +70,49 @@ class TritonDevice(Device):
         memory = DeviceMemory(size, self.torch_device)
         return memory, memory.tensor
 
+    def _tune(self, largest_forward: Callable[[], None]) -> None:
+        """Tunes the matmuls that the forward pass calls. Every rank runs that pass, whatever its cache holds."""
+        if self._tuner is not None:
+            max_tokens = self.ops.choices.record(largest_forward)
+            with self._tuning_memory():
+                self._tuner.tune(max_tokens, self.graph_batch_sizes)
+
+    def _tuning_memory(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
+
+class GraphTimer:
+    """Times a call as a CUDA graph of its own, which leaves out the host's time to launch it."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+
+    @property
+    def card(self) -> str:
+        properties = torch.cuda.get_device_properties(self._device)
+        driver = CudaRuntime(self._device.index).driver_version()
+        return f"{properties.name}, {properties.multi_processor_count} SMs, driver {driver}"
+
+    def measure(self, call: Callable[[], Tensor]) -> Timing:
+        """Takes the fastest replay, since another node that shares the GPU can only make one slower."""
+        graph = torch.cuda.CUDAGraph()
+        restore_stream = torch.cuda.stream(torch.cuda.current_stream())  # A capture that fails leaves its own current.
+        with _gc_disabled(), restore_stream, torch.cuda.graph(graph, capture_error_mode="thread_local"):
+            result = call()
+
+        flush = torch.empty(_CACHE_FLUSH_BYTES, dtype=torch.uint8, device=self._device)
+        spans = [(_timing_event(), _timing_event()) for _ in range(_TIMED_REPLAYS)]
+        for start, end in spans:
+            flush.zero_()
+            start.record()
+            graph.replay()
+            end.record()
+        self.synchronize()
+        return Timing(min(start.elapsed_time(end) for start, end in spans) / 1000, result.clone())
+
+    def synchronize(self) -> None:
+        _synchronize(self._device)
+
 
 class GpuDevice(TritonDevice):
     """One GPU, of whose memory this rank may take the fraction `memory_share`."""
@@ -58,7 +123,9 @@ class GpuDevice(TritonDevice):
         super().__init__(ops)
         self.torch_device = ops.device
         self.memory_budget = int(torch.cuda.get_device_properties(self.torch_device).total_memory * memory_share)
+        self._memory_share = memory_share
         self._graph_pool = torch.cuda.graph_pool_handle()
+        self.timer = GraphTimer(self.torch_device)
 
     def startup_errors(self) -> contextlib.AbstractContextManager[None]:
         return _as_startup_errors(self.torch_device)
@@ -67,10 +134,7 @@ class GpuDevice(TritonDevice):
         torch.cuda.set_device(self.torch_device)
 
     def synchronize(self) -> None:
-        try:
-            torch.cuda.current_stream(self.torch_device).synchronize()
-        except RuntimeError as error:
-            raise DeviceLost(f"{self.torch_device} has failed: {_first_line(error)}") from error
+        _synchronize(self.torch_device)
 
     def capture(self, function: Replay, max_rows: int) -> Replay:
         """Returns a function that replays a CUDA graph for each of `graph_batch_sizes`, and runs other sizes eagerly.
@@ -105,6 +169,7 @@ class GpuDevice(TritonDevice):
 
         The activations count twice, since CUDA graphs keep theirs in a memory pool of their own.
         """
+        self._tune(largest_forward)
         _release_cached_memory()
         torch.cuda.reset_peak_memory_stats(self.torch_device)
         weights = torch.cuda.memory_reserved(self.torch_device)
@@ -115,6 +180,20 @@ class GpuDevice(TritonDevice):
         _release_cached_memory()
         free, _ = torch.cuda.mem_get_info(self.torch_device)
         return min(int(self.memory_budget) - weights, free) - 2 * activations - OUTSIDE_TORCH_BYTES
+
+    @contextlib.contextmanager
+    def _tuning_memory(self) -> Iterator[None]:
+        """Keeps the tuner within this rank's share, since another node on the GPU may be sizing its pool meanwhile."""
+        _release_cached_memory()
+        fraction = torch.cuda.get_per_process_memory_fraction(self.torch_device)
+        torch.cuda.set_per_process_memory_fraction(min(fraction, self._memory_share), self.torch_device)
+        try:
+            yield
+        finally:
+            torch.cuda.set_per_process_memory_fraction(fraction, self.torch_device)
+
+        # A BLAS workspace may lie in a large block that the tuner has freed, which would then count as weights.
+        torch._C._cuda_clearCublasWorkspaces()
 
 
 def count_gpus() -> int:
@@ -171,6 +250,17 @@ def _check_compute_capability(device: torch.device) -> None:
     major, minor = torch.cuda.get_device_capability(device)
     if major < 8:
         raise StartupError(f"{device} has compute capability {major}.{minor}, and pd needs 8.0")
+
+
+def _timing_event() -> torch.cuda.Event:
+    return torch.cuda.Event(enable_timing=True)  # type: ignore[no-untyped-call]
+
+
+def _synchronize(device: torch.device) -> None:
+    try:
+        torch.cuda.current_stream(device).synchronize()
+    except RuntimeError as error:
+        raise DeviceLost(f"{device} has failed: {_first_line(error)}") from error
 
 
 def _release_cached_memory() -> None:

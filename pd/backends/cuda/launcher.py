@@ -13,6 +13,7 @@ import triton
 from torch import Tensor
 from triton.language.target_info import current_target
 
+from pd.backends.cuda.choices import Choices
 from pd.backends.cuda.dtypes import fp8_as_bytes
 
 _MAX_STAGES = 8
@@ -70,6 +71,8 @@ class TritonLauncher:
         self.launches = 0
         self.architecture = "interpreter"
         self.is_amd = False
+        self.has_tma = False
+        self.choices = Choices()
         self._shared_bytes = 0
 
         if device.type == "cuda" and device.index is not None:
@@ -78,6 +81,7 @@ class TritonLauncher:
             driver = triton.runtime.driver.active
             self._shared_bytes = driver.utils.get_device_properties(driver.get_current_device())["max_shared_mem"]
             self.is_amd = target.backend == "hip"
+            self.has_tma = not self.is_amd and target.arch >= 90
             self.architecture = target.arch if self.is_amd else f"sm_{target.arch}"
 
     def empty(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:

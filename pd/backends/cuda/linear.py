@@ -3,6 +3,8 @@
 A small batch needs the whole GPU to read the weights, so a matrix with few output features is split along K. The
 splits follow from the matrix's shape alone, and a result is always ((residual + split 0) + split 1) and so on. The
 batch size decides only whether the splits run in parallel and are added afterwards, or run one after the other.
+
+Each operation runs the candidate that the tuner chose for its shape and batch size, or else the canonical one.
 """
 
 import torch
@@ -10,12 +12,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 from torch.nn import functional
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from pd.backends.base import LinearWeight
+from pd.backends.cuda.choices import Candidate, TileConfig
 from pd.backends.cuda.dtypes import TRITON_DTYPES
 from pd.backends.cuda.launcher import StridedRows, TritonLauncher, ceil_div, strided_rows
 from pd.backends.cuda.rowwise import elementwise_tile, launch_elementwise
-from pd.backends.cuda.tiles import TileConfig, WeightStack, matmul_tile, weight_stack
+from pd.backends.cuda.tiles import WeightStack, launch_options, matmul_tile, tma_matmul_tile, weight_stack
 
 _PROGRAMS_TO_FILL_GPU = 128
 """About the number of SMs in a GPU. The real number is not used, since the splits are part of the numerics."""
@@ -25,34 +29,58 @@ _SMALL_BATCH_TILE = TileConfig(block_m=16, block_n=64, num_warps=4)
 
 
 def linear(ops: TritonLauncher, x: Tensor, weight: LinearWeight, residual: Tensor | None = None) -> Tensor:
+    return linear_with(ops, x, weight, residual, ops.choices.lookup("linear", x, weight, residual=residual))
+
+
+def swiglu_linear(ops: TritonLauncher, x: Tensor, gate: LinearWeight, up: LinearWeight) -> Tensor:
+    return unsplit_linear_with(ops, x, [gate, up], ops.choices.lookup("swiglu_linear", x, gate, up))
+
+
+def batched_linear(ops: TritonLauncher, x: Tensor, weight: LinearWeight) -> Tensor:
+    return unsplit_linear_with(ops, x, [weight], ops.choices.lookup("batched_linear", x, weight))
+
+
+def linear_with(
+    ops: TritonLauncher, x: Tensor, weight: LinearWeight, residual: Tensor | None, candidate: Candidate | None
+) -> Tensor:
+    """Computes `linear` with a candidate, or with the canonical kernel."""
+    tile, parallel_splits = candidate or _canonical_candidate(len(x), weight)
     split_k = _split_k(weight)
+    if tile is None:
+        return _vendor_splits(x, weight, residual, split_k)
+
     x = _cast_large_batch(x, weight)
     if split_k == 1:
-        return _matmul(ops, x, weight, residual=residual)
+        return _matmul(ops, tile, x, weight, residual=residual)
 
-    num_tokens = len(x)
     out_features = weight.out_features
     split_features = weight.in_features // split_k
     splits = weight.data[0].view(out_features, split_k, split_features).transpose(0, 1)  # [split_k, N, K / split_k]
-
-    tile = _tile_config(num_tokens, weight)
-    if ceil_div(num_tokens, tile.block_m) * ceil_div(out_features, tile.block_n) < _PROGRAMS_TO_FILL_GPU:
-        partials = _matmul(ops, x, LinearWeight(splits, out_features, split_features))
+    if parallel_splits:
+        partials = _matmul(ops, tile, x, LinearWeight(splits, out_features, split_features))
         inputs = partials, strided_rows(residual)
-        return launch_elementwise(ops, _reduce_splits_kernel, num_tokens, out_features, *inputs, SPLIT_K=split_k)
+        return launch_elementwise(ops, _reduce_splits_kernel, len(x), out_features, *inputs, SPLIT_K=split_k)
 
     for columns, split in zip(x.chunk(split_k, dim=1), splits.chunk(split_k), strict=True):
-        residual = _matmul(ops, columns, LinearWeight(split, out_features, split_features), residual=residual)
+        residual = _matmul(ops, tile, columns, LinearWeight(split, out_features, split_features), residual=residual)
     assert residual is not None
     return residual
 
 
-def swiglu_linear(ops: TritonLauncher, x: Tensor, gate: LinearWeight, up: LinearWeight) -> Tensor:
-    return _matmul(ops, _cast_large_batch(x, gate), gate, up)
+def unsplit_linear_with(
+    ops: TritonLauncher, x: Tensor, weights: list[LinearWeight], candidate: Candidate | None
+) -> Tensor:
+    """Computes `batched_linear` for one weight, and `swiglu_linear` for two, with a candidate's tile if it is given."""
+    stack = weights[0]
+    up = weights[1] if len(weights) > 1 else None
+    tile = candidate.tile if candidate and candidate.tile else _canonical_tile(len(x), stack, swiglu=up is not None)
+    return _matmul(ops, tile, _cast_large_batch(x, stack), stack, up)
 
 
-def batched_linear(ops: TritonLauncher, x: Tensor, weight: LinearWeight) -> Tensor:
-    return _matmul(ops, _cast_large_batch(x, weight), weight)
+def runs_splits_in_parallel(num_tokens: int, weight: LinearWeight, tile: TileConfig) -> bool:
+    """Returns whether the matrix is split along K, and one split has too few of these tiles to fill the GPU."""
+    programs = ceil_div(num_tokens, tile.block_m) * ceil_div(weight.out_features, tile.block_n)
+    return programs < _PROGRAMS_TO_FILL_GPU and _split_k(weight) > 1
 
 
 def vendor_linear(x: Tensor, weight: LinearWeight, residual: Tensor | None = None) -> Tensor:
@@ -64,6 +92,17 @@ def vendor_linear(x: Tensor, weight: LinearWeight, residual: Tensor | None = Non
 def vendor_swiglu_linear(x: Tensor, gate: LinearWeight, up: LinearWeight) -> Tensor:
     x = x.to(gate.data.dtype)
     return functional.silu(vendor_linear(x, gate)) * functional.linear(x, up.data[0])
+
+
+def _vendor_splits(x: Tensor, weight: LinearWeight, residual: Tensor | None, split_k: int) -> Tensor:
+    """Multiplies each split with the vendor's BLAS, into float32, and adds the splits in the canonical order."""
+    # The library also picks its kernel by strides and alignment, which a copy makes the same as in the tuner's check.
+    x = x.to(weight.data.dtype, memory_format=torch.contiguous_format, copy=True)
+    for columns, split in zip(x.chunk(split_k, dim=1), weight.data[0].chunk(split_k, dim=1), strict=True):
+        product = torch.mm(columns, split.T, out_dtype=torch.float32)
+        residual = product if residual is None else product.add_(residual)
+    assert residual is not None
+    return residual
 
 
 def _split_k(weight: LinearWeight) -> int:
@@ -83,7 +122,12 @@ def _split_k(weight: LinearWeight) -> int:
     return split_k
 
 
-def _tile_config(num_tokens: int, weight: LinearWeight, *, swiglu: bool = False) -> TileConfig:
+def _canonical_candidate(num_tokens: int, weight: LinearWeight) -> Candidate:
+    tile = _canonical_tile(num_tokens, weight)
+    return Candidate(tile, runs_splits_in_parallel(num_tokens, weight, tile))
+
+
+def _canonical_tile(num_tokens: int, weight: LinearWeight, *, swiglu: bool = False) -> TileConfig:
     if num_tokens <= _SMALL_BATCH_TILE.block_m:
         return _SMALL_BATCH_TILE
     if num_tokens <= 128 or weight.data.dtype is torch.float32:
@@ -101,6 +145,7 @@ def _cast_large_batch(x: Tensor, weight: LinearWeight) -> Tensor:
 
 def _matmul(
     ops: TritonLauncher,
+    tile: TileConfig,
     x: Tensor,
     stack: LinearWeight,
     up: LinearWeight | None = None,
@@ -109,16 +154,25 @@ def _matmul(
     """Multiplies each matrix of the stack with its own columns of `x`, and returns the results side by side."""
     num_tokens = len(x)
     num_matrices = len(stack.data)
-    tile = _tile_config(num_tokens, stack, swiglu=up is not None)
     out = ops.empty(num_tokens, num_matrices * stack.out_features)
+    options = launch_options(ops, tile, x, *filter(None, (stack, up)))
+    operands: tuple[object, ...] = strided_rows(x), weight_stack(stack), weight_stack(up)
+    if tile.tma:
+        assert num_matrices == 1
+        weight_block = [tile.block_n, options["BLOCK_K"]]
+        operands = (
+            TensorDescriptor.from_tensor(x, [tile.block_m, options["BLOCK_K"]]),
+            TensorDescriptor.from_tensor(stack.data[0], weight_block),
+            None if up is None else TensorDescriptor.from_tensor(up.data[0], weight_block),
+        )
     ops.launch(
-        _linear_kernel,
+        _tma_linear_kernel if tile.tma else _linear_kernel,
         # The tokens vary fastest, so that neighbouring programs read the same weights.
         (ceil_div(num_tokens, tile.block_m), ceil_div(stack.out_features, tile.block_n), num_matrices),
-        *(strided_rows(x), weight_stack(stack), weight_stack(up), strided_rows(residual), strided_rows(out)),
+        *(*operands, strided_rows(residual), strided_rows(out)),
         *(num_tokens, stack.out_features, stack.in_features),
         DTYPE=TRITON_DTYPES[stack.data.dtype],
-        **tile.launch_options(ops, x, *filter(None, (stack, up))),
+        **options,
     )
     return out
 
@@ -145,9 +199,45 @@ def _linear_kernel(
     x_ptrs = source.ptr + offs_m * source.stride + matrix * in_features
     token_mask = offs_m < num_tokens
     acc = matmul_tile(x_ptrs, token_mask, weights, up, matrix, offs_n, out_features, in_features, BLOCK_K, DTYPE)
+    _store_tile(acc, residual, out, first_token, matrix, offs_n, num_tokens, out_features)
 
-    # The epilogue runs in two halves, since the largest tile and its residual would not fit in registers together.
-    HALF_M: tl.constexpr = BLOCK_M // 2
+
+@triton.jit(do_not_specialize=["num_tokens"])
+def _tma_linear_kernel(
+    source: tl.tensor_descriptor,  # [num_tokens, in_features]
+    weights: tl.tensor_descriptor,  # [out_features, in_features]
+    up: tl.tensor_descriptor,  # like `weights`, or None
+    residual: StridedRows,  # [num_tokens, out_features], or None
+    out: StridedRows,  # [num_tokens, out_features]
+    num_tokens: tl.tensor,
+    out_features: tl.tensor,
+    in_features: tl.tensor,
+    DTYPE: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+) -> None:
+    first_token = tl.program_id(0) * BLOCK_M
+    first_output = tl.program_id(1) * BLOCK_N
+    acc = tma_matmul_tile(source, weights, up, first_token, first_output, in_features, BLOCK_M, BLOCK_N, BLOCK_K, DTYPE)
+    offs_n = first_output + tl.arange(0, BLOCK_N)
+    _store_tile(acc, residual, out, first_token.to(tl.int64), 0, offs_n, num_tokens, out_features)
+
+
+@triton.jit
+def _store_tile(
+    acc: tl.tensor,  # [BLOCK_N, BLOCK_M]
+    residual: StridedRows,  # or None
+    out: StridedRows,
+    first_token: tl.tensor,
+    matrix: tl.tensor,
+    offs_n: tl.tensor,  # [BLOCK_N]
+    num_tokens: tl.tensor,
+    out_features: tl.tensor,
+) -> None:
+    """Stores a tile plus its residual. It takes two halves, since the largest would not fit in registers with that."""
+    BLOCK_N: tl.constexpr = acc.shape[0]
+    HALF_M: tl.constexpr = acc.shape[1] // 2
     halves = acc.reshape(BLOCK_N, 2, HALF_M).permute(0, 2, 1).split()
     for half in tl.static_range(2):
         token = first_token + half * HALF_M + tl.arange(0, HALF_M)[None, :]

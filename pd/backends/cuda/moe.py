@@ -13,10 +13,11 @@ import triton.language as tl
 from torch import Tensor
 
 from pd.backends.base import ExpertWeights, LinearWeight, TopKConfig, TopKOutput
+from pd.backends.cuda.choices import Candidate, TileConfig
 from pd.backends.cuda.dtypes import TRITON_DTYPES
 from pd.backends.cuda.launcher import StridedRows, TritonLauncher, ceil_div, next_power_of_2, strided_rows
 from pd.backends.cuda.rowwise import elementwise_tile, launch_elementwise, logistic
-from pd.backends.cuda.tiles import TileConfig, WeightStack, matmul_tile, weight_stack
+from pd.backends.cuda.tiles import WeightStack, launch_options, matmul_tile, weight_stack
 
 _EXCLUDED = tl.constexpr(float("-inf"))
 _LOWEST_SCORE = tl.constexpr(-1e30)
@@ -131,6 +132,20 @@ class _PairsByExpert(NamedTuple):
 def fused_moe(
     ops: TritonLauncher, x: Tensor, topk: TopKOutput, experts: ExpertWeights, residual: Tensor | None = None
 ) -> Tensor:
+    stacks = experts.gate, experts.up, experts.down
+    candidate = ops.choices.lookup("fused_moe", x, *stacks, top_k=topk.expert_ids.shape[1])
+    return fused_moe_with(ops, x, topk, experts, residual, candidate)
+
+
+def fused_moe_with(
+    ops: TritonLauncher,
+    x: Tensor,
+    topk: TopKOutput,
+    experts: ExpertWeights,
+    residual: Tensor | None,
+    candidate: Candidate | None,
+) -> Tensor:
+    """Computes `fused_moe` with a candidate's tile, or with the canonical one."""
     num_tokens, top_k = topk.expert_ids.shape
     num_experts = len(experts.up.data)
     expert_ids = topk.expert_ids.contiguous()
@@ -146,14 +161,22 @@ def fused_moe(
         BLOCK=1024,
     )
 
-    intermediate = _grouped_matmul(ops, x.to(ops.dtype), top_k, by_expert, experts.gate, experts.up)
-    results = _grouped_matmul(ops, intermediate, 1, by_expert, experts.down)
+    tile = candidate.tile if candidate and candidate.tile else _canonical_tile(ops, num_tokens * top_k, num_experts)
+    intermediate = _grouped_matmul(ops, tile, x.to(ops.dtype), top_k, by_expert, experts.gate, experts.up)
+    results = _grouped_matmul(ops, tile, intermediate, 1, by_expert, experts.down)
     inputs = results, expert_ids, weights, strided_rows(residual), experts.first_expert, num_experts
     return launch_elementwise(ops, _combine_kernel, num_tokens, experts.down.out_features, *inputs, TOP_K=top_k)
 
 
+def _canonical_tile(ops: TritonLauncher, num_pairs: int, num_experts: int) -> TileConfig:
+    if num_pairs <= 16 * num_experts or ops.dtype is torch.float32:
+        return TileConfig(block_m=16, block_n=64, num_warps=4)
+    return TileConfig(block_m=64, block_n=128, num_warps=8)
+
+
 def _grouped_matmul(
     ops: TritonLauncher,
+    tile: TileConfig,
     x: Tensor,
     pairs_per_row: int,
     by_expert: _PairsByExpert,
@@ -166,11 +189,6 @@ def _grouped_matmul(
     """
     num_pairs = len(x) * pairs_per_row
     num_experts, num_tokens = by_expert.pairs.shape
-    if num_pairs <= 16 * num_experts or ops.dtype is torch.float32:
-        tile = TileConfig(block_m=16, block_n=64, num_warps=4)
-    else:
-        tile = TileConfig(block_m=64, block_n=128, num_warps=8)
-
     out = ops.empty(num_pairs, stack.out_features, dtype=ops.dtype)
     max_m_tiles = min(num_pairs, num_pairs // tile.block_m + num_experts)
     ops.launch(
@@ -181,7 +199,7 @@ def _grouped_matmul(
         PAIRS_PER_ROW=pairs_per_row,
         PADDED_EXPERTS=next_power_of_2(num_experts),
         DTYPE=TRITON_DTYPES[ops.dtype],
-        **tile.launch_options(ops, x, *filter(None, (stack, up))),
+        **launch_options(ops, tile, x, *filter(None, (stack, up))),
     )
     return out
 

@@ -19,6 +19,7 @@ import triton.language as tl
 from torch import Tensor
 
 from pd.backends.base import LinearWeight
+from pd.backends.cuda.choices import TileConfig
 from pd.backends.cuda.dtypes import dot, fp8_as_bytes, load_as
 from pd.backends.cuda.launcher import TritonLauncher
 from pd.backends.cuda.rowwise import logistic
@@ -42,27 +43,21 @@ class WeightStack(NamedTuple):
     scale_block_k: tl.constexpr
 
 
-class TileConfig(NamedTuple):
-    """The parts of a matmul's configuration that may depend on the batch size."""
-
-    block_m: int
-    block_n: int
-    num_warps: int
-
-    def launch_options(self, ops: TritonLauncher, x: Tensor, *weights: LinearWeight) -> dict[str, int]:
-        """Returns the block sizes, warps and stages of a kernel that multiplies `x` with all these weights."""
-        block_k = min(_block_k(weight, ops.dtype) for weight in weights)
-        weight_bytes = sum(weight.data.itemsize for weight in weights)
-        stage_bytes = block_k * (self.block_m * x.itemsize + self.block_n * weight_bytes)
-        has_fp8 = any(weight.block_size for weight in weights)  # Upcasting them takes shared memory too.
-        programs_per_sm = 2 if self.num_warps < 8 or has_fp8 else 1
-        return {
-            "BLOCK_M": self.block_m,
-            "BLOCK_N": self.block_n,
-            "BLOCK_K": block_k,
-            "num_warps": self.num_warps,
-            "num_stages": ops.num_stages(stage_bytes, programs_per_sm),
-        }
+def launch_options(ops: TritonLauncher, tile: TileConfig, x: Tensor, *weights: LinearWeight) -> dict[str, int]:
+    """Returns the block sizes, warps and stages of a kernel that multiplies `x` with all these weights."""
+    block_k = min(_block_k(weight, ops.dtype) for weight in weights)
+    weight_bytes = sum(weight.data.itemsize for weight in weights)
+    stage_bytes = block_k * (tile.block_m * x.itemsize + tile.block_n * weight_bytes)
+    has_fp8 = any(weight.block_size for weight in weights)  # Upcasting them takes shared memory too.
+    programs_per_sm = 2 if tile.num_warps < 8 or has_fp8 else 1
+    num_stages = ops.num_stages(stage_bytes, programs_per_sm)
+    return {
+        "BLOCK_M": tile.block_m,
+        "BLOCK_N": tile.block_n,
+        "BLOCK_K": block_k,
+        "num_warps": tile.num_warps,
+        "num_stages": min(num_stages, tile.max_stages or num_stages),
+    }
 
 
 def weight_stack(weight: LinearWeight | None) -> WeightStack | None:
@@ -109,6 +104,33 @@ def matmul_tile(
         acc = _accumulate(acc, x, weights, matrix, offs_n, out_features, k, in_features, DTYPE)
         if up is not None:
             up_acc = _accumulate(up_acc, x, up, matrix, offs_n, out_features, k, in_features, DTYPE)
+
+    if up is not None:
+        acc = acc * logistic(acc) * up_acc
+    return acc
+
+
+@triton.jit
+def tma_matmul_tile(
+    source: tl.tensor_descriptor,  # [num_tokens, in_features], in blocks of [BLOCK_M, BLOCK_K]
+    weights: tl.tensor_descriptor,  # [out_features, in_features], in blocks of [BLOCK_N, BLOCK_K]
+    up: tl.tensor_descriptor,  # like `weights`, or None
+    first_token: tl.tensor,
+    first_output: tl.tensor,
+    in_features: tl.tensor,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    DTYPE: tl.constexpr,
+) -> tl.tensor:
+    """Returns the same tile as `matmul_tile`, from TMA loads. They read zeros beyond a matrix, as its masks do."""
+    acc = tl.full((BLOCK_N, BLOCK_M), 0, tl.float32)
+    up_acc = acc
+    for k in range(0, in_features, BLOCK_K):
+        x = source.load([first_token, k]).T  # [BLOCK_K, BLOCK_M]
+        acc = dot(weights.load([first_output, k]), x, acc, DTYPE)
+        if up is not None:
+            up_acc = dot(up.load([first_output, k]), x, up_acc, DTYPE)
 
     if up is not None:
         acc = acc * logistic(acc) * up_acc

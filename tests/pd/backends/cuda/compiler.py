@@ -3,10 +3,14 @@
 It needs no GPU: the models run on the meta device, and a launch ends once its kernel is compiled.
 """
 
+import functools
 import json
 import re
+import subprocess
 import sys
+from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import torch
@@ -16,6 +20,8 @@ from triton.backends.compiler import GPUTarget
 from pd.backends.base import Batch, Fp8Weight
 from pd.backends.cuda import kv_copy, sampling
 from pd.backends.cuda.backend import CudaBackend
+from pd.backends.cuda.choices import VENDOR
+from pd.backends.cuda.workloads import make_workload
 from pd.core.sampling import RowSampling
 from pd.models.loader import WeightLoader
 from pd.models.parallel import TPGroup
@@ -32,6 +38,8 @@ TARGETS = {
 META = torch.device("meta")
 SEQUENCES = 256
 LAYERS = 4  # Each kind of layer is among every model's first four.
+TUNED = {"Llama-3-8B": None, "Qwen3-30B-A3B": "fused_moe", "DeepSeek-V3": "fused_moe"}
+"""The models whose candidates are compiled for sm_90: for one operation, or for all."""
 
 
 class Fp8Weights(MetaWeights):
@@ -82,9 +90,8 @@ def cache_of(config, dtype):
     return cache
 
 
-def run_model(fields, dtype, cache_dtypes, batch_sizes):
+def run_model(ops, fields, cache_dtypes, batch_sizes):
     config = parse_config(fields | {"num_hidden_layers": LAYERS})
-    ops = CudaBackend(getattr(torch, dtype), META)
     model = config.build(WeightLoader(Fp8Weights(config.quantization_config), ops, TPGroup()))
 
     for rows in batch_sizes:
@@ -99,6 +106,16 @@ def run_model(fields, dtype, cache_dtypes, batch_sizes):
         ops.apply_penalties(logits, torch.empty_like(logits, dtype=torch.int32), penalties)
         bitmasks = logits.new_empty(len(logits), -(-logits.shape[1] // 8), dtype=torch.uint8)
         ops.apply_token_bitmask(logits, logits.new_empty(len(logits), dtype=torch.int32), bitmasks)
+
+
+def run_candidates(ops, shape):
+    with mock.patch("torch.Generator", return_value=torch.Generator()):  # The meta device has none.
+        workload = make_workload(ops, shape, num_ranks=1)
+    for num_tokens in (16, 64, 2048):
+        trial = workload._trial(num_tokens)
+        for candidate in workload.candidates(num_tokens):
+            if candidate != VENDOR:
+                trial(candidate)
 
 
 def move_ranges():
@@ -117,6 +134,35 @@ def matrix_instructions(compiled):
     return {m + ("" if hopper else n) + k for hopper, m, n, k in found}
 
 
+def dump(compiled, option):
+    tools = triton.knobs.nvidia
+    command = [tools.cuobjdump.path, option, compiled.metadata_group[f"{compiled.name}.cubin"]]
+    environment = {"PATH": str(Path(tools.nvdisasm.path).parent)}
+    return subprocess.run(command, env=environment, capture_output=True, text=True, check=True).stdout
+
+
+def spills_in_inner_loop(compiled):
+    """Counts the loads and stores of spilled registers in the shortest loop that holds a wgmma, if there is one."""
+    found = re.findall(r"/\*([0-9a-f]{4,})\*/\s+(.*?);", dump(compiled, "--dump-sass"))
+    code = {int(address, 16): instruction for address, instruction in found}
+    loops = []
+    for end, instruction in code.items():
+        if branch := re.search(r"\bBRA\b.*0x([0-9a-f]+)", instruction):
+            loops.append(" ".join(text for address, text in code.items() if int(branch[1], 16) <= address <= end))
+    inner = min((loop for loop in loops if "HGMMA" in loop), key=len, default=None)
+    return None if inner is None else len(re.findall(r"\b(?:LDL|STL)\b", inner))
+
+
+def hopper_usage(compiled):
+    """Describes a kernel's use of TMA, and of its stack frame, which is where spilled registers go."""
+    stack_bytes = int(re.search(r"STACK:(\d+)", dump(compiled, "--dump-resource-usage"))[1])
+    return {
+        "tma": "cp.async.bulk.tensor" in compiled.asm["ptx"],
+        "stack bytes": stack_bytes,
+        "spills in the inner loop": spills_in_inner_loop(compiled) if stack_bytes else 0,
+    }
+
+
 def main(name, shared_bytes):
     seen = set()
 
@@ -124,12 +170,18 @@ def main(name, shared_bytes):
         if compiled.hash not in seen:
             seen.add(compiled.hash)
             line = {"kernel": f"{kernel.module}.{kernel.__name__}", "shared": compiled.metadata.shared}
+            if name == "sm_90":
+                line |= hopper_usage(compiled)
             print(json.dumps(line | {"bfloat16 instructions": sorted(matrix_instructions(compiled))}))
 
     pretend(TARGETS[name], int(shared_bytes), report)
     move_ranges()
-    for model in PUBLISHED.values():
-        run_model(model.fields, "bfloat16", ("bfloat16", "float8_e4m3fn"), (1, 64, 512, 2048))
+    ops = CudaBackend(torch.bfloat16, META)
+    for model_name, model in PUBLISHED.items():
+        run = functools.partial(run_model, ops, model.fields, ("bfloat16", "float8_e4m3fn"), (1, 64, 512, 2048))
+        for shape in ops.choices.record(run):
+            if name == "sm_90" and model_name in TUNED and TUNED[model_name] in (None, shape.operation):
+                run_candidates(ops, shape)
 
 
 if __name__ == "__main__":

@@ -17,6 +17,9 @@ pytestmark = [pytest.mark.triton, pytest.mark.timeout(1200)]
 SHARED_BYTES = {"sm_80": 163 * 1024, "sm_90": 227 * 1024, "gfx942": 64 * 1024}
 """The most shared memory that one thread block may have."""
 
+TMA_KERNEL = "pd.backends.cuda.linear._tma_linear_kernel"
+MATMULS = "._linear_kernel", "._tma_linear_kernel", "._grouped_matmul_kernel"
+
 
 def entry_kernels():
     """Returns the names of the jit functions that no other jit function calls."""
@@ -53,7 +56,7 @@ def test_every_kernel_compiles_and_fits_in_shared_memory(compilers, target):
     process, output = compilers[target]
     assert process.wait() == 0
     kernels = [json.loads(line) for line in output.read_text().splitlines()]
-    assert {each["kernel"] for each in kernels} == entry_kernels()
+    assert {each["kernel"] for each in kernels} == entry_kernels() - (set() if target == "sm_90" else {TMA_KERNEL})
     assert [each for each in kernels if each["shared"] > SHARED_BYTES[target]] == []
 
 
@@ -65,5 +68,37 @@ def test_every_tile_of_a_matmul_takes_one_matrix_instruction(compilers, target, 
     process, output = compilers[target]
     assert process.wait() == 0
     kernels = map(json.loads, output.read_text().splitlines())
-    matmuls = [each for each in kernels if each["kernel"].endswith(("._linear_kernel", "._grouped_matmul_kernel"))]
+    matmuls = [each for each in kernels if each["kernel"].endswith(MATMULS)]
     assert {shape for each in matmuls for shape in each["bfloat16 instructions"]} == {instruction}
+
+
+@pytest.fixture
+def on_hopper(compilers):
+    """Returns a function from a kernel's name to its variants for sm_90, which include the tuner's candidates."""
+    process, output = compilers["sm_90"]
+    assert process.wait() == 0
+    kernels = [json.loads(line) for line in output.read_text().splitlines()]
+    return lambda name: [each for each in kernels if each["kernel"].endswith(name)]
+
+
+@pytest.mark.parametrize("name", [*MATMULS, "._indexer_score_kernel"])
+def test_on_hopper_a_matmul_uses_wgmma_and_does_not_spill(on_hopper, name):
+    """Only wgmma has 64 rows."""
+    assert {shape for each in on_hopper(name) for shape in each["bfloat16 instructions"]} == {"m64k16"}
+    assert {each["stack bytes"] for each in on_hopper(name)} == {0}
+
+
+def test_on_hopper_attention_uses_wgmma_and_does_not_spill_in_its_loop_over_keys(on_hopper):
+    """It does spill outside that loop, once for each KV split."""
+    variants = on_hopper("._attention_kernel")
+    assert {tuple(each["bfloat16 instructions"]) for each in variants} == {("m64k16",)}
+    assert {each["spills in the inner loop"] for each in variants} == {0}
+
+
+@pytest.mark.parametrize("name", ["._mla_kernel", "._delta_rule_kernel"])
+def test_on_hopper_mla_and_deltanet_do_not_spill(on_hopper, name):
+    assert {each["stack bytes"] for each in on_hopper(name)} == {0}
+
+
+def test_on_hopper_the_tma_candidates_use_tma(on_hopper):
+    assert {each["tma"] for each in on_hopper(TMA_KERNEL)} == {True}
