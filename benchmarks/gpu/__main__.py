@@ -30,12 +30,15 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--output", type=Path, default=Path("bench-gpu.json"), help="default: %(default)s")
     parser.add_argument("--budget", type=float, default=BUDGET_S, metavar="SECONDS", help="default: %(default)g")
     parser.add_argument("--only", default="", metavar="REGEX", help="run only the groups whose names match")
+    parser.add_argument("--tuning-budget", type=float, default=0, metavar="SECONDS", help="for each node; default: 0")
     parser.add_argument("--tiny", action="store_true", help="use tiny sizes, whose figures mean nothing")
     parser.add_argument("--cache-dir", type=Path, help="for compiled kernels; default: pd's cache directory")
     arguments = parser.parse_args()
 
     if not 0 < arguments.budget < math.inf:
         parser.error(f"--budget is {arguments.budget:g}, and must be a positive number of seconds")
+    if not 0 <= arguments.tuning_budget < arguments.budget:
+        parser.error(f"--tuning-budget is {arguments.tuning_budget:g}, and must be from 0 to less than --budget")
     if IS_INTERPRETED and not arguments.tiny:
         parser.error("Triton's interpreter is too slow for the real sizes; add --tiny, or unset TRITON_INTERPRET")
     try:
@@ -63,7 +66,7 @@ def main() -> int:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # The running group and the checkpoint must not stay.
 
     with tempfile.TemporaryDirectory(prefix="pd-bench-gpu-") as directory:
-        run = Run(sizes, arguments.cache_dir, Path(directory))
+        run = Run(sizes, arguments.cache_dir, Path(directory), arguments.tuning_budget)
         groups = list_groups(run, arguments.only)
         if not groups:
             names = "; ".join(group.name for group in list_groups(run, re.compile(""))[1:])
@@ -71,7 +74,8 @@ def main() -> int:
 
         print(f"{machine['device']}; random weights in bfloat16; a budget of {arguments.budget:g} s", flush=True)
         shapes = {shape.name: shape.fields for shape in sizes.shapes}
-        report = Report(arguments.output, {"machine": machine, "budget_s": arguments.budget, "shapes": shapes})
+        budgets = {"budget_s": arguments.budget, "tuning_budget_s": arguments.tuning_budget}
+        report = Report(arguments.output, {"machine": machine, **budgets, "shapes": shapes})
         run_groups(groups, report, arguments.budget)
 
     compare_with_vendor(report, DENSE_STEPS, VENDOR_STEPS)

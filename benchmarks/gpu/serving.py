@@ -22,6 +22,7 @@ def cluster_cases(run: Run, shape: Shape) -> Iterator[Case]:
     model = str(run.checkpoint(shape))
     flags = ["--device", "cuda", "--cache-dir", str(run.cache_dir), "--local-prefill-below", "0"]
     flags += ["--chunk-tokens", str(sizes.prefill_tokens), "--max-sequences", str(max(sizes.batch_sizes))]
+    flags += ["--tuning-budget", str(run.tuning_budget_s)]
     with contextlib.ExitStack() as stack:
         try:
             cluster = stack.enter_context(serve(*flags, model=model, threads=None))

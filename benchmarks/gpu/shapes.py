@@ -48,6 +48,7 @@ class Run:
     sizes: Sizes
     cache_dir: Path
     checkpoints_dir: Path
+    tuning_budget_s: float = 0.0
 
     def checkpoint(self, shape: Shape) -> Path:
         """Returns the shape's checkpoint. If that must be written first, any other is deleted to spare the disk."""

@@ -79,6 +79,7 @@ class _EngineBench:
             device="cuda",
             dtype="bfloat16",
             matmul=matmul,
+            tuning_budget=run.tuning_budget_s,
             max_sequences=max(run.sizes.batch_sizes),
             chunk_tokens=run.sizes.prefill_tokens,
             shared_chunk_tokens=run.sizes.prefill_tokens,  # A batch then fills in a few steps.

@@ -253,6 +253,9 @@ class EngineSettings(ProcessSettings):
     gpu_memory: Annotated[float, GpuOnly(), IgnoredByVllm()] = Field(default=0.9, gt=0, le=1)
     """The fraction of each GPU's memory that pd may use."""
 
+    tuning_budget: Annotated[float, GpuOnly(), IgnoredByVllm()] = Field(default=120, ge=0, allow_inf_nan=False)
+    """The most seconds that a GPU node spends on tuning its matmuls at start-up. 0 turns tuning off."""
+
     matmul: Annotated[Literal["exact", "vendor"], GpuOnly(when="vendor"), IgnoredByVllm()] = "exact"
     """The matmul kernels on a GPU. exact is batch-invariant. vendor uses the GPU maker's library, which is not."""
 

@@ -28,8 +28,6 @@ from wire.transports.base import Transport
 
 FEATURES = (install_kv_offload, install_sparse_kv, install_spec_decode, install_compression)
 
-TUNING_BUDGET_S = 120.0
-
 
 def load_rank(spec: WorkerSpec, tp: TorchTPGroup | None, report: Callable[[str], None]) -> Worker:
     """Loads this rank's shard, forms the process group, allocates the KV cache, and tunes and self-tests a GPU.
@@ -39,7 +37,7 @@ def load_rank(spec: WorkerSpec, tp: TorchTPGroup | None, report: Callable[[str],
     worker = Worker(spec, tp or TPGroup(), report)
     if tp is not None:
         tp.init_process_group(worker.device, worker.shared_config)
-    if spec.settings.device == "cuda":
+    if spec.settings.device == "cuda" and spec.settings.tuning_budget > 0:
         _enable_tuning(worker, report)
     worker.allocate_cache()
     if spec.settings.device == "cuda":
@@ -88,7 +86,7 @@ def _enable_tuning(worker: Worker, report: Callable[[str], None]) -> None:
     """Lets a GPU tune its matmuls before it sizes its pool. The self-test comes later, and so runs what was chosen."""
     from pd.backends.cuda.gpu import TritonDevice  # It needs Triton, which a CPU node does without.
 
-    budget_s = TUNING_BUDGET_S
+    budget_s = worker.spec.settings.tuning_budget
     if worker.tp.size > 1:  # A rank that has finished waits for the others in a collective, which has a timeout.
         budget_s = min(budget_s, STARTUP_STALL_TIMEOUTS * worker.spec.settings.stall_timeout / 2)
     assert isinstance(worker.device, TritonDevice)

@@ -22,7 +22,7 @@ ROUNDING_EPSILONS = 8
 """The further error, in epsilons of the served dtype, of an operation that rounds intermediate results to it."""
 
 BATCH_SIZES = (64, 160, 544)
-"""The token limits of the large batches. These, the one sequence and the single token cover every matmul tile size."""
+"""The token limits of the large batches. With the one sequence and the single token, they cover each canonical tile."""
 
 
 class OperationResult(NamedTuple):

@@ -345,6 +345,10 @@ def test_a_node_tunes_before_its_self_test_and_never_afterwards(bench, tiny, mon
     assert tuned_tiles == {GOOD}
     assert len(bench.timed) == num_timed
 
+    load_model(tiny, tuning_budget=0, **settings)
+    switched_off_tiles, _ = in_self_test[-1]
+    assert switched_off_tiles == untuned_tiles
+
 
 @on(GPU[:1])
 def test_on_a_gpu_tuning_changes_no_bit_at_any_token_count(variant, tmp_path, caplog):
