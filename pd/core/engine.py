@@ -17,6 +17,7 @@ change the tokens and pages of a sequence in flight. One that is aborted keeps i
 
 import logging
 import time
+import traceback
 from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
@@ -115,6 +116,7 @@ class Step:
         except DeviceLost:
             raise
         except Exception as error:
+            traceback.clear_frames(error.__traceback__)  # They hold the failed pass's tensors.
             self.errors.append(error)
             if override:
                 return self._run(batch)

@@ -128,7 +128,9 @@ class TreeBatch:
         forks += children
 
         missing = pages_for(entry.start + len(chain), self._page_tokens) - len(entry.pages)
-        pages = entry.pages + [next(self._pages) for _ in range(missing)]
+        pages = entry.pages  # A copy would have to be uploaded whole.
+        if missing > 0:
+            pages = pages + [next(self._pages) for _ in range(missing)]
         entry = replace(entry, tokens=entry.tokens + [node.path[-1] for node in chain[1:]], pages=pages)
         index = len(self.entries)
         self.entries.append(entry)

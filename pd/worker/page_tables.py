@@ -34,19 +34,18 @@ class PageTables:
             for slot, pages in zip(slots, page_lists, strict=True)
             if self._lists[slot] is not pages or self._lengths[slot] != len(pages)
         }
-        indices: list[int] = []
-        new_pages: list[int] = []
+        indices = []
+        new_pages = []
         for slot, pages in changed.items():
             if len(pages) > width:
                 raise ValueError(f"a sequence has {len(pages):,} pages, and a page table holds {width:,}")
             known = self._lengths[slot] if self._lists[slot] is pages else 0
-            indices += range(slot * width + known, slot * width + len(pages))
-            new_pages += pages[known:]
+            indices.append(np.arange(slot * width + known, slot * width + len(pages)))
+            new_pages.append(np.fromiter(pages[known:], np.int32, len(pages) - known))
 
         upload = self._device.upload
-        if new_pages:
-            flat_table = self._table.view(-1)
-            flat_table.index_copy_(0, upload(np.array(indices, np.int64)), upload(np.array(new_pages, np.int32)))
+        if changed:
+            self._table.view(-1).index_copy_(0, upload(np.concatenate(indices)), upload(np.concatenate(new_pages)))
         for slot, pages in changed.items():  # This comes last, so that an error leaves no page recorded but unwritten.
             self._lists[slot] = pages
             self._lengths[slot] = len(pages)

@@ -1,6 +1,7 @@
 """Overlap scheduling: a step starts before the one in flight has given its tokens. Pages hold 4 tokens."""
 
 import random
+import weakref
 from dataclasses import replace
 
 import pytest
@@ -133,6 +134,22 @@ def test_a_gpus_prefill_steps_are_filled_to_their_budget(fills_steps, expected):
         step.execute()
         engine.commit(step)
     assert sizes == expected
+
+
+def test_a_failed_pass_holds_no_memory_while_the_step_runs_again():
+    activations, held = weakref.WeakSet(), []
+
+    def fail(batch):
+        held.append(len(activations))
+        activation = CheapRunner()
+        activations.add(activation)
+        raise MemoryError
+
+    engine = Engine(Scheduler(PagePool(4, PAGE), TokenBudget(8, 8)), fail)
+    engine.submit(sequence([1]))
+    engine.submit(sequence([2]))
+    assert all(output.error for output in engine.step())
+    assert (held, len(activations)) == ([0, 0, 0], 0)
 
 
 def test_a_lost_device_fails_no_request_but_ends_the_node():
