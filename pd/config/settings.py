@@ -253,7 +253,9 @@ class EngineSettings(ProcessSettings):
     gpu_memory: Annotated[float, GpuOnly(), IgnoredByVllm()] = Field(default=0.9, gt=0, le=1)
     """The fraction of each GPU's memory that pd may use."""
 
-    tuning_budget: Annotated[float, GpuOnly(), IgnoredByVllm()] = Field(default=120, ge=0, allow_inf_nan=False)
+    tuning_budget: Annotated[float, GpuOnly(), SameOnAllRanks(), IgnoredByVllm()] = Field(
+        default=120, ge=0, allow_inf_nan=False
+    )
     """The most seconds that a GPU node spends on tuning its matmuls at start-up. 0 turns tuning off."""
 
     matmul: Annotated[Literal["exact", "vendor"], GpuOnly(when="vendor"), IgnoredByVllm()] = "exact"

@@ -62,12 +62,13 @@ def find_rank_info(role: Role, settings: NodeSettings) -> RankInfo:
 
 def shared_config_of(info: RankInfo, settings: NodeSettings, config: ModelConfig) -> dict[str, str]:
     """Returns the values that must be the same on every rank, by the name that an error gives them."""
+    shared = {flag(name): getattr(settings, name) for name in names_with(SameOnAllRanks)}
     return {
         "pd version": version("pd-serve"),
         "role": info.role,
         flag(f"{info.role}_tp"): str(info.world_size),
         "model config": config.digest(),
-        **{flag(name): str(getattr(settings, name) or "unset") for name in names_with(SameOnAllRanks)},
+        **{name: "unset" if value is None else str(value) for name, value in shared.items()},
     }
 
 

@@ -4,8 +4,8 @@
    is sampled, as for a chunk in the middle of a prompt, the pass computes only what the KV needs, and the step ends.
 2. The LM head computes logits only for the tokens that are sampled from, in slices as large as its buffer.
 3. The logits processors change a copy of those logits, and the device samples. Logprobs come from the original.
-4. With overlap scheduling, the next step's forward pass is launched now. The device replaces its placeholder tokens with
-   the ids of stage 3, so the host need not have read them.
+4. With overlap scheduling, the next step's forward pass is launched now. The device replaces its placeholder tokens
+   with the ids of stage 3, so the host need not have read them.
 5. The host reads the sampled tokens back. On a GPU, this is where it waits.
 
 With speculative decoding, `verify` runs stages 1 and 2 for every token, and leaves the sampling to its caller.

@@ -9,6 +9,8 @@ from tests.support.processes import fetch, serve
 
 pytestmark = pytest.mark.gpu
 
+GPU = {"device": "cuda", "tuning_budget": 10}
+
 
 def requests():
     options = [{"temperature": 0}, {"top_p": 0.8, "frequency_penalty": 1}, {"top_k": 20}]
@@ -20,7 +22,7 @@ def requests():
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_reply_is_the_same_alone_in_a_batch_and_after_preemption(family_model, family, kv_cache_dtype):
     def engine(**settings):
-        return load_model(family_model(family), device="cuda", kv_cache_dtype=kv_cache_dtype, **settings).engine
+        return load_model(family_model(family), kv_cache_dtype=kv_cache_dtype, **GPU, **settings).engine
 
     lone = engine(chunk_tokens=2048)
     alone = [run(lone, [request])[0] for request in requests()]
@@ -29,7 +31,7 @@ def test_a_reply_is_the_same_alone_in_a_batch_and_after_preemption(family_model,
 
 
 def test_a_pool_sizes_itself_and_the_vendors_matmul_is_reported(tiny):
-    with serve(tiny, device="cuda", dtype="float32", matmul="vendor", local_prefill_below=0) as cluster:
+    with serve(tiny, dtype="float32", matmul="vendor", local_prefill_below=0, **GPU) as cluster:
         prompt = random_prompt(300)
         assert max(logprob_errors(tiny, prompt, cluster.complete(prompt))) < 1e-3
         claims = fetch(f"{cluster.url}/capabilities")[2]["capabilities"]

@@ -12,6 +12,7 @@ from tests.support.processes import fetch, serve
 pytestmark = [pytest.mark.triton, pytest.mark.gpu]
 
 SMALL = {"device": "cuda", "dtype": "float32", "kv_tokens": 512, "max_sequences": 4, "chunk_tokens": 64}
+SMALL |= {"tuning_budget": 10}
 SMALLEST = SMALL | {"kv_tokens": 64, "max_sequences": 2, "chunk_tokens": 10, "prefill_queue": 2}
 """The self-test keeps within a node's limits, so these make it short."""
 

@@ -10,7 +10,7 @@ pytestmark = [pytest.mark.triton, pytest.mark.gpu]
 
 
 def test_a_sequence_with_sparse_kv_follows_transformers_with_the_same_pages_hidden(tiny):
-    witness = Witness(tiny, device="cuda", kv_tokens=512, max_sequences=4)
+    witness = Witness(tiny, device="cuda", tuning_budget=10, kv_tokens=512, max_sequences=4)
     witness.run(target := sequence(random_prompt(190), 8))
     assert witness.events["residency_parked"] and not witness.events["residency_failures"]
     assert witness.error(tiny, target) < 1e-3

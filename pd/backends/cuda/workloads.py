@@ -142,6 +142,7 @@ class _ExpertWorkload(Workload):
         experts = ExpertWeights(0, *self._weights)
         x = self._random_rows(num_tokens, experts.gate.in_features).to(self._shape.x_dtype)
         scores = self._ops.empty(num_tokens, self._num_experts).uniform_(generator=self._generator)
+        scores[0, 0] += 1  # This rank must have some work to time, whatever the other tokens select.
         weights, expert_ids = scores.topk(self._shape.top_k)
         return functools.partial(moe.fused_moe_with, self._ops, x, TopKOutput(expert_ids.int(), weights), experts, None)
 

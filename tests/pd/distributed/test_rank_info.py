@@ -4,8 +4,9 @@ import pytest
 
 from pd.config.loading import load_settings
 from pd.config.settings import NodeSettings
-from pd.distributed.rank_info import find_rank_info
+from pd.distributed.rank_info import describe_mismatch, find_rank_info, shared_config_of
 from pd.errors import StartupError
+from tests.support.engines import worker_spec
 
 LEADER = {"leader": "127.0.0.1:8300", "decode_tp": 4}
 
@@ -13,6 +14,17 @@ LEADER = {"leader": "127.0.0.1:8300", "decode_tp": 4}
 def test_a_hosts_first_rank_starts_its_others():
     info = find_rank_info("decode", load_settings(NodeSettings, LEADER | {"local_ranks": "1-3"}))
     assert (info.rank, info.world_size, list(info.to_start), info.counts) == (1, 4, [2, 3], (4, 3))
+
+
+def test_ranks_must_all_tune_or_none_because_tuning_runs_one_more_forward_pass(tiny):
+    config = worker_spec(tiny).config
+
+    def shared(**changes):
+        settings = load_settings(NodeSettings, LEADER | {"local_ranks": "0-1"} | changes)
+        return shared_config_of(find_rank_info("decode", settings), settings, config)
+
+    mismatch = describe_mismatch(shared(tuning_budget=60), 2, shared(tuning_budget=0))
+    assert mismatch == "the ranks differ in --tuning-budget: rank 0 has 60.0, and rank 2 has 0.0"
 
 
 MISTAKES = [
