@@ -254,7 +254,7 @@ class EngineSettings(ProcessSettings):
     """The fraction of each GPU's memory that pd may use."""
 
     tuning_budget: Annotated[float, GpuOnly(), SameOnAllRanks(), IgnoredByVllm()] = Field(
-        default=120, ge=0, allow_inf_nan=False
+        default=120.0, ge=0, allow_inf_nan=False
     )
     """The most seconds that a GPU node spends on tuning its matmuls at start-up. 0 turns tuning off."""
 

@@ -25,6 +25,7 @@ def test_ranks_must_all_tune_or_none_because_tuning_runs_one_more_forward_pass(t
 
     mismatch = describe_mismatch(shared(tuning_budget=60), 2, shared(tuning_budget=0))
     assert mismatch == "the ranks differ in --tuning-budget: rank 0 has 60.0, and rank 2 has 0.0"
+    assert shared(tuning_budget="120") == shared()
 
 
 MISTAKES = [
