@@ -97,7 +97,8 @@ def expected(site, tiny):
 
 @pytest.fixture(scope="class")
 def cluster(site, expected):
-    site.write(last_host={"pd": str(site.directory / ODD_NAME / "pd")}, host="0.0.0.0")
+    """Sends every prompt to the prefill node. Left to its timings, the router would prefill some on a decode node."""
+    site.write(last_host={"pd": str(site.directory / ODD_NAME / "pd")}, host="0.0.0.0", local_prefill_below=0)
     shown = site.launch("--detach", PD_PORT="9999")
     assert "ignoring PD_PORT" in shown
     made = Cluster(re.search(r"ready at (\S+)/v1", shown)[1], "tiny")
