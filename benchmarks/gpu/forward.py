@@ -94,6 +94,7 @@ class TracedModel:
             page_table=upload(page_table),
             state_slots=upload(torch.stack([read_slots, sequences], dim=1)),
             rope_positions=upload(positions),
+            prefill_ends=upload(torch.full_like(sequences, workload.context if workload.is_prefill else 0)),
         )
 
     def _cache(self, name: str, workload: Workload) -> Tensor:

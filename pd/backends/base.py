@@ -3,6 +3,10 @@
 Activations are float32 tensors shaped [tokens, width], so a row is one token. Weight matrices and the KV cache have
 the served dtype, unless they are quantized or kept in float32. In a batch-invariant backend, a token's result depends
 neither on the other sequences of the batch nor on the thread count.
+
+`dense_mla_attention` and `gated_delta_rule` have two formulas, which are equal but for rounding: one that is faster for
+prompts, and one that is faster for single tokens. `Batch.prefill_ends` says which one a token takes. That depends on
+the token's place in its request alone, so a token gets the same bits on every node, and when it is computed again.
 """
 
 from __future__ import annotations
@@ -34,6 +38,9 @@ PROMPT_COUNT = 1
 GENERATED_COUNT = 2
 """The units of the token counts that `apply_penalties` reads."""
 
+DELTA_BLOCK_TOKENS = 16
+"""The prefill formula of `gated_delta_rule` takes blocks of this many positions. A block is a page."""
+
 FP8_BLOCK_WIDTH_UNIT = 16
 """Weights can stay in FP8 only if the width of a block that shares a scale is a multiple of this."""
 
@@ -54,6 +61,7 @@ class Batch:
     page_table: Tensor  # [sequences, pages]
     state_slots: Tensor  # [sequences, 2], where recurrent state is read from (negative: it is zero) and written to
     rope_positions: Tensor  # [tokens]; higher than `positions` where sparse KV leaves pages out of the table
+    prefill_ends: Tensor  # [sequences]; a token takes the prefill formula if its position is below this
     parents: Tensor | None = None  # [sequences + 1], the sequence that each branch continues; -1 for a non-branch
 
     def first_rows(self, rows: int) -> Batch:
@@ -92,6 +100,14 @@ class QKNorm(NamedTuple):
     q_weight: Tensor
     k_weight: Tensor
     epsilon: float
+
+
+class MLAWeights(NamedTuple):
+    """The parts of an MLA layer's kv_b_proj, as stacks that have one matrix for each head."""
+
+    w_uk: LinearWeight  # from a query's NoPE part to the latent space
+    w_k: LinearWeight  # its transpose, from a latent to the NoPE part of a key
+    w_uv: LinearWeight  # from a latent to a value
 
 
 @dataclass(frozen=True)
@@ -310,6 +326,18 @@ class Backend(ABC):
         `topk_indices`, which come from `indexer_topk`, a token attends to those positions alone.
         """
 
+    def dense_mla_attention(
+        self, queries: TensorPair, caches: TensorPair, weights: MLAWeights, batch: Batch, scale: float
+    ) -> Tensor:
+        """Computes causal multi-head latent attention over all positions, as [tokens, heads * value size].
+
+        The queries are the heads' NoPE parts and their RoPE parts, and the caches hold latents and RoPE keys. The
+        prefill formula expands the latents into each head's keys and values. The decode formula is the absorbed form.
+        """
+        q_nope, q_rope = queries
+        absorbed = self.batched_linear(q_nope, weights.w_uk), q_rope
+        return self.batched_linear(self.mla_attention(absorbed, caches, batch, scale), weights.w_uv)
+
     @abstractmethod
     def indexer_topk(self, queries: Tensor, weights: Tensor, keys: Tensor, batch: Batch, top_k: int) -> Tensor:
         """Selects, for each token, the `top_k` visible positions with the highest `weights @ relu(queries @ key)`.
@@ -336,6 +364,10 @@ class Backend(ABC):
         and keys are normalized to length one. A row of `ab` is (a, b) and `decay` is (A_log, dt_bias), each with one
         number for each head. A token multiplies the state by `exp(-exp(A_log) * softplus(a + dt_bias))`, and then
         moves what the state holds for the key towards the value by the fraction `sigmoid(b)`.
+
+        That is the decode formula. The prefill formula computes the same for a block of tokens at once. Blocks begin
+        at multiples of DELTA_BLOCK_TOKENS, and the last one is cut at the sequence's prefill end. A batch holds only
+        whole blocks. The sequence's later tokens, if the batch has any, go on from the state after the last block.
         """
 
     # Sampling

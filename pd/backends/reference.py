@@ -16,6 +16,7 @@ from pd.backends.base import (
     Batch,
     ExpertWeights,
     LinearWeight,
+    MLAWeights,
     TensorPair,
     TopKConfig,
     TopKOutput,
@@ -176,6 +177,25 @@ class ReferenceBackend(Backend):
                 keys = keys[topk_indices[row, : position + 1]]
             outputs.append((whole_queries[row] @ keys.T * scale).softmax(-1) @ keys[:, :latent_size])
         return torch.stack(outputs).flatten(1)
+
+    def dense_mla_attention(
+        self, queries: TensorPair, caches: TensorPair, weights: MLAWeights, batch: Batch, scale: float
+    ) -> Tensor:
+        q_nope, q_rope = (_split_heads(part, part.shape[1] // len(weights.w_k.data)) for part in queries)
+        outputs = []
+        for rows, pages in _sequences(batch):
+            positions = batch.positions[rows]
+            seq_len = int(positions[-1]) + 1
+            latents, rope_keys = (_gather_kv(cache, pages, seq_len)[0] for cache in caches)
+            keys = latents @ weights.w_k.data.float().mT  # [heads, seq_len, NoPE size]
+            values = latents @ weights.w_uv.data.float().mT
+
+            scores = torch.einsum("qhd,hkd->hqk", q_nope[rows], keys)
+            scores += torch.einsum("qhd,kd->hqk", q_rope[rows], rope_keys)
+            is_future = torch.arange(seq_len) > positions[:, None]
+            probs = (scores * scale).masked_fill(is_future, -math.inf).softmax(-1)
+            outputs.append(torch.einsum("hqk,hkd->qhd", probs, values).flatten(1))
+        return torch.cat(outputs)
 
     def indexer_topk(self, queries: Tensor, weights: Tensor, keys: Tensor, batch: Batch, top_k: int) -> Tensor:
         topk_indices = batch.positions.new_zeros(len(queries), top_k)

@@ -9,7 +9,7 @@ that rounding cannot change the ranking.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -29,12 +29,8 @@ from pd.backends.base import (
 from pd.backends.reference import ReferenceBackend
 from pd.core.page_pool import pages_for
 from pd.core.sampling import RowSampling
-from pd.self_test.inputs import SEQUENCE_TOKENS, InputFactory, SyntheticBatch
-
-Run = Callable[[SyntheticBatch], Sequence[Tensor]]
-
-_ATTENTION_END = 520
-"""The last tokens of a context this long lie on both sides of a boundary between the attention kernels' KV splits."""
+from pd.self_test import mixer_cases
+from pd.self_test.inputs import SEQUENCE_TOKENS, InputFactory, Run, SyntheticBatch
 
 _STORE_START = 9
 _ROUTING_CANDIDATES = 256
@@ -227,105 +223,6 @@ def _copy_branch_kv(inputs: InputFactory, cache: Tensor, batch: Batch) -> Run:
     return run
 
 
-def _paged_attention(inputs: InputFactory, queries: Tensor, keys: Tensor, values: Tensor, batch: Batch) -> Run:
-    end = min(inputs.context, _ATTENTION_END)
-    table = inputs.shared_table(keys, end)
-    keys, values = inputs.cache_pair((keys, values), table.numel())
-    queries = inputs.activations(queries.shape[1])
-
-    def run(step: SyntheticBatch) -> list[Tensor]:
-        batch = inputs.batch(step, end - SEQUENCE_TOKENS, table)
-        return [inputs.ops.paged_attention(step.take(queries), keys, values, batch)]
-
-    return run
-
-
-def _mla_attention(
-    inputs: InputFactory,
-    queries: TensorPair,
-    caches: TensorPair,
-    batch: Batch,
-    scale: float,
-    topk_indices: Tensor | None,
-) -> Run:
-    end = min(inputs.context, _ATTENTION_END + (0 if topk_indices is None else topk_indices.shape[1]))
-    start = end - SEQUENCE_TOKENS
-    table = inputs.shared_table(caches[0], end)
-    caches = inputs.cache_pair(caches, table.numel())
-    std = 1 / (scale * math.sqrt(caches[0].shape[3] + caches[1].shape[3]))  # The scores then have a deviation of one.
-    q_nope, q_rope = (inputs.activations(like.shape[1], std) for like in queries)
-    if topk_indices is not None:
-        positions = torch.zeros(SEQUENCE_TOKENS, topk_indices.shape[1], dtype=torch.int32)
-        for row in range(SEQUENCE_TOKENS):
-            visible = inputs.permutation(start + row + 1)[: topk_indices.shape[1]]
-            positions[row, : len(visible)] = visible.sort().values
-        topk_indices = inputs.upload(positions)
-
-    def run(step: SyntheticBatch) -> list[Tensor]:
-        queries = step.take(q_nope), step.take(q_rope)
-        batch = inputs.batch(step, start, table)
-        return [inputs.ops.mla_attention(queries, caches, batch, scale, step.take(topk_indices))]
-
-    return run
-
-
-def _indexer_topk(
-    inputs: InputFactory, queries: Tensor, weights: Tensor, keys: Tensor, batch: Batch, top_k: int
-) -> Run:
-    """Uses only small integers, so that every score is exact in any dtype and in any order of summation."""
-    end = min(inputs.context, _ATTENTION_END + top_k)
-    start = end - SEQUENCE_TOKENS
-    table = inputs.shared_table(keys, end)
-    keys = inputs.upload(inputs.integers(-2, 2, table.numel(), *keys.shape[1:]).float().to(keys.dtype))
-    queries = inputs.upload(inputs.integers(-2, 2, SEQUENCE_TOKENS, queries.shape[1]).float())
-    weights = inputs.upload(inputs.integers(-1, 3, SEQUENCE_TOKENS, weights.shape[1]).float())
-
-    def run(step: SyntheticBatch) -> list[Tensor]:
-        batch = inputs.batch(step, start, table)
-        indices = inputs.ops.indexer_topk(step.take(queries), step.take(weights), keys, batch, top_k)
-        unused = torch.arange(top_k) > start + step.rows[:, None]
-        return [indices.cpu().masked_fill(unused, 0)]
-
-    return run
-
-
-def _with_prefix(
-    inputs: InputFactory, states: Tensor, operation: Callable[[SyntheticBatch, Tensor, Batch], Tensor]
-) -> Run:
-    """Runs a short prefix into state slot 0, and then the batch from that slot, so that a state is written and read."""
-    prefix = SyntheticBatch((2,))
-
-    def run(step: SyntheticBatch) -> list[Tensor]:
-        slots = inputs.upload(torch.ones(1, *states.shape[1:])).repeat_interleave(1 + len(step.lengths), 0)
-        operation(prefix, slots, inputs.batch(prefix, 0))
-        return [operation(step, slots, inputs.batch(step, len(prefix.rows), old_slot=0))]
-
-    return run
-
-
-def _causal_conv1d(inputs: InputFactory, x: Tensor, weight: Tensor, states: Tensor, batch: Batch) -> Run:
-    x = inputs.activations(x.shape[1])
-    weight = inputs.upload(inputs.normal(*weight.shape, std=0.5))
-
-    def operation(step: SyntheticBatch, slots: Tensor, batch: Batch) -> Tensor:
-        return inputs.ops.causal_conv1d(step.take(x), weight, slots, batch)
-
-    return _with_prefix(inputs, states, operation)
-
-
-def _gated_delta_rule(
-    inputs: InputFactory, qkv: Tensor, ab: Tensor, decay: Tensor, states: Tensor, batch: Batch
-) -> Run:
-    qkv = inputs.activations(qkv.shape[1])
-    ab = inputs.activations(ab.shape[1])
-    decay = inputs.upload(-2 * inputs.uniform(len(decay)))
-
-    def operation(step: SyntheticBatch, slots: Tensor, batch: Batch) -> Tensor:
-        return inputs.ops.gated_delta_rule(step.take(qkv), step.take(ab), decay, slots, batch)
-
-    return _with_prefix(inputs, states, operation)
-
-
 def _apply_penalties(inputs: InputFactory, logits: Tensor) -> Run:
     """Builds a row of token counts for each token of the sequence, and lists the batch's rows in reverse order."""
     counts = inputs.upload(inputs.integers(0, 3 * GENERATED_COUNT, SEQUENCE_TOKENS, logits.shape[1]))
@@ -406,11 +303,12 @@ CASES = {
     "store_kv": OperationCase(_store_kv),
     "rope_and_store_kv": OperationCase(_rope_and_store_kv),
     "copy_branch_kv": OperationCase(_copy_branch_kv, batched=False),
-    "paged_attention": OperationCase(_paged_attention, rounds_to_dtype=True),
-    "mla_attention": OperationCase(_mla_attention, rounds_to_dtype=True),
-    "indexer_topk": OperationCase(_indexer_topk),
-    "causal_conv1d": OperationCase(_causal_conv1d),
-    "gated_delta_rule": OperationCase(_gated_delta_rule),
+    "paged_attention": OperationCase(mixer_cases.paged_attention, rounds_to_dtype=True),
+    "mla_attention": OperationCase(mixer_cases.mla_attention, rounds_to_dtype=True),
+    "dense_mla_attention": OperationCase(mixer_cases.dense_mla_attention, rounds_to_dtype=True),
+    "indexer_topk": OperationCase(mixer_cases.indexer_topk),
+    "causal_conv1d": OperationCase(mixer_cases.causal_conv1d),
+    "gated_delta_rule": OperationCase(mixer_cases.gated_delta_rule),
     "apply_penalties": OperationCase(_apply_penalties, batched=False),
     "apply_token_bitmask": OperationCase(_apply_token_bitmask, batched=False),
     "sample": OperationCase(_sample, num_tokens=len(_SAMPLING_PARAMS), batched=False),  # The probe batches it.

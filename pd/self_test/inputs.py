@@ -2,6 +2,7 @@
 
 import itertools
 import uuid
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import overload
@@ -43,6 +44,10 @@ class SyntheticBatch:
     def take(self, values: Tensor | None) -> Tensor | None:
         """Expands a tensor with a row for each token of the one sequence to a row for each token of the batch."""
         return None if values is None else values[self.rows.to(values.device)]
+
+
+Run = Callable[[SyntheticBatch], Sequence[Tensor]]
+"""Runs an operation on a synthetic batch, and returns tensors that have a row for each token of that batch."""
 
 
 class InputFactory:
@@ -94,6 +99,12 @@ class InputFactory:
         out_features = like.out_features - excess // _OUTPUT_TILE * _OUTPUT_TILE
         return self._stack(like, count, out_features)
 
+    def stack_and_transpose(self, like: LinearWeight) -> tuple[LinearWeight, LinearWeight]:
+        """Returns a stack of the same shape, and the stack of its matrices' transposes."""
+        std = like.in_features**-0.5
+        matrices = self.normal(len(like.data), like.out_features, like.in_features, std=std).to(self._dtype)
+        return self._load(list(matrices)), self._load(list(matrices.mT))
+
     def experts(self, like: LinearWeight) -> LinearWeight:
         """Returns expert weights with the same shape and format, for at most four experts."""
         count = min(len(like.data), max(2, MAX_WEIGHT_ELEMENTS // (like.out_features * like.in_features)), 4)
@@ -109,7 +120,14 @@ class InputFactory:
         """Returns a page table of [1, pages], with shuffled pages for the positions before `end`."""
         return self.permutation(pages_for(end, cache.shape[2]))[None]
 
-    def batch(self, step: SyntheticBatch, start: int, page_table: Tensor | None = None, old_slot: int = -1) -> Batch:
+    def batch(
+        self,
+        step: SyntheticBatch,
+        start: int,
+        page_table: Tensor | None = None,
+        old_slot: int = -1,
+        prefill_end: int = 0,
+    ) -> Batch:
         """Returns a `Batch` whose sequences all start at the position `start`.
 
         Every sequence reads its recurrent state from `old_slot`, and sequence n writes it to `old_slot + 1 + n`.
@@ -128,6 +146,7 @@ class InputFactory:
             page_table=upload(page_table.expand(sequences, -1)),
             state_slots=upload(torch.tensor([(old_slot, old_slot + 1 + seq) for seq in range(sequences)])),
             rope_positions=upload(start + step.rows),
+            prefill_ends=upload(torch.full((sequences,), prefill_end)),
         )
 
     def _stack(self, like: LinearWeight, count: int, out_features: int) -> LinearWeight:
@@ -141,10 +160,13 @@ class InputFactory:
                 return stack
             weights = [_dequantize(matrix).to(self._dtype) for matrix in fp8]
 
+        return self._load(weights, keep_fp32=like.data.dtype is torch.float32)
+
+    def _load(self, matrices: list[Tensor], *, keep_fp32: bool = False) -> LinearWeight:
         name = f"self-test {uuid.uuid4().hex}"  # A backend may cache prepared weights under their name.
-        keep_fp32 = like.data.dtype is torch.float32
+        out_features, in_features = matrices[0].shape
         return self.ops.load_stack(
-            name, count, out_features, like.in_features, weights.__getitem__, keep_fp32=keep_fp32
+            name, len(matrices), out_features, in_features, matrices.__getitem__, keep_fp32=keep_fp32
         )
 
     def _fp8_matrix(self, out_features: int, in_features: int, block: tuple[int, int], std: float) -> Fp8Weight:

@@ -201,6 +201,7 @@ class LocalExecutor:
             "query_start_loc": query_start_loc,
             "state_slots": np.array([slot for sequence in batch for slot in sequence.states]).reshape(-1, 2),
             "rope_positions": positions + dropped.repeat(lengths),
+            "prefill_ends": np.array([sequence.prefill_end for sequence in batch]),
         }
         parents = [sequence.parent for sequence in batch]
         if "parents" in self._host_inputs:
@@ -227,6 +228,7 @@ def _input_shapes(limits: BatchLimits) -> dict[str, tuple[int, ...]]:
         "query_start_loc": (sequences + 1,),
         "state_slots": (sequences, 2),
         "rope_positions": (limits.tokens,),
+        "prefill_ends": (sequences,),
     }
     if limits.draft_tokens > 0:
         shapes["parents"] = (sequences + 1,)

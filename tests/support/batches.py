@@ -15,10 +15,11 @@ def activations(rows, width):
     return torch.randn(rows, width).bfloat16().float()
 
 
-def ragged(*spans):
+def ragged(*spans, prefill_ends=None):
     """Returns a batch of sequences, each given as its first and its last position plus one, on shuffled pages.
 
-    Sequence n reads its state from slot 2n, if it has begun, and writes it to the next.
+    Sequence n reads its state from slot 2n, if it has begun, and writes it to the next. By default, all tokens take the
+    decode formula.
     """
     lengths = [end - start for start, end in spans]
     pages = math.ceil(max(end for _, end in spans) / PAGE)
@@ -31,6 +32,7 @@ def ragged(*spans):
         "page_table": torch.randperm(len(spans) * pages).view(len(spans), pages).tolist(),
         "state_slots": [(2 * seq if start else -1, 2 * seq + 1) for seq, (start, _) in enumerate(spans)],
         "rope_positions": positions,
+        "prefill_ends": prefill_ends or [0] * len(spans),
     }
     return Batch(**{name: torch.tensor(values, dtype=torch.int32) for name, values in fields.items()})
 

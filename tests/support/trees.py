@@ -74,6 +74,7 @@ def batch_of(chains):
         "page_table": [chain.pages + [0] * (width - len(chain.pages)) for chain in chains],
         "state_slots": [chain.states for chain in chains],
         "rope_positions": positions,
+        "prefill_ends": [0] * len(chains),
     }
     if any(chain.parent >= 0 for chain in chains):
         fields["parents"] = [*(chain.parent for chain in chains), -1]

@@ -1,8 +1,9 @@
 """Multi-head latent attention (MLA), and the indexer that makes it sparse.
 
-The cache holds each token's latent and one RoPE key, replicated on every rank. They are never expanded into heads.
-Instead kv_b_proj is absorbed: `w_uk` maps each query into the latent space, and `w_uv` maps each output back. Prefill
-and decode both use this form, so they compute the same bits.
+The cache holds each token's latent and one RoPE key, replicated on every rank. To decode, kv_b_proj is absorbed: `w_uk`
+maps each query into the latent space, and `w_uv` maps each output back. To prefill, it expands the latents into each
+head's keys and values, which takes a third of the arithmetic for each query and key. With an indexer, each token has
+keys of its own, so all tokens take the absorbed form.
 """
 
 from __future__ import annotations
@@ -13,6 +14,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, PositiveInt, model_validator
 
+from pd.backends.base import MLAWeights
 from pd.checkpoint.slices import ZERO_ROW
 from pd.models.base import CacheDtype, plane_of
 from pd.models.layers.decoder import DecoderConfig, ForwardContext, RMSNorm
@@ -191,6 +193,7 @@ class MLAAttention:
         value_slices = [weight_slice(*kv_b, range(start + nope_dim, start + nope_dim + v_dim)) for start in key_starts]
         self.w_uk = loader.stack(key_slices, transposed=True)
         self.w_uv = loader.stack(value_slices)
+        self.w_k = None if isinstance(config, SparseMLAConfig) else loader.stack(key_slices)
         o_proj = weight_slice(f"{prefix}.o_proj", hidden_size, num_heads * v_dim, columns=head_range(heads, v_dim))
         self.o_proj = loader.matrix(o_proj)
 
@@ -220,7 +223,13 @@ class MLAAttention:
             context.topk_indices = self.indexer.select(hidden_states, q_compressed, context)
 
         queries = ops.linear(q_compressed, self.q_proj)
-        q_latent = ops.batched_linear(queries[:, : self.nope_width], self.w_uk)  # [tokens, heads * latent size]
+        q_nope = queries[:, : self.nope_width]
         q_rope = ops.apply_rope(queries[:, self.nope_width :], context.cos_sin, self.rotary_size)
-        output = ops.mla_attention((q_latent, q_rope), caches, context.batch, self.scale, context.topk_indices)
-        return ops.linear(ops.batched_linear(output, self.w_uv), self.o_proj, residual)
+        if self.w_k is None:
+            q_latent = ops.batched_linear(q_nope, self.w_uk)  # [tokens, heads * latent size]
+            latents = ops.mla_attention((q_latent, q_rope), caches, context.batch, self.scale, context.topk_indices)
+            output = ops.batched_linear(latents, self.w_uv)
+        else:
+            weights = MLAWeights(self.w_uk, self.w_k, self.w_uv)
+            output = ops.dense_mla_attention((q_nope, q_rope), caches, weights, context.batch, self.scale)
+        return ops.linear(output, self.o_proj, residual)

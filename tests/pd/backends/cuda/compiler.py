@@ -96,6 +96,7 @@ def run_model(ops, fields, cache_dtypes, batch_sizes):
 
     for rows in batch_sizes:
         shapes = *3 * [(rows,)], (SEQUENCES + 1,), (SEQUENCES, config.context // PAGE), (SEQUENCES, 2), (rows,)
+        shapes += ((SEQUENCES,),)
         shapes += ((SEQUENCES + 1,),) * (rows == batch_sizes[1])  # With parents, as on a node that speculates.
         batch = Batch(*(torch.empty(shape, dtype=torch.int32, device=META) for shape in shapes))
         for cache_dtype in cache_dtypes:
