@@ -12,6 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from pd.backends.base import L2_NORM_EPSILON, Batch
+from pd.backends.cuda.dtypes import load_as, store_rounded
 from pd.backends.cuda.launcher import TritonLauncher, ceil_div, next_power_of_2
 
 _BLOCK_CHANNELS = 512
@@ -93,7 +94,7 @@ def _causal_conv1d_kernel(
                 index = current - start + 1 - WINDOW + tap
                 x = _load_input(index, x_ptrs, x_stride, old_end_ptrs, HEAD_CHANNELS, old_slot, mask)
                 acc = tl.fma(tl.load(weight_ptr + tap * NUM_CHANNELS + channel, mask), x, acc)
-            tl.store(out_ptr + tl.cast(current, tl.int64) * NUM_CHANNELS + channel, acc * tl.sigmoid(acc), mask)
+            store_rounded(out_ptr + tl.cast(current, tl.int64) * NUM_CHANNELS + channel, acc * tl.sigmoid(acc), mask)
 
         if token == root_start:
             for tap in tl.static_range(WINDOW - 1):
@@ -122,7 +123,7 @@ def _load_input(
 ) -> tl.tensor:
     """Loads the input at an index into the sequence's query. A negative index counts back from the old state's end."""
     index += tl.zeros(mask.shape, tl.int64)
-    new = tl.load(x_ptrs + index * x_stride, mask & (index >= 0), other=0.0)
+    new = load_as(x_ptrs + index * x_stride, mask & (index >= 0))
     return tl.where(index >= 0, new, _load_state(old_end_ptrs + index * HEAD_CHANNELS, old_slot, mask & (index < 0)))
 
 
@@ -209,9 +210,9 @@ def _delta_rule_kernel(
             token = tl.cast(index, tl.int64)
             token_ptr = qkv_ptr + token * qkv_stride
             a_ptr = ab_ptr + token * ab_stride + head
-            q = tl.load(token_ptr + offs_k, k_mask, other=0.0)
-            k = tl.load(token_ptr + KEY_DIM + offs_k, k_mask, other=0.0)
-            v = tl.load(token_ptr + 2 * KEY_DIM + head % GROUP_SIZE * VALUE_DIM + offs_v, v_mask, other=0.0)
+            q = load_as(token_ptr + offs_k, k_mask)
+            k = load_as(token_ptr + KEY_DIM + offs_k, k_mask)
+            v = load_as(token_ptr + 2 * KEY_DIM + head % GROUP_SIZE * VALUE_DIM + offs_v, v_mask)
             q_scale = tl.rsqrt((tl.sum(q * q) + EPSILON) * KEY_DIM)
             k_scale = tl.rsqrt(tl.sum(k * k) + EPSILON)
 
@@ -221,7 +222,7 @@ def _delta_rule_kernel(
             delta = error * beta
             state = tl.fma(k[:, None], (delta * k_scale)[None, :], state)
             result = tl.sum(q[:, None] * state, 0) * q_scale
-            tl.store(out_ptr + (token * NUM_HEADS + head) * VALUE_DIM + offs_v, result, v_mask)
+            store_rounded(out_ptr + (token * NUM_HEADS + head) * VALUE_DIM + offs_v, result, v_mask)
 
         tl.store(state_ptrs + new_slot * slot_stride, state, state_mask)
         tl.debug_barrier()

@@ -14,7 +14,7 @@ import triton.language as tl
 from torch import Tensor
 
 from pd.backends.base import Batch, TensorPair
-from pd.backends.cuda.dtypes import TRITON_DTYPES, dot, fp8_as_bytes, load_as
+from pd.backends.cuda.dtypes import TRITON_DTYPES, dot, fp8_as_bytes, load_as, store_rounded
 from pd.backends.cuda.launcher import TritonLauncher, ceil_div, next_power_of_2
 from pd.backends.cuda.sampling import SCAN_BLOCK, SCAN_WARPS, select_top_k
 
@@ -48,8 +48,8 @@ def mla_attention(
 
     out = q_nope.new_empty(q_nope.shape)
     slice_tokens = _tokens_per_slice(len(q_nope), num_heads * num_splits * (latent_dim + 2))
-    split_acc = q_nope.new_empty(slice_tokens, num_heads, num_splits, latent_dim)
-    split_stats = q_nope.new_empty(slice_tokens, num_heads, num_splits, 2)
+    split_acc = ops.empty(slice_tokens, num_heads, num_splits, latent_dim)
+    split_stats = ops.empty(slice_tokens, num_heads, num_splits, 2)
     for first_token, num_tokens in _slices(len(q_nope), slice_tokens):
         _mla_kernel[num_tokens * ceil_div(num_heads, block_h), num_splits](
             *(q_nope, q_nope.stride(0), q_rope, q_rope.stride(0), scale),
@@ -220,7 +220,7 @@ def _merge_splits_kernel(
         acc = acc * rescale + split_scale * tl.load(split_acc_ptr + entry * LATENT_DIM + dim, dim < LATENT_DIM)
         row_max = new_max
         row_sum = row_sum * rescale + split_scale * tl.load(split_stats_ptr + 2 * entry + 1)
-    tl.store(out_ptr + (token * num_heads + head) * LATENT_DIM + dim, acc / row_sum, dim < LATENT_DIM)
+    store_rounded(out_ptr + (token * num_heads + head) * LATENT_DIM + dim, acc / row_sum, dim < LATENT_DIM)
 
 
 def indexer_topk(
@@ -232,7 +232,7 @@ def indexer_topk(
     floats_per_token = 2 * num_segments * _SEGMENT_KEYS.value + SCAN_BLOCK  # the scores, and `select_top_k`'s buffers
 
     topk_indices = batch.positions.new_empty(len(queries), top_k)
-    scratch = queries.new_empty(_tokens_per_slice(len(queries), floats_per_token), floats_per_token)
+    scratch = ops.empty(_tokens_per_slice(len(queries), floats_per_token), floats_per_token)
     for first_token, num_tokens in _slices(len(queries), len(scratch)):
         _indexer_score_kernel[num_tokens, min(num_segments, _NUM_INDEXER_SPLITS.value)](
             *(queries, queries.stride(0), weights, weights.stride(0), fp8_as_bytes(keys), keys.stride(0)),
@@ -294,7 +294,7 @@ def _indexer_score_kernel(
     head = tl.arange(0, BLOCK_H)
     q_ptrs = queries_ptr + token * query_stride + head * HEAD_DIM
     q = tl.trans(_load_rows(q_ptrs, head < NUM_HEADS, HEAD_DIM, BLOCK_D, DTYPE))  # [BLOCK_D, BLOCK_H]
-    head_weights = tl.load(weights_ptr + token * weight_stride + head, head < NUM_HEADS, other=0.0)
+    head_weights = load_as(weights_ptr + token * weight_stride + head, head < NUM_HEADS)
     pages_ptr = page_table_ptr + tl.load(seq_ids_ptr + token).to(tl.int64) * page_table_stride
     scores_ptr = scratch_ptr + tl.program_id(0) * scratch_stride
 
