@@ -21,7 +21,7 @@ import triton.language as tl
 from torch import Tensor
 
 from pd.backends.base import Batch
-from pd.backends.cuda.dtypes import TRITON_DTYPES, dot, load_as
+from pd.backends.cuda.dtypes import TRITON_DTYPES, dot, load_as, store_rounded
 from pd.backends.cuda.launcher import (
     PagedCache,
     StridedRows,
@@ -94,9 +94,9 @@ def paged_attention(ops: TritonLauncher, queries: Tensor, keys: Tensor, values: 
     max_segments = ceil_div(batch.page_table.shape[1] * page_tokens, SEGMENT_TOKENS.value)
     split_programs = min(NUM_KV_SPLITS.value, max(4, _SPLIT_PROGRAMS // (num_seqs * num_kv_heads)), max_segments)
     slots = num_seqs * short_query_len * num_heads * NUM_KV_SPLITS.value
-    scratch = _SplitScratch(ops.empty(slots), ops.empty(slots), ops.empty(slots, head_dim))
+    scratch = _SplitScratch(*(ops.empty(slots, width).float() for width in (1, 1, head_dim)))
 
-    out = ops.empty(num_tokens, num_heads * head_dim)
+    out = queries.new_empty(num_tokens, num_heads * head_dim)
     scale = math.log2(math.e) / math.sqrt(head_dim)  # The kernel's softmax uses exp2.
     num_later_tiles = ceil_div(num_tokens * group_size, block_m)
     stage_bytes = block_n * (block_d + block_dv) * ops.dtype.itemsize
@@ -185,7 +185,7 @@ def _attention_kernel(
     if query_len > short_query_len:
         out_row = (query_start + token).to(tl.int64) * shape.NUM_KV_HEADS * shape.GROUP_SIZE + head
         out_offsets = out_row * shape.HEAD_DIM
-        tl.store(out_ptr + out_offsets[:, None] + offs_dv, _normalize(acc, row_sum), mask=out_mask)
+        store_rounded(out_ptr + out_offsets[:, None] + offs_dv, _normalize(acc, row_sum), out_mask)
 
 
 @triton.jit
@@ -303,7 +303,7 @@ def _merge_splits_kernel(
         split_acc = tl.load(scratch.acc + slot[:, None] * HEAD_DIM + offs_d, mask=mask, other=0)
         row_max, row_sum, acc = _merge_softmax(row_max, row_sum, acc, split_max, split_sum, split_acc)
     out_ptrs = out_ptr + (query_start.to(tl.int64) * NUM_HEADS + row[:, None]) * HEAD_DIM + offs_d
-    tl.store(out_ptrs, _normalize(acc, row_sum), mask=mask)
+    store_rounded(out_ptrs, _normalize(acc, row_sum), mask)
 
 
 @triton.jit
