@@ -24,6 +24,7 @@ from pd.errors import StartupError
 from wire.messages import Token
 
 if TYPE_CHECKING:
+    import torch
     from torch import Tensor
 
 TensorPair = tuple["Tensor", "Tensor"]
@@ -165,6 +166,11 @@ class Backend(ABC):
     caches_weights = False
     """True if prepared weights are kept between runs. Their names then end with a hash of their content."""
 
+    @property
+    def activation_dtype(self) -> torch.dtype:
+        """The dtype of hidden states, and of what layers pass between operations. The default is float32."""
+        return self.load_floats(lambda: np.empty(0, np.float32)).dtype  # This module may not import torch.
+
     @abstractmethod
     def progress(self) -> Hashable:
         """Returns a value that keeps changing while operations make progress. Any thread may call this."""
@@ -224,6 +230,10 @@ class Backend(ABC):
     @abstractmethod
     def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
         """Applies RMSNorm to each head of a row. A head is as wide as the weight, and may be the whole row."""
+
+    @abstractmethod
+    def add_rms_norm(self, x: Tensor, residual: Tensor, weight: Tensor, epsilon: float) -> TensorPair:
+        """Returns the RMSNorm of each row of `residual + x`, and that sum in float32, which is the next residual."""
 
     @abstractmethod
     def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, epsilon: float) -> Tensor:

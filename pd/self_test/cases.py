@@ -66,6 +66,13 @@ def _rms_norm(inputs: InputFactory, x: Tensor, weight: Tensor, epsilon: float) -
     return lambda step: [inputs.ops.rms_norm(step.take(x), weight, epsilon)]
 
 
+def _add_rms_norm(inputs: InputFactory, x: Tensor, residual: Tensor, weight: Tensor, epsilon: float) -> Run:
+    x = inputs.activations(x.shape[1])
+    residual = inputs.activations(x.shape[1], std=3)
+    weight = inputs.norm_weight(weight)
+    return lambda step: inputs.ops.add_rms_norm(step.take(x), step.take(residual), weight, epsilon)
+
+
 def _layer_norm(inputs: InputFactory, x: Tensor, weight: Tensor, bias: Tensor, epsilon: float) -> Run:
     x = inputs.activations(x.shape[1], std=3) + 1
     weight = inputs.norm_weight(weight)
@@ -290,6 +297,7 @@ class OperationCase(NamedTuple):
 CASES = {
     "embed": OperationCase(_embed),
     "rms_norm": OperationCase(_rms_norm),
+    "add_rms_norm": OperationCase(_add_rms_norm),
     "layer_norm": OperationCase(_layer_norm),
     "sigmoid_gate": OperationCase(_sigmoid_gate),
     "silu_gate": OperationCase(_silu_gate),

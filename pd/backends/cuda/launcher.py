@@ -84,6 +84,10 @@ class TritonLauncher:
             self.has_tma = not self.is_amd and target.arch >= 90
             self.architecture = target.arch if self.is_amd else f"sm_{target.arch}"
 
+    @property
+    def activation_dtype(self) -> torch.dtype:
+        return torch.float32
+
     def empty(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
         return torch.empty(shape, dtype=dtype, device=self.device)
 

@@ -123,6 +123,15 @@ def test_norm(ops, reference, scale):
     assert_close(ops.rms_norm(x, weight, 1e-5), reference.rms_norm(x, weight, 1e-5))
 
 
+@pytest.mark.parametrize("width", [96, 2080])
+def test_add_and_norm_as_one_operation(ops, width):
+    x, residual = torch.randn(19, 2 * width).chunk(2, dim=1)
+    weight = torch.randn(width)
+    normed, new_residual = ops.add_rms_norm(x, residual, weight, 1e-5)
+    assert torch.equal(new_residual, residual + x)
+    assert_close(normed, torch.nn.functional.rms_norm(residual + x, [width], weight, 1e-5))
+
+
 def test_norm_of_each_head_and_layer_norm(ops, reference):
     x, weight, bias = torch.randn(19, 208)[:, :96] + 3, torch.randn(96), torch.randn(96)
     assert_close(ops.rms_norm(x, weight[:32], 1e-5), reference.rms_norm(x, weight[:32], 1e-5))
