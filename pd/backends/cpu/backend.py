@@ -37,6 +37,7 @@ class CpuBackend(CpuKernelLauncher, Backend):
     store_kv = embedding_kv.store_kv
     copy_branch_kv = embedding_kv.copy_branch_kv
     rms_norm = rowwise.rms_norm
+    add_rms_norm = rowwise.add_rms_norm
     layer_norm = rowwise.layer_norm
     sigmoid_gate = rowwise.sigmoid_gate
     silu_gate = rowwise.silu_gate

@@ -22,6 +22,7 @@ class CudaBackend(TritonLauncher, Backend):
 
     embed = rowwise.embed
     rms_norm = rowwise.rms_norm
+    add_rms_norm = rowwise.add_rms_norm
     layer_norm = rowwise.layer_norm
     sigmoid_gate = rowwise.sigmoid_gate
     silu_gate = rowwise.silu_gate
