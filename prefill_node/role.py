@@ -128,6 +128,7 @@ class PrefillRole(NodeRole):
         tokens = list(request.tokens)
         sequence = Sequence(request.attempt, tokens, len(tokens), sampling=None, salt=request.salt)
         sequence.next_token = request.next_token
+        sequence.prefill_end = max(0, len(tokens) - request.num_generated)
         writers = [self._new_writer(request, ranks) for ranks in sorted(pairs)]
         self.jobs[request.attempt] = PrefillJob(
             router, sequence, request.target, writers, received_at=now, renewed_at=now

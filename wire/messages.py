@@ -378,6 +378,7 @@ class Prefill(Frozen):
     target: TransferTarget
     salt: bytes = b""
     next_token: NonNegativeInt | None = None  # the token after `tokens`, which the MTP layer's KV depends on
+    num_generated: NonNegativeInt = 0  # after a failover; as many of the last `tokens` take the decode formula
 
 
 class CompressPrompt(Frozen):

@@ -321,7 +321,8 @@ def _forward_entry(chunk: Chunk, placeholder: int = 0) -> ScheduledSequence:
     sequence = chunk.sequence
     tokens = sequence.tokens[chunk.start : chunk.end] or [placeholder]
     dropped = sequence.num_dropped_tokens
-    return ScheduledSequence(tokens, chunk.start - dropped, sequence.pages, chunk.state_slots, dropped)
+    start = chunk.start - dropped
+    return ScheduledSequence(tokens, start, sequence.pages, chunk.state_slots, dropped, sequence.prefill_end)
 
 
 def _batch_entry(chunk: Chunk, mask: GrammarMask | None) -> ScheduledSequence:

@@ -16,11 +16,17 @@ HASH_BYTES = 16
 
 
 def hash_pages(
-    hashes: list[bytes], tokens: Sequence[int], length: int, page_tokens: int, salt: bytes = b""
+    hashes: list[bytes],
+    tokens: Sequence[int],
+    length: int,
+    page_tokens: int,
+    salt: bytes = b"",
+    prefill_end: int | None = None,
 ) -> list[bytes]:
     """Extends `hashes` in place to cover each full page in the first `length` tokens, and returns it.
 
-    The salt starts the chain, so hashes made with different salts never match.
+    The salt starts the chain, so hashes made with different salts never match. `prefill_end` is given if the model has
+    two formulas. A page that reaches beyond it then matches only in a sequence whose prompt has the same length.
     """
     start = len(hashes) * page_tokens
     end = length - length % page_tokens
@@ -29,7 +35,10 @@ def hash_pages(
         page_bytes = 4 * page_tokens
         page_hash = hashes[-1] if hashes else salt
         for offset in range(0, len(packed), page_bytes):
-            page_hash = hashlib.sha256(page_hash + packed[offset : offset + page_bytes]).digest()[:HASH_BYTES]
+            content = page_hash + packed[offset : offset + page_bytes]
+            if prefill_end is not None and len(hashes) == prefill_end // page_tokens:
+                content += struct.pack("<I", prefill_end)
+            page_hash = hashlib.sha256(content).digest()[:HASH_BYTES]
             hashes.append(page_hash)
     return hashes
 

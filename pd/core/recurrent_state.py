@@ -3,6 +3,9 @@
 A step reads a sequence's state from one slot and writes it to another. So a failed step can run again, and a state at a
 page boundary becomes a snapshot without a copy. A snapshot is cached under the hash of the page that it follows. A
 cached prefix can be reused only up to a snapshot.
+
+The prefill formula of a recurrent layer takes a page of tokens at once. So a chunk that ends before its sequence's
+`prefill_end` must end at a page boundary.
 """
 
 from pd.core.page_pool import PagePool
@@ -18,6 +21,9 @@ class StateCache:
 
     This base class serves models that have no such state, and so can resume after any cached page.
     """
+
+    min_chunk_tokens = 1
+    """A step's budget of prompt tokens must be at least this, or it could not hold a chunk."""
 
     def has_room(self) -> bool:
         """Returns whether one more sequence can be allocated."""
@@ -51,9 +57,13 @@ class StateCache:
     def allocate_for_transfer(self, sequence: Sequence) -> None:
         """Gives a slot to a sequence whose state will arrive from a prefill node."""
 
-    def begin_step(self, sequence: Sequence, start: int, end: int) -> int:
-        """Takes the slot that a chunk will write. Returns the chunk's end, which is earlier if a snapshot is due."""
-        return end
+    def chunk_end(self, sequence: Sequence, start: int, limit: int) -> int:
+        """Returns where a prefill chunk that may reach `limit` has to end. That is `start` if no chunk fits."""
+        return limit
+
+    def begin_step(self, sequence: Sequence) -> tuple[int, int]:
+        """Takes the slot that a chunk will write. Returns the slot that the chunk reads, and that one."""
+        return NO_STATE, NO_STATE
 
     def advance(self, sequence: Sequence) -> None:
         """Makes the state that a successful step wrote the sequence's current one."""
@@ -75,6 +85,7 @@ class RecurrentStateCache(StateCache):
 
     def __init__(self, slots: int, pages: PagePool) -> None:
         self.slots = PagePool(slots, pages.page_tokens)
+        self.min_chunk_tokens = pages.page_tokens
         self._pages = pages
         self._page_tokens = pages.page_tokens
         self._snapshot_positions: dict[Sequence, tuple[int, ...]] = {}  # the lasting ones, for each sequence
@@ -100,8 +111,7 @@ class RecurrentStateCache(StateCache):
     def resume(self, sequence: Sequence, shared_end: int) -> None:
         # A snapshot at the prompt's end serves the chat's next turn. One at `shared_end` serves later prompts that
         # diverge from the cached prompt at the same place.
-        prompt_end = min(sequence.prompt_length, len(sequence.tokens) - (sequence.sampling is not None))
-        self._snapshot_positions[sequence] = (prompt_end - prompt_end % self._page_tokens, shared_end)
+        self._snapshot_positions[sequence] = (self._page_start(sequence.prefill_end), shared_end)
         if sequence.num_hashed_pages:
             acquired = self.slots.acquire([sequence.page_hashes[sequence.num_hashed_pages - 1]], 1)
             assert acquired is not None
@@ -111,10 +121,16 @@ class RecurrentStateCache(StateCache):
         self._snapshot_positions[sequence] = ()
         sequence.state_slot = self.slots.allocate()
 
-    def begin_step(self, sequence: Sequence, start: int, end: int) -> int:
-        sequence.next_state_slots.append(self.slots.allocate())
+    def chunk_end(self, sequence: Sequence, start: int, limit: int) -> int:
         regular = (start // SNAPSHOT_INTERVAL_TOKENS + 1) * SNAPSHOT_INTERVAL_TOKENS
-        return min(end, regular, *(stop for stop in self._snapshot_positions[sequence] if stop > start))
+        end = min(limit, regular, *(stop for stop in self._snapshot_positions[sequence] if stop > start))
+        return self._page_start(end) if end < sequence.prefill_end else end
+
+    def begin_step(self, sequence: Sequence) -> tuple[int, int]:
+        read_slot = sequence.next_state_slots[-1] if sequence.next_state_slots else sequence.state_slot
+        write_slot = self.slots.allocate()
+        sequence.next_state_slots.append(write_slot)
+        return read_slot, write_slot
 
     def advance(self, sequence: Sequence) -> None:
         self.release_slots(sequence.state_slot)
@@ -144,3 +160,6 @@ class RecurrentStateCache(StateCache):
 
     def release_slots(self, *slots: int) -> None:
         self.slots.release([slot for slot in slots if slot != NO_STATE])
+
+    def _page_start(self, position: int) -> int:
+        return position - position % self._page_tokens

@@ -24,7 +24,7 @@ from dataclasses import dataclass
 
 from pd.core.page_pool import PagePool, hash_pages, pages_for
 from pd.core.recurrent_state import StateCache
-from pd.core.sequence import NO_STATE, Sequence
+from pd.core.sequence import Sequence
 
 MAX_STARVED_STEPS = 15
 """Once this many steps in a row have prefilled only younger prompts, the oldest prompt goes first."""
@@ -91,13 +91,17 @@ class KVLoader:
 class Scheduler:
     """Decides which tokens each step computes, and which sequences hold pages."""
 
-    def __init__(self, pool: PagePool, budget: TokenBudget, states: StateCache | None = None) -> None:
+    def __init__(
+        self, pool: PagePool, budget: TokenBudget, states: StateCache | None = None, *, has_two_formulas: bool = False
+    ) -> None:
+        """With `has_two_formulas`, the KV of a generated token never serves as that of a prompt's, or the reverse."""
         self.pool = pool
         self.states = states or StateCache()
         self.kv_loader = KVLoader()
         self.preemptions = 0
         self.tokens_cached = 0
         self._budget = budget
+        self._has_two_formulas = has_two_formulas
         self._sequences: dict[Sequence, None] = {}  # waiting and running, oldest first
         self._in_flight: list[dict[Sequence, Chunk]] = []  # the current step, and perhaps the next
         self._aborted_in_flight: dict[Sequence, None] = {}  # These keep their pages until their steps end.
@@ -130,10 +134,8 @@ class Scheduler:
 
     def reusable_hashes(self, sequence: Sequence) -> list[bytes]:
         """Returns the hashes of the sequence's pages that may come from a cache."""
-        page_tokens = self.pool.page_tokens
         num_tokens = sequence.num_reusable_tokens
-        hashes = hash_pages(sequence.page_hashes, sequence.tokens, num_tokens, page_tokens, sequence.salt)
-        return hashes[: num_tokens // page_tokens]
+        return self._hash_pages(sequence, num_tokens)[: num_tokens // self.pool.page_tokens]
 
     def pages_needed_for(self, steps: int) -> int:
         """Returns how many more pages the submitted sequences may take in this many decode steps."""
@@ -207,12 +209,13 @@ class Scheduler:
         for sequence in need_a_page:
             if sequence.pages and not self._add_page(sequence, youngest_first):
                 del decodes[sequence]
-        chunks = [self._chunk(sequence, start, 1) for sequence, start in decodes.items() if sequence.pages]
+        begin_step = self.states.begin_step
+        chunks = [Chunk(each, start, start + 1, begin_step(each)) for each, start in decodes.items() if each.pages]
 
         token_budget = self._budget.chunk_tokens
         if chunks:
             token_budget = min(token_budget, self._budget.shared_chunk_tokens)
-        chunks += self._schedule_prefills(token_budget)
+        chunks += self._schedule_prefills(max(token_budget, self.states.min_chunk_tokens))
         if chunks:
             self._in_flight.append({chunk.sequence: chunk for chunk in chunks})
         return chunks
@@ -335,11 +338,12 @@ class Scheduler:
             num_runnable_tokens = len(sequence.tokens) - start
             if sequence.is_paused:
                 num_runnable_tokens -= 1
-            num_tokens = min(token_budget, num_runnable_tokens)
-            if num_tokens and sequence not in chunks and self._can_continue_prefill(sequence):
-                chunk = self._chunk(sequence, start, num_tokens)
-                chunks[sequence] = chunk
-                token_budget -= chunk.end - chunk.start
+            if sequence in chunks or not self._can_continue_prefill(sequence):
+                continue
+            end = self.states.chunk_end(sequence, start, start + min(token_budget, num_runnable_tokens))
+            if end > start:
+                chunks[sequence] = Chunk(sequence, start, end, self.states.begin_step(sequence))
+                token_budget -= end - start
                 if page_hash:
                     computing[page_hash] = sequence
 
@@ -355,13 +359,11 @@ class Scheduler:
         index = sequence.num_hashed_pages if sequence.pages else len(self.pool.lookup(hashes))
         return hashes[index] if index < len(hashes) else None
 
-    def _chunk(self, sequence: Sequence, start: int, num_tokens: int) -> Chunk:
-        """Returns a chunk of up to `num_tokens`. It ends early where a snapshot of recurrent state is due."""
-        end = self.states.begin_step(sequence, start, start + num_tokens)
-        if not sequence.next_state_slots:
-            return Chunk(sequence, start, end, (NO_STATE, NO_STATE))
-        *_, read_slot, write_slot = sequence.state_slot, *sequence.next_state_slots
-        return Chunk(sequence, start, end, (read_slot, write_slot))
+    def _hash_pages(self, sequence: Sequence, length: int) -> list[bytes]:
+        """Extends the sequence's page hashes to cover this many tokens, and returns them all."""
+        prefill_end = sequence.prefill_end if self._has_two_formulas else None
+        page_tokens = self.pool.page_tokens
+        return hash_pages(sequence.page_hashes, sequence.tokens, length, page_tokens, sequence.salt, prefill_end)
 
     def _add_page(self, sequence: Sequence, youngest_first: Iterator[Sequence]) -> bool:
         """Gives the sequence a page for its newest token, by preempting younger sequences if the pool is full.
@@ -387,7 +389,7 @@ class Scheduler:
         page_tokens = self.pool.page_tokens
         num_full_pages = sequence.num_computed_tokens // page_tokens
         if num_full_pages > min(sequence.num_hashed_pages, len(sequence.page_hashes)):
-            hash_pages(sequence.page_hashes, sequence.tokens, sequence.num_computed_tokens, page_tokens, sequence.salt)
+            self._hash_pages(sequence, sequence.num_computed_tokens)
             for index in range(sequence.num_hashed_pages, num_full_pages):
                 self.pool.cache_page(sequence.pages[index], sequence.page_hashes[index])
         sequence.num_hashed_pages = num_full_pages

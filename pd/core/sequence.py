@@ -28,6 +28,12 @@ class Sequence:
     next_token: int | None = None
     """The token that follows `tokens`, if the sequence samples none and it is known. The MTP layer needs it."""
 
+    prefill_end: int = field(init=False)
+    """The position of the prompt's last token. The tokens before it take the prefill formula, if the model has two.
+
+    A prefill node's sequence lacks that token, unless it recomputes a reply after a failover.
+    """
+
     prompt_logprobs: list[Token] = field(default_factory=list)
     """The logprobs of the prompt from its second token on, if they were requested."""
 
@@ -61,6 +67,9 @@ class Sequence:
     """The slots to which the steps in flight write the recurrent state, oldest step first."""
 
     logits_cache: LogitsCache = field(default_factory=LogitsCache)
+
+    def __post_init__(self) -> None:
+        self.prefill_end = self.prompt_length if self.sampling is None else self.prompt_length - 1
 
     @property
     def num_uncomputed_tokens(self) -> int:

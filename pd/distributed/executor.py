@@ -95,7 +95,10 @@ class DistributedExecutor:
 
 
 def _pack(batch: Sequence[ScheduledSequence]) -> list[PackedSequence]:
-    return [(each.tokens, each.start, each.pages, each.states, each.num_dropped_tokens, each.parent) for each in batch]
+    return [
+        (each.tokens, each.start, each.pages, each.states, each.num_dropped_tokens, each.prefill_end, each.parent)
+        for each in batch
+    ]
 
 
 def _unpack(batch: list[PackedSequence]) -> list[ScheduledSequence]:

@@ -88,8 +88,8 @@ class StoreGet(RankMessage):
 
 # Forward passes. Each command stands for a method of pd.worker.executor.Executor, and its reply is Finished.
 
-PackedSequence = tuple[list[int], int, list[int], tuple[int, int], int, int]
-"""The first six fields of a ScheduledSequence, which are all that a forward pass reads."""
+PackedSequence = tuple[list[int], int, list[int], tuple[int, int], int, int, int]
+"""The first seven fields of a ScheduledSequence, which are all that a forward pass reads."""
 
 
 class Forward(RankMessage):

@@ -47,13 +47,15 @@ class BatchInvarianceProbe:
         self._vocab_size = vocab_size
         self._random = random.Random(0)
         self._prompt = self._random_tokens(min(PROMPT_TOKENS, limits.context, max(1, limits.tokens // 2)))
+        self._prefill_end = len(self._prompt) - 1
         self._next_page = 0
 
     def differences(self) -> list[str]:
         """Returns a sentence for each way of running the prompt that gave other bits than running it alone."""
         length = len(self._prompt)
         alone = self._run([length], length)
-        others = {"in chunks": self._run([max(0, length - 4), max(0, length - 1), length], 1)}
+        last_page_start = self._prefill_end - self._prefill_end % self._plan.layout.page_tokens
+        others = {"in chunks": self._run([last_page_start, self._prefill_end, length], 1)}
         for num_tokens in sorted({min(GRAPH_BATCH_TOKENS, self._limits.tokens), self._limits.tokens}):
             others[f"in a batch of {num_tokens} tokens ({self._mode(num_tokens)})"] = self._run([length], num_tokens)
 
@@ -72,7 +74,8 @@ class BatchInvarianceProbe:
         start = 0
         for index, end in enumerate(sorted(set(chunk_ends) - {0})):
             old_slot = index - 1 if index else NO_STATE
-            chunks.append(ScheduledSequence(self._prompt[start:end], start, pages, (old_slot, index)))
+            tokens = self._prompt[start:end]
+            chunks.append(ScheduledSequence(tokens, start, pages, (old_slot, index), prefill_end=self._prefill_end))
             start = end
 
         *earlier, last = chunks

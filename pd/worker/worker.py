@@ -84,8 +84,9 @@ class Worker:
         plan = self.plan
         requests = plan.sequences if self.spec.max_requests is None else self.spec.max_requests
         sequences = requests + plan.draft_tokens
+        min_chunk_tokens = plan.layout.page_tokens if plan.state_slots else 1
         return BatchLimits(
-            tokens=self._settings.chunk_tokens + sequences,
+            tokens=max(self._settings.chunk_tokens, min_chunk_tokens) + sequences,
             sequences=sequences,
             context=min(self.config.context, plan.kv_tokens),
             hidden_size=self.config.hidden_size,

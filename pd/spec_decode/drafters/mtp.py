@@ -5,6 +5,7 @@ token after that. Both roles write this KV in every step, so a page has it befor
 """
 
 from collections import defaultdict
+from dataclasses import replace
 from itertools import accumulate
 
 from torch import Tensor
@@ -46,11 +47,7 @@ class MTPRunner(ModelRunner):
             for row in sampled.keys() & range(start, start + len(next_tokens)):
                 next_tokens[row - start] = sampled[row]
                 self._rows[self._location(entry.pages, entry.start + row - start)] = row
-            entries.append(
-                ScheduledSequence(
-                    next_tokens, entry.start, entry.pages, entry.states, entry.num_dropped_tokens, entry.parent
-                )
-            )
+            entries.append(replace(entry, tokens=next_tokens))
 
         with self._synchronize_on_error():
             self._executor.forward_mtp(entries, None, kv_only=not sampled)
