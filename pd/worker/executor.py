@@ -22,6 +22,7 @@ from pd.models.base import CausalLM, QueryHook
 from pd.models.parallel import TPGroup
 from pd.worker.memory_plan import MemoryPlan, state_area_offset
 from pd.worker.page_tables import PageTables
+from wire.kv.layout import Layout, Plane
 
 
 class Executor(Protocol):
@@ -74,9 +75,14 @@ class LocalExecutor:
 
         layout = plan.layout
         states_start = state_area_offset(layout, plan.pages)
-        self._areas = {  # by Plane.per
+        areas = {  # by Plane.per
             "token": pool[:states_start].view(-1, layout.page_bytes),
             "sequence": pool[states_start:].view(-1, layout.state_bytes or 1),
+        }
+        self._caches = {
+            (plane.name, layer): _layer_view(areas[plane.per], layout, plane, layer)
+            for plane in layout.planes
+            for layer in plane.layers
         }
 
         self._host_inputs = {name: np.zeros(shape, np.int32) for name, shape in _input_shapes(limits).items()}
@@ -90,12 +96,12 @@ class LocalExecutor:
         """On rank 0, the tokens of the latest step, from which an overlapped step's placeholders are filled."""
 
         self._hidden = torch.empty(0)  # the result of the last pass
-        head_input = self._head_input = device.upload(np.zeros((limits.sequences, limits.hidden_size), np.float32))
+        head_input = self._head_input = self._new_hidden_states(limits.sequences)
         self._forward = device.capture(lambda rows: model.forward(inputs.first_rows(rows), self.cache), limits.tokens)
         self._logits = device.capture(lambda rows: model.compute_logits(head_input[:rows]), limits.sequences)
         if limits.with_mtp:
             self._forward_kv_only = self._forward  # The MTP layer needs the hidden state of every token.
-            self._mtp_input = device.upload(np.zeros((limits.tokens, limits.hidden_size), np.float32))
+            self._mtp_input = self._new_hidden_states(limits.tokens)
             self._mtp_roots = self._mtp_input  # the result of the last MTP pass without sources, in reverse order
             self._forward_mtp = {kv_only: self._capture_mtp(kv_only) for kv_only in (False, True)}
         else:
@@ -160,12 +166,13 @@ class LocalExecutor:
 
     def cache(self, name: str, layer: int) -> Tensor:
         """Returns a view of one layer of a plane: [pages, heads, page_tokens, width], or [slots, heads, width]."""
-        layout = self._plan.layout
-        plane = next(plane for plane in layout.planes if plane.name == name)
-        start = layout.plane_offset(plane) + plane.layers.index(layer) * layout.layer_stride(plane)
-        values = self._areas[plane.per][:, start : start + layout.layer_stride(plane)].view(getattr(torch, plane.dtype))
-        heads = len(plane.heads_on(0, layout.ranks))
-        return torch.unflatten(values, 1, (heads, layout.page_tokens, -1) if plane.per == "token" else (heads, -1))
+        return self._caches[name, layer]
+
+    def _new_hidden_states(self, rows: int) -> Tensor:
+        device = self._device
+        return torch.zeros(
+            rows, self._limits.hidden_size, dtype=device.ops.activation_dtype, device=device.torch_device
+        )
 
     def _capture_mtp(self, kv_only: bool) -> Replay:
         def run(rows: int) -> Tensor:
@@ -216,6 +223,14 @@ class LocalExecutor:
                 self._device_inputs[name][: len(values)] = self._device.upload(used)
         self._page_tables.fill([sequence.pages for sequence in batch])
         return len(positions)
+
+
+def _layer_view(area: Tensor, layout: Layout, plane: Plane, layer: int) -> Tensor:
+    """Returns one layer of a plane, from the bytes of the pool's pages or of its state slots."""
+    start = layout.plane_offset(plane) + plane.layers.index(layer) * layout.layer_stride(plane)
+    values = area[:, start : start + layout.layer_stride(plane)].view(getattr(torch, plane.dtype))
+    heads = len(plane.heads_on(0, layout.ranks))
+    return torch.unflatten(values, 1, (heads, layout.page_tokens, -1) if plane.per == "token" else (heads, -1))
 
 
 def _input_shapes(limits: BatchLimits) -> dict[str, tuple[int, ...]]:
