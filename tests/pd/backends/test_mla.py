@@ -2,11 +2,14 @@
 
 import math
 from dataclasses import replace
+from itertools import pairwise
 
 import pytest
 import torch
 from torch.testing import assert_close
 
+from pd.backends.base import MLAWeights
+from pd.backends.cpu.isa import Isa
 from tests.support.batches import activations, caches, ragged
 
 SPANS = (0, 1), (63, 66), (0, 75), (200, 201), (127, 140)
@@ -62,3 +65,69 @@ def test_prefill_and_decode_agree_bit_for_bit(ops, variant, cache_dtype):
     first, last = variant.afford((0, 150), interpreted=(68, 73))
     singles = [attend(position, position + 1) for position in range(first, last)]
     assert torch.equal(torch.cat(singles), attend(first, last))
+
+
+class DenseLayer:
+    """The random weights of a dense MLA layer, and queries for this many rows."""
+
+    def __init__(self, rows, heads=3, latent=32, rotary=16, nope=32, value=16):
+        self.w_k = torch.randn(heads, nope, latent) / latent**0.5
+        self.w_v = torch.randn(heads, value, latent) / latent**0.5
+        self.queries = activations(rows, heads * (nope + rotary)).split([heads * nope, heads * rotary], dim=1)
+        self.scale = 1 / math.sqrt(nope + rotary)
+
+    def load(self, ops):
+        stacks = {"w_uk": self.w_k.mT, "w_k": self.w_k, "w_uv": self.w_v}
+        return MLAWeights(*(ops.load_stack(name, *stack.shape, stack.__getitem__) for name, stack in stacks.items()))
+
+    def attend(self, ops, planes, batch, first_row=0):
+        queries = tuple(part[first_row : first_row + len(batch.positions)] for part in self.queries)
+        return ops.dense_mla_attention(queries, planes, self.load(ops), batch, self.scale)
+
+
+# Each sequence's span, and its prefill end: one formula or the other, and both.
+MIXED = {(0, 1): 0, (0, 75): 74, (200, 201): 90, (63, 66): 300, (120, 160): 131, (0, 2): 1, (130, 131): 131}
+FEW_MIXED = {(0, 1): 0, (0, 18): 17, (100, 101): 90, (62, 67): 65, (70, 71): 71}
+
+
+@pytest.mark.parametrize(
+    ("heads", "latent", "rotary", "nope", "value"), [(3, 32, 16, 48, 16), (2, 512, 64, 128, 128), (1, 64, 16, 16, 80)]
+)
+def test_both_formulas_of_dense_mla_in_one_batch(
+    ops, reference, variant, cache_dtype, heads, latent, rotary, nope, value
+):
+    sequences = variant.afford(MIXED, interpreted=FEW_MIXED)
+    batch = ragged(*sequences, prefill_ends=list(sequences.values()))
+    planes = caches(batch, 1, latent, cache_dtype, rotary)
+    layer = DenseLayer(len(batch.positions), heads, latent, rotary, nope, value)
+    rounding = 2 * torch.finfo(torch.bfloat16).eps if variant.isa is Isa.AVX512_BF16 else variant.rounding
+    ours, theirs = (layer.attend(each, planes, batch) for each in (ops, reference))
+    assert_close(ours, theirs, atol=2e-5 + rounding, rtol=1e-4)
+
+
+def test_chunking_changes_no_bit_of_dense_mla(ops, variant, cache_dtype):
+    borders, prefill_end = variant.afford(
+        ([0, 1, 13, 64, 65, 127, 141, 142, 170], 135), interpreted=([55, 56, 63, 68, 69, 71], 66)
+    )
+    whole = ragged((0, borders[-1]))
+    planes = caches(whole, 1, 32, cache_dtype, 16)
+    layer = DenseLayer(borders[-1])
+
+    def attend(start, end):
+        batch = replace(ragged((start, end), prefill_ends=[prefill_end]), page_table=whole.page_table)
+        return layer.attend(ops, planes, batch, start)
+
+    assert torch.equal(torch.cat([attend(*span) for span in pairwise(borders)]), attend(borders[0], borders[-1]))
+
+
+def test_other_sequences_change_no_bit_of_dense_mla(ops, variant, cache_dtype):
+    sequences = variant.afford(MIXED, interpreted=FEW_MIXED)
+    batch = ragged(*sequences, prefill_ends=list(sequences.values()))
+    planes = caches(batch, 1, 32, cache_dtype, 16)
+    layer = DenseLayer(len(batch.positions))
+
+    one_by_one = []
+    for seq, (span, prefill_end) in enumerate(sequences.items()):
+        alone = replace(ragged(span, prefill_ends=[prefill_end]), page_table=batch.page_table[seq : seq + 1])
+        one_by_one.append(layer.attend(ops, planes, alone, int(batch.query_start_loc[seq])))
+    assert torch.equal(torch.cat(one_by_one), layer.attend(ops, planes, batch))
