@@ -61,7 +61,7 @@ class AsyncGrammarCompiler:
 
         thread = ThreadPoolExecutor(1, thread_name_prefix="grammar")
         loop = asyncio.get_running_loop()
-        loop.run_in_executor(thread, waiting.matcher.allowed, command.generated).add_done_callback(finish)
+        loop.run_in_executor(thread, waiting.matcher.prepare, command.generated).add_done_callback(finish)
         thread.shutdown(wait=False)
 
     def cancel(self, attempt: AttemptId) -> None:

@@ -1,4 +1,4 @@
-"""Starts grammar workers, and shares the CPU among them so that slow grammars cannot starve cheap ones.
+"""Starts grammar workers, and shares the CPU among private ones so that slow grammars cannot starve cheap ones.
 
 A lane is a queue with a fixed number of slots, and a worker computes only while it holds a slot. Compiling and masking
 each have a fast lane and a slow lane. A call that exceeds the fast lane's limit on CPU time is stopped with SIGSTOP,
@@ -21,8 +21,11 @@ from pathlib import Path
 
 import psutil
 
-from decode_node.grammar import worker
-from decode_node.grammar.worker import HEADER, NUMBER, MaskStatus
+from decode_node.grammar import fork_server
+from decode_node.grammar.fork_server import WorkerKind
+from decode_node.grammar.group import GrammarGroup
+from decode_node.grammar.shared_worker import MAX_GRAMMARS
+from decode_node.grammar.worker import HEADER, NUMBER, load_tokenizer
 from pd.errors import GrammarError
 from wire.process import ChildProcess, module_command
 
@@ -30,7 +33,11 @@ MAX_COMPILE_S = 5
 FAST_COMPILE_S = 0.1
 FAST_MASK_S = 0.03
 FAST_MEAN_MASK_S = 0.002
-"""The four limits above count CPU time, so a busy host does not bring a grammar closer to any of them."""
+SHARED_COMPILE_S = 0.025
+"""A grammar that takes longer to compile stays in its private worker, since a shared one would compile it again.
+
+The five limits above count CPU time, so a busy host does not bring a grammar closer to any of them.
+"""
 
 SLOW_COMPILE_NICENESS = 5
 SLOW_MASK_NICENESS = 10
@@ -39,7 +46,7 @@ POLL_S = 0.01
 """How often the CPU time of a call in progress is read."""
 
 
-class GrammarWorkerUnavailable(Exception):
+class GrammarWorkerUnavailable(OSError):
     """No worker could be started, which is no fault of the grammar's."""
 
 
@@ -82,32 +89,37 @@ class CpuLanes:
 
 
 class GrammarPool:
-    """Holds the fork server and the lanes that a node's grammar workers share.
+    """Holds a node's fork server, the lanes of its private workers, and the groups of its shared ones.
 
     The fork server is started for the first worker, and again if it has ended.
     """
 
     def __init__(self, tokenizer: Path, vocabulary: int, cores: int) -> None:
         """Sizes the lanes for this many cores. Raises ValueError for a tokenizer that llguidance cannot read."""
-        worker.load_tokenizer(tokenizer, vocabulary)
-        self.vocabulary = vocabulary
+        load_tokenizer(tokenizer, vocabulary)
         slow_slots = min(max(1, cores // 4), 4)
         self.compile_lanes = CpuLanes(CpuLane(max(2, cores)), CpuLane(slow_slots))
         # A cheap mask spends most of its time between processes, so more can be in progress than there are cores.
         self.mask_lanes = CpuLanes(CpuLane(max(8, cores)), CpuLane(slow_slots))
         self.middle_mask_lane = CpuLane(slow_slots)
+        self.groups = [GrammarGroup(lambda: self.fork(WorkerKind.SHARED)[0], vocabulary) for _ in range(slow_slots)]
 
-        self._command = [*module_command(worker.__name__), str(tokenizer), str(vocabulary)]
+        self._command = [*module_command(fork_server.__name__), str(tokenizer), str(vocabulary)]
         self._server: ChildProcess | None = None
         self._lock = threading.Lock()
 
-    def fork(self) -> tuple[Connection, psutil.Process]:
+    def group_with_room(self) -> GrammarGroup | None:
+        """Returns the group with the fewest members, or None if all are full."""
+        group = min(self.groups, key=lambda each: len(each.members))
+        return group if len(group.members) < MAX_GRAMMARS else None
+
+    def fork(self, kind: WorkerKind) -> tuple[Connection, psutil.Process]:
         """Starts a worker. Raises GrammarWorkerUnavailable if that fails."""
         ours, theirs = socket.socketpair()
         connection = Connection(ours.detach())
         try:
             with theirs, self._lock:
-                socket.send_fds(self._server_socket(), [b"\0"], [theirs.fileno()])
+                socket.send_fds(self._server_socket(), [kind.value], [theirs.fileno()])
             return connection, psutil.Process(*NUMBER.unpack(connection.recv_bytes()))
         except (EOFError, OSError, psutil.NoSuchProcess) as error:
             connection.close()
@@ -115,6 +127,8 @@ class GrammarPool:
 
     def close(self) -> None:
         """Ends the fork server and all workers, as the end of this process does."""
+        for group in self.groups:
+            group.close()
         with self._lock:
             self._stop_server()
 
@@ -136,11 +150,12 @@ class GrammarPool:
 
 
 class GrammarWorker:
-    """The node's handle on one worker process. One thread at a time calls it, and any thread may close it."""
+    """The node's handle on one private worker. One thread at a time calls it, and any thread may close it."""
 
     _connection: Connection
 
     def __init__(self, pool: GrammarPool) -> None:
+        self.may_share = False  # True if the grammar has compiled, and has been cheap all along.
         self._pool = pool
         self._process: psutil.Process | None = None
         self._turn = threading.Event()
@@ -149,15 +164,17 @@ class GrammarWorker:
         self._cpu_s = 0.0  # the CPU time that the process had used at its latest reply
         self._credit_s = FAST_MASK_S  # It grows with each cheap mask, and shrinks with each costly one.
 
-    def compile(self, source: str) -> tuple[MaskStatus, bytes]:
-        """Starts the process, and returns the grammar's first mask. Raises GrammarError for a bad or slow grammar."""
+    def compile(self, grammar: bytes) -> bytes:
+        """Starts the process, and returns a packed grammar's first mask. Raises GrammarError for a bad or slow one."""
         lanes = self._pool.compile_lanes
         with self._slot(lanes.fast):
-            self._connection, self._process = self._pool.fork()
+            self._connection, self._process = self._pool.fork(WorkerKind.PRIVATE)
             self._check_open()
-            self._connection.send_bytes(source.encode())
+            self._connection.send_bytes(grammar)
             if self._wait_or_stop(FAST_COMPILE_S):
-                return self._receive()
+                mask = self._receive()
+                self.may_share = self._cpu_s <= SHARED_COMPILE_S
+                return mask
 
         with self._slot(lanes.slow):
             self._resume_slowly(SLOW_COMPILE_NICENESS)
@@ -165,12 +182,13 @@ class GrammarWorker:
                 return self._receive()
         raise GrammarError(f"it did not compile within {MAX_COMPILE_S} s of CPU time")
 
-    def advance(self, token: int) -> tuple[MaskStatus, bytes]:
+    def advance(self, token: int) -> bytes:
         """Consumes a token, and returns the mask that follows it."""
         cpu_before_s = self._cpu_s
         reply = self._advance(NUMBER.pack(token), is_cheap=self._credit_s > 0)
         credit_s = self._credit_s + FAST_MEAN_MASK_S - (self._cpu_s - cpu_before_s)
         self._credit_s = min(max(credit_s, -FAST_MASK_S), FAST_MASK_S)
+        self.may_share &= self._credit_s > 0
         return reply
 
     def close(self) -> None:
@@ -185,7 +203,7 @@ class GrammarWorker:
             self._connection.close()
             self._in_use.release()
 
-    def _advance(self, message: bytes, *, is_cheap: bool) -> tuple[MaskStatus, bytes]:
+    def _advance(self, message: bytes, *, is_cheap: bool) -> bytes:
         """Computes the next mask in the fast or the middle lane, and moves to the slow lane if it takes long."""
         lanes = self._pool.mask_lanes
         with self._slot(lanes.fast if is_cheap else self._pool.middle_mask_lane):
@@ -235,11 +253,11 @@ class GrammarWorker:
         self._process.nice(max(niceness, self._process.nice()))
         self._process.resume()
 
-    def _receive(self) -> tuple[MaskStatus, bytes]:
+    def _receive(self) -> bytes:
         """Waits for the worker's reply, and returns its mask. Raises GrammarError if the reply is an error."""
         reply = self._connection.recv_bytes()
-        status, self._cpu_s = HEADER.unpack_from(reply)
+        has_mask, self._cpu_s = HEADER.unpack_from(reply)
         body = reply[HEADER.size :]
-        if status == MaskStatus.FAILED:
+        if not has_mask:
             raise GrammarError(body.decode())
-        return MaskStatus(status), body
+        return body

@@ -8,10 +8,9 @@ from operator import attrgetter
 from threading import Event
 from types import SimpleNamespace
 
-import numpy as np
 import psutil
 import pytest
-from llguidance import LLMatcher, LLTokenizer
+from llguidance import LLMatcher
 
 from decode_node.grammar.backend import GrammarMatcher
 from decode_node.grammar.compiler import AsyncGrammarCompiler
@@ -19,38 +18,23 @@ from decode_node.grammar.pool import CpuLane, GrammarPool, GrammarWorkerLost
 from decode_node.role import DecodeRole
 from pd.errors import GrammarError
 from pd.node.role import LoadedEngine, NodeContext
+from tests.decode_node.grammar.helpers import (
+    AMBIGUOUS,
+    END,
+    END_THINK,
+    NEVER_COMPILES,
+    SLOW_AFTER_A,
+    THINK,
+    ids,
+    llguidances_ids,
+    spelled,
+    workers,
+)
 from tests.simulation.model import layout
 from tests.support.checkpoints import TINY_VOCABULARY
 from tests.support.engines import PAGE, cheap_engine
 from tests.support.processes import has_ended, wait_until
 from wire.messages import AttemptId, Grammar, Reason, Reserve, Reserved, SamplingParams
-
-END, THINK, END_THINK = 381, 382, 383
-AMBIGUOUS = "start: e\ne: e e | /[a-z ]/"
-SLOW_AFTER_A = 'start: "b" | "a" q{100000}\nq: /x{10000}/'
-"""After an "a", llguidance spells out the 10⁹ bytes that must follow, until memory runs out."""
-
-NEVER_COMPILES = "start: /" + "a?" * 100_000 + "/"
-
-
-@pytest.fixture(scope="module")
-def tokenizer(tiny):
-    return LLTokenizer((tiny / "tokenizer.json").read_text(), n_vocab=TINY_VOCABULARY)
-
-
-@pytest.fixture(scope="module")
-def pool(tiny):
-    with contextlib.closing(GrammarPool(tiny / "tokenizer.json", TINY_VOCABULARY, cores=1)) as pool:
-        yield pool
-
-
-@pytest.fixture
-def matcher(pool):
-    with contextlib.ExitStack() as stack:
-        yield lambda source, **fields: stack.enter_context(
-            contextlib.closing(GrammarMatcher(pool, Grammar(source=source, end_tokens=(END,), **fields)))
-        )
-    wait_until(lambda: not workers(pool))
 
 
 @pytest.fixture
@@ -58,22 +42,6 @@ def threads():
     executor = ThreadPoolExecutor(8)
     yield executor
     executor.shutdown(wait=False)
-
-
-def workers(pool):
-    return psutil.Process(pool._server.pid).children()
-
-
-def ids(mask):
-    return set(np.flatnonzero(np.unpackbits(mask, bitorder="little")).tolist())
-
-
-def llguidances_ids(matcher):
-    return set(np.flatnonzero(np.frombuffer(matcher.compute_logit_bias(), np.uint8)).tolist())
-
-
-def spelled(tokenizer, text):
-    return [token for letter in text for token in tokenizer.tokenize_str(letter)]
 
 
 def test_masks_are_llguidances_own_with_the_requests_end_tokens(tokenizer, matcher):
@@ -217,11 +185,13 @@ def test_a_worker_lives_as_long_as_its_lease(pool, monkeypatch):
         role = DecodeRole(parts, shell, lambda *_: SimpleNamespace(revoke=lambda tenancy_id: None))
         role.on_request("router", leased := reserve(0, 'start: "1"'))
         assert isinstance(await replies.get(), Reserved)
-        kept = workers(pool)
+        await asyncio.to_thread(wait_until, lambda: len(workers(pool)) == 1)  # Its private worker has to end.
+        kept, members = workers(pool), set(pool.groups[0].members)
 
         role.on_request("router", reserve(1, 'start: "1"'))
         assert (await replies.get()).reason is Reason.BUSY
         await asyncio.to_thread(wait_until, lambda: len(kept) == 1 and workers(pool) == kept)
+        assert len(members) == 1 and pool.groups[0].members == members
 
         matcher = role.leases[leased.attempt].matcher  # The worker must end though something still refers to it.
         role.release(leased.attempt)
