@@ -17,7 +17,7 @@ from pd.config.settings import RouterSettings
 from pd.errors import StartupError
 from pd.files import cache_directory
 from pd.runtime.http import HttpServer, cannot_listen, client_id_of
-from pd.runtime.metrics import metrics_response
+from pd.runtime.metrics import CallbackCollector, metrics_response
 from pd.runtime.process import StartupEvent, StartupReporter, tune_gc
 from pd.runtime.secret import load_secrets
 from router.api.middleware import make_app
@@ -112,7 +112,7 @@ class RouterService:
         """Ticks the control plane: often while there are requests, and otherwise once in each heartbeat interval."""
         while True:
             self._control_plane.tick(time.monotonic())
-            self._monitor.history.tick(time.monotonic())
+            self._monitor.tick(time.monotonic())
             if not self._control_plane.dispatcher.is_idle:
                 await asyncio.sleep(BUSY_TICK_S)
                 continue
@@ -151,7 +151,7 @@ class RouterService:
         return web.json_response({"model": self._model.name} | self._monitor.status() | recent)
 
     async def _metrics(self, request: web.Request) -> web.Response:
-        return metrics_response(self._monitor.metrics.registry)
+        return metrics_response(CallbackCollector(self._monitor.collect_metrics))
 
 
 def _tls_context(settings: RouterSettings) -> ssl.SSLContext | None:

@@ -30,7 +30,6 @@ from wire.messages import (
     UnknownNode,
     Welcome,
 )
-from wire.token_outputs import unpack_outputs
 
 HEARTBEAT_INTERVAL_S = 0.5
 QUIET_S = 2.0
@@ -107,8 +106,7 @@ class ControlPlane:
     def _on_member_message(self, node: NodeState, message: ControlMessage, now: float) -> None:
         match message:
             case Tokens():
-                for output in unpack_outputs(message):
-                    self.dispatcher.on_tokens(node, output, now)
+                self.dispatcher.on_tokens(node, message, now)
                 return  # Nothing is dispatched yet: the heartbeat that follows a sequence's end reports the freed room.
             case Heartbeat():
                 node.on_heartbeat(message, now)

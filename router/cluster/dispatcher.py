@@ -34,8 +34,7 @@ from router.cluster.queue import RequestEntry, RequestGroup, RequestQueue
 from router.cluster.request import FirstTokenTimes, Generated, Leased, Request
 from router.cluster.timeouts import QueueTimeouts
 from router.errors import RequestError
-from wire.messages import AttemptId, Failed, Prefilled, Reason, RequestDeclined, Reserved, Role
-from wire.token_outputs import TokenOutput
+from wire.messages import AttemptId, Failed, Prefilled, Reason, RequestDeclined, Reserved, Role, Tokens
 
 MAX_FAILURES = 4
 """A request ends with an error after this many failed attempts in a row that gained no token."""
@@ -186,46 +185,33 @@ class Dispatcher:
             case RequestDeclined() | Failed():
                 self.retry(message.attempt, f"{node.hello.node}: {message.detail}", now)
 
-    def on_tokens(self, node: NodeState, output: TokenOutput, now: float) -> None:
-        """Emits tokens that continue the request exactly. Repeats are dropped, and a gap starts a new attempt."""
-        if output.attempt not in node.assignments:
-            return
-        entry = self._entries[output.attempt.request]
-        attempt = self._active[entry]
-        if node is not attempt.decode:
-            return
-        request = entry.request
-        if output.first_index < len(request.generated):
-            return  # a repeat
-        if output.first_index > len(request.generated) or not attempt.leased:
-            self.retry(attempt.id, "a message from the decode node was lost", now)
-            return
+    def on_tokens(self, node: NodeState, message: Tokens, now: float) -> None:
+        """Emits tokens that continue their request exactly. Repeats are dropped, and a gap starts a new attempt.
 
-        if not attempt.has_tokens:
-            attempt.has_tokens = True
-            self._begin_reply(entry)
-            attempt.drop_prefill()
-            entry.history = AttemptHistory(attempt.decode.hello.arithmetic_id)
-            request.fingerprint = attempt.decode.hello.fingerprint
-            entry.overtaken = 0
-        self._poison.clear(request)
-        entry.unread_tokens += len(output.tokens)
-        request.generated += [token.id for token in output.tokens]
-        event = Generated(
-            output.tokens,
-            output.finish,
-            attempt.decode.peer,
-            output.cached_tokens,
-            output.prompt_logprobs,
-            used_sparse_kv=output.used_sparse_kv,
-        )
-        request.emit(event)
+        Every token passes through this loop, so it reads the message's arrays in place, and makes one object a row.
+        """
+        details = {each.row: each for each in message.details}
+        rows = zip(message.requests, message.attempt_numbers, message.first_indices, message.counts, strict=True)
+        ids = message.ids
+        logprobs = message.logprobs
+        end = 0
+        for row, (request_id, attempt_number, first_index, count) in enumerate(rows):
+            start = end
+            end += count
+            entry = self._entries.get(request_id)
+            if entry is None or (attempt := entry.attempt) is None:
+                continue
+            if attempt.decode is not node or attempt.id.number != attempt_number:
+                continue
 
-        if output.finish is not None:
-            self._end(entry)
-        elif entry.unread_tokens >= MAX_UNREAD_TOKENS:
-            entry.is_backpressured = True
-            self._release(entry)
+            next_index = len(entry.request.generated)
+            if first_index == next_index and attempt.leased:
+                event = Generated(ids[start:end], logprobs[start:end], node.peer, now)
+                if row in details:
+                    event.add_details(details[row])
+                self._accept_tokens(entry, attempt, event)
+            elif first_index >= next_index:
+                self.retry(attempt.id, "a message from the decode node was lost", now)
 
     def retry(self, attempt: AttemptId, why: str, now: float) -> None:
         """Ends a live attempt and queues its request again, unless that has failed too often.
@@ -444,6 +430,26 @@ class Dispatcher:
             times.prefilled_at = now
             times.waited_s = message.waited_s
             times.transfer_s = message.transfer_s
+
+    def _accept_tokens(self, entry: RequestEntry, attempt: Attempt, event: Generated) -> None:
+        request = entry.request
+        if not attempt.has_tokens:
+            attempt.has_tokens = True
+            self._begin_reply(entry)
+            attempt.drop_prefill()
+            entry.history = AttemptHistory(attempt.decode.hello.arithmetic_id)
+            request.fingerprint = attempt.decode.hello.fingerprint
+            entry.overtaken = 0
+        self._poison.clear(request)
+        entry.unread_tokens += len(event.tokens)
+        request.generated += event.tokens
+        request.emit(event)
+
+        if event.finish is not None:
+            self._end(entry)
+        elif entry.unread_tokens >= MAX_UNREAD_TOKENS:
+            entry.is_backpressured = True
+            self._release(entry)
 
     @staticmethod
     def _begin_reply(entry: RequestEntry) -> None:

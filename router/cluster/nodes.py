@@ -7,7 +7,7 @@ ready nodes of one role, and `NodeRegistry` holds all of them.
 import logging
 from bisect import bisect_left
 from collections import deque
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 from operator import attrgetter
 from typing import Any
@@ -156,8 +156,10 @@ class NodeState:
         self.others_requests = heartbeat.stats.requests - len(heartbeat.attempts)
         self._apply_hints(heartbeat)
         for attempt in self.assignments.keys() & heartbeat.attempts:
-            self._count_unreported(self.assignments[attempt], -1)
-            self.assignments[attempt] = replace(self.assignments[attempt], heard_at=now, pages=0, tokens=0)
+            assignment = self.assignments[attempt]
+            self._count_unreported(assignment, -1)
+            assignment.heard_at = now
+            assignment.pages = assignment.tokens = 0
         self.update_load_score()
 
     def assign(self, attempt: AttemptId, assignment: Assignment) -> None:

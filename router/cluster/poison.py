@@ -81,7 +81,7 @@ class PoisonRequestTracker:
 
     def clear(self, request: Request) -> None:
         """Clears a suspect that has produced a token. A blocked prompt stays blocked."""
-        if request in self and not self.is_blocked(request):
+        if self._records and request in self and not self.is_blocked(request):
             del self._records[request.digest]
 
     def expire(self, now: float) -> None:

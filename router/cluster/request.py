@@ -9,7 +9,7 @@ from typing import Any
 
 from pd.core.page_pool import hash_pages
 from router.errors import RequestError
-from wire.messages import FinishReason, SamplingParams, Token
+from wire.messages import FinishReason, SamplingParams, Token, TokenDetails, TopLogprobs
 
 PHASES = ("queue", "prefill", "transfer", "first_step")
 """The phases of a request that add up to its time to first token (TTFT)."""
@@ -89,16 +89,30 @@ class Leased:
 
 @dataclass(slots=True)
 class Generated:
-    """The event that carries new tokens from the decode node `node`."""
+    """The event that carries new tokens from the decode node `node`. It is one row of that node's message."""
 
-    tokens: tuple[Token, ...]
-    finish: FinishReason | None
+    tokens: tuple[int, ...]
+    logprobs: tuple[float, ...]
     node: bytes
-    used_sparse_kv: bool = field(default=False, kw_only=True)
+    received_at: float
 
-    # These come with the first token:
-    cached_tokens: int = 0
-    prompt_logprobs: tuple[Token, ...] = ()
+    # These are the row's details, which most rows lack:
+    finish: FinishReason | None = None
+    top: tuple[TopLogprobs, ...] = ()  # for each token
+    used_sparse_kv: bool = False
+    cached_tokens: int = 0  # with the first token
+    prompt_logprobs: tuple[Token, ...] = ()  # with the first token
+
+    def add_details(self, details: TokenDetails) -> None:
+        self.finish = details.finish
+        self.top = details.top
+        self.used_sparse_kv = details.used_sparse_kv
+        self.cached_tokens = details.cached_tokens
+        self.prompt_logprobs = details.prompt_logprobs
+
+    def with_logprobs(self, position: int) -> Token:
+        """Returns one of the tokens with its logprob and its top alternatives."""
+        return Token(self.tokens[position], self.logprobs[position], self.top[position] if self.top else ())
 
 
 Event = Leased | Generated | RequestError

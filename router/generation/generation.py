@@ -4,6 +4,11 @@ Each choice of each prompt is one request. A prompt's first choice, the *leader*
 choices, the *later choices*, are submitted when the leader has its first token. They go to the leader's decode node,
 which has the prompt's KV by then, so the prompt is normally prefilled and transferred only once. The exceptions, such
 as models with recurrent state, are in `NodeSelector.place`.
+
+Most tokens wake no task. Waking one costs more than all the work on a token, so a handler that waits in
+`Generation.take` leaves a plain function there, which writes or collects the deltas. One callback of the event loop
+runs that function for every generation that has new events. The task wakes only when it has something to wait for,
+such as a slow client, or when the reply ends.
 """
 
 import asyncio
@@ -47,6 +52,32 @@ class TokenUsage:
     completion_tokens: int = 0
 
 
+Consumer = Callable[[list[ChoiceDelta]], bool]
+"""Handles deltas without waiting and returns True, or leaves them untouched and returns False."""
+
+
+class DeliveryBatch:
+    """Runs the deliveries of many generations in one callback of the event loop.
+
+    The callback runs as soon as the router stops reading its nodes' messages. A router that is behind reads several
+    steps first, and so writes each client's tokens together.
+    """
+
+    def __init__(self) -> None:
+        self._deliveries: list[Callable[[], None]] = []
+
+    def add(self, deliver: Callable[[], None]) -> None:
+        if not self._deliveries:
+            asyncio.get_running_loop().call_soon(self._run)
+        self._deliveries.append(deliver)
+
+    def _run(self) -> None:
+        deliveries = self._deliveries
+        self._deliveries = []
+        for deliver in deliveries:
+            deliver()
+
+
 class Generation:
     """The requests of one reply, and the events that they have emitted and the API has not yet taken."""
 
@@ -58,6 +89,7 @@ class Generation:
         vocabulary: Vocabulary,
         dispatcher: Dispatcher,
         monitor: Monitor,
+        deliveries: DeliveryBatch,
     ) -> None:
         self.id = id
         self.usage = TokenUsage(sum(tokenized.prompt_tokens for tokenized in prompts))
@@ -71,9 +103,11 @@ class Generation:
         self._vocabulary = vocabulary
         self._dispatcher = dispatcher
         self._monitor = monitor
+        self._deliveries = deliveries
         self._open: dict[int, tuple[Request, OutputProcessor]] = {}
         self._events: deque[tuple[int, Event]] = deque()  # The dispatcher bounds what is unread.
-        self._waiter: asyncio.Future[None] | None = None
+        self._waiter: asyncio.Future[list[ChoiceDelta]] | None = None
+        self._consume: Consumer | None = None  # set while `take` waits
         self._group: RequestGroup | None = None
         self._prompt_logprobs: dict[int, tuple[Token, ...]] = {}  # by prompt, for its choices' echoes
         self._tokens_this_turn = 0
@@ -95,37 +129,28 @@ class Generation:
     async def wait_for_lease(self) -> None:
         """Waits until one of the requests has a lease, or raises the error that refused them."""
         if not self._events:
-            await self._wait()
+            await self._wait(None)
         _, first = self._events.popleft()
         if isinstance(first, RequestError):
             raise first
 
-    async def take(self) -> list[ChoiceDelta]:
+    async def take(self, consume: Consumer) -> list[ChoiceDelta]:
         """Waits for events, and returns their deltas. The list may be empty, as it is after `wake`.
 
+        Deltas that come during the wait are offered to `consume`, and the wait goes on for as long as it takes them.
         An error is raised only once the deltas before it have been returned.
         """
         if not self._events:
-            await self._wait()
-            self._tokens_this_turn = 0
-        elif self._tokens_this_turn >= MAX_TOKENS_PER_TURN:
+            return await self._wait(consume)
+        if self._tokens_this_turn >= MAX_TOKENS_PER_TURN:
             await asyncio.sleep(0)
             self._tokens_this_turn = 0
-        deltas: list[ChoiceDelta] = []
-        while self._events and len(deltas) < MAX_DELTAS_TAKEN and self._tokens_this_turn < MAX_TOKENS_PER_TURN:
-            if deltas and isinstance(self._events[0][1], RequestError):
-                break
-            index, event = self._events.popleft()
-            if index in self._open and isinstance(event, Generated):
-                deltas += self._process_tokens(index, event)
-            elif index in self._open and isinstance(event, RequestError):
-                raise event
-        return deltas
+        return self._process_events()
 
     def wake(self) -> None:
         """Ends the wait in `take`."""
         if self._waiter is not None and not self._waiter.done():
-            self._waiter.set_result(None)
+            self._waiter.set_result([])
 
     def cancel(self) -> None:
         """Ends the requests that are still open, and releases what they hold."""
@@ -137,31 +162,68 @@ class Generation:
         self._open.clear()
         self._events.clear()
 
-    def _wait(self) -> asyncio.Future[None]:
+    async def _wait(self, consume: Consumer | None) -> list[ChoiceDelta]:
+        self._consume = consume
         self._waiter = asyncio.get_running_loop().create_future()
-        return self._waiter
+        try:
+            return await self._waiter
+        finally:
+            self._consume = self._waiter = None  # Both may refer back to this object.
 
-    def _process_tokens(self, index: int, event: Generated) -> list[ChoiceDelta]:
-        """Returns the deltas for one event, and tells the dispatcher that its tokens were taken."""
+    def _deliver(self) -> None:
+        """Offers the new events' deltas to the consumer, and wakes the waiting task if anything is left for it."""
+        waiter = self._waiter
+        if waiter is None or waiter.done():
+            return
+        if self._consume is None:
+            waiter.set_result([])
+            return
+
+        self._tokens_this_turn = 0
+        try:
+            deltas = self._process_events()
+            if not self._consume(deltas):
+                waiter.set_result(deltas)
+            elif self._events or not self._open:
+                waiter.set_result([])
+        except Exception as error:  # It belongs to this reply alone, and the other deliveries must go on.
+            waiter.set_exception(error)
+
+    def _process_events(self) -> list[ChoiceDelta]:
+        """Returns the deltas of the oldest events, up to an error. If the error comes first, it is raised."""
+        deltas: list[ChoiceDelta] = []
+        events = self._events
+        while events and len(deltas) < MAX_DELTAS_TAKEN and self._tokens_this_turn < MAX_TOKENS_PER_TURN:
+            if deltas and isinstance(events[0][1], RequestError):
+                break
+            index, event = events.popleft()
+            if index in self._open and isinstance(event, Generated):
+                self._process_tokens(index, event, deltas)
+            elif index in self._open and isinstance(event, RequestError):
+                raise event
+        return deltas
+
+    def _process_tokens(self, index: int, event: Generated, deltas: list[ChoiceDelta]) -> None:
+        """Appends the deltas of one event, and tells the dispatcher that its tokens were taken."""
         if event.used_sparse_kv and SPARSE_KV not in self.lossy:
             self.lossy += (SPARSE_KV,)
 
         request, processor = self._open[index]
-        deltas = []
-        if not processor.num_generated and not request.sampling.choice:
-            self._submit_followers(index, request, event)
-        if not processor.num_generated and self._query.echo:
-            deltas.append(self._echo(processor, request))
-        deltas.append(processor.process(event.tokens, event.finish))
-        self._tokens_this_turn += len(event.tokens)
-        self.usage.completion_tokens += len(deltas[-1].tokens)
-        if deltas[-1].finish is None:
-            self._dispatcher.was_read(request, len(event.tokens), time.monotonic())
+        if not processor.num_generated:
+            if not request.sampling.choice:
+                self._submit_followers(index, request, event)
+            if self._query.echo:
+                deltas.append(self._echo(processor, request))
+        delta = processor.process(event)
+        deltas.append(delta)
+        self._tokens_this_turn += delta.num_tokens
+        self.usage.completion_tokens += delta.num_tokens
+        if delta.finish is None:
+            self._dispatcher.was_read(request, delta.num_tokens, time.monotonic())
         else:
             del self._open[index]
             self._dispatcher.cancel(request)
-            self._monitor.on_end(request.trace, "length" if deltas[-1].finish == "length" else "stop", time.monotonic())
-        return deltas
+            self._monitor.on_end(request.trace, "length" if delta.finish == "length" else "stop", time.monotonic())
 
     def _submit_followers(self, index: int, leader: Request, first: Generated) -> None:
         """Submits a prompt's other choices, now that a decode node has its KV."""
@@ -208,11 +270,12 @@ class Generation:
     def _on_event(self, index: int, event: Event) -> None:
         request, _ = self._open[index]
         if isinstance(event, Generated):
-            self._monitor.on_tokens(request, event, time.monotonic())
+            self._monitor.on_tokens(request, event)
         elif isinstance(event, RequestError):
             self._monitor.on_end(request.trace, event.reason, time.monotonic())
+        if not self._events:  # Otherwise a delivery is due already, or the task is awake.
+            self._deliveries.add(self._deliver)
         self._events.append((index, event))
-        self.wake()
 
 
 class PromptCompressor:
@@ -269,6 +332,7 @@ class GenerationService:
         self._dispatcher = dispatcher
         self._monitor = monitor
         self._wake = wake
+        self._deliveries = DeliveryBatch()
 
     @asynccontextmanager
     async def generate(
@@ -285,7 +349,7 @@ class GenerationService:
             prompts = await tokenize()
         if not query.echo:
             prompts = await self._compressor.compress(id, prompts)
-        generation = Generation(id, query, prompts, self._vocabulary, self._dispatcher, self._monitor)
+        generation = Generation(id, query, prompts, self._vocabulary, self._dispatcher, self._monitor, self._deliveries)
         try:
             generation.submit(arrived_at)
             self._wake.set()

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+from router.cluster.request import Generated
 from router.query import Chat, Query
 from router.text.parsers.markers import MarkerMatcher
 from router.text.parsers.reply import ParserConfig, ReplyParser
@@ -25,8 +26,9 @@ class ChoiceDelta:
     """What one choice has gained: its new tokens, their parsed text, and at the end the reason why it finished."""
 
     choice: int
-    tokens: list[OutputToken] = field(default_factory=list)
+    num_tokens: int = 0
     parts: list[TextDelta] = field(default_factory=list)
+    tokens: list[OutputToken] = field(default_factory=list)  # only if the query asks for logprobs
     finish: FinishReason | Literal["tool_calls"] | None = None
     stop_reason: str | int | None = None
 
@@ -45,18 +47,21 @@ class OutputProcessor:
         self._detokenizer = Detokenizer(vocabulary, hidden, starts_text=_starts_text(query, index, hidden))
         self._stop_matcher = MarkerMatcher(query.stops.strings)
         self._parser = ReplyParser(parser_config)
+        self._has_logprobs = query.top_logprobs is not None
+        self._only_detokenizes = not (self._has_logprobs or query.stops.strings or parser_config.markup)
 
     def echo(self, prompt: tuple[int, ...], text: str | None, prompt_logprobs: tuple[Token, ...]) -> ChoiceDelta:
         """Returns the prompt as the start of the reply.
 
         `text` is the client's own text, or None if it sent token ids.
         """
-        delta = ChoiceDelta(self.index)
+        delta = ChoiceDelta(self.index, len(prompt))
         texts = []
         detokenizer = Detokenizer(self._vocabulary, frozenset(), starts_text=True)
         for position, token in enumerate(prompt):
-            logprobs = prompt_logprobs[position - 1] if prompt_logprobs and position else None
-            delta.tokens.append(OutputToken(token, logprobs, self._offset))
+            if self._has_logprobs:
+                logprobs = prompt_logprobs[position - 1] if prompt_logprobs and position else None
+                delta.tokens.append(OutputToken(token, logprobs, self._offset))
             texts.append(detokenizer.add(token))
             self._offset += len(texts[-1])
         if text is None:
@@ -64,22 +69,32 @@ class OutputProcessor:
         delta.parts.append(TextDelta("content", text))
         return delta
 
-    def process(self, tokens: tuple[Token, ...], finish: FinishReason | None) -> ChoiceDelta:
+    def process(self, event: Generated) -> ChoiceDelta:
         """Returns the delta for new tokens. Tokens after a stop string are dropped."""
-        delta = ChoiceDelta(self.index)
         if self._query.max_tokens == 0:
-            delta.finish = "length"
-        for count, token in enumerate(tokens, 1):
-            if delta.finish is None:
-                self._process_token(delta, token, finish if count == len(tokens) else None)
+            return ChoiceDelta(self.index, finish="length")
+        if self._only_detokenizes and event.finish is None:
+            text = ""
+            for token in event.tokens:
+                text += self._detokenizer.add(token)
+            self.num_generated += len(event.tokens)
+            return ChoiceDelta(self.index, len(event.tokens), [TextDelta("content", text)], [])
+
+        delta = ChoiceDelta(self.index)
+        for position, token in enumerate(event.tokens):
+            if self._has_logprobs:
+                delta.tokens.append(OutputToken(token, event.with_logprobs(position), self._offset))
+            self._process_token(delta, token, event.finish if position == len(event.tokens) - 1 else None)
+            if delta.finish is not None:
+                break
         return delta
 
-    def _process_token(self, delta: ChoiceDelta, token: Token, finish: FinishReason | None) -> None:
+    def _process_token(self, delta: ChoiceDelta, token: int, finish: FinishReason | None) -> None:
         stops = self._query.stops
         self.num_generated += 1
-        delta.tokens.append(OutputToken(token.id, token, self._offset))
+        delta.num_tokens += 1
 
-        text = "" if finish == "stop" and not stops.include_in_output else self._detokenizer.add(token.id)
+        text = "" if finish == "stop" and not stops.include_in_output else self._detokenizer.add(token)
         text += self._detokenizer.finish() if finish else ""
         self._offset += len(text)
 
@@ -90,7 +105,7 @@ class OutputProcessor:
             finish = "stop"
         elif finish is not None:
             text += self._stop_matcher.held
-            delta.stop_reason = token.id if token.id in stops.tokens else None
+            delta.stop_reason = token if token in stops.tokens else None
 
         delta.parts += self._parser.feed(text, last=finish is not None)
         delta.finish = "tool_calls" if finish == "stop" and self._parser.has_complete_tool_calls else finish

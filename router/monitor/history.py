@@ -25,9 +25,9 @@ class RunningStats:
     total: float = 0.0
     highest: float = 0.0
 
-    def add(self, value: float) -> None:
-        self.count += 1
-        self.total += value
+    def add(self, value: float, count: int = 1) -> None:
+        self.count += count
+        self.total += value * count
         self.highest = max(self.highest, value)
 
     @property

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 
 from prometheus_client import Histogram, Metric
 
-from pd.runtime.metrics import make_registry, metric_family
+from pd.runtime.metrics import WeightedHistogram, make_registry, metric_family
 from router.cluster.control_plane import ControlPlane
 from router.cluster.request import PHASES
 from router.errors import REASONS
@@ -33,7 +33,8 @@ class RouterMetrics:
         self.ttft = self._histogram(
             "pd_first_token_seconds", "Time to first token (TTFT), from a request's arrival.", _TTFT_BUCKETS
         )
-        self.itl = self._histogram("pd_token_gap_seconds", "Inter-token latency (ITL).", _ITL_BUCKETS)
+        self.itl = WeightedHistogram("pd_token_gap_seconds", "Inter-token latency (ITL).", _ITL_BUCKETS)
+        self.registry.register(self.itl)
         phases = self._histogram("pd_first_token_phase_seconds", "TTFT, split into its phases.", _TTFT_BUCKETS, "phase")
         self.phases = {phase: phases.labels(phase) for phase in PHASES}
 

@@ -1,8 +1,10 @@
 """Records each request's arrival, tokens and end in its trace, the history and the metrics. It does no I/O."""
 
-from collections import deque
+from collections import defaultdict, deque
 from dataclasses import asdict
 from typing import Any
+
+from prometheus_client import Metric
 
 from router.cluster.control_plane import ControlPlane
 from router.cluster.request import Generated, Request, RequestTrace
@@ -20,37 +22,45 @@ class Monitor:
 
     def __init__(self, control_plane: ControlPlane, now: float) -> None:
         self.history = LoadHistory(control_plane.registry, control_plane.dispatcher, now)
-        self.metrics = RouterMetrics(control_plane, self.history)
+        self._metrics = RouterMetrics(control_plane, self.history)
         self._control_plane = control_plane
         self._traces: deque[RequestTrace] = deque(maxlen=TRACES_SHOWN)
+        self._unrecorded_gaps: defaultdict[float, int] = defaultdict(int)
+        """How many tokens have come after each gap since the last tick. The tokens of one step share their gap, so a
+        step costs one observation, and not one for each sequence."""
 
     def on_arrival(self, trace: RequestTrace) -> None:
         self._traces.appendleft(trace)
 
-    def on_tokens(self, request: Request, event: Generated, now: float) -> None:
+    def on_tokens(self, request: Request, event: Generated) -> None:
         trace = request.trace
-        sample = self.history.current
         if trace.first_token_at is None:
-            self._record_first_token(request, event, now)
+            self._record_first_token(request, event)
         else:
-            self._record_itl(now - trace.last_token_at)
-        for _ in event.tokens[1:]:  # Accepted draft tokens arrive together.
-            self._record_itl(0.0)
+            self._unrecorded_gaps[event.received_at - trace.last_token_at] += 1
+        num_tokens = len(event.tokens)
+        if num_tokens > 1:  # Accepted draft tokens arrive together.
+            self._unrecorded_gaps[0.0] += num_tokens - 1
+        trace.last_token_at = event.received_at
+        trace.generated_tokens += num_tokens
 
-        trace.last_token_at = now
-        trace.generated_tokens += len(event.tokens)
-        sample.generated_tokens += len(event.tokens)
-        self.metrics.tokens["generated"] += len(event.tokens)
+    def tick(self, now: float) -> None:
+        self._record_gaps()
+        self.history.tick(now)
+
+    def collect_metrics(self) -> list[Metric]:
+        self._record_gaps()
+        return list(self._metrics.registry.collect())
 
     def on_end(self, trace: RequestTrace, outcome: str, now: float) -> None:
         """Records how a request ended. Only the first call for a request counts."""
         if trace.ended_at is None:
             trace.ended_at = now
             trace.outcome = outcome
-            self.metrics.requests[_OUTCOMES.get(outcome, "failed")] += 1
+            self._metrics.requests[_OUTCOMES.get(outcome, "failed")] += 1
 
     def on_rejection(self, error: RequestError) -> None:
-        self.metrics.rejections[error.reason] += 1
+        self._metrics.rejections[error.reason] += 1
 
     def status(self) -> dict[str, Any]:
         """Returns the queue's length, the bottleneck and the nodes, for /pool_status."""
@@ -68,21 +78,31 @@ class Monitor:
             "requests": [trace.describe(now) for trace in self._traces if trace.client == client],
         }
 
-    def _record_itl(self, seconds: float) -> None:
-        self.metrics.itl.observe(seconds)
-        self.history.current.itl_s.add(seconds)
+    def _record_gaps(self) -> None:
+        """Adds the tokens that were counted by their gaps to the metrics and the history."""
+        for seconds, num_tokens in self._unrecorded_gaps.items():
+            self._metrics.itl.observe(seconds, num_tokens)
+            self.history.current.itl_s.add(seconds, num_tokens)
+            self._count_generated(num_tokens)
+        self._unrecorded_gaps.clear()
 
-    def _record_first_token(self, request: Request, event: Generated, now: float) -> None:
+    def _count_generated(self, num_tokens: int) -> None:
+        self._metrics.tokens["generated"] += num_tokens
+        self.history.current.generated_tokens += num_tokens
+
+    def _record_first_token(self, request: Request, event: Generated) -> None:
+        self._count_generated(1)
+        now = event.received_at
         trace = request.trace
         trace.first_token_at = now
         trace.cached_tokens = event.cached_tokens
         if request.sampling.choice == 0:  # As in `usage`, a prompt counts once for all its choices.
-            self.metrics.tokens["prompt"] += trace.prompt_tokens
-            self.metrics.tokens["cached"] += trace.cached_tokens
+            self._metrics.tokens["prompt"] += trace.prompt_tokens
+            self._metrics.tokens["cached"] += trace.cached_tokens
 
         phases = trace.phases(now)
         for phase, seconds in phases.items():
-            self.metrics.phases[phase].observe(seconds)
-        self.metrics.ttft.observe(now - trace.arrived_at)
+            self._metrics.phases[phase].observe(seconds)
+        self._metrics.ttft.observe(now - trace.arrived_at)
         self.history.current.ttft_s.add(now - trace.arrived_at)
         self.history.current.transfer_s += phases["transfer"]

@@ -84,7 +84,7 @@ class Client:
             if "has no room" in event.message:  # The queue's limit is no bad luck, and does not count as giving up.
                 self.ending = "queue full"
         elif isinstance(event, Generated):
-            self.tokens += [token.id for token in event.tokens]
+            self.tokens += event.tokens
             assert self.tokens == self._expected[: len(self.tokens)], "a token is wrong"
             assert (event.finish is not None) == (self.tokens == self._expected), "the reply ends in the wrong place"
             self.ending = "answered" if event.finish else None

@@ -82,7 +82,10 @@ async def api(directory, cache, max_connections=100, tls=None, **settings):
     generator = GenerationService(compression, model.vocabulary, story.cluster.dispatcher, monitor, asyncio.Event())
     story.join("decode", capabilities={"seed": True, "exact": True, "cache_salt": True})
 
+    transports = []  # the server's, of each response
+
     async def shrink_buffer(request, response):
+        transports.append(request.transport)
         request.transport.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1)
 
     app = make_app(settings, monitor.on_rejection)
@@ -109,5 +112,6 @@ async def api(directory, cache, max_connections=100, tls=None, **settings):
             client=client,
             begin=begin,
             connect=connect,
+            transports=transports,
             url=server.url,
         )

@@ -139,7 +139,7 @@ class RouterHarness:
         self.say(name, pack_outputs([output]))
 
     def tokens(self, request):
-        return [token.id for event in self.events[request] for token in getattr(event, "tokens", ())]
+        return [token for event in self.events[request] for token in getattr(event, "tokens", ())]
 
     def errors(self, request):
         return [(event.status, event.code) for event in self.events[request] if isinstance(event, RequestError)]

@@ -60,7 +60,7 @@ class ResponseBuilder(ABC):
 
     def work_size(self, deltas: list[ChoiceDelta]) -> int:
         """Estimates the work of formatting these deltas, as the size in bytes of a prompt that takes as long."""
-        tokens = sum([len(delta.tokens) for delta in deltas])
+        tokens = sum([delta.num_tokens for delta in deltas])
         return tokens * (_BYTES_PER_TOKEN_WITH_LOGPROBS if self.shows_logprobs else _BYTES_PER_TOKEN)
 
     def first_chunks(self) -> list[Json]:

@@ -31,6 +31,7 @@ from router.api.validation import load_json, validate
 from router.errors import RequestError, invalid, overloaded
 from router.generation.generation import Generation, GenerationService
 from router.generation.input_processor import InputProcessor, TokenizedPrompt
+from router.generation.output_processor import ChoiceDelta
 from router.limits.memory import MallocTrimmer, MemoryReservation, RequestMemory, measure_json
 from router.limits.thread_pools import SizedThreadPools
 from router.query import Query
@@ -167,9 +168,14 @@ class OpenAiRoutes:
 
     async def _collect(self, builder: ResponseBuilder, generation: Generation) -> bytes:
         """Waits for the whole of a non-streaming reply, and returns it as JSON."""
-        deltas = []
+        deltas: list[ChoiceDelta] = []
+
+        def collect(new_deltas: list[ChoiceDelta]) -> bool:
+            deltas.extend(new_deltas)
+            return True
+
         while not generation.is_done:
-            deltas += await generation.take()
+            collect(await generation.take(collect))
         size = builder.work_size(deltas)
         return await self._thread_pools.run(size, lambda: builder.full_response_json(deltas), time.monotonic())
 

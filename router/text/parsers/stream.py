@@ -67,6 +67,10 @@ class CharStream:
         """
         matcher = MarkerMatcher(markers)
         while (yield from self.peek()):
+            if num_unmarked := matcher.count_unmarked(self.characters, self.position):
+                sink("".join(self.characters[self.position : self.position + num_unmarked]))
+                self.position += num_unmarked
+                continue
             released, marker = matcher.step((yield from self.next()))
             sink(released)
             if marker is not None:
@@ -154,13 +158,13 @@ class DeltaWriter:
         return [TextDelta(kind, "".join(pieces)) for kind, pieces in ready]
 
     def _add_text(self, kind: Kind, text: str) -> None:
-        for character in text:
-            if not character.isspace():
-                self._add(kind, (self._held_space if self._last_kind in (None, kind) else "") + character)
-                self._held_space = ""
-                self._last_kind = kind
-            else:
-                self._held_space += character
+        """Adds the text, and holds back the white space at its end until more text of the same kind follows."""
+        body = text.rstrip()
+        if body:
+            self._add(kind, self._held_space + body if self._last_kind in (None, kind) else body.lstrip())
+            self._held_space = ""
+            self._last_kind = kind
+        self._held_space += text[len(body) :]
 
     def _add_to_call(self, kind: Kind, text: str) -> None:
         if self._max_calls is None or self.num_calls <= self._max_calls:

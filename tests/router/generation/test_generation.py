@@ -17,6 +17,7 @@ from router.text.model import ModelTokenizer
 from tests.support.routers import RouterHarness
 
 SLOTS, MAX_QUEUE = 16, 20
+CAPABILITIES = ("seed", "exact", "logprobs", "prompt_logprobs")
 
 
 async def until(condition):
@@ -36,14 +37,14 @@ async def rig(tiny, cache, monkeypatch):
     compression = PromptCompressor(story.cluster.compression, settings.queue_timeout)
     dispatcher, monitor = story.cluster.dispatcher, Monitor(story.cluster, 0)
     service = GenerationService(compression, model.vocabulary, dispatcher, monitor, asyncio.Event())
-    story.join("decode", max_requests=SLOTS, pages_total=100_000)
+    story.join("decode", max_requests=SLOTS, pages_total=100_000, capabilities=dict.fromkeys(CAPABILITIES, True))
 
     async def generate(name, query, deltas):
         async with service.generate(
             name, query, lambda: asyncio.to_thread(input_processor.process, query)
         ) as generation:
             while not generation.is_done:
-                deltas += await generation.take()
+                deltas += await generation.take(lambda deltas: False)
         return deltas
 
     def start(prompts, deltas=None, **fields):
@@ -99,7 +100,7 @@ async def test_a_hang_up_frees_the_places_of_choices_that_had_not_started(rig):
 
 async def test_other_tasks_run_between_the_echoes_of_many_choices(rig):
     deltas, prompt = [], [7] * 3000
-    task = rig.start([prompt], deltas, n=12, echo=True)
+    task = rig.start([prompt], deltas, n=12, echo=True, top_logprobs=0)
     echoed = [0]  # in tokens, at each turn of this task
     async with asyncio.timeout(30):
         while not task.done():

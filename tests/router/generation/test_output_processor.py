@@ -5,10 +5,10 @@ import itertools
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from router.cluster.request import Generated
 from router.generation.output_processor import OutputProcessor
 from router.query import Query, StopConditions
 from router.text.parsers.reply import ParserConfig
-from wire.messages import Token
 
 texts = st.text("ab字🙂", min_size=1, max_size=3)
 
@@ -27,7 +27,9 @@ def process(pieces, finish="length", **query):
     processor, found = OutputProcessor(0, Query(("go on",), **query), ParserConfig(), Pieces(pieces)), []
     while not found or found[-1].finish is None:
         found.append(
-            processor.process((Token(id=len(found), logprob=0),), finish if len(found) == len(pieces) - 1 else None)
+            processor.process(
+                Generated((len(found),), (0,), b"node", 0, finish if len(found) == len(pieces) - 1 else None)
+            )
         )
     return ["".join(part.text for part in delta.parts) for delta in found], found[-1].finish, found[-1].stop_reason
 

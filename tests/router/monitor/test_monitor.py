@@ -2,6 +2,7 @@
 
 import pytest
 
+from router.cluster.request import Generated
 from router.monitor.monitor import Monitor
 from tests.support.routers import RouterHarness
 from wire.messages import Prefilled
@@ -83,8 +84,22 @@ def test_a_first_token_is_split_into_its_phases():
     story.say("prefill", Prefilled(attempt=reserve.attempt, waited_s=0.5, transfer_s=0.25))
     story.now = 2.875
     story.generate("decode", reserve.attempt, 0, 7)
-    story.monitor.on_tokens(request, story.events["a"][-1], story.now)
+    story.monitor.on_tokens(request, story.events["a"][-1])
     assert request.trace.phases(9) == {"queue": 1.5, "prefill": 1, "transfer": 0.25, "first_step": 0.125}
+
+
+def test_every_token_but_a_requests_first_has_its_gap_in_the_histogram():
+    story = Watched("decode")
+    requests = [story.submit(name, 10, 20) for name in "ab"]
+    for now, tokens in (1, (7,)), (1.125, (7,)), (4.125, (7, 7, 7)):
+        for request in requests:
+            story.monitor.on_tokens(request, Generated(tokens, (0,) * len(tokens), b"decode", now))
+
+    samples = [sample for metric in story.monitor.collect_metrics() for sample in metric.samples]
+    values = {(sample.name, *sample.labels.values()): sample.value for sample in samples}
+    buckets = [values["pd_token_gap_seconds_bucket", bound] for bound in ("0.0025", "0.1", "0.15", "2.5", "+Inf")]
+    assert buckets == [4, 4, 6, 6, 8]
+    assert (values["pd_token_gap_seconds_sum",], values["pd_tokens_total", "generated"]) == (6.25, 10)
 
 
 def test_slow_transfers_are_named():

@@ -9,13 +9,13 @@ from transformers import AutoTokenizer
 from pd.checkpoint.files import ModelFiles
 from pd.config.settings import RoutingSettings
 from pd.errors import StartupError
+from router.cluster.request import Generated
 from router.errors import RequestError
 from router.generation.output_processor import OutputProcessor
 from router.query import Chat, ConversationMessage, OutputConstraint, Query, Tool
 from router.text.model import ModelTokenizer
 from router.text.parsers.reply import TOOL_FORMATS, ParserConfig
 from tests.support.layouts import FIRST_FREE_ID, SPECIAL, TEMPLATE, byte_level, sentencepiece, write_layout
-from wire.messages import Token
 
 TEXTS = [
     "the sea",
@@ -123,7 +123,7 @@ def load(tmp_path, cache):
 
 def reply(model, prompt, tokens, **query):
     choice = OutputProcessor(0, Query((prompt,), **query), ParserConfig(), model.vocabulary)
-    delta = choice.process(tuple(Token(id=each, logprob=0) for each in tokens), "length")
+    delta = choice.process(Generated(tuple(tokens), (0,) * len(tokens), b"node", 0, "length"))
     return "".join(part.text for part in delta.parts)
 
 

@@ -1,11 +1,16 @@
 """A reply's events over real HTTP, from a decode node that the test plays."""
 
 import asyncio
+import http.client
+import io
 import json
+import re
 import ssl
+from types import SimpleNamespace
 
 import pytest
 import trustme
+from aiohttp import web
 
 from pd.runtime import connections
 from router.api import sse
@@ -41,6 +46,83 @@ async def test_tokens_that_pile_up_each_get_their_event_and_come_before_an_error
 
 async def next_event(response):
     return json.loads((await response.content.readuntil(b"\n\n")).removeprefix(b"data: "))
+
+
+async def test_a_token_is_written_in_the_next_turn_of_the_loop_and_wakes_no_task(rig, monkeypatch):
+    response, attempt = await rig.begin()
+    await next_event(response)
+    writes = []
+    [transport] = rig.transports
+    monkeypatch.setattr(transport, "write", writes.append)
+    monkeypatch.setattr(web.StreamResponse, "write", None)  # The handler's task would fail on it.
+
+    for index, text in enumerate("abc"):
+        [token] = rig.model.encode(text, add_special_tokens=False)
+        rig.story.generate("decode", attempt, index, token)
+        if text != "b":  # The router is behind, and reads two steps at once.
+            await asyncio.sleep(0)
+    assert [re.findall(rb'"content":"(.)"', data) for data in writes] == [[b"a"], [b"b", b"c"]]
+    monkeypatch.undo()
+
+
+@pytest.mark.parametrize("version", ["1.0", "1.1"])
+async def test_tokens_that_come_one_by_one_are_framed_for_the_clients_http(rig, version):
+    text = 'a "quoted" \\ line\r\n with 字 🙂'
+    body = json.dumps({"prompt": "Hi", "stream": True, "max_tokens": 100})
+    head = f"POST /v1/completions HTTP/{version}\r\nHost: localhost\r\nConnection: close\r\nContent-Length: {len(body)}"
+    reader, _ = await rig.connect(f"{head}\r\n\r\n{body}".encode())
+    [reserve] = await until(rig.story.reserves)
+    rig.story.grant("decode", reserve)
+    received = await reader.readuntil(b"\r\n\r\n")
+
+    tokens = rig.model.encode(text, add_special_tokens=False)
+    for index, token in enumerate(tokens):
+        rig.story.generate("decode", reserve.attempt, index, token, "length" if index == len(tokens) - 1 else None)
+        received += await reader.readuntil(b"}\n\n")
+    received += await reader.read()
+
+    response = http.client.HTTPResponse(SimpleNamespace(makefile=lambda mode: io.BytesIO(received)))
+    response.begin()
+    *events, done = response.read().decode().strip().split("\n\n")
+    chunks = [json.loads(event.removeprefix("data: ")) for event in events]
+    assert ("".join(chunk["choices"][0]["text"] for chunk in chunks), done) == (text, "data: [DONE]")
+
+
+async def test_a_client_that_stops_reading_loses_its_lease_and_then_gets_every_token(tiny, cache, monkeypatch):
+    monkeypatch.setattr("router.cluster.dispatcher.MAX_UNREAD_TOKENS", 16)
+    async with api(tiny, cache, served_model_name="m" * 10_000) as rig:  # Large events soon fill the sockets.
+        response, attempt = await rig.begin()
+        response.connection.transport.pause_reading()
+        [token] = rig.model.encode("a", add_special_tokens=False)
+        num_sent = 0
+        while not rig.story.mail("decode"):  # The only command that can come is the release.
+            assert num_sent < 200
+            rig.story.generate("decode", attempt, num_sent, token)
+            num_sent += 1
+            await asyncio.sleep(0)
+
+        response.connection.transport.resume_reading()
+        text = asyncio.ensure_future(response.text())
+        await until(lambda: rig.story.cluster.dispatcher.queued)
+        rig.story.heartbeat("decode")
+        [reserve] = rig.story.reserves()
+        rig.story.grant("decode", reserve)
+        rig.story.generate("decode", reserve.attempt, num_sent, token, "length")
+        assert (await text).count('"content":"a"') == num_sent + 1
+
+
+async def test_an_exception_over_one_replys_token_leaves_the_other_replies_alone(rig, monkeypatch):
+    broken, first = await rig.begin()
+    healthy, second = await rig.begin()
+    for response in broken, healthy:
+        await next_event(response)
+    token_bytes = rig.model.vocabulary.token_bytes
+    monkeypatch.setattr(rig.model.vocabulary, "token_bytes", lambda token: token_bytes(token) if token != 51 else 1 / 0)
+
+    rig.story.generate("decode", first, 0, 51)
+    rig.story.generate("decode", second, 0, 50, "length")
+    assert (await next_event(healthy))["choices"][0]["finish_reason"] == "length"
+    await until(lambda: rig.story.cluster.dispatcher.is_idle)
 
 
 async def test_continuous_usage_stats_puts_the_counts_so_far_in_each_chunk(rig):
