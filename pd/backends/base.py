@@ -85,6 +85,7 @@ class LinearWeight:
     in_features: int
     scales: Tensor | None = None  # one for each output if the data are int8, and one for each block if they are FP8
     block_size: tuple[int, int] | None = None  # the outputs and inputs of an FP8 block
+    fp32_output: bool = False  # whether `linear` returns float32 whatever its input is, as the LM head needs
 
 
 class Fp8Weight(NamedTuple):
@@ -232,8 +233,8 @@ class Backend(ABC):
         """Applies RMSNorm to each head of a row. A head is as wide as the weight, and may be the whole row."""
 
     @abstractmethod
-    def add_rms_norm(self, x: Tensor, residual: Tensor, weight: Tensor, epsilon: float) -> TensorPair:
-        """Returns the RMSNorm of each row of `residual + x`, and that sum in float32, which is the next residual."""
+    def add_rms_norm(self, x: Tensor, residual: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+        """Adds `x` to the float32 residual in place, and returns the RMSNorm of each row of that sum."""
 
     @abstractmethod
     def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, epsilon: float) -> Tensor:

@@ -79,9 +79,8 @@ class ReferenceBackend(Backend):
         heads = _split_heads(x, len(weight))
         return (heads * torch.rsqrt(heads.square().mean(-1, keepdim=True) + epsilon) * weight).flatten(1)
 
-    def add_rms_norm(self, x: Tensor, residual: Tensor, weight: Tensor, epsilon: float) -> TensorPair:
-        residual = residual + x
-        return self.rms_norm(residual, weight, epsilon), residual
+    def add_rms_norm(self, x: Tensor, residual: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+        return self.rms_norm(residual.add_(x), weight, epsilon)
 
     def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, epsilon: float) -> Tensor:
         return layer_norm(x, weight.shape, weight, bias, epsilon)

@@ -69,7 +69,10 @@ class CausalLM(Protocol):
     def forward(
         self, batch: Batch, cache: CacheLookup, *, kv_only: bool = False, query_hook: QueryHook | None = None
     ) -> Tensor:
-        """Writes the batch's KV, and returns each token's hidden state. With `kv_only` the result is undefined."""
+        """Writes the batch's KV, and returns each token's hidden state, in the backend's `activation_dtype`.
+
+        With `kv_only` the result's values are undefined.
+        """
 
     def forward_mtp(self, batch: Batch, cache: CacheLookup, hidden_states: Tensor, *, kv_only: bool = False) -> Tensor:
         """Runs the MTP layer as `forward` runs the model. A row's inputs are a hidden state and the token after it.
@@ -78,7 +81,7 @@ class CausalLM(Protocol):
         """
 
     def compute_logits(self, hidden_states: Tensor) -> Tensor:
-        """Returns [tokens, vocabulary], complete on every rank."""
+        """Returns [tokens, vocabulary] in float32, complete on every rank."""
 
 
 class ModelConfig(BaseModel, ABC):

@@ -13,14 +13,14 @@ from typing import TYPE_CHECKING, Any, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from pd.backends.base import CONTENT_HASH_SEPARATOR, FP8_BLOCK_WIDTH_UNIT
+from pd.backends.base import CONTENT_HASH_SEPARATOR, FP8_BLOCK_WIDTH_UNIT, LinearWeight
 from pd.checkpoint.slices import Fp8BlockConfig, WeightSlice
 from pd.models.parallel import TPGroup
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from pd.backends.base import Backend, LinearWeight
+    from pd.backends.base import Backend
     from pd.checkpoint.hashing import WeightHasher
     from pd.checkpoint.weights import CheckpointReader
 
@@ -162,10 +162,11 @@ class WeightCounter:
 
     # In place of a Backend
 
-    def load_matrix(self, name: str, out_features: int, in_features: int, read: Any, keep_fp32: bool) -> None:
+    def load_matrix(self, name: str, out_features: int, in_features: int, read: Any, keep_fp32: bool) -> LinearWeight:
         self.shard_parameters += out_features * in_features
         if keep_fp32:
             self._fp32_parameters += out_features * in_features
+        return LinearWeight(cast("Tensor", None), out_features, in_features)
 
     def load_stack(self, name: str, count: int, out_features: int, in_features: int, read: Any) -> None:
         self.shard_parameters += count * out_features * in_features

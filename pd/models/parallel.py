@@ -53,12 +53,8 @@ class TPGroup:
         """Returns this rank's part of an MLP's intermediate dimension."""
         return self.shard_range(intermediate_size, "feed-forward columns", _COLUMN_UNIT)
 
-    def on_rank0(self, term: Tensor) -> Tensor | None:
-        """Returns the term on rank 0 and None on the others, so that a replicated term enters an all-reduce once."""
-        return term if self.rank == 0 else None
-
     def all_reduce(self, ops: Backend, part: Tensor) -> Tensor:
-        """Sums the ranks' parts in rank order, so that every rank gets the same bits in any batch."""
+        """Sums the ranks' parts in float32 and in rank order, so that every rank gets the same bits in any batch."""
         return part if self.size == 1 else ops.host_callback(self._sum_into, part, part.shape[1])
 
     def all_gather_cat(self, ops: Backend, part: Tensor) -> Tensor:

@@ -70,7 +70,12 @@ def _add_rms_norm(inputs: InputFactory, x: Tensor, residual: Tensor, weight: Ten
     x = inputs.activations(x.shape[1])
     residual = inputs.activations(x.shape[1], std=3)
     weight = inputs.norm_weight(weight)
-    return lambda step: inputs.ops.add_rms_norm(step.take(x), step.take(residual), weight, epsilon)
+
+    def run(step: SyntheticBatch) -> list[Tensor]:
+        sums = step.take(residual)
+        return [inputs.ops.add_rms_norm(step.take(x), sums, weight, epsilon), sums]
+
+    return run
 
 
 def _layer_norm(inputs: InputFactory, x: Tensor, weight: Tensor, bias: Tensor, epsilon: float) -> Run:

@@ -7,7 +7,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pd.backends.base import TensorPair
 from pd.backends.cpu.jit import Floats, Ints, Kernel, Pointer, inline
 from pd.backends.cpu.kernel_graph import KernelCall
 from pd.backends.cpu.launcher import CpuKernelLauncher, pointer, require_whole_vectors, with_stride
@@ -140,21 +139,17 @@ class AddRMSNormArgs(NamedTuple):
     residual_stride: int
     weight: Floats  # [width]
     out: Floats  # [tokens, width]
-    new_residual: Floats  # [tokens, width]
     width: int
     epsilon: float
 
 
-def add_rms_norm(ops: CpuKernelLauncher, x: Tensor, residual: Tensor, weight: Tensor, epsilon: float) -> TensorPair:
+def add_rms_norm(ops: CpuKernelLauncher, x: Tensor, residual: Tensor, weight: Tensor, epsilon: float) -> Tensor:
     rows, width = x.shape
     require_whole_vectors("a norm", width)
     out = ops.empty(rows, width)
-    new_residual = ops.empty(rows, width)
-    args = AddRMSNormArgs(
-        *with_stride(x), *with_stride(residual), pointer(weight), pointer(out), pointer(new_residual), width, epsilon
-    )
+    args = AddRMSNormArgs(*with_stride(x), *with_stride(residual), pointer(weight), pointer(out), width, epsilon)
     ops.launch(KernelCall(_add_rms_norm, args, TASK_ROWS), rows)
-    return out, new_residual
+    return out
 
 
 def _add_rms_norm(args_ptr: Pointer[AddRMSNormArgs], row_start: int, row_end: int, part: int, scratch: Floats) -> None:
@@ -162,17 +157,16 @@ def _add_rms_norm(args_ptr: Pointer[AddRMSNormArgs], row_start: int, row_end: in
     for row in range(row_start, row_end):
         x = args.x + row * args.x_stride
         residual = args.residual + row * args.residual_stride
-        new_residual = args.new_residual + row * args.width
         squares = splat(0.0)
         for index in range(0, args.width, LANES):
             value = load(residual + index) + load(x + index)
-            store(new_residual + index, value)
+            store(residual + index, value)
             squares = fma(value, value, squares)
 
         out = args.out + row * args.width
         inv_rms = splat(1 / math.sqrt(float(reduce_sum(squares)) / args.width + args.epsilon))
         for index in range(0, args.width, LANES):
-            store(out + index, load(new_residual + index) * inv_rms * load(args.weight + index))
+            store(out + index, load(residual + index) * inv_rms * load(args.weight + index))
 
 
 def layer_norm(ops: CpuKernelLauncher, x: Tensor, weight: Tensor, bias: Tensor, epsilon: float) -> Tensor:

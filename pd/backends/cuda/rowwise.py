@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from pd.backends.base import LinearWeight, TensorPair
+from pd.backends.base import LinearWeight
 from pd.backends.cuda.dtypes import load_as, store_rounded
 from pd.backends.cuda.launcher import StridedRows, TritonLauncher, ceil_div, next_power_of_2, strided_rows
 
@@ -25,21 +25,20 @@ def rms_norm(ops: TritonLauncher, x: Tensor, weight: Tensor, epsilon: float) -> 
     return layer_norm(ops, x, weight, None, epsilon)
 
 
-def add_rms_norm(ops: TritonLauncher, x: Tensor, residual: Tensor, weight: Tensor, epsilon: float) -> TensorPair:
+def add_rms_norm(ops: TritonLauncher, x: Tensor, residual: Tensor, weight: Tensor, epsilon: float) -> Tensor:
     num_tokens, width = x.shape
     block_m = rows_per_tile(width)
     out = ops.empty(num_tokens, width, dtype=ops.activation_dtype)
-    new_residual = ops.empty(num_tokens, width)
     ops.launch(
         _add_rms_norm_kernel,
         (ceil_div(num_tokens, block_m),),
-        *(strided_rows(x), strided_rows(residual), weight, epsilon, out, new_residual, num_tokens),
+        *(strided_rows(x), strided_rows(residual), weight, epsilon, out, num_tokens),
         WIDTH=width,
         BLOCK_M=block_m,
         BLOCK_N=next_power_of_2(width),
         num_warps=8,
     )
-    return out, new_residual
+    return out
 
 
 def layer_norm(ops: TritonLauncher, x: Tensor, weight: Tensor, bias: Tensor | None, epsilon: float) -> Tensor:
@@ -165,16 +164,15 @@ def _add_rms_norm_kernel(
     weight_ptr: tl.tensor,  # [WIDTH]
     epsilon: tl.tensor,
     out_ptr: tl.tensor,  # [num_tokens, WIDTH]
-    new_residual_ptr: tl.tensor,  # [num_tokens, WIDTH]
     num_tokens: tl.tensor,
     WIDTH: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
 ) -> None:
     token, column, mask = elementwise_tile(num_tokens, WIDTH, BLOCK_M, BLOCK_N)
-    x = load_as(residual.ptr + token * residual.stride + column, mask)
-    x += load_as(source.ptr + token * source.stride + column, mask)
-    tl.store(new_residual_ptr + token * WIDTH + column, x, mask=mask)
+    residual_ptrs = residual.ptr + token * residual.stride + column
+    x = load_as(residual_ptrs, mask) + load_as(source.ptr + token * source.stride + column, mask)
+    tl.store(residual_ptrs, x, mask=mask)
 
     x = x * inverse_rms(x, WIDTH, epsilon) * tl.load(weight_ptr + column, mask=column < WIDTH)
     store_rounded(out_ptr + token * WIDTH + column, x, mask)

@@ -8,6 +8,6 @@ head. Each decoder layer has a mixer and a feed-forward layer, which the family'
 - The feed-forward layers are `mlp` and `moe`.
 
 A layer's constructor loads this rank's shard of its weights, and its call returns this rank's partial sum. The decoder
-layer all-reduces that. The residual is added inside the layer's last matmul, on rank 0 alone, so that it enters the sum
-once.
+layer all-reduces that, and owns the residual. The residual is float32 on every backend, and is added in the kernel of
+the next norm.
 """

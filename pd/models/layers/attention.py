@@ -126,12 +126,12 @@ class Attention:
             context.query_hook(self.index, queries)
         return [queries, *gate]
 
-    def __call__(self, hidden_states: Tensor, context: ForwardContext, residual: Tensor | None) -> Tensor:
+    def __call__(self, hidden_states: Tensor, context: ForwardContext) -> Tensor:
         queries, *gate = self.write_kv(hidden_states, context)
         output = self.ops.paged_attention(queries, *self._caches(context), context.batch)
         if gate:
             output = self.ops.sigmoid_gate(output, *gate)
-        return self.ops.linear(output, self.o_proj, residual)
+        return self.ops.linear(output, self.o_proj)
 
     def _caches(self, context: ForwardContext) -> TensorPair:
         return context.cache("keys", self.index), context.cache("values", self.index)

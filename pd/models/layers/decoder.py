@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, ClassVar, Literal, Protocol, Self
 
 from pydantic import PositiveFloat, model_validator
@@ -16,7 +16,7 @@ from pd.models.loader import WeightLoader, weight_slice
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from pd.backends.base import Batch
+    from pd.backends.base import Batch, TensorPair
 
 
 @dataclass
@@ -36,15 +36,15 @@ class Mixer(Protocol):
     def write_kv(self, hidden_states: Tensor, context: ForwardContext) -> object:
         """Writes the layer's KV or recurrent state, and may skip the rest of the layer."""
 
-    def __call__(self, hidden_states: Tensor, context: ForwardContext, residual: Tensor | None) -> Tensor:
-        """Returns this rank's partial sum of the output, plus the residual."""
+    def __call__(self, hidden_states: Tensor, context: ForwardContext) -> Tensor:
+        """Returns this rank's partial sum of the output."""
 
 
 class FeedForward(Protocol):
     """The part of a decoder layer that treats each token by itself: an MLP or an MoE."""
 
-    def __call__(self, hidden_states: Tensor, residual: Tensor | None) -> Tensor:
-        """Returns this rank's partial sum of the output, plus the residual."""
+    def __call__(self, hidden_states: Tensor) -> Tensor:
+        """Returns this rank's partial sum of the output."""
 
 
 class RMSNorm:
@@ -58,6 +58,15 @@ class RMSNorm:
 
     def __call__(self, x: Tensor) -> Tensor:
         return self.ops.rms_norm(x, self.weight, self.epsilon)
+
+    def add(self, x: Tensor, residual: Tensor | None) -> TensorPair:
+        """Adds `x` to the residual in place, and returns the norm of that sum and the residual.
+
+        If there is no residual yet, `x` is the float32 embedding, and becomes the residual.
+        """
+        if residual is None:
+            return self(x), x
+        return self.ops.add_rms_norm(x, residual, self.weight, self.epsilon), residual
 
 
 class DecoderConfig(ModelConfig):
@@ -104,7 +113,10 @@ class DecoderConfig(ModelConfig):
 
 
 class DecoderLayer:
-    """A pre-norm layer: a mixer and then a feed-forward layer, each followed by an all-reduce."""
+    """A pre-norm layer: a mixer and then a feed-forward layer, each followed by an all-reduce.
+
+    It takes and returns an output that is not yet added to the residual, so that the next norm's kernel can add it.
+    """
 
     def __init__(self, config: DecoderConfig, loader: WeightLoader, prefix: str, index: int) -> None:
         self.ops = loader.ops
@@ -114,20 +126,18 @@ class DecoderLayer:
         self.post_attention_layernorm = config.norm(loader, f"{prefix}.post_attention_layernorm")
         self.feed_forward = config.feed_forward(loader, prefix, index)
 
-    def __call__(self, hidden_states: Tensor, context: ForwardContext) -> Tensor:
-        # The partial sums are not kept in variables, so that their buffers are free as soon as they are reduced.
-        tp = self.tp
-        hidden_states = tp.all_reduce(
-            self.ops, self.mixer(self.input_layernorm(hidden_states), context, tp.on_rank0(hidden_states))
-        )
-        return tp.all_reduce(
-            self.ops, self.feed_forward(self.post_attention_layernorm(hidden_states), tp.on_rank0(hidden_states))
-        )
+    def __call__(self, x: Tensor, residual: Tensor | None, context: ForwardContext) -> TensorPair:
+        x, residual = self.input_layernorm.add(x, residual)
+        x = self.tp.all_reduce(self.ops, self.mixer(x, context))
+        x, residual = self.post_attention_layernorm.add(x, residual)
+        x = self.tp.all_reduce(self.ops, self.feed_forward(x))
+        return x, residual
 
-    def write_kv(self, hidden_states: Tensor, context: ForwardContext) -> Tensor:
-        """Writes the layer's KV and skips the rest. The input is returned in place of an output."""
-        self.mixer.write_kv(self.input_layernorm(hidden_states), context)
-        return hidden_states
+    def write_kv(self, x: Tensor, residual: Tensor | None, context: ForwardContext) -> Tensor:
+        """Writes the layer's KV and skips the rest. The mixer's input is returned in place of an output."""
+        x, _ = self.input_layernorm.add(x, residual)
+        self.mixer.write_kv(x, context)
+        return x
 
 
 class MTPLayer:
@@ -141,16 +151,18 @@ class MTPLayer:
         self.hidden_norm = config.norm(loader, names.hidden_norm)
         # eh_proj takes the concatenated embedding and hidden state. Loading it as two matrices avoids that copy.
         self.token_proj = loader.matrix(weight_slice(names.eh_proj, size, 2 * size, columns=range(size)))
-        self.hidden_proj = loader.matrix(weight_slice(names.eh_proj, size, 2 * size, columns=range(size, 2 * size)))
+        hidden_proj = loader.matrix(weight_slice(names.eh_proj, size, 2 * size, columns=range(size, 2 * size)))
+        self.hidden_proj = replace(hidden_proj, fp32_output=True)  # Its result starts the residual.
         self.layer = DecoderLayer(config, loader, names.layer, config.num_hidden_layers)
         self.norm = config.norm(loader, names.final_norm)
 
     def __call__(self, embeddings: Tensor, hidden_states: Tensor, context: ForwardContext, *, kv_only: bool) -> Tensor:
         x = self.ops.linear(self.token_norm(embeddings), self.token_proj)
-        x = self.ops.linear(self.hidden_norm(hidden_states), self.hidden_proj, x)
+        residual = self.ops.linear(self.hidden_norm(hidden_states), self.hidden_proj)
         if kv_only:
-            return self.layer.write_kv(x, context)
-        return self.norm(self.layer(x, context))
+            return self.layer.write_kv(x, residual, context)
+        x, _ = self.norm.add(*self.layer(x, residual, context))
+        return x
 
 
 class DecoderModel:
@@ -182,19 +194,21 @@ class DecoderModel:
 
         # As in transformers, a stored LM head that differs from the embedding is used whatever the config says.
         is_tied = config.tie_word_embeddings and not (loader.has(lm_head.name) and loader.differ(embedding, lm_head))
-        self.lm_head = self.embed_tokens if is_tied else loader.matrix(lm_head)
+        self.lm_head = replace(self.embed_tokens if is_tied else loader.matrix(lm_head), fp32_output=True)
 
     def forward(
         self, batch: Batch, cache: CacheLookup, *, kv_only: bool = False, query_hook: QueryHook | None = None
     ) -> Tensor:
-        hidden_states = self._embed(batch)
+        x = self._embed(batch)
+        residual = None
         context = ForwardContext(batch, cache, self._cos_sin(batch), query_hook)
         *layers, last_layer = self.layers
         for layer in layers:
-            hidden_states = layer(hidden_states, context)
+            x, residual = layer(x, residual, context)
         if kv_only:
-            return last_layer.write_kv(hidden_states, context)
-        return self.norm(last_layer(hidden_states, context))
+            return last_layer.write_kv(x, residual, context)
+        x, _ = self.norm.add(*last_layer(x, residual, context))
+        return x
 
     def forward_mtp(self, batch: Batch, cache: CacheLookup, hidden_states: Tensor, *, kv_only: bool = False) -> Tensor:
         assert self.mtp_layer is not None

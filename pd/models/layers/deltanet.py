@@ -103,6 +103,6 @@ class GatedDeltaNet:
         ab = ops.linear(hidden_states, self.in_proj_ab)
         return ops.gated_delta_rule(qkv, ab, self.decay, states, context.batch), z
 
-    def __call__(self, hidden_states: Tensor, context: ForwardContext, residual: Tensor | None) -> Tensor:
+    def __call__(self, hidden_states: Tensor, context: ForwardContext) -> Tensor:
         output, z = self.write_kv(hidden_states, context)
-        return self.ops.linear(self.ops.silu_gate(self.norm(output), z), self.out_proj, residual)
+        return self.ops.linear(self.ops.silu_gate(self.norm(output), z), self.out_proj)

@@ -212,7 +212,7 @@ class MLAAttention:
             self.indexer.write_kv(hidden_states, context)
         return latent_cache, rope_cache
 
-    def __call__(self, hidden_states: Tensor, context: ForwardContext, residual: Tensor | None) -> Tensor:
+    def __call__(self, hidden_states: Tensor, context: ForwardContext) -> Tensor:
         ops = self.ops
         caches = self.write_kv(hidden_states, context)
         q_compressed = hidden_states
@@ -232,4 +232,4 @@ class MLAAttention:
         else:
             weights = MLAWeights(self.w_uk, self.w_k, self.w_uv)
             output = ops.dense_mla_attention((q_nope, q_rope), caches, weights, context.batch, self.scale)
-        return ops.linear(output, self.o_proj, residual)
+        return ops.linear(output, self.o_proj)

@@ -35,8 +35,8 @@ class MLP:
         if output_gate:
             self.output_gate = loader.matrix(weight_slice(output_gate, 1, hidden_size), keep_fp32=True)
 
-    def __call__(self, hidden_states: Tensor, residual: Tensor | None) -> Tensor:
+    def __call__(self, hidden_states: Tensor) -> Tensor:
         x = self.ops.swiglu_linear(hidden_states, self.gate_proj, self.up_proj)
-        if self.output_gate is not None:  # It is applied before down_proj, whose result includes the residual.
+        if self.output_gate is not None:
             x = self.ops.sigmoid_gate(x, self.ops.linear(hidden_states, self.output_gate))
-        return self.ops.linear(x, self.down_proj, residual)
+        return self.ops.linear(x, self.down_proj)

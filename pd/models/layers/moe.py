@@ -43,11 +43,10 @@ class MoE:
             stacks.append(loader.experts(slices[local_experts.start : local_experts.stop]))
         self.experts = ExpertWeights(local_experts.start, *stacks)
 
-    def __call__(self, hidden_states: Tensor, residual: Tensor | None) -> Tensor:
+    def __call__(self, hidden_states: Tensor) -> Tensor:
         topk = self.ops.moe_topk(self.ops.linear(hidden_states, self.gate), self.topk_config, self.correction_bias)
-        if self.shared_experts:
-            residual = self.shared_experts(hidden_states, residual)
-        return self.ops.fused_moe(hidden_states, topk, self.experts, residual)
+        shared_output = self.shared_experts(hidden_states) if self.shared_experts else None
+        return self.ops.fused_moe(hidden_states, topk, self.experts, shared_output)
 
 
 def _separate_slices(prefix: str, num_experts: int, hidden: int, intermediate: int) -> Sequence[list[WeightSlice]]:

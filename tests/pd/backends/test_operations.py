@@ -127,9 +127,10 @@ def test_norm(ops, reference, scale):
 def test_add_and_norm_as_one_operation(ops, width):
     x, residual = torch.randn(19, 2 * width).chunk(2, dim=1)
     weight = torch.randn(width)
-    normed, new_residual = ops.add_rms_norm(x, residual, weight, 1e-5)
-    assert torch.equal(new_residual, residual + x)
-    assert_close(normed, torch.nn.functional.rms_norm(residual + x, [width], weight, 1e-5))
+    sums = residual + x
+    normed = ops.add_rms_norm(x, residual, weight, 1e-5)
+    assert torch.equal(residual, sums)
+    assert_close(normed, torch.nn.functional.rms_norm(sums, [width], weight, 1e-5))
 
 
 def test_norm_of_each_head_and_layer_norm(ops, reference):
