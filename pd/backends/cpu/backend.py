@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from pd.backends.base import Backend, LinearWeight
-from pd.backends.cpu import attention, deltanet, embedding_kv, linear, logits, mla, moe, rowwise
+from pd.backends.cpu import attention, deltanet, dense_mla, embedding_kv, indexer, linear, logits, mla, moe, rowwise
 from pd.backends.cpu.isa import Isa, has_bfloat16_dot
 from pd.backends.cpu.launcher import CpuKernelLauncher, require_whole_vectors, with_stride
 from pd.backends.cpu.packing import load_packed
@@ -50,7 +50,8 @@ class CpuBackend(CpuKernelLauncher, Backend):
     fused_moe = moe.fused_moe
     paged_attention = attention.paged_attention
     mla_attention = mla.mla_attention
-    indexer_topk = mla.indexer_topk
+    dense_mla_attention = dense_mla.dense_mla_attention
+    indexer_topk = indexer.indexer_topk
     causal_conv1d = deltanet.causal_conv1d
     gated_delta_rule = deltanet.gated_delta_rule
     apply_penalties = logits.apply_penalties

@@ -1,4 +1,8 @@
-"""Gated DeltaNet's convolution and recurrence. Both go token by token, so chunking cannot change a result."""
+"""Gated DeltaNet's convolution and recurrence.
+
+The convolution and the recurrence's decode formula go token by token, so chunking cannot change a result. The prefill
+formula, in `delta_block`, takes blocks whose borders are absolute positions.
+"""
 
 import math
 from typing import NamedTuple
@@ -7,8 +11,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pd.backends.base import L2_NORM_EPSILON, Batch
-from pd.backends.cpu.jit import Floats, Ints, Pointer, inline
+from pd.backends.base import DELTA_BLOCK_TOKENS, L2_NORM_EPSILON, Batch
+from pd.backends.cpu.delta_block import advance_block, block_floats, init_block, load_state, set_gates, store_state
+from pd.backends.cpu.formulas import first_decode_row
+from pd.backends.cpu.jit import Floats, Ints, Pointer, inline, routine
 from pd.backends.cpu.kernel_graph import KernelCall
 from pd.backends.cpu.launcher import CpuKernelLauncher, pointer, require_whole_vectors, with_stride
 from pd.backends.cpu.rowwise import TASK_ROWS, sum_of_squares
@@ -133,6 +139,8 @@ class DeltaRuleArgs(NamedTuple):
     state_slots: Ints  # [sequences, 2]: the slot to read, and the slot to write
     parents: Ints
     has_parents: int
+    positions: Ints
+    prefill_ends: Ints
     decay: Floats  # [2, num_heads]: A_log and dt_bias
     num_heads: int
     key_size: int
@@ -156,13 +164,15 @@ def gated_delta_rule(
         state_slots=pointer(batch.state_slots),
         parents=pointer(batch.parents, torch.int32),
         has_parents=int(batch.parents is not None),
+        positions=pointer(batch.positions),
+        prefill_ends=pointer(batch.prefill_ends),
         decay=pointer(decay),
         num_heads=num_heads,
         key_size=key_size,
         value_size=value_size,
         group_size=num_heads * 2 * key_size // (qkv.shape[1] - num_heads * value_size),
     )
-    scratch = 2 * key_size + value_size  # a query, a key and a delta
+    scratch = block_floats(key_size, value_size)  # The decode formula needs less: a query, a key and a delta.
     ops.launch(KernelCall(_gated_delta_rule, args, task_rows=1, parts=num_heads, scratch_floats=scratch), len(qkv))
     return out
 
@@ -185,20 +195,58 @@ def _gates(args: DeltaRuleArgs, row: int, head: int) -> tuple[Vector, Vector]:
 
 
 @inline
+def _key_head_inputs(args: DeltaRuleArgs, row: int, head: int) -> Floats:
+    """Returns where the query, the key and the values of a head's key head start."""
+    key_head = head // args.group_size
+    return args.qkv + (row * args.qkv_stride + key_head * (2 * args.key_size + args.group_size * args.value_size))
+
+
+@inline
+def _value(args: DeltaRuleArgs, row: int, head: int) -> Floats:
+    return _key_head_inputs(args, row, head) + (2 * args.key_size + head % args.group_size * args.value_size)
+
+
+@inline
+def _normalize(args: DeltaRuleArgs, row: int, head: int, query: Floats, key: Floats) -> None:
+    """Writes a token's query and key with length one. The query is also divided by the root of its size."""
+    size = args.key_size
+    raw_query = _key_head_inputs(args, row, head)
+    raw_key = raw_query + size
+    copy_scaled(raw_query, size, 1 / math.sqrt((sum_of_squares(raw_query, size) + L2_NORM_EPSILON) * size), query)
+    copy_scaled(raw_key, size, 1 / math.sqrt(sum_of_squares(raw_key, size) + L2_NORM_EPSILON), key)
+
+
+@routine
+def _delta_rule_blocks(
+    args: DeltaRuleArgs, row: int, row_end: int, head: int, old_state: Floats, new_state: Floats, scratch: Floats
+) -> None:
+    """Advances one head's state over these rows by the prefill formula. The two states may be the same."""
+    block = init_block(scratch, args.key_size, args.value_size)
+    load_state(block, old_state)
+    for first_row in range(row, row_end, DELTA_BLOCK_TOKENS):
+        num_tokens = min(DELTA_BLOCK_TOKENS, row_end - first_row)
+        for token in range(num_tokens):
+            key = block.keys_and_queries + 2 * token * args.key_size
+            _normalize(args, first_row + token, head, key + args.key_size, key)
+            alpha, beta = _gates(args, first_row + token, head)
+            set_gates(block, token, alpha, beta)
+        out = args.out + (first_row * args.out_stride + head * args.value_size)
+        advance_block(block, num_tokens, _value(args, first_row, head), args.qkv_stride, out, args.out_stride)
+    store_state(block, new_state)
+
+
+@inline
 def _delta_rule_step(
     args: DeltaRuleArgs, row: int, head: int, old_state: Floats, new_state: Floats, scratch: Floats
 ) -> None:
     """Advances one head's state by one token, and writes that token's output. The two states may be the same."""
-    key_head, head_in_group = divmod(head, args.group_size)
     key_size = args.key_size
     value_size = args.value_size
-    qkv = args.qkv + (row * args.qkv_stride + key_head * (2 * key_size + args.group_size * value_size))
     query = scratch
     key = scratch + key_size
     delta = scratch + 2 * key_size
-    copy_scaled(qkv, key_size, 1 / math.sqrt((sum_of_squares(qkv, key_size) + L2_NORM_EPSILON) * key_size), query)
-    raw_key = qkv + key_size
-    copy_scaled(raw_key, key_size, 1 / math.sqrt(sum_of_squares(raw_key, key_size) + L2_NORM_EPSILON), key)
+    value = _value(args, row, head)
+    _normalize(args, row, head, query, key)
     alpha, beta = _gates(args, row, head)
 
     # delta = (value - alpha * key @ old_state) * beta
@@ -208,8 +256,7 @@ def _delta_rule_step(
         for index in range(0, value_size, LANES):
             store(delta + index, fma(k, load(old_state + (dim * value_size + index)), load(delta + index)))
     for index in range(0, value_size, LANES):
-        value = load(qkv + (2 * key_size + head_in_group * value_size + index))
-        store(delta + index, (value - alpha * load(delta + index)) * beta)
+        store(delta + index, (load(value + index) - alpha * load(delta + index)) * beta)
 
     # new_state = alpha * old_state + outer(key, delta), and out = query @ new_state
     out = args.out + (row * args.out_stride + head * value_size)
@@ -221,6 +268,28 @@ def _delta_rule_step(
             updated = fma(k, load(delta + index), alpha * load(old_state + (dim * value_size + index)))
             store(new_state + (dim * value_size + index), updated)
             store(out + index, fma(q, updated, load(out + index)))
+
+
+@inline
+def _advance_sequence(args: DeltaRuleArgs, seq: int, head: int, scratch: Floats) -> None:
+    """Runs one head of one sequence: first the tokens of the prefill formula, and then the others."""
+    state_size = args.key_size * args.value_size
+    read_slot = args.state_slots[2 * seq]
+    new_state = args.states + (args.state_slots[2 * seq + 1] * args.slot_stride + head * state_size)
+    old_state = new_state
+    if read_slot < 0:
+        _fill_zeros(new_state, state_size)
+    else:
+        old_state = args.states + (read_slot * args.slot_stride + head * state_size)
+
+    first_row = args.query_start_loc[seq]
+    decode_start = first_decode_row(args, seq)
+    if decode_start > first_row:
+        _delta_rule_blocks(args, first_row, decode_start, head, old_state, new_state, scratch)
+        old_state = new_state
+    for row in range(decode_start, args.query_start_loc[seq + 1]):
+        _delta_rule_step(args, row, head, old_state, new_state, scratch)
+        old_state = new_state
 
 
 def _gated_delta_rule(
@@ -235,15 +304,6 @@ def _gated_delta_rule(
     if row_start != args.query_start_loc[root_seq] or _is_branch(args, root_seq):
         return
 
-    state_size = args.key_size * args.value_size
-    for row in range(row_start, _tree_end(args, root_seq)):
-        seq = args.seq_ids[row]
-        new_state = args.states + (args.state_slots[2 * seq + 1] * args.slot_stride + head * state_size)
-        old_state = new_state
-        if row == args.query_start_loc[seq]:
-            read_slot = args.state_slots[2 * seq]
-            if read_slot < 0:
-                _fill_zeros(new_state, state_size)
-            else:
-                old_state = args.states + (read_slot * args.slot_stride + head * state_size)
-        _delta_rule_step(args, row, head, old_state, new_state, scratch)
+    last_seq = args.seq_ids[_tree_end(args, root_seq) - 1]
+    for seq in range(root_seq, last_seq + 1):
+        _advance_sequence(args, seq, head, scratch)

@@ -11,11 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from pd.backends.cpu.atomics import atomic_load, fetch_add, invoke
+from pd.backends.cpu.atomics import atomic_load, fetch_add, invoke, words_at
 from pd.backends.cpu.jit import Ints, Kernel, compile_kernel, encode, inline
 
 # The words of a call's entry in the table. The last two count tasks.
-_KERNEL, _ARGUMENTS, _TASK_ROWS, _PARTS, _FANOUT, _CLAIMED, _DONE = range(7)
+_KERNEL, _ARGUMENTS, _TASK_ROWS, _PARTS, _FANOUT, _ROW_MASK, _CLAIMED, _DONE = range(8)
 _ENTRY_WORDS = 8  # a cache line
 
 # What `run_tasks` returns: it ran some tasks, other threads are still running the last ones, or the call is complete.
@@ -32,6 +32,7 @@ class KernelCall:
     parts: int = 1
     scratch_floats: int = 0  # the scratch memory that each thread needs
     fanout: int = 1  # the call's rows for each token of the batch, such as an MoE's top-k
+    row_mask: int = 0  # the address of an int64 for each row, which is 0 if the row is skipped; or 0 to skip none
 
 
 class KernelGraph:
@@ -51,6 +52,7 @@ class KernelGraph:
             entry[_TASK_ROWS] = call.task_rows
             entry[_PARTS] = call.parts
             entry[_FANOUT] = call.fanout
+            entry[_ROW_MASK] = call.row_mask
 
     def progress(self) -> int:
         """Returns how many tasks have been claimed in the latest run."""
@@ -62,6 +64,22 @@ def reset_counters(table: Ints, num_calls: int) -> None:
     for index in range(num_calls):
         table[index * _ENTRY_WORDS + _CLAIMED] = 0
         table[index * _ENTRY_WORDS + _DONE] = 0
+
+
+@inline
+def _run_task(entry: Ints, row_start: int, row_end: int, part: int, scratch: int) -> None:
+    """Calls the kernel for these rows, or for each run of them that the call's mask leaves."""
+    if entry[_ROW_MASK] == 0:
+        invoke(entry[_KERNEL], entry[_ARGUMENTS], row_start, row_end, part, scratch)
+        return
+
+    mask = words_at(entry[_ROW_MASK])
+    run_start = row_start
+    for row in range(row_start, row_end + 1):
+        if row == row_end or mask[row] == 0:
+            if run_start < row:
+                invoke(entry[_KERNEL], entry[_ARGUMENTS], run_start, row, part, scratch)
+            run_start = row + 1
 
 
 @inline
@@ -86,7 +104,7 @@ def run_tasks(table: Ints, call_index: int, batch_rows: int, num_threads: int, s
     for task in range(begin, end):
         part, row_block = divmod(task, row_blocks)
         row_start = row_block * task_rows
-        invoke(entry[_KERNEL], entry[_ARGUMENTS], row_start, min(rows, row_start + task_rows), part, scratch)
+        _run_task(entry, row_start, min(rows, row_start + task_rows), part, scratch)
     fetch_add(entry + _DONE, end - begin)
     return WORKED
 

@@ -1,7 +1,9 @@
-"""Multi-head latent attention, and the indexer that selects its keys.
+"""Multi-head latent attention in its absorbed form.
 
-An attention task is some heads of one token. It gathers that token's keys in blocks of BLOCK_N, whose boundaries follow
-from the keys' order alone, so prefill and decode compute the same bits.
+A query is one head of one token. A task gathers keys in blocks of BLOCK_N, whose boundaries follow from the keys' order
+alone, so a query's bits do not depend on which others share its task. A sequence of few rows is split into small tasks,
+so that many threads can work on it. In a longer one, a task takes all heads of several tokens, and those tokens share
+each gathered block if they attend to all positions.
 """
 
 from typing import NamedTuple
@@ -10,7 +12,8 @@ import torch
 from torch import Tensor
 
 from pd.backends.base import Batch, TensorPair
-from pd.backends.cpu.jit import Floats, Ints, Pointer, inline, retype
+from pd.backends.cpu.formulas import first_decode_row
+from pd.backends.cpu.jit import Floats, Ints, Pointer, inline, routine
 from pd.backends.cpu.kernel_graph import KernelCall
 from pd.backends.cpu.launcher import CpuKernelLauncher, pointer, with_stride
 from pd.backends.cpu.packing import padded
@@ -24,9 +27,13 @@ from pd.backends.cpu.softmax import (
     write_output,
 )
 from pd.backends.cpu.tiles import TILE_COLUMNS, TILE_ROWS, TRANSPOSED_ROWS, Panels, tile_matmul, transpose
-from pd.backends.cpu.vectors import LANES, fma, load, maximum, splat, store
+from pd.backends.cpu.vectors import LANES, load, store
 
-BLOCK_M = 8 * TILE_ROWS  # the heads of a task
+MIN_LONG_ROWS = 32
+"""A sequence with this many rows in the batch is long, and its rows share the keys that a task loads."""
+
+_SHORT_BLOCK_M = 8 * TILE_ROWS  # the heads of a short sequence's task
+_LONG_BLOCK_M = 16 * TILE_ROWS  # the queries of a long sequence's task, rounded down to whole tokens, but at least one
 
 
 class MLAArgs(NamedTuple):
@@ -42,6 +49,9 @@ class MLAArgs(NamedTuple):
     page_table_stride: int
     positions: Ints
     seq_ids: Ints
+    query_start_loc: Ints
+    prefill_ends: Ints
+    skip_prefill: int
     latents: Floats  # [pages, 1, page_tokens, latent_size]
     rope_keys: Floats  # [pages, 1, page_tokens, rotary_size]
     page_stride: int
@@ -50,6 +60,8 @@ class MLAArgs(NamedTuple):
     rotary_size: int
     padded_size: int  # latent_size + rotary_size, rounded up to whole tiles
     num_heads: int
+    head_blocks: int  # the tasks of a short sequence's token
+    task_tokens: int  # the tokens of a long sequence's task
     scale: float
 
 
@@ -60,7 +72,10 @@ def mla_attention(
     batch: Batch,
     scale: float,
     topk_indices: Tensor | None = None,
+    *,
+    skip_prefill: bool = False,
 ) -> Tensor:
+    """Launches the attention. With `skip_prefill`, the rows of the prefill formula are neither read nor written."""
     q_latent, q_rope = queries
     latents, rope_keys = caches
     _, _, page_tokens, latent_size = latents.shape
@@ -76,6 +91,9 @@ def mla_attention(
         *with_stride(batch.page_table),
         positions=pointer(batch.positions),
         seq_ids=pointer(batch.seq_ids),
+        query_start_loc=pointer(batch.query_start_loc),
+        prefill_ends=pointer(batch.prefill_ends),
+        skip_prefill=int(skip_prefill),
         latents=pointer(latents),
         rope_keys=pointer(rope_keys),
         page_stride=latents.stride(0),
@@ -84,23 +102,25 @@ def mla_attention(
         rotary_size=rope_keys.shape[3],
         padded_size=padded_size,
         num_heads=num_heads,
+        head_blocks=-(-num_heads // _SHORT_BLOCK_M),
+        task_tokens=max(1, _LONG_BLOCK_M // num_heads),
         scale=scale,
     )
     # The KV buffer holds a block twice: as rows of [BLOCK_N, padded size], which are the values, and as panels of keys.
-    scratch = state_floats(BLOCK_M, padded_size) + 2 * BLOCK_N * padded_size
-    head_blocks = -(-num_heads // BLOCK_M)
-    ops.launch(KernelCall(_mla_attention, args, task_rows=1, parts=head_blocks, scratch_floats=scratch), len(out))
+    scratch = state_floats(args.task_tokens * num_heads, padded_size) + 2 * BLOCK_N * padded_size
+    ops.launch(KernelCall(_mla_attention, args, task_rows=1, parts=args.head_blocks, scratch_floats=scratch), len(out))
     return out
 
 
 @inline
-def _to_float32(source: Floats, size: int, target: Floats) -> None:
+def copy_vectors(source: Floats, size: int, target: Floats) -> None:
+    """Copies numbers, and converts them to the target's dtype."""
     for index in range(0, size, LANES):
         store(target + index, load(source + index))
 
 
 @inline
-def _to_panels(rows: Floats, stride: int, num_rows: int, size: int, panels: Floats) -> None:
+def to_panels(rows: Floats, stride: int, num_rows: int, size: int, panels: Floats) -> None:
     """Transposes rows into panels. It rounds `num_rows` up to a multiple of eight, and so may read extra rows."""
     for key in range(0, num_rows, TRANSPOSED_ROWS):
         panel, column = divmod(key, LANES)
@@ -117,167 +137,88 @@ def _gather_keys(args: MLAArgs, row: int, start: int, num_keys: int, keys: Float
         page_index, within_page = divmod(position, args.page_tokens)
         page = pages[page_index] * args.page_stride
         target = keys + key * args.padded_size
-        _to_float32(args.latents + (page + within_page * args.latent_size), args.latent_size, target)
+        copy_vectors(args.latents + (page + within_page * args.latent_size), args.latent_size, target)
         rope_key = args.rope_keys + (page + within_page * args.rotary_size)
-        _to_float32(rope_key, args.rotary_size, target + args.latent_size)
+        copy_vectors(rope_key, args.rotary_size, target + args.latent_size)
 
 
 @inline
-def _attend_block(args: MLAArgs, state: SoftmaxState, num_heads: int, visible: int) -> None:
-    """Scores the gathered block, updates the softmax, and accumulates the block's latents as values."""
+def _attend_block(args: MLAArgs, state: SoftmaxState, num_tokens: int, num_heads: int, first_visible: int) -> None:
+    """Scores the gathered block, updates the softmax, and accumulates the block's latents as values.
+
+    `first_visible` is how many keys the task's first token sees, counted from the block's start.
+    """
+    num_queries = num_tokens * num_heads
+    num_masked = max(0, 1 - first_visible) * num_heads  # queries that see nothing of this block
+    num_keys = min(BLOCK_N, first_visible + num_tokens - 1)
     key_size = args.latent_size + args.rotary_size
     stride = state.stride
     keys = Panels(state.kv_buffer + BLOCK_N * stride, key_size, LANES, key_size * LANES)
-    _to_panels(state.kv_buffer, stride, visible, key_size, keys.data)
+    to_panels(state.kv_buffer, stride, num_keys, key_size, keys.data)
 
-    for head in range(0, num_heads, TILE_ROWS):
-        rows = min(TILE_ROWS, num_heads - head)
-        tile_matmul(rows, state.queries + head * stride, stride, keys, state.scores + head * BLOCK_N, BLOCK_N, False)
-    for head in range(num_heads):
-        update_softmax(state, head, visible)
+    for query in range(num_masked, num_queries, TILE_ROWS):
+        rows = min(TILE_ROWS, num_queries - query)
+        tile_matmul(rows, state.queries + query * stride, stride, keys, state.scores + query * BLOCK_N, BLOCK_N, False)
+    for token in range(max(0, 1 - first_visible), num_tokens):
+        for head in range(num_heads):
+            update_softmax(state, token * num_heads + head, min(BLOCK_N, first_visible + token))
 
     for column in range(0, args.latent_size, TILE_COLUMNS):
-        values = Panels(state.kv_buffer + column, visible, stride, LANES)
-        for head in range(0, num_heads, TILE_ROWS):
-            probs = state.scores + head * BLOCK_N
-            acc = state.acc + (head * stride + column)
-            tile_matmul(min(TILE_ROWS, num_heads - head), probs, BLOCK_N, values, acc, stride, True)
+        values = Panels(state.kv_buffer + column, num_keys, stride, LANES)
+        for query in range(num_masked, num_queries, TILE_ROWS):
+            probs = state.scores + query * BLOCK_N
+            acc = state.acc + (query * stride + column)
+            tile_matmul(min(TILE_ROWS, num_queries - query), probs, BLOCK_N, values, acc, stride, True)
+
+
+@routine
+def _attend(args: MLAArgs, row: int, num_tokens: int, first_head: int, num_heads: int, scratch: Floats) -> None:
+    """Attends for some heads of one token, or of consecutive tokens that each attend to all positions."""
+    state = init_state(scratch, num_tokens * num_heads, args.latent_size, args.padded_size)
+    for query in range(num_tokens * num_heads):
+        token, head = divmod(query, num_heads)
+        q_latent = args.q_latent + ((row + token) * args.q_latent_stride + (first_head + head) * args.latent_size)
+        q_rope = args.q_rope + ((row + token) * args.q_rope_stride + (first_head + head) * args.rotary_size)
+        target = state.queries + query * state.stride
+        copy_scaled(q_latent, args.latent_size, args.scale, target)
+        copy_scaled(q_rope, args.rotary_size, args.scale, target + args.latent_size)
+
+    last_row = row + num_tokens - 1
+    seq_len = args.positions[last_row] + 1
+    num_keys = min(seq_len, args.top_k) if args.top_k else seq_len
+    for start in range(0, num_keys, BLOCK_N):
+        _gather_keys(args, last_row, start, min(BLOCK_N, num_keys - start), state.kv_buffer)
+        _attend_block(args, state, num_tokens, num_heads, num_keys - (num_tokens - 1) - start)
+
+    for query in range(num_tokens * num_heads):
+        token, head = divmod(query, num_heads)
+        out = args.out + ((row + token) * args.out_stride + (first_head + head) * args.latent_size)
+        write_output(state, query, out)
 
 
 def _mla_attention(args_ptr: Pointer[MLAArgs], row: int, row_end: int, head_block: int, scratch: Floats) -> None:
-    """Attends for one token and up to BLOCK_M of its heads."""
-    args = args_ptr[0]
-    first_head = head_block * BLOCK_M
-    num_heads = min(BLOCK_M, args.num_heads - first_head)
-    state = init_state(scratch, num_heads, args.latent_size, args.padded_size)
-    for head in range(num_heads):
-        query = state.queries + head * state.stride
-        q_latent = args.q_latent + (row * args.q_latent_stride + (first_head + head) * args.latent_size)
-        q_rope = args.q_rope + (row * args.q_rope_stride + (first_head + head) * args.rotary_size)
-        copy_scaled(q_latent, args.latent_size, args.scale, query)
-        copy_scaled(q_rope, args.rotary_size, args.scale, query + args.latent_size)
+    """Attends for one block of a short sequence's heads, or for a run of a long sequence's tokens.
 
-    seq_len = args.positions[row] + 1
-    num_keys = min(seq_len, args.top_k) if args.top_k else seq_len
-    for start in range(0, num_keys, BLOCK_N):
-        visible = min(BLOCK_N, num_keys - start)
-        _gather_keys(args, row, start, visible, state.kv_buffer)
-        _attend_block(args, state, num_heads, visible)
-
-    for head in range(num_heads):
-        write_output(state, head, args.out + (row * args.out_stride + (first_head + head) * args.latent_size))
-
-
-class IndexerArgs(NamedTuple):
-    queries: Floats  # [tokens, num_heads * head_size]
-    query_stride: int
-    weights: Floats  # [tokens, num_heads]
-    weight_stride: int
-    keys: Floats  # [pages, 1, page_tokens, head_size]
-    page_stride: int
-    topk_indices: Ints  # [tokens, top_k], the output
-    top_k: int
-    page_table: Ints
-    page_table_stride: int
-    positions: Ints
-    seq_ids: Ints
-    page_tokens: int
-    head_size: int
-    num_heads: int
-
-
-def indexer_topk(
-    ops: CpuKernelLauncher, queries: Tensor, weights: Tensor, keys: Tensor, batch: Batch, top_k: int
-) -> Tensor:
-    _, _, page_tokens, head_size = keys.shape
-    assert page_tokens % TRANSPOSED_ROWS == 0
-    topk_indices = ops.empty(len(queries), top_k, torch.int32)
-    args = IndexerArgs(
-        *with_stride(queries),
-        *with_stride(weights),
-        *with_stride(keys),
-        *with_stride(topk_indices),
-        *with_stride(batch.page_table),
-        positions=pointer(batch.positions),
-        seq_ids=pointer(batch.seq_ids),
-        page_tokens=page_tokens,
-        head_size=head_size,
-        num_heads=weights.shape[1],
-    )
-    # Scratch memory holds a block's keys as panels, one tile of their products, and then a score for each position.
-    scratch = (head_size + TILE_ROWS) * BLOCK_N + padded(batch.page_table.shape[1] * page_tokens)
-    ops.launch(KernelCall(_indexer_topk, args, task_rows=1, scratch_floats=scratch), len(queries))
-    return topk_indices
-
-
-@inline
-def _score_block(args: IndexerArgs, row: int, start: int, num_keys: int, scratch: Floats, scores: Floats) -> None:
-    """Writes `weights @ relu(queries @ key)` for each key of one block."""
-    pages = args.page_table + args.seq_ids[row] * args.page_table_stride
-    head_size = args.head_size
-    for key in range(0, num_keys, TRANSPOSED_ROWS):
-        page_index, within_page = divmod(start + key, args.page_tokens)
-        rows = args.keys + (pages[page_index] * args.page_stride + within_page * head_size)
-        panel, column = divmod(key, LANES)
-        _to_panels(rows, head_size, TRANSPOSED_ROWS, head_size, scratch + (panel * head_size * LANES + column))
-
-    keys = Panels(scratch, head_size, LANES, head_size * LANES)
-    products = scratch + head_size * BLOCK_N  # [TILE_ROWS, BLOCK_N]
-    for key in range(0, BLOCK_N, LANES):
-        store(scores + key, splat(0.0))
-    for first_head in range(0, args.num_heads, TILE_ROWS):
-        num_heads = min(TILE_ROWS, args.num_heads - first_head)
-        queries = args.queries + (row * args.query_stride + first_head * head_size)
-        tile_matmul(num_heads, queries, head_size, keys, products, BLOCK_N, False)
-        for head in range(num_heads):
-            weight = splat(args.weights[row * args.weight_stride + first_head + head])
-            for key in range(0, BLOCK_N, LANES):
-                relu = maximum(load(products + (head * BLOCK_N + key)), splat(0.0))
-                store(scores + key, fma(weight, relu, load(scores + key)))
-
-
-@inline
-def _count_at_least(values: Ints, length: int, threshold: int) -> int:
-    count = 0
-    for index in range(length):
-        count += values[index] >= threshold
-    return count
-
-
-@inline
-def _select_topk(score_bits: Ints, length: int, topk_indices: Ints, top_k: int) -> None:
-    """Writes the positions of the `top_k` highest scores in ascending order, without a sort.
-
-    The scores' bits are overwritten with integers that order as the floats do. Bisection then finds the lowest of
-    them that is kept.
+    It is called for each row and block of heads. A long sequence's runs are dealt out among the blocks in turn, and the
+    call returns at once unless its row starts such a run.
     """
-    for index in range(length):
-        score_bits[index] ^= (score_bits[index] >> 31) & 0x7FFFFFFF
-    threshold = -(2**31)
-    for bit in range(31, -1, -1):
-        if _count_at_least(score_bits, length, threshold + (1 << bit)) >= top_k:
-            threshold += 1 << bit
-
-    ties_left = top_k - _count_at_least(score_bits, length, threshold + 1)
-    num_kept = 0
-    for position in range(length):
-        ties_left -= score_bits[position] == threshold
-        if score_bits[position] > threshold or (score_bits[position] == threshold and ties_left >= 0):
-            topk_indices[num_kept] = position
-            num_kept += 1
-
-
-def _indexer_topk(args_ptr: Pointer[IndexerArgs], row: int, row_end: int, part: int, scratch: Floats) -> None:
-    """Selects one token's positions. A token that sees no more than `top_k` keeps them all."""
     args = args_ptr[0]
-    seq_len = args.positions[row] + 1
-    topk_indices = args.topk_indices + row * args.top_k
-    if seq_len <= args.top_k:
-        for position in range(seq_len):
-            topk_indices[position] = position
+    seq = args.seq_ids[row]
+    first_row = first_decode_row(args, seq) if args.skip_prefill else args.query_start_loc[seq]
+    end_row = args.query_start_loc[seq + 1]
+    if row < first_row:
+        return
+    if end_row - first_row < MIN_LONG_ROWS:
+        first_head = head_block * _SHORT_BLOCK_M
+        _attend(args, row, 1, first_head, min(_SHORT_BLOCK_M, args.num_heads - first_head), scratch)
         return
 
-    scores = scratch + (args.head_size + TILE_ROWS) * BLOCK_N
-    for start in range(0, seq_len, BLOCK_N):
-        _score_block(args, row, start, min(BLOCK_N, seq_len - start), scratch, scores + start)
-    _select_topk(retype(scores, topk_indices), seq_len, topk_indices, args.top_k)
+    run, within_run = divmod(row - first_row, args.task_tokens)
+    if within_run != 0 or run % args.head_blocks != head_block:
+        return
+    num_tokens = min(args.task_tokens, end_row - row)
+    # A token that sees no more than `top_k` positions attends to them all.
+    num_sharing = max(1, min(num_tokens, args.top_k - args.positions[row])) if args.top_k else num_tokens
+    _attend(args, row, num_sharing, 0, args.num_heads, scratch)
+    for token in range(num_sharing, num_tokens):
+        _attend(args, row + token, 1, 0, args.num_heads, scratch)

@@ -9,7 +9,12 @@ import torch
 from torch.testing import assert_close
 
 from pd.backends.base import MLAWeights
+from pd.backends.cpu import dense_mla
+from pd.backends.cpu.backend import CpuBackend
 from pd.backends.cpu.isa import Isa
+from pd.backends.reference import ReferenceBackend
+from pd.runtime.cpu_sharing import CoreAllocation
+from tests.pd.backends.variants import CPU, on
 from tests.support.batches import activations, caches, ragged
 
 SPANS = (0, 1), (63, 66), (0, 75), (200, 201), (127, 140)
@@ -65,6 +70,24 @@ def test_prefill_and_decode_agree_bit_for_bit(ops, variant, cache_dtype):
     first, last = variant.afford((0, 150), interpreted=(68, 73))
     singles = [attend(position, position + 1) for position in range(first, last)]
     assert torch.equal(torch.cat(singles), attend(first, last))
+
+
+@on(CPU[:1])
+@pytest.mark.parametrize("heads", [5, 40, 100])
+@pytest.mark.parametrize("top_k", [None, 70])
+def test_tokens_that_share_a_task_get_the_bits_that_they_get_alone(ops, heads, top_k):
+    """The rows cross the border of a block of keys, and the position from which the indexer selects."""
+    whole = ragged((50, 95))
+    planes = caches(whole, 1, 32, torch.float32, 16)
+    q_latent, q_rope = torch.randn(95, heads * 32), torch.randn(95, heads * 16)
+
+    def attend(start, end):
+        batch = replace(ragged((start, end)), page_table=whole.page_table)
+        queries = q_latent[start:end], q_rope[start:end]
+        topk_indices = top_k and ops.indexer_topk(queries[1], q_latent[start:end, :heads], planes[1], batch, top_k)
+        return ops.mla_attention(queries, planes, batch, 0.2, topk_indices)
+
+    assert torch.equal(torch.cat([attend(position, position + 1) for position in range(50, 95)]), attend(50, 95))
 
 
 class DenseLayer:
@@ -131,3 +154,41 @@ def test_other_sequences_change_no_bit_of_dense_mla(ops, variant, cache_dtype):
         alone = replace(ragged(span, prefill_ends=[prefill_end]), page_table=batch.page_table[seq : seq + 1])
         one_by_one.append(layer.attend(ops, planes, alone, int(batch.query_start_loc[seq])))
     assert torch.equal(torch.cat(one_by_one), layer.attend(ops, planes, batch))
+
+
+@on(CPU[:1])
+def test_a_tasks_border_changes_no_bit_of_dense_mla(ops, monkeypatch):
+    batch = ragged(*MIXED, prefill_ends=list(MIXED.values()))
+    planes = caches(batch, 1, 32, torch.float32, 16)
+    layer = DenseLayer(len(batch.positions))
+    in_one_task = layer.attend(ops, planes, batch)
+    monkeypatch.setattr(dense_mla, "BLOCK_M", 20)
+    assert torch.equal(layer.attend(ops, planes, batch), in_one_task)
+
+
+@on(CPU)
+def test_a_captured_graph_takes_the_formulas_from_each_batch(ops, cache_dtype):
+    batch = ragged((0, 50), (20, 30))
+    planes = caches(batch, 1, 32, cache_dtype, 16)
+    layer = DenseLayer(60)
+    weights = layer.load(ops)
+    replay = ops.capture(lambda rows: ops.dense_mla_attention(layer.queries, planes, weights, batch, layer.scale), 60)
+    for rows, prefill_ends in ((60, [49, 0]), (60, [5, 25]), (50, [0, 0]), (50, [50, 0])):
+        batch.prefill_ends[:] = torch.tensor(prefill_ends)
+        assert torch.equal(replay(rows), layer.attend(ops, planes, batch.first_rows(rows)))
+
+
+@pytest.mark.parametrize(("latent", "size"), [(32, 16), (1024, 80)])
+def test_dense_mla_with_int8_weights(cache, tmp_path, latent, size):
+    """The weights are plus or minus one number, which int8 holds exactly. The first head's make the largest sums."""
+    torch.manual_seed(0)
+    ops = CpuBackend(torch.bfloat16, Isa.PORTABLE, CoreAllocation(3), cache, tmp_path, int8=True)
+    batch = ragged(*MIXED, prefill_ends=list(MIXED.values()))
+    planes = caches(batch, 1, latent, torch.bfloat16, 16)
+    layer = DenseLayer(len(batch.positions), heads=2, latent=latent, nope=size, value=size)
+    layer.w_k = layer.w_k.sign() / latent**0.5
+    layer.w_v = layer.w_v.sign() / latent**0.5
+    layer.w_v[0] = 1 / latent
+    planes[0][batch.page_table[1, 0], 0, 0] = 1
+    theirs = layer.attend(ReferenceBackend(torch.float32), planes, batch)
+    assert_close(layer.attend(ops, planes, batch), theirs, atol=2e-3, rtol=1e-3)
