@@ -5,6 +5,7 @@ dimension. For each column, a line holds one float32, or two bfloat16 or four by
 Every output is one chain of multiply-adds in that order, so it has the same bits in a tile of any shape.
 """
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from llvmlite import ir
@@ -35,6 +36,7 @@ from pd.backends.cpu.vectors import (
     emit_shuffle,
     emit_splat,
     emit_store,
+    emit_to_bfloat16,
     lowered,
 )
 
@@ -86,6 +88,16 @@ def emit_dot(builder: Any, left: Any, right: Any, addend: Any) -> Any:
     return addend
 
 
+def emit_to_pairs(builder: Any, first: Any, second: Any) -> Any:
+    """Rounds two vectors to 32 bfloat16, in their order. They must hold no subnormal, which the instruction flushes."""
+    if has_bfloat16_dot():
+        halves = emit_call(builder, "llvm.x86.avx512bf16.cvtne2ps2bf16.512", _PAIRS, second, first)
+        return builder.bitcast(halves, WORDS)
+
+    halves = emit_to_bfloat16(builder, first), emit_to_bfloat16(builder, second)
+    return builder.bitcast(emit_shuffle(builder, *halves, list(range(2 * LANES))), WORDS)
+
+
 def _emit_int16_dot(builder: Any, left: Any, right: Any, addend: Any) -> Any:
     """Emits a dot product of int16 pairs, into lanes that hold int32. Without VNNI, LLVM picks the instructions."""
     if has_integer_dot():
@@ -104,6 +116,24 @@ def _emit_register_barrier(builder: Any, value: Any) -> Any:
     if not has_wide_vectors():
         return value
     return builder.asm(ir.FunctionType(FLOATS, [FLOATS]), "", "=v,0,~{memory}", [value], side_effect=True)
+
+
+def emit_outer_product(
+    builder: Any, accs: list[Any], scalars: list[Any], vectors: Sequence[Any], multiply_add: Any
+) -> None:
+    """Adds the outer product of the scalars at these addresses and the vectors to the accumulators."""
+    for row, address in enumerate(scalars):
+        splat = emit_splat(builder, emit_load(builder, address, vectors[0].type.element))
+        for vector, acc in zip(vectors, accs[row * len(vectors) :], strict=False):
+            updated = multiply_add(builder, splat, vector, builder.load(acc))
+            builder.store(_emit_register_barrier(builder, updated), acc)
+
+
+def panels_per_pass(rows: int) -> int:
+    """Returns how many of a tile's four panels the registers can hold the sums of at once."""
+    # A pass holds an accumulator for each row and panel, and a line of each panel unless there is only one row.
+    fits = [width for width in (2, 4) if (rows + 1) * width <= vector_registers() - 1 or rows == 1]
+    return max(fits, default=1)
 
 
 class _MatmulEmitter:
@@ -128,9 +158,7 @@ class _MatmulEmitter:
 
     def emit(self, rows: int, step: Any) -> None:
         """Emits the product for this many rows, in as few passes over the four panels as the registers allow."""
-        # A pass holds an accumulator for each row and panel, and a line of each panel unless there is only one row.
-        fits = [width for width in (2, 4) if (rows + 1) * width <= vector_registers() - 1 or rows == 1]
-        width = max(fits, default=1)
+        width = panels_per_pass(rows)
         with cgutils.for_range_slice(self.builder, _INDEX(0), _INDEX(TILE_PANELS), _INDEX(width)) as (first, _):
             self.emit_pass(rows, [self.builder.add(first, _INDEX(index)) for index in range(width)], step)
 
@@ -164,19 +192,11 @@ class _MatmulEmitter:
         for target, acc in zip(targets, accs, strict=True):
             emit_store(builder, target, builder.load(acc))
 
-    def emit_outer_product(self, accs: list[Any], scalars: list[Any], vectors: list[Any], multiply_add: Any) -> None:
-        """Adds the outer product of the scalars at these addresses and the vectors to the accumulators."""
-        builder = self.builder
-        for row, address in enumerate(scalars):
-            splat = emit_splat(builder, emit_load(builder, address, vectors[0].type.element))
-            for vector, acc in zip(vectors, accs[row * len(vectors) :], strict=False):
-                updated = multiply_add(builder, splat, vector, builder.load(acc))
-                builder.store(_emit_register_barrier(builder, updated), acc)
-
     def step_float32(self, sources: list[Any], index: Any, lines: list[Any], accs: list[Any]) -> None:
         """Multiplies float32 inputs by a line that has one element for each column."""
         vectors = [emit_load_as_float32(self.builder, line, self.dtype) for line in lines]
-        self.emit_outer_product(accs, [self.address(source, (index, 1)) for source in sources], vectors, emit_fma)
+        scalars = [self.address(source, (index, 1)) for source in sources]
+        emit_outer_product(self.builder, accs, scalars, vectors, emit_fma)
 
     def step_widened(self, sources: list[Any], index: Any, lines: list[Any], accs: list[Any]) -> None:
         """Multiplies float32 inputs by a line of bfloat16 or FP8, which is widened to float32."""
@@ -189,14 +209,15 @@ class _MatmulEmitter:
             else:
                 vectors = [emit_half(builder, each, part) for each in words]
             scalars = [self.address(source, (index, parts), (part, 1)) for source in sources]
-            self.emit_outer_product(accs, scalars, vectors, emit_fma)
+            emit_outer_product(self.builder, accs, scalars, vectors, emit_fma)
             # An empty instruction that loads cannot cross. LLVM would hoist them, and run out of AVX2's registers.
             builder.asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], side_effect=True)
 
     def step_bfloat16_dot(self, sources: list[Any], index: Any, lines: list[Any], accs: list[Any]) -> None:
         """Multiplies bfloat16 inputs by a line of bfloat16, a pair at a time."""
         vectors = [emit_load(self.builder, line, WORDS) for line in lines]
-        self.emit_outer_product(accs, [self.address(source, (index, 2)) for source in sources], vectors, emit_dot)
+        scalars = [self.address(source, (index, 2)) for source in sources]
+        emit_outer_product(self.builder, accs, scalars, vectors, emit_dot)
 
     def step_int8(self, sources: list[Any], index: Any, lines: list[Any], accs: list[Any]) -> None:
         """Multiplies int16 inputs by a line of int8: first each column's even bytes, and then its odd ones."""
@@ -207,7 +228,7 @@ class _MatmulEmitter:
             halves = [builder.ashr(each if half else builder.shl(each, eight), eight) for each in pairs]
             vectors = [builder.bitcast(each, WORDS) for each in halves]
             scalars = [self.address(source, (index, 4), (half, 2)) for source in sources]
-            self.emit_outer_product(accs, scalars, vectors, _emit_int16_dot)
+            emit_outer_product(self.builder, accs, scalars, vectors, _emit_int16_dot)
 
 
 @primitive

@@ -35,7 +35,7 @@ class _VectorType(types.Type):  # type: ignore[misc]
     pass
 
 
-_VECTOR = _VectorType("float32x16")
+VECTOR = _VectorType("float32x16")
 register_model(_VectorType)(lambda manager, kind: models.PrimitiveModel(manager, kind, FLOATS))
 define_operator(operator.add, (_VectorType, _VectorType), ir.IRBuilder.fadd)
 define_operator(operator.sub, (_VectorType, _VectorType), ir.IRBuilder.fsub)
@@ -116,7 +116,7 @@ def _words(value: int) -> Any:
     return WORDS([value] * LANES)
 
 
-def _emit_to_bfloat16(builder: Any, vector: Any) -> Any:
+def emit_to_bfloat16(builder: Any, vector: Any) -> Any:
     """Rounds to the nearest bfloat16, ties to even."""
     bits = builder.bitcast(vector, WORDS)
     odd = builder.and_(builder.lshr(bits, _words(16)), _words(1))
@@ -173,18 +173,18 @@ def lowered(signature: Any, emit: Callable[..., Any]) -> tuple[Any, Callable[...
 @primitive
 def load(typing: Any, source: Any) -> Any:
     """Loads a vector from float32, bfloat16, FP8 or int8 memory."""
-    return lowered(_VECTOR(source), lambda builder, address: emit_load_as_float32(builder, address, source.dtype))
+    return lowered(VECTOR(source), lambda builder, address: emit_load_as_float32(builder, address, source.dtype))
 
 
 @primitive
 def store(typing: Any, target: Any, vector: Any) -> Any:
     """Stores a vector to float32, bfloat16 or FP8 memory, and rounds it if need be."""
-    narrow = {types.uint16: _emit_to_bfloat16, types.uint8: _emit_to_float8}.get(target.dtype)
+    narrow = {types.uint16: emit_to_bfloat16, types.uint8: _emit_to_float8}.get(target.dtype)
 
     def emit(builder: Any, address: Any, value: Any) -> None:
         emit_store(builder, address, narrow(builder, value) if narrow else value)
 
-    return lowered(types.void(target, _VECTOR), emit)
+    return lowered(types.void(target, VECTOR), emit)
 
 
 @primitive
@@ -200,13 +200,13 @@ def store_int16(typing: Any, target: Any, vector: Any) -> Any:
         order = [first + within for first in range(0, LANES, 4) for within in (0, 2, 1, 3)]
         emit_store(builder, address, emit_shuffle(builder, halves, halves, order))
 
-    return lowered(types.void(target, _VECTOR), emit)
+    return lowered(types.void(target, VECTOR), emit)
 
 
 @primitive
 def from_integers(typing: Any, vector: Any) -> Any:
     """Converts lanes that were loaded as floats, but hold int32, to float32."""
-    return lowered(_VECTOR(_VECTOR), lambda builder, lanes: builder.sitofp(builder.bitcast(lanes, WORDS), FLOATS))
+    return lowered(VECTOR(VECTOR), lambda builder, lanes: builder.sitofp(builder.bitcast(lanes, WORDS), FLOATS))
 
 
 @primitive
@@ -217,25 +217,25 @@ def prefetch(typing: Any, source: Any) -> Any:
 @primitive
 def splat(typing: Any, scalar: Any) -> Any:
     """Returns a vector with this value in every lane."""
-    return lowered(_VECTOR(types.float32), emit_splat)
+    return lowered(VECTOR(types.float32), emit_splat)
 
 
 @primitive
 def lane_indices(typing: Any) -> Any:
     """Returns the vector 0, 1, ..., 15."""
-    return lowered(_VECTOR(), lambda builder: FLOATS([float(lane) for lane in range(LANES)]))
+    return lowered(VECTOR(), lambda builder: FLOATS([float(lane) for lane in range(LANES)]))
 
 
 @primitive
 def fma(typing: Any, left: Any, right: Any, addend: Any) -> Any:
     """Returns `left * right + addend`, rounded once."""
-    return lowered(_VECTOR(_VECTOR, _VECTOR, _VECTOR), emit_fma)
+    return lowered(VECTOR(VECTOR, VECTOR, VECTOR), emit_fma)
 
 
 @primitive
 def maximum(typing: Any, left: Any, right: Any) -> Any:
     """Returns the larger value in each lane, or `right` where either is not a number."""
-    return lowered(_VECTOR(_VECTOR, _VECTOR), _emit_maximum)
+    return lowered(VECTOR(VECTOR, VECTOR), _emit_maximum)
 
 
 @primitive
@@ -245,17 +245,28 @@ def where_less(typing: Any, left: Any, right: Any, then: Any, otherwise: Any) ->
     def emit(builder: Any, left: Any, right: Any, then: Any, otherwise: Any) -> Any:
         return builder.select(builder.fcmp_ordered("<", left, right), then, otherwise)
 
-    return lowered(_VECTOR(_VECTOR, _VECTOR, _VECTOR, _VECTOR), emit)
+    return lowered(VECTOR(VECTOR, VECTOR, VECTOR, VECTOR), emit)
+
+
+@primitive
+def any_less(typing: Any, left: Any, right: Any) -> Any:
+    """Returns whether `left < right` in any lane."""
+
+    def emit(builder: Any, left: Any, right: Any) -> Any:
+        mask = builder.bitcast(builder.fcmp_ordered("<", left, right), ir.IntType(LANES))
+        return builder.icmp_unsigned("!=", mask, mask.type(0))
+
+    return lowered(types.boolean(VECTOR, VECTOR), emit)
 
 
 @primitive
 def reduce_sum(typing: Any, vector: Any) -> Any:
-    return lowered(types.float32(_VECTOR), lambda builder, lanes: _emit_reduce(builder, lanes, ir.IRBuilder.fadd))
+    return lowered(types.float32(VECTOR), lambda builder, lanes: _emit_reduce(builder, lanes, ir.IRBuilder.fadd))
 
 
 @primitive
 def reduce_max(typing: Any, vector: Any) -> Any:
-    return lowered(types.float32(_VECTOR), lambda builder, lanes: _emit_reduce(builder, lanes, _emit_maximum))
+    return lowered(types.float32(VECTOR), lambda builder, lanes: _emit_reduce(builder, lanes, _emit_maximum))
 
 
 @primitive
@@ -263,7 +274,7 @@ def _low_bits_as_exponent(typing: Any, vector: Any) -> Any:
     def emit(builder: Any, lanes: Any) -> Any:
         return builder.bitcast(builder.shl(builder.bitcast(lanes, WORDS), _words(23)), FLOATS)
 
-    return lowered(_VECTOR(_VECTOR), emit)
+    return lowered(VECTOR(VECTOR), emit)
 
 
 @inline
@@ -299,5 +310,21 @@ def small_exp(power: Vector) -> Vector:
     series = fma(series, remainder, splat(1 / 6))
     series = fma(series, remainder, splat(1 / 2))
     series = fma(series, remainder, splat(1.0))
+    series = fma(series, remainder, splat(1.0))
+    return where_less(power, splat(-80.0), splat(0.0), series * _low_bits_as_exponent(biased))
+
+
+@inline
+def softmax_exp(power: Vector) -> Vector:
+    """Returns what `small_exp` does in fewer instructions, with a relative error of at most 2e-7 + 2e-8 * |power|."""
+    rounder = splat(2.0**23 + 127)
+    biased = fma(power, splat(LOG2_E), rounder)
+    remainder = fma(power, splat(LOG2_E), rounder - biased)
+
+    # The polynomial with the least relative error against 2**remainder, from -0.5 to 0.5.
+    series = fma(splat(0.00132647272), remainder, splat(0.00967151281))
+    series = fma(series, remainder, splat(0.0555073374))
+    series = fma(series, remainder, splat(0.240222421))
+    series = fma(series, remainder, splat(0.693146978))
     series = fma(series, remainder, splat(1.0))
     return where_less(power, splat(-80.0), splat(0.0), series * _low_bits_as_exponent(biased))
