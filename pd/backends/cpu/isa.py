@@ -23,6 +23,10 @@ def _features() -> frozenset[str]:
     return frozenset(name[1:] for name in features.split(",") if name.startswith("+"))
 
 
+def _is_amd() -> bool:
+    return "sse4a" in _features()  # Only AMD has it.
+
+
 def has_bfloat16_dot() -> bool:
     return "avx512bf16" in _features()
 
@@ -39,7 +43,12 @@ def has_wide_vectors() -> bool:
 
 def prefers_non_temporal_prefetch() -> bool:
     """Returns whether data that is read once should bypass the caches. That gains a tenth on AMD's Zen 2."""
-    return "sse4a" in _features()  # Only AMD has it.
+    return _is_amd()
+
+
+def widening_delays_multiplies() -> bool:
+    """Returns whether converting bfloat16 to float32 takes turns with the multiply-adds, as with Intel's AVX-512."""
+    return has_wide_vectors() and not _is_amd()
 
 
 def best_isa() -> Isa:

@@ -6,16 +6,23 @@ import torch
 from torch import Tensor
 
 from pd.backends.base import LinearWeight
-from pd.backends.cpu.jit import Floats, Ints, Kernel, Pointer, inline
+from pd.backends.cpu.isa import widening_delays_multiplies
+from pd.backends.cpu.jit import Floats, Ints, Kernel, Pointer, inline, retype
 from pd.backends.cpu.kernel_graph import KernelCall
 from pd.backends.cpu.launcher import CpuKernelLauncher, pointer, require_whole_vectors, with_stride
+from pd.backends.cpu.packed_tiles import Rows, packed_matmul, widen_line
 from pd.backends.cpu.packing import padded
 from pd.backends.cpu.rowwise import quantize_rows, to_bfloat16
 from pd.backends.cpu.tiles import TILE_COLUMNS, TILE_PANELS, TILE_ROWS, Panels, tile_matmul
 from pd.backends.cpu.vectors import LANES, from_integers, load, silu, store
 
 BLOCK_M = 22 * TILE_ROWS
-_SCRATCH_FLOATS = TILE_ROWS * TILE_COLUMNS
+BLOCK_K = 768  # the inputs whose weights are widened at once, which stay in the L2 cache
+MIN_WIDENED_ROWS = 6 * TILE_ROWS  # Fewer rows do not repay a float32 copy of the weights.
+
+# Scratch memory holds a tile of the output, and then the widened weights.
+_WIDENED_OFFSET = BLOCK_M * TILE_COLUMNS
+_SCRATCH_FLOATS = _WIDENED_OFFSET + BLOCK_K * TILE_COLUMNS
 
 
 class LinearArgs(NamedTuple):
@@ -39,6 +46,7 @@ class LinearArgs(NamedTuple):
     line_size: int
     out_features: int
     in_features: int
+    may_widen: int  # whether a task with many rows converts its bfloat16 weights to float32 once for all of them
     is_int8: int
     x_scales: Floats  # [rows, 16], each row's scale in every lane
     scales: Floats  # [stack, num_tiles * 64]
@@ -97,6 +105,7 @@ def _launch(
     elif ops.uses_bfloat16_dot and weight.data.dtype is torch.bfloat16:
         x = to_bfloat16(ops, x)
 
+    needs_widening = weight.data.dtype is torch.bfloat16 and x.dtype is torch.float32
     _, _, num_tiles, lines, *_ = weight.data.shape
     args = LinearArgs(
         *with_stride(x),
@@ -111,6 +120,7 @@ def _launch(
         line_size=weight.data.stride(3),
         out_features=weight.out_features,
         in_features=weight.in_features,
+        may_widen=int(needs_widening and widening_delays_multiplies()),
         is_int8=int(x_scales is not None),
         x_scales=pointer(x_scales),
         scales=pointer(weight.scales),
@@ -123,7 +133,7 @@ def _launch(
 
 
 class _OutputTile(NamedTuple):
-    """Up to TILE_ROWS rows and 64 columns of the product with one matrix of the stack."""
+    """Some rows and 64 columns of the product with one matrix of the stack."""
 
     first_row: int
     rows: int
@@ -133,15 +143,43 @@ class _OutputTile(NamedTuple):
 
 
 @inline
+def _tile_rows(args: LinearArgs, task_rows: int) -> int:
+    """Returns how many of a task's rows make one _OutputTile. More than TILE_ROWS share widened weights."""
+    return task_rows if args.may_widen and task_rows >= MIN_WIDENED_ROWS else TILE_ROWS
+
+
+@inline
+def _multiply_widened(args: LinearArgs, x: Floats, rows: int, weights: Floats, out: Rows, widened: Floats) -> None:
+    """Multiplies by a float32 copy of BLOCK_K inputs' weights at a time, and prefetches the weights after those."""
+    for start in range(0, args.in_features, BLOCK_K):
+        count = min(BLOCK_K, args.in_features - start)
+        for index in range(0, count, 2):
+            for panel in range(TILE_PANELS):
+                line = weights + (panel * args.panel_stride + (start + index) * LANES)
+                widen_line(line, widened + (index * TILE_COLUMNS + panel * LANES))
+
+        for row in range(0, rows, TILE_ROWS):
+            source = Rows(x + (row * args.x_stride + start), args.x_stride)
+            target = Rows(out.data + row * out.stride, out.stride)
+            panel = min(row // TILE_ROWS, TILE_PANELS - 1)
+            upcoming = weights + (panel * args.panel_stride + (start + count) * LANES)
+            packed_matmul(min(TILE_ROWS, rows - row), source, widened, count, target, start > 0, upcoming)
+
+
+@inline
 def _compute_tile(
-    args: LinearArgs, weights: Floats, scales: Floats, tile: _OutputTile, out: Floats, stride: int
+    args: LinearArgs, weights: Floats, scales: Floats, tile: _OutputTile, out: Floats, stride: int, scratch: Floats
 ) -> None:
     """Writes one tile of `x @ weights.T` to `out`, and dequantizes it if the weights are int8."""
     start = tile.stack_index * TILE_PANELS * args.panel_stride + tile.column_tile * args.lines * args.line_size
-    panels = Panels(weights + start, args.lines, args.line_size, args.panel_stride)
     x = args.x + (tile.first_row * args.x_stride + tile.first_input)
-    tile_matmul(tile.rows, x, args.x_stride, panels, out, stride, False)
+    if tile.rows > TILE_ROWS:  # Then `x` is float32, but this branch is compiled for every dtype.
+        widened = scratch + _WIDENED_OFFSET
+        _multiply_widened(args, retype(x, scratch), tile.rows, weights + start, Rows(out, stride), widened)
+        return
 
+    panels = Panels(weights + start, args.lines, args.line_size, args.panel_stride)
+    tile_matmul(tile.rows, x, args.x_stride, panels, out, stride, False)
     if args.is_int8:
         tile_scales = scales + (tile.stack_index * args.num_tiles + tile.column_tile) * TILE_COLUMNS
         for index in range(tile.rows):
@@ -164,10 +202,11 @@ def _linear(args_ptr: Pointer[LinearArgs], row_start: int, row_end: int, column_
     args = args_ptr[0]
     row_end, stack_index = _task_extent(args, row_start, row_end)
     first_column = column_tile * TILE_COLUMNS
-    for row in range(row_start, row_end, TILE_ROWS):
-        tile = _OutputTile(row, min(TILE_ROWS, row_end - row), stack_index, column_tile, 0)
+    tile_rows = _tile_rows(args, row_end - row_start)
+    for row in range(row_start, row_end, tile_rows):
+        tile = _OutputTile(row, min(tile_rows, row_end - row), stack_index, column_tile, 0)
         out = args.out + (row * args.out_stride + first_column)
-        _compute_tile(args, args.weights, args.scales, tile, out, args.out_stride)
+        _compute_tile(args, args.weights, args.scales, tile, out, args.out_stride, scratch)
 
         for index in range(tile.rows):
             residual = args.residual + ((row + index) * args.residual_stride + first_column)
@@ -182,11 +221,12 @@ def _swiglu_linear(
     """Computes the gate's tile into scratch memory and the tile of `up` into the output, and then combines them."""
     args = args_ptr[0]
     row_end, stack_index = _task_extent(args, row_start, row_end)
-    for row in range(row_start, row_end, TILE_ROWS):
-        tile = _OutputTile(row, min(TILE_ROWS, row_end - row), stack_index, column_tile, 0)
+    tile_rows = _tile_rows(args, row_end - row_start)
+    for row in range(row_start, row_end, tile_rows):
+        tile = _OutputTile(row, min(tile_rows, row_end - row), stack_index, column_tile, 0)
         out = args.out + (row * args.out_stride + column_tile * TILE_COLUMNS)
-        _compute_tile(args, args.weights, args.scales, tile, scratch, TILE_COLUMNS)
-        _compute_tile(args, args.up_weights, args.up_scales, tile, out, args.out_stride)
+        _compute_tile(args, args.weights, args.scales, tile, scratch, TILE_COLUMNS, scratch)
+        _compute_tile(args, args.up_weights, args.up_scales, tile, out, args.out_stride, scratch)
 
         for index in range(tile.rows):
             for column in range(0, TILE_COLUMNS, LANES):
@@ -199,9 +239,10 @@ def _batched_linear(args_ptr: Pointer[LinearArgs], row_start: int, row_end: int,
     args = args_ptr[0]
     head, column_tile = divmod(part, args.num_tiles)
     first_column = column_tile * TILE_COLUMNS
-    for row in range(row_start, row_end, TILE_ROWS):
-        tile = _OutputTile(row, min(TILE_ROWS, row_end - row), head, column_tile, head * args.in_features)
-        _compute_tile(args, args.weights, args.scales, tile, scratch, TILE_COLUMNS)
+    tile_rows = _tile_rows(args, row_end - row_start)
+    for row in range(row_start, row_end, tile_rows):
+        tile = _OutputTile(row, min(tile_rows, row_end - row), head, column_tile, head * args.in_features)
+        _compute_tile(args, args.weights, args.scales, tile, scratch, TILE_COLUMNS, scratch)
 
         for index in range(tile.rows):
             out = args.out + ((row + index) * args.out_stride + head * args.out_features + first_column)
