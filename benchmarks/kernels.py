@@ -13,7 +13,8 @@ from pd.core.sequence import Sequence
 from pd.models.llama import LlamaConfig
 from wire.messages import AttemptId, SamplingParams
 
-PREFILL_TOKENS = 512
+DECODE_PROMPTS = 32, 512, 2048
+PREFILL_PROMPTS = 512, 2048
 PREFILL_ROUNDS = 7
 DECODE_ROUNDS = 8
 STEPS_IN_A_ROUND = 8
@@ -37,10 +38,15 @@ def prefill_flop(config: LlamaConfig, tokens: int) -> int:
     return 2 * (layers * tokens + attention * tokens * (tokens + 1) // 2 + table)
 
 
-def measure_decode(engine: Engine, weights: int, prompts: tuple[int, ...], rng: random.Random) -> None:
-    """Times decode steps after prompts of each length, against one read of as many bytes as the weights have."""
-    read = fastest_read(2 * weights)
+def measure_decode(
+    engine: Engine, weights: int, prompts: tuple[int, ...], rng: random.Random, kv_per_token: int = 0
+) -> None:
+    """Times decode steps after prompts of each length, against one read of as many bytes as a step must read.
+
+    `weights` and `kv_per_token` count bfloat16 numbers.
+    """
     for prompt_tokens in prompts:
+        read = fastest_read(2 * (weights + kv_per_token * prompt_tokens))
         sequence = start(engine, prompt_tokens, rng)
         reads, steps = [], []
         for _ in range(DECODE_ROUNDS):
@@ -49,22 +55,23 @@ def measure_decode(engine: Engine, weights: int, prompts: tuple[int, ...], rng: 
         engine.abort(sequence)
 
         ratio = median(steps) / median(reads)
-        figures = f"{median(steps) * 1e3:.1f} ms; reading the weights {median(reads) * 1e3:.1f} ms; {ratio:.2f}x"
+        limit = f"reading the weights{' and KV' if kv_per_token else ''} {median(reads) * 1e3:.1f} ms"
+        figures = f"{median(steps) * 1e3:.1f} ms; {limit}; {ratio:.2f}x"
         print_result(f"decode step after a prompt of {prompt_tokens}", figures, "1.3x", ratio <= 1.3)
 
 
-def measure_prefill(engine: Engine, config: LlamaConfig, rng: random.Random) -> None:
+def measure_prefill(engine: Engine, config: LlamaConfig, prompt_tokens: int, rng: random.Random) -> None:
     """Times a prefill against the core's peak rate of multiply-adds."""
     multiply, multiply_flop = peak_multiply(best_isa())
     peaks, prefills = [], []
     for _ in range(PREFILL_ROUNDS):
         peaks.append(multiply_flop / seconds(multiply))
-        prefills.append(seconds(lambda: engine.abort(start(engine, PREFILL_TOKENS, rng))))
+        prefills.append(seconds(lambda: engine.abort(start(engine, prompt_tokens, rng))))
 
-    rate = prefill_flop(config, PREFILL_TOKENS) / median(prefills)
+    rate = prefill_flop(config, prompt_tokens) / median(prefills)
     share = rate / max(peaks)
     figures = f"{median(prefills) * 1e3:.0f} ms; {rate / 1e9:.0f} of {max(peaks) / 1e9:.0f} GFLOP/s; {share:.0%}"
-    print_result(f"prefill of {PREFILL_TOKENS} tokens", figures, "60%", share >= 0.6)
+    print_result(f"prefill of {prompt_tokens} tokens", figures, "60%", share >= 0.6)
 
 
 def main() -> None:
@@ -74,8 +81,10 @@ def main() -> None:
 
     print_machine()
     rng = random.Random(0)
-    measure_decode(engine, config.count_weights().parameters, (32, 512, 2048), rng)
-    measure_prefill(engine, config, rng)
+    kv_per_token = 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim
+    measure_decode(engine, config.count_weights().parameters, DECODE_PROMPTS, rng, kv_per_token)
+    for prompt_tokens in PREFILL_PROMPTS:
+        measure_prefill(engine, config, prompt_tokens, rng)
 
 
 if __name__ == "__main__":
