@@ -1,7 +1,7 @@
 """The cuda backend: batch-invariant Triton kernels for NVIDIA and AMD GPUs.
 
-`gpu` opens a GPU as a node's `Device`, captures CUDA graphs, and measures the room for the KV cache. `backend` binds
-each operation of `Backend` to a host function, which lies in the module that holds its kernels:
+`gpu` opens a GPU as a node's `Device` and measures the room for the KV cache, and `graphs` captures CUDA graphs.
+`backend` binds each operation of `Backend` to a host function, which lies in the module that holds its kernels:
 
 - `rowwise` has the embedding, the norms and the gates, and `rope_kv` has RoPE and the writes to the KV cache.
 - `linear` and `moe` have the matmuls. Both compute their tiles with `tiles`.

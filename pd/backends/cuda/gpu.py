@@ -1,4 +1,4 @@
-"""Opens a GPU as a node's device: captures CUDA graphs, times kernels, measures free memory, and explains errors."""
+"""Opens a GPU as a node's device: replays forward passes, times kernels, measures free memory, and explains errors."""
 
 import contextlib
 import gc
@@ -12,7 +12,7 @@ import triton
 from numpy.typing import NDArray
 from torch import Tensor
 
-from pd.backends.cuda import sampling
+from pd.backends.cuda import graphs, sampling
 from pd.backends.cuda.backend import CudaBackend
 from pd.backends.cuda.cudart import CudaRuntime
 from pd.backends.cuda.kernel_cache import check_cached_kernels
@@ -26,7 +26,7 @@ from pd.runtime.gpus import GpuAssignment
 from wire.kv.memory import DeviceError, Memory
 
 OUTSIDE_TORCH_BYTES = 2**30
-"""Room for what torch's allocator does not count: the context, the kernels, the graphs' records and NCCL's buffers."""
+"""Room for what torch's allocator does not count: the context, the kernels and NCCL's buffers."""
 
 _TIMED_REPLAYS = 7
 _CACHE_FLUSH_BYTES = 2**28
@@ -97,7 +97,7 @@ class GraphTimer:
         """Takes the fastest replay, since another node that shares the GPU can only make one slower."""
         graph = torch.cuda.CUDAGraph()
         restore_stream = torch.cuda.stream(torch.cuda.current_stream())  # A capture that fails leaves its own current.
-        with _gc_disabled(), restore_stream, torch.cuda.graph(graph, capture_error_mode="thread_local"):
+        with restore_stream, graphs.capturing(graph):
             result = call()
 
         flush = torch.empty(_CACHE_FLUSH_BYTES, dtype=torch.uint8, device=self._device)
@@ -117,14 +117,14 @@ class GraphTimer:
 class GpuDevice(TritonDevice):
     """One GPU, of whose memory this rank may take the fraction `memory_share`."""
 
-    graph_batch_sizes = (1, 2, 4, 8, *range(16, 128, 16), *range(128, 385, 32))
+    graph_batch_sizes = graphs.GRAPH_BATCH_SIZES
 
     def __init__(self, ops: CudaBackend, memory_share: float) -> None:
         super().__init__(ops)
         self.torch_device = ops.device
         self.memory_budget = int(torch.cuda.get_device_properties(self.torch_device).total_memory * memory_share)
         self._memory_share = memory_share
-        self._graph_pool = torch.cuda.graph_pool_handle()
+        self._graph_pool = graphs.GraphPool()  # A copy from `without_graphs` shares it.
         self.timer = GraphTimer(self.torch_device)
 
     def startup_errors(self) -> contextlib.AbstractContextManager[None]:
@@ -137,49 +137,43 @@ class GpuDevice(TritonDevice):
         _synchronize(self.torch_device)
 
     def capture(self, function: Replay, max_rows: int) -> Replay:
-        """Returns a function that replays a CUDA graph for each of `graph_batch_sizes`, and runs other sizes eagerly.
+        """Returns a function that replays a CUDA graph for each of `graph_batch_sizes`, which gains `max_rows`.
 
-        A size's graph is captured when it is first used, and the warm-up uses every size.
+        Every batch can then be padded to a graph's size. A graph is captured when its size is first used, and the
+        warm-up uses every size.
         """
-        graphs: dict[int, torch.cuda.CUDAGraph] = {}
-        results: list[Tensor] = []  # One buffer for all sizes. It lies outside the pool that every graph overwrites.
+        if self.graph_batch_sizes:
+            self.graph_batch_sizes = tuple(sorted({*self.graph_batch_sizes, max_rows}))
 
-        def capture_graph(rows: int) -> torch.cuda.CUDAGraph:
-            width = function(rows).shape[1]  # This compiles the kernels, which must not happen during a capture.
-            if not results:
-                results.append(torch.empty(min(max_rows, self.graph_batch_sizes[-1]), width, device=self.torch_device))
-            graph = torch.cuda.CUDAGraph()
-            with _gc_disabled(), torch.cuda.graph(graph, self._graph_pool, capture_error_mode="thread_local"):
-                results[0][:rows] = function(rows)
-            return graph
+        def has_graph(rows: int) -> bool:
+            return rows in self.graph_batch_sizes
 
-        def replay(rows: int) -> Tensor:
-            if rows not in self.graph_batch_sizes:
-                return function(rows)
-            if rows not in graphs:
-                graphs[rows] = capture_graph(rows)
-            graphs[rows].replay()
-            self.ops.launches += 1
-            return results[0][:rows]
-
-        return replay
+        return graphs.GraphedFunction(self.ops, function, max_rows, has_graph, self._graph_pool)
 
     def available_pool_bytes(self, largest_forward: Callable[[], None]) -> int:
         """Profiles the largest forward pass, and returns the bytes that are left for the KV pool.
 
-        The activations count twice, since CUDA graphs keep theirs in a memory pool of their own.
+        The pass must run on a copy from `without_graphs`. The graphs that serve later need its activations again, in
+        their own memory pool. They need buffers for their results, which count twice, since the pass does not run every
+        function that it captures. And the driver keeps a record of each, with as many launches as the pass has.
         """
         self._tune(largest_forward)
         _release_cached_memory()
         torch.cuda.reset_peak_memory_stats(self.torch_device)
         weights = torch.cuda.memory_reserved(self.torch_device)
+        pool = self._graph_pool
+        pool.num_graphs = 0
+        pool.result_bytes = 0
+        launches_before = self.ops.launches
         largest_forward()
         self.synchronize()
         activations = torch.cuda.max_memory_reserved(self.torch_device) - weights
+        record_bytes = pool.num_graphs * (self.ops.launches - launches_before) * graphs.BYTES_PER_LAUNCH
+        graph_bytes = activations + 2 * pool.result_bytes + record_bytes
 
         _release_cached_memory()
         free, _ = torch.cuda.mem_get_info(self.torch_device)
-        return min(int(self.memory_budget) - weights, free) - 2 * activations - OUTSIDE_TORCH_BYTES
+        return min(int(self.memory_budget) - weights, free) - activations - graph_bytes - OUTSIDE_TORCH_BYTES
 
     @contextlib.contextmanager
     def _tuning_memory(self) -> Iterator[None]:
@@ -266,16 +260,6 @@ def _synchronize(device: torch.device) -> None:
 def _release_cached_memory() -> None:
     gc.collect()  # A captured forward pass and its KV pool form a reference cycle.
     torch.cuda.empty_cache()
-
-
-@contextlib.contextmanager
-def _gc_disabled() -> Iterator[None]:
-    """Disables the garbage collector. It could free a dead pool or graph during a capture, which CUDA forbids."""
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.enable()
 
 
 def _first_line(error: Exception) -> str:
