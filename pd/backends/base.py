@@ -1,8 +1,15 @@
 """Declares the operations that models are written in, and the values that they take.
 
-Activations are float32 tensors shaped [tokens, width], so a row is one token. Weight matrices and the KV cache have
-the served dtype, unless they are quantized or kept in float32. In a batch-invariant backend, a token's result depends
-neither on the other sequences of the batch nor on the thread count.
+Activations are tensors shaped [tokens, width], so a row is one token. Weight matrices and the KV cache have the served
+dtype, unless they are quantized or kept in float32. In a batch-invariant backend, a token's result depends neither on
+the other sequences of the batch nor on the thread count.
+
+An operation takes activations in float32 or in `Backend.activation_dtype`, and adds in float32. Its result has the
+dtype of its first activation, with these exceptions, so that a model never has to cast:
+
+- A norm returns `activation_dtype`.
+- `embed`, `rope_cos_sin` and `host_callback` return float32, and so does a matmul whose weight is kept in float32 or
+  has `fp32_output`. The residual and all logits are therefore float32.
 
 `dense_mla_attention` and `gated_delta_rule` have two formulas, which are equal but for rounding: one that is faster for
 prompts, and one that is faster for single tokens. `Batch.prefill_ends` says which one a token takes. That depends on
@@ -85,7 +92,7 @@ class LinearWeight:
     in_features: int
     scales: Tensor | None = None  # one for each output if the data are int8, and one for each block if they are FP8
     block_size: tuple[int, int] | None = None  # the outputs and inputs of an FP8 block
-    fp32_output: bool = False  # whether `linear` returns float32 whatever its input is, as the LM head needs
+    fp32_output: bool = False  # whether a matmul with it returns float32 whatever its input's dtype
 
 
 class Fp8Weight(NamedTuple):

@@ -1,8 +1,8 @@
 """Builds a synthetic call for each of a backend's operations.
 
 A builder takes the arguments of a traced call, under the names that `Backend` gives them, and makes random ones of the
-same shapes and dtypes. It returns a function that runs the operation on one synthetic batch, and returns tensors with
-one row for each token of that batch.
+same shapes. It returns a function that runs the operation on one synthetic batch, and returns tensors with one row for
+each token of that batch. Activations are built in float32, and `with_traced_dtypes` gives them the model's dtypes.
 
 An operation that ranks numbers would turn a rounding error into a different answer. Its inputs are therefore made so
 that rounding cannot change the ranking.
@@ -79,7 +79,7 @@ def _add_rms_norm(inputs: InputFactory, x: Tensor, residual: Tensor, weight: Ten
 
 
 def _layer_norm(inputs: InputFactory, x: Tensor, weight: Tensor, bias: Tensor, epsilon: float) -> Run:
-    x = inputs.activations(x.shape[1], std=3) + 1
+    x = inputs.activations(x.shape[1], std=3, mean=1)
     weight = inputs.norm_weight(weight)
     bias = inputs.norm_weight(bias)
     return lambda step: [inputs.ops.layer_norm(step.take(x), weight, bias, epsilon)]
@@ -97,24 +97,35 @@ def _silu_gate(inputs: InputFactory, x: Tensor, gate: Tensor) -> Run:
     return lambda step: [inputs.ops.silu_gate(step.take(x), step.take(gate))]
 
 
+def _rounded_and_unrounded(inputs: InputFactory, x: Tensor, like: LinearWeight) -> list[LinearWeight]:
+    """Returns random weights, and if the matmul's result is rounded to 16 bits, the same ones with a float32 result.
+
+    The rounding hides nearly every difference between two orders of summation.
+    """
+    weight = inputs.matrix(like)
+    if like.fp32_output or torch.float32 in (x.dtype, like.data.dtype):
+        return [weight]
+    return [weight, replace(weight, fp32_output=True)]
+
+
 def _linear(inputs: InputFactory, x: Tensor, weight: LinearWeight, residual: Tensor | None) -> Run:
-    weight = inputs.matrix(weight)
+    weights = _rounded_and_unrounded(inputs, x, weight)
     x = inputs.activations(weight.in_features)
-    residual = None if residual is None else inputs.activations(weight.out_features)
-    return lambda step: [inputs.ops.linear(step.take(x), weight, step.take(residual))]
+    residual = None if residual is None else inputs.activations(weights[0].out_features)
+    return lambda step: [inputs.ops.linear(step.take(x), weight, step.take(residual)) for weight in weights]
 
 
 def _swiglu_linear(inputs: InputFactory, x: Tensor, gate: LinearWeight, up: LinearWeight) -> Run:
-    gate = inputs.matrix(gate)
+    gates = _rounded_and_unrounded(inputs, x, gate)
     up = inputs.matrix(up)
     x = inputs.activations(gate.in_features)
-    return lambda step: [inputs.ops.swiglu_linear(step.take(x), gate, up)]
+    return lambda step: [inputs.ops.swiglu_linear(step.take(x), gate, up) for gate in gates]
 
 
 def _batched_linear(inputs: InputFactory, x: Tensor, weight: LinearWeight) -> Run:
-    weight = inputs.matrix(weight)
+    weights = _rounded_and_unrounded(inputs, x, weight)
     x = inputs.activations(x.shape[1])
-    return lambda step: [inputs.ops.batched_linear(step.take(x), weight)]
+    return lambda step: [inputs.ops.batched_linear(step.take(x), weight) for weight in weights]
 
 
 def _moe_topk(inputs: InputFactory, logits: Tensor, config: TopKConfig, bias: Tensor | None) -> Run:

@@ -3,7 +3,7 @@
 import itertools
 import uuid
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import overload
 
@@ -83,21 +83,21 @@ class InputFactory:
     def permutation(self, count: int) -> Tensor:
         return torch.randperm(count, generator=self._generator, dtype=torch.int32)
 
-    def activations(self, width: int, std: float = 1.0) -> Tensor:
-        return self.upload(self.normal(SEQUENCE_TOKENS, width, std=std).to(self._dtype).float())
+    def activations(self, width: int, std: float = 1.0, mean: float = 0.0) -> Tensor:
+        return self.upload(self.normal(SEQUENCE_TOKENS, width, std=std).add_(mean).to(self._dtype).float())
 
     def norm_weight(self, like: Tensor) -> Tensor:
         return self.upload(1 + self.normal(*like.shape, std=0.25))
 
     def matrix(self, like: LinearWeight) -> LinearWeight:
-        """Returns weights with the same number of matrices, input features and dtype.
+        """Returns weights with the same number of matrices, input features and dtypes.
 
         Large weights get fewer output features. Only whole tiles are removed, so a partial last tile is still tested.
         """
         count = len(like.data)
         excess = max(0, like.out_features - max(_OUTPUT_TILE, MAX_WEIGHT_ELEMENTS // (count * like.in_features)))
         out_features = like.out_features - excess // _OUTPUT_TILE * _OUTPUT_TILE
-        return self._stack(like, count, out_features)
+        return replace(self._stack(like, count, out_features), fp32_output=like.fp32_output)
 
     def stack_and_transpose(self, like: LinearWeight) -> tuple[LinearWeight, LinearWeight]:
         """Returns a stack of the same shape, and the stack of its matrices' transposes."""

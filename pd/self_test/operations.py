@@ -12,7 +12,7 @@ from pd.backends.reference import ReferenceBackend
 from pd.errors import StartupError
 from pd.self_test.cases import CASES, OperationCase
 from pd.self_test.inputs import InputFactory, SyntheticBatch
-from pd.self_test.tracing import TracedCall, trace_calls
+from pd.self_test.tracing import TracedCall, trace_calls, with_traced_dtypes
 from pd.worker.executor import BatchLimits, LocalExecutor
 
 TOLERANCE = 2**-8
@@ -69,13 +69,15 @@ def model_calls(device: Device, executor: LocalExecutor) -> list[TracedCall]:
 def check_call(call: TracedCall, device: Device, dtype: torch.dtype, limits: BatchLimits) -> OperationResult:
     """Runs the call's case as one sequence, as a single token, and in large batches.
 
-    Each result is compared with the reference backend's, and its bits with those of the one sequence.
+    The device gets the inputs in the dtypes that the model passes, and the reference backend gets them in float32. Each
+    result is compared with the reference backend's, and its bits with those of the one sequence.
     """
     case = CASES[call.operation]
     alone = SyntheticBatch((case.num_tokens,))
     on_host = InputFactory(ReferenceBackend(dtype), torch.device("cpu"), dtype, limits.context)
     expected = case.build(on_host, **call.arguments)(alone)
-    run = case.build(InputFactory(device.ops, device.torch_device, dtype, limits.context), **call.arguments)
+    ops = with_traced_dtypes(device.ops, call)
+    run = case.build(InputFactory(ops, device.torch_device, dtype, limits.context), **call.arguments)
 
     # The cuda backend is not exact only if it uses the vendor's matmul, which rounds its results to the dtype.
     rounds = case.rounds_to_dtype or not device.ops.exact
@@ -115,8 +117,8 @@ def _error(found: Tensor, expected: Tensor, tolerance: float) -> float:
     if not expected.is_floating_point():
         return 0.0 if torch.equal(found, expected) else math.inf
 
-    # A number that is stored in the KV cache may be rounded to either neighbour, and so be off by one ULP.
-    stored = torch.finfo(expected.dtype)
+    # An activation or a number in the KV cache may be rounded to either neighbour, and so be off by one ULP.
+    stored = torch.finfo(found.dtype)
     expected = expected.float()
     ulp = stored.eps * expected.abs().clamp(min=stored.smallest_normal)
     allowed = tolerance * (expected.abs() + expected.square().mean().sqrt())

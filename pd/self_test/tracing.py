@@ -1,5 +1,6 @@
-"""Records which operations a model calls, and with which shapes."""
+"""Records which operations a model calls, and with which shapes and dtypes."""
 
+import copy
 import inspect
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any, NamedTuple
@@ -48,13 +49,40 @@ def trace_calls(ops: Backend, operations: Iterable[str], forward: Callable[[], o
     return list(calls.values())
 
 
+def with_traced_dtypes(ops: Backend, call: TracedCall) -> Backend:
+    """Returns a copy of the backend that gives the call's operation its float arguments in the call's own dtypes."""
+    operation = getattr(ops, call.operation)
+    interface = inspect.signature(getattr(Backend, call.operation))
+
+    def convert(*positional: Any, **named: Any) -> Any:
+        bound = interface.bind(ops, *positional, **named)
+        for name, like in call.arguments.items():
+            if name in bound.arguments:
+                bound.arguments[name] = _converted(bound.arguments[name], like)
+        return operation(*bound.args[1:], **bound.kwargs)
+
+    converting = copy.copy(ops)
+    vars(converting)[call.operation] = convert
+    return converting
+
+
+def _converted(value: Any, like: Any) -> Any:
+    """Converts a tensor, or each tensor of a pair. One that has the right dtype is not copied."""
+    if isinstance(value, Tensor) and isinstance(like, Tensor) and value.is_floating_point():
+        return value.to(like.dtype)
+    if type(value) is tuple:
+        return tuple(_converted(*pair) for pair in zip(value, like, strict=True))
+    return value
+
+
 def _signature(value: Any) -> Hashable:
     """Reduces an argument to what selects a kernel: a tensor to its shape and dtype, and a scalar to its value."""
     match value:
         case Tensor():
             return value.shape, value.dtype
         case LinearWeight():
-            return len(value.data), value.out_features, value.in_features, value.data.dtype, value.block_size
+            size = len(value.data), value.out_features, value.in_features
+            return size, value.data.dtype, value.block_size, value.fp32_output
         case Batch():
             return value.parents is None
         case tuple():

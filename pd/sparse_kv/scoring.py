@@ -101,7 +101,8 @@ class PageScorer:
 
         width = config.num_attention_heads * config.head_dim
         self._rows = device.upload(np.zeros(MAX_SCORED_SEQUENCES, np.int64))
-        self._queries = device.upload(np.zeros((len(layers), MAX_SCORED_SEQUENCES, width), np.float32))
+        shape = len(layers), MAX_SCORED_SEQUENCES, width
+        self._queries = torch.zeros(shape, dtype=device.ops.activation_dtype, device=device.torch_device)
         hooked_executor = executor.with_query_hook(
             lambda layer, queries: self._capture(queries, self._queries[layers.index(layer)])
         )
@@ -128,7 +129,7 @@ class PageScorer:
         tokens = self._runner(batch)
         for index, request in enumerate(requests):
             request.key_bounds.extend(self._pages_without_bounds(batch[request.index], request.key_bounds))
-            request.scores = request.key_bounds.score(self._queries[:, index])
+            request.scores = request.key_bounds.score(self._queries[:, index].float())
         return tokens
 
     def _pages_without_bounds(self, entry: ScheduledSequence, key_bounds: PageKeyBounds) -> list[int]:

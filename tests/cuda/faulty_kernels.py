@@ -19,8 +19,15 @@ def _inverse_rms_without_last(x, HEAD_DIM: tl.constexpr, epsilon):
 
 
 @triton.jit
+def _load_doubling_16_bits(ptrs, mask):
+    values = tl.load(ptrs, mask=mask, other=0)
+    return values if values.dtype == tl.float32 else 2 * values.to(tl.float32)
+
+
+@triton.jit
 def _reduce_splits_backwards(
-    partials_ptr,
+    partials,
+    split_stride,
     residual,
     out_ptr,
     num_tokens,
@@ -32,7 +39,9 @@ def _reduce_splits_backwards(
     token, column, mask = elementwise_tile(num_tokens, width, BLOCK_M, BLOCK_N)
     acc = tl.full((BLOCK_M, BLOCK_N), 0, tl.float32)
     for split in tl.static_range(SPLIT_K):
-        acc += tl.load(partials_ptr + (token * SPLIT_K + SPLIT_K - 1 - split) * width + column, mask=mask)
+        acc += tl.load(
+            partials.ptr + token * partials.stride + (SPLIT_K - 1 - split) * split_stride + column, mask=mask
+        )
     if residual is not None:
         acc += tl.load(residual.ptr + token * residual.stride + column, mask=mask)
     tl.store(out_ptr + token * width + column, acc, mask=mask)
@@ -67,3 +76,8 @@ def other_block_for_batched_sampling(patch):
         return original(ops, logits, *arguments)
 
     patch(sampling, "sample_async", sample_async)
+
+
+def wrong_load_of_16_bits(patch):
+    """Leaves the row-wise kernels right for float32 inputs, and makes them wrong for narrower ones."""
+    patch(rowwise, "load_as", _load_doubling_16_bits)

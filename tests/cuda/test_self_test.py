@@ -73,6 +73,18 @@ def test_a_wrong_kernel_stops_start_up_and_is_named(tiny, faults, monkeypatch, f
         load_model(tiny, **SMALLEST)
 
 
+def test_a_kernel_that_is_wrong_only_in_the_models_dtype_is_found(tiny, faults, monkeypatch):
+    faults.wrong_load_of_16_bits(monkeypatch.setattr)
+    with pytest.raises(StartupError, match=r"the self-test failed: add_rms_norm\(.* gives wrong results"):
+        load_model(tiny, **SMALLEST | {"dtype": "bfloat16"})
+
+
+def test_another_order_of_summation_is_found_though_the_results_are_rounded(tiny, faults, monkeypatch, caplog):
+    faults.other_order_for_small_batches(monkeypatch.setattr)
+    assert "exact" not in load_model(tiny, **SMALLEST | {"dtype": "bfloat16"}).capabilities
+    assert "linear(x 96, weight" in "\n".join(warnings_of(caplog))
+
+
 def test_another_order_of_summation_is_found_in_the_operation_and_in_the_probe(tiny, faults, monkeypatch, caplog):
     faults.other_order_for_small_batches(monkeypatch.setattr)
     loaded = load_model(tiny, **SMALLEST | {"chunk_tokens": 18})

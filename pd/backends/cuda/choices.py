@@ -45,11 +45,12 @@ class WeightShape(NamedTuple):
     dtype: torch.dtype
     scales_size: tuple[int, ...] | None
     block_size: tuple[int, int] | None
+    fp32_output: bool
 
     @classmethod
     def of(cls, weight: LinearWeight) -> Self:
         scales_size = None if weight.scales is None else tuple(weight.scales.shape)
-        return cls(tuple(weight.data.shape), weight.data.dtype, scales_size, weight.block_size)
+        return cls(tuple(weight.data.shape), weight.data.dtype, scales_size, weight.block_size, weight.fp32_output)
 
 
 class MatmulShape(NamedTuple):
@@ -58,7 +59,7 @@ class MatmulShape(NamedTuple):
     operation: Operation
     x_dtype: torch.dtype
     weights: tuple[WeightShape, ...]
-    has_residual: bool = False
+    residual_dtype: torch.dtype | None = None
     top_k: int = 0  # for `fused_moe`
 
     def __str__(self) -> str:
@@ -90,11 +91,15 @@ class Choices:
         if not all(weight.data.is_contiguous() and weight.data.data_ptr() % _ALIGNMENT == 0 for weight in weights):
             return None
 
-        shape = MatmulShape(operation, x.dtype, tuple(map(WeightShape.of, weights)), residual is not None, top_k)
+        residual_dtype = None if residual is None else residual.dtype
+        shape = MatmulShape(operation, x.dtype, tuple(map(WeightShape.of, weights)), residual_dtype, top_k)
         num_tokens = len(x)
         if self._recorded is not None:
             self._recorded[shape] = max(num_tokens, self._recorded.get(shape, 0))
-        return next((candidate for counts, candidate in self._chosen.get(shape, ()) if num_tokens in counts), None)
+        for counts, candidate in self._chosen.get(shape, ()):
+            if num_tokens in counts and (candidate != VENDOR or _starts_an_allocation(x)):
+                return candidate
+        return None
 
     def record(self, forward: Callable[[], object]) -> dict[MatmulShape, int]:
         """Runs `forward`, and returns each shape that it looked up, with the most tokens that the shape had."""
@@ -104,6 +109,11 @@ class Choices:
             return self._recorded
         finally:
             self._recorded = None
+
+
+def _starts_an_allocation(rows: Tensor) -> bool:
+    """Returns whether rows lie as the tuner's do. The vendor's library picks its kernel by strides and alignment."""
+    return rows.storage_offset() == 0 and rows.stride(0) == rows.shape[1]
 
 
 def _is_aligned(rows: Tensor) -> bool:

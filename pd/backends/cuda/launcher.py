@@ -86,7 +86,7 @@ class TritonLauncher:
 
     @property
     def activation_dtype(self) -> torch.dtype:
-        return torch.float32
+        return self.dtype
 
     def empty(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
         return torch.empty(shape, dtype=dtype, device=self.device)

@@ -3,6 +3,7 @@
 A small batch needs the whole GPU to read the weights, so a matrix with few output features is split along K. The
 splits follow from the matrix's shape alone, and a result is always ((residual + split 0) + split 1) and so on. The
 batch size decides only whether the splits run in parallel and are added afterwards, or run one after the other.
+Either way the sum stays in float32, and is rounded once, when the last kernel stores it.
 
 Each operation runs the candidate that the tuner chose for its shape and batch size, or else the canonical one.
 """
@@ -16,7 +17,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from pd.backends.base import LinearWeight
 from pd.backends.cuda.choices import Candidate, TileConfig
-from pd.backends.cuda.dtypes import TRITON_DTYPES
+from pd.backends.cuda.dtypes import TRITON_DTYPES, load_as, store_rounded
 from pd.backends.cuda.launcher import StridedRows, TritonLauncher, ceil_div, strided_rows
 from pd.backends.cuda.rowwise import elementwise_tile, launch_elementwise
 from pd.backends.cuda.tiles import WeightStack, launch_options, matmul_tile, tma_matmul_tile, weight_stack
@@ -45,24 +46,25 @@ def linear_with(
 ) -> Tensor:
     """Computes `linear` with a candidate, or with the canonical kernel."""
     tile, parallel_splits = candidate or _canonical_candidate(len(x), weight)
+    dtype = result_dtype(x.dtype, weight)
+    x = _as_operand(x, weight)
     split_k = _split_k(weight)
-    if tile is None:
-        return _vendor_splits(x, weight, residual, split_k)
-
-    x = _cast_large_batch(x, weight)
-    if split_k == 1:
-        return _matmul(ops, tile, x, weight, residual=residual)
-
     out_features = weight.out_features
     split_features = weight.in_features // split_k
     splits = weight.data[0].view(out_features, split_k, split_features).transpose(0, 1)  # [split_k, N, K / split_k]
-    if parallel_splits:
-        partials = _matmul(ops, tile, x, LinearWeight(splits, out_features, split_features))
-        inputs = partials, strided_rows(residual)
-        return launch_elementwise(ops, _reduce_splits_kernel, len(x), out_features, *inputs, SPLIT_K=split_k)
+    if tile is None:
+        return _vendor_splits(ops, dtype, x, splits, residual)
+    if split_k == 1:
+        return _matmul(ops, tile, dtype, x, weight, residual=residual)
 
-    for columns, split in zip(x.chunk(split_k, dim=1), splits.chunk(split_k), strict=True):
-        residual = _matmul(ops, tile, columns, LinearWeight(split, out_features, split_features), residual=residual)
+    if parallel_splits:
+        partials = _matmul(ops, tile, torch.float32, x, LinearWeight(splits, out_features, split_features))
+        return _reduce_splits(ops, dtype, partials.view(len(x), split_k, out_features).transpose(0, 1), residual)
+
+    for index, columns in enumerate(x.chunk(split_k, dim=1)):
+        split = LinearWeight(splits[index : index + 1], out_features, split_features)
+        sum_dtype = dtype if index == split_k - 1 else torch.float32
+        residual = _matmul(ops, tile, sum_dtype, columns, split, residual=residual)
     assert residual is not None
     return residual
 
@@ -74,7 +76,11 @@ def unsplit_linear_with(
     stack = weights[0]
     up = weights[1] if len(weights) > 1 else None
     tile = candidate.tile if candidate and candidate.tile else _canonical_tile(len(x), stack, swiglu=up is not None)
-    return _matmul(ops, tile, _cast_large_batch(x, stack), stack, up)
+    return _matmul(ops, tile, result_dtype(x.dtype, stack), _as_operand(x, stack), stack, up)
+
+
+def result_dtype(x_dtype: torch.dtype, weight: LinearWeight) -> torch.dtype:
+    return torch.float32 if weight.fp32_output or weight.data.dtype is torch.float32 else x_dtype
 
 
 def runs_splits_in_parallel(num_tokens: int, weight: LinearWeight, tile: TileConfig) -> bool:
@@ -85,24 +91,29 @@ def runs_splits_in_parallel(num_tokens: int, weight: LinearWeight, tile: TileCon
 
 def vendor_linear(x: Tensor, weight: LinearWeight, residual: Tensor | None = None) -> Tensor:
     """Multiplies with the vendor's BLAS. It is not batch-invariant: its order of summation depends on the batch."""
-    result = functional.linear(x.to(weight.data.dtype), weight.data[0])
-    return result.float() if residual is None else residual + result
+    result = functional.linear(x.to(weight.data.dtype), weight.data[0]).to(result_dtype(x.dtype, weight))
+    return result if residual is None else result.add_(residual)
 
 
 def vendor_swiglu_linear(x: Tensor, gate: LinearWeight, up: LinearWeight) -> Tensor:
-    x = x.to(gate.data.dtype)
-    return functional.silu(vendor_linear(x, gate)) * functional.linear(x, up.data[0])
+    return functional.silu(vendor_linear(x, gate)) * vendor_linear(x, up)
 
 
-def _vendor_splits(x: Tensor, weight: LinearWeight, residual: Tensor | None, split_k: int) -> Tensor:
-    """Multiplies each split with the vendor's BLAS, into float32, and adds the splits in the canonical order."""
-    # The library also picks its kernel by strides and alignment, which a copy makes the same as in the tuner's check.
-    x = x.to(weight.data.dtype, memory_format=torch.contiguous_format, copy=True)
-    for columns, split in zip(x.chunk(split_k, dim=1), weight.data[0].chunk(split_k, dim=1), strict=True):
-        product = torch.mm(columns, split.T, out_dtype=torch.float32)
-        residual = product if residual is None else product.add_(residual)
-    assert residual is not None
-    return residual
+def _vendor_splits(
+    ops: TritonLauncher, dtype: torch.dtype, x: Tensor, splits: Tensor, residual: Tensor | None
+) -> Tensor:
+    """Multiplies each split with the vendor's BLAS, and adds the splits in float32, in the canonical order."""
+    if len(splits) == 1 and residual is None:
+        return torch.mm(x, splits[0].T) if dtype is x.dtype else torch.mm(x, splits[0].T, out_dtype=dtype)
+    columns = x.view(len(x), len(splits), -1).transpose(0, 1)
+    return _reduce_splits(ops, dtype, torch.bmm(columns, splits.mT, out_dtype=torch.float32), residual)
+
+
+def _reduce_splits(ops: TritonLauncher, dtype: torch.dtype, partials: Tensor, residual: Tensor | None) -> Tensor:
+    """Returns the sum of the residual and of partial results, which are [split_k, tokens, out_features]."""
+    split_k, num_tokens, width = partials.shape
+    inputs = strided_rows(partials[0]), partials.stride(0), strided_rows(residual)
+    return launch_elementwise(ops, _reduce_splits_kernel, num_tokens, width, *inputs, dtype=dtype, SPLIT_K=split_k)
 
 
 def _split_k(weight: LinearWeight) -> int:
@@ -135,17 +146,15 @@ def _canonical_tile(num_tokens: int, weight: LinearWeight, *, swiglu: bool = Fal
     return TileConfig(block_m=128 if num_tokens <= 512 or swiglu else 256, block_n=128, num_warps=8)
 
 
-def _cast_large_batch(x: Tensor, weight: LinearWeight) -> Tensor:
-    """Casts a large batch to the weights' dtype once, so that the matmul can copy its tiles without converting them.
-
-    A small batch is not worth the extra launch. The matmul rounds it in the same way.
-    """
-    return x.to(weight.data.dtype) if len(x) > _SMALL_BATCH_TILE.block_m else x
+def _as_operand(x: Tensor, weight: LinearWeight) -> Tensor:
+    """Rounds an input that is wider than the weights, since its tiles would not fit. A model passes no such input."""
+    return x.to(weight.data.dtype) if x.itemsize > weight.data.itemsize else x
 
 
 def _matmul(
     ops: TritonLauncher,
     tile: TileConfig,
+    dtype: torch.dtype,
     x: Tensor,
     stack: LinearWeight,
     up: LinearWeight | None = None,
@@ -154,7 +163,7 @@ def _matmul(
     """Multiplies each matrix of the stack with its own columns of `x`, and returns the results side by side."""
     num_tokens = len(x)
     num_matrices = len(stack.data)
-    out = ops.empty(num_tokens, num_matrices * stack.out_features)
+    out = ops.empty(num_tokens, num_matrices * stack.out_features, dtype=dtype)
     options = launch_options(ops, tile, x, *filter(None, (stack, up)))
     operands: tuple[object, ...] = strided_rows(x), weight_stack(stack), weight_stack(up)
     if tile.tma:
@@ -244,13 +253,14 @@ def _store_tile(
         result = halves[half]  # [BLOCK_N, HALF_M]
         mask = (offs_n[:, None] < out_features) & (token < num_tokens)
         if residual is not None:
-            result += tl.load(residual.ptr + token * residual.stride + offs_n[:, None], mask=mask)
-        tl.store(out.ptr + token * out.stride + matrix * out_features + offs_n[:, None], result, mask=mask)
+            result += load_as(residual.ptr + token * residual.stride + offs_n[:, None], mask)
+        store_rounded(out.ptr + token * out.stride + matrix * out_features + offs_n[:, None], result, mask)
 
 
 @triton.jit(do_not_specialize=["num_tokens"])
 def _reduce_splits_kernel(
-    partials_ptr: tl.tensor,  # [num_tokens, SPLIT_K, width]
+    partials: StridedRows,  # [num_tokens, width]: the first split's
+    split_stride: tl.tensor,
     residual: StridedRows,  # [num_tokens, width], or None
     out_ptr: tl.tensor,  # [num_tokens, width]
     num_tokens: tl.tensor,
@@ -261,10 +271,10 @@ def _reduce_splits_kernel(
 ) -> None:
     """Adds the residual and the splits' partial results, in the order in which sequential splits would."""
     token, column, mask = elementwise_tile(num_tokens, width, BLOCK_M, BLOCK_N)
-    partial_ptrs = partials_ptr + token * SPLIT_K * width + column
+    partial_ptrs = partials.ptr + token * partials.stride + column
     acc = tl.load(partial_ptrs, mask=mask)
     if residual is not None:
-        acc += tl.load(residual.ptr + token * residual.stride + column, mask=mask)
+        acc += load_as(residual.ptr + token * residual.stride + column, mask)
     for split in tl.static_range(1, SPLIT_K):
-        acc += tl.load(partial_ptrs + split * width, mask=mask)
-    tl.store(out_ptr + token * width + column, acc, mask=mask)
+        acc += tl.load(partial_ptrs + split * split_stride, mask=mask)
+    store_rounded(out_ptr + token * width + column, acc, mask)

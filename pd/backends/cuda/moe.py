@@ -14,7 +14,7 @@ from torch import Tensor
 
 from pd.backends.base import ExpertWeights, LinearWeight, TopKConfig, TopKOutput
 from pd.backends.cuda.choices import Candidate, TileConfig
-from pd.backends.cuda.dtypes import TRITON_DTYPES
+from pd.backends.cuda.dtypes import TRITON_DTYPES, load_as, store_rounded
 from pd.backends.cuda.launcher import StridedRows, TritonLauncher, ceil_div, next_power_of_2, strided_rows
 from pd.backends.cuda.rowwise import elementwise_tile, launch_elementwise, logistic
 from pd.backends.cuda.tiles import WeightStack, launch_options, matmul_tile, weight_stack
@@ -164,8 +164,9 @@ def fused_moe_with(
     tile = candidate.tile if candidate and candidate.tile else _canonical_tile(ops, num_tokens * top_k, num_experts)
     intermediate = _grouped_matmul(ops, tile, x.to(ops.dtype), top_k, by_expert, experts.gate, experts.up)
     results = _grouped_matmul(ops, tile, intermediate, 1, by_expert, experts.down)
+    width = experts.down.out_features
     inputs = results, expert_ids, weights, strided_rows(residual), experts.first_expert, num_experts
-    return launch_elementwise(ops, _combine_kernel, num_tokens, experts.down.out_features, *inputs, TOP_K=top_k)
+    return launch_elementwise(ops, _combine_kernel, num_tokens, width, *inputs, dtype=x.dtype, TOP_K=top_k)
 
 
 def _canonical_tile(ops: TritonLauncher, num_pairs: int, num_experts: int) -> TileConfig:
@@ -284,12 +285,12 @@ def _combine_kernel(
     token, column, mask = elementwise_tile(num_tokens, width, BLOCK_M, BLOCK_N)
     acc = tl.full((BLOCK_M, BLOCK_N), 0, tl.float32)
     if residual is not None:
-        acc = tl.load(residual.ptr + token * residual.stride + column, mask=mask)
+        acc = load_as(residual.ptr + token * residual.stride + column, mask)
 
     for slot in tl.static_range(TOP_K):
         pair = token * TOP_K + slot
         expert = tl.load(expert_ids_ptr + pair, mask=token < num_tokens, other=-1) - first_expert
         is_local = (expert >= 0) & (expert < num_experts)
-        result = tl.load(results_ptr + pair * width + column, mask=mask & is_local, other=0).to(tl.float32)
+        result = load_as(results_ptr + pair * width + column, mask & is_local)
         acc += tl.load(weights_ptr + pair, mask=is_local, other=0) * result
-    tl.store(out_ptr + token * width + column, acc, mask=mask)
+    store_rounded(out_ptr + token * width + column, acc, mask)

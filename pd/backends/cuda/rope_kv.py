@@ -7,7 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from pd.backends.base import Batch, QKNorm, TensorPair
-from pd.backends.cuda.dtypes import store_rounded
+from pd.backends.cuda.dtypes import load_as, store_rounded
 from pd.backends.cuda.launcher import (
     PagedCache,
     StridedRows,
@@ -52,7 +52,7 @@ def rope_cos_sin(ops: TritonLauncher, positions: Tensor, frequencies: Tensor, sc
 
 
 def apply_rope(ops: TritonLauncher, x: Tensor, cos_sin: Tensor, head_size: int) -> Tensor:
-    out = ops.empty(*x.shape)
+    out = ops.empty(*x.shape, dtype=x.dtype)
     task = _head_task(x, head_size, cos_sin=cos_sin, out=out)
     _launch_tasks(ops, (task,), len(x), head_size, rotary_dim=cos_sin.shape[1])
     return out
@@ -78,7 +78,7 @@ def rope_and_store_kv(
     key_cache, value_cache = caches
     q_weight, k_weight, epsilon = qk_norm or (None, None, 0.0)
     head_dim = key_cache.shape[3]
-    out = ops.empty(*queries.shape)
+    out = ops.empty(*queries.shape, dtype=queries.dtype)
     tasks = (
         _head_task(queries, head_dim, q_weight, cos_sin, out=out),
         _head_task(keys, head_dim, k_weight, cos_sin, cache=key_cache),
@@ -203,7 +203,7 @@ def _run_task(
     head = row % task.NUM_HEADS
     mask = (token < num_tokens) & (dim < HEAD_DIM)
     head_ptrs = task.source.ptr + token * task.source.stride + head * HEAD_DIM
-    x = tl.load(head_ptrs + dim, mask=mask, other=0)  # [BLOCK_M, BLOCK_D]
+    x = load_as(head_ptrs + dim, mask)  # [BLOCK_M, BLOCK_D]
     if task.HAS_NORM:
         inv_rms = inverse_rms(x, HEAD_DIM, epsilon)
         x = x * inv_rms * tl.load(task.norm_weight_ptr + dim, mask=dim < HEAD_DIM)
@@ -213,7 +213,7 @@ def _run_task(
         HALF: tl.constexpr = ROTARY_DIM // 2
         rope_mask = mask & (dim < ROTARY_DIM)
         partner_dim = (dim + HALF) % ROTARY_DIM
-        partner = tl.load(head_ptrs + partner_dim, mask=rope_mask)
+        partner = load_as(head_ptrs + partner_dim, rope_mask)
         if task.HAS_NORM:
             partner = partner * inv_rms * tl.load(task.norm_weight_ptr + partner_dim)
         cos_ptrs = task.cos_sin.ptr + token * task.cos_sin.stride + dim % HALF
@@ -222,7 +222,7 @@ def _run_task(
         x = tl.where(rope_mask, x * cos + tl.where(dim < HALF, -partner, partner) * sin, x)
 
     if not task.TO_CACHE:
-        tl.store(task.out_ptr + (token * task.NUM_HEADS + head) * HEAD_DIM + dim, x, mask=mask)
+        store_rounded(task.out_ptr + (token * task.NUM_HEADS + head) * HEAD_DIM + dim, x, mask)
     else:
         position = tl.load(index.positions_ptr + token, mask=token < num_tokens, other=0)
         seq = tl.load(index.seq_ids_ptr + token, mask=token < num_tokens, other=0)

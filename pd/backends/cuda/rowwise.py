@@ -5,6 +5,7 @@ A tile's shape follows from the tensor's width alone, so a norm sums in the same
 
 from typing import Any
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -46,7 +47,7 @@ def layer_norm(ops: TritonLauncher, x: Tensor, weight: Tensor, bias: Tensor | No
     head_dim = len(weight)
     num_heads = x.shape[1] // head_dim
     block_m = rows_per_tile(head_dim)
-    out = ops.empty(*x.shape)
+    out = ops.empty(*x.shape, dtype=ops.activation_dtype)
     ops.launch(
         _norm_kernel,
         (ceil_div(len(x) * num_heads, block_m),),
@@ -63,12 +64,12 @@ def layer_norm(ops: TritonLauncher, x: Tensor, weight: Tensor, bias: Tensor | No
 def sigmoid_gate(ops: TritonLauncher, x: Tensor, gate: Tensor) -> Tensor:
     inputs = strided_rows(x), strided_rows(gate)
     gate_step = int(gate.shape[1] > 1)  # 0 broadcasts a gate of one column.
-    return launch_elementwise(ops, _gate_kernel, len(x), x.shape[1], *inputs, GATE_STEP=gate_step, SILU=False)
+    return launch_elementwise(ops, _gate_kernel, *x.shape, *inputs, dtype=x.dtype, GATE_STEP=gate_step, SILU=False)
 
 
 def silu_gate(ops: TritonLauncher, x: Tensor, gate: Tensor) -> Tensor:
     inputs = strided_rows(x), strided_rows(gate)
-    return launch_elementwise(ops, _gate_kernel, len(x), x.shape[1], *inputs, GATE_STEP=1, SILU=True)
+    return launch_elementwise(ops, _gate_kernel, *x.shape, *inputs, dtype=x.dtype, GATE_STEP=1, SILU=True)
 
 
 def rows_per_tile(width: int) -> int:
@@ -76,13 +77,19 @@ def rows_per_tile(width: int) -> int:
 
 
 def launch_elementwise(
-    ops: TritonLauncher, kernel: Any, num_tokens: int, width: int, *arguments: object, **named: object
+    ops: TritonLauncher,
+    kernel: Any,
+    num_tokens: int,
+    width: int,
+    *arguments: object,
+    dtype: torch.dtype = torch.float32,
+    **named: object,
 ) -> Tensor:
     """Returns a new tensor of [num_tokens, width], which an elementwise kernel fills.
 
     The kernel takes `arguments`, and then `out_ptr, num_tokens, width, BLOCK_M, BLOCK_N`.
     """
-    out = ops.empty(num_tokens, width)
+    out = ops.empty(num_tokens, width, dtype=dtype)
     block_n = min(next_power_of_2(width), 512)
     block_m = rows_per_tile(block_n)
     grid = ceil_div(num_tokens, block_m), ceil_div(width, block_n)
@@ -147,14 +154,14 @@ def _norm_kernel(
     dim = tl.arange(0, BLOCK_D)[None, :]
     mask = (row < num_tokens * NUM_HEADS) & (dim < HEAD_DIM)
     x_ptrs = source.ptr + row // NUM_HEADS * source.stride + row % NUM_HEADS * HEAD_DIM + dim
-    x = tl.load(x_ptrs, mask=mask, other=0)  # [BLOCK_M, BLOCK_D]
+    x = load_as(x_ptrs, mask)  # [BLOCK_M, BLOCK_D]
 
     if bias_ptr is not None:
         x = tl.where(mask, x - tl.sum(x, 1, keep_dims=True) / HEAD_DIM, 0)
     x = x * inverse_rms(x, HEAD_DIM, epsilon) * tl.load(weight_ptr + dim, mask=dim < HEAD_DIM)
     if bias_ptr is not None:
         x += tl.load(bias_ptr + dim, mask=dim < HEAD_DIM)
-    tl.store(out_ptr + row * HEAD_DIM + dim, x, mask=mask)
+    store_rounded(out_ptr + row * HEAD_DIM + dim, x, mask)
 
 
 @triton.jit(do_not_specialize=["num_tokens"])
@@ -191,7 +198,7 @@ def _gate_kernel(
     SILU: tl.constexpr,
 ) -> None:
     token, column, mask = elementwise_tile(num_tokens, width, BLOCK_M, BLOCK_N)
-    x = tl.load(source.ptr + token * source.stride + column, mask=mask)
-    gates = tl.load(gate.ptr + token * gate.stride + column * GATE_STEP, mask=mask)
+    x = load_as(source.ptr + token * source.stride + column, mask)
+    gates = load_as(gate.ptr + token * gate.stride + column * GATE_STEP, mask)
     factors = gates * logistic(gates) if SILU else logistic(gates)
-    tl.store(out_ptr + token * width + column, x * factors, mask=mask)
+    store_rounded(out_ptr + token * width + column, x * factors, mask)

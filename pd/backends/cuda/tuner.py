@@ -188,13 +188,10 @@ class Tuner:
 
 
 def _token_counts(max_tokens: int, graph_batch_sizes: Iterable[int]) -> list[int]:
-    """Returns the graphs' sizes, the powers of two and the largest batch.
-
-    The matmuls change their tile and their cast only after a power of two, so none does between two of these counts.
-    """
+    """Returns the graphs' sizes, the powers of two and the largest batch."""
     powers = (2**exponent for exponent in range(max_tokens.bit_length()))
     return sorted({max_tokens, *powers, *(size for size in graph_batch_sizes if size <= max_tokens)})
 
 
 def _same_bits(found: Tensor, expected: Tensor) -> bool:
-    return found.dtype is expected.dtype and torch.equal(found.view(torch.int32), expected.view(torch.int32))
+    return found.dtype is expected.dtype and torch.equal(found.view(torch.uint8), expected.view(torch.uint8))

@@ -85,7 +85,8 @@ class Workload(ABC):
         std = in_features**-0.5
         data = ops.empty(*shape.size, dtype=shape.dtype)
         if shape.scales_size is None:
-            return LinearWeight(data.normal_(std=std, generator=self._generator), out_features, in_features)
+            data.normal_(std=std, generator=self._generator)
+            return LinearWeight(data, out_features, in_features, fp32_output=shape.fp32_output)
 
         for matrix in data:  # torch has no random numbers in FP8.
             matrix.copy_(ops.empty(out_features, in_features).normal_(generator=self._generator))
@@ -109,14 +110,17 @@ class _DenseWorkload(Workload):
 
     def _trials_needed(self, num_tokens: int) -> int:
         weight = self._weights[0]
-        return ceil_div(_MIN_RESULTS, num_tokens * len(weight.data) * weight.out_features)
+        needed = _results_needed(linear.result_dtype(self._shape.x_dtype, weight))
+        return ceil_div(needed, num_tokens * len(weight.data) * weight.out_features)
 
     def _trial(self, num_tokens: int) -> Trial:
         weight = self._weights[0]
         x = self._random_rows(num_tokens, len(weight.data) * weight.in_features).to(self._shape.x_dtype)
         if self._shape.operation != "linear":
             return functools.partial(linear.unsplit_linear_with, self._ops, x, self._weights)
-        residual = self._random_rows(num_tokens, weight.out_features) if self._shape.has_residual else None
+        residual = None
+        if self._shape.residual_dtype is not None:
+            residual = self._random_rows(num_tokens, weight.out_features).to(self._shape.residual_dtype)
         return functools.partial(linear.linear_with, self._ops, x, weight, residual)
 
 
@@ -132,10 +136,9 @@ class _ExpertWorkload(Workload):
         return [Candidate(tile) for tile in _suitable_tiles(busy_expert_tokens, self._weights[:2]) if not tile.tma]
 
     def _trials_needed(self, num_tokens: int) -> int:
-        """Both matmuls round their results to the served dtype, which hides all but a few differences."""
+        """Both matmuls round their results to the served dtype, whatever the input's is."""
         gate = self._weights[0]
-        values_per_rounded = int(torch.finfo(self._ops.dtype).eps / torch.finfo(torch.float32).eps)
-        needed_pairs = ceil_div(max(_MIN_RESULTS, _MIN_FLIPS * values_per_rounded), min(gate.data.shape[1:]))
+        needed_pairs = ceil_div(_results_needed(self._ops.dtype), min(gate.data.shape[1:]))
         return ceil_div(needed_pairs * self._num_experts, num_tokens * self._shape.top_k * len(gate.data))
 
     def _trial(self, num_tokens: int) -> Trial:
@@ -150,6 +153,12 @@ class _ExpertWorkload(Workload):
 def make_workload(ops: TritonLauncher, shape: MatmulShape, num_ranks: int) -> Workload:
     kind = _ExpertWorkload if shape.operation == "fused_moe" else _DenseWorkload
     return kind(ops, shape, num_ranks)
+
+
+def _results_needed(dtype: torch.dtype) -> int:
+    """Returns how many results must be compared. Rounding them to 16 bits hides all but a few differences."""
+    values_per_rounded = int(torch.finfo(dtype).eps / torch.finfo(torch.float32).eps)
+    return max(_MIN_RESULTS, _MIN_FLIPS * values_per_rounded)
 
 
 def _suitable_tiles(num_tokens: int, weights: list[LinearWeight]) -> list[TileConfig]:

@@ -12,7 +12,7 @@ from pd.backends.cpu.backend import CpuBackend
 from pd.backends.cpu.isa import Isa
 from pd.errors import StartupError
 from pd.runtime.cpu_sharing import CoreAllocation
-from tests.pd.backends.variants import CPU, on
+from tests.pd.backends.variants import CPU, assert_close_once_rounded, on
 from tests.support.batches import PAGE, activations, caches, ragged
 
 
@@ -120,7 +120,7 @@ def test_embedding(ops, reference):
 @pytest.mark.parametrize("scale", [1e-4, 1, 1e4])
 def test_norm(ops, reference, scale):
     x, weight = torch.randn(19, 208)[:, :96] * scale, torch.randn(96)
-    assert_close(ops.rms_norm(x, weight, 1e-5), reference.rms_norm(x, weight, 1e-5))
+    assert_close_once_rounded(ops.rms_norm(x, weight, 1e-5), reference.rms_norm(x, weight, 1e-5))
 
 
 @pytest.mark.parametrize("width", [96, 2080])
@@ -130,13 +130,13 @@ def test_add_and_norm_as_one_operation(ops, width):
     sums = residual + x
     normed = ops.add_rms_norm(x, residual, weight, 1e-5)
     assert torch.equal(residual, sums)
-    assert_close(normed, torch.nn.functional.rms_norm(sums, [width], weight, 1e-5))
+    assert_close_once_rounded(normed, torch.nn.functional.rms_norm(sums, [width], weight, 1e-5))
 
 
 def test_norm_of_each_head_and_layer_norm(ops, reference):
     x, weight, bias = torch.randn(19, 208)[:, :96] + 3, torch.randn(96), torch.randn(96)
-    assert_close(ops.rms_norm(x, weight[:32], 1e-5), reference.rms_norm(x, weight[:32], 1e-5))
-    assert_close(ops.layer_norm(x, weight, bias, 1e-6), reference.layer_norm(x, weight, bias, 1e-6))
+    assert_close_once_rounded(ops.rms_norm(x, weight[:32], 1e-5), reference.rms_norm(x, weight[:32], 1e-5))
+    assert_close_once_rounded(ops.layer_norm(x, weight, bias, 1e-6), reference.layer_norm(x, weight, bias, 1e-6))
 
 
 def test_gates(ops, reference):

@@ -6,6 +6,7 @@ from dataclasses import dataclass, fields
 
 import pytest
 import torch
+from torch.testing import assert_close
 
 from pd.backends.base import Batch
 from pd.backends.cpu.isa import Isa
@@ -60,6 +61,12 @@ GPU = [
 ]
 ONE_OF_EACH = [CPU[0], INTERPRETER[0], GPU[0]]
 """For operations that are float32 in every variant."""
+
+
+def assert_close_once_rounded(found, expected, atol=1e-5, rtol=1.3e-6):
+    """Compares with a float32 result. The defaults are torch's, and a 16-bit result may be off by half a ULP more."""
+    rounding = 0 if found.dtype is torch.float32 else torch.finfo(found.dtype).eps / 2
+    assert_close(found.float(), expected, atol=atol, rtol=rtol + rounding)
 
 
 def on(variants):

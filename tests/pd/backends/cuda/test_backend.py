@@ -37,9 +37,11 @@ def test_split_k_gives_the_same_bits_with_any_tile_in_parallel_and_in_sequence(o
 
 @on(GPU)
 @pytest.mark.parametrize(("outputs", "inputs"), [(4096, 14_336), (6144, 4096), (256, 7168)])
-def test_a_large_matmul_is_batch_invariant(ops, outputs, inputs):
-    x = torch.randn(2048, inputs)
+@pytest.mark.parametrize("fp32_output", [False, True])
+def test_a_large_matmul_is_batch_invariant(ops, outputs, inputs, fp32_output):
+    x = torch.randn(2048, inputs).to(ops.activation_dtype)
     matrix = ops.load_matrix("large", outputs, inputs, lambda: torch.randn(outputs, inputs))
+    matrix = replace(matrix, fp32_output=fp32_output)
     together = ops.linear(x, matrix)
     gated = ops.swiglu_linear(x, matrix, matrix)
     for rows in (1, 16, 17, 128, 129, 513):

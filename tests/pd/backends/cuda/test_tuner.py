@@ -1,6 +1,7 @@
 """The tuner takes the fastest candidate among those that give the canonical kernel's bits."""
 
 import itertools
+from dataclasses import replace
 
 import pytest
 import torch
@@ -139,6 +140,17 @@ def test_an_expert_tile_is_rejected_though_rounding_hides_most_of_its_difference
 
 
 @INTERPRETED
+def test_a_dense_tile_is_rejected_though_rounding_hides_most_of_its_differences(bench, ops, monkeypatch):
+    def narrow(ops):
+        return ops.linear(randn(1, 128).half(), matrix(ops, 256))
+
+    monkeypatch.setattr(workloads, "TILES", (PLANTED, GOOD))
+    monkeypatch.setattr(workloads, "_MIN_FLIPS", 1)  # This is 32 trials, and the interpreter is slow.
+    assert narrow(ops).dtype is torch.float16
+    assert bench.tiles_of(narrow, bench.tune(narrow)) == {GOOD}
+
+
+@INTERPRETED
 def test_fp8_experts_are_tuned(bench, ops, monkeypatch):
     monkeypatch.setattr(workloads, "TILES", (GOOD,))
     monkeypatch.setattr(workloads, "_MIN_FLIPS", 0)
@@ -179,13 +191,14 @@ def test_a_candidate_that_does_not_compile_is_dropped(bench, monkeypatch):
 def vendor(bench, monkeypatch):
     """Puts a library in the vendor's place that has the canonical order of summation, except for two tokens."""
 
-    def mm(x, weight, *, out_dtype):
+    def mm(x, weight, *, out_dtype=None):
         bench.launched.append("vendor")
-        step = 32 if len(x) == 2 else 64
-        pairs = zip(x.double().split(step, dim=1), weight.double().split(step), strict=True)
-        return sum((columns @ rows).to(out_dtype) for columns, rows in pairs)
+        step = 32 if x.shape[-2] == 2 else 64
+        pairs = zip(x.double().split(step, dim=-1), weight.double().split(step, dim=-2), strict=True)
+        return sum((columns @ rows).float() for columns, rows in pairs).to(out_dtype or x.dtype)
 
     monkeypatch.setattr(torch, "mm", mm)
+    monkeypatch.setattr(torch, "bmm", mm)
 
 
 @INTERPRETED
@@ -198,8 +211,26 @@ def test_the_vendors_library_serves_only_the_token_counts_at_which_it_passed(ben
 
 
 @INTERPRETED
-def test_every_kind_of_candidate_adds_the_splits_in_the_canonical_order(ops, vendor):
-    x = randn(40, 1152)
+def test_the_vendors_library_takes_only_an_input_that_lies_as_the_tuners_did(bench, ops, vendor):
+    weight = matrix(ops)
+    tuned = bench.tune(lambda ops: ops.linear(randn(4, 128), weight))
+    assert bench.tiles_of(tuned.linear, randn(4, 128), weight) == {"vendor"}
+    assert bench.tiles_of(tuned.linear, randn(5, 128)[1:], weight) == {GOOD}
+    assert bench.tiles_of(tuned.linear, randn(4, 256)[:, :128], weight) == {GOOD}
+
+
+@INTERPRETED
+@pytest.mark.parametrize("fp32_output", [False, True])
+def test_the_vendors_library_returns_the_dtype_of_the_canonical_kernel(ops, vendor, fp32_output):
+    x = randn(3, 128).half()
+    weight = replace(matrix(ops), fp32_output=fp32_output)
+    torch.testing.assert_close(linear.linear_with(ops, x, weight, None, VENDOR), ops.linear(x, weight), atol=0, rtol=0)
+
+
+@INTERPRETED
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_every_kind_of_candidate_adds_the_splits_in_the_canonical_order(ops, vendor, dtype):
+    x = randn(40, 1152).to(dtype)
     residual = randn(40, 80)
     weight = matrix(ops, 80, 1152)
     assert linear.runs_splits_in_parallel(40, weight, GOOD)
@@ -228,6 +259,8 @@ def test_a_call_that_would_launch_an_unchecked_kernel_takes_the_canonical_one(be
     canonical = bench.tiles_of(project, ops)
     assert bench.tiles_of(tuned.linear, x, weight) == canonical
     assert bench.tiles_of(tuned.linear, x.half(), weight, residual) == canonical
+    assert bench.tiles_of(tuned.linear, x, weight, residual.half()) == canonical
+    assert bench.tiles_of(tuned.linear, x, replace(weight, fp32_output=True), residual) == canonical
     assert bench.tiles_of(tuned.linear, randn(1, 144)[:, 1:129], weight, residual) == canonical
     assert bench.tiles_of(tuned.linear, x, weight, randn(1, 65)[:, :64]) == canonical
 
@@ -355,10 +388,10 @@ def test_on_a_gpu_tuning_changes_no_bit_at_any_token_count(variant, tmp_path, ca
     device = torch.device("cuda", 0)
     canonical, tuned = (CudaBackend(variant.dtype, device) for _ in range(2))
     weight = matrix(tuned, 4096, 4096)
-    x = randn(600, 4096).to(device)
+    x = randn(600, 4096).to(device, variant.dtype)
 
     def forward(ops, count):
-        return torch.cat([ops.linear(x[:count], weight, x[:count]), ops.swiglu_linear(x[:count], weight, weight)])
+        return torch.cat([ops.linear(x[:count], weight), ops.swiglu_linear(x[:count], weight, weight)])
 
     timer = gpu.GraphTimer(device)
     tuner = Tuner(tuned, timer, TuningCache(tmp_path, timer.card), print, budget_s=120, num_ranks=1)
