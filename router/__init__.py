@@ -9,7 +9,8 @@ The router has a tokenizer but no weights, and no KV passes through it. A reques
    the reply.
 
 `limits` bounds the memory and the threads that requests use, `monitor` keeps the metrics and serves the status page,
-and `service` puts all of them together on one event loop.
+and `service` puts all of them together on one event loop. With --router-workers, several such processes share the
+HTTP port, as `pd.runtime.router_workers` describes.
 
 Each part imports only those before it in this order: errors, query, limits, text, cluster, monitor, generation, api,
 service.

@@ -48,6 +48,14 @@ groups:
           summary: "{{ $labels.instance }} does not answer Prometheus."
           runbook: docs/operating/alerts.md#pdtargetdown
 
+      - alert: PdRouterWorkerDown
+        expr: pd_router_worker_up == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "Worker {{ $labels.worker }} of the router at {{ $labels.instance }} does not answer."
+          runbook: docs/operating/alerts.md#pdrouterworkerdown
+
       # This does not fire for a cluster that runs without prefill nodes on purpose, because it never had one.
       - alert: PdNoPrefillNode
         expr: |

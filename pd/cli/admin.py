@@ -43,6 +43,7 @@ class PoolStatus:
     queued: int
     bottleneck: str
     nodes: list[dict[str, Any]]
+    workers: list[dict[str, Any]]
 
 
 class RouterErrorResponse(StartupError):
@@ -80,7 +81,15 @@ class RouterHttpClient:
         try:
             status = self.request("/pool_status")
             sentence = status["bottleneck"]["sentence"]
-            return PoolStatus(self.url, status["model"], status["control"], status["queued"], sentence, status["nodes"])
+            return PoolStatus(
+                self.url,
+                status["model"],
+                status["control"],
+                status["queued"],
+                sentence,
+                status["nodes"],
+                status.get("workers", []),  # An older router has none.
+            )
         except (RouterErrorResponse, LookupError, TypeError) as error:
             raise self.not_a_router_error() from error
 
@@ -113,8 +122,18 @@ def show_status(settings: StatusSettings) -> None:
 
     console = Console(width=1000)  # A narrow terminal wraps the lines, and no figure is cut short.
     console.print(Text(f"{status.model} at {status.url}: {status.queued} queued"))
+    if len(status.workers) > 1:
+        for worker in status.workers:
+            console.print(Text(_worker_line(worker)))
     console.print(table if status.nodes else "No node has joined.")
     console.print(Text(status.bottleneck))
+
+
+def _worker_line(worker: dict[str, Any]) -> str:
+    line = f"router worker {worker['index']}: {worker['state']}"
+    if worker["pid"] is None:
+        return line
+    return f"{line}; pid {worker['pid']}, control address {worker['control']}, {worker['queued']} queued"
 
 
 def _table_row(node: dict[str, Any]) -> list[str]:

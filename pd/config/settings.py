@@ -25,6 +25,7 @@ from pd.config.rules import (
     UnsupportedByVllm,
     UnsupportedWith,
 )
+from wire.router_workers import MAX_ROUTER_WORKERS
 
 ENV_PREFIX = "PD_"
 ANY_ADDRESS = "0.0.0.0"
@@ -223,12 +224,15 @@ class RoutingSettings(ApiSettings):
     port: Port = 8000
     """The port of the OpenAI API. 0 picks a free port."""
 
+    router_workers: int = Field(default=1, ge=1, le=MAX_ROUTER_WORKERS)
+    """How many router processes serve that port. Each has its own queue of --max-queue, and the next control port."""
+
     queue_timeout: float = Field(default=30.0, ge=0)
     """Seconds that a request may wait for room on the nodes before it gets a 429."""
 
     max_queue: int = Field(default=1024, ge=0)
-    """How many requests may wait. Each choice of each prompt counts as one, and a request gets a 429 unless all of
-    them fit."""
+    """How many requests may wait in each router worker. Each choice of each prompt counts as one, and a request gets
+    a 429 unless all of them fit."""
 
     local_prefill_below: int | None = Field(default=None, ge=0, le=2**31)
     """A decode node prefills a prompt itself if fewer than this many of its tokens are uncached. 0 sends every
@@ -389,7 +393,7 @@ class RouterSettings(RoutingSettings):
     """The settings of `pd router`."""
 
     control_port: Port = 8001
-    """The port that nodes connect to. 0 picks a free port."""
+    """The port that nodes connect to. Each further router worker takes the next port. 0 picks free ports."""
 
 
 class NodeSettings(EngineSettings):

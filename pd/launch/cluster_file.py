@@ -149,7 +149,7 @@ def _check_hosts(top: TomlTable, drafts: list[_HostDraft]) -> None:
         if draft.login.destination in seen:
             raise draft.table.error("ssh", "names an earlier host again; give one table all of a host's roles")
         if draft.roles.count("router") > 1:
-            raise draft.table.error("roles", "has router twice; a host runs at most one")
+            raise draft.table.error("roles", "has router twice; a host runs at most one, which may have router_workers")
         seen.add(draft.login.destination)
 
     for role in ("router", "decode"):
@@ -199,8 +199,9 @@ def _plan_ports(role: Role, values: dict[str, Any]) -> tuple[PortSpec, ...]:
     http_host = values["host"]
     cluster_host = values["cluster_host"]
     if role == "router":
-        control = PortSpec(number=values["control_port"], key="control_port", bind=cluster_host)
-        return PortSpec(number=values["port"], key="port", bind=http_host), control
+        numbers = range(values["control_port"], values["control_port"] + values["router_workers"])
+        control = (PortSpec(number=number, key="control_port", bind=cluster_host) for number in numbers)
+        return PortSpec(number=values["port"], key="port", bind=http_host), *control
 
     offsets = range(KV_PORTS * values["decode_tp"] if role == "decode" else 0)
     kv = (PortSpec(number=values["kv_port"] + offset, key="kv_port", bind=cluster_host) for offset in offsets)

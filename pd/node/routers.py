@@ -1,6 +1,7 @@
 """Keeps a node connected to its routers.
 
 Each name in --router stands for all its IPv4 addresses. Names are looked up repeatedly, so routers may come and go.
+A router with several workers says so, and the node then joins each of them as a router of its own.
 """
 
 import asyncio
@@ -14,6 +15,7 @@ from typing import NoReturn
 from pd.node.membership import Membership
 from wire.control import ControlClient
 from wire.messages import FromNode, Welcome
+from wire.router_workers import TO_NODE, RouterWorkers
 from wire.transports.sockets import local_address_towards, split_address
 
 LOOK_UP_S = 2.0
@@ -32,6 +34,7 @@ class _RouterConnection:
     listening: asyncio.Task[None]
     last_message_at: float = field(default_factory=time.monotonic)
     incarnation: str | None = None  # the router's
+    workers: list[str] = field(default_factory=list)  # the addresses of all its workers, if it has several
 
 
 class RouterConnections:
@@ -45,9 +48,12 @@ class RouterConnections:
         self._duplicates: dict[str, str] = {}
         """Addresses that are not dialled, each with the address at which the same router is connected already."""
 
+        self._may_have_new_addresses = asyncio.Event()
+
     @property
     def _addresses(self) -> list[str]:
-        return [address for found in self._resolved.values() for address in found or ()]
+        named = [address for found in self._resolved.values() for address in found or ()]
+        return named + [address for connection in self._connections.values() for address in connection.workers]
 
     async def own_address(self) -> str:
         """Returns this host's address on the route to a router, not loopback if possible. It waits for a route."""
@@ -72,16 +78,19 @@ class RouterConnections:
             while True:
                 await self._look_up(name)
                 self._drop_silent(membership)
-                for address in set(self._addresses) - self._connections.keys() - self._duplicates.keys():
-                    client = ControlClient(address, self._incarnation, self._secrets, queue_while_down=False)
-                    listening = group.create_task(self._listen(address, membership, on_joined))
-                    self._connections[address] = _RouterConnection(client, listening)
-                    membership.add_router(address)
+                self._may_have_new_addresses.set()
                 await asyncio.sleep(LOOK_UP_S)
 
         async with asyncio.TaskGroup() as group:
             for name in self._resolved:
                 group.create_task(follow(name))
+            while await self._may_have_new_addresses.wait():
+                self._may_have_new_addresses.clear()
+                for address in set(self._addresses) - self._connections.keys() - self._duplicates.keys():
+                    client = ControlClient(address, self._incarnation, self._secrets, queue_while_down=False)
+                    listening = group.create_task(self._listen(address, membership, on_joined))
+                    self._connections[address] = _RouterConnection(client, listening)
+                    membership.add_router(address)
 
     def close(self, flush_s: float) -> None:
         for connection in self._connections.values():
@@ -101,8 +110,11 @@ class RouterConnections:
 
     async def _listen(self, address: str, membership: Membership, on_joined: Callable[[], None]) -> None:
         connection = self._connections[address]
-        async for message in connection.client.receive():
+        async for message in connection.client.receive_as(TO_NODE):
             connection.last_message_at = time.monotonic()
+            if isinstance(message, RouterWorkers):
+                self._set_workers(connection, message.addresses(address))
+                continue
             if isinstance(message, Welcome):
                 if other := self._other_address_of(message.incarnation, address):
                     # With two connections, the router would take each one for the other's successor.
@@ -110,11 +122,17 @@ class RouterConnections:
                     self._drop(address, membership)
                     return
                 connection.incarnation = message.incarnation
+                connection.workers = []  # The router may have started again, with fewer.
 
             had_joined = membership.has_joined
             membership.receive(address, message)
             if membership.has_joined and not had_joined:
                 on_joined()
+
+    def _set_workers(self, connection: _RouterConnection, addresses: list[str]) -> None:
+        if addresses != connection.workers:
+            connection.workers = addresses
+            self._may_have_new_addresses.set()
 
     def _other_address_of(self, incarnation: str, address: str) -> str | None:
         """Returns another address at which the router of this incarnation is connected, if there is one."""
@@ -126,6 +144,7 @@ class RouterConnections:
         for address, connection in list(self._connections.items()):
             if time.monotonic() - connection.last_message_at >= SILENT_S:
                 connection.incarnation = None
+                connection.workers = []
                 self._duplicates = {each: used for each, used in self._duplicates.items() if used != address}
                 membership.joined.discard(address)
                 if address not in self._addresses:

@@ -153,15 +153,16 @@ class HttpListener:
         self._open: set[HttpConnection] = set()
         self._waiting_since: OrderedDict[HttpConnection, float] = OrderedDict()  # longest first
         self._warned_at = -math.inf
+        self._is_accepting = True
 
         server.setblocking(False)
         self._resume_accepting()
         self._loop.call_later(SWEEP_INTERVAL_S, self._sweep)
 
     @property
-    def is_crowded(self) -> bool:
-        """True when a connection should not be kept for a next request."""
-        return len(self._open) > self._max_busy
+    def keeps_connections(self) -> bool:
+        """True while a connection should be kept for a next request."""
+        return self._is_accepting and len(self._open) <= self._max_busy
 
     @property
     def is_overloaded(self) -> bool:
@@ -172,6 +173,12 @@ class HttpListener:
         """Accepts no more connections. Those that are open stay so."""
         self._loop.remove_reader(self._server)
         self._server.close()
+
+    def set_accepting(self, is_accepting: bool) -> None:
+        if is_accepting != self._is_accepting and not self._is_closed:
+            self._is_accepting = is_accepting
+            self._loop.remove_reader(self._server)
+            self._resume_accepting()
 
     def mark_waiting(self, connection: HttpConnection) -> None:
         if connection in self._open:
@@ -231,7 +238,7 @@ class HttpListener:
             self._loop.call_later(_ACCEPT_PAUSE_S, self._resume_accepting)
 
     def _resume_accepting(self) -> None:
-        if not self._is_closed:
+        if self._is_accepting and not self._is_closed:
             self._loop.add_reader(self._server, self._accept)
 
     def _sweep(self) -> None:

@@ -56,18 +56,22 @@ class HttpServer:
 
     async def listen(self, host: str, port: int, port_flag: str, tls: ssl.SSLContext | None = None) -> None:
         """Starts serving, and sets `url`. If the port is taken, the StartupError names `port_flag`."""
+        await self.serve(open_port(host, port, port_flag), host, tls)
+
+    async def serve(self, server: socket.socket, host: str, tls: ssl.SSLContext | None = None) -> None:
+        """Starts serving on a socket that listens on `host` already, and sets `url`."""
         await self._runner.setup()
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        try:
-            server = socket.create_server((host, port), family=family, backlog=LISTEN_BACKLOG)
-        except OSError as error:
-            raise cannot_listen(host, port, error, port_flag) from error
         assert self._runner.server is not None
         self._listener = HttpListener(server, self._runner.server, tls, connection_cap(self._max_connections))
 
         self._scheme = "https" if tls else "http"
         self._port = server.getsockname()[1]
         self.url = self.url_at({"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host))
+
+    def set_accepting(self, is_accepting: bool) -> None:
+        """Stops or resumes accepting connections, which leaves them to other processes that share the socket."""
+        assert self._listener is not None
+        self._listener.set_accepting(is_accepting)
 
     def url_at(self, host: str) -> str:
         """Returns this server's URL for clients that know it by another address."""
@@ -90,7 +94,7 @@ class HttpServer:
     async def _track_request(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         """Marks the request's connection as busy until its reply is written.
 
-        The connection is closed after the reply if the server is stopping, or is near its cap on connections.
+        The connection is closed after the reply if the server is stopping, is not accepting, or is near its cap.
         """
         task = asyncio.current_task()  # It goes on to write the reply.
         assert task is not None
@@ -102,7 +106,7 @@ class HttpServer:
             task.add_done_callback(lambda _: connection.end_request())
 
         response = await handler(request)
-        if self._is_stopping or (connection is not None and connection.listener.is_crowded):
+        if self._is_stopping or (connection is not None and not connection.listener.keeps_connections):
             response.force_close()
         return response
 
@@ -134,6 +138,15 @@ def client_id_of(request: web.Request) -> bytes:
     """Returns a digest of the request's API key, the same on every router. It is empty if no key is required."""
     client: bytes = request.get(_CLIENT_ID, b"")
     return client
+
+
+def open_port(host: str, port: int, port_flag: str) -> socket.socket:
+    """Returns a listening socket for an HTTP server. If the port is taken, the StartupError names `port_flag`."""
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        return socket.create_server((host, port), family=family, backlog=LISTEN_BACKLOG)
+    except OSError as error:
+        raise cannot_listen(host, port, error, port_flag) from error
 
 
 def cannot_listen(host: str, port: int, error: OSError, flag: str) -> StartupError:

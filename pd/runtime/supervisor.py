@@ -30,6 +30,7 @@ class SupervisedService:
     package: str
     variables: dict[str, str]
     slot: int | None = None  # a node's index in the busy flags
+    descriptors: tuple[int, ...] = ()  # that it inherits
     process: ChildProcess | None = None  # None until it starts, and between restarts
     start_at: float = 0.0
     ready_at: float = math.inf
@@ -66,11 +67,27 @@ class Supervisor:
         self._selector.close()
         self._busy_flags.close()
 
-    def add(self, name: str, package: str, variables: dict[str, str], slot: int | None = None) -> SupervisedService:
+    def add(
+        self,
+        name: str,
+        package: str,
+        variables: dict[str, str],
+        slot: int | None = None,
+        descriptors: tuple[int, ...] = (),
+    ) -> SupervisedService:
         """Adds a service, which starts when the next event is asked for."""
-        service = SupervisedService(name, package, variables, slot)
+        service = SupervisedService(name, package, variables, slot, descriptors)
         self._services.append(service)
         return service
+
+    def drain_all(self, timeout_s: float) -> None:
+        """Does `SupervisedService.drain` for all services at once, within one timeout."""
+        deadline = time.monotonic() + timeout_s + DRAIN_GRACE_S
+        processes = [service.process for service in self._services if service.process is not None]
+        for process in processes:
+            process.terminate(wait_s=0)
+        for process in processes:
+            process.terminate(max(0.0, deadline - time.monotonic()))
 
     def events(self) -> Iterator[tuple[SupervisedService, StartupEvent]]:
         """Yields the services' events for ever, and meanwhile starts each service that is due."""
@@ -90,7 +107,7 @@ class Supervisor:
             variables |= self._busy_flags.variables(service.slot)
         # In a session of its own, so that Ctrl-C reaches the supervisor alone.
         service.process = start_service(
-            service.package, variables, [self._busy_flags.descriptor], start_new_session=True
+            service.package, variables, [self._busy_flags.descriptor, *service.descriptors], start_new_session=True
         )
         channel = Channel(STARTUP_EVENTS, STARTUP_EVENTS, service.process.socket)
         self._selector.register(channel, selectors.EVENT_READ, (service, channel))

@@ -1,6 +1,6 @@
 """The cluster's load over the last two minutes, in one sample a second."""
 
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from statistics import fmean
@@ -30,6 +30,11 @@ class RunningStats:
         self.total += value * count
         self.highest = max(self.highest, value)
 
+    def merge(self, other: "RunningStats") -> None:
+        self.count += other.count
+        self.total += other.total
+        self.highest = max(self.highest, other.highest)
+
     @property
     def mean(self) -> float | None:
         return self.total / self.count if self.count else None
@@ -48,6 +53,11 @@ class HistorySample:
     transfer_s: float = 0.0
     queued: Counter[Role] = field(default_factory=Counter)  # at its end, by the pool that lacked room
 
+    @property
+    def interval(self) -> int:
+        """The number of the interval of the host's clock in which it began, which is the same in every worker."""
+        return int(self.began_at // SAMPLE_S)
+
     def describe(self, now: float) -> dict[str, Any]:
         """Returns the sample's entry in /overview."""
         return {
@@ -60,6 +70,29 @@ class HistorySample:
         }
 
 
+def merge_samples(histories: list[list[HistorySample]]) -> list[HistorySample]:
+    """Combines several workers' histories, up to the last interval that all of them have closed."""
+    last_interval = min((history[-1].interval for history in histories if history), default=0)
+    by_interval: defaultdict[int, list[HistorySample]] = defaultdict(list)
+    for history in histories:
+        for sample in history:
+            if sample.interval <= last_interval:
+                by_interval[sample.interval].append(sample)
+    return [_merge_interval(by_interval[interval]) for interval in sorted(by_interval)]
+
+
+def _merge_interval(samples: list[HistorySample]) -> HistorySample:
+    """Combines what the status page shows. The samples differ a little in length, so their counts are scaled."""
+    merged = HistorySample(samples[0].began_at, samples[0].seconds)
+    for sample in samples:
+        scale = merged.seconds / sample.seconds
+        merged.prompt_tokens = max(merged.prompt_tokens, round(scale * sample.prompt_tokens))  # Each has counted all.
+        merged.generated_tokens += round(scale * sample.generated_tokens)
+        merged.ttft_s.merge(sample.ttft_s)
+        merged.itl_s.merge(sample.itl_s)
+    return merged
+
+
 class _StatsSnapshot(NamedTuple):
     at: float
     stats: NodeStats
@@ -68,7 +101,7 @@ class _StatsSnapshot(NamedTuple):
 class LoadHistory:
     """Keeps recent samples of the cluster's load, and each node's recent counters.
 
-    The monitor adds to the `current` sample, and `tick` closes it every SAMPLE_S.
+    The monitor adds to the `current` sample, and `tick` closes it at each multiple of SAMPLE_S.
     """
 
     def __init__(self, registry: NodeRegistry, dispatcher: Dispatcher, now: float) -> None:
@@ -80,7 +113,7 @@ class LoadHistory:
 
     def tick(self, now: float) -> None:
         sample = self.current
-        if now - sample.began_at < SAMPLE_S:
+        if now // SAMPLE_S <= sample.interval:
             return
 
         reporting = (node for node in self._registry.nodes.values() if node.heartbeats)

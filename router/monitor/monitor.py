@@ -1,24 +1,20 @@
 """Records each request's arrival, tokens and end in its trace, the history and the metrics. It does no I/O."""
 
+import os
 from collections import defaultdict, deque
-from dataclasses import asdict
-from typing import Any
-
-from prometheus_client import Metric
 
 from router.cluster.control_plane import ControlPlane
 from router.cluster.request import Generated, Request, RequestTrace
 from router.errors import RequestError
-from router.monitor.bottleneck import diagnose
 from router.monitor.history import LoadHistory
 from router.monitor.metrics import RouterMetrics
+from router.monitor.reports import TRACES_SHOWN, MetricReport, RecentReport, StatusReport
 
-TRACES_SHOWN = 32
 _OUTCOMES = {"stop": "finished", "length": "finished", "cancelled": "cancelled"}
 
 
 class Monitor:
-    """Observes requests, and answers the status routes."""
+    """Observes requests, and makes the reports behind the status routes."""
 
     def __init__(self, control_plane: ControlPlane, now: float) -> None:
         self.history = LoadHistory(control_plane.registry, control_plane.dispatcher, now)
@@ -48,10 +44,6 @@ class Monitor:
         self._record_gaps()
         self.history.tick(now)
 
-    def collect_metrics(self) -> list[Metric]:
-        self._record_gaps()
-        return list(self._metrics.registry.collect())
-
     def on_end(self, trace: RequestTrace, outcome: str, now: float) -> None:
         """Records how a request ended. Only the first call for a request counts."""
         if trace.ended_at is None:
@@ -62,21 +54,35 @@ class Monitor:
     def on_rejection(self, error: RequestError) -> None:
         self._metrics.rejections[error.reason] += 1
 
-    def status(self) -> dict[str, Any]:
-        """Returns the queue's length, the bottleneck and the nodes, for /pool_status."""
-        nodes = [node.describe() | {"busy": self.history.busy(node)} for node in self._control_plane.registry.listed()]
-        bottleneck = asdict(diagnose(self.history.cluster_load()))
-        return {"queued": self._control_plane.dispatcher.queued, "bottleneck": bottleneck, "nodes": nodes}
+    @property
+    def has_decode_node(self) -> bool:
+        return bool(self._control_plane.registry.ready("decode"))
 
-    def recent(self, now: float, client: bytes) -> dict[str, Any]:
+    def status(self, control: str) -> StatusReport:
+        registry = self._control_plane.registry
+        return StatusReport(
+            pid=os.getpid(),
+            control=control,
+            queued=self._control_plane.dispatcher.queued,
+            load=self.history.cluster_load(),
+            nodes=[node.describe() | {"busy": self.history.busy(node)} for node in registry.listed()],
+            capabilities=registry.capabilities(),
+        )
+
+    def recent(self, now: float, client: bytes) -> RecentReport:
         """Returns the history and the latest requests, for the status page.
 
         A client sees only the requests of its own API key, since lengths and cache hits reveal something of their text.
         """
-        return {
-            "samples": [sample.describe(now) for sample in self.history.samples],
-            "requests": [trace.describe(now) for trace in self._traces if trace.client == client],
-        }
+        requests = [trace.describe(now) for trace in self._traces if trace.client == client]
+        return RecentReport(list(self.history.samples), requests)
+
+    def metrics(self) -> list[MetricReport]:
+        self._record_gaps()
+        return [
+            MetricReport(metric.name, metric.documentation, metric.type, [sample[:3] for sample in metric.samples])
+            for metric in self._metrics.registry.collect()
+        ]
 
     def _record_gaps(self) -> None:
         """Adds the tokens that were counted by their gaps to the metrics and the history."""

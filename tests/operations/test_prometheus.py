@@ -29,6 +29,7 @@ QUERIES = [target["expr"] for panel in DASHBOARD["panels"] for target in panel.g
 HEALTHY = {
     "up": "1x60 0 1x60",
     "pd_queued_requests": "0x120",
+    'pd_router_worker_up{worker="1"}': "1x60 0 1x60",
     "pd_exact": "1x90 0x30",
     'pd_nodes{role="prefill",state="ready"}': "1x60 0 1x60",
     'pd_nodes{role="decode",state="ready"}': "1x60 0 1x60",
@@ -56,6 +57,7 @@ FAULTS = {
     "PdRequestsFailing": {'pd_rejections_total{reason="engine_error"}': "0+12x120"},
     "PdBadChecksums": {'pd_bad_checksums_total{role="decode"}': "0x60 1x60"},
     "PdTargetDown": {"up": "1x60 0x60"},
+    "PdRouterWorkerDown": {'pd_router_worker_up{worker="1"}': "1x60 0x60"},
     "PdNoPrefillNode": {'pd_nodes{role="prefill",state="ready"}': "1x60 0x60"},
     "PdNodeWithoutRouter": {'pd_node_routers{role="decode"}': "0x120"},
     "PdNodesKeepDying": {"pd_nodes_lost_total": "0x60 1x10 2x10 3x40"},

@@ -1,5 +1,6 @@
-"""The handlers of /v1, /tokenize and /detokenize."""
+"""The handlers of /v1, /tokenize, /detokenize and /openapi.json."""
 
+import asyncio
 import itertools
 import json
 import time
@@ -15,6 +16,7 @@ from pd.config.settings import ApiSettings
 from pd.runtime.http import client_id_of, is_overloaded
 from router.api.body_io import MAX_BODY_BYTES, BodyIO
 from router.api.middleware import REQUEST_ID_HEADER, UNKNOWN_FIELDS_HEADER, response_headers
+from router.api.openai.openapi import openapi_document
 from router.api.openai.requests import (
     ChatBody,
     CompletionBody,
@@ -85,7 +87,11 @@ class OpenAiRoutes:
             web.get("/v1/models/{name:.+}", self._one_model),
             web.post("/tokenize", self._tokenize),
             web.post("/detokenize", self._detokenize),
+            web.get("/openapi.json", self._openapi),
         ]
+
+    async def _openapi(self, request: web.Request) -> web.StreamResponse:
+        return web.json_response(await asyncio.to_thread(openapi_document))
 
     async def _models(self, request: web.Request) -> web.StreamResponse:
         return web.json_response({"object": "list", "data": list(map(self._model_card, self._model.names))})

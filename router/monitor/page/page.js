@@ -278,6 +278,12 @@ function showState(state, trouble = "") {
   write(document, { "#connection": state, "#trouble": trouble, "#pause": session.isPaused ? "Resume" : "Pause" });
 }
 
+/** Names the router's workers that are out of order, if it has several. */
+function troubleOf(workers) {
+  const unready = workers.length > 1 ? workers.filter((worker) => worker.state !== "ready") : [];
+  return unready.map((worker) => `Router worker ${worker.index}: ${worker.state}.`).join(" ");
+}
+
 function showOverview(overview) {
   write(document, {
     "#model": overview.model,
@@ -322,7 +328,7 @@ async function poll(stopped) {
     if (stopped.aborted) return;
     showOverview(overview);
     showLocked(false);
-    showState("Live");
+    showState("Live", troubleOf(overview.workers));
     session.heardAt = new Date();
   } catch (error) {
     if (stopped.aborted) return;

@@ -127,6 +127,7 @@ MISTAKES = [
     (f"{HOSTS}port = 9000", "port of host 2 is for none of that host's roles"),
     (f"kv-port = 1\nkv_port = 2\n{HOSTS}", "kv_port is set twice"),
     (f'model = "a\\u0000"\n{HOSTS}', "model has a NUL character"),
+    (f"port = 8002\nrouter_workers = 2\n{HOSTS}", "control_port of router-0 and port of router-0 are both 8002"),
     (f"port = 8001\n{HOSTS}", "control_port of router-0 and port of router-0 are both 8001 on 10.0.0.1"),
     (f"{HOSTS}status_port = 8202", "are both 8202 on 10.0.0.2; the nearest free port is 8199"),
     (HOSTS.replace("10.0.0.2", "10.0.0.1"), "status_port of decode-0 and status_port of prefill-0 are both 8100"),

@@ -14,6 +14,7 @@ from tests.support.processes import free_port
 from tests.support.routers import hello
 from wire.control import ControlServer
 from wire.messages import NodeStats, Welcome
+from wire.router_workers import RouterWorkers
 
 SECRET = "a secret for these tests"
 
@@ -116,3 +117,25 @@ async def test_a_router_with_two_addresses_is_joined_once(network):
     await until(lambda: network.membership.joined)
     await network.after_lookups(20)
     assert len(network.membership.joined) == len(network.routers._connections) == 1
+
+
+@pytest.mark.parametrize(("port", "index", "ports"), [(8002, 1, [8001, 8002, 8003]), (65535, 0, [65535])])
+def test_the_workers_ports_are_counted_from_the_one_that_was_dialled(port, index, ports):
+    assert RouterWorkers(index=index, count=3).addresses(f"10.0.0.1:{port}") == [f"10.0.0.1:{each}" for each in ports]
+
+
+async def test_a_worker_that_its_router_no_longer_has_is_dropped(network):
+    server = ControlServer("127.0.0.2", network.port, SECRET)
+    counts = [2]
+
+    async def answer():
+        async for peer, _ in server.receive():
+            server.send(peer, RouterWorkers(index=0, count=counts[-1]))
+
+    with contextlib.closing(server):
+        answering = network.spawn(answer())
+        network.records = ["127.0.0.2"]
+        await until(lambda: f"127.0.0.2:{network.port + 1}" in network.routers._connections)
+        counts.append(1)
+        await until(lambda: list(network.routers._connections) == [f"127.0.0.2:{network.port}"])
+        answering.cancel()

@@ -4,6 +4,7 @@ import pytest
 
 from router.cluster.request import Generated
 from router.monitor.monitor import Monitor
+from router.monitor.reports import merge_metrics, merge_status
 from tests.support.routers import RouterHarness
 from wire.messages import Prefilled
 
@@ -23,7 +24,10 @@ class Watched(RouterHarness):
                 attempts = self.cluster.registry.nodes[name.encode()].assignments
                 self.heartbeat(name, *attempts, **{counter: rate * self.now for counter, rate in node.items()})
             self.monitor.history.tick(self.now)
-        return self.monitor.status()["bottleneck"]["sentence"]
+        return self.bottleneck()["sentence"]
+
+    def bottleneck(self):
+        return merge_status({0: self.monitor.status("")}, 1)["bottleneck"]
 
 
 @pytest.mark.parametrize(
@@ -56,7 +60,7 @@ def test_a_wait_is_forgotten_once_it_has_ended():
         story.now += 1
         story.heartbeat("decode", waited_s=total)
         story.monitor.history.tick(story.now)
-    assert story.monitor.status()["bottleneck"]["pool"] is None
+    assert story.bottleneck()["pool"] is None
 
 
 def test_decode_nodes_that_mostly_prefill_want_a_prefill_node():
@@ -95,7 +99,7 @@ def test_every_token_but_a_requests_first_has_its_gap_in_the_histogram():
         for request in requests:
             story.monitor.on_tokens(request, Generated(tokens, (0,) * len(tokens), b"decode", now))
 
-    samples = [sample for metric in story.monitor.collect_metrics() for sample in metric.samples]
+    samples = [sample for metric in merge_metrics({0: story.monitor.metrics()}, 1) for sample in metric.samples]
     values = {(sample.name, *sample.labels.values()): sample.value for sample in samples}
     buckets = [values["pd_token_gap_seconds_bucket", bound] for bound in ("0.0025", "0.1", "0.15", "2.5", "+Inf")]
     assert buckets == [4, 4, 6, 6, 8]
