@@ -71,9 +71,14 @@ class Attempt:
             prefill.assignments[self.id].heard_at = now
         else:
             self._assign_prefill(prefill, now)
-        salt = self._request.salt
         command = Prefill(
-            attempt=self.id, tokens=tuple(tokens), tenancy_id=tenancy_id, target=target, salt=salt, next_token=last
+            attempt=self.id,
+            tokens=tuple(tokens),
+            tenancy_id=tenancy_id,
+            target=target,
+            salt=self._request.salt,
+            next_token=last,
+            num_generated=len(self._request.generated),
         )
         self._send(prefill, command)
 

@@ -33,6 +33,20 @@ def say_draining(story, name, *attempts):
     story.say(name, Heartbeat(stats=NodeStats(requests=len(attempts)), attempts=attempts, draining=True))
 
 
+def test_a_prefill_after_a_failover_says_how_many_tokens_were_generated():
+    story = cluster("decode-0")
+    attempt = start(story, "decode-0", "a", prompt_tokens=3)
+    for index, token in enumerate((70, 71)):
+        story.generate("decode-0", attempt, index, token)
+    story.join("decode-1")
+    story.join("prefill")
+    kill(story, "decode-0")
+
+    story.grant("decode-1", *story.reserves("decode-1"), needs_transfer=True)
+    [command] = story.mail("prefill")
+    assert (command.tokens, command.next_token, command.num_generated) == ((0, 1, 2, 70), 71, 2)
+
+
 def test_a_reply_that_has_begun_outwaits_a_full_pool_but_not_an_empty_one():
     story = cluster("decode-0", queue_timeout=2)
     story.generate("decode-0", start(story, "decode-0", "a"), 0, 70)
