@@ -14,9 +14,16 @@ import numpy as np
 from pd.backends.cpu.atomics import atomic_load, fetch_add, invoke, words_at
 from pd.backends.cpu.jit import Ints, Kernel, compile_kernel, encode, inline
 
-# The words of a call's entry in the table. The last two count tasks.
-_KERNEL, _ARGUMENTS, _TASK_ROWS, _PARTS, _FANOUT, _ROW_MASK, _CLAIMED, _DONE = range(8)
-_ENTRY_WORDS = 8  # a cache line
+# The words of a call's entry in the table. The last two count tasks, and have a cache line to themselves.
+_KERNEL, _ARGUMENTS, _TASK_ROWS, _PARTS, _FANOUT, _ROW_MASK, _GROUP_BLOCKS = range(7)
+_CLAIMED, _DONE = 8, 9
+_ENTRY_WORDS = 16
+
+GROUP_ROWS = 264
+"""Tasks are numbered by groups of about this many rows, and by part within a group.
+
+Each part of a matmul reads all its rows' inputs, and a group's inputs stay in cache from one part to the next.
+"""
 
 # What `run_tasks` returns: it ran some tasks, other threads are still running the last ones, or the call is complete.
 WORKED, WAITING, FINISHED = range(3)
@@ -53,6 +60,7 @@ class KernelGraph:
             entry[_PARTS] = call.parts
             entry[_FANOUT] = call.fanout
             entry[_ROW_MASK] = call.row_mask
+            entry[_GROUP_BLOCKS] = max(1, GROUP_ROWS // call.task_rows)
 
     def progress(self) -> int:
         """Returns how many tasks have been claimed in the latest run."""
@@ -101,9 +109,12 @@ def run_tasks(table: Ints, call_index: int, batch_rows: int, num_threads: int, s
     count = max(1, unclaimed // (num_threads + 1))
     begin = min(num_tasks, fetch_add(entry + _CLAIMED, count))
     end = min(num_tasks, begin + count)
+    group_blocks = entry[_GROUP_BLOCKS]
     for task in range(begin, end):
-        part, row_block = divmod(task, row_blocks)
-        row_start = row_block * task_rows
+        group, within_group = divmod(task, group_blocks * entry[_PARTS])
+        first_block = group * group_blocks
+        part, row_block = divmod(within_group, min(group_blocks, row_blocks - first_block))
+        row_start = (first_block + row_block) * task_rows
         _run_task(entry, row_start, min(rows, row_start + task_rows), part, scratch)
     fetch_add(entry + _DONE, end - begin)
     return WORKED
