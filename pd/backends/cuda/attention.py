@@ -1,15 +1,19 @@
-"""Batch-invariant paged attention over a ragged batch, with one kernel for prefill and decode.
+"""Batch-invariant paged attention over a ragged batch, with one formula for prefill and decode.
 
 The context is cut into segments of SEGMENT_TOKENS, which are assigned round-robin to NUM_KV_SPLITS KV splits. Each
 split has its own online softmax, and a token's splits are merged in ascending order. All this follows from absolute
 positions alone, so neither the batch nor the chunking of a prompt changes a bit.
 
-A sequence with a short query, as in decode, has its splits computed in parallel, and a second kernel merges them. With
-a long query, each program computes and merges the splits in turn. So the scratch memory grows neither with the context
-nor with the chunk.
+A sequence with a short query, as in decode, has its splits computed in parallel, and another kernel merges them. With
+a long query, each program takes a taller tile, and computes and merges the splits in turn. So the scratch memory grows
+neither with the context nor with the chunk.
 
 A row of a query tile is one query head of one token, and a tile's rows belong to one sequence and one KV head. Keys
 that only the later rows of a tile may see have weight zero for the earlier rows, and leave their sums unchanged.
+
+The two tiles differ only in their number of rows. They take the same blocks of keys through the same matrix
+instructions, and every other sum has its order written out here. Each tile has one configuration whatever the batch
+holds, and the start-up self-test compares the two.
 """
 
 import math
@@ -35,6 +39,10 @@ from pd.backends.cuda.launcher import (
 SEGMENT_TOKENS = tl.constexpr(256)
 NUM_KV_SPLITS = tl.constexpr(32)
 
+MAX_SHORT_QUERY = 16
+"""The most tokens of a short query. The self-test's sequence is longer, so that it always counts as a long one."""
+
+_ROUND_TOKENS = tl.constexpr(NUM_KV_SPLITS.value * SEGMENT_TOKENS.value)  # from one segment of a split to its next
 _INITIAL_MAX = tl.constexpr(-1e30)  # Finite, so that a split in which a row sees no key has weight zero and not NaN.
 _SCRATCH_TOKENS = 256  # The scratch memory has room for this many query tokens, or for one of each sequence.
 _SPLIT_PROGRAMS = 2048  # About how many programs compute the splits of short queries, in the whole batch.
@@ -42,18 +50,27 @@ _MAX_BLOCK_DV = 128  # Two accumulators must fit in registers, so several progra
 
 
 class _AttentionShape(NamedTuple):
-    """The compile-time constants of the attention kernel."""
+    """The compile-time constants that both tiles share."""
 
     NUM_KV_HEADS: tl.constexpr
     GROUP_SIZE: tl.constexpr  # query heads for each KV head
     HEAD_DIM: tl.constexpr
     PAGE_TOKENS: tl.constexpr
-    BLOCK_M: tl.constexpr  # rows of a query tile
+    SCALE: tl.constexpr  # of the scores, for a softmax that uses exp2
     BLOCK_N: tl.constexpr  # keys in each iteration
     BLOCK_D: tl.constexpr  # HEAD_DIM, padded
     BLOCK_DV: tl.constexpr  # value dimensions of one program
     NUM_DV_BLOCKS: tl.constexpr
     DTYPE: tl.constexpr
+
+
+class _BatchArrays(NamedTuple):
+    """A kernel argument for the parts of a `Batch` that attention reads."""
+
+    positions: Tensor  # [num_tokens]
+    seq_ids: Tensor  # [num_tokens]
+    query_start_loc: Tensor  # [sequences + 1]
+    page_table: Tensor  # [sequences, pages]
 
 
 class _SplitScratch(NamedTuple):
@@ -72,15 +89,15 @@ def paged_attention(ops: TritonLauncher, queries: Tensor, keys: Tensor, values: 
 
     block_d = max(16, next_power_of_2(head_dim))
     block_dv = min(block_d, _MAX_BLOCK_DV)
-    block_m = 32 if ops.dtype is torch.float32 else 64
-    block_n = block_m if block_d <= 128 else block_m // 2
+    short_block_m = 32 if ops.dtype is torch.float32 else 64
+    block_n = short_block_m if block_d <= 128 else short_block_m // 2
     num_dv_blocks = ceil_div(head_dim, block_dv)
     shape = _AttentionShape(
         NUM_KV_HEADS=tl.constexpr(num_kv_heads),
         GROUP_SIZE=tl.constexpr(group_size),
         HEAD_DIM=tl.constexpr(head_dim),
         PAGE_TOKENS=tl.constexpr(page_tokens),
-        BLOCK_M=tl.constexpr(block_m),
+        SCALE=tl.constexpr(math.log2(math.e) / math.sqrt(head_dim)),
         BLOCK_N=tl.constexpr(block_n),
         BLOCK_D=tl.constexpr(block_d),
         BLOCK_DV=tl.constexpr(block_dv),
@@ -90,179 +107,307 @@ def paged_attention(ops: TritonLauncher, queries: Tensor, keys: Tensor, values: 
 
     # A query of up to `short_query_len` tokens fits in one tile. `split_programs` programs share its KV splits.
     num_seqs = min(num_tokens, len(batch.query_start_loc) - 1)
-    short_query_len = min(num_tokens, block_m // group_size, max(1, _SCRATCH_TOKENS // num_seqs))
+    short_query_len = min(num_tokens, MAX_SHORT_QUERY, short_block_m // group_size, max(1, _SCRATCH_TOKENS // num_seqs))
     max_segments = ceil_div(batch.page_table.shape[1] * page_tokens, SEGMENT_TOKENS.value)
     split_programs = min(NUM_KV_SPLITS.value, max(4, _SPLIT_PROGRAMS // (num_seqs * num_kv_heads)), max_segments)
     slots = num_seqs * short_query_len * num_heads * NUM_KV_SPLITS.value
     scratch = _SplitScratch(*(ops.empty(slots, width).float() for width in (1, 1, head_dim)))
-
     out = queries.new_empty(num_tokens, num_heads * head_dim)
-    scale = math.log2(math.e) / math.sqrt(head_dim)  # The kernel's softmax uses exp2.
-    num_later_tiles = ceil_div(num_tokens * group_size, block_m)
-    stage_bytes = block_n * (block_d + block_dv) * ops.dtype.itemsize
-    ops.launch(
-        _attention_kernel,
-        ((num_later_tiles + num_seqs * split_programs) * num_kv_heads * num_dv_blocks,),
-        *(strided_rows(queries), paged_cache(keys), paged_cache(values), scratch, out, scale),
-        *(batch.positions, batch.seq_ids, batch.query_start_loc, batch.page_table, batch.page_table.stride(0)),
-        *(num_tokens, short_query_len, split_programs, shape),
-        num_stages=min(3, ops.num_stages(stage_bytes, programs_per_sm=2)),
-    )
-    merge_rows = 8
-    ops.launch(
-        _merge_splits_kernel,
-        (num_seqs, ceil_div(short_query_len * num_heads, merge_rows)),
-        *(scratch, out, batch.positions, batch.seq_ids, batch.query_start_loc, num_tokens, short_query_len),
-        NUM_HEADS=num_heads,
-        HEAD_DIM=head_dim,
-        BLOCK_M=merge_rows,
-        BLOCK_D=block_d,
-    )
+
+    arrays = _BatchArrays(batch.positions, batch.seq_ids, batch.query_start_loc, batch.page_table)
+    inputs = strided_rows(queries), paged_cache(keys), paged_cache(values), arrays, batch.page_table.stride(0)
+    programs_per_tile = num_kv_heads * num_dv_blocks
+    num_stages = min(3, ops.num_stages(block_n * (block_d + block_dv) * ops.dtype.itemsize, programs_per_sm=2))
+    if short_query_len:
+        ops.launch(
+            _short_query_kernel,
+            (num_seqs * split_programs * programs_per_tile,),
+            *(*inputs, scratch, num_tokens, short_query_len, split_programs, shape),
+            BLOCK_M=short_block_m,
+            num_stages=num_stages,
+        )
+        merge_rows = 8
+        ops.launch(
+            _merge_splits_kernel,
+            (num_seqs, ceil_div(short_query_len * num_heads, merge_rows)),
+            *(scratch, out, batch.positions, batch.seq_ids, batch.query_start_loc, num_tokens, short_query_len),
+            NUM_HEADS=num_heads,
+            HEAD_DIM=head_dim,
+            BLOCK_M=merge_rows,
+            BLOCK_D=block_d,
+        )
+    if num_tokens > short_query_len:
+        # One tall tile takes the place of two, and loads their keys once. Small shared memories lack the room for it.
+        height = 2 if num_stages == 3 or ops.device.type == "cpu" else 1
+        long_block_m = height * short_block_m
+        ops.launch(
+            _long_query_kernel,
+            ((ceil_div(num_tokens * group_size, long_block_m) + num_seqs) * programs_per_tile,),
+            *(*inputs, out, num_tokens, short_query_len, shape),
+            BLOCK_M=long_block_m,
+            num_warps=4 * height,
+            num_stages=num_stages,
+        )
     return out
 
 
 @triton.jit(do_not_specialize=["page_table_stride", "num_tokens", "short_query_len", "split_programs"])
-def _attention_kernel(
+def _short_query_kernel(
     queries: StridedRows,  # [num_tokens, heads * HEAD_DIM]
     keys: PagedCache,
     values: PagedCache,
-    scratch: _SplitScratch,
-    out_ptr: tl.tensor,  # [num_tokens, heads * HEAD_DIM]
-    scale: tl.tensor,
-    positions_ptr: tl.tensor,  # [num_tokens]
-    seq_ids_ptr: tl.tensor,  # [num_tokens]
-    query_start_loc_ptr: tl.tensor,  # [sequences + 1]
-    page_table_ptr: tl.tensor,  # [sequences, pages]
+    batch: _BatchArrays,
     page_table_stride: tl.tensor,
+    scratch: _SplitScratch,
     num_tokens: tl.tensor,
     short_query_len: tl.tensor,
     split_programs: tl.tensor,
     shape: _AttentionShape,
+    BLOCK_M: tl.constexpr,
 ) -> None:
-    """Computes one query tile. A long query's result goes to `out_ptr`, and a short query's splits to the scratch."""
-    program = tl.program_id(0) // shape.NUM_DV_BLOCKS
-    kv_head = program % shape.NUM_KV_HEADS
-    work = program // shape.NUM_KV_HEADS
-    seq, tile, first_split = _find_tile(work, seq_ids_ptr, query_start_loc_ptr, num_tokens, split_programs, shape)
-    if seq > tl.load(seq_ids_ptr + num_tokens - 1):
+    """Computes some KV splits of one short query, and writes them to the scratch memory."""
+    work, kv_head, offs_dv = _program_coordinates(shape)
+    seq = work // split_programs
+    first_split = work % split_programs
+    if seq > tl.load(batch.seq_ids + num_tokens - 1):
         return
-    query_start = tl.load(query_start_loc_ptr + seq)
-    query_len = tl.load(query_start_loc_ptr + seq + 1) - query_start
-    is_short = query_len <= short_query_len
-    if (tile * shape.BLOCK_M >= query_len * shape.GROUP_SIZE) | ((first_split > 0) & (query_len > short_query_len)):
+    query_start = tl.load(batch.query_start_loc + seq)
+    query_len = tl.load(batch.query_start_loc + seq + 1) - query_start
+    if (query_len > short_query_len) | (query_len == 0):
         return
-
-    row = tile * shape.BLOCK_M + tl.arange(0, shape.BLOCK_M)
-    token = row // shape.GROUP_SIZE  # within the sequence's query
-    head = kv_head * shape.GROUP_SIZE + row % shape.GROUP_SIZE
-    position = tl.load(positions_ptr + query_start + token, mask=token < query_len, other=-1)
-    last_position = tl.max(position, 0)
+    first_position = tl.load(batch.positions + query_start)
+    last_position = first_position + query_len - 1
     if first_split * SEGMENT_TOKENS > last_position:
         return
 
-    offs_d = tl.arange(0, shape.BLOCK_D)[None, :]
-    q_ptrs = queries.ptr + (query_start + token).to(tl.int64) * queries.stride + head * shape.HEAD_DIM
-    q = load_as(q_ptrs[:, None] + offs_d, (token < query_len)[:, None] & (offs_d < shape.HEAD_DIM), shape.DTYPE)
-    offs_dv = tl.program_id(0) % shape.NUM_DV_BLOCKS * shape.BLOCK_DV + tl.arange(0, shape.BLOCK_DV)[None, :]
-    out_mask = (token < query_len)[:, None] & (offs_dv < shape.HEAD_DIM)  # [BLOCK_M, BLOCK_DV]
-    pages_ptr = page_table_ptr + seq.to(tl.int64) * page_table_stride
+    row = tl.arange(0, BLOCK_M)
+    token = row // shape.GROUP_SIZE
+    head = kv_head * shape.GROUP_SIZE + row % shape.GROUP_SIZE
+    q = _load_queries(queries, query_start + token, head, token < query_len, shape)
+    pages_ptr = batch.page_table + seq.to(tl.int64) * page_table_stride
 
-    row_max, row_sum, acc = _empty_softmax(shape.BLOCK_M, shape.BLOCK_DV)
-    num_splits = tl.minimum(last_position // SEGMENT_TOKENS + 1, NUM_KV_SPLITS)
-    for split in range(first_split, num_splits, tl.where(is_short, split_programs, 1)):
-        split_max, split_sum, split_acc = _attend_to_split(
-            q, position, last_position, split, keys, values, pages_ptr, kv_head, offs_dv, scale, shape
-        )
-        if is_short:
-            scratch_row = (seq * short_query_len + token) * shape.NUM_KV_HEADS * shape.GROUP_SIZE + head
-            slot = (scratch_row * NUM_KV_SPLITS + split).to(tl.int64)
-            tl.store(scratch.row_max + slot, split_max, mask=token < query_len)
-            tl.store(scratch.row_sum + slot, split_sum, mask=token < query_len)
-            tl.store(scratch.acc + slot[:, None] * shape.HEAD_DIM + offs_dv, split_acc, mask=out_mask)
-        else:
+    for split in range(first_split, tl.minimum(last_position // SEGMENT_TOKENS + 1, NUM_KV_SPLITS), split_programs):
+        row_max, row_sum, acc = _empty_softmax(BLOCK_M, shape.BLOCK_DV)
+        start = split * SEGMENT_TOKENS
+        pages = _load_pages(pages_ptr, start, last_position, shape)
+        for _ in range(_count_blocks(split, last_position, shape)):
+            next_start = _next_in_split(start, shape)
+            next_pages = _load_pages(pages_ptr, next_start, last_position, shape)
+            k, v = _load_block(keys, values, pages, start, last_position, kv_head, offs_dv, shape)
+            scores = _causal_scores(q, k, start - first_position, token, shape)
+            row_max, row_sum, acc = _update_softmax(row_max, row_sum, acc, scores, v, shape)
+            start = next_start
+            pages = next_pages
+
+        scratch_row = (seq * short_query_len + token) * shape.NUM_KV_HEADS * shape.GROUP_SIZE + head
+        slot = (scratch_row * NUM_KV_SPLITS + split).to(tl.int64)
+        tl.store(scratch.row_max + slot, row_max, mask=token < query_len)
+        tl.store(scratch.row_sum + slot, row_sum, mask=token < query_len)
+        acc_mask = (token < query_len)[:, None] & (offs_dv < shape.HEAD_DIM)
+        tl.store(scratch.acc + slot[:, None] * shape.HEAD_DIM + offs_dv, acc, mask=acc_mask)
+
+
+@triton.jit(do_not_specialize=["page_table_stride", "num_tokens", "short_query_len"])
+def _long_query_kernel(
+    queries: StridedRows,  # [num_tokens, heads * HEAD_DIM]
+    keys: PagedCache,
+    values: PagedCache,
+    batch: _BatchArrays,
+    page_table_stride: tl.tensor,
+    out_ptr: tl.tensor,  # [num_tokens, heads * HEAD_DIM]
+    num_tokens: tl.tensor,
+    short_query_len: tl.tensor,
+    shape: _AttentionShape,
+    BLOCK_M: tl.constexpr,
+) -> None:
+    """Computes one tile of a long query. One loop takes all its KV splits, so the pipeline of loads never drains."""
+    work, kv_head, offs_dv = _program_coordinates(shape)
+    seq, tile = _find_tile(work, batch, num_tokens, shape.GROUP_SIZE, BLOCK_M)
+    if seq > tl.load(batch.seq_ids + num_tokens - 1):
+        return
+    query_start = tl.load(batch.query_start_loc + seq)
+    query_len = tl.load(batch.query_start_loc + seq + 1) - query_start
+    if (query_len <= short_query_len) | (tile * BLOCK_M >= query_len * shape.GROUP_SIZE):
+        return
+
+    first_token = tile * BLOCK_M // shape.GROUP_SIZE  # within the sequence's query
+    last_token = tl.minimum((tile * BLOCK_M + BLOCK_M - 1) // shape.GROUP_SIZE, query_len - 1)
+    first_position = tl.load(batch.positions + query_start + first_token)
+    last_position = first_position + last_token - first_token
+    row = tile * BLOCK_M + tl.arange(0, BLOCK_M)
+    token = row // shape.GROUP_SIZE
+    head = kv_head * shape.GROUP_SIZE + row % shape.GROUP_SIZE
+    q = _load_queries(queries, query_start + token, head, token < query_len, shape)
+    pages_ptr = batch.page_table + seq.to(tl.int64) * page_table_stride
+
+    row_max, row_sum, acc = _empty_softmax(BLOCK_M, shape.BLOCK_DV)
+    split_max, split_sum, split_acc = _empty_softmax(BLOCK_M, shape.BLOCK_DV)
+    start = work * 0
+    pages = _load_pages(pages_ptr, start, last_position, shape)
+    for _ in range(last_position // shape.BLOCK_N + 1):
+        # A split is merged when the next one starts. With the merge at the loop's end, ptxas waits for every wgmma.
+        if (start % SEGMENT_TOKENS == 0) & (start > 0) & (start < _ROUND_TOKENS):
             row_max, row_sum, acc = _merge_softmax(row_max, row_sum, acc, split_max, split_sum, split_acc)
+            split_max, split_sum, split_acc = _empty_softmax(BLOCK_M, shape.BLOCK_DV)
 
-    if query_len > short_query_len:
-        out_row = (query_start + token).to(tl.int64) * shape.NUM_KV_HEADS * shape.GROUP_SIZE + head
-        out_offsets = out_row * shape.HEAD_DIM
-        store_rounded(out_ptr + out_offsets[:, None] + offs_dv, _normalize(acc, row_sum), out_mask)
+        next_start = _next_in_split(start, shape)
+        next_split = start // SEGMENT_TOKENS % NUM_KV_SPLITS + 1
+        next_start = tl.where(next_start > last_position, next_split * SEGMENT_TOKENS, next_start)
+        next_pages = _load_pages(pages_ptr, next_start, last_position, shape)
+        k, v = _load_block(keys, values, pages, start, last_position, kv_head, offs_dv, shape)
+        scores = _causal_scores(q, k, start - first_position, token - first_token, shape)
+
+        split_max, split_sum, split_acc = _update_softmax(split_max, split_sum, split_acc, scores, v, shape)
+        start = next_start
+        pages = next_pages
+
+    row_max, row_sum, acc = _merge_softmax(row_max, row_sum, acc, split_max, split_sum, split_acc)
+    out_row = (query_start + token).to(tl.int64) * shape.NUM_KV_HEADS * shape.GROUP_SIZE + head
+    out_mask = (token < query_len)[:, None] & (offs_dv < shape.HEAD_DIM)
+    store_rounded(out_ptr + out_row[:, None] * shape.HEAD_DIM + offs_dv, _normalize(acc, row_sum), out_mask)
+
+
+@triton.jit
+def _program_coordinates(shape: _AttentionShape) -> tuple[tl.tensor, ...]:
+    """Returns the index of this program's work, its KV head, and its value dimensions as [1, BLOCK_DV]."""
+    program = tl.program_id(0) // shape.NUM_DV_BLOCKS
+    offs_dv = tl.program_id(0) % shape.NUM_DV_BLOCKS * shape.BLOCK_DV + tl.arange(0, shape.BLOCK_DV)[None, :]
+    return program // shape.NUM_KV_HEADS, program % shape.NUM_KV_HEADS, offs_dv
 
 
 @triton.jit
 def _find_tile(
-    work: tl.tensor,
-    seq_ids_ptr: tl.tensor,
-    query_start_loc_ptr: tl.tensor,
-    num_tokens: tl.tensor,
-    split_programs: tl.tensor,
-    shape: _AttentionShape,
-) -> tuple[tl.tensor, ...]:
-    """Maps a program's index to a sequence, one of its query tiles, and the first KV split to compute.
+    work: tl.tensor, batch: _BatchArrays, num_tokens: tl.tensor, GROUP_SIZE: tl.constexpr, BLOCK_M: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Maps a program's work to a sequence and one of its query tiles. The caller must check that they exist.
 
-    The grid is an upper bound, so the caller must check that they exist.
-
-    Each sequence's first tile gets `split_programs` programs. Each later tile gets one, and follows a full tile. That
-    full tile holds exactly one row whose index in the batch is a multiple of BLOCK_M, and is found through that row.
-    Later tiles are scheduled from last to first, so that those with the longest context start first.
+    Each tile but a sequence's first follows a full tile. That full tile holds exactly one row whose index in the batch
+    is a multiple of BLOCK_M, and is found through that row. These tiles are scheduled from last to first, so that those
+    with the longest context start first. The sequences' first tiles follow.
     """
-    num_later_tiles = (num_tokens * shape.GROUP_SIZE + shape.BLOCK_M - 1) // shape.BLOCK_M
+    num_later_tiles = (num_tokens * GROUP_SIZE + BLOCK_M - 1) // BLOCK_M
     if work < num_later_tiles:
-        row = (num_later_tiles - 1 - work) * shape.BLOCK_M
-        seq = tl.load(seq_ids_ptr + row // shape.GROUP_SIZE)
-        tile = (row - tl.load(query_start_loc_ptr + seq) * shape.GROUP_SIZE) // shape.BLOCK_M + 1
-        first_split = work * 0
+        row = (num_later_tiles - 1 - work) * BLOCK_M
+        seq = tl.load(batch.seq_ids + row // GROUP_SIZE)
+        tile = (row - tl.load(batch.query_start_loc + seq) * GROUP_SIZE) // BLOCK_M + 1
     else:
-        seq = (work - num_later_tiles) // split_programs
+        seq = work - num_later_tiles
         tile = work * 0
-        first_split = (work - num_later_tiles) % split_programs
-    return seq, tile, first_split
+    return seq, tile
 
 
 @triton.jit
-def _attend_to_split(
-    q: tl.tensor,  # [BLOCK_M, BLOCK_D]
-    position: tl.tensor,  # [BLOCK_M]
-    last_position: tl.tensor,
-    split: tl.tensor,
+def _count_blocks(split: tl.tensor, last_position: tl.tensor, shape: _AttentionShape) -> tl.tensor:
+    """Returns the number of blocks of keys in a KV split that is not empty."""
+    BLOCKS_PER_SEGMENT: tl.constexpr = SEGMENT_TOKENS // shape.BLOCK_N
+    full_rounds = (last_position - split * SEGMENT_TOKENS) // _ROUND_TOKENS
+    remainder = (last_position - split * SEGMENT_TOKENS) % _ROUND_TOKENS
+    return full_rounds * BLOCKS_PER_SEGMENT + tl.minimum(remainder // shape.BLOCK_N + 1, BLOCKS_PER_SEGMENT)
+
+
+@triton.jit
+def _next_in_split(start: tl.tensor, shape: _AttentionShape) -> tl.tensor:
+    """Returns the start of the block of keys that follows the one at `start` in its KV split."""
+    end = start + shape.BLOCK_N
+    return tl.where(end % SEGMENT_TOKENS == 0, end - SEGMENT_TOKENS + _ROUND_TOKENS, end)
+
+
+@triton.jit
+def _load_queries(
+    queries: StridedRows, token: tl.tensor, head: tl.tensor, row_mask: tl.tensor, shape: _AttentionShape
+) -> tl.tensor:
+    offs_d = tl.arange(0, shape.BLOCK_D)[None, :]
+    row_ptrs = queries.ptr + token.to(tl.int64) * queries.stride + head * shape.HEAD_DIM
+    return load_as(row_ptrs[:, None] + offs_d, row_mask[:, None] & (offs_d < shape.HEAD_DIM), shape.DTYPE)
+
+
+@triton.jit
+def _load_pages(pages_ptr: tl.tensor, start: tl.tensor, last_position: tl.tensor, shape: _AttentionShape) -> tl.tensor:
+    """Returns the page of each key in a block.
+
+    The loops load these one iteration early. Otherwise the compiler spends half the pipeline's stages on them.
+    """
+    offs_n = tl.arange(0, shape.BLOCK_N)
+    first_page_ptr = pages_ptr + start // shape.PAGE_TOKENS
+    return tl.load(first_page_ptr + offs_n // shape.PAGE_TOKENS, mask=offs_n <= last_position - start, other=0)
+
+
+@triton.jit
+def _load_block(
     keys: PagedCache,
     values: PagedCache,
-    pages_ptr: tl.tensor,  # the sequence's row of the page table
+    pages: tl.tensor,  # [BLOCK_N]
+    start: tl.tensor,
+    last_position: tl.tensor,
     kv_head: tl.tensor,
     offs_dv: tl.tensor,  # [1, BLOCK_DV]
-    scale: tl.tensor,
     shape: _AttentionShape,
-) -> tuple[tl.tensor, ...]:
-    """Runs the online softmax over the segments of one KV split, and returns `row_max`, `row_sum` and `acc`."""
-    BLOCKS_PER_SEGMENT: tl.constexpr = SEGMENT_TOKENS // shape.BLOCK_N
-    ROUND_TOKENS: tl.constexpr = NUM_KV_SPLITS * SEGMENT_TOKENS  # from one segment of a split to its next
-    full_rounds = (last_position - split * SEGMENT_TOKENS) // ROUND_TOKENS
-    remainder = (last_position - split * SEGMENT_TOKENS) % ROUND_TOKENS
+) -> tuple[tl.tensor, tl.tensor]:
+    """Returns a block's keys, [BLOCK_N, BLOCK_D], and values, [BLOCK_N, BLOCK_DV]. Past the last one they are zero."""
+    offs_n = tl.arange(0, shape.BLOCK_N)[:, None]
     offs_d = tl.arange(0, shape.BLOCK_D)[None, :]
+    is_stored = offs_n <= last_position - start
+    k_ptrs = _block_pointers(keys, pages, kv_head, offs_d, shape)
+    v_ptrs = _block_pointers(values, pages, kv_head, offs_dv, shape)
+    k = load_as(k_ptrs, is_stored & (offs_d < shape.HEAD_DIM), shape.DTYPE)
+    v = load_as(v_ptrs, is_stored & (offs_dv < shape.HEAD_DIM), shape.DTYPE)
+    return k, v
 
-    row_max, row_sum, acc = _empty_softmax(shape.BLOCK_M, shape.BLOCK_DV)
-    num_blocks = full_rounds * BLOCKS_PER_SEGMENT + tl.minimum(remainder // shape.BLOCK_N + 1, BLOCKS_PER_SEGMENT)
-    for block in range(num_blocks):
-        start = (split + block // BLOCKS_PER_SEGMENT * (NUM_KV_SPLITS - 1)) * SEGMENT_TOKENS + block * shape.BLOCK_N
-        offs_n = start + tl.arange(0, shape.BLOCK_N)
-        is_stored = offs_n <= last_position
-        page = tl.load(pages_ptr + offs_n // shape.PAGE_TOKENS, mask=is_stored, other=0).to(tl.int64)[:, None]
-        page_offset = (offs_n % shape.PAGE_TOKENS * shape.HEAD_DIM)[:, None]
-        kv_mask = is_stored[:, None]
 
-        k_ptrs = keys.ptr + kv_head * keys.head_stride + page * keys.page_stride + page_offset + offs_d
-        k = load_as(k_ptrs, kv_mask & (offs_d < shape.HEAD_DIM), shape.DTYPE)  # [BLOCK_N, BLOCK_D]
-        scores = dot(q, tl.trans(k), None, shape.DTYPE) * scale  # [BLOCK_M, BLOCK_N]
-        scores = tl.where(offs_n[None, :] <= position[:, None], scores, float("-inf"))
-        new_max = tl.maximum(row_max, tl.max(scores, 1))
-        probs = tl.exp2(scores - new_max[:, None])
-        rescale = tl.exp2(row_max - new_max)
+@triton.jit
+def _block_pointers(
+    cache: PagedCache, pages: tl.tensor, kv_head: tl.tensor, offs_d: tl.tensor, shape: _AttentionShape
+) -> tl.tensor:
+    tl.static_assert(shape.BLOCK_N % shape.PAGE_TOKENS == 0)
+    slot = tl.arange(0, shape.BLOCK_N)[:, None] % shape.PAGE_TOKENS
+    in_page = kv_head * cache.head_stride + slot * shape.HEAD_DIM + offs_d
 
-        v_ptrs = values.ptr + kv_head * values.head_stride + page * values.page_stride + page_offset + offs_dv
-        v = load_as(v_ptrs, kv_mask & (offs_dv < shape.HEAD_DIM), shape.DTYPE)  # [BLOCK_N, BLOCK_DV]
-        acc = dot(probs, v, acc * rescale[:, None], shape.DTYPE)
-        row_max = new_max
-        row_sum = row_sum * rescale + tl.sum(probs, 1)
-    return row_max, row_sum, acc
+    # With unsigned 32-bit factors, the 64-bit product is one instruction and not four.
+    page_start = pages.to(tl.uint32).to(tl.int64) * tl.cast(cache.page_stride, tl.uint32).to(tl.int64)
+    return cache.ptr + in_page + page_start[:, None]
+
+
+@triton.jit
+def _causal_scores(
+    q: tl.tensor,  # [BLOCK_M, BLOCK_D]
+    k: tl.tensor,  # [BLOCK_N, BLOCK_D]
+    key_offset: tl.tensor,  # the position of the block's first key, less that of the tile's first token
+    token_offset: tl.tensor,  # [BLOCK_M]: the same for each row's token
+    shape: _AttentionShape,
+) -> tl.tensor:
+    """Returns a block's unscaled scores, [BLOCK_M, BLOCK_N]. A block before the diagonal skips the causal mask."""
+    scores = dot(q, tl.trans(k), None, shape.DTYPE)
+    if key_offset + shape.BLOCK_N > 1:
+        is_visible = tl.arange(0, shape.BLOCK_N)[None, :] <= (token_offset - key_offset)[:, None]
+        scores = tl.where(is_visible, scores, float("-inf"))
+    return scores
+
+
+@triton.jit
+def _update_softmax(
+    row_max: tl.tensor, row_sum: tl.tensor, acc: tl.tensor, scores: tl.tensor, v: tl.tensor, shape: _AttentionShape
+) -> tuple[tl.tensor, ...]:
+    """Adds one block of keys to an online softmax."""
+    new_max = tl.maximum(row_max, tl.max(scores, 1) * shape.SCALE)
+    probs = tl.exp2(tl.fma(scores, shape.SCALE, -new_max[:, None]))
+    rescale = tl.exp2(row_max - new_max)
+    new_sum = tl.fma(row_sum, rescale, _sum_rows(probs))
+    return new_max, new_sum, dot(probs, v, acc * rescale[:, None], shape.DTYPE)
+
+
+@triton.jit
+def _sum_rows(x: tl.tensor) -> tl.tensor:
+    """Sums each row in a fixed order, whereas that of `tl.sum` follows from how the compiler lays the tile out.
+
+    Each sum here has two terms. Their order suits NVIDIA's tensor cores, where a thread holds two adjacent columns of
+    every eight, so that only the last two sums cross threads.
+    """
+    for _ in tl.static_range(3):
+        if x.shape[1] > 8:
+            x = tl.sum(tl.reshape(x, (x.shape[0], 2, x.shape[1] // 2)), 1)
+    for _ in tl.static_range(3):
+        x = tl.sum(tl.reshape(x, (x.shape[0], x.shape[1] // 2, 2)), 2)
+    return tl.reshape(x, (x.shape[0],))
 
 
 @triton.jit(do_not_specialize=["num_tokens", "short_query_len"])
@@ -324,13 +469,13 @@ def _merge_softmax(
 ) -> tuple[tl.tensor, ...]:
     """Merges one split into the running softmax state.
 
-    The merge is elementwise and has no fused operation, so both kernels get the same bits from it.
+    The merge is elementwise, and the compiler may fuse nothing, so both kernels get the same bits from it.
     """
     new_max = tl.maximum(row_max, split_max)
     rescale = tl.exp2(row_max - new_max)
     split_scale = tl.exp2(split_max - new_max)
-    new_sum = row_sum * rescale + split_sum * split_scale
-    return new_max, new_sum, acc * rescale[:, None] + split_acc * split_scale[:, None]
+    new_sum = tl.fma(split_sum, split_scale, row_sum * rescale)
+    return new_max, new_sum, tl.fma(split_acc, split_scale[:, None], acc * rescale[:, None])
 
 
 @triton.jit

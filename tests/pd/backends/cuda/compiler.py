@@ -142,16 +142,10 @@ def dump(compiled, option):
     return subprocess.run(command, env=environment, capture_output=True, text=True, check=True).stdout
 
 
-def spills_in_inner_loop(compiled):
-    """Counts the loads and stores of spilled registers in the shortest loop that holds a wgmma, if there is one."""
-    found = re.findall(r"/\*([0-9a-f]{4,})\*/\s+(.*?);", dump(compiled, "--dump-sass"))
-    code = {int(address, 16): instruction for address, instruction in found}
-    loops = []
-    for end, instruction in code.items():
-        if branch := re.search(r"\bBRA\b.*0x([0-9a-f]+)", instruction):
-            loops.append(" ".join(text for address, text in code.items() if int(branch[1], 16) <= address <= end))
-    inner = min((loop for loop in loops if "HGMMA" in loop), key=len, default=None)
-    return None if inner is None else len(re.findall(r"\b(?:LDL|STL)\b", inner))
+def has_serial_wgmma(compiled):
+    """Returns whether the kernel waits after every wgmma, which is what ptxas does if it cannot prove a chain safe."""
+    sass = dump(compiled, "--dump-sass")
+    return sass.count("WARPGROUP.DEPBAR") >= sass.count("HGMMA")
 
 
 def hopper_usage(compiled):
@@ -160,7 +154,7 @@ def hopper_usage(compiled):
     return {
         "tma": "cp.async.bulk.tensor" in compiled.asm["ptx"],
         "stack bytes": stack_bytes,
-        "spills in the inner loop": spills_in_inner_loop(compiled) if stack_bytes else 0,
+        "serial wgmma": has_serial_wgmma(compiled) if compiled.name.endswith("_query_kernel") else None,
     }
 
 

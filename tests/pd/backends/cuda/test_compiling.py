@@ -19,6 +19,7 @@ SHARED_BYTES = {"sm_80": 163 * 1024, "sm_90": 227 * 1024, "gfx942": 64 * 1024}
 
 TMA_KERNEL = "pd.backends.cuda.linear._tma_linear_kernel"
 MATMULS = "._linear_kernel", "._tma_linear_kernel", "._grouped_matmul_kernel"
+ATTENTION = "._short_query_kernel", "._long_query_kernel"
 
 
 def entry_kernels():
@@ -72,6 +73,15 @@ def test_every_tile_of_a_matmul_takes_one_matrix_instruction(compilers, target, 
     assert {shape for each in matmuls for shape in each["bfloat16 instructions"]} == {instruction}
 
 
+@pytest.mark.parametrize("target", SHARED_BYTES)
+def test_both_tiles_of_attention_take_one_matrix_instruction(compilers, target):
+    process, output = compilers[target]
+    assert process.wait() == 0
+    kernels = map(json.loads, output.read_text().splitlines())
+    tiles = [each for each in kernels if each["kernel"].endswith(ATTENTION)]
+    assert len({shape for each in tiles for shape in each["bfloat16 instructions"]}) == 1
+
+
 @pytest.fixture
 def on_hopper(compilers):
     """Returns a function from a kernel's name to its variants for sm_90, which include the tuner's candidates."""
@@ -88,11 +98,17 @@ def test_on_hopper_a_matmul_uses_wgmma_and_does_not_spill(on_hopper, name):
     assert {each["stack bytes"] for each in on_hopper(name)} == {0}
 
 
-def test_on_hopper_attention_uses_wgmma_and_does_not_spill_in_its_loop_over_keys(on_hopper):
-    """It does spill outside that loop, once for each KV split."""
-    variants = on_hopper("._attention_kernel")
+@pytest.mark.parametrize("name", ATTENTION)
+def test_on_hopper_attention_uses_chains_of_wgmma_and_does_not_spill(on_hopper, name):
+    variants = on_hopper(name)
     assert {tuple(each["bfloat16 instructions"]) for each in variants} == {("m64k16",)}
-    assert {each["spills in the inner loop"] for each in variants} == {0}
+    assert {each["serial wgmma"] for each in variants} == {False}
+    assert {each["stack bytes"] for each in variants} == {0}
+
+
+def test_on_hopper_two_programs_of_decode_attention_fit_in_an_sm(on_hopper):
+    """An SM has 228 KiB of shared memory, and reserves 1 KiB for each program."""
+    assert max(each["shared"] for each in on_hopper("._short_query_kernel")) <= 113 * 1024
 
 
 @pytest.mark.parametrize("name", ["._mla_kernel", "._delta_rule_kernel"])
