@@ -1,10 +1,11 @@
 """The `tcp` transport, between any two hosts: the writer sends from its pool, and the receiver reads into its own.
 
 A frame is a header, the target ranges and their bytes, and the receiver acknowledges each. At either end, a GPU
-pool's bytes pass through a staging buffer. Unless the receiver is on loopback alone, links run inside TLS, and its
+pool's bytes pass through staging buffers. Unless the receiver is on loopback alone, links run inside TLS, and its
 address ends in `#` and its certificate's fingerprint. Only a link's own thread reads or writes its socket.
 """
 
+import contextlib
 import select
 import socket
 import ssl
@@ -15,8 +16,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from wire.kv.memory import DevicePool, HostBytes, Memory, StagingBuffer
+from wire.kv.memory import DevicePool, HostBytes, Memory
 from wire.kv.plan import Copies, Ranges
+from wire.kv.staging import DoubleBuffer
 from wire.messages import Endpoint, TenancyId
 from wire.transports.base import Binding, Link, LinkError, LinkEvents, LinkListener, Transport
 from wire.transports.socket_links import OK, SocketLink, SocketListener, as_link_error
@@ -32,23 +34,12 @@ _HEADER = struct.Struct("<QQQ")  # slot, generation, count of ranges
 _WORD = np.dtype("<i8")
 
 
-def _host_side(pool: Memory) -> HostBytes:
-    """Returns the host memory that a socket reads or writes: the pool itself, or a new staging buffer for a GPU's."""
-    memory = pool.new_staging_buffer() if isinstance(pool, DevicePool) else pool
-    assert isinstance(memory, HostBytes)
-    return memory
-
-
-def _views(source: HostBytes, ranges: Ranges) -> Iterator[memoryview]:
-    """Yields the ranges' bytes in order. Each view is valid only until the next is asked for."""
-    whole = source.bytes.data
-    if isinstance(source, StagingBuffer):
-        for part in ranges.split(source.size):
-            source.copy_from_pool(part)
-            yield whole[: part.size]
-    else:
-        for piece in ranges.slices_to_write():
-            yield whole[piece]
+def _host_side(pool: Memory) -> HostBytes | DoubleBuffer:
+    """Returns the host memory that a socket reads or writes: the pool itself, or new staging buffers for a GPU's."""
+    if isinstance(pool, DevicePool):
+        return DoubleBuffer(pool)
+    assert isinstance(pool, HostBytes)
+    return pool
 
 
 class TcpLink(SocketLink):
@@ -77,10 +68,17 @@ class TcpLink(SocketLink):
     def _write_frame(self, tenancy_id: TenancyId, source: Ranges, target: Ranges) -> None:
         header = _HEADER.pack(tenancy_id.slot, tenancy_id.generation, len(target.offsets))
         self._socket.sendall(header + np.concatenate(target).astype(_WORD).tobytes())
-        for rest in _views(self._source, source):
-            while rest:
-                rest = rest[self._socket.send(rest[:MAX_SEND_BYTES]) :]
+        if isinstance(self._source, DoubleBuffer):
+            self._source.send(source, lambda buffer, part: self._send(buffer.bytes.data[: part.size]))
+        else:
+            whole = self._source.bytes.data
+            for piece in source.slices_to_write():
+                self._send(whole[piece])
         read_exactly(self._socket, len(OK))
+
+    def _send(self, rest: memoryview) -> None:
+        while rest:
+            rest = rest[self._socket.send(rest[:MAX_SEND_BYTES]) :]
 
 
 @dataclass
@@ -98,6 +96,13 @@ class _WriteGrant:
     def require_unrevoked(self) -> None:
         if self.revoked:
             raise LinkError("its tenancy ended in the middle of a write")
+
+    @contextlib.contextmanager
+    def writing(self) -> Iterator[None]:
+        """Guards one write to the pool."""
+        with self.lock:
+            self.require_unrevoked()
+            yield
 
     def covers(self, ranges: Ranges) -> bool:
         """Returns whether each range is non-empty and lies within one of the allowed ranges."""
@@ -178,26 +183,34 @@ class TcpListener(SocketListener):
 
 
 def _read_ranges(
-    connection: socket.socket, readable: "select.poll", target: HostBytes, ranges: Ranges, grant: _WriteGrant
+    connection: socket.socket,
+    readable: "select.poll",
+    target: HostBytes | DoubleBuffer,
+    ranges: Ranges,
+    grant: _WriteGrant,
 ) -> None:
-    """Reads a frame's bytes into the pool, through the staging buffer if the pool is on a GPU."""
-    whole = target.bytes.data
-    if isinstance(target, StagingBuffer):
-        for part in ranges.split(target.size):
-            _read_into(connection, readable, whole[: part.size], grant)
-            with grant.lock:
-                grant.require_unrevoked()
-                target.copy_to_pool(part)
+    """Reads a frame's bytes into the pool, through the staging buffers if the pool is on a GPU."""
+    if isinstance(target, DoubleBuffer):
+        # A read into a staging buffer leaves the lock to the copy that runs beside it.
+        unlocked = contextlib.nullcontext()
+        target.receive(ranges, lambda part: _read_into(connection, readable, part, grant, unlocked), grant.writing)
     else:
+        whole = target.bytes.data
         for piece in ranges.slices():
-            _read_into(connection, readable, whole[piece], grant)
+            _read_into(connection, readable, whole[piece], grant, grant.lock)
 
 
-def _read_into(connection: socket.socket, readable: "select.poll", rest: memoryview, grant: _WriteGrant) -> None:
-    """Fills a buffer from a non-blocking socket. The grant's lock is held for each read, but never while waiting."""
+def _read_into(
+    connection: socket.socket,
+    readable: "select.poll",
+    rest: memoryview,
+    grant: _WriteGrant,
+    lock: contextlib.AbstractContextManager[object],
+) -> None:
+    """Fills a buffer from a non-blocking socket. The lock is held for each read, but never while waiting."""
     while rest:
         try:
-            with grant.lock:
+            with lock:
                 grant.require_unrevoked()
                 count = connection.recv_into(rest)  # TLS hands over a record only once it has verified it.
         except (BlockingIOError, ssl.SSLWantReadError):

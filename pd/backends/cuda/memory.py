@@ -18,7 +18,7 @@ from wire.kv.memory import DeviceError, DevicePool, PeerPool, StagingBuffer
 from wire.kv.plan import Copies, Ranges
 
 STAGING_BYTES = 8 * 2**20
-"""The pinned host memory of each link whose transport cannot reach device memory."""
+"""The pinned host memory of one staging buffer. A link whose transport cannot reach device memory has two."""
 
 
 class DeviceMemory(DevicePool):

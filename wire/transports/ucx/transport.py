@@ -14,6 +14,7 @@ from collections.abc import Callable
 
 from wire.kv.memory import DevicePool, Memory, MemoryKind, PoolMemory, StagingBuffer
 from wire.kv.plan import Copies, Ranges
+from wire.kv.staging import DoubleBuffer
 from wire.messages import Endpoint, TenancyId
 from wire.transports.base import (
     Binding,
@@ -55,54 +56,57 @@ class UcxLink(SocketLink):
     def __init__(self, ucx: "UcxTransport", source: Memory, endpoint: Endpoint, key: str, name: str) -> None:
         self._ucx = ucx
         self._pool = source
-        self._staging: StagingBuffer | None = None
+        self._staging: DoubleBuffer | None = None
+        self._registrations: dict[Memory, MemoryRegistration] = {}
         self._cleanup = contextlib.ExitStack()
         super().__init__("ucx", socket.AF_INET, split_address(endpoint.address), key, name)
 
     def _set_up(self, name: str, deadline: float) -> None:
-        """Registers the source pool, or a staging buffer if no NIC can reach the GPU, and accepts the remote pool."""
+        """Registers the source pool, or staging buffers if no NIC can reach the GPU, and accepts the remote pool."""
         try:
-            worker, self._source = self._register(self._pool)
+            worker = self._register(self._pool)
         except LinkError as error:
             if not isinstance(self._pool, DevicePool):
                 raise
             log.warning("KV will leave the GPU through the host's memory: %s", error)
             self._cleanup.close()
-            self._staging = self._pool.new_staging_buffer()
-            worker, self._source = self._register(self._staging)
+            self._staging = DoubleBuffer(self._pool)
+            worker = self._register(*self._staging.buffers)
         self._target = accept_pool(worker, self._socket, name, deadline)
 
-    def _register(self, memory: Memory) -> tuple[UcpWorker, MemoryRegistration]:
-        """Starts a worker that lasts until the link closes, and registers the memory with it."""
-        worker = self._ucx.worker_for(self._socket.getsockname()[0], memory)
+    def _register(self, *sources: Memory) -> UcpWorker:
+        """Starts a worker that lasts until the link closes, and registers the sources with it."""
+        worker = self._ucx.worker_for(self._socket.getsockname()[0], sources[0])
         self._cleanup.callback(worker.close)
-        return worker, worker.register(memory)
+        self._registrations = {source: worker.register(source) for source in sources}
+        return worker
 
     def _write(self, tenancy_id: TenancyId, copies: Copies) -> None:
         """Puts the ranges straight from the pool, or else one staging buffer's worth at a time."""
         require_inside(copies, self._pool.size, self._target.size)
         self._send_notice(tenancy_id, starts=True)
-        staging = self._staging
-        if staging is not None:
-            sources = copies.source.split(staging.size)
-            targets = copies.target.split(staging.size)
-            for source, target in zip(sources, targets, strict=True):
-                staging.copy_from_pool(source)
-                self._put(Copies(source.packed(), target))
+        if self._staging is not None:
+            targets = copies.target.split(self._staging.part_bytes)
+
+            def put_part(buffer: StagingBuffer, part: Ranges) -> None:
+                self._put(buffer, Copies(part.packed(), next(targets)))
+
+            self._staging.send(copies.source, put_part)
         else:
             self._pool.attach_thread()
-            self._put(copies)
+            self._put(self._pool, copies)
         self._send_notice(tenancy_id, starts=False)
 
-    def _put(self, copies: Copies) -> None:
+    def _put(self, memory: Memory, copies: Copies) -> None:
         """Starts a put for each range, and returns once all have arrived."""
         endpoint = self._target.endpoint
+        registration = self._registrations[memory]
         pieces = size = 0  # since the last flush
         for source, target in zip(copies.source.slices_to_write(), copies.target.slices_to_write(), strict=True):
             if pieces >= FLUSH_PIECES or size >= FLUSH_BYTES:
                 endpoint.flush(self._socket, time.monotonic() + STALL_S)
                 pieces = size = 0
-            endpoint.put(self._source, source, self._target.address + target.start, self._target.key)
+            endpoint.put(registration, source, self._target.address + target.start, self._target.key)
             pieces += 1
             size += source.stop - source.start
         endpoint.flush(self._socket, time.monotonic() + STALL_S)
