@@ -25,6 +25,19 @@ def test_a_family_follows_transformers(tiny, family_model, family):
     assert max(max(logprob_errors(model, *pair)) for pair in zip(prompts, replies, strict=True)) < 1e-3
 
 
+def test_in_bfloat16_a_reply_is_the_same_alone_and_in_a_batch_of_chunks(family_model):
+    def engine(chunk_tokens):
+        return load_model(
+            family_model("qwen3_moe"), **SMALL | {"dtype": "bfloat16", "chunk_tokens": chunk_tokens}
+        ).engine
+
+    def requests():
+        return [sequence(random_prompt(length), 2, top_logprobs=2) for length in (2, 19)]
+
+    lone = engine(chunk_tokens=32)
+    assert run(engine(chunk_tokens=12), requests()) == [run(lone, [request])[0] for request in requests()]
+
+
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_a_cluster_transfers_kv_and_warns_that_the_backend_is_untested(family_model, gpus, ranks, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).with_name("hooks")))

@@ -141,7 +141,9 @@ def _canonical_candidate(num_tokens: int, weight: LinearWeight) -> Candidate:
 def _canonical_tile(num_tokens: int, weight: LinearWeight, *, swiglu: bool = False) -> TileConfig:
     if num_tokens <= _SMALL_BATCH_TILE.block_m:
         return _SMALL_BATCH_TILE
-    if num_tokens <= 128 or weight.data.dtype is torch.float32:
+    if weight.data.dtype is torch.float32:  # Both operands lie in registers, and four warps have too few of them.
+        return TileConfig(block_m=64, block_n=64, num_warps=8)
+    if num_tokens <= 128:
         return TileConfig(block_m=64, block_n=64, num_warps=4)
     return TileConfig(block_m=128 if num_tokens <= 512 or swiglu else 256, block_n=128, num_warps=8)
 
