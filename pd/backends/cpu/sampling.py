@@ -65,12 +65,35 @@ def _row_sum(weights: Floats, size: int) -> float:
 
 
 @routine
-def _sum_at_least(logits: Floats, size: int, amounts: Floats, threshold: float) -> float:
-    """Returns the sum of the amounts of the tokens whose logit is at least the threshold."""
+def _lane_sum(amounts: Floats, size: int) -> float:
+    """Returns the sum of all amounts, added in the same order as in `_split_at`."""
     acc = splat(0.0)
     for index in range(0, size, LANES):
-        acc = acc + where_less(load(logits + index), splat(threshold), splat(0.0), load(amounts + index))
+        acc = acc + load(amounts + index)
     return float(reduce_sum(acc))
+
+
+@inline
+def _split_at(logits: Floats, size: int, amounts: Floats, threshold: float) -> tuple[float, float, float]:
+    """Returns the sum of the amounts of the tokens at or above a logit, and the nearest logits on either side of it."""
+    acc = splat(0.0)
+    below = splat(-math.inf)
+    minus_above = splat(-math.inf)
+    for index in range(0, size, LANES):
+        lanes = load(logits + index)
+        acc = acc + where_less(lanes, splat(threshold), splat(0.0), load(amounts + index))
+        below = maximum(where_less(lanes, splat(threshold), lanes, splat(-math.inf)), below)
+        minus_above = maximum(where_less(lanes, splat(threshold), splat(-math.inf), splat(0.0) - lanes), minus_above)
+    return float(reduce_sum(acc)), reduce_max(below), -reduce_max(minus_above)
+
+
+@inline
+def _lowest_with_weight(logits: Floats, size: int, weights: Floats) -> float:
+    negated = splat(-math.inf)
+    for index in range(0, size, LANES):
+        lanes = where_less(splat(0.0), load(weights + index), splat(0.0) - load(logits + index), splat(-math.inf))
+        negated = maximum(lanes, negated)
+    return -float(reduce_max(negated))
 
 
 @routine
@@ -79,28 +102,30 @@ def _keep_top(logits: Floats, size: int, row_max: float, amounts: Floats, goal: 
 
     The amounts are ones for top-k, and the weights themselves for top-p. Ties go to the lower id.
     """
-    low = np.float32(row_max)
-    for token in range(size):
-        if weights[token] > 0 and logits[token] < low:
-            low = np.float32(logits[token])
-
-    # The tokens at or above `high` fall short of the goal. Once `low` and `high` are adjacent floats, `low` is the
-    # lowest logit that is kept.
-    high = np.float32(row_max + max(1.0, abs(row_max)))
-    middle = np.float32(low / 2 + high / 2)
-    while low < middle < high:
-        if _sum_at_least(logits, size, amounts, float(middle)) >= goal:
-            low = middle
-        else:
-            high = middle
+    # The lowest logit that is kept lies from `low` to `high`, and both are logits of the row. The amounts of the
+    # tokens above `high` add up to `kept`, which falls short of the goal.
+    low = np.float32(_lowest_with_weight(logits, size, weights))
+    high = np.float32(row_max)
+    kept = 0.0
+    while low < high:
         middle = np.float32(low / 2 + high / 2)
+        total, below, above = _split_at(logits, size, amounts, float(middle if middle > low else high))
+        if total >= goal:
+            low = np.float32(above)
+        else:
+            high = np.float32(below)
+            kept = total
 
-    kept = _sum_at_least(logits, size, amounts, float(high))
-    for token in range(size):
-        if logits[token] == low and kept < goal:
-            kept += amounts[token]
-        elif logits[token] <= low:
-            weights[token] = 0.0
+    for start in range(0, size, LANES):
+        lanes = load(logits + start)
+        store(weights + start, where_less(lanes, splat(float(low)), splat(0.0), load(weights + start)))
+        if reduce_max(where_less(splat(float(low)), lanes, splat(-math.inf), lanes)) < low:
+            continue
+        for token in range(start, start + LANES):
+            if logits[token] == low and kept < goal:
+                kept += amounts[token]
+            elif logits[token] == low:
+                weights[token] = 0.0
 
 
 @inline
@@ -115,9 +140,10 @@ def _invert_cdf(weights: Floats, size: int, uniform: float) -> int:
 
     sampled = NO_TOKEN
     for token in range(start, start + _BLOCK):
-        if weights[token] > 0 and cumulative <= goal:
-            sampled = token
-            cumulative += weights[token]
+        if cumulative > goal:
+            break
+        sampled = token if weights[token] > 0 else sampled
+        cumulative += weights[token]
     return sampled
 
 
@@ -157,7 +183,7 @@ def _filter_and_sample(logits: Floats, size: int, row_max: float, params: Floats
             store(ones + index, splat(1.0))
         _keep_top(logits, size, row_max, ones, top_k, weights)
     if top_p < 1:
-        goal = top_p * _sum_at_least(logits, size, weights, -math.inf)
+        goal = top_p * _lane_sum(weights, size)
         _keep_top(logits, size, row_max, weights, goal, weights)
     return _invert_cdf(weights, size, params[_UNIFORM])
 
@@ -165,7 +191,10 @@ def _filter_and_sample(logits: Floats, size: int, row_max: float, params: Floats
 @routine
 def _load_row(row: Floats, vocab_size: int, size: int, padded: Floats) -> float:
     """Copies a row of logits, pads it to `size` with minus infinity, and returns its maximum."""
-    for token in range(vocab_size):
+    whole = vocab_size // LANES * LANES
+    for index in range(0, whole, LANES):
+        store(padded + index, load(row + index))
+    for token in range(whole, vocab_size):
         padded[token] = row[token]
     for token in range(vocab_size, size):
         padded[token] = -math.inf
