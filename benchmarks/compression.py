@@ -38,7 +38,7 @@ class Trial:
     def __init__(self) -> None:
         builder = load_builder("decode", decode_spec(LARGER_MODEL), lambda text: None)
         self._engine = builder.build((), None).engine
-        self._scorer = load_scorer(builder, MODEL)
+        self._scorer = load_scorer(builder.worker, MODEL, lambda text: None)
         self._token_bytes = builder.worker.plan.layout.page_bytes / PAGE_TOKENS
         self._tallies: defaultdict[str, Tally] = defaultdict(Tally)
         self.tokenizer = Tokenizer.from_file(str(model_files().tokenizer()))

@@ -7,6 +7,7 @@ and a file in which it keeps the seconds that the device has been busy. What a l
 import runpy
 import sys
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -28,6 +29,10 @@ WEIGHTS_S = 0.00586
 TOKEN_S = 25e-6
 
 
+def _sleep_until(moment: float) -> None:
+    time.sleep(max(0.0, moment - time.monotonic()))
+
+
 @dataclass(frozen=True)
 class _PendingTokens:
     """Tokens that the host cannot read before the device has reached them."""
@@ -36,7 +41,7 @@ class _PendingTokens:
     ready_at: float
 
     def read(self) -> list[Token | None]:
-        time.sleep(max(0.0, self.ready_at - time.monotonic()))
+        _sleep_until(self.ready_at)
         return [Token(token, 0.0) for token in self.ids.tolist()]
 
 
@@ -71,7 +76,10 @@ class SimulatedGpu(Device):
         return replay
 
     def synchronize(self) -> None:
-        time.sleep(max(0.0, self._idle_at - time.monotonic()))
+        _sleep_until(self._idle_at)
+
+    def record_event(self) -> Callable[[], None]:
+        return partial(_sleep_until, self._idle_at)
 
     def sample(self, logits: Tensor, params: list[RowSampling], processed_logits: Tensor) -> SamplerOutput:
         return _PendingTokens(torch.from_numpy(processed_logits.numpy().argmax(1)), self._idle_at)

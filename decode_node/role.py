@@ -291,7 +291,7 @@ class DecodeRole(NodeRole):
 
 def _token_output(sequence: Sequence, tokens: tuple[Token, ...]) -> TokenOutput:
     """Returns the output for a sequence's new tokens. The first also has the prompt's cache hit and logprobs."""
-    first_index = sequence.num_generated_tokens - len(tokens)
+    first_index = len(sequence.tokens) - sequence.prompt_length - len(tokens)
     output = TokenOutput(sequence.attempt, first_index, tokens, sequence.finish, sequence.used_sparse_kv)
     if first_index > 0:
         return output

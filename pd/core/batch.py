@@ -12,7 +12,7 @@ NO_PARENT = -1
 class ScheduledSequence:
     """The tokens that one sequence computes in a forward pass, where their KV goes, and what to sample from them.
 
-    Runners treat it as immutable. It is not frozen only because freezing is slow, and every step makes many.
+    Runners treat it as immutable. The engine completes an entry that it has scheduled ahead when its step comes.
     """
 
     tokens: list[int]

@@ -5,9 +5,9 @@
    bisected and run again, so only the request at fault fails.
 3. `Engine.commit` appends the sampled tokens, caches the pages that were filled, and frees the sequences that ended.
 
-Overlap scheduling: on a GPU, a step that samples also schedules the next one, with placeholders for the tokens that it
-has yet to sample. The runner starts that next step before it waits for this one's tokens, so the device computes while
-the host commits and schedules. If a sequence turns out to have ended, its row in the next step is discarded.
+Overlap scheduling: on a GPU, a step also schedules the next one, with placeholders for the tokens that it has yet to
+sample. The runner starts that next step before it waits for this one to end, so the device computes while the host
+commits and schedules. If a sequence turns out to have ended, its row in the next step is discarded.
 
 Threads: one thread calls everything here, except that `execute` may run on another. `execute` changes neither the pool
 nor the scheduler, but it does use the step's live sequences: the logits processors read their tokens and fill their
@@ -25,7 +25,7 @@ from functools import partial
 from itertools import accumulate, pairwise
 from typing import cast
 
-from pd.core.batch import ScheduledSequence
+from pd.core.batch import NO_PARENT, ScheduledSequence
 from pd.core.grammar_masks import GrammarMasks
 from pd.core.sampling import GrammarMask, SampleRequest, prompt_logprob_of, sampling_at
 from pd.core.scheduler import Chunk, Scheduler
@@ -82,9 +82,18 @@ class Step:
     runner: Runner
     began_at: float
     num_waiting: int  # the runnable sequences that are not in this step
+    is_started: bool = False  # whether the previous step has started this one's forward pass
+    may_overlap: bool = False  # whether this step may start the next one's forward pass
+    stale: list[int] = field(default_factory=list)  # the chunks that were scheduled on a result that did not come
+    masks: dict[int, GrammarMask] = field(default_factory=dict)  # by chunk
     runner_override: Runner | None = None  # runs in place of `runner`, which takes over if it raises
     results: list[SampleResult] | None = None  # set by `execute`
     errors: list[Exception] = field(default_factory=list)
+
+    @property
+    def num_decodes(self) -> int:
+        """How many chunks compute one token and sample the next."""
+        return sum([chunk.does_sample and chunk.end - chunk.start == 1 for chunk in self.chunks])
 
     def execute(self) -> None:
         """Runs the model, and sets `results`. An error becomes a sequence's result, unless the device is lost."""
@@ -97,11 +106,10 @@ class Step:
             if len(failures) == 1:  # It gets the first error, since the later ones may be mere consequences.
                 results[results.index(failures[0])] = _model_error(self.errors[0])
 
-        for index, entry in enumerate(self.batch):
-            mask = entry.logits_context.mask if entry.logits_context else None
-            if self.chunks[index].is_stale:
-                results[index] = Discarded()
-            elif mask is not None and not mask.wait():
+        for index in self.stale:
+            results[index] = Discarded()
+        for index, mask in self.masks.items():
+            if not mask.wait():
                 results[index] = Discarded() if mask.error is None else _mask_error(mask.error)
         self.results = results
 
@@ -125,17 +133,27 @@ class Step:
                 return [_model_error(error)]
             return self._run(batch[:half]) + self._run(batch[half:])
         bounds = accumulate([len(entry.samplings) for entry in batch], initial=0)
-        return [_result_of(tokens[start:end]) for start, end in pairwise(bounds)]
+        by_entry = [tokens[start:end] for start, end in pairwise(bounds)]
+        if all(tokens):
+            return cast(list[SampleResult], by_entry)
+        return [_result_of(own) for own in by_entry]
 
 
 class StepHook:
-    """The base of features that act around each step. An engine with a hook does no overlap scheduling."""
+    """The base of features that act around each step."""
 
     def before_schedule(self) -> None:
-        """Runs before the scheduler, while no step is in flight, so it may move pages."""
+        """Runs before the scheduler, while no step is in flight, so it may move pages.
+
+        It does not run for a step that the previous one has started.
+        """
 
     def after_schedule(self, step: Step) -> None:
-        """Runs before the step executes. It may set the step's `runner_override`, if no earlier hook has."""
+        """Runs before the step executes.
+
+        It may clear the step's `may_overlap`, so that the next step is not started early. It may also set the step's
+        `runner_override`, unless the step `is_started` or an earlier hook has set one.
+        """
 
     def after_commit(self, step: Step, outputs: list[SequenceOutput]) -> list[SequenceOutput]:
         """Runs after the commit, and returns the step's outputs, which it may change."""
@@ -164,9 +182,9 @@ class Engine:
         self._scheduler = scheduler
         self._runner = runner
         self._hooks = list(hooks)
-        self._overlap = None if self._hooks else overlap
+        self._overlap = overlap
         self._events = Counter[str]() if events is None else events
-        self._scheduled_ahead: list[Chunk] = []
+        self._started: tuple[list[Chunk], list[ScheduledSequence]] | None = None  # the step that was scheduled ahead
         self._now = now
         self._stats = StepStats()
         self._step_times = StepTimeEstimator()
@@ -197,22 +215,25 @@ class Engine:
 
     def schedule(self) -> Step | None:
         """Returns the next step, or None if nothing can run now."""
-        for hook in self._hooks:
-            hook.before_schedule()
+        started, self._started = self._started, None
+        if started is None:
+            for hook in self._hooks:
+                hook.before_schedule()
         self.masks.begin_step()
         began_at = self._now()
-        chunks = self._scheduled_ahead or self._scheduler.schedule()
-        self._scheduled_ahead = []
+        chunks, batch = started or self._schedule_batch({})
         if not chunks:
             return None
 
         num_waiting = max(0, self._scheduler.num_runnable - len(chunks))
-        batch = [_batch_entry(chunk, self.masks.pending(chunk.sequence)) for chunk in chunks]
         step = Step(chunks, batch, self._runner, began_at, num_waiting)
-        if self._overlap and (next_batch := self._schedule_ahead(chunks, batch)):
-            step.runner_override = partial(self._overlap, next_batch)
+        step.is_started = started is not None
+        step.may_overlap = self._overlap is not None
+        self._complete_batch(step)
         for hook in self._hooks:
             hook.after_schedule(step)
+        if step.may_overlap and not step.runner_override:
+            self._schedule_ahead(step)
         return step
 
     def commit(self, step: Step) -> list[SequenceOutput]:
@@ -223,13 +244,13 @@ class Engine:
         """
         assert step.results is not None
         self._measure(step)
-        results = list(zip(step.chunks, step.results, strict=True))
-        computed = [chunk for chunk, result in results if isinstance(result, list)]
+        computed = [chunk for chunk, result in zip(step.chunks, step.results, strict=True) if isinstance(result, list)]
         for chunk in computed:
             if chunk.start < chunk.sequence.prompt_length:
                 self._prompt_tokens_computed += min(chunk.end, chunk.sequence.prompt_length) - chunk.start
 
         aborted = self._scheduler.commit(computed)
+        results = zip(step.chunks, step.results, strict=True)
         outputs = [self._apply(chunk, result) for chunk, result in results if chunk.sequence not in aborted]
         for hook in self._hooks:
             outputs = hook.after_commit(step, outputs)
@@ -266,26 +287,49 @@ class Engine:
             ),
         )
 
-    def _schedule_ahead(self, chunks: list[Chunk], batch: list[ScheduledSequence]) -> list[ScheduledSequence]:
-        """Schedules the step that follows this one. Returns its batch, without samplings, if it can start early.
+    def _schedule_batch(self, placeholders: dict[Sequence, int]) -> tuple[list[Chunk], list[ScheduledSequence]]:
+        """Schedules a step. A sequence whose latest token is not sampled yet has a placeholder for it."""
+        chunks = self._scheduler.schedule()
+        return chunks, [_batch_entry(chunk, placeholders) for chunk in chunks]
 
-        Both steps must sample, since reading a token is how the host learns that a step has ended. This one must have
-        no prompt logprobs, whose rows would come between the tokens that the placeholders count.
+    def _complete_batch(self, step: Step) -> None:
+        """Adds what is known only once the previous step is committed: the latest tokens, and the logits contexts.
+
+        A sequence that has ended keeps its row in a step that was started ahead, but gets no logits processors.
         """
-        sampled = [chunk.sequence for chunk in chunks if chunk.does_sample]
-        if not sampled or len(sampled) != sum([len(entry.samplings) for entry in batch]):
-            return []
-        self._scheduled_ahead = self._scheduler.schedule()
-        if not any(chunk.does_sample for chunk in self._scheduled_ahead):
-            return []
+        for index, (chunk, entry) in enumerate(zip(step.chunks, step.batch, strict=True)):
+            sequence = chunk.sequence
+            if step.is_started:
+                if entry.tokens[0] < 0:
+                    entry.tokens = sequence.tokens[chunk.start : chunk.end] or [0]
+                if chunk.is_stale or sequence.finish:
+                    step.stale.append(index)
+                    continue
+            if not chunk.does_sample:
+                continue
+            mask = None if sequence.constraint is None else self.masks.pending(sequence)
+            entry.logits_context = sequence.logits_context(mask)
+            if mask is not None:
+                step.masks[index] = mask
 
+    def _schedule_ahead(self, step: Step) -> None:
+        """Schedules the step that follows this one, and has this one start it.
+
+        This step must have no prompt logprobs, whose rows would come between the tokens that the placeholders count.
+        """
+        assert self._overlap is not None
+        sampled = [chunk.sequence for chunk in step.chunks if chunk.does_sample]
+        if len(sampled) != sum([len(entry.samplings) for entry in step.batch]):
+            return
         # The token id ~n stands for the n-th token that this step samples.
-        placeholders = {sequence: ~index for index, sequence in enumerate(sampled)}
-        return [_forward_entry(chunk, placeholders.get(chunk.sequence, 0)) for chunk in self._scheduled_ahead]
+        chunks, batch = self._schedule_batch({sequence: ~index for index, sequence in enumerate(sampled)})
+        if chunks:
+            self._started = chunks, batch
+            step.runner_override = partial(self._overlap, batch)
 
     def _measure(self, step: Step) -> None:
         seconds = self._now() - step.began_at
-        num_decodes = sum(map(is_decode, step.chunks))
+        num_decodes = step.num_decodes
         num_tokens = sum([len(entry.tokens) for entry in step.batch])
         self._stats.add_step(seconds, len(step.chunks), step.num_waiting)
         self._step_times.add_step(seconds, num_decodes, num_tokens - num_decodes)
@@ -293,11 +337,11 @@ class Engine:
     def _apply(self, chunk: Chunk, result: SampleResult) -> SequenceOutput:
         """Adds a chunk's result to its sequence, and aborts the sequence if that ends it."""
         sequence = chunk.sequence
-        if isinstance(result, SequenceError):
+        if not isinstance(result, list):
+            if isinstance(result, Discarded):
+                return SequenceOutput(sequence)
             self.abort(sequence)
             return SequenceOutput(sequence, error=result)
-        if isinstance(result, Discarded):
-            return SequenceOutput(sequence)
 
         if not chunk.does_sample:
             sequence.prompt_logprobs += result
@@ -311,40 +355,28 @@ class Engine:
         return SequenceOutput(sequence, (token,))
 
 
-def is_decode(chunk: Chunk) -> bool:
-    """Returns whether the chunk computes one token and samples the next."""
-    return chunk.does_sample and chunk.end - chunk.start == 1
-
-
-def _forward_entry(chunk: Chunk, placeholder: int = 0) -> ScheduledSequence:
-    """Describes a chunk for the forward pass. `placeholder` is the input if the chunk's token has not been sampled."""
+def _batch_entry(chunk: Chunk, placeholders: dict[Sequence, int]) -> ScheduledSequence:
+    """Describes a chunk for the runner, with all that is to be sampled from it."""
     sequence = chunk.sequence
-    tokens = sequence.tokens[chunk.start : chunk.end] or [placeholder]
-    dropped = sequence.num_dropped_tokens
-    start = chunk.start - dropped
-    return ScheduledSequence(tokens, start, sequence.pages, chunk.state_slots, dropped, sequence.prefill_end)
-
-
-def _batch_entry(chunk: Chunk, mask: GrammarMask | None) -> ScheduledSequence:
-    """Describes a chunk for the runner, with all that is to be sampled from it.
-
-    A sequence that has ended keeps its row in a step that was scheduled ahead, but gets no logits processors.
-    """
-    sequence = chunk.sequence
+    start = chunk.start
+    end = chunk.end
     sampling = sequence.sampling
-    entry = _forward_entry(chunk)
-    entry.next_token = sequence.tokens[chunk.end] if chunk.end < len(sequence.tokens) else sequence.next_token
-    if sampling is None:
-        return entry
+    samplings = {}
+    if sampling is not None:
+        if start < sequence.prefill_end and sampling.prompt_logprobs:
+            pending = sequence.pending_prompt_logprobs
+            for position in range(max(start, pending.start), min(end, pending.stop)):
+                samplings[position - start] = prompt_logprob_of(sampling, sequence.tokens[position + 1])
+        if chunk.does_sample:
+            samplings[end - 1 - start] = sampling_at(sampling, end)
 
-    if sampling.prompt_logprobs:
-        pending = sequence.pending_prompt_logprobs
-        for position in range(max(chunk.start, pending.start), min(chunk.end, pending.stop)):
-            entry.samplings[position - chunk.start] = prompt_logprob_of(sampling, sequence.tokens[position + 1])
-    if chunk.does_sample:
-        entry.samplings[chunk.end - 1 - chunk.start] = sampling_at(sampling, chunk.end)
-        if not chunk.is_stale and not sequence.finish:
-            entry.logits_context = sequence.logits_context(mask)
+    tokens = sequence.tokens[start:end] or [placeholders[sequence]]
+    dropped = sequence.num_dropped_tokens
+    entry = ScheduledSequence(
+        tokens, start - dropped, sequence.pages, chunk.state_slots, dropped, sequence.prefill_end, NO_PARENT, samplings
+    )
+    if not chunk.does_sample:
+        entry.next_token = sequence.tokens[end] if end < len(sequence.tokens) else sequence.next_token
     return entry
 
 

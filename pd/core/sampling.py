@@ -21,6 +21,7 @@ Bitmask = NDArray[np.uint8]
 """One bit for each token of the vocabulary, set if the token is allowed. Token n has bit n % 8 of byte n // 8."""
 
 _pack_counter = struct.Struct("<QQQ").pack
+_unpack_uint64 = struct.Struct("<Q").unpack_from
 
 
 class RowSampling(NamedTuple):
@@ -79,9 +80,19 @@ class LogitsContext:
     cache: LogitsCache = field(default_factory=LogitsCache)
     draft_tokens: tuple[int, ...] = ()  # accepted draft tokens, which follow `tokens` and are not committed yet
 
-    @property
-    def num_generated_tokens(self) -> int:
-        return len(self.tokens) + len(self.draft_tokens) - self.prompt_length
+    # Every step asks these of every sequence, so they are worked out once.
+    is_biased: bool = field(init=False)
+    is_penalized: bool = field(init=False)
+    min_length: int = field(init=False)  # Stop tokens are banned while the sequence is shorter than this.
+
+    def __post_init__(self) -> None:
+        self.is_biased = bool(self.sampling.logit_bias)
+        self.is_penalized = self.sampling.is_penalized
+        self.min_length = self.prompt_length + self.sampling.min_tokens
+
+    def with_mask(self, mask: GrammarMask | None, draft_tokens: tuple[int, ...] = ()) -> "LogitsContext":
+        """Returns the same sequence's context for one token, which has this mask and follows these draft tokens."""
+        return LogitsContext(self.sampling, self.tokens, self.prompt_length, mask, self.cache, draft_tokens)
 
     def biases(self) -> tuple[NDArray[np.int64], NDArray[np.float32]]:
         """Returns the ids that have a logit bias, each once, and their biases."""
@@ -104,8 +115,8 @@ def sampling_at(sampling: SamplingParams, position: int) -> RowSampling:
 
     The random number depends on the seed, the choice and the position alone, so any node can resume any sequence.
     """
-    digest = hashlib.sha256(_pack_counter(sampling.seed, sampling.choice, position)).digest()
-    uniform = (int.from_bytes(digest[:8], "little") >> 11) / 2**53
+    [bits] = _unpack_uint64(hashlib.sha256(_pack_counter(sampling.seed, sampling.choice, position)).digest())
+    uniform = (bits >> 11) * 2.0**-53
     temperature = sampling.temperature if sampling.temperature >= GREEDY_BELOW else 0.0
     return RowSampling(temperature, sampling.top_k, sampling.top_p, uniform, sampling.top_logprobs, sampling.min_p)
 

@@ -55,11 +55,7 @@ class Chunk:
     start: int
     end: int
     state_slots: tuple[int, int]  # the slots that recurrent state is read from and written to
-
-    @property
-    def does_sample(self) -> bool:
-        """True if a token is sampled after this chunk."""
-        return self.sequence.sampling is not None and self.end >= len(self.sequence.tokens)
+    does_sample: bool  # whether a token is sampled after this chunk
 
     @property
     def is_stale(self) -> bool:
@@ -210,7 +206,9 @@ class Scheduler:
             if sequence.pages and not self._add_page(sequence, youngest_first):
                 del decodes[sequence]
         begin_step = self.states.begin_step
-        chunks = [Chunk(each, start, start + 1, begin_step(each)) for each, start in decodes.items() if each.pages]
+        chunks = [
+            Chunk(each, start, start + 1, begin_step(each), True) for each, start in decodes.items() if each.pages
+        ]
 
         token_budget = self._budget.chunk_tokens
         if chunks:
@@ -242,8 +240,10 @@ class Scheduler:
     def advance(self, sequence: Sequence, end: int) -> None:
         """Records that the sequence's pages now hold its KV up to `end`, and its next state slot the state there."""
         sequence.num_computed_tokens = end
-        self.states.advance(sequence)
-        self._cache_full_pages(sequence)
+        if sequence.next_state_slots:
+            self.states.advance(sequence)
+        if end // self.pool.page_tokens > sequence.num_hashed_pages:
+            self._cache_full_pages(sequence)
 
     def _decode_starts(self) -> dict[Sequence, int]:
         """Returns the sequences that can decode in the next step, oldest first, each with its token's position."""
@@ -342,7 +342,8 @@ class Scheduler:
                 continue
             end = self.states.chunk_end(sequence, start, start + min(token_budget, num_runnable_tokens))
             if end > start:
-                chunks[sequence] = Chunk(sequence, start, end, self.states.begin_step(sequence))
+                does_sample = sequence.sampling is not None and end == len(sequence.tokens)
+                chunks[sequence] = Chunk(sequence, start, end, self.states.begin_step(sequence), does_sample)
                 token_budget -= end - start
                 if page_hash:
                     computing[page_hash] = sequence

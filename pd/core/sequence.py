@@ -2,20 +2,20 @@
 
 from dataclasses import dataclass, field
 
-from pd.core.sampling import Constraint, GrammarMask, LogitsCache, LogitsContext
+from pd.core.sampling import Constraint, GrammarMask, LogitsContext
 from wire.messages import AttemptId, FinishReason, SamplingParams, Token
 
 NO_STATE = -1
 """The state slot of a sequence that has computed nothing, whose state is all zeros, or of a model without any."""
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True, weakref_slot=True)
 class Sequence:
     """The state of one attempt on one engine. Sequences compare and hash by identity."""
 
     attempt: AttemptId
     tokens: list[int]
-    """The prompt, followed by the generated tokens."""
+    """The prompt, followed by the generated tokens. The list only grows, and is never replaced."""
 
     prompt_length: int
     sampling: SamplingParams | None
@@ -33,6 +33,9 @@ class Sequence:
 
     A prefill node's sequence lacks that token, unless it recomputes a reply after a failover.
     """
+
+    max_length: int = field(init=False)
+    """The length at which the sequence ends at the latest."""
 
     prompt_logprobs: list[Token] = field(default_factory=list)
     """The logprobs of the prompt from its second token on, if they were requested."""
@@ -66,10 +69,13 @@ class Sequence:
     next_state_slots: list[int] = field(default_factory=list)
     """The slots to which the steps in flight write the recurrent state, oldest step first."""
 
-    logits_cache: LogitsCache = field(default_factory=LogitsCache)
+    _logits_context: LogitsContext | None = field(init=False, repr=False)  # serves every step that has no mask
 
     def __post_init__(self) -> None:
-        self.prefill_end = self.prompt_length if self.sampling is None else self.prompt_length - 1
+        sampling = self.sampling
+        self.prefill_end = self.prompt_length if sampling is None else self.prompt_length - 1
+        self.max_length = self.prompt_length if sampling is None else self.prompt_length + sampling.max_tokens
+        self._logits_context = None if sampling is None else LogitsContext(sampling, self.tokens, self.prompt_length)
 
     @property
     def num_uncomputed_tokens(self) -> int:
@@ -94,23 +100,19 @@ class Sequence:
 
     def logits_context(self, mask: GrammarMask | None) -> LogitsContext | None:
         """Returns the input of the logits processors for the next token, or None if none of them applies."""
-        sampling = self.sampling
-        assert sampling is not None
-        if mask or sampling.logit_bias or sampling.is_penalized or self.num_generated_tokens < sampling.min_tokens:
-            return LogitsContext(sampling, self.tokens, self.prompt_length, mask, self.logits_cache)
-        return None
-
-    @property
-    def max_length(self) -> int:
-        """The length at which the sequence ends at the latest."""
-        return self.prompt_length + (self.sampling.max_tokens if self.sampling else 0)
+        context = self._logits_context
+        assert context is not None
+        if mask is not None:
+            return context.with_mask(mask)
+        is_needed = context.is_penalized or context.is_biased or len(self.tokens) < context.min_length
+        return context if is_needed else None
 
     @property
     def finish(self) -> FinishReason | None:
         """The finish reason, or None while the sequence goes on."""
-        num_generated = len(self.tokens) - self.prompt_length
-        if self.sampling is None or num_generated == 0:
+        length = len(self.tokens)
+        if self.sampling is None or length == self.prompt_length:
             return None
         if self.tokens[-1] in self.sampling.stop_tokens:
             return "stop"
-        return "length" if num_generated >= self.sampling.max_tokens else None
+        return "length" if length >= self.max_length else None

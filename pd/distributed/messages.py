@@ -88,21 +88,36 @@ class StoreGet(RankMessage):
 
 # Forward passes. Each command stands for a method of pd.worker.executor.Executor, and its reply is Finished.
 
-PackedSequence = tuple[list[int], int, list[int], tuple[int, int], int, int, int]
-"""The first seven fields of a ScheduledSequence, which are all that a forward pass reads."""
+
+class PackedBatch(Frozen):
+    """What a forward pass reads of its ScheduledSequences, with one entry for each in all but `page_updates`."""
+
+    tokens: list[list[int]]
+    starts: list[int]
+    states: list[tuple[int, int]]
+    num_dropped_tokens: list[int]
+    prefill_ends: list[int]
+    parents: list[int]
+    page_slots: list[int]  # where the ranks keep the sequence's page list
+    page_updates: list[tuple[int, int, list[int]]]  # what has changed in those lists, as `PageUpdate`s
 
 
 class Forward(RankMessage):
     type: Literal["forward"] = "forward"
-    batch: list[PackedSequence]
+    batch: PackedBatch
     kv_only: bool
 
 
 class ForwardMTP(RankMessage):
     type: Literal["forward_mtp"] = "forward_mtp"
-    batch: list[PackedSequence]
+    batch: PackedBatch
     sources: list[int] | None
     kv_only: bool
+
+
+class WaitForPass(RankMessage):
+    type: Literal["wait_for_pass"] = "wait_for_pass"
+    skip_latest: bool
 
 
 class ComputeLogits(RankMessage):
@@ -110,4 +125,4 @@ class ComputeLogits(RankMessage):
     rows: list[int]
 
 
-ModelCommand = Forward | ForwardMTP | ComputeLogits
+ModelCommand = Forward | ForwardMTP | WaitForPass | ComputeLogits

@@ -3,7 +3,8 @@
 Start-up runs in `startup`, and has three stages:
 
 1. `planning` reads the model's config, and makes a WorkerSpec with a MemoryPlan. `preflight` checks the features.
-2. `loading.load_rank` builds the Worker and its BatchLimits, on every rank. On a GPU, `self_test` follows.
+2. `loading` builds the Worker on every rank, and any second model on rank 0. It then allocates the KV cache. On a GPU,
+   `self_test` follows.
 3. On rank 0, `builder.EngineBuilder` adds the scheduler, and each module of `features` installs itself if it is turned
    on. The result is a LoadedEngine. Every other rank goes on to run rank 0's commands, in `follower`.
 

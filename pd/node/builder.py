@@ -1,16 +1,17 @@
 """Puts an engine together on rank 0, from a loaded worker and the features that are turned on."""
 
 from collections import Counter
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from pd.compression.scorer import TokenImportanceScorer
 from pd.config.settings import NodeSettings
 from pd.core.engine import Engine, StepHook
 from pd.core.scheduler import Scheduler
 from pd.kv_offload.swap import SwapSpace
 from pd.models.base import ModelConfig
 from pd.node.role import LoadedEngine, WrapRole
+from pd.worker.auxiliary_model import AuxiliaryModel
 from pd.worker.executor import Executor
 from pd.worker.model_runner import ModelRunner
 from pd.worker.worker import Worker
@@ -27,7 +28,8 @@ class EngineBuilder:
     executor: Executor  # runs a pass on all ranks, where `worker.executor` runs it on this one
     runner: ModelRunner
     scheduler: Scheduler
-    report: Callable[[str], None]
+    draft_model: AuxiliaryModel | None  # on a decode node with --draft-model
+    scorer: TokenImportanceScorer | None  # on a prefill node with --compress-model
 
     # The features fill in the rest. LoadedEngine explains the fields that it shares.
     hooks: list[StepHook] = field(default_factory=list)
@@ -48,7 +50,7 @@ class EngineBuilder:
         return self.worker.config
 
     def build(self, transports: tuple[Transport, ...], tokenizer: Path | None) -> LoadedEngine:
-        """Creates the engine. It overlaps its steps if the device is asynchronous and no feature has added a hook."""
+        """Creates the engine. It overlaps its steps if the device is asynchronous."""
         worker = self.worker
         overlap = self.runner.overlap if worker.device.is_asynchronous else None
         return LoadedEngine(

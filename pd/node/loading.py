@@ -13,10 +13,10 @@ from pd.distributed.leader import LeaderRank
 from pd.models.layers.mla import MLAConfig, SparseMLAConfig
 from pd.models.parallel import TPGroup
 from pd.node.builder import EngineBuilder
-from pd.node.features.compression import install_compression
+from pd.node.features.compression import install_compression, load_scorer
 from pd.node.features.kv_offload import install_kv_offload
 from pd.node.features.sparse_kv import install_sparse_kv
-from pd.node.features.spec_decode import install_spec_decode
+from pd.node.features.spec_decode import install_spec_decode, load_draft_model
 from pd.node.role import LoadedEngine
 from pd.node.self_test import check_model, check_rank
 from pd.spec_decode.drafters.mtp import MTPRunner
@@ -30,19 +30,10 @@ from wire.transports.base import Transport
 FEATURES = (install_kv_offload, install_sparse_kv, install_spec_decode, install_compression)
 
 
-def load_rank(spec: WorkerSpec, tp: TorchTPGroup | None, report: Callable[[str], None]) -> Worker:
-    """Loads this rank's shard, forms the process group, allocates the KV cache, and tunes and self-tests a GPU.
-
-    Every rank of a node calls it at the same time. A node of one rank passes no `tp`.
-    """
-    worker = Worker(spec, tp or TPGroup(), report)
-    if tp is not None:
-        tp.init_process_group(worker.device, worker.shared_config)
-    if spec.settings.device == "cuda" and spec.settings.tuning_budget > 0:
-        _enable_tuning(worker, report)
-    worker.allocate_cache()
-    if spec.settings.device == "cuda":
-        worker.exact &= check_rank(worker, report)
+def load_rank(spec: WorkerSpec, tp: TorchTPGroup, report: Callable[[str], None]) -> Worker:
+    """Loads and prepares a rank other than rank 0, while `load_builder` runs there."""
+    worker = Worker(spec, tp, report)
+    _prepare_rank(worker, tp, report)
     return worker
 
 
@@ -66,21 +57,44 @@ def load_builder(
     role: Role, spec: WorkerSpec, report: Callable[[str], None], leader: LeaderRank | None = None
 ) -> EngineBuilder:
     """Loads rank 0 and warms up all ranks, but installs no feature. With a leader, the other ranks load meanwhile."""
-    executor: Executor
-    if leader is None:
-        worker = load_rank(spec, None, report)
-        executor = worker.executor
-    else:
-        tp = TorchTPGroup(leader)
-        worker = load_rank(spec, tp, report)
-        executor = DistributedExecutor(RankExecutor(worker.executor, tp), leader)
+    tp = None if leader is None else TorchTPGroup(leader)
+    worker = Worker(spec, tp or TPGroup(), report)
 
+    # A second model takes its memory first, because a GPU gives all that is left to the KV pool.
+    settings = spec.settings
+    draft_model = None
+    scorer = None
+    with worker.device.startup_errors():
+        if role == "decode" and settings.draft_model is not None:
+            draft_model = load_draft_model(worker, settings.draft_model, report)
+        if role == "prefill" and settings.compress_model is not None:
+            scorer = load_scorer(worker, settings.compress_model, report)
+    _prepare_rank(worker, tp, report)
+
+    executor: Executor = worker.executor
+    if leader is not None and tp is not None:
+        executor = DistributedExecutor(RankExecutor(worker.executor, tp), leader, worker.limits.sequences)
     runner = _make_runner(worker, executor)
     with worker.device.startup_errors():
         worker.warm_up(runner)
     if spec.settings.device == "cuda" and worker.device.ops.exact:
         worker.exact &= check_model(worker, executor)
-    return EngineBuilder(role, worker, executor, runner, _make_scheduler(worker), report)
+    return EngineBuilder(role, worker, executor, runner, _make_scheduler(worker), draft_model, scorer)
+
+
+def _prepare_rank(worker: Worker, tp: TorchTPGroup | None, report: Callable[[str], None]) -> None:
+    """Forms the process group, allocates the KV cache, and tunes and self-tests a GPU.
+
+    Every rank of a node calls it at the same time. A node of one rank passes no `tp`.
+    """
+    spec = worker.spec
+    if tp is not None:
+        tp.init_process_group(worker.device, worker.shared_config)
+    if spec.settings.device == "cuda" and spec.settings.tuning_budget > 0:
+        _enable_tuning(worker, report)
+    worker.allocate_cache()
+    if spec.settings.device == "cuda":
+        worker.exact &= check_rank(worker, report)
 
 
 def _enable_tuning(worker: Worker, report: Callable[[str], None]) -> None:

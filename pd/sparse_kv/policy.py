@@ -130,6 +130,7 @@ class SparseKVPolicy(StepHook):
         The other long sequences are then scored too, up to MAX_SCORED_SEQUENCES in all and the most overdue first.
         That leaves the steps in between to speculative decoding.
         """
+        step.may_overlap = False  # Pages move between steps.
         self._drop_finished()
         for chunk in step.chunks:
             chunk.sequence.used_sparse_kv |= chunk.sequence.num_dropped_tokens > 0

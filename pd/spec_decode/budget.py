@@ -96,7 +96,11 @@ class SpecBudget:
         """Returns whether there is a recent baseline, a positive credit and no cooldown."""
         measured_at = self._baseline_at.get(batch_size, -BASELINE_INTERVAL_STEPS)
         is_measured = self._steps - measured_at < BASELINE_INTERVAL_STEPS
-        return is_measured and self.credit(batch_size) > 0 and self._steps >= self._cooldown_until
+        return is_measured and self.has_credit(batch_size)
+
+    def has_credit(self, batch_size: int) -> bool:
+        """Returns whether there is a positive credit and no cooldown."""
+        return self.credit(batch_size) > 0 and self._steps >= self._cooldown_until
 
     def credit(self, batch_size: int) -> float:
         """Returns the time credit for batches of about this size, in baseline steps."""
@@ -123,25 +127,32 @@ class SpecBudget:
                 costs.append(max(costs[-1], 1 + count * slope))
         return costs
 
-    def add_step(self, batch_size: int, num_drafts: int, num_accepted: int, drafting_s: float, verify_s: float) -> None:
-        """Records a step's times, and updates the credit. A step without draft tokens measures the baseline."""
+    def add_baseline_step(self, batch_size: int, drafting_s: float, step_s: float) -> None:
+        """Records a step that took as long as it would without speculation, apart from drafting that found nothing."""
         self._steps += 1
-        if not num_drafts:
-            self._baseline_s[batch_size].append(max(verify_s, 1e-9))
-            self._baseline_at[batch_size] = self._steps
-        baseline_s = self.baseline_s(batch_size)
+        self._baseline_s[batch_size].append(max(step_s, 1e-9))
+        self._baseline_at[batch_size] = self._steps
+        self._settle(batch_size, 0, drafting_s / self.baseline_s(batch_size))
 
-        added = verify_s / baseline_s - 1 if num_drafts else 0.0
+    def add_step(self, batch_size: int, num_drafts: int, num_accepted: int, drafting_s: float, verify_s: float) -> None:
+        """Records a speculative step. On a GPU it costs more than the baseline even without draft tokens."""
+        self._steps += 1
+        baseline_s = self.baseline_s(batch_size)
+        added = verify_s / baseline_s - 1
         if num_drafts:
             size_class = batch_size.bit_length(), num_drafts.bit_length()
             self._slopes[size_class].append(max(0.0, added) / num_drafts)
             self._tried_at[size_class] = self._steps
-        earned = EXPLORATION_RATE + num_accepted / batch_size - min(added + drafting_s / baseline_s, MAX_CHARGE)
-        self._credits[batch_size.bit_length()] = min(MAX_CREDIT, self.credit(batch_size) + earned)
+        self._settle(batch_size, num_accepted, added + drafting_s / baseline_s)
 
     def start_cooldown(self) -> None:
         """Stops drafting for COOLDOWN_STEPS."""
         self._cooldown_until = self._steps + COOLDOWN_STEPS
+
+    def _settle(self, batch_size: int, num_accepted: int, cost: float) -> None:
+        """Updates the credit with what a step has saved and what it has cost."""
+        earned = EXPLORATION_RATE + num_accepted / batch_size - min(cost, MAX_CHARGE)
+        self._credits[batch_size.bit_length()] = min(MAX_CREDIT, self.credit(batch_size) + earned)
 
     def _slope(self, size_class: tuple[int, int]) -> float | None:
         """Returns what one draft token adds to a step, or None if that is unknown. A lone measurement is discounted."""

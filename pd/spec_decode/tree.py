@@ -71,16 +71,13 @@ class TreeBuilder:
 
 @dataclass(frozen=True)
 class DraftAllocation:
-    """The pages and state slots that a step borrows for its draft tokens. Its length is how many tokens they allow.
+    """The pages and state slots that a step borrows for its draft tokens.
 
-    Each draft token needs at most one page, and with recurrent state one slot.
+    Each draft token needs at most one page, and with recurrent state one slot. So there are as many slots as pages.
     """
 
     pages: list[int] = field(default_factory=list)
     slots: list[int] | None = None
-
-    def __len__(self) -> int:
-        return len(self.pages) if self.slots is None else min(len(self.pages), len(self.slots))
 
 
 class TreeBatch:

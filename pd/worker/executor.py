@@ -6,7 +6,8 @@ into those buffers, and replays. A "row" is a token's index in the packed batch.
 """
 
 import copy
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol, Self
 
 import numpy as np
@@ -31,16 +32,19 @@ class Executor(Protocol):
     def forward(self, batch: Sequence[ScheduledSequence], *, kv_only: bool) -> None:
         """Runs a forward pass, which writes the batch's KV and keeps its hidden states for `logits`.
 
-        With `kv_only` no logits may be asked for, and the pass has ended when the call returns. Otherwise it may still
-        be running, and ends before its logits are sampled from.
+        With `kv_only` no logits may be asked for. On a GPU the pass may still be running when the call returns. It has
+        ended once a token from its logits has been read, or after `wait`.
         """
 
     def forward_mtp(self, batch: Sequence[ScheduledSequence], sources: list[int] | None, *, kv_only: bool) -> None:
         """Runs the multi-token-prediction (MTP) layer, which takes a hidden state beside each token.
 
-        Without `sources`, each row takes the same row of the last forward pass, and the pass has ended when the call
-        returns. Otherwise a source n is row n of the last pass, and ~n is row n of the last MTP pass without sources.
+        Without `sources`, each row takes the same row of the last forward pass, and `wait` counts the two passes as
+        one. Otherwise a source n is row n of the last pass, and ~n is row n of the last MTP pass without sources.
         """
+
+    def wait(self, *, skip_latest: bool = False) -> None:
+        """Waits until the latest forward pass has ended, or with `skip_latest` the one before it."""
 
     def logits(self, rows: list[int]) -> Tensor:
         """Returns the logits of these rows of the last pass."""
@@ -95,6 +99,7 @@ class LocalExecutor:
         self.sampled_tokens = device.upload(np.zeros(limits.sequences, np.int32))
         """On rank 0, the tokens of the latest step, from which an overlapped step's placeholders are filled."""
 
+        self._pass_ends = deque[Callable[[], None]](maxlen=2)  # Each waits for one of the latest forward passes.
         self._hidden = torch.empty(0)  # the result of the last pass
         head_input = self._head_input = self._new_hidden_states(limits.sequences)
         self._forward = device.capture(lambda rows: model.forward(inputs.first_rows(rows), self.cache), limits.tokens)
@@ -112,12 +117,8 @@ class LocalExecutor:
     def forward(self, batch: Sequence[ScheduledSequence], *, kv_only: bool) -> None:
         self._device.activate()
         rows = self._pack(self._padded(batch))
-        if any(sequence.tokens[0] < 0 for sequence in batch):
-            self._fill_placeholders(rows)
-
         self._hidden = self._forward_kv_only(rows) if kv_only else self._forward(rows)
-        if kv_only:
-            self._device.synchronize()
+        self._pass_ends.append(self._device.record_event())
 
     def forward_mtp(self, batch: Sequence[ScheduledSequence], sources: list[int] | None, *, kv_only: bool) -> None:
         rows = self._pack(self._padded(batch))
@@ -130,7 +131,11 @@ class LocalExecutor:
         self._hidden = self._forward_mtp[kv_only](rows)
         if sources is None:
             self._mtp_roots = self._hidden.flip(0)  # A copy, whose row ~n is row n of this pass.
-            self._device.synchronize()
+            self._pass_ends[-1] = self._device.record_event()
+
+    def wait(self, *, skip_latest: bool = False) -> None:
+        wait_for_end = self._pass_ends[-2 if skip_latest else -1]
+        wait_for_end()
 
     def logits(self, rows: list[int]) -> Tensor:
         count = len(rows)
@@ -190,7 +195,7 @@ class LocalExecutor:
         tokens.copy_(torch.where(tokens < 0, sampled[(~tokens).clamp(min=0)], tokens))
 
     def _padded(self, batch: Sequence[ScheduledSequence]) -> Sequence[ScheduledSequence]:
-        rows = sum(len(sequence.tokens) for sequence in batch)
+        rows = sum([len(sequence.tokens) for sequence in batch])
         missing = self._device.padded_batch_size(rows, self._limits.tokens) - rows
         return [*batch, self.padding_sequence(missing)] if missing else batch
 
@@ -206,15 +211,13 @@ class LocalExecutor:
             "positions": positions,
             "seq_ids": np.arange(len(batch)).repeat(lengths),
             "query_start_loc": query_start_loc,
-            "state_slots": np.array([slot for sequence in batch for slot in sequence.states]).reshape(-1, 2),
             "rope_positions": positions + dropped.repeat(lengths),
             "prefill_ends": np.array([sequence.prefill_end for sequence in batch]),
         }
-        parents = [sequence.parent for sequence in batch]
+        if self._plan.layout.state_bytes:
+            inputs["state_slots"] = np.array([slot for sequence in batch for slot in sequence.states]).reshape(-1, 2)
         if "parents" in self._host_inputs:
-            inputs["parents"] = np.array([*parents, NO_PARENT])
-        else:
-            assert set(parents) == {NO_PARENT}
+            inputs["parents"] = np.array([*[sequence.parent for sequence in batch], NO_PARENT])
 
         for name, values in inputs.items():
             used = self._host_inputs[name][: len(values)]
@@ -222,6 +225,8 @@ class LocalExecutor:
             if self._device.is_asynchronous:  # Otherwise the device's inputs are the host's arrays themselves.
                 self._device_inputs[name][: len(values)] = self._device.upload(used)
         self._page_tables.fill([sequence.pages for sequence in batch])
+        if inputs["tokens"].min() < 0:
+            self._fill_placeholders(len(positions))
         return len(positions)
 
 

@@ -39,25 +39,21 @@ class LogitsProcessors:
 
     def _add_biases(self, logits: Tensor, contexts: dict[int, LogitsContext]) -> None:
         """Adds the logit biases. No logit gets two, so the order of the additions cannot matter."""
-        biases = {row: context.biases() for row, context in contexts.items() if context.sampling.logit_bias}
+        biases = {row: context.biases() for row, context in contexts.items() if context.is_biased}
         if biases:
             indices = np.concatenate([row * logits.shape[1] + ids for row, (ids, _) in biases.items()])
             amounts = np.concatenate([amounts for _, amounts in biases.values()])
             logits.view(-1).index_add_(0, self._device.upload(indices), self._device.upload(amounts))
 
     def _penalize(self, logits: Tensor, contexts: dict[int, LogitsContext]) -> None:
-        penalized = {row: context for row, context in contexts.items() if context.sampling.is_penalized}
+        penalized = {row: context for row, context in contexts.items() if context.is_penalized}
         if not penalized:
             return
         if self._counts is None:
             self._counts = TokenCounts(self._device, self._max_rows, logits.shape[1])
-        slots = self._counts.update(list(penalized.values()))
-        penalties: list[float] = []
-        for (row, context), slot in zip(penalized.items(), slots, strict=True):
-            sampling = context.sampling
-            penalties += row, slot, sampling.repetition_penalty, sampling.frequency_penalty, sampling.presence_penalty
-        uploaded = self._device.upload(np.array(penalties, np.float64).reshape(len(slots), -1))
-        self._device.ops.apply_penalties(logits, self._counts.table, uploaded)
+        slots = np.array(self._counts.update(list(penalized.values())))
+        penalties = np.column_stack([np.array(list(penalized)), slots, self._counts.penalties[slots]])
+        self._device.ops.apply_penalties(logits, self._counts.table, self._device.upload(penalties))
 
     def _mask(self, logits: Tensor, contexts: dict[int, LogitsContext]) -> None:
         masks = {row: context.mask for row, context in contexts.items() if context.mask is not None}
@@ -72,7 +68,7 @@ class LogitsProcessors:
         indices = [
             row * vocab_size + token
             for row, context in contexts.items()
-            if context.sampling.min_tokens and context.num_generated_tokens < context.sampling.min_tokens
+            if len(context.tokens) + len(context.draft_tokens) < context.min_length
             for token in context.sampling.stop_tokens
         ]
         if not indices:

@@ -1,6 +1,7 @@
 """Assigns the rows of a table that stays on the device from step to step."""
 
 from collections.abc import Hashable, Sequence
+from itertools import filterfalse
 from typing import Generic, TypeVar
 
 Key = TypeVar("Key", bound=Hashable)
@@ -18,10 +19,10 @@ class SlotMap(Generic[Key]):
 
     def assign(self, keys: Sequence[Key]) -> list[int]:
         """Returns each key's slot. There may be no more distinct keys than slots."""
-        new_keys = dict.fromkeys([key for key in keys if key not in self._slots])
+        new_keys = dict.fromkeys(filterfalse(self._slots.__contains__, keys))
         if len(new_keys) > len(self._free):
             in_batch = set(keys)
             self._free += [self._slots.pop(key) for key in list(self._slots) if key not in in_batch]
         for key in new_keys:
             self._slots[key] = self._free.pop()
-        return [self._slots[key] for key in keys]
+        return list(map(self._slots.__getitem__, keys))

@@ -17,9 +17,7 @@ class _Counted:
 
     owner: LogitsCache
     num_tokens: int
-    draft_tokens: tuple[
-        int, ...
-    ] = ()  # They are taken out again by the next update, since they may never be committed.
+    draft_tokens: tuple[int, ...] = ()  # The next update takes them out, since they may never be committed.
 
 
 class TokenCounts:
@@ -30,6 +28,9 @@ class TokenCounts:
 
     def __init__(self, device: Device, slots: int, vocab_size: int) -> None:
         self.table = torch.empty(slots, vocab_size, dtype=torch.int32, device=device.torch_device)
+        self.penalties = np.zeros((slots, 3), np.float64)
+        """Each slot's repetition, frequency and presence penalties."""
+
         self._device = device
         self._slots = SlotMap[LogitsCache](slots)
         self._counted: dict[int, _Counted] = {}
@@ -67,7 +68,9 @@ class TokenCounts:
     def _count_prompt(self, context: LogitsContext, slot: int) -> _Counted:
         """Starts a slot anew. Only the repetition penalty looks at the prompt."""
         counts = self.table[slot].zero_()
-        if context.sampling.repetition_penalty != 1:
+        sampling = context.sampling
+        self.penalties[slot] = sampling.repetition_penalty, sampling.frequency_penalty, sampling.presence_penalty
+        if sampling.repetition_penalty != 1:
             prompt = np.array(context.tokens[: context.prompt_length], np.int64)
             counts.index_fill_(0, self._device.upload(prompt), PROMPT_COUNT)
         self._counted[slot] = _Counted(context.cache, context.prompt_length)

@@ -4,10 +4,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from pd.node.features.compression import load_scorer
 from tests.support.checkpoints import random_prompt
 from tests.support.processes import fetch, tokens_of, wait_until
-from tests.support.scorers import prefill_builder, shorten
+from tests.support.scorers import scorer_of, shorten
 from tests.support.traps import rig
 
 pytestmark = pytest.mark.features
@@ -18,7 +17,7 @@ MARK = ["prompt_compression"]
 
 @pytest.fixture(scope="module")
 def shortened(tiny):
-    scorer = load_scorer(prefill_builder(tiny), str(tiny))
+    scorer = scorer_of(tiny, tiny)
     return lambda prompt: shorten(scorer, prompt, KEEP)
 
 

@@ -4,9 +4,9 @@ from pd.compression.selection import ChunkSelector
 from tests.support.engines import load_bare
 
 
-def prefill_builder(model, **changes):
-    """Returns a prefill node's engine builder, with no feature installed."""
-    return load_bare(model, "prefill", **changes)
+def scorer_of(model, scoring_model, **changes):
+    """Returns the scorer of a prefill node that serves `model`."""
+    return load_bare(model, "prefill", compress_above=256, compress_model=str(scoring_model), **changes).scorer
 
 
 def shorten(scorer, prompt, fraction):

@@ -22,6 +22,7 @@ from pd.node.preflight import blamed_on
 from pd.node.role import NodeContext, NodeRole, RoleWrapper
 from pd.runtime.cpu_sharing import CoreAllocation
 from pd.worker.auxiliary_model import AuxiliaryModel
+from pd.worker.worker import Worker
 from wire.handoff.tenancy import LEASE_TTL_S
 from wire.messages import CompressPrompt, NodeStats, PromptCompressed
 
@@ -32,15 +33,15 @@ log = logging.getLogger(__name__)
 
 
 def install_compression(builder: EngineBuilder) -> None:
-    """Loads the scorer, and puts a CompressingRole before the prefill role.
+    """Puts a CompressingRole before the prefill role.
 
     It does nothing on a decode node, which may well have been given the same settings as the prefill nodes.
     """
     settings = builder.settings
-    if settings.compress_above is None or settings.compress_model is None or builder.role != "prefill":
+    scorer = builder.scorer
+    if settings.compress_above is None or scorer is None:
         return
 
-    scorer = load_scorer(builder, settings.compress_model)
     config = CompressionConfig(
         score=scorer.score,
         vocab_size=scorer.config.vocab_size,
@@ -55,14 +56,14 @@ def install_compression(builder: EngineBuilder) -> None:
     builder.compress_above = settings.compress_above
 
 
-def load_scorer(builder: EngineBuilder, name: str) -> TokenImportanceScorer:
-    """Loads the named model beside the builder's worker, and returns a warm scorer."""
+def load_scorer(worker: Worker, name: str, report: Callable[[str], None]) -> TokenImportanceScorer:
+    """Loads the named model beside the worker's, and returns a warm scorer."""
     with blamed_on("--compress-model"):
         # A batch has room for --chunk-tokens plus one token for each sequence. With OBSERVATION_WINDOW as the number of
         # sequences, the observation window fits in one batch however small --chunk-tokens is.
-        model = AuxiliaryModel(builder.worker, name, POOL_TOKENS, OBSERVATION_WINDOW, builder.report)
+        model = AuxiliaryModel(worker, name, POOL_TOKENS, OBSERVATION_WINDOW, report)
     assert isinstance(model.config, AttentionConfig)
-    scorer = TokenImportanceScorer(model, model.config, builder.settings.chunk_tokens)
+    scorer = TokenImportanceScorer(model, model.config, worker.spec.settings.chunk_tokens)
     try:
         scorer.warm_up()
     except FloatingPointError as error:

@@ -28,29 +28,29 @@ class MTPRunner(ModelRunner):
         self.page_tokens = page_tokens
         self._rows: dict[tuple[int, int], int] = {}  # the latest batch's sampled rows, by page and position
 
-    def __call__(self, batch: list[ScheduledSequence]) -> list[Token | None]:
-        tokens = super().__call__(batch)
+    def overlap(self, next_batch: list[ScheduledSequence], batch: list[ScheduledSequence]) -> list[Token | None]:
         rows = [start + index for entry, start in _with_starts(batch) for index in entry.samplings]
-        self.write_mtp_kv(batch, {row: token.id for row, token in zip(rows, tokens, strict=True) if token is not None})
-        return tokens
+        with self._synchronize_on_error():
+            outputs = self._launch(batch)
+            if not next_batch:
+                tokens = [token for output in outputs for token in output.read()]
+                self.write_mtp_kv(batch, {row: token.id for row, token in zip(rows, tokens, strict=True) if token})
+                return tokens
+
+            self._keep_sampled(outputs)
+            self._launch_mtp(batch, {row: ~index for index, row in enumerate(rows)})
+            self._launch_next_forward(next_batch)
+            self._wait_for_pass()
+            return [token for output in outputs for token in output.read()]
 
     def write_mtp_kv(self, batch: list[ScheduledSequence], sampled: dict[int, int]) -> None:
-        """Runs the MTP layer over the batch that the model has just computed.
+        """Runs the MTP layer over the batch that the model has just computed, and waits until it has ended.
 
-        `sampled` maps rows of that batch to their sampled tokens. A row that no token follows gets a filler, and is
-        never read.
+        `sampled` maps rows of that batch to their sampled tokens.
         """
-        self._rows = {}
-        entries = []
-        for entry, start in _with_starts(batch):
-            next_tokens = [*entry.tokens[1:], entry.next_token or 0]
-            for row in sampled.keys() & range(start, start + len(next_tokens)):
-                next_tokens[row - start] = sampled[row]
-                self._rows[self._location(entry.pages, entry.start + row - start)] = row
-            entries.append(replace(entry, tokens=next_tokens))
-
         with self._synchronize_on_error():
-            self._executor.forward_mtp(entries, None, kv_only=not sampled)
+            self._launch_mtp(batch, sampled)
+            self._wait_for_pass()
 
     def row_before(self, sequence: Sequence) -> int | None:
         """Returns the row from which the sequence's latest token was sampled, if that was in the latest batch."""
@@ -66,7 +66,20 @@ class MTPRunner(ModelRunner):
     def sample(self, requests: list[SampleRequest]) -> list[Token | None]:
         """Samples from rows of the MTP layer's latest output."""
         with self._synchronize_on_error():
-            return self._sample(self._executor.logits([each.row for each in requests]), requests).read()
+            return self._sample_requests(self._executor.logits([each.row for each in requests]), requests)
+
+    def _launch_mtp(self, batch: list[ScheduledSequence], sampled: dict[int, int]) -> None:
+        """Takes sampled tokens or placeholders by row. A row that no token follows gets a filler, and is never read."""
+        self._rows = {}
+        entries = []
+        for entry, start in _with_starts(batch):
+            next_tokens = [*entry.tokens[1:], entry.next_token or 0]
+            for row in sampled.keys() & range(start, start + len(next_tokens)):
+                next_tokens[row - start] = sampled[row]
+                self._rows[self._location(entry.pages, entry.start + row - start)] = row
+            entries.append(replace(entry, tokens=next_tokens))
+
+        self._executor.forward_mtp(entries, None, kv_only=not sampled)
 
     def _location(self, pages: list[int], position: int) -> tuple[int, int]:
         return pages[position // self.page_tokens], position

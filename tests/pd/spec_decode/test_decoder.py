@@ -2,6 +2,7 @@
 
 import random
 from collections import Counter
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -76,24 +77,66 @@ class RandomDrafter(Drafter):
         return [DraftToken((true + rank - shift) % 256, rank, 0.9 / self.width) for rank in range(self.width)]
 
 
-def speculating(drafter, runner, pages=400, slots=0):
+class OverlappingRunner:
+    """Stands in for a GPU around a TreeRunner. A pass that was not started ahead costs `launch_s` more."""
+
+    def __init__(self, model, launch_s=0.0):
+        self.model, self.launch_s = model, launch_s
+        self.started = None  # the tokens of the step that was started ahead
+        self.num_started_ahead = 0
+        self.num_samplings = []  # how often each verified batch was sampled from
+
+    def __call__(self, batch):
+        started, self.started = self.started, None
+        if started is None:
+            self.model.clock += self.launch_s
+            return self.model(batch)
+        tokens, seconds = started
+        self.model.clock += seconds
+        return tokens
+
+    def overlap(self, ahead, batch):
+        tokens, clock = self(batch), self.model.clock
+        fed = [replace(each, tokens=[tokens[~id].id if id < 0 else id for id in each.tokens]) for each in ahead]
+        self.started = self.model(fed), self.model.clock - clock
+        self.model.clock = clock
+        self.num_started_ahead += 1
+        return tokens
+
+    def verify(self, batch):
+        assert self.started is None
+        self.model.clock += self.launch_s
+        sample = self.model.verify(batch)
+        self.num_samplings.append(0)
+
+        def counted(requests):
+            self.num_samplings[-1] += 1
+            return sample(requests)
+
+        return counted
+
+
+def speculating(drafter, runner, pages=400, slots=0, gpu=None):
     pool, events = PagePool(pages, PAGE), Counter()
     scheduler = Scheduler(pool, TokenBudget(8, 8), RecurrentStateCache(slots, pool) if slots else None)
-    hook = SpecDecoder(scheduler, runner.verify, drafter, 22, events, now=lambda: runner.clock)
-    return Engine(scheduler, runner, hooks=[hook], events=events)
+    verify = (gpu or runner).verify
+    hook = SpecDecoder(scheduler, verify, drafter, 22, events, lambda: runner.clock, samples_trees_at_once=bool(gpu))
+    return Engine(scheduler, gpu or runner, overlap=gpu and gpu.overlap, hooks=[hook], events=events)
 
 
 def ids(tokens):
     return [token.id for token in tokens]
 
 
+@pytest.mark.parametrize("overlaps", [False, True])
 @pytest.mark.parametrize("slots", [0, 24])
-def test_answers_and_pages_survive_aborts_preemption_and_failed_passes(slots):
+def test_answers_and_pages_survive_aborts_preemption_and_failed_passes(slots, overlaps):
     totals = Counter()
     for seed in range(25):
         chance, runner = random.Random(seed), TreeRunner(has_states=slots > 0)
         runner.fails = lambda chance=chance: chance.random() < 0.01
-        engine = speculating(RandomDrafter(seed, width=chance.randint(1, 3)), runner, chance.choice([24, 60]), slots)
+        drafter, gpu = RandomDrafter(seed, width=chance.randint(1, 3)), OverlappingRunner(runner) if overlaps else None
+        engine = speculating(drafter, runner, chance.choice([24, 60]), slots, gpu)
         prompts = [[1] * chance.randrange(9) + [chance.randrange(3)] for _ in range(6)]
         requests = [sequence(prompt, chance.randint(1, 50), stop_tokens=(7, 8)) for prompt in prompts]
         got, due, alive = {each: [] for each in requests}, list(requests), set()
@@ -113,6 +156,7 @@ def test_answers_and_pages_survive_aborts_preemption_and_failed_passes(slots):
                 got[output.sequence] += ids(output.tokens)
             alive = {each for each in alive if not each.finish}
 
+        engine.step()  # It may have been started ahead, for sequences that have ended since.
         engine.schedule()
         for each, prompt in zip(requests, prompts, strict=True):
             whole = cheap_answer(prompt, each.sampling.max_tokens)
@@ -171,6 +215,29 @@ def test_a_large_batch_does_not_spend_on_a_slow_drafter_what_a_lone_sequence_sav
     drafter.right, drafter.round_s, runner.clock = 0.0, 1.0, 0.0
     run(engine, [sequence([number], 200) for number in range(16)])
     assert runner.clock < 1.03 * 200 * (1 + 0.1 * 16)
+
+
+def on_a_gpu(drafter, launch_s=0.0, **sampling):
+    """Returns the runner after a reply of 400 tokens, and the engine's events."""
+    gpu = OverlappingRunner(TreeRunner(row_s=0.01), launch_s)
+    engine = speculating(drafter, gpu.model, pages=2000, gpu=gpu)
+    [reply] = run(engine, [sequence([1], 400, **sampling)])
+    assert ids(reply) == cheap_answer([1], 400)
+    return gpu, engine.stats().events
+
+
+def test_a_gpu_samples_a_whole_tree_at_once_unless_it_has_logits_processors():
+    gpu, events = on_a_gpu(RandomDrafter(0, right=1.0, width=1))
+    assert events["speculation_accepted"] > 300
+    assert set(gpu.num_samplings) == {1}
+    gpu, _ = on_a_gpu(RandomDrafter(0, right=1.0, width=1), presence_penalty=1)
+    assert max(gpu.num_samplings) > 5
+
+
+def test_a_gpu_goes_back_to_overlapping_when_the_drafter_finds_nothing():
+    gpu, _ = on_a_gpu(RandomDrafter(0, right=0.0, width=0), launch_s=1.0)
+    assert gpu.num_started_ahead > 350
+    assert gpu.model.clock < 1.01 * 400 * 1.1
 
 
 def test_the_budget_rises_again_when_drafts_are_accepted():

@@ -151,7 +151,7 @@ def test_a_step_converts_only_the_new_tokens_and_not_the_biases(logits):
         __int__ = __index__
 
     request = sequence([Token()] * 1000, 99, repetition_penalty=2, presence_penalty=1)
-    request.sampling = request.sampling.model_copy(update={"logit_bias": ((Counted(6), 1.0),)})
+    request = replace(request, sampling=request.sampling.model_copy(update={"logit_bias": ((Counted(6), 1.0),)}))
     processors = make_processors()
     processors.apply(logits[None], {0: request.logits_context(None)})
     assert reads.pop("tokens") >= 1000 and reads.pop("biases")

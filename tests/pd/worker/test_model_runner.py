@@ -1,5 +1,7 @@
 """A GPU's way of stepping, with the CPU's kernels: uploaded inputs, padded batches and overlap scheduling."""
 
+from dataclasses import replace
+
 import pytest
 
 from pd.errors import GrammarError
@@ -55,3 +57,29 @@ def test_an_abort_and_an_error_in_an_overlapped_step_leave_the_others_alone(engi
     step_until(engine, lambda: engine.pool.held == 0)
     assert failing.num_generated_tokens == 9
     assert kept.tokens[kept.prompt_length :] == [token.id for token in expected[3]]
+
+
+def test_a_prefill_node_launches_the_next_chunk_before_it_waits_for_one(tiny, monkeypatch):
+    monkeypatch.setattr("pd.worker.worker.Device", QueuedDevice)
+    engine = load_model(tiny, chunk_tokens=32).engine
+    before = len(QueuedDevice.replayed)
+    engine.submit(replace(sequence(random_prompt(128)), sampling=None))
+    progress = []
+    while engine.step():
+        progress.append((QueuedDevice.waited_for - before, len(QueuedDevice.replayed) - before))
+    assert progress == [(1, 2), (2, 3), (3, 4), (4, 4)]
+
+
+def test_a_second_model_is_loaded_before_the_pool_is_sized(tiny, monkeypatch):
+    class Measured(QueuedDevice):
+        def make_pool(self, size, *, shareable):
+            events.append("a pool is made")
+            return super().make_pool(size, shareable=shareable)
+
+        def available_pool_bytes(self, largest_forward):
+            events.append("free memory is measured")
+
+    events = []
+    monkeypatch.setattr("pd.worker.worker.Device", Measured)
+    load_model(tiny, speculate="draft", draft_model=str(tiny))
+    assert events == ["a pool is made", "free memory is measured", "a pool is made"]

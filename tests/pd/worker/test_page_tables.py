@@ -42,7 +42,10 @@ def test_a_step_uploads_only_the_new_page_even_if_a_sequence_has_left_the_batch(
     device.uploaded = 0
     lists[2].append(5)
     tables.fill(lists[1:])
-    assert device.uploaded == 2 + 3  # the page with its index, and a slot for each row
+    assert device.uploaded == 2 + 2 * 3  # the page with its index, and the slot and the place of each row that moved
+    device.uploaded = 0
+    tables.fill(lists[1:])
+    assert device.uploaded == 0
 
 
 def test_a_list_that_is_too_long_is_refused_and_harms_no_other():

@@ -94,7 +94,7 @@ def before_checksum(span):
 def before_rank_message(message):
     """Rank 1 learns of each forward pass and of each writer here."""
     if isinstance(message, Forward):
-        is_doomed = any(list(tokens[:5]) == RAISES_ON_RANK_1 for tokens, *_ in message.batch)
+        is_doomed = any(list(tokens[:5]) == RAISES_ON_RANK_1 for tokens in message.batch.tokens)
         all_reduce_failures[:] = [False, True] if is_doomed else []
     if isinstance(message, Grant):
         spring("grant on rank 1")
