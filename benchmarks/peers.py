@@ -25,7 +25,7 @@ CROWD_TPOT = "each token, 16 clients at 256 in and 128 out"
 DISTURBED_ITL = "p99 ITL in 4 streams beside 2,048-token prompts"
 LONG_TTFT = "TTFT of those prompts"
 CHAT_TTFTS = "TTFT of a 4,000-token chat", "TTFT of its second turn"
-TARGETS = {LONE_TTFT: 0.9, LONE_TPOT: 0.75, CROWD_TPOT: 0.7, DISTURBED_ITL: 0.02, LONG_TTFT: 1.5}
+TARGETS = {LONE_TTFT: 0.85, LONE_TPOT: 0.75, CROWD_TPOT: 0.7, DISTURBED_ITL: 0.02, LONG_TTFT: 1.2}
 
 Seconds = dict[str, float]
 

@@ -1,10 +1,9 @@
-"""Packs a step's outputs into the arrays of one Tokens message, and unpacks them.
+"""Packs a step's outputs into the arrays of one Tokens message, which the router reads in place.
 
 An array is validated and encoded in one call, which costs a small part of what an object for each token would.
 """
 
 from collections.abc import Sequence
-from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 from wire.messages import AttemptId, FinishReason, Token, TokenDetails, Tokens
@@ -45,17 +44,6 @@ def pack_outputs(outputs: Sequence[TokenOutput]) -> Tokens:
     )
 
 
-def unpack_outputs(message: Tokens) -> list[TokenOutput]:
-    """Returns the outputs that a message holds, in their order."""
-    attempts = map(AttemptId, message.requests, message.attempt_numbers)
-    all_tokens = tuple(map(Token, message.ids, message.logprobs))
-    tokens = [all_tokens[start:end] for start, end in pairwise(accumulate(message.counts, initial=0))]
-    outputs = list(map(TokenOutput, attempts, message.first_indices, tokens))
-    for details in message.details:
-        outputs[details.row] = _with_details(outputs[details.row], details)
-    return outputs
-
-
 def _details(row: int, output: TokenOutput) -> TokenDetails:
     return TokenDetails(
         row=row,
@@ -64,14 +52,4 @@ def _details(row: int, output: TokenOutput) -> TokenDetails:
         used_sparse_kv=output.used_sparse_kv,
         cached_tokens=output.cached_tokens,
         prompt_logprobs=output.prompt_logprobs,
-    )
-
-
-def _with_details(output: TokenOutput, details: TokenDetails) -> TokenOutput:
-    return output._replace(
-        tokens=tuple(token._replace(top=top) for token, top in zip(output.tokens, details.top, strict=True)),
-        finish=details.finish,
-        used_sparse_kv=details.used_sparse_kv,
-        cached_tokens=details.cached_tokens,
-        prompt_logprobs=details.prompt_logprobs,
     )

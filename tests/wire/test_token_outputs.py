@@ -1,11 +1,13 @@
 """A step's outputs as arrays on the wire."""
 
+from functools import partial
+
 import msgpack
 import pytest
 
 from wire.codec import BadFrame, decode, encode
-from wire.messages import AttemptId, Token
-from wire.token_outputs import TokenOutput, pack_outputs, unpack_outputs
+from wire.messages import AttemptId, Token, TokenDetails
+from wire.token_outputs import TokenOutput, pack_outputs
 
 OUTPUTS = [
     TokenOutput(AttemptId("plain", 1), 9, (Token(5, -0.5),)),
@@ -18,7 +20,15 @@ OUTPUTS = [
 
 
 def test_every_kind_of_output_arrives_as_it_was_sent():
-    assert unpack_outputs(decode(encode(pack_outputs(OUTPUTS)))) == OUTPUTS
+    message = decode(encode(pack_outputs(OUTPUTS)))
+    assert (message.counts, message.ids) == ((1, 2, 1, 2, 1, 1), (5, 6, 7, 8, 9, 2, 0, 3))
+    details = partial(TokenDetails, top=((),), finish=None, used_sparse_kv=False, cached_tokens=0, prompt_logprobs=())
+    assert message.details == (
+        details(row=2, cached_tokens=16, prompt_logprobs=(Token(1, -3.0),)),
+        details(row=3, top=(((2, -0.25),), ((2, -0.5),))),
+        details(row=4, finish="stop"),
+        details(row=5, used_sparse_kv=True),
+    )
 
 
 def test_ordinary_tokens_travel_in_arrays_alone():
