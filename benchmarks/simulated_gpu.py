@@ -20,6 +20,7 @@ from torch import Tensor
 
 from benchmarks.host_rig import VOCAB_SIZE
 from pd.backends.base import Backend
+from pd.backends.cuda.graphs import GRAPH_BATCH_SIZES
 from pd.backends.device import Device, Replay, SamplerOutput
 from pd.core.sampling import RowSampling
 from wire.messages import Token
@@ -49,7 +50,7 @@ class SimulatedGpu(Device):
     """A device with a queue of forward passes. It samples the likeliest allowed token of fixed logits."""
 
     is_asynchronous = True
-    graph_batch_sizes = (1, 2, 4, 8, *range(16, 128, 16), *range(128, 385, 32))
+    graph_batch_sizes = GRAPH_BATCH_SIZES
 
     def __init__(self, ops: Backend, vocab_size: int, time_factor: float, busy_s: NDArray[np.float64]) -> None:
         super().__init__(ops)

@@ -83,6 +83,10 @@ class Device:
     def synchronize(self) -> None:
         """Waits until all work that was launched has finished. Raises DeviceLost if the device has failed."""
 
+    def record_event(self) -> Callable[[], None]:
+        """Returns a function that waits for the work that was launched so far, and need not wait for later work."""
+        return self.synchronize
+
     def upload(self, array: NDArray[Any]) -> Tensor:
         return upload(array, self.torch_device)
 

@@ -43,6 +43,7 @@ class TokenImportanceScorer:
             for start in range(num_cached_pages * page_tokens, observed_start, self._chunk_tokens):
                 end = min(observed_start, start + self._chunk_tokens)
                 self._model.executor.forward([ScheduledSequence(window[start:end], start, pages)], kv_only=True)
+                self._model.executor.wait()  # Or the next chunks would queue up before the node's own steps.
                 for index in range(start // page_tokens, end // page_tokens):
                     pool.cache_page(pages[index], hashes[index])
                 yield None

@@ -152,6 +152,11 @@ class ModelConfig(BaseModel, ABC):
     def planes(self, dtype: CacheDtype) -> tuple[Plane, ...]:
         """Describes the model's KV cache in this dtype, and its recurrent state if it has any."""
 
+    @property
+    def has_two_formulas(self) -> bool:
+        """Whether a layer computes a prompt's token with other rounding than a generated one."""
+        return False
+
     @abstractmethod
     def build(self, loader: WeightLoader, *, with_mtp: bool = False) -> CausalLM:
         """Loads one rank's shard of the model, with its MTP layer if `with_mtp` is set."""

@@ -10,7 +10,6 @@ from pd.distributed.channel import STARTUP_STALL_TIMEOUTS
 from pd.distributed.collectives import TorchTPGroup
 from pd.distributed.executor import DistributedExecutor, RankExecutor
 from pd.distributed.leader import LeaderRank
-from pd.models.layers.mla import MLAConfig, SparseMLAConfig
 from pd.models.parallel import TPGroup
 from pd.node.builder import EngineBuilder
 from pd.node.features.compression import install_compression, load_scorer
@@ -123,6 +122,4 @@ def _make_scheduler(worker: Worker) -> Scheduler:
     pool = PagePool(plan.pages, plan.layout.page_tokens)
     states = RecurrentStateCache(plan.state_slots, pool) if plan.state_slots else None
     budget = TokenBudget(settings.chunk_tokens, settings.shared_chunk_tokens, worker.device.is_asynchronous)
-    config = worker.config
-    has_two_formulas = states is not None or (isinstance(config, MLAConfig) and not isinstance(config, SparseMLAConfig))
-    return Scheduler(pool, budget, states, has_two_formulas=has_two_formulas)
+    return Scheduler(pool, budget, states, has_two_formulas=worker.config.has_two_formulas)

@@ -167,7 +167,7 @@ class LocalExecutor:
         """Returns a sequence that writes only to the spare page and the spare state slot, which no request gets."""
         plan = self._plan
         pages = [plan.pages] * pages_for(num_tokens, plan.layout.page_tokens)
-        return ScheduledSequence([0] * num_tokens, 0, pages, (NO_STATE, plan.state_slots))
+        return ScheduledSequence([0] * num_tokens, 0, pages, (NO_STATE, plan.state_slots), prefill_end=num_tokens)
 
     def cache(self, name: str, layer: int) -> Tensor:
         """Returns a view of one layer of a plane: [pages, heads, page_tokens, width], or [slots, heads, width]."""

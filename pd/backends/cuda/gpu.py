@@ -4,6 +4,7 @@ import contextlib
 import gc
 import subprocess
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -136,6 +137,10 @@ class GpuDevice(TritonDevice):
     def synchronize(self) -> None:
         _synchronize(self.torch_device)
 
+    def record_event(self) -> Callable[[], None]:
+        event = torch.cuda.current_stream(self.torch_device).record_event()
+        return partial(_wait_for, event, self.torch_device)
+
     def capture(self, function: Replay, max_rows: int) -> Replay:
         """Returns a function that replays a CUDA graph for each of `graph_batch_sizes`, which gains `max_rows`.
 
@@ -251,8 +256,19 @@ def _timing_event() -> torch.cuda.Event:
 
 
 def _synchronize(device: torch.device) -> None:
-    try:
+    with _as_device_lost(device):
         torch.cuda.current_stream(device).synchronize()
+
+
+def _wait_for(event: torch.cuda.Event, device: torch.device) -> None:
+    with _as_device_lost(device):
+        event.synchronize()
+
+
+@contextlib.contextmanager
+def _as_device_lost(device: torch.device) -> Iterator[None]:
+    try:
+        yield
     except RuntimeError as error:
         raise DeviceLost(f"{device} has failed: {_first_line(error)}") from error
 

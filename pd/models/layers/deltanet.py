@@ -38,6 +38,10 @@ class DeltaNetConfig(DecoderConfig):
             raise ValueError("linear_num_value_heads is not a multiple of linear_num_key_heads")
         return self
 
+    @property
+    def has_two_formulas(self) -> bool:
+        return True
+
     def channels(self, key_head: int) -> list[int]:
         """Returns where a key head's channels lie in the checkpoint, which has all queries, then keys, then values."""
         num_key_heads = self.linear_num_key_heads

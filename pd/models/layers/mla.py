@@ -58,6 +58,10 @@ class MLAConfig(DecoderConfig):
     def rotary_size(self) -> int:
         return self.qk_rope_head_dim
 
+    @property
+    def has_two_formulas(self) -> bool:
+        return True
+
     def rotary_rows(self, first: int) -> list[int]:
         """Returns the rows to load for a RoPE part that starts at row `first`: in NeoX order, and padded with zeros."""
         rows = [first + row for row in _neox_order(self.rotary_size, self.rope_interleave)]
@@ -94,6 +98,10 @@ class SparseMLAConfig(MLAConfig):
         if self.index_head_dim < self.rotary_size:
             raise ValueError("index_head_dim is less than qk_rope_head_dim")
         return self
+
+    @property
+    def has_two_formulas(self) -> bool:
+        return False
 
     @property
     def indexer_layers(self) -> Sequence[int]:
@@ -193,7 +201,7 @@ class MLAAttention:
         value_slices = [weight_slice(*kv_b, range(start + nope_dim, start + nope_dim + v_dim)) for start in key_starts]
         self.w_uk = loader.stack(key_slices, transposed=True)
         self.w_uv = loader.stack(value_slices)
-        self.w_k = None if isinstance(config, SparseMLAConfig) else loader.stack(key_slices)
+        self.w_k = loader.stack(key_slices) if config.has_two_formulas else None
         o_proj = weight_slice(f"{prefix}.o_proj", hidden_size, num_heads * v_dim, columns=head_range(heads, v_dim))
         self.o_proj = loader.matrix(o_proj)
 
