@@ -76,9 +76,9 @@ class _BatchArrays(NamedTuple):
 class _SplitScratch(NamedTuple):
     """The softmax state of each KV split of the short queries."""
 
-    row_max: Tensor  # [sequences, short_query_len, heads, NUM_KV_SPLITS]
+    row_max: Tensor  # [sequences, KV heads, NUM_KV_SPLITS, short_query_len * GROUP_SIZE]
     row_sum: Tensor  # the same
-    acc: Tensor  # [sequences, short_query_len, heads, NUM_KV_SPLITS, head_dim]
+    acc: Tensor  # the same, by HEAD_DIM
 
 
 def paged_attention(ops: TritonLauncher, queries: Tensor, keys: Tensor, values: Tensor, batch: Batch) -> Tensor:
@@ -130,11 +130,8 @@ def paged_attention(ops: TritonLauncher, queries: Tensor, keys: Tensor, values: 
         ops.launch(
             _merge_splits_kernel,
             (num_seqs, ceil_div(short_query_len * num_heads, merge_rows)),
-            *(scratch, out, batch.positions, batch.seq_ids, batch.query_start_loc, num_tokens, short_query_len),
-            NUM_HEADS=num_heads,
-            HEAD_DIM=head_dim,
+            *(scratch, out, arrays, num_tokens, short_query_len, shape),
             BLOCK_M=merge_rows,
-            BLOCK_D=block_d,
         )
     if num_tokens > short_query_len:
         # One tall tile takes the place of two, and loads their keys once. Small shared memories lack the room for it.
@@ -183,7 +180,8 @@ def _short_query_kernel(
     row = tl.arange(0, BLOCK_M)
     token = row // shape.GROUP_SIZE
     head = kv_head * shape.GROUP_SIZE + row % shape.GROUP_SIZE
-    q = _load_queries(queries, query_start + token, head, token < query_len, shape)
+    row_mask = row < query_len * shape.GROUP_SIZE
+    q = _load_queries(queries, query_start + token, head, row_mask, shape)
     pages_ptr = batch.page_table + seq.to(tl.int64) * page_table_stride
 
     for split in range(first_split, tl.minimum(last_position // SEGMENT_TOKENS + 1, NUM_KV_SPLITS), split_programs):
@@ -199,12 +197,11 @@ def _short_query_kernel(
             start = next_start
             pages = next_pages
 
-        scratch_row = (seq * short_query_len + token) * shape.NUM_KV_HEADS * shape.GROUP_SIZE + head
-        slot = (scratch_row * NUM_KV_SPLITS + split).to(tl.int64)
-        tl.store(scratch.row_max + slot, row_max, mask=token < query_len)
-        tl.store(scratch.row_sum + slot, row_sum, mask=token < query_len)
-        acc_mask = (token < query_len)[:, None] & (offs_dv < shape.HEAD_DIM)
-        tl.store(scratch.acc + slot[:, None] * shape.HEAD_DIM + offs_dv, acc, mask=acc_mask)
+        slot = _first_slot(seq, kv_head, split, short_query_len, shape)
+        tl.store(scratch.row_max + slot + row, row_max, mask=row_mask)
+        tl.store(scratch.row_sum + slot + row, row_sum, mask=row_mask)
+        acc_ptrs = scratch.acc + slot * shape.HEAD_DIM + (row[:, None] * shape.HEAD_DIM + offs_dv)
+        tl.store(acc_ptrs, acc, mask=row_mask[:, None] & (offs_dv < shape.HEAD_DIM))
 
 
 @triton.jit(do_not_specialize=["page_table_stride", "num_tokens", "short_query_len"])
@@ -413,42 +410,50 @@ def _sum_rows(x: tl.tensor) -> tl.tensor:
 @triton.jit(do_not_specialize=["num_tokens", "short_query_len"])
 def _merge_splits_kernel(
     scratch: _SplitScratch,
-    out_ptr: tl.tensor,  # [num_tokens, NUM_HEADS * HEAD_DIM]
-    positions_ptr: tl.tensor,
-    seq_ids_ptr: tl.tensor,
-    query_start_loc_ptr: tl.tensor,
+    out_ptr: tl.tensor,  # [num_tokens, heads * HEAD_DIM]
+    batch: _BatchArrays,
     num_tokens: tl.tensor,
     short_query_len: tl.tensor,
-    NUM_HEADS: tl.constexpr,
-    HEAD_DIM: tl.constexpr,
+    shape: _AttentionShape,
     BLOCK_M: tl.constexpr,
-    BLOCK_D: tl.constexpr,
 ) -> None:
     """Merges the KV splits of BLOCK_M rows of one short query, and writes their result."""
+    NUM_HEADS: tl.constexpr = shape.NUM_KV_HEADS * shape.GROUP_SIZE
     seq = tl.program_id(0)
     first_row = tl.program_id(1) * BLOCK_M
-    if seq > tl.load(seq_ids_ptr + num_tokens - 1):
+    if seq > tl.load(batch.seq_ids + num_tokens - 1):
         return
-    query_start = tl.load(query_start_loc_ptr + seq)
-    query_len = tl.load(query_start_loc_ptr + seq + 1) - query_start
+    query_start = tl.load(batch.query_start_loc + seq)
+    query_len = tl.load(batch.query_start_loc + seq + 1) - query_start
     if (query_len > short_query_len) | (first_row >= query_len * NUM_HEADS):
         return
 
     row = first_row + tl.arange(0, BLOCK_M)
-    offs_d = tl.arange(0, BLOCK_D)[None, :]
+    kv_head = row % NUM_HEADS // shape.GROUP_SIZE
+    tile_row = row // NUM_HEADS * shape.GROUP_SIZE + row % shape.GROUP_SIZE
+    offs_d = tl.arange(0, shape.BLOCK_D)[None, :]
     row_mask = row < query_len * NUM_HEADS
-    mask = row_mask[:, None] & (offs_d < HEAD_DIM)
-    last_position = tl.max(tl.load(positions_ptr + query_start + row // NUM_HEADS, mask=row_mask, other=0), 0)
+    mask = row_mask[:, None] & (offs_d < shape.HEAD_DIM)
+    last_position = tl.max(tl.load(batch.positions + query_start + row // NUM_HEADS, mask=row_mask, other=0), 0)
 
-    row_max, row_sum, acc = _empty_softmax(BLOCK_M, BLOCK_D)
+    row_max, row_sum, acc = _empty_softmax(BLOCK_M, shape.BLOCK_D)
     for split in tl.range(tl.minimum(last_position // SEGMENT_TOKENS + 1, NUM_KV_SPLITS), loop_unroll_factor=4):
-        slot = (seq * short_query_len * NUM_HEADS + row).to(tl.int64) * NUM_KV_SPLITS + split
+        slot = _first_slot(seq, kv_head, split, short_query_len, shape) + tile_row
         split_max = tl.load(scratch.row_max + slot, mask=row_mask, other=0)
         split_sum = tl.load(scratch.row_sum + slot, mask=row_mask, other=1)
-        split_acc = tl.load(scratch.acc + slot[:, None] * HEAD_DIM + offs_d, mask=mask, other=0)
+        split_acc = tl.load(scratch.acc + slot[:, None] * shape.HEAD_DIM + offs_d, mask=mask, other=0)
         row_max, row_sum, acc = _merge_softmax(row_max, row_sum, acc, split_max, split_sum, split_acc)
-    out_ptrs = out_ptr + (query_start.to(tl.int64) * NUM_HEADS + row[:, None]) * HEAD_DIM + offs_d
+    out_ptrs = out_ptr + (query_start.to(tl.int64) * NUM_HEADS + row[:, None]) * shape.HEAD_DIM + offs_d
     store_rounded(out_ptrs, _normalize(acc, row_sum), mask)
+
+
+@triton.jit
+def _first_slot(
+    seq: tl.tensor, kv_head: tl.tensor, split: tl.tensor, short_query_len: tl.tensor, shape: _AttentionShape
+) -> tl.tensor:
+    """Returns where a tile's split starts in the scratch memory. Its rows are adjacent, and so need few registers."""
+    index = (seq * shape.NUM_KV_HEADS + kv_head) * NUM_KV_SPLITS + split
+    return index.to(tl.int64) * (short_query_len * shape.GROUP_SIZE)
 
 
 @triton.jit
