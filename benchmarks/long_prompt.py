@@ -25,8 +25,8 @@ from benchmarks.cluster import Cluster, token_times
 from benchmarks.families import SHAPES
 from benchmarks.report import print_machine, print_result
 
-WARM_UP_TOKENS = 300
 CONTEXT = 8192
+TOKENIZER_SIZE = 40_000
 VOCAB_SIZE = 40_960
 """Smaller than the published ones. A prefill node computes no logits."""
 
@@ -74,7 +74,7 @@ class Timing(NamedTuple):
 
 def save_model(fields: dict[str, Any], directory: Path) -> Path:
     directory.mkdir(parents=True, exist_ok=True)
-    save_tokenizer(VOCAB_SIZE, directory)
+    save_tokenizer(TOKENIZER_SIZE, directory)
     return save_random(fields | {"vocab_size": VOCAB_SIZE, "max_position_embeddings": CONTEXT}, directory)
 
 
@@ -109,8 +109,8 @@ async def time_prompt(cluster: Cluster, prompt_tokens: int) -> Timing:
 def measure(name: str, clusters: dict[str, Cluster], prompt_tokens: int, rounds: int) -> None:
     """Sends the clusters one prompt each in turns, and compares each of them with the other install's."""
     timings = defaultdict(list)
-    for cluster in clusters.values():
-        asyncio.run(time_prompt(cluster, WARM_UP_TOKENS))
+    for cluster in clusters.values():  # The first long prompt also pays for the first touch of its memory.
+        asyncio.run(time_prompt(cluster, prompt_tokens))
     for _ in range(rounds):
         for label, cluster in clusters.items():
             timings[label].append(asyncio.run(time_prompt(cluster, prompt_tokens)))
