@@ -71,6 +71,12 @@ def record_failure(request: web.Request, failure: RequestError) -> None:
         request.app[_ON_FAILURE](failure)
 
 
+def log_crash(request: web.Request) -> RequestError:
+    """Logs the unexpected exception that is being handled, and returns the error that the client gets for it."""
+    log.exception("%s crashed its handler", response_headers(request)[REQUEST_ID_HEADER])
+    return RequestError(500, "the router failed; its log has the cause")
+
+
 def response_headers(request: web.Request) -> dict[str, str]:
     """Returns the headers that the request's response will have, whether it succeeds or fails.
 
@@ -99,8 +105,7 @@ async def _handle_errors(request: web.Request, handler: Handler) -> web.StreamRe
     except web.RequestPayloadError:
         return _error_response(request, RequestError(400, "the body does not match its Transfer-Encoding"))
     except Exception:
-        log.exception("%s crashed its handler", response_headers(request)[REQUEST_ID_HEADER])
-        return _error_response(request, RequestError(500, "the router failed; its log has the cause"))
+        return _error_response(request, log_crash(request))
 
 
 def _error_response(request: web.Request, failure: RequestError, **headers: str) -> web.Response:

@@ -76,10 +76,6 @@ class ResponseBuilder(ABC):
         return [self._chunk([]) | {"usage": self._usage()}] if self._streams_usage else []
 
     @property
-    def lossy(self) -> tuple[str, ...]:
-        return self._generation.lossy
-
-    @property
     @abstractmethod
     def shows_logprobs(self) -> bool: ...
 
@@ -102,7 +98,7 @@ class ResponseBuilder(ABC):
     def _envelope(self, kind: str, choices: list[Json]) -> Json:
         fields: Json = {"id": self._id, "object": kind, "created": self._created, "model": self._model.name}
         fields["choices"] = choices
-        return fields | {"lossy": self.lossy} if self.lossy else fields
+        return fields | {"lossy": self._generation.lossy} if self._generation.lossy else fields
 
     def _usage(self) -> Json:
         usage = self._generation.usage

@@ -10,7 +10,7 @@ from json.encoder import encode_basestring_ascii
 
 from aiohttp import web
 
-from router.api.middleware import error_body, record_failure
+from router.api.middleware import error_body, log_crash, record_failure
 from router.api.openai.responses import Json, ResponseBuilder
 from router.api.sse import SSE_HEADERS, EventStreamWriter
 from router.errors import RequestError
@@ -115,10 +115,16 @@ async def _send_events(
         while not generation.is_done:
             await chunks.write(await generation.take(chunks.try_write))
         last = builder.last_chunks()
-    except RequestError as error:
-        record_failure(request, error)
-        last = [error_body(error)]
+    except ConnectionError:
+        raise
+    except Exception as error:  # The middleware would write a second response into this one's body.
+        last = [_error_event(request, error if isinstance(error, RequestError) else log_crash(request))]
     await writer.write(_events(last) + "data: [DONE]\n\n")
+
+
+def _error_event(request: web.Request, error: RequestError) -> Json:
+    record_failure(request, error)
+    return error_body(error)
 
 
 def _events(events: Iterable[Json]) -> str:

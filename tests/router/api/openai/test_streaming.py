@@ -111,7 +111,7 @@ async def test_a_client_that_stops_reading_loses_its_lease_and_then_gets_every_t
         assert (await text).count('"content":"a"') == num_sent + 1
 
 
-async def test_an_exception_over_one_replys_token_leaves_the_other_replies_alone(rig, monkeypatch):
+async def test_an_exception_over_one_replys_token_ends_that_reply_alone_with_an_error_event(rig, monkeypatch):
     broken, first = await rig.begin()
     healthy, second = await rig.begin()
     for response in broken, healthy:
@@ -122,6 +122,8 @@ async def test_an_exception_over_one_replys_token_leaves_the_other_replies_alone
     rig.story.generate("decode", first, 0, 51)
     rig.story.generate("decode", second, 0, 50, "length")
     assert (await next_event(healthy))["choices"][0]["finish_reason"] == "length"
+    assert (await next_event(broken))["error"]["type"] == "server_error"
+    assert await broken.text() == "data: [DONE]\n\n"
     await until(lambda: rig.story.cluster.dispatcher.is_idle)
 
 
