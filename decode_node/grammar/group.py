@@ -72,6 +72,8 @@ class GrammarGroup:
             with self._add_lock:
                 masks = self.advance([(grammar_id, token) for token in tokens[start : start + REPLAY_TOKENS]])
             if masks[-1] is None:
+                # Eviction goes by CPU time, so a restored worker might keep the grammar, without its later tokens.
+                self._left.append(grammar_id)
                 return
 
     def advance(self, pairs: list[tuple[int, int]]) -> list[bytes | None]:

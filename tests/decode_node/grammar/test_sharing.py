@@ -8,6 +8,7 @@ import pytest
 from llguidance import LLMatcher
 
 from decode_node.grammar.backend import GrammarMatcher
+from decode_node.grammar.group import REPLAY_TOKENS
 from decode_node.grammar.shared_worker import Command
 from pd.core.grammar_masks import Evicted
 from pd.errors import GrammarError
@@ -110,8 +111,25 @@ def test_a_restored_worker_repeats_only_what_came_after_the_checkpoint(group, to
     assert (sent.count(Command.ADD), sent.count(Command.ADVANCE)) == (0, 2)
 
 
-def test_a_grammar_that_kills_the_worker_as_it_compiles_is_evicted_alone(group, tokenizer, shared):
+def test_a_restored_worker_does_not_bring_back_a_grammar_whose_replay_was_cut_short(
+    group, tokenizer, shared, monkeypatch
+):
+    """Eviction goes by CPU time, so a worker that runs the journal again may keep a grammar that the first evicted."""
+    monkeypatch.setattr("decode_node.grammar.group.CHECKPOINT_S", 1000)
+    reply = spelled(tokenizer, "a" * 2 * REPLAY_TOKENS)
+    killer = shared(SLOW_AFTER_A)
+    advance_group = group.advance
+    with monkeypatch.context() as patch:
+        patch.setattr(group, "advance", lambda pairs: [None for _ in advance_group(pairs)])
+        resumed = shared(f"start: /a{{{len(reply) + 1}}}b/", reply)
 
+    reply += spelled(tokenizer, "a")
+    _, mask = advance(group, (killer, reply[-1]), (resumed, reply[-1]))
+    assert isinstance(mask, Evicted)
+    assert ids(resumed.allowed(reply)) == set(spelled(tokenizer, "b"))
+
+
+def test_a_grammar_that_kills_the_worker_as_it_compiles_is_evicted_alone(group, tokenizer, shared):
     other, [zero] = shared(COUNTING), spelled(tokenizer, "0")
     deep = "start: r0\n" + "".join(f'r{n}: "0" r{n + 1}\n' for n in range(9000)) + 'r9000: "b"'
     group.add(grammar_id := group.join(), b"[]\n" + deep.encode(), [])
