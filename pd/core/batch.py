@@ -31,7 +31,7 @@ class ScheduledSequence:
     """How many tokens sparse KV has left out of `pages`. The first token's position is `start` plus this."""
 
     prefill_end: int = 0
-    """The tokens before this position take the prefill formula, in the operations that have two formulas."""
+    """The tokens before this place in `pages` take the prefill formula, in the operations that have two formulas."""
 
     parent: int = NO_PARENT
     """For a branch of a draft tree: the earlier entry of the batch that holds the token before this one's first."""

@@ -41,7 +41,10 @@ Runner = Callable[[list[ScheduledSequence]], list[Token | None]]
 """Computes a batch's KV, and returns a token for each of its samplings, or None where the logits were NaN."""
 
 SampleFn = Callable[[list[SampleRequest]], list[Token | None]]
-"""Samples from the logits of a forward pass that has run. The requests' rows must be in rising order."""
+"""Samples from the logits of a forward pass that has run. The requests' rows must be in rising order.
+
+It returns only once the pass has ended, even if there are no requests.
+"""
 
 OverlapFn = Callable[[list[ScheduledSequence], list[ScheduledSequence]], list[Token | None]]
 """A runner that takes the next step's batch and this step's. It starts the former before it waits for the latter."""
@@ -372,8 +375,9 @@ def _batch_entry(chunk: Chunk, placeholders: dict[Sequence, int]) -> ScheduledSe
 
     tokens = sequence.tokens[start:end] or [placeholders[sequence]]
     dropped = sequence.num_dropped_tokens
+    prefill_end = max(0, sequence.prefill_end - dropped) if dropped else sequence.prefill_end
     entry = ScheduledSequence(
-        tokens, start - dropped, sequence.pages, chunk.state_slots, dropped, sequence.prefill_end, NO_PARENT, samplings
+        tokens, start - dropped, sequence.pages, chunk.state_slots, dropped, prefill_end, NO_PARENT, samplings
     )
     if not chunk.does_sample:
         entry.next_token = sequence.tokens[end] if end < len(sequence.tokens) else sequence.next_token

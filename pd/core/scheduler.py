@@ -316,7 +316,10 @@ class Scheduler:
 
         chunks: dict[Sequence, Chunk] = {}
         for candidate in sorted(prefills, key=lambda each: (each is not starving, num_left(each))):
-            if chunks and token_budget < (1 if self._budget.fills_steps else num_left(candidate)):
+            least_tokens = num_left(candidate)
+            if self._budget.fills_steps:
+                least_tokens = min(least_tokens, self.states.min_chunk_tokens)
+            if chunks and token_budget < max(1, least_tokens):
                 break
             page_hash = self._next_page_hash(candidate)
             sequence = candidate

@@ -52,16 +52,15 @@ def verify_trees(
     contexts = {root.sequence: context for root, context in roots.items()}
     due = [node for node in rows if node in roots or (at_once and contexts[node.sequence] is None)]
     reached = list(roots)  # the first node of each path that has not been accepted yet
-    while True:
+    while due:
         requests = {node: _sample_request(node, rows[node], contexts[node.sequence]) for node in due}
         requests = {node: each for node, each in requests.items() if _has_mask_in_time(each.context)}
-        if not requests:
-            return list(paths.values())
-
+        # This is called even if every mask is late, since the pass must end before the step's pages can be freed.
         sampled = dict(zip(requests, sample(list(requests.values())), strict=True))
         children = [_follow(node, sampled, paths[node.sequence]) for node in reached if node in sampled]
         # A child that has a row was drafted and verified, so the logits after it are at hand.
         due = reached = [child for child in children if child is not None and child in rows]
+    return list(paths.values())
 
 
 def _follow(node: DraftNode | None, sampled: dict[DraftNode, Token | None], path: AcceptedPath) -> DraftNode | None:
@@ -145,8 +144,9 @@ class SpecDecoder(StepHook):
             return
         self._in_flight = _SpecStep(self._now(), is_baseline=step.is_started or not step.may_overlap)
         if step.is_started:
-            step.may_overlap &= not self._budget.has_credit(batch_size)
-        elif self._budget.may_draft(batch_size) and self._allocate():
+            step.may_overlap &= not (self._budget.has_credit(batch_size) and self._can_allocate())
+        elif self._budget.may_draft(batch_size) and self._can_allocate():
+            self._allocate()
             self._in_flight.roots = [DraftNode(chunk.sequence) for chunk in step.chunks]
             step.runner_override = partial(self._run, self._in_flight)
 
@@ -170,15 +170,18 @@ class SpecDecoder(StepHook):
             self.before_schedule()
         return outputs
 
-    def _allocate(self) -> bool:
-        """Borrows pages and state slots for the step's draft tokens, and returns whether it got any."""
+    def _can_allocate(self) -> bool:
+        """Returns whether `_allocate` would get room for one draft token or more."""
+        return self._scheduler.pool.available >= 2 and self._scheduler.states.has_spare(1)
+
+    def _allocate(self) -> None:
+        """Borrows pages and state slots for the step's draft tokens."""
         pool = self._scheduler.pool
         # Half of the available pages are left for requests that are admitted while the step runs.
         count = min(self._max_draft_tokens, pool.available // 2)
         slots = self._scheduler.states.reserve_draft_slots(count)
         pages = [pool.allocate() for _ in range(count if slots is None else len(slots))]
         self._allocation = DraftAllocation(pages, slots)
-        return bool(pages)
 
     def _record_time(self, spec_step: _SpecStep, batch_size: int, num_drafts: int) -> None:
         seconds = self._now() - spec_step.began_at - spec_step.drafting_s

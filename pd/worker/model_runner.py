@@ -64,6 +64,9 @@ class ModelRunner:
         def sample(requests: list[SampleRequest]) -> list[Token | None]:
             rows = [request.row for request in requests]
             with self._synchronize_on_error():
+                if not rows:
+                    self._wait_for_pass()
+                    return []
                 selected = logits if len(rows) == len(logits) else logits[self._device.upload(np.array(rows))]
                 return self._sample_requests(selected, requests)
 

@@ -11,7 +11,7 @@ from pd.core.engine import Engine
 from pd.core.page_pool import PagePool
 from pd.core.recurrent_state import RecurrentStateCache
 from pd.core.scheduler import Scheduler, TokenBudget
-from tests.support.engines import PAGE, run, sequence
+from tests.support.engines import PAGE, run, sequence, step_until
 from wire.messages import Token
 
 
@@ -72,6 +72,23 @@ def test_a_resumed_sequence_reuses_its_own_reply_and_not_a_prompt_with_the_same_
         resumed.tokens += reply[:10]
         run(engine, [resumed])
         assert (resumed.num_cached_tokens, resumed.tokens[11:]) == (num_cached_tokens, reply)
+
+
+def test_a_generated_token_keeps_its_formula_when_sparse_kv_leaves_pages_out():
+    engine = engine_of()
+    engine.submit(request := sequence([1] * 22, 9))
+    step_until(engine, lambda: request.num_generated_tokens)
+    request.pages = request.pages[3:]
+    request.num_dropped_tokens = 3 * PAGE
+    [entry] = engine.schedule().batch
+    assert (entry.start, entry.prefill_end) == (22 - 12, 21 - 12)
+
+
+def test_a_shared_prefix_is_computed_once_although_a_budget_has_a_remainder_that_fits_no_block():
+    engine = engine_of(pages=400, slots=40, chunk=6)
+    prompts = [[2] * 3, *([1] * 40 + [tail] * 4 for tail in range(3, 7))]
+    run(engine, [sequence(prompt, 1) for prompt in prompts])
+    assert engine.stats().prompt_tokens_computed == 3 + 40 + 4 * 4
 
 
 @given(st.integers(0, 2**32))

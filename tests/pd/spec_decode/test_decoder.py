@@ -234,6 +234,16 @@ def test_a_gpu_samples_a_whole_tree_at_once_unless_it_has_logits_processors():
     assert max(gpu.num_samplings) > 5
 
 
+def test_a_step_waits_for_its_pass_even_if_no_mask_lets_it_sample():
+    gpu = OverlappingRunner(TreeRunner(row_s=0.01))
+    engine = speculating(RandomDrafter(0, right=0.0, width=1), gpu.model, gpu=gpu)
+    request = sequence([1], 50)
+    request.constraint = Scripted(fails_at=9)
+    engine.submit(request)
+    step_until(engine, lambda: request.num_generated_tokens and not request.pages)
+    assert len(gpu.num_samplings) > 1 and all(gpu.num_samplings)
+
+
 def test_a_gpu_goes_back_to_overlapping_when_the_drafter_finds_nothing():
     gpu, _ = on_a_gpu(RandomDrafter(0, right=0.0, width=0), launch_s=1.0)
     assert gpu.num_started_ahead > 350

@@ -6,7 +6,7 @@ import pytest
 
 from pd.errors import GrammarError
 from tests.support.checkpoints import random_prompt
-from tests.support.engines import load_model, run, sequence, step_until
+from tests.support.engines import load_bare, load_model, run, sequence, step_until
 from tests.support.queued import QueuedDevice
 
 
@@ -68,6 +68,15 @@ def test_a_prefill_node_launches_the_next_chunk_before_it_waits_for_one(tiny, mo
     while engine.step():
         progress.append((QueuedDevice.waited_for - before, len(QueuedDevice.replayed) - before))
     assert progress == [(1, 2), (2, 3), (3, 4), (4, 4)]
+
+
+def test_sampling_nothing_from_a_verified_batch_waits_for_its_pass(tiny, monkeypatch):
+    monkeypatch.setattr("pd.worker.worker.Device", QueuedDevice)
+    builder = load_bare(tiny)
+    before = len(QueuedDevice.replayed)
+    sample = builder.runner.verify([builder.worker.executor.padding_sequence(3)])
+    assert QueuedDevice.waited_for <= before
+    assert (sample([]), QueuedDevice.waited_for) == ([], before + 1)
 
 
 def test_a_second_model_is_loaded_before_the_pool_is_sized(tiny, monkeypatch):
