@@ -1,10 +1,11 @@
-"""Gated DeltaNet's causal convolution and recurrence.
+"""Gated DeltaNet's causal convolution, and the decode formula of its recurrence.
 
 Both go token by token, so the boundaries between chunks change no bit. They fuse a product with a sum only through an
 explicit `tl.fma`, since the compiler could decide differently in each copy of an unrolled loop.
 
 A sequence may read its state from the slot that it writes it to. In a tree of draft tokens a branch reads the state
 that its parent writes, so one program takes the root chain and then all its branches, which follow it in the batch.
+A branch has no tokens of the prefill formula, which `deltanet_chunked` has computed before the recurrence goes on.
 """
 
 import triton
@@ -12,7 +13,9 @@ import triton.language as tl
 from torch import Tensor
 
 from pd.backends.base import L2_NORM_EPSILON, Batch
+from pd.backends.cuda.deltanet_chunked import chunked_delta_rule, log_decay
 from pd.backends.cuda.dtypes import load_as, store_rounded
+from pd.backends.cuda.formulas import BatchIndex, batch_index, count_sequences, max_sequences, sequence_rows
 from pd.backends.cuda.launcher import TritonLauncher, ceil_div, next_power_of_2
 
 _BLOCK_CHANNELS = 512
@@ -24,7 +27,7 @@ def causal_conv1d(ops: TritonLauncher, x: Tensor, weight: Tensor, states: Tensor
     out = x.new_empty(num_tokens, num_channels)
     _causal_conv1d_kernel[num_tokens, ceil_div(num_channels, _BLOCK_CHANNELS)](
         *(x, x.stride(0), out, weight, states, states.stride(0)),
-        *_sequence_arguments(batch),
+        *(batch.seq_ids, batch.query_start_loc, *_state_arguments(batch)),
         NUM_CHANNELS=num_channels,
         HEAD_CHANNELS=num_channels // states.shape[1],
         WINDOW=len(weight),
@@ -34,15 +37,15 @@ def causal_conv1d(ops: TritonLauncher, x: Tensor, weight: Tensor, states: Tensor
     return out
 
 
-def _sequence_arguments(batch: Batch) -> tuple[Tensor, Tensor, Tensor, Tensor, int]:
-    """Returns the arguments that describe the batch's sequences to both kernels.
+def _state_arguments(batch: Batch) -> tuple[Tensor, Tensor, int]:
+    """Returns the arguments that tell both kernels where each sequence's state comes from.
 
     A batch without parents passes a stand-in and a flag instead of None. One compiled kernel then serves both kinds of
     batch, so its sums have the same order in both.
     """
     if batch.parents is None:
-        return batch.seq_ids, batch.query_start_loc, batch.state_slots, batch.query_start_loc, 0
-    return batch.seq_ids, batch.query_start_loc, batch.state_slots, batch.parents, 1
+        return batch.state_slots, batch.query_start_loc, 0
+    return batch.state_slots, batch.parents, 1
 
 
 @triton.jit(do_not_specialize=["has_parents"])
@@ -140,12 +143,12 @@ def gated_delta_rule(
     ops: TritonLauncher, qkv: Tensor, ab: Tensor, decay: Tensor, states: Tensor, batch: Batch
 ) -> Tensor:
     num_tokens = len(qkv)
-    num_seqs = min(num_tokens, len(batch.query_start_loc) - 1)
     _, num_heads, key_dim, value_dim = states.shape
     out = qkv.new_empty(num_tokens, num_heads * value_dim)
-    _delta_rule_kernel[ceil_div(value_dim, _BLOCK_V), num_heads, num_seqs](
+    chunked_delta_rule(ops, qkv, ab, decay, states, batch, out)
+    _delta_rule_kernel[ceil_div(value_dim, _BLOCK_V), num_heads, max_sequences(batch)](
         *(qkv, qkv.stride(0), ab, ab.stride(0), decay, out, states, states.stride(0)),
-        *(*_sequence_arguments(batch), num_tokens),
+        *(batch_index(batch), *_state_arguments(batch), num_tokens),
         NUM_HEADS=num_heads,
         GROUP_SIZE=num_heads * 2 * key_dim // (qkv.shape[1] - num_heads * value_dim),
         KEY_DIM=key_dim,
@@ -169,8 +172,7 @@ def _delta_rule_kernel(
     out_ptr: tl.tensor,  # [num_tokens, NUM_HEADS, VALUE_DIM]
     states_ptr: tl.tensor,  # [slots, NUM_HEADS, KEY_DIM, VALUE_DIM]
     slot_stride: tl.tensor,
-    seq_ids_ptr: tl.tensor,
-    query_start_loc_ptr: tl.tensor,
+    batch: BatchIndex,
     state_slots_ptr: tl.tensor,
     parents_ptr: tl.tensor,
     has_parents: tl.tensor,
@@ -183,10 +185,10 @@ def _delta_rule_kernel(
     BLOCK_V: tl.constexpr,
     EPSILON: tl.constexpr,
 ) -> None:
-    """Carries BLOCK_V columns of one head's state through the tokens of a root sequence, and then of its branches."""
+    """Carries BLOCK_V columns of one head's state through a root sequence's decode tokens, and then its branches."""
     head = tl.program_id(1)
     root = tl.program_id(2)
-    if (root > tl.load(seq_ids_ptr + num_tokens - 1)) | _is_branch(parents_ptr, has_parents, root):
+    if (root >= count_sequences(batch, num_tokens)) | _is_branch(parents_ptr, has_parents, root):
         return
 
     offs_k = tl.arange(0, BLOCK_K)
@@ -196,17 +198,17 @@ def _delta_rule_kernel(
     state_ptrs = states_ptr + (head * KEY_DIM + offs_k[:, None]) * VALUE_DIM + offs_v[None, :]  # as if in slot 0
     state_mask = k_mask[:, None] & v_mask[None, :]
     qkv_ptr += head // GROUP_SIZE * (2 * KEY_DIM + GROUP_SIZE * VALUE_DIM)
-    decay_rate = tl.exp(tl.load(decay_ptr + head))
+    a_log = tl.load(decay_ptr + head)
     dt_bias = tl.load(decay_ptr + NUM_HEADS + head)
 
     seq = root
     while (seq == root) | _is_branch(parents_ptr, has_parents, seq):
         old_slot = tl.load(state_slots_ptr + 2 * seq).to(tl.int64)
         new_slot = tl.load(state_slots_ptr + 2 * seq + 1).to(tl.int64)
-        state = _load_state(state_ptrs + old_slot * slot_stride, old_slot, state_mask)  # [BLOCK_K, BLOCK_V]
-        start = tl.load(query_start_loc_ptr + seq)
-        end = tl.minimum(tl.load(query_start_loc_ptr + seq + 1), num_tokens)
-        for index in tl.range(start, end, num_stages=3):
+        start, decode_start, end = sequence_rows(batch, seq, num_tokens)
+        slot = tl.where(decode_start > start, new_slot, old_slot)  # The prefill formula has written the new slot.
+        state = _load_state(state_ptrs + slot * slot_stride, slot, state_mask)  # [BLOCK_K, BLOCK_V]
+        for index in tl.range(decode_start, end, num_stages=3):
             token = tl.cast(index, tl.int64)
             token_ptr = qkv_ptr + token * qkv_stride
             a_ptr = ab_ptr + token * ab_stride + head
@@ -216,7 +218,7 @@ def _delta_rule_kernel(
             q_scale = tl.rsqrt((tl.sum(q * q) + EPSILON) * KEY_DIM)
             k_scale = tl.rsqrt(tl.sum(k * k) + EPSILON)
 
-            state *= tl.exp(-decay_rate * _softplus(tl.load(a_ptr) + dt_bias))
+            state *= tl.exp(log_decay(tl.load(a_ptr), a_log, dt_bias))
             error = v - tl.sum(k[:, None] * state, 0) * k_scale
             beta = tl.sigmoid(tl.load(a_ptr + NUM_HEADS))
             delta = error * beta
@@ -227,15 +229,3 @@ def _delta_rule_kernel(
         tl.store(state_ptrs + new_slot * slot_stride, state, state_mask)
         tl.debug_barrier()
         seq += 1
-
-
-@triton.jit
-def _softplus(x: tl.tensor) -> tl.tensor:
-    """Returns `log(1 + exp(x))`.
-
-    A series replaces the logarithm where `exp(-abs(x))` is small. Adding it to one would round away digits that a head
-    with a slow decay needs.
-    """
-    small = tl.exp(-tl.abs(x))
-    series = small * (1 - small * (1 / 2 - small * (1 / 3 - small / 4)))
-    return tl.maximum(x, 0.0) + tl.where(small < 1 / 32, series, tl.log(1 + small))
