@@ -9,7 +9,19 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from pd.backends.base import FP8_BLOCK_WIDTH_UNIT, Backend, Fp8Weight, LinearWeight
-from pd.backends.cuda import attention, deltanet, linear, logits, mla, moe, rope_kv, rowwise, sampling
+from pd.backends.cuda import (
+    attention,
+    deltanet,
+    indexer,
+    linear,
+    logits,
+    mla,
+    mla_dense,
+    moe,
+    rope_kv,
+    rowwise,
+    sampling,
+)
 from pd.backends.cuda.launcher import TritonLauncher
 
 
@@ -36,7 +48,8 @@ class CudaBackend(TritonLauncher, Backend):
     rope_and_store_kv = rope_kv.rope_and_store_kv
     paged_attention = attention.paged_attention
     mla_attention = mla.mla_attention
-    indexer_topk = mla.indexer_topk
+    dense_mla_attention = mla_dense.dense_mla_attention
+    indexer_topk = indexer.indexer_topk
     causal_conv1d = deltanet.causal_conv1d
     gated_delta_rule = deltanet.gated_delta_rule
     apply_penalties = logits.apply_penalties
