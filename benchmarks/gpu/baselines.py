@@ -13,7 +13,7 @@ from torch.nn import functional
 
 from benchmarks.gpu.forward import Workload
 from benchmarks.gpu.timing import DTYPE
-from pd.backends.base import Batch, LinearWeight, TensorPair
+from pd.backends.base import Batch, LinearWeight, MLAWeights, TensorPair
 from pd.core.page_pool import pages_for
 
 Baseline = Callable[[], Tensor]
@@ -76,11 +76,6 @@ def _swiglu_linear(workload: Workload, x: Tensor, gate: LinearWeight, up: Linear
     return run
 
 
-def _batched_linear(workload: Workload, x: Tensor, weight: LinearWeight) -> Baseline:
-    heads = _packed(x.reshape(len(x), -1, weight.in_features).transpose(0, 1))
-    return lambda: torch.bmm(heads, weight.data.mT).transpose(0, 1)
-
-
 def _paged_attention(workload: Workload, queries: Tensor, keys: Tensor, values: Tensor, batch: Batch) -> Baseline:
     queries = _by_head(queries, workload, keys.shape[3])
     keys = _gathered(keys, batch, workload)
@@ -90,24 +85,36 @@ def _paged_attention(workload: Workload, queries: Tensor, keys: Tensor, values: 
     ).transpose(1, 2)
 
 
-def _mla_attention(
-    workload: Workload, queries: TensorPair, caches: TensorPair, batch: Batch, scale: float, **_: object
+def _dense_mla_attention(
+    workload: Workload, queries: TensorPair, caches: TensorPair, weights: MLAWeights, batch: Batch, scale: float
 ) -> Baseline:
-    """Computes the absorbed form, as the backend does. SDPA's fused kernels group no heads that are this wide."""
-    parts = [_by_head(part, workload, cache.shape[3]) for part, cache in zip(queries, caches, strict=True)]
-    whole_queries = torch.cat(parts, dim=3)
+    """Computes the expanded form for prompts, and else the absorbed form. The products with the weights are timed."""
+    num_heads = len(weights.w_k.data)
+    q_nope, q_rope = (_by_head(part, workload, part.shape[1] // num_heads) for part in queries)
     latents, rope_keys = (_gathered(cache, batch, workload) for cache in caches)
-    keys = torch.cat([latents, rope_keys], dim=3)
-    if not workload.is_prefill:  # One token's heads are then the queries of a single head, which read the KV once.
-        return lambda: functional.scaled_dot_product_attention(
-            whole_queries.transpose(1, 2), keys, latents, scale=scale
-        )
+    if workload.is_prefill:
+        whole_queries = torch.cat([q_nope, q_rope], dim=3)
+        kv_b_proj = torch.cat([weights.w_k.data, weights.w_uv.data], dim=1).flatten(0, 1)
 
-    keys = keys.expand(-1, whole_queries.shape[1], -1, -1)
-    latents = latents.expand(-1, whole_queries.shape[1], -1, -1)
-    return lambda: functional.scaled_dot_product_attention(
-        whole_queries, keys, latents, is_causal=True, scale=scale
-    ).transpose(1, 2)
+        def expanded() -> Tensor:
+            heads = torch.unflatten(functional.linear(latents[:, 0], kv_b_proj), 2, (num_heads, -1)).transpose(1, 2)
+            keys = torch.cat([heads[..., : q_nope.shape[3]], rope_keys.expand(-1, num_heads, -1, -1)], dim=3)
+            values = heads[..., q_nope.shape[3] :]
+            result = functional.scaled_dot_product_attention(whole_queries, keys, values, is_causal=True, scale=scale)
+            return result.transpose(1, 2)
+
+        return expanded
+
+    shared_keys = torch.cat([latents, rope_keys], dim=3)
+
+    def absorbed() -> Tensor:
+        """One token's heads are the queries of a single head, so that they read the KV once."""
+        q_latent = torch.bmm(q_nope[:, :, 0].transpose(0, 1), weights.w_k.data).transpose(0, 1)
+        heads = torch.cat([q_latent, q_rope[:, :, 0]], dim=2)[:, None]
+        result = functional.scaled_dot_product_attention(heads, shared_keys, latents, scale=scale)
+        return torch.bmm(result[:, 0].transpose(0, 1), weights.w_uv.data.mT).transpose(0, 1)
+
+    return absorbed
 
 
 def _causal_conv1d(workload: Workload, x: Tensor, weight: Tensor, **_: object) -> Baseline:
@@ -126,9 +133,8 @@ BASELINES: dict[str, Callable[..., Baseline]] = {
     "silu_gate": _silu_gate,
     "linear": _linear,
     "swiglu_linear": _swiglu_linear,
-    "batched_linear": _batched_linear,
     "paged_attention": _paged_attention,
-    "mla_attention": _mla_attention,
+    "dense_mla_attention": _dense_mla_attention,
     "causal_conv1d": _causal_conv1d,
 }
 """The builder for each operation that torch has, by the name of its method in `Backend`."""

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from benchmarks.gpu.forward import Workload
 from benchmarks.gpu.timing import DTYPE, Cost
-from pd.backends.base import ExpertWeights, LinearWeight, TensorPair, TopKOutput
+from pd.backends.base import ExpertWeights, LinearWeight, MLAWeights, TensorPair, TopKOutput
 from pd.models.base import ModelConfig
 from pd.models.layers.attention import AttentionConfig
 from pd.models.layers.mla import MLAConfig
@@ -117,10 +117,19 @@ def _paged_attention(workload: Workload, queries: Tensor, keys: Tensor, values: 
     return Cost(queries.nbytes + kv_bytes, 4 * workload.attention_pairs * queries.shape[1])
 
 
-def _mla_attention(workload: Workload, queries: TensorPair, caches: TensorPair, **_: object) -> Cost:
-    latent_width, rope_width = (part.shape[1] for part in queries)
-    kv_bytes = workload.sequences * workload.context * _token_bytes(*caches)
-    return Cost(_size(queries) + kv_bytes, 2 * workload.attention_pairs * (2 * latent_width + rope_width))
+def _dense_mla_attention(
+    workload: Workload, queries: TensorPair, caches: TensorPair, weights: MLAWeights, **_: object
+) -> Cost:
+    """Counts the expanded form for prompts, which multiplies each key by the weights, and else the absorbed form."""
+    num_heads, value_size, latent_size = weights.w_uv.data.shape
+    nope_width, rope_width = (part.shape[1] for part in queries)
+    num_keys = workload.sequences * workload.context
+    parameters = weights.w_k.data.numel() + weights.w_uv.data.numel()
+    if workload.is_prefill:
+        products = num_keys * parameters + workload.attention_pairs * (nope_width + rope_width + num_heads * value_size)
+    else:
+        products = workload.rows * parameters + workload.attention_pairs * (2 * num_heads * latent_size + rope_width)
+    return Cost(_size([queries, weights.w_k, weights.w_uv]) + num_keys * _token_bytes(*caches), 2 * products)
 
 
 def _recurrent(workload: Workload, states: Tensor, **others: object) -> Cost:
@@ -139,12 +148,11 @@ _RULES: dict[str, Callable[..., Cost]] = {
     "embed": _embed,
     "linear": _matmul,
     "swiglu_linear": _matmul,
-    "batched_linear": _matmul,
     "fused_moe": _fused_moe,
     "store_kv": _store_kv,
     "rope_and_store_kv": _rope_and_store_kv,
     "paged_attention": _paged_attention,
-    "mla_attention": _mla_attention,
+    "dense_mla_attention": _dense_mla_attention,
     "causal_conv1d": _recurrent,
     "gated_delta_rule": _gated_delta_rule,
 }

@@ -1,5 +1,7 @@
 """What the GPU benchmark compares against: torch's own operations, and the costs behind its rooflines."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -52,9 +54,18 @@ def test_attention_costs_the_context_and_not_the_whole_cache():
     assert cost_of("paged_attention", TINY.shapes[0], PREFILL).flop == 210 * 4 * 64
 
 
+def test_mla_costs_the_expanded_form_for_a_prompt_and_the_absorbed_form_for_decode():
+    shape = replace(TINY.shapes[3], fields=TINY.shapes[3].fields | {"kv_lora_rank": 48})
+    weights = 2 * (16 + 16) * 48  # There are 2 heads, whose NoPE part, RoPE part and value have 16 numbers each.
+    assert cost_of("dense_mla_attention", shape, PREFILL).flop == 2 * (20 * weights + 210 * 2 * 3 * 16)
+    decode = cost_of("dense_mla_attention", shape, DECODE)
+    assert decode.flop == 2 * (3 * weights + 3 * 20 * 2 * (48 + 16 + 48))
+    assert decode.num_bytes == 2 * weights + 3 * 20 * (48 + 16) * 2 + 3 * 2 * 3 * 16 * 4
+
+
 def test_one_token_costs_only_the_experts_that_it_selects():
     experts = 2 * 3 * 32 * 32
-    activations = 3 * 32 * 4 + 2 * 2 * 4  # the input, the residual and the output, and then the ids and the weights
+    activations = 2 * 32 * 4 + 2 * 2 * 4  # the input and the output, and then the ids and the weights
     assert cost_of("fused_moe", TINY.shapes[1], Workload(1, 20)) == (2 * experts + activations, 2 * experts)
 
 

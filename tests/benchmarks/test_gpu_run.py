@@ -14,7 +14,7 @@ pytestmark = [pytest.mark.triton, pytest.mark.timeout(1300)]
 
 HERE = Path(__file__).parent
 STEP_CASES = ("prefill of 4", "decode of 1", "decode of 2")
-MIXERS = {"dense": "paged_attention", "moe": "fused_moe", "deltanet": "gated_delta_rule", "mla": "mla_attention"}
+MIXERS = {"dense": "paged_attention", "moe": "fused_moe", "deltanet": "gated_delta_rule", "mla": "dense_mla_attention"}
 
 
 class Run:
