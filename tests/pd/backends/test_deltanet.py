@@ -128,3 +128,11 @@ def test_other_sequences_change_no_bit(ops, variant):
         one_by_one.append(operation(ops, slice(*batch.query_start_loc[seq : seq + 2].tolist()), apart, alone))
     assert torch.equal(torch.cat(one_by_one), operation(ops, slice(len(batch.positions)), together, batch))
     assert torch.equal(apart[1::2], together[1::2])
+
+
+def test_the_prefill_end_decides_each_tokens_formula(ops):
+    case = recurrence(1, 1, 16, 16)
+    decoded, mixed, prefilled = (in_chunks(ops, case, [0, 19], end)[: 19 * 16].view(19, 16) for end in (0, 16, 19))
+    assert torch.equal(mixed[:16], prefilled[:16])
+    assert not torch.equal(mixed[16:], prefilled[16:])
+    assert not torch.equal(mixed[:16], decoded[:16])

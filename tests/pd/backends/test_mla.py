@@ -192,3 +192,16 @@ def test_dense_mla_with_int8_weights(cache, tmp_path, latent, size):
     planes[0][batch.page_table[1, 0], 0, 0] = 1
     theirs = layer.attend(ReferenceBackend(torch.float32), planes, batch)
     assert_close(layer.attend(ops, planes, batch), theirs, atol=2e-3, rtol=1e-3)
+
+
+def test_the_prefill_end_decides_each_tokens_formula(ops, variant, cache_dtype):
+    start = variant.afford(70, interpreted=20)
+    batch = ragged((start, start + 4))
+    planes = caches(batch, 1, 32, cache_dtype, 16)
+    layer = DenseLayer(4)
+    decoded, mixed, prefilled = (
+        layer.attend(ops, planes, replace(batch, prefill_ends=batch.prefill_ends + start + count))
+        for count in (0, 2, 4)
+    )
+    assert torch.equal(mixed, torch.cat([prefilled[:2], decoded[2:]]))
+    assert (prefilled != decoded).any(dim=1).all()
