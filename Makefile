@@ -62,6 +62,7 @@ format: $(VENV)/installed-dev
 bench: $(VENV)/installed-dev ## needs two idle cores
 	$(BIN)/python -m benchmarks.kernels
 	$(BIN)/python -m benchmarks.families
+	$(BIN)/python -m benchmarks.long_prompt
 	$(BIN)/python -m benchmarks.perplexity
 	$(BIN)/python -m benchmarks.transports
 	$(BIN)/python -m benchmarks.cluster

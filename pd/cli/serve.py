@@ -10,7 +10,7 @@ from typing import NoReturn
 from urllib.parse import urlsplit
 
 from pd.checkpoint.files import ModelFiles
-from pd.config.compatibility import check_compatibility
+from pd.config.compatibility import check_compatibility, gpu_defaults
 from pd.config.loading import as_variables
 from pd.config.settings import NodeSettings, RouterSettings, ServeSettings
 from pd.errors import StartupError
@@ -94,7 +94,8 @@ def _run(settings: ServeSettings, console: ServeConsole, supervisor: Supervisor)
     for role, layout in layouts.items():
         check_features(role, settings, files, config, layout, cache)
 
-    shared = settings.model_dump() | {"cache_dir": cache, "secret_file": None}
+    left_to_nodes = gpu_defaults().keys() - settings.model_fields_set  # Some of these depend on the model too.
+    shared = settings.model_dump(exclude=left_to_nodes) | {"cache_dir": cache, "secret_file": None}
     events = supervisor.events()
     router = supervisor.add("router", "router", as_variables(RouterSettings, shared | {"control_port": 0}))
     listening = console.follow_start(events)

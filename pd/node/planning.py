@@ -6,12 +6,16 @@ from pd.checkpoint.files import ModelFiles
 from pd.config.settings import NodeSettings
 from pd.errors import StartupError
 from pd.files import cache_directory
+from pd.models.layers.mla import MLAConfig, SparseMLAConfig
 from pd.models.registry import parse_config
 from pd.worker.memory_plan import ONE_RANK, RankCounts, plan_this_node, transport_options
 from pd.worker.spec import WorkerSpec
 from wire.messages import Role
 from wire.transports.base import Transport, TransportUnavailable
 from wire.transports.registry import usable_transports
+
+_DENSE_MLA_DEFAULTS = {"chunk_tokens": 1024, "shared_chunk_tokens": 128}
+"""Every chunk expands the whole context's latents again, so on the cpu such a model takes longer chunks."""
 
 
 def plan_worker(
@@ -21,6 +25,9 @@ def plan_worker(
     cache_dir = cache_directory(settings.cache_dir)
     files = ModelFiles(settings.model, cache_dir, settings.revision)
     config = parse_config(files.config())
+    if settings.device != "cuda" and isinstance(config, MLAConfig) and not isinstance(config, SparseMLAConfig):
+        unset = {name: value for name, value in _DENSE_MLA_DEFAULTS.items() if name not in settings.model_fields_set}
+        settings = settings.model_copy(update=unset)
     plan = plan_this_node(settings, config, cores, memory, counts)
     is_decode = role == "decode"
     return WorkerSpec(
