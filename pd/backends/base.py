@@ -344,6 +344,7 @@ class Backend(ABC):
         `topk_indices`, which come from `indexer_topk`, a token attends to those positions alone.
         """
 
+    @abstractmethod
     def dense_mla_attention(
         self, queries: TensorPair, caches: TensorPair, weights: MLAWeights, batch: Batch, scale: float
     ) -> Tensor:
@@ -352,9 +353,6 @@ class Backend(ABC):
         The queries are the heads' NoPE parts and their RoPE parts, and the caches hold latents and RoPE keys. The
         prefill formula expands the latents into each head's keys and values. The decode formula is the absorbed form.
         """
-        q_nope, q_rope = queries
-        absorbed = self.batched_linear(q_nope, weights.w_uk), q_rope
-        return self.batched_linear(self.mla_attention(absorbed, caches, batch, scale), weights.w_uv)
 
     @abstractmethod
     def indexer_topk(self, queries: Tensor, weights: Tensor, keys: Tensor, batch: Batch, top_k: int) -> Tensor:

@@ -332,7 +332,7 @@ CASES = {
     "dense_mla_attention": OperationCase(mixer_cases.dense_mla_attention, rounds_to_dtype=True),
     "indexer_topk": OperationCase(mixer_cases.indexer_topk),
     "causal_conv1d": OperationCase(mixer_cases.causal_conv1d),
-    "gated_delta_rule": OperationCase(mixer_cases.gated_delta_rule),
+    "gated_delta_rule": OperationCase(mixer_cases.gated_delta_rule, rounds_to_dtype=True),
     "apply_penalties": OperationCase(_apply_penalties, batched=False),
     "apply_token_bitmask": OperationCase(_apply_token_bitmask, batched=False),
     "sample": OperationCase(_sample, num_tokens=len(_SAMPLING_PARAMS), batched=False),  # The probe batches it.

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from pd.backends.base import Batch, MLAWeights, TensorPair
+from pd.backends.base import DELTA_BLOCK_TOKENS, Batch, MLAWeights, TensorPair
 from pd.self_test.inputs import SEQUENCE_TOKENS, InputFactory, Run, SyntheticBatch
 
 _ATTENTION_END = 520
@@ -94,15 +94,19 @@ def indexer_topk(inputs: InputFactory, queries: Tensor, weights: Tensor, keys: T
 
 
 def _with_prefix(
-    inputs: InputFactory, states: Tensor, operation: Callable[[SyntheticBatch, Tensor, Batch], Tensor]
+    inputs: InputFactory,
+    states: Tensor,
+    operation: Callable[[SyntheticBatch, Tensor, Batch], Tensor],
+    prefix_tokens: int = 2,
+    prefill_end: int = 0,
 ) -> Run:
     """Runs a short prefix into state slot 0, and then the batch from that slot, so that a state is written and read."""
-    prefix = SyntheticBatch((2,))
+    prefix = SyntheticBatch((prefix_tokens,))
 
     def run(step: SyntheticBatch) -> list[Tensor]:
         slots = inputs.upload(torch.ones(1, *states.shape[1:])).repeat_interleave(1 + len(step.lengths), 0)
-        operation(prefix, slots, inputs.batch(prefix, 0))
-        return [operation(step, slots, inputs.batch(step, len(prefix.rows), old_slot=0))]
+        operation(prefix, slots, inputs.batch(prefix, 0, prefill_end=prefill_end))
+        return [operation(step, slots, inputs.batch(step, prefix_tokens, old_slot=0, prefill_end=prefill_end))]
 
     return run
 
@@ -118,11 +122,23 @@ def causal_conv1d(inputs: InputFactory, x: Tensor, weight: Tensor, states: Tenso
 
 
 def gated_delta_rule(inputs: InputFactory, qkv: Tensor, ab: Tensor, decay: Tensor, states: Tensor, batch: Batch) -> Run:
+    """Runs the decode formula alone, and then a sequence that changes from the prefill formula to it."""
     qkv = inputs.activations(qkv.shape[1])
     ab = inputs.activations(ab.shape[1])
     decay = inputs.upload(-2 * inputs.uniform(len(decay)))
 
     def operation(step: SyntheticBatch, slots: Tensor, batch: Batch) -> Tensor:
-        return inputs.ops.gated_delta_rule(step.take(qkv), step.take(ab), decay, slots, batch)
+        rows = (step.rows % SEQUENCE_TOKENS).to(qkv.device)
+        return inputs.ops.gated_delta_rule(qkv[rows], ab[rows], decay, slots, batch)
 
-    return _with_prefix(inputs, states, operation)
+    decode = _with_prefix(inputs, states, operation)
+    prefix_tokens = 2 * DELTA_BLOCK_TOKENS
+    prefill = _with_prefix(inputs, states, operation, prefix_tokens, prefill_end=prefix_tokens + SEQUENCE_TOKENS // 2)
+
+    def run(step: SyntheticBatch) -> list[Tensor]:
+        # A batch may not cut a block, so each sequence runs to the end of its own, and the extra rows are dropped.
+        whole_blocks = SyntheticBatch(tuple(max(length, SEQUENCE_TOKENS // 2) for length in step.lengths))
+        is_wanted = whole_blocks.rows < torch.tensor(step.lengths)[whole_blocks.seq_ids]
+        return [*decode(step), *(result.cpu()[is_wanted] for result in prefill(whole_blocks))]
+
+    return run

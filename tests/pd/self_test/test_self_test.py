@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from pd.backends.base import Backend, TopKOutput
+from pd.backends.base import Backend, Batch, TopKOutput
 from pd.errors import StartupError
 from pd.self_test.cases import CASES
 from pd.self_test.operations import check_call, check_operations, model_calls
@@ -77,6 +77,26 @@ def test_one_wrong_number_in_any_operation_is_found(family_model, family, monkey
     }
     sampling = {"apply_penalties", "apply_token_bitmask", "sample"}
     assert {call.operation for call in calls} >= {"embed", "moe_topk", "fused_moe", *sampling, *mixers[family]}
+
+
+@pytest.mark.parametrize("is_prefill", [False, True], ids=["decode", "prefill"])
+@pytest.mark.parametrize(
+    ("family", "name"), [("qwen3_5_moe_text", "gated_delta_rule"), ("deepseek_v3", "dense_mla_attention")]
+)
+def test_a_fault_in_only_one_of_two_formulas_is_found(family_model, family, name, is_prefill):
+    node = load(family_model(family), backend="reference", dtype="bfloat16", chunk_tokens=8, max_sequences=2)
+    [call] = [each for each in model_calls(node.device, node.executor) if each.operation == name]
+    kind = type(node.device.ops)
+
+    def spoiled(ops, *arguments):
+        [batch] = [each for each in arguments if isinstance(each, Batch)]
+        result = getattr(kind, name)(ops, *arguments)
+        result[(batch.positions < batch.prefill_ends[batch.seq_ids]) == is_prefill, 0] += 1
+        return result
+
+    assert check_call(call, node.device, node.dtype, node.limits).error < 0.01
+    node.device.ops.__class__ = type("Faulty", (kind,), {name: spoiled})
+    assert check_call(call, node.device, node.dtype, node.limits).error > 1
 
 
 def test_a_result_that_is_nan_is_wrong(tiny):
