@@ -82,6 +82,47 @@ def test_the_kernel_follows_the_reference_on_a_large_vocabulary(ops, variant):
         assert ours.top == tuple((token, pytest.approx(logprob, abs=1e-5)) for token, logprob in theirs.top)
 
 
+def awkward_rows(vocab_size):
+    """Returns logits whose filters stop among ties, in a flat stretch, among few allowed tokens, or far down."""
+    peaked = torch.randn(vocab_size) * 4
+    allowed = peaked.where(torch.rand(vocab_size) < 8 / vocab_size, -math.inf)
+    allowed[-1] = 0
+    outlier = torch.cat([torch.tensor([-3e38, 60]), peaked[2:]])
+    return [peaked, peaked.round(), torch.zeros(vocab_size), peaked / 200, allowed, outlier]
+
+
+@on([INTERPRETER[0], GPU[0]])
+@pytest.mark.parametrize(
+    "row",
+    [
+        RowSampling(0.0, 0, 1.0, 0.0, 12),
+        RowSampling(1.3, 0, 1.0, 0.83, 0),
+        RowSampling(1.0, 0, 1.0, 0.0, 0, min_p=0.05),
+        RowSampling(30.0, 0, 0.87, 0.61, 0),
+        RowSampling(0.8, 0, 0.93, 1 - 2**-53, 0, min_p=0.001),
+        RowSampling(25.0, 70, 1.0, 0.993, 0),
+        RowSampling(20.0, 90, 0.805, 0.97, 0),
+    ],
+)
+def test_rows_of_several_slices_follow_the_reference(ops, monkeypatch, row):
+    monkeypatch.setattr("pd.backends.cuda.sampling.SCAN_BLOCK", 64)
+    logits = torch.stack(awkward_rows(151))
+    params = len(logits) * [row]
+    for ours, theirs in zip(
+        *(ops.sample(logits, params) for ops in (ops, ReferenceBackend(torch.float32))), strict=True
+    ):
+        assert (ours.id, ours.logprob) == (theirs.id, pytest.approx(theirs.logprob, abs=1e-5))
+        assert ours.top == tuple((token, pytest.approx(logprob, abs=1e-5)) for token, logprob in theirs.top)
+
+
+@on([INTERPRETER[0], GPU[0]])
+def test_a_row_gets_the_same_bits_whatever_the_other_rows_ask_for(ops):
+    params = [RowSampling(0.0, 0, 1.0, 0.0, 2), RowSampling(1.0, 0, 1.0, 0.9, 0), RowSampling(1.0, 0, 0.9, 0.9, 0)]
+    logits = torch.randn(3, 9001) * 3
+    alone = [ops.sample(logits[row : row + 1], params[row : row + 1])[0] for row in range(3)]
+    assert ops.sample(logits, params) == alone
+
+
 def test_noise_is_uniform_and_follows_seed_choice_and_position():
     cases = itertools.product(range(20), range(5), range(100))
     noise = [
