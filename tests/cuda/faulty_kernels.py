@@ -67,13 +67,12 @@ def other_order_for_small_batches(patch):
     patch(linear, "launch_elementwise", launch_elementwise)
 
 
-def other_block_for_batched_sampling(patch):
-    """Makes the sampler sum the probabilities of several rows in narrower blocks than those of a single row."""
+def other_logits_for_batched_sampling(patch):
+    """Makes the sampler read the logits of several rows a little larger than a single row's."""
     original = sampling.sample_async
 
     def sample_async(ops, logits, *arguments):
-        patch(sampling, "SCAN_BLOCK", 4096 if len(logits) == 1 else 32)
-        return original(ops, logits, *arguments)
+        return original(ops, logits if len(logits) == 1 else logits * (1 + 2**-18), *arguments)
 
     patch(sampling, "sample_async", sample_async)
 

@@ -96,7 +96,7 @@ def test_another_order_of_summation_is_found_in_the_operation_and_in_the_probe(t
 
 
 def test_a_sampler_whose_bits_depend_on_the_batch_is_not_exact(tiny, faults, monkeypatch, caplog):
-    faults.other_block_for_batched_sampling(monkeypatch.setattr)
+    faults.other_logits_for_batched_sampling(monkeypatch.setattr)
     assert "exact" not in load_model(tiny, **SMALLEST).capabilities
     assert any("sample" in warning for warning in warnings_of(caplog))
 

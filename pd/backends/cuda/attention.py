@@ -111,7 +111,7 @@ def paged_attention(ops: TritonLauncher, queries: Tensor, keys: Tensor, values: 
     max_segments = ceil_div(batch.page_table.shape[1] * page_tokens, SEGMENT_TOKENS.value)
     split_programs = min(NUM_KV_SPLITS.value, max(4, _SPLIT_PROGRAMS // (num_seqs * num_kv_heads)), max_segments)
     slots = num_seqs * short_query_len * num_heads * NUM_KV_SPLITS.value
-    scratch = _SplitScratch(*(ops.empty(slots, width).float() for width in (1, 1, head_dim)))
+    scratch = _SplitScratch(*(ops.empty(slots, width, dtype=torch.float32) for width in (1, 1, head_dim)))
     out = queries.new_empty(num_tokens, num_heads * head_dim)
 
     arrays = _BatchArrays(batch.positions, batch.seq_ids, batch.query_start_loc, batch.page_table)

@@ -28,7 +28,6 @@ from torch import Tensor
 
 from pd.backends.cuda.launcher import TritonLauncher, ceil_div, next_power_of_2
 from pd.backends.cuda.top_k import float_midpoint
-from pd.backends.cuda.top_k import select_top_k as select_top_k
 from pd.backends.device import upload
 from pd.core.sampling import NO_TOKEN, RowSampling, read_tokens
 from wire.messages import MAX_TOP_LOGPROBS, Token

@@ -84,7 +84,7 @@ def test_scratch_memory_does_not_grow_with_the_context(ops, cache_dtype, monkeyp
     batch = ragged((0, 1))
     sizes = []
     empty = ops.empty
-    monkeypatch.setattr(ops, "empty", lambda *shape: sizes.append(shape) or empty(*shape))
+    monkeypatch.setattr(ops, "empty", lambda *shape, **named: sizes.append(shape) or empty(*shape, **named))
     for pages in (1, 2**16):
         roomy = replace(batch, page_table=batch.page_table.repeat(1, pages))
         ops.paged_attention(torch.randn(1, 16), *caches(batch, 1, 16, cache_dtype), roomy)
