@@ -16,7 +16,7 @@ import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack
 from functools import partial
 from pathlib import Path
 from statistics import median
@@ -105,10 +105,12 @@ def print_micros(name: str, seconds: Iterable[float]) -> float:
 
 
 def measure_installs(start: Start, installs: dict[str, Install], rounds: int) -> None:
+    """Keeps all installs running, so that their turns follow each other closely on a host whose speed drifts."""
     results = defaultdict(list)
-    for _, name in itertools.product(range(rounds), installs):
-        with start(installs[name]) as servers:
-            results[name].append(asyncio.run(token_seconds(servers, SHORT_CONTEXT)))
+    with ExitStack() as stack:
+        servers = {name: stack.enter_context(start(install)) for name, install in installs.items()}
+        for _, name in itertools.product(range(rounds), installs):
+            results[name].append(asyncio.run(token_seconds(servers[name], SHORT_CONTEXT)))
 
     for name, times in results.items():
         print_result(f"tokens a second, {name}", f"{1 / median(each['clock'] for each in times):,.0f}")
@@ -149,7 +151,7 @@ def measure_busy(start: Start, install: Install, busy_file: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--against", type=Path, metavar="PD", help="the `pd` executable of another install")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--caches", type=Path, help="keeps the installs' cache directories here between runs")
     arguments = parser.parse_args()
 
