@@ -12,6 +12,9 @@ from pd.self_test.inputs import SEQUENCE_TOKENS, InputFactory, Run, SyntheticBat
 _ATTENTION_END = 520
 """The last tokens of a context this long lie on both sides of a boundary between the attention kernels' KV splits."""
 
+_EXPANSION_END = _ATTENTION_END + 4096
+"""Expanded MLA has scratch memory for the keys of one context this long, but not for those of a large batch of them."""
+
 
 def paged_attention(inputs: InputFactory, queries: Tensor, keys: Tensor, values: Tensor, batch: Batch) -> Run:
     end = min(inputs.context, _ATTENTION_END)
@@ -59,7 +62,7 @@ def dense_mla_attention(
     inputs: InputFactory, queries: TensorPair, caches: TensorPair, weights: MLAWeights, batch: Batch, scale: float
 ) -> Run:
     """Gives the first half of the sequence the prefill formula."""
-    end = min(inputs.context, _ATTENTION_END)
+    end = min(inputs.context, _EXPANSION_END)
     table = inputs.shared_table(caches[0], end)
     caches = inputs.cache_pair(caches, table.numel())
     w_k, w_uk = inputs.stack_and_transpose(weights.w_k)

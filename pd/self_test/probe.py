@@ -21,7 +21,7 @@ from wire.messages import Token
 
 PROMPT_TOKENS = 21
 GRAPH_BATCH_TOKENS = 150
-"""A batch of this size is padded and replays a graph. The node's largest batch runs eagerly, if any batch does."""
+"""A batch of this size is padded and replays a graph."""
 
 _SAMPLED = RowSampling(temperature=0.8, top_k=0, top_p=0.9, uniform=0.5, top_logprobs=0)
 _GREEDY = RowSampling(temperature=0.0, top_k=0, top_p=1.0, uniform=0.0, top_logprobs=0)
@@ -102,7 +102,8 @@ class BatchInvarianceProbe:
         others = []
         for length in [*(sequences - 1) * [1], num_tokens - sequences + 1]:
             pages = [plan.pages] * pages_for(length, plan.layout.page_tokens)
-            others.append(ScheduledSequence(self._random_tokens(length), 0, pages, (NO_STATE, plan.state_slots)))
+            states = NO_STATE, plan.state_slots
+            others.append(ScheduledSequence(self._random_tokens(length), 0, pages, states, prefill_end=length - 1))
         return others
 
     def _fresh_pages(self) -> list[int]:

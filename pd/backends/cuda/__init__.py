@@ -6,9 +6,9 @@
 - `rowwise` has the embedding, the norms and the gates, and `rope_kv` has RoPE and the writes to the KV cache.
 - `linear` and `moe` have the matmuls. Both compute their tiles with `tiles`.
 - `attention` has paged attention, and `indexer` selects the keys of sparse MLA.
-- `mla` has absorbed MLA, `mla_expanded` its prefill formula, and `mla_dense` joins them. They share `mla_tiles`.
+- `mla` has absorbed MLA, `mla_expanded` its prefill formula, and `dense_mla` joins them. They share `mla_tiles`.
 - `deltanet` has Gated DeltaNet, and `deltanet_chunked` its prefill formula. `formulas` says which one a row takes.
-- `sampling` has the sampler.
+- `sampling` has the sampler, and `logits` the penalties and masks. `top_k` and `row_sums` are parts of other kernels.
 
 The host functions take a `TritonLauncher` (`launcher`), and the kernels convert numbers with `dtypes`. `memory` holds
 the KV pool and serves KV transfers, through `kv_copy` and `cudart`. `kernel_cache` guards compiled kernels on disk.

@@ -35,6 +35,7 @@ from pd.backends.cuda.launcher import (
     paged_cache,
     strided_rows,
 )
+from pd.backends.cuda.row_sums import sum_rows
 
 SEGMENT_TOKENS = tl.constexpr(256)
 NUM_KV_SPLITS = tl.constexpr(32)
@@ -388,23 +389,8 @@ def _update_softmax(
     new_max = tl.maximum(row_max, tl.max(scores, 1) * shape.SCALE)
     probs = tl.exp2(tl.fma(scores, shape.SCALE, -new_max[:, None]))
     rescale = tl.exp2(row_max - new_max)
-    new_sum = tl.fma(row_sum, rescale, _sum_rows(probs))
+    new_sum = tl.fma(row_sum, rescale, sum_rows(probs))
     return new_max, new_sum, dot(probs, v, acc * rescale[:, None], shape.DTYPE)
-
-
-@triton.jit
-def _sum_rows(x: tl.tensor) -> tl.tensor:
-    """Sums each row in a fixed order, whereas that of `tl.sum` follows from how the compiler lays the tile out.
-
-    Each sum here has two terms. Their order suits NVIDIA's tensor cores, where a thread holds two adjacent columns of
-    every eight, so that only the last two sums cross threads.
-    """
-    for _ in tl.static_range(3):
-        if x.shape[1] > 8:
-            x = tl.sum(tl.reshape(x, (x.shape[0], 2, x.shape[1] // 2)), 1)
-    for _ in tl.static_range(3):
-        x = tl.sum(tl.reshape(x, (x.shape[0], x.shape[1] // 2, 2)), 2)
-    return tl.reshape(x, (x.shape[0],))
 
 
 @triton.jit(do_not_specialize=["num_tokens", "short_query_len"])

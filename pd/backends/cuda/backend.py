@@ -12,11 +12,11 @@ from pd.backends.base import FP8_BLOCK_WIDTH_UNIT, Backend, Fp8Weight, LinearWei
 from pd.backends.cuda import (
     attention,
     deltanet,
+    dense_mla,
     indexer,
     linear,
     logits,
     mla,
-    mla_dense,
     moe,
     rope_kv,
     rowwise,
@@ -48,7 +48,7 @@ class CudaBackend(TritonLauncher, Backend):
     rope_and_store_kv = rope_kv.rope_and_store_kv
     paged_attention = attention.paged_attention
     mla_attention = mla.mla_attention
-    dense_mla_attention = mla_dense.dense_mla_attention
+    dense_mla_attention = dense_mla.dense_mla_attention
     indexer_topk = indexer.indexer_topk
     causal_conv1d = deltanet.causal_conv1d
     gated_delta_rule = deltanet.gated_delta_rule

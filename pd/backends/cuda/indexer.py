@@ -16,8 +16,7 @@ from pd.backends.cuda.dtypes import TRITON_DTYPES, dot, load_as
 from pd.backends.cuda.formulas import BatchIndex, batch_index
 from pd.backends.cuda.launcher import PagedCache, StridedRows, TritonLauncher, ceil_div, paged_cache, strided_rows
 from pd.backends.cuda.mla_tiles import cache_rows, dot_block, load_pages, load_rows, wide_program_warps
-from pd.backends.cuda.sampling import SCAN_BLOCK, SCAN_WARPS
-from pd.backends.cuda.top_k import select_top_k
+from pd.backends.cuda.top_k import SCAN_BLOCK, SCAN_WARPS, select_top_k
 
 _SCRATCH_FLOATS = 2**26
 """A batch is launched in slices that need at most this much scratch memory, unless a single token needs more."""

@@ -92,9 +92,9 @@ def mla_attention(
     scale: float,
     topk_indices: Tensor | None = None,
     *,
-    decode_only: bool = False,
+    skip_prefill: bool = False,
 ) -> Tensor:
-    """With `decode_only`, the rows of tokens that take the prefill formula are neither read nor written."""
+    """With `skip_prefill`, the rows of tokens that take the prefill formula are neither read nor written."""
     q_nope, q_rope = queries
     num_tokens = len(q_nope)
     shape = _shape(ops, q_nope, caches, is_sparse=topk_indices is not None)
@@ -117,7 +117,7 @@ def mla_attention(
         (1,),
         *(plan, index, num_tokens, max_keys, ceil_div(_MAX_PARALLEL_TILES, head_blocks)),
         TILE_TOKENS=shape.TILE_TOKENS,
-        DECODE_ONLY=decode_only,
+        SKIP_PREFILL=skip_prefill,
     )
     ops.launch(
         _mla_kernel,
@@ -175,19 +175,19 @@ def _absorbed_plan_kernel(
     max_keys: tl.tensor,
     max_parallel: tl.tensor,
     TILE_TOKENS: tl.constexpr,
-    DECODE_ONLY: tl.constexpr,
+    SKIP_PREFILL: tl.constexpr,
 ) -> None:
     """Lists the items. Fewer than `max_parallel` groups can each have more than that share of all keys."""
     total_keys = tl.cast(0, tl.int64)
     for first in range(0, num_tokens, _PLAN_TOKENS):
         token = first + tl.arange(0, _PLAN_TOKENS)
-        total_keys += tl.sum(_keys_of_groups(batch, token, num_tokens, max_keys, TILE_TOKENS, DECODE_ONLY), 0)
+        total_keys += tl.sum(_keys_of_groups(batch, token, num_tokens, max_keys, TILE_TOKENS, SKIP_PREFILL), 0)
 
     num_items = 0
     num_parallel = 0
     for first in range(0, num_tokens, _PLAN_TOKENS):
         token = first + tl.arange(0, _PLAN_TOKENS)
-        num_keys = _keys_of_groups(batch, token, num_tokens, max_keys, TILE_TOKENS, DECODE_ONLY)
+        num_keys = _keys_of_groups(batch, token, num_tokens, max_keys, TILE_TOKENS, SKIP_PREFILL)
         is_parallel = (num_keys > _SEGMENT_KEYS) & (num_keys.to(tl.int64) * max_parallel > total_keys)
         parallel_index = tl.where(is_parallel, num_parallel + tl.cumsum(is_parallel.to(tl.int32), 0) - 1, -1)
         tl.store(plan.parallel_groups + parallel_index, token, is_parallel)
@@ -213,12 +213,12 @@ def _keys_of_groups(
     num_tokens: tl.tensor,
     max_keys: tl.tensor,
     TILE_TOKENS: tl.constexpr,
-    DECODE_ONLY: tl.constexpr,
+    SKIP_PREFILL: tl.constexpr,
 ) -> tl.tensor:
     """Returns the number of keys of the group that begins at each token, or zero if none begins there."""
     existing = tl.minimum(token, num_tokens - 1)
     start, decode_start, _ = sequence_rows(batch, tl.load(batch.seq_ids + existing), num_tokens)
-    if DECODE_ONLY:
+    if SKIP_PREFILL:
         start = decode_start
     _, num_keys = _group_size(batch, existing, num_tokens, max_keys, TILE_TOKENS)
     return tl.where((token < num_tokens) & (token >= start) & ((token - start) % TILE_TOKENS == 0), num_keys, 0)

@@ -8,6 +8,7 @@ import triton.language as tl
 from pd.backends.base import TensorPair
 from pd.backends.cuda.dtypes import dot, load_as
 from pd.backends.cuda.launcher import PagedCache, TritonLauncher, next_power_of_2, paged_cache
+from pd.backends.cuda.row_sums import sum_rows
 
 _INITIAL_MAX = tl.constexpr(-1e30)  # Finite, so that a row that has seen no key has weight zero and not NaN.
 
@@ -93,7 +94,7 @@ def update_softmax(
     probs = tl.exp2(tl.fma(products, scale, -new_max[:, None]))
     rescale = tl.exp2(row_max - new_max)
     acc = dot(probs, values, acc * rescale[:, None], DTYPE)
-    return new_max, row_sum * rescale + tl.sum(probs, 1), acc
+    return new_max, row_sum * rescale + sum_rows(probs), acc
 
 
 @triton.jit

@@ -1,6 +1,6 @@
 """The sampler: temperature, min-p, top-k, top-p and logprobs, with no sort and no wait on the host.
 
-A row of logits is cut into slices of SCAN_BLOCK tokens. The first three kernels have a program for each slice, so that
+A row of logits is cut into slices of SLICE_TOKENS. The first three kernels have a program for each slice, so that
 even one row spreads over the card. The cuts follow from the vocabulary alone, and so no bit depends on the batch.
 
 1. `_summarize_kernel` finds each slice's maximum, its part of the softmax's denominator, and its most likely tokens.
@@ -32,11 +32,8 @@ from pd.backends.device import upload
 from pd.core.sampling import NO_TOKEN, RowSampling, read_tokens
 from wire.messages import MAX_TOP_LOGPROBS, Token
 
-SCAN_BLOCK = 4096
-"""How many values a program takes at a time, of a vocabulary or of a candidate list."""
-
-SCAN_WARPS = 16
-"""The warps of a program that scans a whole row by itself."""
+SLICE_TOKENS = 4096
+"""How many logits a program takes at a time. Sums are cut at these borders, so this is part of the numerics."""
 
 _SLICE_WARPS = 8
 _NUM_BINS = tl.constexpr(16)
@@ -131,7 +128,7 @@ def sample_async(
 
 
 def _slicing(vocab_size: int) -> _Slicing:
-    slice_tokens = min(SCAN_BLOCK, next_power_of_2(vocab_size))
+    slice_tokens = min(SLICE_TOKENS, next_power_of_2(vocab_size))
     num_slices = ceil_div(vocab_size, slice_tokens)
     block_slices = next_power_of_2(num_slices)
     return _Slicing(

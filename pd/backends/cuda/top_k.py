@@ -9,6 +9,12 @@ import math
 import triton
 import triton.language as tl
 
+SCAN_BLOCK = 4096
+"""How many values of a row `select_top_k` should take at a time."""
+
+SCAN_WARPS = 16
+"""The warps of a program that scans a whole row by itself."""
+
 _INFINITY = tl.constexpr(math.inf)
 
 

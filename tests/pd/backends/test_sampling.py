@@ -105,7 +105,7 @@ def awkward_rows(vocab_size):
     ],
 )
 def test_rows_of_several_slices_follow_the_reference(ops, monkeypatch, row):
-    monkeypatch.setattr("pd.backends.cuda.sampling.SCAN_BLOCK", 64)
+    monkeypatch.setattr("pd.backends.cuda.sampling.SLICE_TOKENS", 64)
     logits = torch.stack(awkward_rows(151))
     params = len(logits) * [row]
     for ours, theirs in zip(

@@ -84,7 +84,7 @@ def test_keys_beyond_the_scratch_memory_and_rounds_of_heads_change_no_bit(ops, r
 
 
 def test_decode_tokens_are_found_behind_more_tiles_than_one_search_takes(ops, reference, variant, patch):
-    patch("mla_dense", "_MAX_TOKEN_PROGRAMS", 1)
+    patch("dense_mla", "_MAX_TOKEN_PROGRAMS", 1)
     batch = ragged((0, 522), (3, 4), prefill_ends=[521, 0])
     planes = caches(batch, 1, 16, variant.cache_dtype)
     layer = DenseLayer(523, heads=1, latent=16, nope=16)

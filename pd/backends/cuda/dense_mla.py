@@ -32,7 +32,7 @@ def dense_mla_attention(
 
     q_latent = ops.empty(num_tokens, num_heads * weights.w_uk.out_features, dtype=ops.dtype)
     _project_decode_rows(ops, q_nope, weights.w_uk, batch, q_latent)
-    latents = mla_attention(ops, (q_latent, q_rope), caches, batch, scale, decode_only=True)
+    latents = mla_attention(ops, (q_latent, q_rope), caches, batch, scale, skip_prefill=True)
     _project_decode_rows(ops, latents, weights.w_uv, batch, out)
 
     # It comes second, so that its scratch memory can be cut from the larger one that the decode formula has freed.
