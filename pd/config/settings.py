@@ -308,10 +308,11 @@ class EngineSettings(ProcessSettings):
         SameOnAllRanks(),
         IgnoredByVllm(),
     ] = Field(default=256, ge=1, le=16384)
-    """The most prompt tokens in a step (chunked prefill). The default is 2048 on a GPU, else 1024 for DeepSeek-V3."""
+    """The most prompt tokens in a step (chunked prefill). On a GPU the default is 2048. On a CPU it is 1024 for
+    DeepSeek-V3."""
 
     shared_chunk_tokens: Annotated[int, GpuDefault(128)] = Field(default=12, ge=1, le=16384)
-    """The most prompt tokens in a step that also decodes. The default is 128 on a GPU or for DeepSeek-V3."""
+    """The most prompt tokens in a step that also decodes. On a GPU the default is 128, as for DeepSeek-V3."""
 
     max_sequences: Annotated[int, GpuDefault(256), SameOnAllRanks()] = Field(default=64, ge=1, le=4096)
     """How many requests a decode node holds at once. On a GPU the default is 256."""

@@ -13,6 +13,8 @@ import pytest
 
 from tests.support.processes import PD, error_line, fetch, has_ended, paused, router, scrape, serve, wait_until
 
+pytestmark = pytest.mark.faults
+
 BODY = {"prompt": [1, 2, 3], "max_tokens": 5, "seed": 1, "ignore_eos": True}
 
 

@@ -14,7 +14,7 @@ from tests.support.batches import ragged
 SPANS = (0, 1), (0, 40), (9, 10), (5, 7), (100, 135)
 SHORT_SPANS = (0, 1), (0, 5), (9, 10), (5, 7), (100, 101)
 
-pytestmark = on(ONE_OF_EACH)
+pytestmark = [pytest.mark.models, on(ONE_OF_EACH)]
 
 
 def convolution(window, heads=3, size=32):

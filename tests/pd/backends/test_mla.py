@@ -17,6 +17,8 @@ from pd.runtime.cpu_sharing import CoreAllocation
 from tests.pd.backends.variants import CPU, on
 from tests.support.batches import activations, caches, ragged
 
+pytestmark = pytest.mark.models
+
 SPANS = (0, 1), (63, 66), (0, 75), (200, 201), (127, 140)
 FEW_SPANS = (0, 1), (63, 66), (69, 71), (100, 101)
 
