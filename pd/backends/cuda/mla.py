@@ -380,7 +380,9 @@ def _attend_to_split(
         products = tl.fma(dot(nope_tile, tl.trans(latents), None, shape.DTYPE), 1.0, rope_products)
         if start + shape.BLOCK_N > num_keys - shape.TILE_TOKENS + 1:
             products = tl.where(key[None, :] < row_keys[:, None], products, float("-inf"))
-        row_max, row_sum, acc = update_softmax(row_max, row_sum, acc, products, latents, scale, shape.DTYPE)
+        row_max, row_sum, acc = update_softmax(
+            row_max, row_sum, acc, products, latents, scale, shape.DTYPE, FIXED_ORDER=False
+        )
     return row_max, row_sum, acc
 
 

@@ -346,7 +346,9 @@ def _expanded_attention_kernel(
                 if part > 0:
                     lead = tl.arange(0, shape.BLOCK_N)[None, :] - tl.arange(0, shape.BLOCK_M)[:, None]
                     products = tl.where(lead <= first_position - start, products, float("-inf"))
-                row_max, row_sum, acc = update_softmax(row_max, row_sum, acc, products, values, scale, shape.DTYPE)
+                row_max, row_sum, acc = update_softmax(
+                    row_max, row_sum, acc, products, values, scale, shape.DTYPE, FIXED_ORDER=True
+                )
 
         row = tl.arange(0, shape.BLOCK_M)[:, None]
         offs_v = tl.arange(0, shape.BLOCK_V)[None, :]

@@ -88,13 +88,19 @@ def update_softmax(
     values: tl.tensor,  # [BLOCK_N, BLOCK_V]
     scale: tl.tensor,  # positive, from a product to a base-2 logarithm
     DTYPE: tl.constexpr,
+    FIXED_ORDER: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
-    """Adds a block of keys to an online softmax. A row that sees none of them keeps its bits."""
+    """Adds a block of keys to an online softmax. A row that sees none of them keeps its bits.
+
+    A kernel needs FIXED_ORDER if the batch decides which of several loops takes a block, since each loop may get
+    another layout. It can cost shared memory, of which absorbed MLA has none to spare.
+    """
     new_max = tl.maximum(row_max, tl.max(products, 1) * scale)
     probs = tl.exp2(tl.fma(products, scale, -new_max[:, None]))
     rescale = tl.exp2(row_max - new_max)
     acc = dot(probs, values, acc * rescale[:, None], DTYPE)
-    return new_max, row_sum * rescale + sum_rows(probs), acc
+    block_sum = sum_rows(probs) if FIXED_ORDER else tl.sum(probs, 1)
+    return new_max, row_sum * rescale + block_sum, acc
 
 
 @triton.jit
