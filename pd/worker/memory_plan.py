@@ -191,4 +191,6 @@ def format_bytes(count: int) -> str:
 
 def _local_parameters(config: ModelConfig, node: RankCounts, with_mtp: bool) -> int:
     counter = config.count_weights(node.ranks, with_mtp=with_mtp)
-    return counter.parameters if node.ranks == 1 else node.local_ranks * counter.shard_parameters
+    if node.ranks > 1:
+        return node.local_ranks * counter.shard_parameters
+    return max(counter.parameters, counter.shard_parameters)  # The latter counts a matrix that is kept twice.

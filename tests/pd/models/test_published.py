@@ -41,7 +41,9 @@ def test_a_model_builds_with_the_published_count_of_parameters(name):
     with torch.device("meta"):
         theirs = AutoModelForCausalLM.from_config(AutoConfig.for_model(**fields))
     biases = sum(each.numel() for key, each in theirs.named_buffers() if "correction" in key)
-    assert ops.num_parameters == config.count_weights().parameters == theirs.num_parameters() + biases == parameters
+    assert config.count_weights().parameters == theirs.num_parameters() + biases == parameters
+    # Dense MLA keeps the keys' half of kv_b_proj in both orientations: layers * heads * key size * latent size.
+    assert ops.num_parameters == parameters + (61 * 128 * 128 * 512 if name == "DeepSeek-V3" else 0)
 
 
 @pytest.mark.parametrize("name", PUBLISHED)
