@@ -9,9 +9,9 @@
 A model calls only `Backend`'s methods, so one model file serves every backend.
 
 The cpu and cuda backends are batch-invariant (`Backend.exact`): the order of every sum depends on the model's shapes
-and on absolute token positions, and never on the batch, the chunk or the thread count. Prefill and decode therefore
-compute the same bits, and nodes with the same `Backend.arithmetic_id` can stand in for each other. The exception is
-the cuda backend with `vendor_matmul`, which is not batch-invariant.
+and on absolute token positions, and never on the batch, the chunk or the thread count. A token therefore gets the same
+bits wherever it is computed, and nodes with the same `Backend.arithmetic_id` can stand in for each other. The exception
+is the cuda backend with `vendor_matmul`, which is not batch-invariant.
 
 To add an operation, declare it in `base` and implement it in all three backends. An operation that is composed of
 others can have a default in `Backend` instead, as `rope_and_store_kv` has.

@@ -6,7 +6,7 @@ from pd.checkpoint.files import ModelFiles
 from pd.config.settings import NodeSettings
 from pd.errors import StartupError
 from pd.files import cache_directory
-from pd.models.layers.mla import MLAConfig, SparseMLAConfig
+from pd.models.layers.mla import MLAConfig
 from pd.models.registry import parse_config
 from pd.worker.memory_plan import ONE_RANK, RankCounts, plan_this_node, transport_options
 from pd.worker.spec import WorkerSpec
@@ -25,7 +25,7 @@ def plan_worker(
     cache_dir = cache_directory(settings.cache_dir)
     files = ModelFiles(settings.model, cache_dir, settings.revision)
     config = parse_config(files.config())
-    if settings.device != "cuda" and isinstance(config, MLAConfig) and not isinstance(config, SparseMLAConfig):
+    if settings.device != "cuda" and isinstance(config, MLAConfig) and config.has_two_formulas:
         unset = {name: value for name, value in _DENSE_MLA_DEFAULTS.items() if name not in settings.model_fields_set}
         settings = settings.model_copy(update=unset)
     plan = plan_this_node(settings, config, cores, memory, counts)

@@ -5,7 +5,7 @@ after an error it simply runs the non-speculative step. Draft tokens are compute
 the accepted ones are committed here.
 
 Drafters read a sequence's latest token on the host. So a step that drafts is never started ahead, and starts no other.
-All other steps overlap as usual, and the budget charges drafting for the overlap that it loses.
+Runs of steps that draft nothing overlap as usual, and the budget charges drafting for the overlap that it loses.
 """
 
 import time
